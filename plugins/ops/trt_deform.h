@@ -1,0 +1,141 @@
+/* The C ABI of libtrt_deform.so. docs/plugins.md gives each operator's contract.
+ *
+ * A function that returns TdStatus leaves the cause of a failure in td_last_error().
+ * Only td_current_device, td_check_device, td_configure, td_enqueue and td_launch touch a GPU. */
+#ifndef TRT_DEFORM_H
+#define TRT_DEFORM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TD_API __attribute__((visibility("default")))
+
+enum { TD_ABI_VERSION = 1, TD_MAX_RANK = 8 };
+enum { TD_BLOCK_UNSET = 0, TD_BLOCK_AUTO = -1, TD_BLOCK_DEFAULT = -2 };
+
+typedef enum { TD_OK, TD_INVALID, TD_NO_PLAN, TD_CUDA, TD_INTERNAL } TdStatus;
+typedef enum { TD_FLOAT, TD_HALF, TD_INT32, TD_OTHER_TYPE } TdType;
+typedef enum { TD_LINEAR, TD_HWC8, TD_HWC, TD_OTHER_FORMAT } TdFormat;
+
+/* dims are logical (N, C, H, W in every format). */
+typedef struct {
+  int32_t type;
+  int32_t format;
+  int32_t rank;
+  int64_t dims[TD_MAX_RANK];
+} TdTensor;
+
+/* An attribute: `count` values of TD_INT32 or TD_FLOAT. */
+typedef struct {
+  const char* name;
+  int32_t type;
+  int32_t count;
+  const void* data;
+} TdField;
+
+/* One output dimension: the product of `count` consecutive dimensions of an input, from `axis`. */
+typedef struct {
+  int32_t input;
+  int32_t axis;
+  int32_t count;
+} TdDimRule;
+
+typedef struct {
+  int32_t arch; /* 87 for sm_87 */
+  int32_t sm_count;
+  int32_t threads_per_block;
+  int32_t registers_per_block;
+  int32_t shared_per_block; /* bytes, with opt-in */
+} TdDevice;
+
+typedef struct {
+  char kernel[48]; /* for people, such as "mma 128x256x64" */
+  int32_t variant; /* stable across releases: engines store it */
+  int32_t block_size;
+  int32_t registers; /* a thread's upper bound, from the kernel's launch bounds */
+  int32_t shared_bytes;
+  int64_t blocks;
+  int64_t workspace_bytes;
+} TdPlan;
+
+typedef struct TdOp TdOp;
+
+/* Strings belong to the library and last until the thread's next call of the same function. */
+TD_API const char* td_last_error(void);
+
+/* JSON: {"abi", "sources", "archs": [87], "cuda": "11.4", "tensorrt": "8.5.2" or null,
+ *        "adapter": "v2", "v3" or null} */
+TD_API const char* td_build_info(void);
+
+/* JSON: {operator name: {field name: "int32" or "float32"}} */
+TD_API const char* td_schemas(void);
+
+TD_API TdStatus td_current_device(TdDevice* device);
+
+/* Fails, naming both architectures, if the library has no code for the current device. */
+TD_API TdStatus td_check_device(void);
+
+/* Applies to the operators that this thread creates from now on; TD_BLOCK_UNSET ends it.
+ * While building it serves nodes with no block_size of their own. While loading an engine,
+ * it replaces the stored choice. */
+TD_API TdStatus td_set_block_size(int32_t block_size);
+
+/* `building` is 1 for a node that is being parsed, and 0 for the stored fields of an engine. */
+TD_API TdStatus td_create(const char* op_name, const char* layer_name, const TdField* fields,
+                          int32_t field_count, int32_t building, TdOp** op);
+TD_API TdStatus td_clone(const TdOp* op, TdOp** copy);
+TD_API void td_destroy(TdOp* op);
+
+/* The fields to store in an engine. They last until the operator is configured or destroyed. */
+TD_API TdStatus td_stored_fields(TdOp* op, const TdField** fields, int32_t* count);
+
+/* JSON: [{"layer", "op", "block_size", "kernel", "tuned"}] for the operators that this thread
+ * has loaded from engines since its last call. */
+TD_API const char* td_take_loaded(void);
+
+/* How many times this process has timed plans. */
+TD_API int64_t td_tuning_count(void);
+
+/* `rules` has room for TD_MAX_RANK. The output has the type of input 0. */
+TD_API TdStatus td_output_rules(const TdOp* op, TdDimRule* rules, int32_t* rank);
+
+/* Whether tensors[position] has a usable type and format, given those before it.
+ * Position `input_count` is the output. */
+TD_API int32_t td_supports(const TdOp* op, const TdTensor* tensors, int32_t input_count,
+                           int32_t position);
+
+/* Validates the inputs and describes the output. */
+TD_API TdStatus td_output(const TdOp* op, const TdTensor* inputs, int32_t input_count,
+                          TdTensor* output);
+
+/* Enough for any plan on any shape up to `largest`. */
+TD_API TdStatus td_workspace(const TdOp* op, const TdTensor* largest, int32_t input_count,
+                             int64_t* bytes);
+
+/* The plans that fit `device` and the operator's block size, the default first.
+ * Writes at most `capacity` of them. */
+TD_API TdStatus td_plans(const TdOp* op, const TdTensor* inputs, int32_t input_count,
+                         const TdDevice* device, TdPlan* plans, int32_t capacity, int32_t* count);
+
+/* Announces the range of shapes. While building, it checks the block size and tunes `auto` at
+ * `usual`, which may be NULL if unknown. It does nothing to an operator loaded from an engine. */
+TD_API TdStatus td_configure(TdOp* op, const TdTensor* smallest, const TdTensor* usual,
+                             const TdTensor* largest, int32_t input_count);
+
+/* Runs the operator's own plan. No allocation or synchronisation: a CUDA graph can capture it. */
+TD_API TdStatus td_enqueue(const TdOp* op, const TdTensor* inputs, int32_t input_count,
+                           const void* const* data, void* output, void* workspace, void* stream);
+
+/* As td_enqueue, with the variant of a plan from td_plans. */
+TD_API TdStatus td_launch(const TdOp* op, int32_t variant, const TdTensor* inputs,
+                          int32_t input_count, const void* const* data, void* output,
+                          void* workspace, void* stream);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

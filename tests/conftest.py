@@ -1,0 +1,29 @@
+import ctypes
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="fail GPU tests instead of skipping them")
+
+
+def gpu_count():
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    report = (yield).get_result()
+    if report.skipped and item.get_closest_marker("gpu") and item.config.getoption("--gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"--gpu was given, but this test cannot run. {report.longrepr[2]}"

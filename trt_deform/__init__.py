@@ -1,0 +1,1 @@
+"""TensorRT plugins for deformable convolution and attention: the device side."""
