@@ -10,10 +10,11 @@ from typing import Any, Callable
 
 from .errors import Error, InputError, SetupError
 
-# CUdevice_attribute, CUpointer_attribute and CUstreamCaptureMode in cuda.h
+# CUdevice_attribute, CUpointer_attribute, CUstreamCaptureMode and CUevent_flags in cuda.h
 _SM_COUNT, _INTEGRATED, _CAN_MAP, _MAJOR, _MINOR = 16, 18, 19, 75, 76
 _POINTER_DEVICE = 9
 _CAPTURE_THREAD_LOCAL = 1
+_EVENT_DISABLE_TIMING = 2
 
 
 class DriverError(Error):
@@ -164,6 +165,18 @@ def device_of(address: int) -> int | None:
 
 def synchronize(stream: int) -> None:
     call("cuStreamSynchronize", c_void_p(stream))
+
+
+def create_event() -> int:
+    return _get(c_void_p, "cuEventCreate", _EVENT_DISABLE_TIMING)
+
+
+def destroy_event(event: int) -> None:
+    call("cuEventDestroy_v2", c_void_p(event))
+
+
+def synchronize_event(event: int) -> None:
+    call("cuEventSynchronize", c_void_p(event))
 
 
 def record(event: int, stream: int) -> None:

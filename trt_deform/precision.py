@@ -1,0 +1,67 @@
+"""Keeping coordinates and normalisation in FP32 when a weakly typed TensorRT builds in FP16."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .nodes import FP32_PREFIX
+from .onnx_file import Graph
+
+_PLUGINS = ("PLUGIN", "PLUGIN_V2", "PLUGIN_V3")
+
+
+def pin_fp32(trt: Any, network: Any, graph: Graph) -> int:
+    """Pin the layers that the marked nodes became, and return how many there are."""
+    # Decide first: after every change, TensorRT analyses the whole network to answer a question.
+    pins = []
+    for layer in _marked_layers(network, graph):
+        outputs = [i for i, tensor in enumerate(_outputs(layer)) if _is_float(trt, tensor)]
+        if outputs and layer.type.name not in _PLUGINS:
+            # A layer that turns integers into floats has no precision to choose.
+            inputs = _inputs(layer)
+            computes = not inputs or any(t.dtype in (trt.float32, trt.float16) for t in inputs)
+            pins.append((layer, outputs, computes))
+    for layer, outputs, computes in pins:
+        if computes:
+            layer.precision = trt.float32
+        for index in outputs:
+            layer.set_output_type(index, trt.float32)
+    return len(pins)
+
+
+def _is_float(trt: Any, tensor: Any) -> bool:
+    return tensor.dtype == trt.float32 and not tensor.is_shape_tensor
+
+
+def _inputs(layer: Any) -> list[Any]:
+    tensors = (layer.get_input(index) for index in range(layer.num_inputs))
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _outputs(layer: Any) -> list[Any]:
+    return [layer.get_output(index) for index in range(layer.num_outputs)]
+
+
+def _marked_layers(network: Any, graph: Graph) -> list[Any]:
+    """The marked nodes' own layers, and the helpers that the parser puts around them.
+
+    The parser names one layer after a node. The constants, broadcasts and casts that it adds are
+    found by walking back from the node's output until the output of another node is reached.
+    """
+    marked = [node for node in graph.nodes if node.name.startswith(FP32_PREFIX)]
+    others = [node for node in graph.nodes if not node.name.startswith(FP32_PREFIX)]
+    borders = {name for node in others if node.op != "Constant" for name in node.outputs}
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    producers = {t.name: index for index, layer in enumerate(layers) for t in _outputs(layer)}
+
+    pending = [index for index, layer in enumerate(layers) if layer.name.startswith(FP32_PREFIX)]
+    pending += [producers[name] for node in marked for name in node.outputs if name in producers]
+    named = {node.name for node in others if node.op != "Constant"}
+    found = set()
+    while pending:
+        index = pending.pop()
+        if index not in found and layers[index].name not in named:
+            found.add(index)
+            names = (tensor.name for tensor in _inputs(layers[index]))
+            pending += [producers[n] for n in names if n in producers and n not in borders]
+    return [layers[index] for index in sorted(found)]

@@ -1,0 +1,234 @@
+"""One TensorRT execution context, with its buffers, streams and CUDA graph."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from . import backend, driver
+from .errors import EngineError, InputError
+from .memory import Gpu
+from .ports import Port
+from .shapes import spell
+from .tensors import GpuArray, TensorSpec
+
+#: Plain runs before a capture: TensorRT needs one, and capturing only pays if calls stay alike.
+WARM_RUNS = 2
+_NON_BLOCKING = 1
+_HOST = object()  # the destination of an output that is returned as a new NumPy array
+
+
+class Session:
+    """Not thread-safe. Every method but `close` needs the GPU's context to be current."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        engine: Any,
+        inputs: Mapping[str, TensorSpec],
+        outputs: Mapping[str, TensorSpec],
+        cuda_graph: bool,
+        mapped: bool,
+    ) -> None:
+        start = backend.mark()
+        self.gpu, self.engine = gpu, engine
+        self.context = engine.create_execution_context()
+        if self.context is None:
+            raise self._failure("TensorRT could not create an execution context", start)
+
+        def port(spec: TensorSpec) -> Port:
+            return Port(gpu, spec, mapped, engine.get_tensor_location(spec.name).name == "HOST")
+
+        self._inputs = [port(spec) for spec in inputs.values()]
+        self._outputs = [port(spec) for spec in outputs.values()]
+        self._shape_inputs = [i for i, port in enumerate(self._inputs) if port.on_host]
+        self.host_inputs = {port.spec.name for port in self._inputs if port.on_host}
+        self._allocators: dict[Port, Any] = {}
+        with gpu.owning():
+            # The first waits for the default stream, on which torch and CuPy fill arrays unless
+            # told otherwise. The second does not, or a capture would break other threads' work.
+            self._streams = [gpu.cuda.Stream(), gpu.cuda.Stream(_NON_BLOCKING)]
+        self._stream, self._capture_stream = (stream.handle for stream in self._streams)
+        self._finished, self._ready = driver.create_event(), driver.create_event()
+        self._pending = False  # work that an earlier call queued and did not wait for
+        self._shapes: list[Any] | None = None
+        self._addresses: list[int] | None = None
+        self._may_capture = cuda_graph and not any(
+            port.on_host for port in self._inputs + self._outputs
+        )
+        self._runs = 0
+        self.graph: driver.Graph | None = None
+
+    def run(
+        self, arrays: Sequence[Any], out: Mapping[str, Any], on_device: bool, stream: int | None
+    ) -> dict[str, Any]:
+        """`arrays` has a GpuArray or an ndarray for each input, and `out` for some outputs."""
+        queue = self._stream if stream is None else stream
+        shapes: list[Any] = [array.shape for array in arrays]
+        shapes += [np.asarray(arrays[index]).tobytes() for index in self._shape_inputs]
+        if shapes != self._shapes:
+            self._set_shapes(arrays)
+            self._shapes = shapes
+        targets = [out.get(p.spec.name, None if on_device else _HOST) for p in self._outputs]
+        if out and not self._allocators:
+            self._check_targets(out)
+        addresses = [port.address(array) for port, array in zip(self._inputs, arrays)]
+        addresses += [
+            0 if port in self._allocators else port.address(target)
+            for port, target in zip(self._outputs, targets)
+        ]
+        if addresses != self._addresses:
+            self._set_addresses(addresses)
+
+        self._wait_for_others([*arrays, *out.values()], queue)
+        try:
+            for port, array, address in zip(self._inputs, arrays, addresses):
+                port.send(array, address, queue)
+            self._execute(queue)
+            if out and self._allocators:
+                self._check_targets(out)
+            return self._collect(targets, addresses[len(arrays) :], queue, stream is None)
+        except BaseException:
+            # Nothing may still be using the buffers when the next call fills them.
+            with suppress(driver.DriverError):
+                driver.synchronize(queue)
+            raise
+
+    def _set_shapes(self, arrays: Sequence[Any]) -> None:
+        for port, array in zip(self._inputs, arrays):
+            port.spec.check_shape(array.shape)
+        self._settle()
+        self._drop_graph()
+        self._shapes = self._addresses = None
+        context, start = self.context, backend.mark()
+        accepted = True
+        for port, array in zip(self._inputs, arrays):
+            port.resize(array.shape)
+            if -1 in port.spec.shape:
+                accepted &= context.set_input_shape(port.spec.name, array.shape)
+            if port.on_host:
+                np.copyto(port.staged(), array, casting="unsafe")
+                context.set_tensor_address(port.spec.name, port.address(array))
+        try:
+            found = [tuple(context.get_tensor_shape(port.spec.name)) for port in self._outputs]
+        except (ValueError, OverflowError):  # the length of a shape that cannot be computed
+            accepted, found = False, []
+        if not accepted or any(len(s) != len(p.spec.shape) for p, s in zip(self._outputs, found)):
+            given = ", ".join(f"{p.spec.name} {spell(p.shape)}" for p in self._inputs)
+            raise InputError(
+                *backend.explain(
+                    f"The model cannot take these inputs together ({given})",
+                    backend.errors_since(start),
+                    "Give all inputs the same batch size, and sizes that the model accepts.",
+                )
+            )
+        for port, shape in zip(self._outputs, found):
+            if -1 not in shape:
+                port.resize(shape)
+            elif port not in self._allocators:
+                self._allocators[port] = port.allocator(backend.tensorrt())
+                context.set_output_allocator(port.spec.name, self._allocators[port])
+                self._may_capture = False  # TensorRT waits for the GPU to learn such a shape
+
+    def _check_targets(self, out: Mapping[str, Any]) -> None:
+        for port in self._outputs:
+            name = port.spec.name
+            if name in out and out[name].shape != port.shape:
+                raise InputError(
+                    f"out[{name!r}] has shape {spell(out[name].shape)}; "
+                    f"expected {spell(port.shape)}."
+                )
+
+    def _set_addresses(self, addresses: list[int]) -> None:
+        self._drop_graph()
+        self._addresses, start = None, backend.mark()
+        for port, address in zip(self._inputs + self._outputs, addresses):
+            if address and not self.context.set_tensor_address(port.spec.name, address):
+                raise self._failure(f"TensorRT refused the memory of {port.spec.name!r}", start)
+        self._addresses = addresses
+
+    def _wait_for_others(self, arrays: Sequence[Any], queue: int) -> None:
+        for array in arrays:
+            if type(array) is not GpuArray:
+                self._settle()  # the CPU is about to write to a pinned buffer
+            elif array.stream is not None and array.stream != queue:
+                driver.record(self._ready, array.stream)
+                driver.wait(queue, self._ready)
+        if self._pending:
+            driver.wait(queue, self._finished)
+
+    def _settle(self) -> None:
+        if self._pending:
+            driver.synchronize_event(self._finished)
+            self._pending = False
+
+    def _execute(self, queue: int) -> None:
+        context = self.context
+        if self.graph is None and self._may_capture and self._runs >= WARM_RUNS:
+            side = self._capture_stream
+            if not hasattr(context, "is_stream_capturable") or context.is_stream_capturable(side):
+                self.graph = driver.Graph.capture(side, lambda: context.execute_async_v3(side))
+            self._may_capture = self.graph is not None
+        if self.graph is not None:
+            self.graph.launch(queue)
+            return
+        start = backend.mark()
+        # TensorRT 8 can report success after a plugin has failed.
+        if not context.execute_async_v3(queue) or (
+            backend.mark() != start and backend.plugin_failed(start)
+        ):
+            raise self._failure("The engine failed to run", start)
+        self._runs += 1
+
+    def _collect(
+        self, targets: Sequence[Any], addresses: Sequence[int], queue: int, wait: bool
+    ) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        on_host = []
+        for port, target, address in zip(self._outputs, targets, addresses):
+            address = address or port.buffer().address
+            if port.on_host:
+                driver.synchronize(queue)
+            if target is None:
+                results[port.spec.name] = port.keep(address, queue, pending=not wait)
+                continue
+            port.fetch(target, address, queue)
+            results[port.spec.name] = target
+            if type(target) is not GpuArray:
+                on_host.append((port, target))
+        if wait or on_host:
+            driver.synchronize(queue)
+        else:
+            driver.record(self._finished, queue)
+        self._pending = not (wait or on_host)
+        for port, target in on_host:
+            if target is _HOST:
+                results[port.spec.name] = port.staged().copy()
+            else:
+                np.copyto(target, port.staged())
+        return results
+
+    def _drop_graph(self) -> None:
+        if self.graph is not None:
+            self.graph.destroy()
+        self.graph, self._runs = None, 0
+
+    @staticmethod
+    def _failure(what: str, start: int) -> EngineError:
+        remedy = "Run `trt-deform doctor`. If memory ran out, build for smaller shapes."
+        return EngineError(*backend.explain(what, backend.errors_since(start), remedy))
+
+    def close(self) -> None:
+        with self.gpu.current, suppress(driver.DriverError):
+            try:
+                self._settle()
+            finally:
+                self._drop_graph()
+                self.context = self.engine = None
+                for port in self._inputs + self._outputs:
+                    port.release()
+                self.gpu.release(self._streams.clear)
+                driver.destroy_event(self._finished)
+                driver.destroy_event(self._ready)
