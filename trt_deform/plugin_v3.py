@@ -14,7 +14,7 @@ from .errors import PluginError, SetupError
 Report = Callable[[str], None]
 
 _TYPES = {"FLOAT": abi.FLOAT, "HALF": abi.HALF, "INT32": abi.INT32}
-_FORMATS = {"LINEAR": abi.LINEAR, "HWC8": abi.HWC8, "HWC": abi.HWC}
+_FORMATS = {"LINEAR": abi.LINEAR, "HWC8": abi.HWC8}
 _PARSER_FIELDS = ("plugin_version", "plugin_namespace")
 
 # TensorRT's registry does not own its creators.
