@@ -1,1 +1,38 @@
-"""PyTorch models and ONNX files to ONNX with plugin nodes: the workstation side."""
+"""The workstation side of trt-deform: PyTorch models and ONNX files in, plugin nodes out."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from trt_deform.errors import SetupError
+
+if TYPE_CHECKING:
+    from .exporter import export
+    from .extensions import without_extensions
+    from .graph import lower, rewrite
+    from .registry import register
+
+__all__ = ["export", "lower", "register", "rewrite", "without_extensions"]
+
+# Each name is imported on first use, so that lower and rewrite work without torch.
+_HOMES = {
+    "export": ("exporter", "export"),
+    "register": ("registry", "export"),
+    "without_extensions": ("extensions", "export"),
+    "lower": ("graph", "graph"),
+    "rewrite": ("graph", "graph"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, extra = _HOMES[name]
+    try:
+        return getattr(import_module(f"{__name__}.{module}"), name)
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"{name} needs the package {error.name}, which is not installed.",
+            f"pip install 'trt-deform[{extra}]'",
+        ) from error

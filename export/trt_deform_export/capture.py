@@ -1,0 +1,127 @@
+"""Turns the model into an ONNX graph with plugin nodes, by either of torch's exporters."""
+
+from __future__ import annotations
+
+import io
+import logging
+import tempfile
+import warnings
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+import onnx
+import torch
+from torch import Tensor
+
+from trt_deform import nodes
+from trt_deform.errors import Error, ExportError
+
+from . import huggingface, registry, swap, tracing
+from .axes import Axes
+from .registry import Site
+from .wrapper import FlatModel
+
+EXPORTERS = ("tracing", "dynamo")
+
+
+def capture(
+    flat: FlatModel,
+    sites: list[Site],
+    inputs: Mapping[str, Tensor],
+    axes: Axes,
+    opset: int,
+    exporter: str,
+) -> onnx.ModelProto:
+    tracer = exporter == "tracing"
+    with ExitStack() as stack:
+        for context in (
+            _quiet(),
+            torch.no_grad(),
+            swap.attributes_kept(flat.model),
+            registry.swapped(flat.model, sites, _replace),
+            huggingface.without_padding(flat.model),
+            tracing.exportable(flat.model, opset, tracer),
+        ):
+            stack.enter_context(context)
+        try:
+            graph = (_trace if tracer else _dynamo)(flat, inputs, axes, opset)
+        except Exception as error:
+            raise ExportError(_reason(error)) from error
+
+    written = next(entry.version for entry in graph.opset_import if entry.domain in ("", "ai.onnx"))
+    if written != opset:
+        raise ExportError(f"It wrote opset {written}, not {opset}.")
+    return graph
+
+
+def _replace(site: Site, _: Any, *args: Any, **kwargs: Any) -> Any:
+    return site.variants[0](*args, **kwargs)
+
+
+def _trace(
+    flat: FlatModel, inputs: Mapping[str, Tensor], axes: Axes, opset: int
+) -> onnx.ModelProto:
+    # Only with a file can it put the weights of a model above 2 GB beside it.
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "traced.onnx"))
+        torch.onnx.export(
+            flat,
+            tuple(tensor.clone() for tensor in inputs.values()),
+            path,
+            dynamo=False,
+            opset_version=opset,
+            input_names=list(inputs),
+            output_names=flat.output_names,
+            dynamic_axes=axes,
+            custom_opsets={nodes.DOMAIN: nodes.DOMAIN_VERSION},
+            autograd_inlining=False,
+        )
+        graph = onnx.load(path)
+    # It invents names for the outputs' unknown sizes, and may give one to sizes that differ.
+    labels = {label for named in axes.values() for label in named.values()}
+    for value in (*graph.graph.output, *graph.graph.value_info):
+        for size in value.type.tensor_type.shape.dim:
+            if size.dim_param and size.dim_param not in labels:
+                size.ClearField("dim_param")
+    return graph
+
+
+def _dynamo(
+    flat: FlatModel, inputs: Mapping[str, Tensor], axes: Axes, opset: int
+) -> onnx.ModelProto:
+    program = torch.onnx.export(
+        flat,
+        tuple(tensor.clone() for tensor in inputs.values()),
+        dynamo=True,
+        verbose=False,
+        opset_version=opset,
+        input_names=list(inputs),
+        output_names=flat.output_names,
+        dynamic_shapes=(tuple(axes.get(name, {}) for name in inputs),) if axes else None,
+    )
+    assert program is not None
+    return program.model_proto
+
+
+def _reason(error: BaseException) -> str:
+    """The first lines of the innermost error: the exporters wrap it in pages of advice."""
+    while error.__cause__ is not None and not isinstance(error, Error):
+        error = error.__cause__
+    if isinstance(error, Error):
+        return error.cause
+    return f"{type(error).__name__}: {' '.join(str(error).strip().splitlines()[:2])[:400]}"
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of all that might be wrong; the self-check finds what is."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            with redirect_stderr(io.StringIO()):
+                yield
+    finally:
+        logging.disable(before)

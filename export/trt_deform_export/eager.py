@@ -1,0 +1,139 @@
+"""Each plugin node in plain, differentiable PyTorch, on the node's own inputs and attributes."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import Any, Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from trt_deform import nodes
+
+
+def compute(op: str, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> Tensor:
+    # Coordinates need at least FP32, whatever the data's type.
+    wide = torch.promote_types(inputs[0].dtype, torch.float32)
+    tensors = [tensor.to(wide) if tensor.is_floating_point() else tensor for tensor in inputs]
+    return _OPERATORS[op](tensors, nodes.with_defaults(op, attributes)).to(inputs[0].dtype)
+
+
+def _sample(maps: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """Bilinear samples [B, D, P, Q] of maps [B, D, H, W] at the pixel positions [B, P, Q]."""
+    height, width = maps.shape[2:]
+    grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], -1)
+    grid = grid.nan_to_num(4.0).clamp(-4, 4)  # ±4 is outside a map of any size
+    return torch.nn.functional.grid_sample(maps, grid, align_corners=False)
+
+
+def _origins(offset: Tensor, size: Sequence[int], a: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """The row [Ho, 1] and the column [Wo] of each output pixel's first tap."""
+    rows, columns = (
+        torch.arange(size[axis], device=offset.device) * a["stride"][axis] - a["padding"][axis]
+        for axis in (0, 1)
+    )
+    return rows[:, None], columns
+
+
+def _conv(inputs: list[Tensor], a: Mapping[str, Any]) -> Tensor:
+    x, offset = inputs.pop(0), inputs.pop(0)
+    mask = inputs.pop(0) if a["mask_mode"] else None
+    weight = inputs.pop(0)
+    batch, channels = x.shape[:2]
+    kh, kw = weight.shape[1:3]
+    size, maps = offset.shape[2:], batch * a["offset_groups"]
+
+    x = x.reshape(maps, -1, *x.shape[2:])
+    offset = offset.reshape(maps, kh, kw, 2, *size)
+    rows, columns = _origins(offset, size, a)
+    total = inputs[0][:, None, None] if inputs else x.new_zeros(())
+    for i, j in product(range(kh), range(kw)):
+        tap = _sample(
+            x,
+            rows + i * a["dilation"][0] + offset[:, i, j, 0],
+            columns + j * a["dilation"][1] + offset[:, i, j, 1],
+        )
+        if mask is not None:
+            tap = tap * mask.reshape(maps, 1, kh, kw, *size)[:, :, i, j]
+        total = total + torch.nn.functional.conv2d(
+            tap.reshape(batch, channels, *size), weight[:, i, j, :, None, None], groups=a["groups"]
+        )
+    return total
+
+
+def _aggregate(inputs: list[Tensor], a: Mapping[str, Any]) -> Tensor:
+    x, offset = inputs[:2]
+    batch, _, _, channels = x.shape
+    size, groups, scale = offset.shape[1:3], a["groups"], a["offset_scale"]
+    (kh, kw), (dh, dw) = a["kernel"], a["dilation"]
+    taps = [(i, j) for j in range(kw) for i in range(kh)]
+    if a["remove_center"]:
+        taps.remove((kh // 2, kw // 2))
+
+    def by_group(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(3, (groups, -1)).permute(0, 3, 4, 1, 2).flatten(0, 1)
+
+    count = len(taps)
+    if a["packed"]:
+        offset, mask = by_group(offset[..., : 3 * groups * count]).split([2 * count, count], 1)
+    else:
+        offset, mask = by_group(offset), by_group(inputs[2])
+    if a["softmax"]:
+        mask = mask.softmax(1)
+
+    maps = by_group(x)
+    rows, columns = _origins(offset, size, a)
+    cy, cx = dh * (kh - 1) // 2, dw * (kw - 1) // 2
+    total = x.new_zeros(())
+    for k, (i, j) in enumerate(taps):
+        y = rows + cy + scale * (i * dh - cy + offset[:, 2 * k + 1])
+        x = columns + cx + scale * (j * dw - cx + offset[:, 2 * k])
+        total = total + _sample(maps, y, x) * mask[:, k, None]
+    return total.reshape(batch, channels, *size).permute(0, 2, 3, 1).contiguous()
+
+
+def _attn(inputs: list[Tensor], a: Mapping[str, Any]) -> Tensor:
+    value, shapes, locations = inputs[:3]
+    batch, _, heads, size = value.shape
+    points = list(a["points"])
+    if a["packed"]:
+        locations, weights = locations.split([2 * sum(points), sum(points)], -1)
+        locations = locations.unflatten(-1, (-1, 2))
+    else:
+        weights = inputs[3]
+    if a["softmax"]:
+        weights = weights.softmax(-1)
+
+    levels = shapes.tolist()
+    maps = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in levels], -1)
+    total = value.new_zeros(())
+    for level, (place, weight) in enumerate(
+        zip(locations.split(points, 3), weights.split(points, 3))
+    ):
+        (h, w), count = levels[level], points[level]
+        extent = value.new_tensor([w, h])
+        if a["reference_mode"]:
+            anchor = inputs[-1][:, :, None, level % inputs[-1].shape[2]]
+            if a["reference_mode"] == 1:
+                pairs = anchor.unflatten(-1, (-1, 2))
+                place = pairs[..., torch.arange(count) % pairs.shape[-2], :] + place / extent
+            else:
+                box = anchor[..., None, :]
+                place = box[..., :2] + place * box[..., 2:] * a["box_scale"] / count
+        if a["discrete"]:
+            last = value.new_tensor([min(w, h) if a["discrete"] == 2 else w, h]) - 1
+            nearest = (place * extent + 0.5).trunc().clamp(min=0).minimum(last)
+            pixel = nearest.masked_fill(~place.isfinite(), torch.nan)
+        else:
+            pixel = place * extent - 0.5
+        x, y = pixel.transpose(1, 2).flatten(0, 1).unbind(-1)
+        sampled = _sample(maps[level].unflatten(-1, (h, w)), y, x)
+        total = total + (sampled * weight.transpose(1, 2).flatten(0, 1)[:, None]).sum(-1)
+    return total.reshape(batch, heads * size, -1).transpose(1, 2).contiguous()
+
+
+_OPERATORS: dict[str, Callable[[list[Tensor], Mapping[str, Any]], Tensor]] = {
+    nodes.CONV: _conv,
+    nodes.AGGREGATE: _aggregate,
+    nodes.ATTN: _attn,
+}

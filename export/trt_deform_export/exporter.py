@@ -1,0 +1,134 @@
+"""`export`: from an unedited PyTorch model to a checked ONNX file with plugin nodes."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from trt_deform import examples
+from trt_deform.errors import ExportError, InputError
+from trt_deform.examples import Examples
+from trt_deform.files import PathLike
+
+from . import check, graph, swap
+from .capture import EXPORTERS
+from .conversion import Conversion, Unconvertible
+from .wrapper import FlatModel
+
+# Swaps and torch's exporters are global to the process.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Report:
+    """What an export did; as a string, what it printed."""
+
+    path: Path
+    target: str
+    exporter: str
+    #: For each function or class that was replaced, the layers that called it.
+    replaced: dict[str, list[str]]
+    #: The number of plugin nodes of each kind.
+    nodes: dict[str, int]
+    #: The largest relative error against PyTorch at each shape that was checked.
+    errors: dict[str, float]
+
+    def __str__(self) -> str:
+        lines = [f"Exported {self.path} for {self.target}, with the {self.exporter} exporter."]
+        for name, layers in self.replaced.items():
+            lines += [f"Replaced {name} in:", *(f"  {layer}" for layer in layers)]
+        counts = ", ".join(f"{count} {op}" for op, count in self.nodes.items())
+        lines.append(f"Plugin nodes: {counts or 'none; no deformable layer was found'}.")
+        lines += [
+            f"Checked against PyTorch at {shapes}: relative error {error:.1e}."
+            for shapes, error in self.errors.items()
+        ]
+        return "\n".join(lines)
+
+
+def export(
+    model: nn.Module,
+    example_inputs: Any,
+    path: PathLike,
+    target: str = "jetpack5",
+    fp16: bool = False,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: Mapping[str, Any] | None = None,
+    *,
+    second_inputs: Any = None,
+    exporter: str | None = None,
+) -> Report:
+    """Write `model` to `path` with a plugin node for each deformable layer, and print a report.
+
+    Nothing is written unless the graph computes what PyTorch does. The model is left as it was.
+
+    Args:
+        example_inputs: a tensor, a tuple of the model's arguments, or a dict of them by name.
+        target: jetpack4, jetpack5 (also JetPack 6.0), jetpack6 or jetpack7.
+        fp16: write an FP16 graph, as strongly typed TensorRT needs.
+        input_names: one for each input tensor; by default the names of forward's parameters.
+        output_names: one for each output tensor, or the keys to keep of a dict of outputs.
+        dynamic_axes: such as {"x": {0: "batch"}} or {"x": [0, 2, 3]}.
+        second_inputs: arguments of another shape to check dynamic axes with. By default they
+            are made by enlarging the example.
+        exporter: "tracing" or "dynamo"; by default the first that gives a correct graph.
+    """
+    if target not in graph.TARGETS:
+        raise InputError(f"Unknown target {target!r}.", f"Use one of {', '.join(graph.TARGETS)}.")
+    if exporter not in (None, *EXPORTERS):
+        raise InputError(f"Unknown exporter {exporter!r}.", f"Use {' or '.join(EXPORTERS)}.")
+    with _ONE_AT_A_TIME, _for_inference(model) as module:
+        flat = FlatModel(module, example_inputs, input_names, output_names)
+        job = Conversion(
+            flat, dynamic_axes, second_inputs, fp16, [exporter] if exporter else EXPORTERS
+        )
+        try:
+            result = job.convert(target)
+        except Unconvertible as failure:
+            raise job.refusal(target, failure) from failure
+
+    graph.save_model(result.model, path)
+    examples.save(path, Examples(result.cases, graph.unordered_outputs(result.model), target))
+    report = Report(
+        Path(path),
+        target,
+        result.exporter,
+        job.replaced,
+        dict(Counter(node.op_type for node in check.plugin_nodes(result.model))),
+        dict(zip(map(check.describe, result.cases), result.errors)),
+    )
+    print(report)
+    return report
+
+
+@contextmanager
+def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
+    """The model in evaluation mode; a copy, if it is not FP32 on the CPU."""
+    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        model = model.module
+    model = getattr(model, "_orig_mod", model)  # from torch.compile
+    if not isinstance(model, nn.Module):
+        raise InputError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise ExportError(
+            "The model holds TorchScript, whose deformable calls cannot be replaced.",
+            "Pass the model as it was before torch.jit.script or torch.jit.trace.",
+        )
+    if any(
+        tensor.device.type != "cpu" or (tensor.is_floating_point() and tensor.dtype != torch.float)
+        for tensor in chain(model.parameters(), model.buffers())
+    ):
+        model = copy.deepcopy(model).cpu().float()
+    with swap.attributes_kept(model):
+        model.eval()
+        yield model

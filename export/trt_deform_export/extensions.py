@@ -1,0 +1,100 @@
+"""Lets research code be imported where its compiled extension was never built."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from contextlib import ExitStack, contextmanager
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any, Iterator
+
+import torch
+
+from trt_deform.errors import ExportError
+
+from . import swap
+
+# The last parts of module names. `_ext` is mmcv's and DCNv2's.
+_EXTENSIONS = ("_ext", "_ext.dcn_v2", "MultiScaleDeformableAttention", "DCNv3", "DCNv4.ext")
+
+
+@contextmanager
+def without_extensions(*names: str) -> Iterator[None]:
+    """Within this block, a known compiled extension that is missing imports as an empty stand-in.
+
+    Import and construct the model here, then export it. Calling a stand-in's function is an error.
+    `names` adds the module names of other extensions.
+    """
+    finder = _Finder((*_EXTENSIONS, *names))
+    with ExitStack() as stack:
+        sys.meta_path.append(finder)  # last, so that it is asked only for what nobody has
+        stack.callback(sys.meta_path.remove, finder)
+        stack.callback(finder.forget)
+        if not torch.cuda.is_available():
+            stack.enter_context(swap.member(torch.cuda, "get_device_properties", _properties))
+        if "pkg_resources" in sys.modules or importlib.util.find_spec("pkg_resources"):
+            resources = importlib.import_module("pkg_resources")
+            stack.enter_context(swap.member(resources, "get_distribution", _distribution))
+        else:
+            finder.names += ("pkg_resources",)
+        yield
+
+
+def _asked_by(*file_names: str) -> bool:
+    frame: Any = sys._getframe()
+    while frame and not frame.f_code.co_filename.endswith(file_names):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _properties(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """DCNv4 looks the GPU up in a table of shared-memory sizes while it is imported."""
+    if _asked_by("flash_deform_attn_func.py"):
+        return SimpleNamespace(major=8, minor=0)
+    return original(*args, **kwargs)
+
+
+def _distribution(original: Any, name: str) -> Any:
+    """InternImage reads its extension's version while it is imported."""
+    return SimpleNamespace(version="1.1") if name == "DCNv3" else original(name)
+
+
+class _Finder(MetaPathFinder, Loader):
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+        self._made: list[str] = []
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name == "pkg_resources" and not _asked_by("dcnv3_func.py"):
+            return None
+        if any(f".{name}".endswith(f".{known}") for known in self.names):
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        self._made.append(spec.name)
+        return _StandIn(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ == "pkg_resources":
+            vars(module)["get_distribution"] = lambda name: _distribution(None, name)
+
+    def forget(self) -> None:
+        for name in self._made:
+            sys.modules.pop(name, None)
+
+
+class _StandIn(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _StandIn(f"{self.__name__}.{name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ExportError(
+            f"{self.__name__} belongs to a compiled extension that is not installed.",
+            "Export replaces the calls that docs/models.md lists. Restate any other with "
+            "trt_deform_export.register.",
+        )

@@ -1,0 +1,126 @@
+"""What the models of the transformers package need beyond a swapped sampling call."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from . import swap
+from .axes import Axes
+
+_PREDICTIONS = ("logits", "pred_boxes", "pred_masks", "out_masks", "warp_params")
+_MAKE_MASKS = "generate_masks_with_special_tokens_and_transfer_map"
+
+
+def _is_theirs(value: Any) -> bool:
+    return type(value).__module__.startswith("transformers.")
+
+
+def predictions(result: Any, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Drop the hidden states and training aids that a task model returns with its predictions."""
+    if not (_is_theirs(result) and isinstance(result, dict)):
+        return outputs
+    aids = ("enc", "init_", "intermediate", "denoising")
+    kept = {
+        name: tensor
+        for name, tensor in outputs.items()
+        if name in result  # not nested, as the predictions of earlier layers are
+        and (name.endswith(_PREDICTIONS) or name.startswith("pred_"))
+        and not name.startswith(aids)
+    }
+    return kept or outputs
+
+
+class TextMasks:
+    """Makes inputs of the masks that Grounding DINO derives from its tokens: ONNX has no cummax."""
+
+    def __init__(self, model: nn.Module) -> None:
+        namespaces = (
+            inspect.unwrap(type(module).forward).__globals__
+            for module in model.modules()
+            if _is_theirs(module)
+        )
+        self._makers = {space[_MAKE_MASKS] for space in namespaces if _MAKE_MASKS in space}
+        #: The masks that the model made in its last run.
+        self.made: dict[str, Tensor] = {}
+
+    def axes(self, axes: Axes) -> Axes:
+        """The masks' dynamic axes, which are those of the tokens."""
+        tokens = axes.get("input_ids")
+        if not (self.made and tokens):
+            return {}
+        square = {**tokens, 2: tokens[1]} if 1 in tokens else tokens
+        return dict(zip(self.made, (square, tokens)))
+
+    @contextmanager
+    def given(self, masks: list[Tensor]) -> Iterator[None]:
+        def make(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if masks:
+                return tuple(masks)
+            attention, positions = original(*args, **kwargs)
+            self.made = {"text_self_attention_masks": attention, "position_ids": positions}
+            return attention, positions
+
+        with ExitStack() as stack:
+            for maker in self._makers:
+                stack.enter_context(swap.function(maker, make))
+            yield
+
+
+@contextmanager
+def without_padding(model: nn.Module) -> Iterator[None]:
+    """Skip the arithmetic on padding masks where there is no padding.
+
+    Given no pixel mask, these models make one of ones and derive position embeddings from it with
+    cumulative sums. Under a dynamic axis that cannot be folded, and TensorRT runs it as loops.
+    """
+    with ExitStack() as stack:
+        for module in model.modules():
+            if _is_theirs(module) and hasattr(module, "get_valid_ratio"):
+                stack.enter_context(swap.member(module, "forward", _unpadded(module)))
+        yield
+
+
+def _unpadded(root: nn.Module) -> swap.Handler:
+    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if _arguments(original, args, kwargs).arguments.get("pixel_mask") is not None:
+            return original(*args, **kwargs)
+        with ExitStack() as stack:
+            use = stack.enter_context
+            use(swap.member(root, "get_valid_ratio", lambda *_, **__: torch.ones(1, 2)))
+            for module in root.modules():
+                kind = type(module).__name__
+                if kind in (
+                    "DeformableDetrSinePositionEmbedding",
+                    "Mask2FormerSinePositionEmbedding",
+                ):
+                    use(swap.member(module, "forward", _one_embedding))
+                elif kind.endswith("MultiscaleDeformableAttention"):
+                    use(swap.member(module, "forward", _unmasked))
+            return original(*args, **kwargs)
+
+    return forward
+
+
+def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> inspect.BoundArguments:
+    return inspect.signature(function).bind(*args, **kwargs)
+
+
+def _one_embedding(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """One position embedding for the whole batch, from the map's size alone."""
+    call = _arguments(original, args, kwargs)
+    if "shape" in call.arguments:
+        call.arguments["shape"] = (1, *call.arguments["shape"][1:])
+        call.arguments.pop("mask", None)
+    return original(*call.args, **call.kwargs)
+
+
+def _unmasked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = _arguments(original, args, kwargs)
+    if "attention_mask" in call.arguments:
+        call.arguments["attention_mask"] = None
+    return original(*call.args, **call.kwargs)

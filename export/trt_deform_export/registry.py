@@ -1,0 +1,180 @@
+"""Finds the deformable calls that a model can reach, and swaps them."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any, Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from trt_deform.errors import InputError
+
+from . import catalog, swap
+from .tracing import source_namespaces
+
+Replacement = Callable[..., Any]
+
+_REGISTERED: dict[Any, tuple[Replacement | None, bool]] = {}
+
+
+def register(target: Any, replacement: Replacement | None, *, check: bool = True) -> None:
+    """Have `export` call `replacement` wherever a model calls `target`.
+
+    Args:
+        target: a Python function, an `nn.Module` class or a `torch.autograd.Function` class.
+        replacement: takes the same arguments (for a module, `self` first; for a Function, those of
+            `apply`) and computes the same with `trt_deform_export.functional`. None leaves the
+            target as it is, to be exported as standard ONNX.
+        check: compare the two on the example. Pass False if the target cannot run on a CPU.
+            A Function is never run.
+    """
+    is_class = inspect.isclass(target) and issubclass(target, (nn.Module, Function))
+    if not (is_class or inspect.isfunction(target)):
+        raise InputError(
+            f"Cannot register {target!r}.",
+            "Pass a Python function, an nn.Module class or a torch.autograd.Function class.",
+        )
+    if replacement is not None and not callable(replacement):
+        raise InputError(f"The replacement must be callable or None, got {replacement!r}.")
+    _REGISTERED[target] = replacement, check
+
+
+def is_left_alone(module: nn.Module) -> bool:
+    return any(
+        replacement is None and inspect.isclass(target) and isinstance(module, target)
+        for target, (replacement, _) in _REGISTERED.items()
+    )
+
+
+@dataclass
+class Site:
+    """One function or class to swap."""
+
+    name: str
+    target: Any
+    #: The replacements that may still be right; the first is used.
+    variants: list[Replacement]
+    #: Whether the original can run here, to be compared with.
+    runnable: bool
+
+
+def find_sites(model: nn.Module) -> list[Site]:
+    sites: dict[Any, Site] = {}
+    for name, target in _candidates(model):
+        forward = target.forward if _is_function_class(target) else target
+        variants = [_fit(forward, target, new) for new in catalog.RESTATEMENTS.get(name, ())]
+        if any(variants):
+            label = f"{target.__module__}.{name}"
+            sites[target] = Site(label, target, [v for v in variants if v], forward is target)
+
+    operator = getattr(torch.ops.torchvision, "deform_conv2d", None)
+    if operator is not None:
+        name = "torch.ops.torchvision.deform_conv2d"
+        sites[name] = Site(name, operator, [catalog.torchvision_operator], True)
+
+    for owner, (replacement, check) in _REGISTERED.items():
+        # A module with a forward of its own is keyed by that, so as to override the catalog.
+        is_module = inspect.isclass(owner) and issubclass(owner, nn.Module)
+        target = vars(owner).get("forward", owner) if is_module else owner
+        if replacement is not None:
+            name = f"{owner.__module__}.{owner.__qualname__}"
+            runnable = check and not _is_function_class(target)
+            sites[target] = Site(name, target, [replacement], runnable)
+        else:
+            sites.pop(target, None)
+    return list(sites.values())
+
+
+@contextmanager
+def swapped(model: nn.Module, sites: list[Site], handler: swap.Handler) -> Iterator[None]:
+    """Send each site's calls to handler(site, original, *args, **kwargs)."""
+    with ExitStack() as stack:
+        for site in sites:
+            target, handle = site.target, partial(handler, site)
+            if inspect.isfunction(target):
+                stack.enter_context(swap.function(target, handle))
+            elif not inspect.isclass(target):  # an operator, which calls its `_op`
+                stack.enter_context(swap.member(target, "_op", handle))
+            elif issubclass(target, nn.Module):
+                stack.enter_context(swap.member(target, "forward", handle))
+            elif _is_called_as_instance(target):
+                stack.enter_context(swap.member(target, "__call__", handle))
+            else:
+                holders = [*_namespaces(model), *map(vars, model.modules())]
+                holders.append(inspect.unwrap(target.forward).__globals__)
+                stack.enter_context(swap.autograd_function(target, handle, holders))
+        for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
+            if kind.__name__ == "FlashDeformAttn":
+                stack.enter_context(swap.member(kind, "forward", _without_half))
+        yield
+
+
+def _without_half(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """FlashDeformAttn rounds its locations to FP16, which only its own kernel needs."""
+    with swap.member(Tensor, "half", lambda _, tensor: tensor):
+        return original(*args, **kwargs)
+
+
+def _namespaces(model: nn.Module) -> list[dict[str, Any]]:
+    # object's own lookup does not wake lazily loaded modules.
+    loaded = [
+        object.__getattribute__(module, "__dict__")
+        for module in list(sys.modules.values())
+        if issubclass(type(module), ModuleType)
+    ]
+    return loaded + source_namespaces(model)
+
+
+def _candidates(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Everything loaded that has one of the catalog's names."""
+    for namespace in _namespaces(model):
+        for name in catalog.RESTATEMENTS.keys() & namespace.keys():
+            if inspect.isfunction(namespace[name]):
+                yield name, namespace[name]
+    for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
+        name = f"{kind.__name__}.forward"
+        if name in catalog.RESTATEMENTS and inspect.isfunction(vars(kind).get("forward")):
+            yield name, vars(kind)["forward"]
+    pending = [Function]
+    while pending:
+        kind = pending.pop()
+        pending += kind.__subclasses__()
+        if kind.__name__ in catalog.RESTATEMENTS:
+            yield kind.__name__, kind
+
+
+def _fit(forward: Any, target: Any, restatement: Replacement) -> Replacement | None:
+    """`restatement` behind the original's signature, if their parameters have the same names."""
+    parameters = list(inspect.signature(forward).parameters.values())
+    if _is_function_class(target) and not _is_called_as_instance(target):
+        del parameters[0]  # ctx
+    try:
+        inspect.signature(restatement).bind(**{parameter.name: None for parameter in parameters})
+    except TypeError:
+        return None
+    signature = inspect.Signature(parameters)
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(*args, **kwargs)
+        arguments.apply_defaults()
+        return restatement(**arguments.arguments)
+
+    return replacement
+
+
+def _is_function_class(target: Any) -> bool:
+    return inspect.isclass(target) and issubclass(target, Function)
+
+
+def _is_called_as_instance(target: type[Function]) -> bool:
+    """Whether it is in the style from before PyTorch 1.3: `Function(options)(tensors)`."""
+    return inspect.isfunction(inspect.getattr_static(target, "forward")) and (
+        "__init__" in vars(target)
+    )

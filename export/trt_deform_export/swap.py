@@ -1,0 +1,127 @@
+"""Ways to put other code in a callable's place for the length of a `with` block."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FunctionType
+from typing import Any, Callable, Iterable, Iterator
+
+import torch
+
+#: Called as handler(original, *args, **kwargs) in the original's place.
+Handler = Callable[..., Any]
+
+_ABSENT = object()
+
+
+@contextmanager
+def attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+@contextmanager
+def item(namespace: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    before = namespace.get(name, _ABSENT)
+    namespace[name] = value
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            del namespace[name]
+        else:
+            namespace[name] = before
+
+
+@contextmanager
+def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
+    """Undo what the block assigns to the model's layers: their modes, and caches of sizes."""
+    before = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for attributes, saved in before:
+            attributes.clear()
+            attributes.update(saved)
+
+
+def bound(handler: Handler, original: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that runs `handler` in this thread, and `original` in any other."""
+    thread = threading.get_ident()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return handler(original, *args, **kwargs)
+
+    return call
+
+
+def member(owner: Any, name: str, handler: Handler) -> Any:
+    """Swap `owner.name` for callers that look it up there. This also suits built-in functions."""
+    return attribute(owner, name, bound(handler, getattr(owner, name)))
+
+
+@contextmanager
+def function(target: FunctionType, handler: Handler) -> Iterator[None]:
+    """Swap a Python function for every caller.
+
+    Models keep functions under other names, on instances, in partials and in closures. So the
+    function object stays where it is, and its code is exchanged.
+    """
+    code, defaults, keywords = target.__code__, target.__defaults__, target.__kwdefaults__
+    original = FunctionType(code, target.__globals__, target.__name__, defaults, target.__closure__)
+    original.__kwdefaults__ = keywords
+    with ExitStack() as stack:
+        if "__signature__" not in vars(target):  # callers may inspect it
+            stack.enter_context(attribute(target, "__signature__", inspect.signature(target)))
+        try:
+            target.__code__ = _forwarding_code(len(code.co_freevars))
+            target.__defaults__ = None
+            target.__kwdefaults__ = {"_swapped_in": bound(handler, original)}
+            yield
+        finally:
+            target.__code__, target.__defaults__, target.__kwdefaults__ = code, defaults, keywords
+
+
+def _forwarding_code(cells: int) -> CodeType:
+    """Code that calls `_swapped_in`. Python demands as many closure cells as the old code has."""
+    names = "".join(f"cell{index}, " for index in range(cells))
+    namespace: dict[str, Any] = {}
+    exec(
+        f"def outer({names}):\n"
+        "    def swapped(*args, _swapped_in, **kwargs):\n"
+        "        return _swapped_in(*args, **kwargs)\n"
+        f"        ({names})\n"
+        "    return swapped",
+        namespace,
+    )
+    return namespace["outer"](*[None] * cells).__code__
+
+
+@contextmanager
+def autograd_function(
+    target: type[torch.autograd.Function], handler: Handler, namespaces: Iterable[dict[str, Any]]
+) -> Iterator[None]:
+    """Swap `target.apply`, and each `alias = target.apply` in the namespaces."""
+    apply = target.apply
+    call = bound(handler, apply)
+    with ExitStack() as stack:
+        for child in target.__subclasses__():
+            if child.forward is not target.forward:  # it computes something else
+                stack.enter_context(attribute(child, "apply", child.apply))
+        for namespace in namespaces:
+            for name, value in list(namespace.items()):
+                if type(value) is type(apply) and value == apply:
+                    stack.enter_context(item(namespace, name, call))
+        stack.enter_context(attribute(target, "apply", staticmethod(call)))
+        yield

@@ -1,0 +1,20 @@
+import pytest
+
+
+def pytest_ignore_collect():
+    """The device side's tests also run where there is no torch."""
+    from importlib.util import find_spec
+
+    return None if find_spec("torch") else True
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    import torch
+
+    torch.manual_seed(0)

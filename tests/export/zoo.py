@@ -1,0 +1,101 @@
+"""Models for the engine tests and benchmarks: python -m tests.export.zoo DIR [NAME...]
+
+Each is written as DIR/NAME.onnx, with its examples file. Without names it writes the small ones.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from trt_deform_export import demo_model, export
+from trt_deform_export.demo_model import photograph
+
+from . import detectors, research
+from .detectors import seeded
+
+ALIKED_WEIGHTS = Path(__file__).parents[3] / "shared" / "data" / "aliked-t16.pth"
+BATCH = {0: "batch"}
+SIZES = {0: "batch", 2: "height", 3: "width"}
+
+
+class DenseMaps(nn.Module):
+    def __init__(self):
+        from kornia.feature import ALIKED
+
+        super().__init__()
+        self.aliked = ALIKED("aliked-t16")
+        self.aliked.load_state_dict(torch.load(ALIKED_WEIGHTS, "cpu", weights_only=True))
+
+    def forward(self, image):
+        return dict(zip(("features", "scores"), self.aliked.extract_dense_map(image)))
+
+
+def aliked():
+    image = photograph(128, 160)
+    return DenseMaps(), (image - image.min()) / (image.max() - image.min()), BATCH
+
+
+def aggregation_net(layer):
+    layers = layer(64, 4), layer(64, 2, scale=2.0, remove_center=1)
+    return seeded(research.AggregationNet(*layers)), photograph(96, 128), BATCH
+
+
+def deformable_detr_r50():
+    return detectors.deformable_detr_r50(), photograph(800, 1333), None
+
+
+def centernet():
+    return seeded(research.CenterNet()), photograph(512, 512), None
+
+
+def rt_detr_r18_decoder():
+    model = detectors.RTDetrDecoder()
+    torch.manual_seed(0)
+    centres, sizes = torch.rand(1, 300, 2), 0.05 + 0.3 * torch.rand(1, 300, 2)
+    boxes = torch.cat([centres, sizes], -1).logit(1e-3)
+    return model, (torch.randn(1, 8400, 256), torch.randn(1, 300, 256), boxes), None
+
+
+# Each returns the model, its example and the dynamic axes of its image.
+SMALL = {
+    "demo": lambda: (demo_model.make_model()[0], photograph(), BATCH),
+    "aliked": aliked,
+    "deformable_detr": lambda: (detectors.deformable_detr(), photograph(128, 160), BATCH),
+    "rt_detr": lambda: (detectors.rt_detr(), photograph(128, 160), BATCH),
+    "deformable_detr_sizes": lambda: (detectors.deformable_detr(), photograph(128, 160), SIZES),
+    "d_fine": lambda: (detectors.d_fine(), photograph(128, 160), BATCH),
+    "mask2former": lambda: (detectors.mask2former(), photograph(128, 160), BATCH),
+    "dcnv3": lambda: aggregation_net(research.DCNv3),
+    "dcnv4": lambda: aggregation_net(research.DCNv4),
+}
+FULL_SIZE = {make.__name__: make for make in (deformable_detr_r50, centernet, rt_detr_r18_decoder)}
+
+
+def write(name, folder, **options):
+    model, example, axes = {**SMALL, **FULL_SIZE}[name]()
+    if isinstance(example, torch.Tensor):
+        options.update(input_names=["image"], dynamic_axes={"image": axes} if axes else None)
+    return export(model, example, Path(folder, f"{name}.onnx"), **options)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?")
+    parser.add_argument("names", nargs="*", help=f"also: {', '.join(FULL_SIZE)}")
+    parser.add_argument("--list", action="store_true", help="list the small models")
+    parser.add_argument("--target", default="jetpack5")
+    parser.add_argument("--fp16", action="store_true")
+    options = parser.parse_args()
+    if options.list:
+        print(*SMALL, sep="\n")
+        return
+    if not options.folder or set(options.names) - {*SMALL, *FULL_SIZE}:
+        parser.error(f"give a folder, and names from {', '.join([*SMALL, *FULL_SIZE])}")
+    for name in options.names or SMALL:
+        write(name, options.folder, target=options.target, fp16=options.fp16)
+
+
+if __name__ == "__main__":
+    main()
