@@ -159,7 +159,7 @@ class Build:
                 build = [cmake, "--build", ".", "--target", "trt_deform", "--", f"-j{job_count()}"]
                 for command in (configure, build):
                     if self._run(command, work, log, progress):
-                        raise _failure(Path(log.name))
+                        raise failure(Path(log.name))
             files.write_bytes(self.library, next(work.rglob(LIBRARY_NAME)).read_bytes())
             files.write_bytes(self.folder / "build.json", self._record())
         finally:
@@ -180,7 +180,7 @@ class Build:
 
     def _run(self, command: Sequence[str], work: Path, log: IO[str], progress: _Progress) -> int:
         # pip's toolkit keeps the runtime in lib/, but its nvcc looks only in lib64/.
-        folders = [str(self.nvcc.path.parent.parent / "lib"), os.environ.get("LIBRARY_PATH")]
+        folders = [str(self.nvcc.home / "lib"), os.environ.get("LIBRARY_PATH")]
         environment = {**os.environ, "LIBRARY_PATH": ":".join(filter(None, folders))}
         environment.pop("MAKEFLAGS", None)  # a calling make's job server is closed to us
         print(*command, file=log, flush=True)
@@ -205,9 +205,12 @@ class Build:
         return process.returncode
 
 
-def _failure(log: Path) -> SetupError:
+def failure(log: Path) -> SetupError:
+    """The error for a failed compile, quoting its log from the first complaint."""
     lines = log.read_text(errors="replace").splitlines()
-    first = next((i for i, line in enumerate(lines) if re.search(r"(?i)\berror\b|fatal", line)), -8)
+    # make's own last words, such as "Error 1", never give the cause.
+    errors = [i for i, line in enumerate(lines) if re.search(r"(?i)\b(error|fatal) ?(:|at)", line)]
+    first = errors[0] if errors else -8
     return SetupError(
         "Compiling the plugins failed:\n" + "\n".join(lines[first:][:8]),
         f"Run `trt-deform doctor`. The whole output is in {log}.",
@@ -230,6 +233,6 @@ class _Progress:
         if step and sys.stderr.isatty():
             print(f"\r{self._title} ... {step[1]}", end="", file=sys.stderr, flush=True)
 
-    def __exit__(self, failure: object, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         seconds = time.monotonic() - self._start
-        print(" stopped" if failure else f" done in {seconds:.0f} s", file=sys.stderr, flush=True)
+        print(" stopped" if error else f" done in {seconds:.0f} s", file=sys.stderr, flush=True)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import re
+import struct
 import warnings
 from pathlib import Path
 from typing import Any, Mapping, Sequence
@@ -17,6 +17,10 @@ from .toolchain import Found, numbers, sm
 
 _ORIN = 87
 _RECOMPILE = "Unset TRT_DEFORM_LIBRARY to compile one here, or make it again with `{}`."
+
+
+class StaleLibraryWarning(UserWarning):
+    """A shipped library was compiled from other sources than this package has."""
 
 
 def compile_library(
@@ -120,16 +124,28 @@ def require_python_adapter(tensorrt: Found, other_headers: Sequence[Found]) -> N
 
 
 def _load_shipped(path: Path, device: int, tensorrt: Found | None) -> abi.Library:
-    if not path.is_file():
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         raise SetupError(
-            f"TRT_DEFORM_LIBRARY names {path}, which is not a file.",
+            f"TRT_DEFORM_LIBRARY names {path}, which is not a file that can be read.",
             _RECOMPILE.format("trt-deform plugins -o FILE"),
         )
+    if not _is_whole(path):
+        raise SetupError(
+            f"The plugin library {path} is cut short, or is no shared library.", "Copy it again."
+        )
     if tensorrt:
-        ctypes.CDLL(str(tensorrt.path), ctypes.RTLD_GLOBAL)
+        toolchain.share_symbols(tensorrt)
     library = _open(path.resolve())
     _check_shipped(library.info, path, _gpu(device), tensorrt)
     return library
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a truncated library kills the process. An ELF file ends with its section table."""
+    with open(path, "rb") as file:
+        header = file.read(64).ljust(64, b"\xff")
+    magic, table, entry_size, entries = struct.unpack("<4s36xQ10xHH2x", header)
+    return bool(magic == b"\x7fELF" and table + entry_size * entries <= path.stat().st_size)
 
 
 def _runs_on(archs: Sequence[int], gpu: driver.Device) -> bool:
@@ -162,5 +178,6 @@ def _check_shipped(
         warnings.warn(
             f"The plugin library {path} was compiled from sources {info['sources']}, but this "
             f"package has {ours}. {remedy}",
+            StaleLibraryWarning,
             stacklevel=2,
         )

@@ -1,4 +1,4 @@
-"""Finding the compiler, CMake and TensorRT. `root` stands for / so that tests can give a tree."""
+"""Finding the compiler, CMake and TensorRT."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from typing import Any, Iterable, Iterator, Sequence
 
 from .errors import SetupError
 
-ROOT = Path("/")
+ROOT = Path("/")  # tests put a made-up tree in its place
 _LIBRARY_NAME = re.compile(r"lib(nvinfer|tensorrt_rtx)\.so(\.\d+)*")
 
 
@@ -27,6 +27,13 @@ class Nvcc:
     path: Path
     version: str  # "11.4.315"
     archs: tuple[int, ...]
+
+    @property
+    def home(self) -> Path:
+        """The toolkit's folder. nvcc itself is asked, since `path` may be a wrapper script."""
+        steps = _output(self.path, "--dryrun", "-E", "-x", "cu", os.devnull)
+        here = re.search(r"_HERE_=(.+)", steps)
+        return Path(here[1]).parent if here else self.path.parent.parent
 
 
 @dataclass(frozen=True)
@@ -52,10 +59,10 @@ def _output(*command: str | Path) -> str:
         done = subprocess.run(command, capture_output=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError):
         return ""
-    return done.stdout.decode(errors="replace")
+    return (done.stdout + done.stderr).decode(errors="replace")
 
 
-def _nvcc_places(root: Path) -> Iterator[Path]:
+def _nvcc_places() -> Iterator[Path]:
     if os.environ.get("CUDACXX"):
         yield Path(shutil.which(os.environ["CUDACXX"]) or os.environ["CUDACXX"])
         return
@@ -63,27 +70,37 @@ def _nvcc_places(root: Path) -> Iterator[Path]:
         if os.environ.get(name):
             yield Path(os.environ[name], "bin/nvcc")
     yield from (Path(folder, "nvcc") for folder in os.get_exec_path() if folder)
-    yield root / "usr/local/cuda/bin/nvcc"
-    yield from sorted(root.glob("usr/local/cuda-*/bin/nvcc"), reverse=True)
-    for folder in sys.path:  # pip's nvidia-cuda-nvcc
-        yield from Path(folder).glob("nvidia/cu*/bin/nvcc")
+    yield ROOT / "usr/local/cuda/bin/nvcc"
+    yield from sorted(ROOT.glob("usr/local/cuda-*/bin/nvcc"), reverse=True)
+    for folder in _pip_folders():
+        yield from folder.glob("nvidia/cu*/bin/nvcc")
 
 
-def compilers(root: Path = ROOT) -> Iterator[Nvcc]:
+def _pip_folders() -> list[Path]:
+    return [Path(folder) for folder in sys.path if folder]
+
+
+def read_nvcc(path: Path) -> Nvcc | None:
+    """The compiler at `path`, if it runs."""
+    version = re.search(r"release [\d.]+, V([\d.]+)", _output(path, "--version"))
+    if not version:
+        return None
+    # --list-gpu-code would be neater, but CUDA 10.2 lacks it.
+    archs = {int(n) for n in re.findall(r"'sm_(\d+)'", _output(path, "--help"))}
+    return Nvcc(path, version[1], tuple(sorted(archs)))
+
+
+def compilers() -> Iterator[Nvcc]:
     """Every nvcc that runs, the preferred one first. CUDACXX, if set, names the only one."""
     # Links are resolved because nvcc looks for its own parts beside the path it was called by.
-    for path in dict.fromkeys(p.resolve() for p in _nvcc_places(root) if os.path.isfile(p)):
-        version = re.search(r"release [\d.]+, V([\d.]+)", _output(path, "--version"))
-        if version:
-            # --list-gpu-code would be neater, but CUDA 10.2 lacks it.
-            archs = {int(n) for n in re.findall(r"'sm_(\d+)'", _output(path, "--help"))}
-            yield Nvcc(path, version[1], tuple(sorted(archs)))
+    paths = dict.fromkeys(path.resolve() for path in _nvcc_places() if os.path.isfile(path))
+    return filter(None, map(read_nvcc, paths))
 
 
-def find_nvcc(archs: Sequence[int] = (), driver: str | None = None, root: Path = ROOT) -> Nvcc:
+def find_nvcc(archs: Sequence[int] = (), driver: str | None = None) -> Nvcc:
     """The first nvcc that knows `archs` and whose output a driver for CUDA `driver` can run."""
     refusals = []
-    for nvcc in compilers(root):
+    for nvcc in compilers():
         name = f"{nvcc.path} (CUDA {nvcc.version})"
         unknown = [arch for arch in archs if arch not in nvcc.archs]
         if unknown:
@@ -138,7 +155,7 @@ def read_headers(folder: Path) -> Found | None:
     return Found(folder, ".".join(parts)) if all(map(str.isdecimal, parts)) else None
 
 
-def header_sets(library: Path | None = None, root: Path = ROOT) -> list[Found]:
+def header_sets(library: Path | None = None) -> list[Found]:
     """Every set of TensorRT headers, the preferred one first."""
     named = os.environ.get("TENSORRT_INCLUDE_DIR")
     if named and not read_headers(Path(named)):
@@ -149,21 +166,21 @@ def header_sets(library: Path | None = None, root: Path = ROOT) -> list[Found]:
     folders = [Path(named).absolute()] if named else []
     if library:
         folders.append(library.parent.parent / "include")  # NVIDIA's tar file
-    folders += sorted(root.glob("usr/include/*-linux-gnu"))
-    folders += [root / "usr/include", root / "usr/local/include"]
+    folders += sorted(ROOT.glob("usr/include/*-linux-gnu"))
+    folders += [ROOT / "usr/include", ROOT / "usr/local/include"]
     return [found for found in map(read_headers, dict.fromkeys(folders)) if found]
 
 
-def find_headers(tensorrt: Found, root: Path = ROOT) -> Found | None:
+def find_headers(tensorrt: Found) -> Found | None:
     """Headers of the same major and minor version as the library; others would crash in it."""
-    sets = header_sets(tensorrt.path, root)
+    sets = header_sets(tensorrt.path)
     return next((s for s in sets if numbers(s.version) == numbers(tensorrt.version)), None)
 
 
-def system_tensorrt(root: Path = ROOT) -> Found | None:
+def system_tensorrt() -> Found | None:
     """The libnvinfer that a C++ program such as trtexec would load."""
     folders = [Path(p) for p in os.environ.get("LD_LIBRARY_PATH", "").split(":") if p]
-    for folder in [*folders, *sorted(root.glob("usr/lib/*-linux-gnu")), root / "usr/lib64"]:
+    for folder in [*folders, *sorted(ROOT.glob("usr/lib/*-linux-gnu")), ROOT / "usr/lib64"]:
         for path in sorted(folder.glob("libnvinfer.so*")):
             version = path.resolve().name.partition(".so.")[2]
             if path.is_file() and len(numbers(version)) == 2:
@@ -176,6 +193,11 @@ def bound_tensorrt() -> Found:
     module = import_tensorrt()
     stem = "libtensorrt_rtx" if module.__name__ == "tensorrt_rtx" else "libnvinfer"
     return Found(_mapped(stem), module.__version__)
+
+
+def share_symbols(tensorrt: Found) -> None:
+    """Let a plugin library that was compiled without linking to TensorRT find its functions."""
+    ctypes.CDLL(str(tensorrt.path), ctypes.RTLD_GLOBAL)
 
 
 def _mapped(stem: str) -> Path:

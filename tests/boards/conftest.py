@@ -1,0 +1,11 @@
+import pytest
+
+from trt_deform import toolchain
+
+from .machine import Machine
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    yield Machine(tmp_path, monkeypatch)
+    toolchain.import_tensorrt.cache_clear()
