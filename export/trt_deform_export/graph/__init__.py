@@ -1,0 +1,33 @@
+"""Everything that works on ONNX graphs. Nothing here imports torch."""
+
+from .commands import lower
+from .pipeline import (
+    fit_target,
+    fold_constants,
+    fuse,
+    lower_model,
+    mark_fp32,
+    prepare,
+    run_model,
+    to_fp16,
+    unordered_outputs,
+)
+from .storage import load_model, save_model
+from .targets import TARGETS, Target
+
+__all__ = [
+    "TARGETS",
+    "Target",
+    "fit_target",
+    "fold_constants",
+    "fuse",
+    "load_model",
+    "lower",
+    "lower_model",
+    "mark_fp32",
+    "prepare",
+    "run_model",
+    "save_model",
+    "to_fp16",
+    "unordered_outputs",
+]

@@ -1,0 +1,282 @@
+"""An ONNX model opened for editing with onnx-graphsurgeon."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import Any, Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx_graphsurgeon as gs
+
+from trt_deform import nodes
+from trt_deform.errors import InputError
+
+from .facts import Facts, has_subgraphs, is_standard
+from .runtime import type_code
+
+_CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+_MIN_IR_VERSION = 7
+
+
+class Editor:
+    """Adds and replaces nodes. `model()` drops the unused ones and gives a new model."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        self._source = model
+        self._opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+        self.graph = gs.import_onnx(model)
+        self.facts = Facts(self._opsets.get("", 13))
+        self._scope = ""
+        everything = all_nodes(self.graph)
+        self._names = {tensor.name for node in everything for tensor in node.inputs + node.outputs}
+        self._names.update(tensor.name for tensor in self.graph.inputs)
+        self._node_names: set[str] = set()
+        self._numbers: dict[str, int] = {}
+        for node in everything:
+            node.domain = _domain(node.domain or "")
+            node.name = self._unique(node.name or node.op, self._node_names)
+        self.lift_constants(self.graph.nodes)
+        self.tidy()
+
+    @property
+    def opset(self) -> int:
+        return self.facts.opset
+
+    @contextmanager
+    def naming(self, scope: str) -> Iterator[None]:
+        """Name the nodes that the block adds `scope/Op`."""
+        outer, self._scope = self._scope, f"{scope}/"
+        try:
+            yield
+        finally:
+            self._scope = outer
+
+    def name(self, stem: str) -> str:
+        return self._unique(stem, self._names)
+
+    def rename(self, node: gs.Node, name: str) -> None:
+        node.name = self._unique(name, self._node_names)
+
+    def constant(self, value: Any, stem: str = "") -> gs.Constant:
+        """Python integers become INT64, and Python floats FP32."""
+        array = np.asarray(value, order="C")
+        if not isinstance(value, (np.ndarray, np.generic)):
+            array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        return gs.Constant(self.name(stem or f"{self._stem}constant"), array)
+
+    def op(self, op: str, *inputs: Any, domain: str = "", **attrs: Any) -> gs.Variable:
+        """Add a node with one output. An input that is no tensor becomes a constant."""
+        tensors = [x if isinstance(x, gs.Tensor) else self.constant(x) for x in inputs]
+        output = gs.Variable(self.name(f"{self._stem}{op}_output"))
+        name = self._unique(self._scope + op, self._node_names)
+        self.graph.nodes.append(gs.Node(op, name, attrs, tensors, [output], domain))
+        return output
+
+    def cast(self, tensor: gs.Tensor, dtype: Any) -> gs.Tensor:
+        known = self.facts[tensor].dtype
+        if known is not None and known == dtype:
+            return tensor
+        if isinstance(tensor, gs.Constant):
+            return self.constant(convert(tensor.values, dtype), tensor.name)
+        return self.op("Cast", tensor, to=type_code(dtype))
+
+    def reshape(self, tensor: gs.Tensor, *dims: Any) -> gs.Variable:
+        """Each of `dims` is a number, with Reshape's meaning, or a 1-D tensor of sizes."""
+        return self.op("Reshape", tensor, self.join(*dims))
+
+    def join(self, *dims: Any) -> gs.Tensor:
+        if any(isinstance(dim, gs.Tensor) for dim in dims):
+            parts = [dim if isinstance(dim, gs.Tensor) else [dim] for dim in dims]
+            return self.op("Concat", *parts, axis=0)
+        return self.constant(list(dims))
+
+    def size(self, tensor: gs.Tensor, axis: int) -> gs.Tensor:
+        """The size of one axis, as a tensor of shape [1]."""
+        shape = self.facts[tensor].shape
+        if shape is not None and isinstance(shape[axis], int):
+            return self.constant([shape[axis]])
+        return self.op("Gather", self.op("Shape", tensor), [axis])
+
+    def slice(self, tensor: gs.Tensor, axis: int, start: Any, end: Any) -> gs.Variable:
+        bounds = [x if isinstance(x, gs.Tensor) else [x] for x in (start, end)]
+        return self.op("Slice", tensor, *bounds, [axis])
+
+    def transpose(self, tensor: gs.Tensor, *order: int) -> gs.Variable:
+        return self.op("Transpose", tensor, perm=list(order))
+
+    def along(self, op: str, tensor: gs.Tensor, axes: Sequence[int], **attrs: Any) -> gs.Variable:
+        """An op whose axes were an attribute in early opsets, and are an input in later ones."""
+        if self.opset >= (13 if op in ("ReduceSum", "Squeeze", "Unsqueeze") else 18):
+            return self.op(op, tensor, list(axes), **attrs)
+        return self.op(op, tensor, axes=list(axes), **attrs)
+
+    def replace(self, old: gs.Tensor, new: gs.Tensor) -> None:
+        """Make every reader of `old` read `new`."""
+        for reader in list(old.outputs):
+            for index, tensor in enumerate(reader.inputs):
+                if tensor is old:
+                    reader.inputs[index] = new
+        if self.is_output(old):
+            source = old.inputs[0]
+            spare = gs.Variable(self.name(old.name))
+            source.outputs[[tensor is old for tensor in source.outputs].index(True)] = spare
+            self.op("Identity", new).inputs[0].outputs[0] = old
+
+    def is_output(self, tensor: gs.Tensor) -> bool:
+        return any(tensor is output for output in self.graph.outputs)
+
+    def only_reader(self, tensor: gs.Tensor) -> gs.Node | None:
+        readers = [node for node in tensor.outputs if node.op != "Shape"]
+        return readers[0] if len(readers) == 1 and not self.is_output(tensor) else None
+
+    def find(self, *ops: str) -> list[gs.Node]:
+        """The main graph's standard or plugin nodes of these types."""
+        return [n for n in self.graph.nodes if n.op in ops and n.domain in ("", nodes.DOMAIN)]
+
+    def lift_constants(self, candidates: Iterable[gs.Node]) -> None:
+        """Turn the main graph's Constant nodes among `candidates` into initializers."""
+        for node in candidates:
+            if node.op == "Constant" and not node.domain and not self.is_output(node.outputs[0]):
+                for kind, value in node.attrs.items():
+                    if kind == "value" or kind in _CONSTANT_TYPES:
+                        array = getattr(value, "values", value)
+                        node.outputs.pop().to_constant(np.asarray(array, _CONSTANT_TYPES.get(kind)))
+
+    def refresh(self, opset: int | None = None) -> None:
+        """Forget all facts, after an edit that changed a tensor's type or shape."""
+        self.facts = Facts(opset or self.opset)
+
+    def tidy(self) -> None:
+        """Drop the nodes that no output needs, and put the rest in an order that can run."""
+        own = {id(node) for node in self.graph.nodes}
+
+        def sources(node: gs.Node) -> list[gs.Node]:
+            return [t.inputs[0] for t in reads(node) if t.inputs and id(t.inputs[0]) in own]
+
+        roots = [tensor.inputs[0] for tensor in self.graph.outputs if tensor.inputs]
+        needed = _depth_first(roots, sources)
+        # Sorting from the file's own order keeps it wherever it is valid.
+        ordered = _depth_first([node for node in self.graph.nodes if id(node) in needed], sources)
+        for node in self.graph.nodes:
+            if id(node) not in needed:
+                for dead in [node, *(n for graph in node.subgraphs() for n in all_nodes(graph))]:
+                    dead.inputs.clear()
+        self.graph.nodes = list(ordered.values())
+
+    def model(self) -> onnx.ModelProto:
+        self.tidy()
+        self._declare_shapes()
+        self._drop_final_identities()
+        result = gs.export_onnx(self.graph)
+        result.ir_version = max(self._source.ir_version, _MIN_IR_VERSION)
+        result.doc_string = self._source.doc_string
+        del result.metadata_props[:], result.opset_import[:]
+        result.metadata_props.extend(self._source.metadata_props)
+        versions = {**self._opsets, "": self.opset, nodes.DOMAIN: nodes.DOMAIN_VERSION}
+        for domain in sorted({"", *(node.domain for node in all_nodes(self.graph))}):
+            result.opset_import.add(domain=domain, version=versions.get(domain, 1))
+        return result
+
+    @property
+    def _stem(self) -> str:
+        return unmarked(self._scope)
+
+    def _unique(self, stem: str, taken: set[str]) -> str:
+        name = stem
+        while name in taken:
+            self._numbers[stem] = self._numbers.get(stem, 0) + 1
+            name = f"{stem}_{self._numbers[stem]}"
+        taken.add(name)
+        return name
+
+    def _declare_shapes(self) -> None:
+        """Declare only what other tools cannot infer, since exporters' declarations go stale."""
+        for node in self.graph.nodes:
+            for tensor in node.outputs:
+                inferable = is_standard(node, self.opset) and not has_subgraphs(node)
+                if node.domain == nodes.DOMAIN or self.is_output(tensor):
+                    fact = self.facts[tensor]
+                    tensor.dtype = tensor.dtype if fact.dtype is None else fact.dtype
+                    if fact.shape is not None:
+                        fits = self.is_output(tensor) and len(tensor.shape or ()) == len(fact.shape)
+                        old = tensor.shape if fits and fact.shape else [None] * len(fact.shape)
+                        tensor.shape = [
+                            d if isinstance(d, int) else o for d, o in zip(fact.shape, old)
+                        ]
+                elif inferable:
+                    tensor.dtype = tensor.shape = None
+
+    def _drop_final_identities(self) -> None:
+        for output in self.graph.outputs:
+            last = producer(output)
+            if last is None or last.op != "Identity":
+                continue
+            inner = last.inputs[0]
+            if inner.inputs and not self.is_output(inner):
+                last.outputs.clear()
+                source = inner.inputs[0]
+                self.replace(inner, output)
+                source.outputs[[tensor is inner for tensor in source.outputs].index(True)] = output
+        self.tidy()
+
+
+def producer(tensor: gs.Tensor) -> gs.Node | None:
+    return tensor.inputs[0] if tensor.inputs else None
+
+
+def made_by(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
+    """The standard node that makes `tensor`, if it is one of `ops`."""
+    node = producer(tensor)
+    return node if node is not None and node.op in ops and not node.domain else None
+
+
+def all_nodes(graph: gs.Graph) -> list[gs.Node]:
+    """The nodes of a graph and of its subgraphs."""
+    return [node for part in (graph, *graph.subgraphs(recursive=True)) for node in part.nodes]
+
+
+def reads(node: gs.Node) -> list[gs.Tensor]:
+    """A node's inputs, with those that its subgraphs use."""
+    tensors = list(node.inputs)
+    for graph in node.subgraphs():
+        tensors += [tensor for inner in graph.nodes for tensor in reads(inner)]
+    return tensors
+
+
+def unmarked(name: str) -> str:
+    return name[len(nodes.FP32_PREFIX) :] if name.startswith(nodes.FP32_PREFIX) else name
+
+
+def convert(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """`values` as `dtype`; a finite number too large for it becomes its largest."""
+    if values.dtype.kind == np.dtype(dtype).kind == "f" and np.dtype(dtype) < values.dtype:
+        limit = float(np.finfo(dtype).max)
+        values = np.where(np.isfinite(values), np.clip(values, -limit, limit), values)
+    return values.astype(dtype)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _depth_first(
+    roots: Sequence[gs.Node], sources: Callable[[gs.Node], list[gs.Node]]
+) -> dict[int, gs.Node]:
+    """Nodes after their sources, by id. graphsurgeon's own sort overflows Python's stack."""
+    done: dict[int, gs.Node] = {}
+    entered: set[int] = set()
+    stack = [(node, False) for node in reversed(roots)]
+    while stack:
+        node, leaving = stack.pop()
+        if leaving:
+            done[id(node)] = node
+        elif id(node) not in done:
+            if id(node) in entered:
+                raise InputError(f"The graph has a cycle through the node {node.name!r}.")
+            entered.add(id(node))
+            stack += [(node, True), *((source, False) for source in reversed(sources(node)))]
+    return done

@@ -1,0 +1,28 @@
+"""Families of ONNX operators."""
+
+from __future__ import annotations
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+#: These keep the order of their first input's elements.
+RESHAPES = names("Flatten Identity Reshape Squeeze Unsqueeze")
+#: These copy elements of their first input (Concat: of every input) and compute nothing.
+LAYOUT = RESHAPES | names("Concat Expand Gather Slice Split Tile Transpose")
+ARITHMETIC = names("Add Div Mul Sub")
+ELEMENTWISE = ARITHMETIC | names(
+    """Abs And Cast Ceil Clip Cos Equal Exp Floor Greater GreaterOrEqual Less LessOrEqual Log Max
+    Min Mod Neg Not Or Pow Reciprocal Round Sigmoid Sign Sin Sqrt Sum Tanh Where Xor"""
+)
+REDUCTIONS = names(
+    """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+    ReduceSum ReduceSumSquare"""
+)
+#: These read only their input's shape.
+MEASURES = names("Shape Size")
+RANDOM = names(
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+)
+QUANTIZERS = names("DequantizeLinear QuantizeLinear")

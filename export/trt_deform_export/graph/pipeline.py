@@ -1,0 +1,135 @@
+"""The passes as functions from one model to a new one."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from trt_deform import nodes
+from trt_deform.errors import ExportError, InputError
+
+from . import lowering, precision, targets
+from .contracts import plugins
+from .editor import Editor, all_nodes
+from .folding import fold
+from .marks import mark
+from .opsets import raised
+from .runtime import run_standard
+
+Inputs = Sequence[Mapping[str, Any]]
+
+
+def _apply(model: onnx.ModelProto, *passes: Callable[[Editor], Any]) -> onnx.ModelProto:
+    editor = Editor(model)
+    for step in passes:
+        step(editor)
+    return editor.model()
+
+
+def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Fold constants and static sizes, and remove what provably changes nothing."""
+    return _apply(model, fold)
+
+
+def fit_target(model: onnx.ModelProto, target: str) -> onnx.ModelProto:
+    """Rewrite what the target's TensorRT lacks, or raise ExportError naming it."""
+    return _apply(model, lambda editor: targets.fit(editor, target))
+
+
+def mark_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Prefix the names of the nodes that must stay FP32 in an FP16 engine."""
+    return _apply(model, mark)
+
+
+def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+    """An FP16 graph with the same input and output types, and the marked nodes in FP32."""
+    return _apply(model, mark, precision.halve, fold)
+
+
+def fuse(model: onnx.ModelProto, inputs: Inputs | None = None) -> onnx.ModelProto:
+    """Fold into each plugin node what surrounds it. `inputs` give the shapes to confirm at."""
+    return _apply(model, fold)
+
+
+def prepare(
+    model: onnx.ModelProto, target: str, fp16: bool = False, inputs: Inputs | None = None
+) -> onnx.ModelProto:
+    """Make an exported graph ready for the target: fold, fuse, fit, mark, and halve if asked."""
+    targets.named(target)
+    editor = Editor(model)
+    precision.narrow_float64(editor)
+    fold(editor)
+    for plugin in plugins(editor):
+        plugin.store()
+    targets.fit(editor, target)
+    finish(editor, fp16)
+    return editor.model()
+
+
+def finish(editor: Editor, fp16: bool = False) -> None:
+    """Mark the nodes that need FP32, and give the graph its final types."""
+    fold(editor)
+    mark(editor)
+    (precision.halve if fp16 else precision.widen_marked)(editor)
+    fold(editor)
+    mark(editor)
+
+
+def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with standard ONNX in place of its plugin nodes."""
+    editor = _lowered(model)
+    finish(editor)
+    return editor.model()
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: Mapping[str, Any], extra_outputs: Iterable[str] = ()
+) -> dict[str, np.ndarray]:
+    """The model's outputs, and the tensors named in `extra_outputs`, computed on the CPU."""
+    lowered = _lowered(model, extra_outputs).model()
+    return run_standard(lowered, inputs)
+
+
+def _lowered(model: onnx.ModelProto, extra_outputs: Iterable[str] = ()) -> Editor:
+    if any(node.domain == nodes.DOMAIN for node in model.graph.node):
+        model = raised(model, lowering.OPSET)
+    editor = Editor(model)
+    tensors = editor.graph.tensors()
+    for name in extra_outputs:
+        if name not in tensors:
+            raise InputError(f"The graph has no tensor {name!r}.")
+        if not editor.is_output(tensors[name]):
+            editor.graph.outputs.append(tensors[name])
+    lowering.lower_plugins(editor)
+    for node in all_nodes(editor.graph):
+        if node.domain == nodes.DOMAIN:
+            raise ExportError(
+                f"The {node.op} node {node.name!r} is inside an If or a Loop, and cannot be lowered.",
+                "Export the model without control flow around its deformable layers.",
+            )
+    return editor
+
+
+def unordered_outputs(model: onnx.ModelProto) -> list[str]:
+    """The outputs whose rows along axis 1 follow a top-k, and so may be reordered by rounding."""
+    editor = Editor(model)
+    counts: dict[str, set[Any]] = {}
+    for node in editor.graph.nodes:
+        if node.op == "Shape":
+            continue
+        found = {count for tensor in node.inputs for count in counts.get(tensor.name, ())}
+        counts.update((tensor.name, found) for tensor in node.outputs)
+        if node.op == "TopK":
+            shape = editor.facts[node.outputs[1]].shape
+            found.add(shape[node.attrs.get("axis", -1)] if shape else None)
+    unordered = []
+    for output in editor.graph.outputs:
+        shape, found = editor.facts[output].shape, counts.get(output.name, set())
+        rows = shape[1] if shape and len(shape) > 1 else None
+        # Rows or a k that are not static may be the same number.
+        vague = not all(isinstance(count, int) for count in (rows, *found))
+        if found and (shape is None or len(shape) > 1) and (vague or rows in found):
+            unordered.append(output.name)
+    return unordered

@@ -1,0 +1,103 @@
+"""Standard ONNX on the CPU: whole models, and single nodes."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from trt_deform.errors import ExportError, InputError
+
+from .storage import save_model, too_large
+
+# Later versions add only data types, and onnxruntime refuses a version newer than its own.
+_IR_VERSION = 10
+
+
+def run_standard(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Every output of a model that has no plugin node."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    feeds = {}
+    for info in model.graph.input:
+        if info.name in inputs:
+            dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+            feeds[info.name] = np.asarray(inputs[info.name], dtype, order="C")
+        elif info.name not in constants:
+            raise InputError(f"The input {info.name!r} is missing; got {list(inputs)}.")
+    model.ir_version = min(model.ir_version, _IR_VERSION)
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.onnx")
+            if too_large(model):
+                save_model(model, path)
+            source = str(path) if path.exists() else model.SerializeToString()
+            values = _session(source, int(threads) if threads.isdigit() else 0).run(None, feeds)
+    except Exception as error:  # onnxruntime's exceptions share no narrower base
+        raise ExportError(f"onnxruntime cannot run the graph: {error}") from error
+    return {info.name: value for info, value in zip(model.graph.output, values)}
+
+
+def run_node(
+    node: gs.Node, inputs: Sequence[np.ndarray | None], opset: int
+) -> list[np.ndarray] | None:
+    """The outputs of a standard node, or None if it cannot be computed from these inputs."""
+    arrays: Sequence[Any] = inputs
+    try:
+        # A session takes a millisecond to start, and a traced model has thousands of these nodes.
+        if node.op == "Concat":
+            return [np.concatenate(arrays, node.attrs["axis"])]
+        if node.op == "Gather":
+            return [np.asarray(np.take(*arrays, axis=node.attrs.get("axis", 0)))]
+        if node.op == "Transpose":
+            return [np.transpose(arrays[0], node.attrs.get("perm"))]
+        proto = node_proto(node, [array is not None for array in inputs])
+        feeds = {name: np.asarray(a, order="C") for name, a in zip(proto.input, inputs) if name}
+        graph = helper.make_graph(
+            [proto],
+            "node",
+            [onnx.ValueInfoProto(name=n, type=type_proto(a.dtype, None)) for n, a in feeds.items()],
+            [onnx.ValueInfoProto(name=name) for name in proto.output],
+        )
+        opsets = [helper.make_opsetid("", opset)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        outputs = _session(model.SerializeToString(), 1).run(None, feeds)
+    except Exception:  # as above
+        return None
+    return outputs if all(isinstance(output, np.ndarray) for output in outputs) else None
+
+
+def node_proto(node: gs.Node, present: Sequence[bool]) -> onnx.NodeProto:
+    """The node with its inputs named i0, i1, … and its outputs o0, o1, …"""
+    attributes = {
+        name: numpy_helper.from_array(value.values) if isinstance(value, gs.Constant) else value
+        for name, value in node.attrs.items()
+        if not (isinstance(value, list) and not value)
+    }
+    inputs = [f"i{index}" if given else "" for index, given in enumerate(present)]
+    outputs = [f"o{index}" for index in range(len(node.outputs))]
+    return helper.make_node(node.op, inputs, outputs, **attributes)
+
+
+def type_proto(dtype: Any, shape: Sequence[int | str | None] | None) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(type_code(dtype), shape)
+
+
+def type_code(dtype: Any) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def _session(source: str | bytes, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
+    options.enable_cpu_mem_arena = False
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,181 @@
+"""What is known of a node's values when its inputs are not all constant."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Callable, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from . import kinds
+from .runtime import run_node
+from .sizes import Size, never_negative, product, quotient
+
+if TYPE_CHECKING:
+    from .facts import Fact
+
+#: No shape, or table of level sizes, has more elements than this.
+MAX_SIZES = 64
+_MAX_ITEM = 1 << 24
+_SHAPED = kinds.names("ConstantOfShape Expand Reshape Resize Tile")
+_PER_ITEM = kinds.LAYOUT | kinds.ELEMENTWISE | kinds.REDUCTIONS | _SHAPED | {"CumSum"}
+
+
+def deduce(node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int) -> None:
+    """Fill in `results`, whose types and shapes are set."""
+    if all(_is_small(result) for result in results):
+        for result, sizes in zip(results, _sizes(node, inputs, results, opset)):
+            if any(size is None or isinstance(size, Size) for size in sizes.flat):
+                result.sizes = sizes
+            else:
+                result.value = sizes.astype(result.dtype)
+    fill = _fill(node, inputs, opset)
+    items = _items(node, inputs, results, opset)
+    for index, result in enumerate(results):
+        result.item = items[index] if items else None
+        result.fill = _only_value(result.item) if fill is None else fill
+        if result.fill is not None and result.static and math.prod(result.shape) <= _MAX_ITEM:
+            result.value = np.full(result.shape, result.fill)
+
+
+def elements(fact: Fact) -> Any:
+    """A small integer tensor as an object array, with None for each unknown element."""
+    if not _is_small(fact):
+        return None
+    if fact.value is not None:
+        return fact.value.astype(object)
+    return np.full(fact.shape, None) if fact.sizes is None else fact.sizes
+
+
+def uniform(fact: Fact) -> Any:
+    """The one number that every element holds, or None."""
+    return _only_value(fact.value) if fact.fill is None else fact.fill
+
+
+def _only_value(array: np.ndarray | None) -> Any:
+    if array is None or not array.size or array.flat[0] != array.flat[-1]:
+        return None
+    return array.flat[0] if (array == array.flat[0]).all() else None
+
+
+def _is_small(fact: Fact) -> bool:
+    integers = fact.dtype is not None and fact.dtype.name in ("int32", "int64", "bool")
+    return integers and fact.static and math.prod(fact.shape) <= MAX_SIZES
+
+
+def _sizes(
+    node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int
+) -> list[np.ndarray]:
+    if node.op in kinds.MEASURES and inputs[0].shape is not None:
+        dims = inputs[0].shape[node.attrs.get("start", 0) : node.attrs.get("end")]
+        return [np.array(dims if node.op == "Shape" else product(dims), object)]
+    if all(fact.sizes is None for fact in inputs) and node.op != "Concat":
+        return []
+    arrays = [elements(fact) for fact in inputs]
+    if any(array is None for array in arrays):
+        return []
+    if node.op in kinds.RESHAPES or (node.op == "Cast" and results[0].dtype.kind == "i"):
+        fits = arrays[0].size == math.prod(results[0].shape)
+        return [arrays[0].reshape(results[0].shape)] if fits else []
+    if node.op in kinds.LAYOUT:
+        return _moved(node, inputs, arrays, opset)
+    if node.op in _SCALAR_RULES:
+        rule = np.frompyfunc(_SCALAR_RULES[node.op], len(arrays), 1)
+        return [np.array(rule(*arrays), object)]
+    whole = node.op == "ReduceProd" and math.prod(results[0].shape) == 1
+    if whole and None not in arrays[0].reshape(-1).tolist():
+        return [np.full(results[0].shape, product(arrays[0].flat), object)]
+    return []
+
+
+def _moved(
+    node: gs.Node, inputs: Sequence[Fact], arrays: list[np.ndarray], opset: int
+) -> list[np.ndarray]:
+    """Run a layout op on the elements' numbers, then look the elements up."""
+    count = len(arrays) if node.op == "Concat" else 1
+    table: list[Any] = []
+    numbered = []
+    for array in arrays[:count]:
+        numbered.append(np.arange(len(table), len(table) + array.size).reshape(array.shape))
+        table += array.reshape(-1).tolist()
+    rest = [fact.value for fact in inputs[count:]]
+    if any(value is None for value in rest):
+        return []
+    moved = run_node(node, numbered + rest, opset) or []
+    return [np.array(np.array(table, object)[numbers], object) for numbers in moved]
+
+
+def _known(rule: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: None if a is None or b is None else rule(a, b)
+
+
+def _equal(a: Any, b: Any) -> bool | None:
+    if a == b or not (isinstance(a, Size) or isinstance(b, Size)):
+        return bool(a == b)
+    return False if never_negative(a - b - 1) or never_negative(b - a - 1) else None
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return quotient(a, b) if b != 0 and never_negative(a) and never_negative(b) else None
+
+
+_SCALAR_RULES: dict[str, Callable[..., Any]] = {
+    "Add": _known(lambda a, b: a + b),
+    "Sub": _known(lambda a, b: a - b),
+    "Mul": _known(lambda a, b: a * b),
+    "Div": _known(_divide),
+    "Equal": _known(_equal),
+    "Where": lambda test, a, b: None if test is None else a if test else b,
+}
+
+
+def _fill(node: gs.Node, inputs: Sequence[Fact], opset: int) -> Any:
+    if node.op == "ConstantOfShape":
+        return node.attrs["value"].values.flat[0] if "value" in node.attrs else np.float32(0)
+    if node.op == "Concat" or node.op in kinds.ELEMENTWISE:
+        if any(fact.fill is None and fact.value is None for fact in inputs):
+            return None
+        fills = [uniform(fact) for fact in inputs]
+        if any(fill is None for fill in fills):
+            return None
+        if node.op == "Concat":
+            return _only_value(np.array(fills))
+        outputs = run_node(node, [np.asarray(fill) for fill in fills], opset)
+        return _only_value(outputs[0]) if outputs else None
+    nearest = node.op == "Resize" and node.attrs.get("mode", "nearest") == "nearest"
+    cropped = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return uniform(inputs[0]) if node.op in kinds.LAYOUT or (nearest and not cropped) else None
+
+
+def _items(
+    node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int
+) -> list[np.ndarray] | None:
+    """With one dynamic axis, leading in inputs and outputs alike, these ops keep items apart."""
+    if node.op not in _PER_ITEM or not all(result.shape for result in results):
+        return None
+    batch = results[0].shape[0]
+    for first, *rest in (result.shape for result in results):
+        if first != batch or isinstance(first, int) or not all(isinstance(d, int) for d in rest):
+            return None
+        if math.prod(rest) > _MAX_ITEM:
+            return None
+    values = []
+    for index, (tensor, fact) in enumerate(zip(node.inputs, inputs)):
+        is_shape = node.op in _SHAPED and (index > 0 or node.op == "ConstantOfShape")
+        if fact.value is not None or not tensor.name:
+            values.append(fact.value)
+        elif fact.item is not None and fact.shape[0] == batch:
+            values.append(fact.item)
+        elif is_shape and fact.sizes is not None and fact.sizes.ndim == 1:
+            dims = [1 if dim == batch else dim for dim in fact.sizes]
+            if not all(isinstance(dim, int) for dim in dims):
+                return None
+            values.append(np.array(dims, fact.dtype))
+        else:
+            return None
+    if node.op == "CumSum" and values[1].item() % values[0].ndim == 0:
+        return None
+    if node.op == "Reshape" and inputs[0].item is None:
+        return None
+    return run_node(node, values, opset)
