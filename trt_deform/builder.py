@@ -176,8 +176,7 @@ def _serialize(
 ) -> tuple[Any, dict[str, shape_rules.Range]]:
     trt, start = backend.tensorrt(), backend.mark()
     builder = trt.Builder(backend.logger())
-    explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
-    network = builder.create_network(0 if explicit_batch is None else 1 << int(explicit_batch))
+    network = _network(trt, builder)
     parser = trt.OnnxParser(network, backend.logger())  # owns the weights until the build ends
     with Progress(f"Building {source.name}", options.progress) as progress:
         with library.block_size(options.block_size):
@@ -208,6 +207,11 @@ def _serialize(
     if cache_path and cache is not None:
         write_bytes(cache_path, bytes(memoryview(config.get_timing_cache().serialize())))
     return plan, ranges
+
+
+def _network(trt: Any, builder: Any) -> Any:
+    explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
+    return builder.create_network(0 if explicit_batch is None else 1 << int(explicit_batch))
 
 
 def _parse(parser: Any, source: Path) -> None:

@@ -28,7 +28,6 @@ class Port:
         self._in_place = mapped or on_host
         self._buffers: dict[bool, Buffer] = {}
         self._pool: list[Buffer] = []
-        self._checked_address = 0
 
     def resize(self, shape: Shape) -> None:
         self.shape, self.size = shape, math.prod(shape) * self.spec.dtype.itemsize
@@ -51,10 +50,10 @@ class Port:
         if self.on_host:
             return self.buffer(pinned=True).host_address
         if type(array) is GpuArray:
-            if self.size and array.address != self._checked_address:
+            if self.size:
                 self._check_device(array.address)
-            if self.size and not array.address % ALIGNMENT:
-                return array.address
+                if not array.address % ALIGNMENT:
+                    return array.address
         elif array is not None and self._in_place:
             return self.buffer(pinned=True).address
         return self.buffer().address
@@ -67,7 +66,6 @@ class Port:
                 f"The array for {self.spec.name!r} is {place}; the engine is on GPU {own}.",
                 f"Move it to GPU {own}, or load the engine with another `device`.",
             )
-        self._checked_address = address
 
     def send(self, array: Any, address: int, stream: int) -> None:
         if type(array) is not GpuArray:

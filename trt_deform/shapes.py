@@ -96,7 +96,7 @@ def _as_range(name: str, value: Any) -> Range:
         return parse(item)[""] if isinstance(item, str) else tuple(map(operator.index, item))
 
     try:
-        if isinstance(value, str) or all(hasattr(size, "__index__") for size in value):
+        if isinstance(value, str) or all(isinstance(size, (int, np.integer)) for size in value):
             return (shape(value),) * 3
         smallest, usual, largest = value
         return shape(smallest), shape(usual), shape(largest)

@@ -1,0 +1,60 @@
+import functools
+import gc
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tests.device import fake_cuda, fake_tensorrt
+from tests.device.models import MODELS, conv_inputs
+from trt_deform import backend, build_engine, builder, driver, examples, memory
+
+
+def _build(folder, name):
+    model = MODELS[name]
+    onnx = model.write(folder / f"{name}.onnx")
+    if model.plugin_outputs:
+        cases = [model.case(conv_inputs(batch, seed=batch)) for batch in (2, 3, 9)]
+        examples.save(onnx, examples.Examples(cases))
+    return build_engine(onnx, shapes=model.shapes, block_size="default", progress=False)
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    """Puts the fakes in place of the driver, pycuda and TensorRT, and checks for leaks after."""
+    fake, library = fake_cuda.Driver(), fake_tensorrt.Library()
+    trt, cuda = fake_tensorrt.module(fake, library), fake_cuda.pycuda(fake)
+    monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=cuda))
+    monkeypatch.setitem(sys.modules, "pycuda.driver", cuda)
+    monkeypatch.setattr(driver, "_library", lambda: fake)
+    monkeypatch.setattr(driver, "primary_context", driver.PrimaryContext)
+    monkeypatch.setattr(memory, "gpu", functools.lru_cache(maxsize=None)(memory.Gpu))
+    monkeypatch.setattr(backend, "tensorrt", lambda: trt)
+    monkeypatch.setattr(backend, "logger", lambda: None)
+    monkeypatch.setattr(backend, "load_plugins", lambda device: library)
+    monkeypatch.setattr(builder, "build", fake_tensorrt.build)
+    yield fake
+    gc.collect(1)
+    if fake.allocations:
+        gc.collect()
+    assert not (fake.allocations or fake.graphs or fake.events or fake.stack)
+
+
+@pytest.fixture
+def fake_engine(fake_gpu, tmp_path):
+    """A function from a test model's name to its engine file, for the fakes."""
+    return functools.partial(_build, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_engine(tmp_path_factory):
+    """The same for the GPU. Each is built once, so tests must leave the files as they are."""
+    return functools.lru_cache(maxsize=None)(
+        lambda name: _build(tmp_path_factory.mktemp(name), name)
+    )
+
+
+@pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])
+def engine_of(request):
+    """Runs a test twice: on the fakes, and on the GPU."""
+    return request.getfixturevalue(f"{request.param}_engine")

@@ -1,0 +1,159 @@
+"""A stand-in for TensorRT's runtime that computes the test models with NumPy on a fake stream."""
+
+import json
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.device.fake_cuda import array_at
+from tests.device.models import MODELS
+from trt_deform import backend, engine_file, nodes
+
+
+def _named(name):
+    return SimpleNamespace(name=name)
+
+
+def build(source, target, options):
+    """In place of builder.build. The ONNX file's name says which model it is."""
+    plan = b"ptrt" + json.dumps([source.stem, list(options.extra_outputs)]).encode()
+    engine_file.write(
+        target,
+        memoryview(plan),
+        onnx=str(source),
+        tensorrt=backend.version(),
+        gpu="Fake Orin",
+        arch=87,
+        fp16=options.fp16,
+        tf32=options.tf32,
+        block_size="",
+        shapes={},
+    )
+
+
+class Library:
+    def __init__(self):
+        self.loaded = []
+
+    def block_size(self, _):
+        return nullcontext()
+
+    def check_device(self):
+        pass
+
+    def take_loaded(self):
+        loaded, self.loaded = self.loaded, []
+        return loaded
+
+
+class Engine:
+    device_memory_size = 1024
+
+    def __init__(self, driver, name, extra_outputs):
+        self.driver, self.model = driver, MODELS[name]
+        self.outputs = {**self.model.outputs, **dict.fromkeys(extra_outputs, "float32")}
+        self.types = {**{n: spec[0] for n, spec in self.model.inputs.items()}, **self.outputs}
+        self.num_io_tensors = len(self.types)
+        self.layers = [f"{name}_node" for name in self.model.plugin_outputs]
+
+    def get_tensor_name(self, index):
+        return list(self.types)[index]
+
+    def get_tensor_mode(self, name):
+        return _named("OUTPUT" if name in self.outputs else "INPUT")
+
+    def get_tensor_format(self, name):
+        return _named("LINEAR")
+
+    def get_tensor_location(self, name):
+        return _named("DEVICE")
+
+    def get_tensor_dtype(self, name):
+        return _named({"float32": "FLOAT", "int32": "INT32"}[self.types[name]])
+
+    def get_tensor_shape(self, name):
+        """Every test model's outputs have the rank of its first input."""
+        _, shape = self.model.inputs.get(name) or next(iter(self.model.inputs.values()))
+        return [-1 if size == "n" or name in self.outputs else size for size in shape]
+
+    def get_tensor_profile_shape(self, name, index):
+        return self.model.shapes[name]
+
+    def create_engine_inspector(self):
+        text = json.dumps({"Layers": [{"Name": name} for name in self.layers]})
+        return SimpleNamespace(get_engine_information=lambda _: text)
+
+    def create_execution_context(self):
+        return Context(self)
+
+
+class Context:
+    profiler = None
+
+    def __init__(self, engine):
+        self.engine, self.addresses, self.allocators = engine, {}, {}
+        self.shapes = {name: tuple(spec[1]) for name, spec in engine.model.inputs.items()}
+        self.owner = engine.driver.stack[-1]
+
+    def set_input_shape(self, name, shape):
+        self.shapes[name] = shape
+        return True
+
+    def get_tensor_shape(self, name):
+        if self.engine.model is MODELS["nonzero"]:
+            return 2, -1
+        if len({shape[0] for shape in self.shapes.values()}) > 1:
+            raise ValueError("__len__() should return >= 0")
+        return next(iter(self.shapes.values()))
+
+    def set_tensor_address(self, name, address):
+        self.addresses[name] = address
+        return address % 256 == 0
+
+    def set_output_allocator(self, name, allocator):
+        self.allocators[name] = allocator
+
+    def execute_async_v3(self, stream):
+        engine, shapes, addresses = self.engine, dict(self.shapes), dict(self.addresses)
+        assert engine.driver.stack[-1] == self.owner, "invalid resource handle"
+
+        def work():
+            inputs = {n: array_at(addresses[n], shapes[n], engine.types[n]) for n in shapes}
+            tensors = engine.model.compute(**inputs)
+            for name, dtype in engine.outputs.items():
+                array = np.asarray(tensors[name], dtype)
+                if name in self.allocators:
+                    addresses[name] = self.allocators[name].reallocate_output(
+                        name, 0, array.nbytes, 256
+                    )
+                    self.allocators[name].notify_shape(name, array.shape)
+                array_at(addresses[name], array.shape, dtype)[...] = array
+
+        engine.driver.enqueue(stream, work)
+        if self.allocators:
+            engine.driver.cuStreamSynchronize(stream)
+        for layer in [*engine.layers, "other"] if self.profiler else ():
+            self.profiler.report_layer_time(layer, 0.01)
+        return True
+
+
+def module(driver, library):
+    def deserialize(plan):
+        try:
+            engine = Engine(driver, *json.loads(plan[4:]))
+        except ValueError:
+            backend._record("Size specified in header does not match archive size")
+            return None
+        plan = {"op": nodes.CONV, "block_size": 128, "kernel": "fake", "tuned": False}
+        library.loaded += [{"layer": layer, **plan} for layer in engine.layers]
+        return engine
+
+    return SimpleNamespace(
+        __name__="tensorrt",
+        __version__="8.5.2.2",
+        IOutputAllocator=object,
+        IProfiler=object,
+        LayerInformationFormat=SimpleNamespace(JSON=1),
+        Runtime=lambda _: SimpleNamespace(deserialize_cuda_engine=deserialize),
+    )

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from trt_deform import InputError, images
+
+Image = pytest.importorskip("PIL.Image")
+RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
+GREY = RGB[..., 0]
+FLOAT = np.dtype("float32")
+
+
+def load(path, shape=(1, 3, 4, 6), dtype=FLOAT, **options):
+    return images.Preprocessing(**options).load(path, shape, dtype)
+
+
+def planes(pixels, white=255):
+    return np.broadcast_to(np.atleast_3d(pixels) / white, (1, 4, 6, 3)).transpose(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        (RGB, planes(RGB)),
+        (np.dstack([RGB, GREY]), planes(RGB)),
+        (GREY, planes(GREY)),
+        (np.dstack([GREY, GREY // 2]), planes(GREY)),
+        (GREY.astype(np.uint16) * 200, planes(GREY * 200.0, 65535)),
+        (GREY > 127, planes(GREY > 127, 1)),
+    ],
+    ids=["rgb", "alpha", "grey", "grey-alpha", "16-bit", "1-bit"],
+)
+@pytest.mark.parametrize("suffix", [".PNG", ".tif"])
+def test_pixel_formats(tmp_path, stored, expected, suffix):
+    Image.fromarray(stored).save(tmp_path / f"a{suffix}")
+    np.testing.assert_allclose(load(tmp_path / f"a{suffix}"), expected, atol=1e-6)
+
+
+def test_exif_rotation(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    Image.fromarray(np.rot90(RGB)).save(tmp_path / "a.png", exif=exif)
+    np.testing.assert_allclose(load(tmp_path / "a.png"), planes(RGB), atol=1e-6)
+
+
+def test_normalisation_layout_and_size(tmp_path):
+    path = tmp_path / "a.png"
+    Image.fromarray(RGB).save(path)
+    normalised = load(path, mean=(0, 0.5, 1), std=(2,), bgr=True)
+    expected = planes((RGB[..., ::-1] / 255 - (0, 0.5, 1)) / 2, 1)
+    np.testing.assert_allclose(normalised, expected, atol=1e-6)
+    assert np.array_equal(load(path, (2, 4, 6, 3), np.dtype("uint8")), [RGB, RGB])
+    assert load(path, (1, 1, 10, 7)).shape == (1, 1, 10, 7)
+
+
+def test_refusals(tmp_path, monkeypatch):
+    path = tmp_path / "a.png"
+    Image.fromarray(RGB).save(path)
+    with pytest.raises(InputError, match="needs 1 or 3 channels"):
+        load(path, (1, 8, 5, 6))
+    with pytest.raises(InputError, match="Cannot use the mean"):
+        load(path, mean=(0, 0))
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="the limit is 20"):
+        patch.setattr(images, "MAX_PIXELS", 20)
+        load(path)
+    path.write_bytes(path.read_bytes()[:60])
+    with pytest.raises(InputError, match="Cannot read the image"):
+        load(path)

@@ -1,0 +1,120 @@
+"""The Python IPluginV3, driven in the order that TensorRT documents, with its real bindings."""
+
+import ctypes
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from tests.device.models import OPERATORS, relative_error
+from trt_deform import PluginError, SetupError, backend, driver, native, nodes, plugin_v3, reference
+
+TYPES = {"float32": "FLOAT", "float16": "HALF", "int32": "INT32"}
+
+
+@pytest.fixture
+def trt():
+    try:
+        module = backend.tensorrt()
+    except SetupError:
+        module = None
+    if not hasattr(module, "IPluginV3"):
+        pytest.skip("needs TensorRT 10 or later, or TensorRT-RTX")
+    return module
+
+
+def describe(trt, array):
+    dynamic, desc = trt.DynamicPluginTensorDesc(), trt.PluginTensorDesc()
+    desc.dims, desc.format = trt.Dims(array.shape), trt.TensorFormat.LINEAR
+    desc.type = getattr(trt.DataType, TYPES[array.dtype.name])
+    dynamic.desc = desc
+    dynamic.min = dynamic.opt = dynamic.max = trt.Dims(array.shape)
+    return dynamic
+
+
+def make_creator(trt, op, errors):
+    return plugin_v3.creator(trt, native.load_library(tensorrt=False), op, errors.append)
+
+
+def fields_of(creator, attributes):
+    schema = creator.library.schemas[creator.name]
+    return creator.collection({n: np.array(v, schema[n], ndmin=1) for n, v in attributes.items()})
+
+
+def build_and_reload(trt, op, arrays, output, attributes):
+    """The plugin as an execution context holds it just before enqueue, and its workspace size."""
+    creator = make_creator(trt, op, [])
+    ins, outs = [describe(trt, array) for array in arrays], [describe(trt, output)]
+    parsed = creator.create_plugin("layer", fields_of(creator, attributes), trt.TensorRTPhase.BUILD)
+    build = parsed.clone().get_capability_interface(trt.PluginCapabilityType.BUILD)
+    assert build.get_output_data_types([d.desc.type for d in ins]) == [outs[0].desc.type]
+    for position in range(len(ins) + 1):
+        assert build.supports_format_combination(position, ins + outs, len(ins))
+    build.configure_plugin(ins, outs)
+    workspace = build.get_workspace_size(ins, outs)
+
+    stored = build.get_fields_to_serialize()
+    loaded = creator.create_plugin("layer", stored, trt.TensorRTPhase.RUNTIME)
+    del parsed, build, stored
+    runtime = loaded.get_capability_interface(trt.PluginCapabilityType.RUNTIME)
+    attached = runtime.attach_to_context(None)
+    attached.set_tactic(0)
+    descs = [d.desc for d in ins], [d.desc for d in outs]
+    attached.on_shape_change(*descs)
+    return attached, descs, workspace
+
+
+def case(op, dtype):
+    inputs, attributes = OPERATORS[op](dtype)
+    arrays = list(inputs.values())
+    expected = reference.compute(op, arrays, attributes)
+    return arrays, np.full(expected.shape, np.nan, dtype), attributes, expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 1e-3)])
+@pytest.mark.parametrize("op", OPERATORS)
+def test_enqueue_matches_the_reference(trt, op, dtype, tolerance):
+    arrays, output, attributes, expected = case(op, dtype)
+    with driver.primary_context(0), ExitStack() as stack:
+        stream = ctypes.c_void_p()
+        driver.call("cuStreamCreate", ctypes.byref(stream), 1)
+        stack.callback(driver.call, "cuStreamDestroy_v2", stream)
+
+        def upload(array):
+            address = ctypes.c_uint64()
+            driver.call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(array.nbytes))
+            stack.callback(driver.call, "cuMemFree_v2", address)
+            driver.copy(address.value, array.ctypes.data, array.nbytes, stream.value)
+            driver.synchronize(stream.value)
+            return address.value
+
+        plugin, descs, size = build_and_reload(trt, op, arrays, output, attributes)
+        *inputs, result, workspace = map(upload, [*arrays, output, np.ones(size + 1, np.uint8)])
+        plugin.enqueue(*descs, inputs, [result], workspace, stream.value)
+        driver.copy(output.ctypes.data, result, output.nbytes, stream.value)
+        driver.synchronize(stream.value)
+    assert relative_error(output, expected) < tolerance
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_attributes_survive_serialisation(trt, op):
+    arrays, output, attributes, _ = case(op, np.float32)
+    plugin, _, _ = build_and_reload(trt, op, arrays, output, attributes)
+    stored = {field.name: field.data.tolist() for field in plugin.get_fields_to_serialize()}
+    assert {name: stored[name] for name in attributes} == {
+        name: np.atleast_1d(value).tolist() for name, value in attributes.items()
+    }
+    assert {field.name for field in plugin.creator.field_names} == set(nodes.DEFAULTS[op])
+
+
+def test_failures_are_reported_with_their_cause(trt):
+    errors = []
+    creator = make_creator(trt, nodes.CONV, errors)
+    fields = fields_of(creator, {"groups": 1})
+    assert creator.create_plugin("layer", fields, trt.TensorRTPhase.RUNTIME) is None
+    assert "damaged" in errors.pop()
+    plugin = creator.create_plugin("layer", fields, trt.TensorRTPhase.BUILD)
+    with pytest.raises(PluginError):
+        plugin.on_shape_change([describe(trt, np.zeros(3, np.float32)).desc], [])
+    assert "TrtDeformConv 'layer'" in errors.pop()

@@ -1,0 +1,85 @@
+"""Which layers of an FP16 build are pinned to FP32."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.device import onnx_writer
+from tests.device.models import relative_error
+from tests.device.onnx_writer import node
+from trt_deform import Engine, build_engine, precision
+from trt_deform.onnx_file import Graph, Node
+
+TRT = SimpleNamespace(float32="float32", float16="float16")
+
+
+class Layer:
+    def __init__(self, name, kind, inputs, output, dtype="float32", is_shape_tensor=False):
+        self.name, self.type = name, SimpleNamespace(name=kind)
+        self.output = SimpleNamespace(name=output, dtype=dtype, is_shape_tensor=is_shape_tensor)
+        self.num_inputs, self.num_outputs = len(inputs), 1
+        self.get_input = [layer and layer.output for layer in inputs].__getitem__
+        self.get_output = [self.output].__getitem__
+        self.precision = self.output_type = None
+
+    def set_output_type(self, index, dtype):
+        self.output_type = dtype
+
+
+def test_marked_layers_and_their_helpers_are_pinned_and_nothing_else():
+    layers = []
+
+    def add(*arguments, **options):
+        layers.append(Layer(*arguments, **options))
+        return layers[-1]
+
+    product = add("linear", "MATRIX_MULTIPLY", [], "t0")
+    linear = add("tail of linear", "SHUFFLE", [product], "offsets")
+    shape = add("fp32/shape", "SHAPE", [linear], "shape", "int32", True)
+    add("fp32/scales", "IDENTITY", [shape], "scales", is_shape_tensor=True)
+    cast = add("fp32/cast", "IDENTITY", [shape], "size")
+    spread = add("broadcast", "SHUFFLE", [add("anchors", "CONSTANT", [], "t1"), None], "t2")
+    total = add("fp32/add", "ELEMENTWISE", [linear, spread, cast], "t3")
+    locations = add("tail of add", "SHUFFLE", [total, shape], "locations")
+    add("fp32/greater", "ELEMENTWISE", [locations], "inside", "bool")
+    add("fp32/attention", "PLUGIN_V2", [locations], "y")
+    graph = Graph(
+        [
+            Node("linear", "Gemm", ("offsets",)),
+            Node("fp32/add", "Add", ("locations",)),
+            Node("fp32/attention", "TrtDeformAttn", ("y",)),
+        ]
+    )
+    network = SimpleNamespace(num_layers=len(layers), get_layer=layers.__getitem__)
+    assert precision.pin_fp32(TRT, network, graph) == 5
+    computing = ["anchors", "broadcast", "fp32/add", "tail of add"]
+    assert [layer.name for layer in layers if layer.precision] == computing
+    assert [layer.name for layer in layers if layer.output_type] == ["fp32/cast", *computing]
+
+
+@pytest.mark.gpu
+def test_a_norm_with_deviations_above_256_survives_an_fp16_build(tmp_path):
+    def marked(op, inputs, output, **attributes):
+        return node(op, inputs, [output], name=f"fp32/{output}_node", **attributes)
+
+    random = np.random.default_rng(0)
+    x = 400 * random.standard_normal((4, 128, 64), np.float32)
+    weight = random.standard_normal((64, 64), np.float32) / 8
+    graph = [
+        node("MatMul", ["x", "weight"], ["wide"]),
+        marked("ReduceMean", ["wide"], "mean", axes=[-1]),
+        marked("Sub", ["wide", "mean"], "centred"),
+        marked("Pow", ["centred", "two"], "squares"),
+        marked("ReduceMean", ["squares"], "variance", axes=[-1]),
+        marked("Add", ["variance", "epsilon"], "safe"),
+        marked("Sqrt", ["safe"], "deviation"),
+        marked("Div", ["centred", "deviation"], "normal"),
+        node("MatMul", ["normal", "weight"], ["y"]),
+    ]
+    constants = {"weight": weight, "two": np.float32(2), "epsilon": np.float32(1e-5)}
+    (tmp_path / "m.onnx").write_bytes(onnx_writer.model(graph, {"x": x}, {"y": x}, constants))
+    wide = x.astype(np.float64) @ weight
+    expected = (wide - wide.mean(-1, keepdims=True)) / wide.std(-1, keepdims=True) @ weight
+    with Engine(build_engine(tmp_path / "m.onnx", fp16=True)) as engine:
+        assert relative_error(engine(x)["y"], expected) < 5e-3
