@@ -18,7 +18,7 @@ from .files import PathLike
 ABI_VERSION = 1
 MAX_RANK = 8
 FLOAT, HALF, INT32, OTHER_TYPE = range(4)
-LINEAR, HWC8, HWC, OTHER_FORMAT = range(4)
+LINEAR, HWC8, OTHER_FORMAT = range(3)
 TYPES = {np.dtype("float32"): FLOAT, np.dtype("float16"): HALF, np.dtype("int32"): INT32}
 DTYPES = {code: dtype for dtype, code in TYPES.items()}
 BLOCK_SIZES = (64, 128, 256, 512, 1024)

@@ -1,7 +1,7 @@
 /* The C ABI of libtrt_deform.so. docs/plugins.md gives each operator's contract.
  *
  * A function that returns TdStatus leaves the cause of a failure in td_last_error().
- * Only td_current_device, td_check_device, td_configure, td_enqueue and td_launch touch a GPU. */
+ * Only td_current_device, td_check_device, td_enqueue and td_launch need a GPU. */
 #ifndef TRT_DEFORM_H
 #define TRT_DEFORM_H
 
@@ -19,7 +19,7 @@ enum { TD_BLOCK_UNSET = 0, TD_BLOCK_AUTO = -1, TD_BLOCK_DEFAULT = -2 };
 
 typedef enum { TD_OK, TD_INVALID, TD_NO_PLAN, TD_CUDA, TD_INTERNAL } TdStatus;
 typedef enum { TD_FLOAT, TD_HALF, TD_INT32, TD_OTHER_TYPE } TdType;
-typedef enum { TD_LINEAR, TD_HWC8, TD_HWC, TD_OTHER_FORMAT } TdFormat;
+typedef enum { TD_LINEAR, TD_HWC8, TD_OTHER_FORMAT } TdFormat;
 
 /* dims are logical (N, C, H, W in every format). */
 typedef struct {

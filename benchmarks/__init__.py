@@ -1,0 +1,1 @@
+"""Times the kernels and their peers: `python -m benchmarks --help`."""

@@ -1,0 +1,111 @@
+"""The benchmark's rows, with seeded inputs like those of trained models."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from trt_deform import nodes, reference
+
+OFFSET_DEVIATION = 2.0  # pixels, as in the deeper layers of a trained ALIKED
+HEADS, HEAD_SIZE, POINTS = 8, 32, 4
+ENCODER = ((100, 167), (50, 84), (25, 42), (13, 21))
+DECODER = ((80, 80), (40, 40), (20, 20))
+
+
+@dataclass(frozen=True)
+class Case:
+    """One plugin node with its inputs, in the contract's order and logical layout."""
+
+    op: str
+    inputs: list[np.ndarray]
+    attributes: dict[str, Any]
+
+    def image(self, index: int) -> Case:
+        """The same node on one image of the batch."""
+        weight = 3 if self.attributes.get("mask_mode") == 1 else 2
+        shared = {nodes.CONV: (weight, weight + 1), nodes.ATTN: (1,)}.get(self.op, ())
+        inputs = [
+            x if i in shared or len(x) == 1 else x[index : index + 1]
+            for i, x in enumerate(self.inputs)
+        ]
+        return replace(self, inputs=inputs)
+
+    def expected(self) -> np.ndarray:
+        """The float64 result. Images go one by one, to bound memory and to use every core."""
+        images = map(self.image, range(len(self.inputs[0])))
+        with ThreadPoolExecutor(8) as pool:
+            parts = pool.map(lambda c: reference.compute(c.op, c.inputs, c.attributes), images)
+            return np.concatenate(list(parts))
+
+
+def _normal(rng: np.random.Generator, shape: Sequence[int], deviation: float = 1) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32) * np.float32(deviation)
+
+
+def conv(batch: int, channels: int, height: int, width: int, dtype: Any) -> Case:
+    rng = np.random.default_rng(0)
+    inputs = [
+        _normal(rng, (batch, channels, height, width)),
+        _normal(rng, (batch, 18, height, width), OFFSET_DEVIATION),
+        rng.random((batch, 9, height, width), np.float32),
+        _normal(rng, (channels, 3, 3, channels), (9 * channels) ** -0.5),
+    ]
+    attributes = {"padding": (1, 1, 1, 1), "mask_mode": 1}
+    return Case(nodes.CONV, [x.astype(dtype) for x in inputs], attributes)
+
+
+def attention(
+    batch: int, levels: Sequence[tuple[int, int]], queries: int | None, dtype: Any
+) -> Case:
+    """With `queries` at random places, or if None, with one at each pixel."""
+    rng = np.random.default_rng(0)
+    shapes = np.array(levels, np.int32)
+    if queries is None:
+        grids = [(np.indices((h, w))[::-1].reshape(2, -1).T + 0.5) / (w, h) for h, w in levels]
+        anchors = np.broadcast_to(np.concatenate(grids), (batch, shapes.prod(1).sum(), 2))
+    else:
+        anchors = rng.random((batch, queries, 2))
+    rows = (*anchors.shape[:2], HEADS, len(levels) * POINTS)
+    sizes = shapes[:, ::-1].repeat(POINTS, 0)
+    locations = anchors[:, :, None, None] + _normal(rng, (*rows, 2), OFFSET_DEVIATION) / sizes
+    weights = np.exp(_normal(rng, rows))
+    inputs = [
+        _normal(rng, (batch, shapes.prod(1).sum(), HEADS, HEAD_SIZE)).astype(dtype),
+        shapes,
+        locations.astype(np.float32),
+        (weights / weights.sum(-1, keepdims=True)).astype(dtype),
+    ]
+    return Case(nodes.ATTN, inputs, {"points": (POINTS,) * len(levels)})
+
+
+def aggregate(batch: int, side: int, groups: int, group_size: int, dtype: Any) -> Case:
+    rng = np.random.default_rng(0)
+    rows = (batch, side, side, groups)
+    blocks = [_normal(rng, (*rows, 18), OFFSET_DEVIATION), rng.random((*rows, 9), np.float32)]
+    packed = np.concatenate(blocks, -1).reshape(batch, side, side, -1)
+    packed = np.pad(packed, [(0, 0)] * 3 + [(0, -packed.shape[-1] % 8)])
+    inputs = [_normal(rng, (batch, side, side, groups * group_size)), packed]
+    attributes = {"padding": (1, 1), "groups": groups, "packed": 1}
+    return Case(nodes.AGGREGATE, [x.astype(dtype) for x in inputs], attributes)
+
+
+#: Each takes the data type.
+WORKLOADS: dict[str, Callable[[Any], Case]] = {
+    "conv-centernet-1": partial(conv, 1, 64, 128, 128),
+    "conv-centernet-8": partial(conv, 8, 64, 128, 128),
+    "conv-resnet-1": partial(conv, 1, 256, 50, 84),
+    "conv-resnet-8": partial(conv, 8, 256, 50, 84),
+    "conv-tx2-16": partial(conv, 16, 256, 26, 20),
+    "attn-encoder-1": partial(attention, 1, ENCODER, None),
+    "attn-decoder-1": partial(attention, 1, DECODER, 300),
+    "attn-decoder-8": partial(attention, 8, DECODER, 300),
+    "aggregate-yolo-1": partial(aggregate, 1, 160, 4, 16),
+    "aggregate-stage1-64": partial(aggregate, 64, 56, 4, 16),
+    "aggregate-stage3-64": partial(aggregate, 64, 14, 16, 16),
+    "aggregate-large-8": partial(aggregate, 8, 200, 4, 32),
+}

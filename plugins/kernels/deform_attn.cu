@@ -1,0 +1,221 @@
+// Multi-scale deformable attention. A block takes neighbouring queries of a few heads.
+#include "deform_attn.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "gather.cuh"
+
+namespace trt_deform {
+namespace {
+
+// A plan's variant spells these three in decimal digits.
+struct Layout {
+  int splits, columns, threads;  // a column is one slice of one head
+
+  int variant() const { return (splits - 1) * kSplitStride + log2_of(columns) * 100 + log2_of(threads); }
+  static Layout of(int variant) {
+    return {variant / kSplitStride + 1, 1 << variant / 100 % 10, 1 << variant % 100};
+  }
+};
+
+struct Args {
+  AttnProblem p;
+  AttnData data;
+  int slices, team_shift, column_shift;
+};
+
+// What a block works out once for each of the P points, since level sizes are on the GPU.
+struct alignas(16) Point {
+  float height, width;
+  unsigned start;  // the level's first pixel
+  unsigned anchor;  // where this point's reference is within a query's
+  uint2 steps;
+  float box_factor;
+  float usable;  // 1, or 0 for a level that does not fit in the value tensor
+};
+
+TD_INLINE Point describe_point(const Args& a, int point) {
+  const AttnProblem& p = a.p;
+  int level = 0;
+  int64_t start = 0;
+  for (; point >= p.level_points[level]; point -= p.level_points[level++]) {
+    start += int64_t{max(a.data.shapes[2 * level], 0)} * max(a.data.shapes[2 * level + 1], 0);
+    start = min(start, int64_t{p.pixels});
+  }
+  int height = a.data.shapes[2 * level], width = a.data.shapes[2 * level + 1];
+  const bool usable = height > 0 && width > 0 && start + int64_t{height} * width <= p.pixels;
+  if (!usable) height = width = 1, start = 0;
+
+  const unsigned pixel = p.heads * p.head_size;
+  unsigned anchor = p.reference_levels > 1 ? level * p.reference_width : 0;
+  if (p.reference == Reference::kPoints) anchor += 2 * point % p.reference_width;
+  return {float(height), float(width), unsigned(start), anchor,
+          make_uint2(width > 1 ? pixel : 0, height > 1 ? width * pixel : 0),
+          __fdividef(p.box_scale, p.level_points[level]), usable ? 1.f : 0.f};
+}
+
+// In an encoder the queries are the levels' pixels, and are best taken patch by patch. This is a
+// permutation whatever the shapes hold, so it cannot change the result.
+TD_INLINE int query_at(const Args& a, int i) {
+  if (a.p.queries != a.p.pixels) return i;
+  for (int level = 0, start = 0; level < a.p.levels; ++level) {
+    const int height = a.data.shapes[2 * level], width = a.data.shapes[2 * level + 1];
+    if (height <= 0 || width <= 0 || width >= 1 << 28) break;
+    if (int64_t{height} * width > a.p.queries - start) break;
+    if (i < start + height * width) {
+      const int2 place = strip_order(i - start, height, width);
+      return start + place.y * width + place.x;
+    }
+    start += height * width;
+  }
+  return i;
+}
+
+TD_INLINE Span nearest_span(float fraction, float offset, float size, float last) {
+  const float position = fmaf(fraction, size, offset + 0.5f);
+  const float pixel = fminf(fmaxf(truncf(position), 0.f), last);
+  return span_at_pixel(pixel, isfinite(position) ? 0.f : CUDART_NAN_F, size);
+}
+
+// The samples of one query and head.
+struct Source {
+  const Args& a;
+  const Point* points;
+  unsigned locations, weights, reference;  // indices of this query's first ones
+
+  TD_INLINE Reals weight_data() const { return {a.data.weights, a.p.weights_half}; }
+  TD_INLINE float logit(int s) const { return weight_data()[weights + s]; }
+  TD_INLINE float weight(const RawSample& raw) const { return weight_data().value(raw.weight); }
+  TD_INLINE uint2 steps(int s) const { return points[s].steps; }
+
+  TD_INLINE RawSample load(int s) const {
+    const Reals data{a.data.locations, a.p.locations_half};
+    return {data.bits(locations + 2 * s), data.bits(locations + 2 * s + 1),
+            weight_data().bits(weights + s)};
+  }
+
+  TD_INLINE Sample locate(int s, const RawSample& raw) const {
+    const Point point = points[s];
+    const Reals data{a.data.locations, a.p.locations_half};
+    float2 fraction = make_float2(data.value(raw.x), data.value(raw.y)), offset = {0.f, 0.f};
+    if (a.p.reference != Reference::kNone) {
+      const float2* anchor = reinterpret_cast<const float2*>(a.data.reference + reference + point.anchor);
+      offset = fraction;
+      fraction = __ldg(anchor);
+      if (a.p.reference == Reference::kBoxes) {
+        const float2 box = __ldg(anchor + 1);
+        offset.x *= box.x * point.box_factor * point.width;
+        offset.y *= box.y * point.box_factor * point.height;
+      }
+    }
+    Span y, x;
+    if (a.p.discrete) {
+      const float columns = a.p.discrete == 2 ? fminf(point.width, point.height) : point.width;
+      y = nearest_span(fraction.y, offset.y, point.height, point.height - 1.f);
+      x = nearest_span(fraction.x, offset.x, point.width, columns - 1.f);
+    } else {
+      y = span_at_fraction(fraction.y, offset.y, point.height);
+      x = span_at_fraction(fraction.x, offset.x, point.width);
+    }
+    y.near *= point.usable;
+    return {(point.start + x.first) * (a.p.heads * a.p.head_size) + y.first * point.steps.y, y, x};
+  }
+};
+
+template <class Channels, int kLanes>
+__global__ void TD_GATHER_BOUNDS deform_attn_kernel(const Args a) {
+  using T = typename Channels::T;
+  const AttnProblem& p = a.p;
+  extern __shared__ uint4 shared[];
+  Point* points = reinterpret_cast<Point*>(shared);
+  int* queries = reinterpret_cast<int*>(points + p.points);
+
+  // The two tables are filled from opposite ends of the block, so by different warps.
+  const int block_queries = blockDim.x >> (a.team_shift + a.column_shift);
+  const int first_query = blockIdx.x * block_queries;
+  for (int i = blockDim.x - 1 - threadIdx.x; i < p.points; i += blockDim.x) points[i] = describe_point(a, i);
+  if (threadIdx.x < block_queries) {
+    queries[threadIdx.x] = query_at(a, min(first_query + threadIdx.x, p.queries - 1u));
+  }
+  __syncthreads();
+
+  const int team = threadIdx.x >> a.team_shift, slot = team >> a.column_shift;
+  const int column = (blockIdx.y << a.column_shift) + (team & ((1 << a.column_shift) - 1));
+  int head = a.slices == 1 ? column : column / a.slices;
+  int channel = ((column - head * a.slices) * kLanes + threadIdx.x % kLanes) * Channels::kCount;
+  const bool active = first_query + slot < p.queries && head < p.heads && channel < p.head_size;
+  head = min(head, p.heads - 1);
+  channel = min(channel, p.head_size - Channels::kCount);
+
+  const unsigned image = blockIdx.z, query = queries[slot];
+  const unsigned row = (image * p.queries + query) * p.heads + head;
+  const unsigned anchors = (p.reference_batch > 1 ? image * p.queries : 0) + query;
+  const Source source{a, points, row * p.points * (p.packed ? 3 : 2),
+                      (p.packed ? 3 * row + 2 : row) * p.points,
+                      anchors * p.reference_levels * p.reference_width};
+  const T* values = static_cast<const T*>(a.data.value) +
+                    ((image * p.pixels * p.heads + head) * p.head_size + channel);
+  T* output = static_cast<T*>(a.data.output) + (row * p.head_size + channel);
+  gather_sum<Channels, kLanes>(source, p.points, 1 << a.team_shift, p.softmax, values,
+                               active ? output : nullptr);
+}
+
+struct Family {
+  template <class Channels, int kLanes>
+  static auto kernel() {
+    return &deform_attn_kernel<Channels, kLanes>;
+  }
+};
+
+int block_queries(const ChannelSplit& split, const Layout& layout) {
+  return layout.threads / (split.lanes * layout.splits * layout.columns);
+}
+
+dim3 grid_of(const AttnProblem& p, const ChannelSplit& split, const Layout& layout) {
+  return dim3(ceil_div(p.queries, block_queries(split, layout)),
+              ceil_div(p.heads * split.slices, layout.columns), p.batch);
+}
+
+double estimate(const AttnProblem& p, const ChannelSplit& split, const Layout& layout,
+                int64_t blocks, const Device& device) {
+  const int rounds = ceil_div(p.points, split.lanes * layout.splits);
+  const double warps = double(ceil_div(blocks, device.sm_count)) * layout.threads / 32;
+  // More queries in a block share more cache lines; a lone head uses half of each line.
+  const double misses = 1 + 1 / std::sqrt(double(block_queries(split, layout)));
+  const double banks = layout.columns * split.lanes < 8 ? 1.1 : 1.0;
+  const double bubbles = layout.threads == 1024 ? 1.1 : 1.0;
+  return warps * (rounds * split.lanes + 2) * misses * banks * bubbles + 40.0 * rounds;
+}
+
+}  // namespace
+
+void plan_deform_attn(const AttnProblem& p, const Device& device, PlanList& plans) {
+  const ChannelSplit split(p.head_size, p.half);
+  for (const int threads : kBlockSizes) {
+    for (const int splits : {1, 2, 4}) {
+      if (splits > 1 && split.lanes * splits / 2 >= p.points) continue;
+      for (const int columns : {1, 2, 8}) {
+        const Layout layout{splits, columns, threads};
+        if (columns / 2 >= p.heads * split.slices || block_queries(split, layout) == 0) continue;
+        const dim3 grid = grid_of(p, split, layout);
+        const int64_t blocks = int64_t{grid.x} * grid.y * grid.z;
+        const int shared = p.points * sizeof(Point) + block_queries(split, layout) * sizeof(int);
+        const char* name = columns == 1 ? "gather, 1 head" : columns == 2 ? "gather, 2 heads" : "gather, 8 heads";
+        plans.add({name, layout.variant(), threads, kGatherRegisters, shared, blocks, 0,
+                   estimate(p, split, layout, blocks, device)});
+      }
+    }
+  }
+}
+
+cudaError_t launch_deform_attn(const AttnProblem& p, const AttnData& data, const Plan& plan,
+                               cudaStream_t stream) {
+  const ChannelSplit split(p.head_size, p.half);
+  const Layout layout = Layout::of(plan.variant);
+  const Args args{p, data, split.slices, log2_of(split.lanes * layout.splits), log2_of(layout.columns)};
+  return launch_kernel(p.half ? gather_kernel<Family, __half>(split) : gather_kernel<Family, float>(split),
+                       grid_of(p, split, layout), layout.threads, plan.shared_bytes, stream, args);
+}
+
+}  // namespace trt_deform

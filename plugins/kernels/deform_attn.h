@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "plan.h"
+
+namespace trt_deform {
+
+constexpr int kMaxLevels = 32;
+constexpr int kMaxPoints = 1024;
+
+enum class Reference { kNone, kPoints, kBoxes };
+
+struct AttnProblem {
+  bool half, locations_half, weights_half;
+  int batch, pixels, heads, head_size, queries;
+  int levels, points;
+  int level_points[kMaxLevels];
+  bool packed, softmax;
+  int discrete;
+  Reference reference;
+  int reference_batch, reference_levels, reference_width;
+  float box_scale;
+};
+
+struct AttnData {
+  const void* value;       // [N, S, M, D]
+  const int32_t* shapes;   // [L, 2]
+  const void* locations;   // [N, Q, M, P, 2], or [N, Q, M, 3P] if packed
+  const void* weights;     // [N, Q, M, P]; the locations if packed
+  const float* reference;  // [N or 1, Q, L or 1, width]
+  void* output;            // [N, Q, M * D]
+};
+
+void plan_deform_attn(const AttnProblem& problem, const Device& device, PlanList& plans);
+cudaError_t launch_deform_attn(const AttnProblem& problem, const AttnData& data, const Plan& plan,
+                               cudaStream_t stream);
+
+}  // namespace trt_deform

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "plan.h"
+
+namespace trt_deform {
+
+// The strides, in elements, of a tensor [N, C, H, W] whose H * W pixels are evenly spaced.
+struct Strides {
+  unsigned image, channel, pixel;
+};
+
+struct ConvAxis {
+  int size, out_size, kernel, stride, padding, dilation;
+};
+
+struct ConvProblem {
+  bool half, offset_half;
+  bool channels_last;  // input and output are HWC8, not planar
+  int batch, channels, out_channels, groups, offset_groups;
+  ConvAxis y, x;
+  Strides input, offset, mask, output;
+  bool mask_sigmoid, relu;
+};
+
+struct ConvData {
+  const void* input;
+  const void* offset;
+  const void* mask;    // or null
+  const void* weight;  // [Co, kh, kw, C / groups]
+  const float* bias;   // or null
+  void* output;
+  void* workspace;
+};
+
+// Enough for any plan of this problem, and of one with a smaller batch or map.
+int64_t deform_conv_workspace(const ConvProblem& problem);
+void plan_deform_conv(const ConvProblem& problem, const Device& device, PlanList& plans);
+cudaError_t launch_deform_conv(const ConvProblem& problem, const ConvData& data, const Plan& plan,
+                               cudaStream_t stream);
+
+}  // namespace trt_deform

@@ -1,0 +1,173 @@
+// The implicit GEMM on tensor cores: wmma for Xavier, mma.sync with ldmatrix from Orin on.
+#include <mma.h>
+
+#include <iterator>
+
+#include "deform_conv_gemm.cuh"
+
+namespace trt_deform {
+namespace {
+
+// A block's M x N tile, divided among kDown x kAcross warps.
+template <int M, int N, int K, int kDown, int kAcross>
+struct WarpTiles {
+  using T = __half;
+  static constexpr int kM = M, kN = N, kK = K, kPitch = K + 8, kSlices = K / 16;
+  static constexpr int kThreads = 32 * kDown * kAcross, kWarpM = M / kDown, kWarpN = N / kAcross;
+  static constexpr double kCycles = kDown * kAcross * (kWarpM + kWarpN) * K / 64.0 + M * N * K / 4096.0;
+
+  static TD_INLINE int warp_row() { return threadIdx.x / 32 / kAcross * kWarpM; }
+  static TD_INLINE int warp_column() { return threadIdx.x / 32 % kAcross * kWarpN; }
+};
+
+TD_INLINE void load_matrices(unsigned (&to)[4], const __half* from) {
+#if TD_ARCH >= 80
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(from))
+               : "memory");
+#endif
+}
+
+TD_INLINE void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#if TD_ARCH >= 80
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
+}
+
+template <int M, int N, int K, int kDown, int kAcross>
+struct Mma : WarpTiles<M, N, K, kDown, kAcross> {
+  using Tiles = WarpTiles<M, N, K, kDown, kAcross>;
+  static constexpr int kFirstArch = 80, kLastArch = 9999;
+  static constexpr int kRows = Tiles::kWarpM / 16, kColumns = Tiles::kWarpN / 8;
+  static_assert(kColumns % 4 == 0, "a thread's 8 outputs come from 4 fragments");
+
+  float sums[kRows][kColumns][4] = {};
+
+  // A thread holds 2 columns of each fragment. This order makes those of 4 fragments adjacent
+  // channels, so that outputs are stored 16 bytes at a time with no trip through shared memory.
+  static TD_INLINE int source_row(unsigned row) {
+    return row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2;
+  }
+
+  TD_INLINE void multiply(const __half* a, const __half* b, int slice) {
+    const int lane = threadIdx.x % 32, pitch = Tiles::kPitch;
+    a += (Tiles::warp_row() + lane % 16) * pitch + lane / 16 * 8 + slice * 16;
+    b += (Tiles::warp_column() + lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * 8 + slice * 16;
+    unsigned samples[kRows][4];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) load_matrices(samples[i], a + 16 * i * pitch);
+#pragma unroll
+    for (int j = 0; j < kColumns; j += 2) {
+      unsigned filters[4];
+      load_matrices(filters, b + 8 * j * pitch);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        mma(sums[i][j], samples[i], filters[0], filters[1]);
+        mma(sums[i][j + 1], samples[i], filters[2], filters[3]);
+      }
+    }
+  }
+
+  template <class Visitor>
+  TD_INLINE void visit(void*, Visitor visitor) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int j = 0; j < kColumns; j += 4) {
+#pragma unroll
+      for (int i = 0; i < 2 * kRows; ++i) {
+        float run[8];
+#pragma unroll
+        for (int c = 0; c < 8; ++c) run[c] = sums[i / 2][j + c / 2][i % 2 * 2 + c % 2];
+        visitor(Tiles::warp_row() + 8 * i + lane / 4, Tiles::warp_column() + 8 * j + lane % 4 * 8, run);
+      }
+    }
+  }
+};
+
+template <int M, int N, int K, int kDown, int kAcross>
+struct Wmma : WarpTiles<M, N, K, kDown, kAcross> {
+  using Tiles = WarpTiles<M, N, K, kDown, kAcross>;
+  static constexpr int kFirstArch = 70, kLastArch = 79;
+  static constexpr int kRows = Tiles::kWarpM / 16, kColumns = Tiles::kWarpN / 16;
+
+  static TD_INLINE int source_row(int row) { return row; }
+
+#if TD_ARCH >= 70
+  nvcuda::wmma::fragment<nvcuda::wmma::accumulator, 16, 16, 16, float> sums[kRows][kColumns];
+
+  TD_INLINE Wmma() {
+#pragma unroll
+    for (int i = 0; i < kRows * kColumns; ++i) nvcuda::wmma::fill_fragment(sums[i / kColumns][i % kColumns], 0.f);
+  }
+
+  TD_INLINE void multiply(const __half* a, const __half* b, int slice) {
+    using namespace nvcuda::wmma;
+    const int pitch = Tiles::kPitch;
+    fragment<matrix_a, 16, 16, 16, __half, row_major> samples[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      load_matrix_sync(samples[i], a + (Tiles::warp_row() + 16 * i) * pitch + slice * 16, pitch);
+    }
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j) {
+      fragment<matrix_b, 16, 16, 16, __half, col_major> filters;
+      load_matrix_sync(filters, b + (Tiles::warp_column() + 16 * j) * pitch + slice * 16, pitch);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) mma_sync(sums[i][j], samples[i], filters, sums[i][j]);
+    }
+  }
+
+  // Which thread holds which sum is not documented, so each fragment goes through shared memory.
+  template <class Visitor>
+  TD_INLINE void visit(void* scratch, Visitor visitor) {
+    const int lane = threadIdx.x % 32;
+    float* tile = static_cast<float*>(scratch) + threadIdx.x / 32 * 256;
+#pragma unroll
+    for (int f = 0; f < kRows * kColumns; ++f) {
+      const int i = f / kColumns, j = f % kColumns;
+      nvcuda::wmma::store_matrix_sync(tile, sums[i][j], 16, nvcuda::wmma::mem_row_major);
+      __syncwarp();
+      float run[8];
+#pragma unroll
+      for (int c = 0; c < 8; ++c) run[c] = tile[8 * lane + c];
+      visitor(Tiles::warp_row() + 16 * i + lane / 2, Tiles::warp_column() + 16 * j + lane % 2 * 8, run);
+      __syncwarp();
+    }
+  }
+#else
+  TD_INLINE void multiply(const __half*, const __half*, int) {}
+  template <class Visitor>
+  TD_INLINE void visit(void*, Visitor) {}
+#endif
+};
+
+}  // namespace
+
+ConvTiles tensor_core_tiles() {
+  static const ConvTile tiles[] = {
+      conv_tile<Wmma<32, 64, 32, 1, 2>, 1, 6>(30, "wmma 32x64x32"),
+      conv_tile<Wmma<64, 64, 32, 2, 2>, 1, 3>(31, "wmma 64x64x32"),
+      conv_tile<Wmma<128, 128, 32, 4, 2>, 1, 1>(32, "wmma 128x128x32"),
+      conv_tile<Wmma<128, 128, 32, 4, 4>, 1, 1>(33, "wmma 128x128x32"),
+      conv_tile<Mma<32, 32, 32, 2, 1>, 2, 8>(40, "mma 32x32x32"),
+      conv_tile<Mma<64, 64, 64, 2, 2>, 2, 4>(41, "mma 64x64x64"),
+      conv_tile<Mma<64, 64, 64, 4, 2>, 2, 2>(42, "mma 64x64x64"),
+      conv_tile<Mma<128, 64, 64, 4, 2>, 2, 2>(43, "mma 128x64x64"),
+      conv_tile<Mma<128, 64, 64, 8, 2>, 2, 1>(44, "mma 128x64x64"),
+      conv_tile<Mma<64, 128, 64, 2, 4>, 2, 2>(45, "mma 64x128x64"),
+      conv_tile<Mma<128, 128, 64, 4, 4>, 2, 1>(46, "mma 128x128x64"),
+      conv_tile<Mma<64, 256, 64, 1, 8>, 2, 1>(47, "mma 64x256x64"),
+      conv_tile<Mma<64, 256, 64, 2, 8>, 1, 1>(48, "mma 64x256x64"),
+      conv_tile<Mma<128, 256, 64, 2, 4>, 2, 1>(49, "mma 128x256x64"),
+      conv_tile<Mma<128, 256, 64, 4, 4>, 1, 1>(50, "mma 128x256x64"),
+      conv_tile<Mma<256, 64, 64, 8, 2>, 2, 1>(51, "mma 256x64x64"),
+      conv_tile<Mma<64, 128, 64, 4, 4>, 1, 1>(52, "mma 64x128x64"),
+  };
+  return {std::begin(tiles), std::end(tiles)};
+}
+
+}  // namespace trt_deform

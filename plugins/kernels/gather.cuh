@@ -1,0 +1,137 @@
+// A weighted sum of samples, computed by a team of threads: the core of attention and aggregation.
+//
+// A team has `splits` groups of kLanes threads. Each thread locates one sample and hands it round
+// its group, whose threads load neighbouring channels of it.
+#pragma once
+
+#include <math_constants.h>
+
+#include "plan.h"
+#include "sampling.cuh"
+
+namespace trt_deform {
+
+#ifdef TD_EXACT
+template <class T> using BlendWeights = Weights<float>;
+#else
+template <class T> using BlendWeights = Weights<T>;
+#endif
+
+// A thread's share of the channels: 16 bytes of them.
+template <class Element>
+struct Vector {
+  using T = Element;
+  using Blend = BlendWeights<T>;
+  static constexpr int kCount = 16 / sizeof(T);
+
+  static TD_INLINE void add(float (&sum)[kCount], const Blend& w, const T* base, unsigned index,
+                            uint2 step) {
+    uint4 window[4];
+    load_window(window, base, index, step.x, step.y);
+    add_sample(sum, w, window);
+  }
+  static TD_INLINE void store(T* to, const float* sum) { store16(to, sum); }
+};
+
+// Or a single one, for sizes that leave 16-byte loads unaligned.
+template <class Element>
+struct Scalar {
+  using T = Element;
+  using Blend = Weights<float>;
+  static constexpr int kCount = 1;
+
+  static TD_INLINE void add(float (&sum)[1], const Blend& w, const T* base, unsigned index,
+                            uint2 step) {
+    sum[0] += sample_one(w, base, index, step.x, step.y);
+  }
+  static TD_INLINE void store(T* to, const float* sum) { store_one(to, *sum); }
+};
+
+// A sample's inputs, loaded but not yet converted.
+struct RawSample {
+  unsigned x, y, weight;
+};
+
+struct Sample {
+  unsigned index;  // of the window's top left pixel, in elements
+  Span y, x;
+};
+
+// Source gives, for sample s: load(s), weight(raw), logit(s), locate(s, raw), and steps(s), the
+// distances to the pixels to the right and below. Whole warps must call this; a thread with
+// nothing to write passes a null `output`.
+template <class Channels, int kLanes, class Source>
+TD_INLINE void gather_sum(const Source& source, int samples, int team, bool softmax,
+                          const typename Channels::T* values, typename Channels::T* output) {
+  const int member = threadIdx.x & (team - 1), last = samples - 1;
+  RawSample next = source.load(min(member, last));
+
+  float largest = -CUDART_INF_F, total = 0.f;
+  if (softmax) {
+#pragma unroll 4
+    for (int s = member; s < samples; s += team) largest = fmaxf(largest, source.logit(s));
+    for (int d = 1; d < team; d *= 2) largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, d));
+  }
+
+  float sum[Channels::kCount] = {};
+#pragma unroll 1
+  for (int round = 0; round < samples; round += team) {
+    const int s = round + member;
+    const Sample sample = source.locate(min(s, last), next);
+    float weight = source.weight(next);
+    if (softmax) weight = __expf(weight - largest);
+    if (s > last) weight = 0.f;
+    total += weight;
+    const auto weights = Channels::Blend::of(sample.y, sample.x, weight);
+    if (round + team < samples) next = source.load(min(s + team, last));
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) {
+      Channels::add(sum, weights.from_lane(lane, kLanes), values,
+                    __shfl_sync(kWholeWarp, sample.index, lane, kLanes),
+                    source.steps(min((s & -kLanes) + lane, last)));
+    }
+  }
+
+  for (int d = kLanes; d < team; d *= 2) {
+#pragma unroll
+    for (float& part : sum) part += __shfl_xor_sync(kWholeWarp, part, d);
+  }
+  if (softmax) {
+    for (int d = 1; d < team; d *= 2) total += __shfl_xor_sync(kWholeWarp, total, d);
+    const float scale = __fdividef(1.f, total);
+#pragma unroll
+    for (float& part : sum) part *= scale;
+  }
+  if (output && member < kLanes) Channels::store(output, sum);
+}
+
+// How the channels of one head or group are dealt to threads.
+struct ChannelSplit {
+  bool vector;
+  int lanes;
+  int slices;  // teams for each head, when one has too few lanes for its channels
+
+  ChannelSplit(int channels, bool half) : vector(channels % vector_width(half) == 0) {
+    const int pieces = vector ? channels / vector_width(half) : channels;
+    lanes = !vector || pieces > 4 ? 8 : pieces > 2 ? 4 : 2;
+    slices = ceil_div(pieces, lanes);
+  }
+};
+
+// Family::kernel<Channels, kLanes>() for a split.
+template <class Family, class T>
+auto gather_kernel(const ChannelSplit& split) {
+  if (!split.vector) return Family::template kernel<Scalar<T>, 8>();
+  if (split.lanes == 2) return Family::template kernel<Vector<T>, 2>();
+  if (split.lanes == 4) return Family::template kernel<Vector<T>, 4>();
+  return Family::template kernel<Vector<T>, 8>();
+}
+
+constexpr int kGatherRegisters = register_bound(1024, 1);
+
+// Nano and TX2 cannot launch 1,024 threads of 64 registers, and ptxas would halve the registers.
+#define TD_GATHER_BOUNDS __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 : 2)
+
+constexpr int log2_of(int power) { return power > 1 ? 1 + log2_of(power / 2) : 0; }
+
+}  // namespace trt_deform

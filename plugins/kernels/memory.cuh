@@ -1,0 +1,103 @@
+// Loads, stores and copies that the kernels share.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#ifdef __CUDA_ARCH__
+#define TD_ARCH (__CUDA_ARCH__ / 10)
+#else
+#define TD_ARCH 0
+#endif
+
+#define TD_INLINE __device__ __forceinline__
+
+namespace trt_deform {
+
+constexpr unsigned kWholeWarp = 0xffffffffu;
+
+TD_INLINE float to_float(float value) { return value; }
+TD_INLINE float to_float(__half value) { return __half2float(value); }
+TD_INLINE void store_one(float* to, float value) { *to = value; }
+TD_INLINE void store_one(__half* to, float value) { *to = __float2half(value); }
+
+TD_INLINE __half2 as_half2(unsigned bits) { return *reinterpret_cast<const __half2*>(&bits); }
+TD_INLINE unsigned as_bits(__half2 pair) { return *reinterpret_cast<const unsigned*>(&pair); }
+TD_INLINE unsigned pack_halves(float low, float high) {
+  return as_bits(__floats2half2_rn(low, high));
+}
+
+TD_INLINE uint4 load16(const void* from) { return __ldg(static_cast<const uint4*>(from)); }
+
+TD_INLINE void store16(float* to, const float* v) {
+  *reinterpret_cast<float4*>(to) = make_float4(v[0], v[1], v[2], v[3]);
+}
+TD_INLINE void store16(__half* to, const float* v) {
+  *reinterpret_cast<uint4*>(to) = make_uint4(pack_halves(v[0], v[1]), pack_halves(v[2], v[3]),
+                                             pack_halves(v[4], v[5]), pack_halves(v[6], v[7]));
+}
+
+// A tensor that is FP32 or FP16 as decided at run time. Loading and converting are separate, so
+// that a load can be issued long before its value is needed.
+struct Reals {
+  const void* data;
+  bool half;
+
+  TD_INLINE unsigned bits(unsigned i) const {
+    return half ? __ldg(static_cast<const unsigned short*>(data) + i)
+                : __ldg(static_cast<const unsigned*>(data) + i);
+  }
+  TD_INLINE float value(unsigned bits) const {
+    return half ? __low2float(as_half2(bits)) : __uint_as_float(bits);
+  }
+  TD_INLINE float operator[](unsigned i) const { return value(bits(i)); }
+};
+
+TD_INLINE unsigned shared_address(const void* pointer) {
+  unsigned address;
+  asm("{ .reg .u64 a; cvta.to.shared.u64 a, %1; cvt.u32.u64 %0, a; }"
+      : "=r"(address)
+      : "l"(pointer));
+  return address;
+}
+
+// Fills 16 bytes of shared memory with `bytes` (even, at most 16) from global memory and then
+// zeros. The copy is complete after finish_copies().
+TD_INLINE void copy16(void* to, const void* from, int bytes = 16) {
+#if TD_ARCH >= 80
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
+               : "memory");
+#else
+  *static_cast<uint4*>(to) = bytes == 16 ? load16(from) : make_uint4(0, 0, 0, 0);
+#pragma unroll 1
+  for (int i = 0; i < bytes % 16; ++i) static_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
+#endif
+}
+
+TD_INLINE void finish_copies() {
+#if TD_ARCH >= 80
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+template <class Args>
+cudaError_t launch_kernel(void (*kernel)(Args), dim3 grid, int threads, int shared_bytes,
+                          cudaStream_t stream, Args args) {
+  const void* function = reinterpret_cast<const void*>(kernel);
+  if (shared_bytes > 48 * 1024) {
+    // The limit belongs to the context. It is raised to the device's, not to this launch's, so
+    // that threads which launch one kernel with different sizes cannot lower it for each other.
+    int device = 0, most = 0;
+    cudaError_t status = cudaGetDevice(&device);
+    if (!status) status = cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    if (!status) status = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+    if (status) return status;
+  }
+  void* arguments[] = {&args};
+  return cudaLaunchKernel(function, grid, dim3(threads), arguments, shared_bytes, stream);
+}
+
+}  // namespace trt_deform

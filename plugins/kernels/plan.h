@@ -1,0 +1,76 @@
+// Launch plans: what a kernel family offers for a problem, before any GPU is involved.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define TD_HOST_DEVICE __host__ __device__
+#else
+#define TD_HOST_DEVICE
+#endif
+
+namespace trt_deform {
+
+struct Device {
+  int arch;
+  int sm_count;
+  int threads_per_block;
+  int registers_per_block;
+  int shared_per_block;
+};
+
+struct Plan {
+  const char* kernel;
+  int variant;  // Engines store it, so a number is never given a second meaning.
+  int block_size;
+  int registers;
+  int shared_bytes;
+  int64_t blocks;
+  int64_t workspace_bytes;
+  double cost;  // Estimated time, comparable only among the plans of one problem.
+};
+
+// Variants that are equal modulo this number differ only in how they split a sum.
+constexpr int kSplitStride = 1000;
+
+// Of fixed capacity, because plans are also listed in enqueue, which must not allocate.
+class PlanList {
+ public:
+  void add(const Plan& plan) {
+    if (size_ < kCapacity) plans_[size_++] = plan;
+  }
+  Plan* begin() { return plans_; }
+  Plan* end() { return plans_ + size_; }
+  const Plan* begin() const { return plans_; }
+  const Plan* end() const { return plans_ + size_; }
+  int size() const { return size_; }
+
+ private:
+  static constexpr int kCapacity = 64;
+  Plan plans_[kCapacity];
+  int size_ = 0;
+};
+
+constexpr int kBlockSizes[] = {64, 128, 256, 512, 1024};
+
+// The most registers that ptxas gives a thread under __launch_bounds__(threads, blocks).
+constexpr int register_bound(int threads, int blocks) {
+  return 65536 / (threads * blocks) > 255 ? 255 : 65536 / (threads * blocks) / 8 * 8;
+}
+
+template <class A, class B>
+TD_HOST_DEVICE constexpr A ceil_div(A a, B b) {
+  return static_cast<A>((a + b - 1) / b);
+}
+
+template <class A, class B>
+TD_HOST_DEVICE constexpr A round_up(A a, B b) {
+  return static_cast<A>(ceil_div(a, b) * b);
+}
+
+constexpr int element_bytes(bool half) { return half ? 2 : 4; }
+
+// The number of channels in a 16-byte load.
+constexpr int vector_width(bool half) { return half ? 8 : 4; }
+
+}  // namespace trt_deform

@@ -1,0 +1,139 @@
+// Bilinear sampling, for every operator.
+//
+// A sample's 2x2 window is moved inside the map, and each pixel in it is weighted by the tent
+// function of its distance from the sample. Pixels that the sample does not touch get zero, so no
+// load needs a bounds test, and far, infinite and NaN coordinates need no case of their own.
+#pragma once
+
+#include "memory.cuh"
+
+namespace trt_deform {
+
+// One axis of a window: its first pixel, and the weights of that pixel and the next.
+struct Span {
+  int first;
+  float near, far;
+};
+
+TD_INLINE float window_start(float position, float size) {
+  return fmaxf(fminf(floorf(position), size - 2.f), 0.f);
+}
+
+TD_INLINE Span make_span(float start, float distance, float size) {
+  const float far = __saturatef(1.f - fabsf(distance - 1.f));  // saturating turns NaN into zero
+  return {static_cast<int>(start), __saturatef(1.f - fabsf(distance)), size > 1.f ? far : 0.f};
+}
+
+// At pixel + offset. The whole numbers cancel before the offset is added, which keeps its digits
+// on large maps.
+TD_INLINE Span span_at_pixel(float pixel, float offset, float size) {
+  const float start = window_start(pixel + offset, size);
+  return make_span(start, (pixel - start) + offset, size);
+}
+
+// At fraction * size - 0.5 + offset, with the same care.
+TD_INLINE Span span_at_fraction(float fraction, float offset, float size) {
+  const float start = window_start(fmaf(fraction, size, offset - 0.5f), size);
+  return make_span(start, fmaf(fraction, size, -0.5f - start) + offset, size);
+}
+
+// The weights of the top left, top right, bottom left and bottom right pixels.
+template <class T>
+struct Weights;
+
+template <>
+struct alignas(16) Weights<float> {
+  float w[4];
+
+  static TD_INLINE Weights of(const Span& y, const Span& x, float scale) {
+    const float top = y.near * scale, bottom = y.far * scale;
+    return {{top * x.near, top * x.far, bottom * x.near, bottom * x.far}};
+  }
+  TD_INLINE Weights from_lane(int lane, int width) const {
+    Weights other;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) other.w[i] = __shfl_sync(kWholeWarp, w[i], lane, width);
+    return other;
+  }
+  TD_INLINE unsigned blend(unsigned a, unsigned b, unsigned c, unsigned d) const {
+    return __float_as_uint(w[0] * __uint_as_float(a) + w[1] * __uint_as_float(b) +
+                           w[2] * __uint_as_float(c) + w[3] * __uint_as_float(d));
+  }
+};
+
+template <>
+struct alignas(8) Weights<__half> {
+  unsigned top, bottom;
+
+  static TD_INLINE Weights of(const Span& y, const Span& x, float scale) {
+    const Weights<float> exact = Weights<float>::of(y, x, scale);
+    return {pack_halves(exact.w[0], exact.w[1]), pack_halves(exact.w[2], exact.w[3])};
+  }
+  TD_INLINE Weights from_lane(int lane, int width) const {
+    return {__shfl_sync(kWholeWarp, top, lane, width), __shfl_sync(kWholeWarp, bottom, lane, width)};
+  }
+  TD_INLINE unsigned blend(unsigned a, unsigned b, unsigned c, unsigned d) const {
+    __half2 sum = __hmul2(__low2half2(as_half2(top)), as_half2(a));
+    sum = __hfma2(__high2half2(as_half2(top)), as_half2(b), sum);
+    sum = __hfma2(__low2half2(as_half2(bottom)), as_half2(c), sum);
+    return as_bits(__hfma2(__high2half2(as_half2(bottom)), as_half2(d), sum));
+  }
+};
+
+// The sample of 16 bytes of channels, in the data's own type.
+template <class T>
+TD_INLINE uint4 blend(const Weights<T>& w, const uint4 (&c)[4]) {
+  return make_uint4(w.blend(c[0].x, c[1].x, c[2].x, c[3].x), w.blend(c[0].y, c[1].y, c[2].y, c[3].y),
+                    w.blend(c[0].z, c[1].z, c[2].z, c[3].z), w.blend(c[0].w, c[1].w, c[2].w, c[3].w));
+}
+
+TD_INLINE void add_scaled(float (&sum)[4], float scale, uint4 v) {
+  const unsigned words[] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum[i] += scale * __uint_as_float(words[i]);
+}
+
+TD_INLINE void add_scaled(float (&sum)[8], float scale, uint4 v) {
+  const unsigned words[] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    sum[2 * i] += scale * __low2float(as_half2(words[i]));
+    sum[2 * i + 1] += scale * __high2float(as_half2(words[i]));
+  }
+}
+
+template <int kCount>
+TD_INLINE void add_sample(float (&sum)[kCount], const Weights<float>& w, const uint4 (&c)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) add_scaled(sum, w.w[i], c[i]);
+}
+
+TD_INLINE void add_sample(float (&sum)[8], const Weights<__half>& w, const uint4 (&c)[4]) {
+  add_scaled(sum, 1.f, blend(w, c));
+}
+
+// The window whose top left pixel is base[index]. Steps are in elements.
+template <class T>
+TD_INLINE void load_window(uint4 (&c)[4], const T* base, unsigned index, unsigned right,
+                           unsigned down) {
+  c[0] = load16(base + index);
+  c[1] = load16(base + (index + right));
+  c[2] = load16(base + (index + down));
+  c[3] = load16(base + (index + down + right));
+}
+
+template <class T>
+TD_INLINE float sample_one(const Weights<float>& w, const T* base, unsigned index, unsigned right,
+                           unsigned down) {
+  return w.w[0] * to_float(base[index]) + w.w[1] * to_float(base[index + right]) +
+         w.w[2] * to_float(base[index + down]) + w.w[3] * to_float(base[index + down + right]);
+}
+
+// The i-th pixel of a map that is walked in strips of 8 rows, column by column. Any run of pixels
+// is then a compact patch, whose samples share cache lines, and no map size needs padding.
+TD_INLINE int2 strip_order(unsigned i, unsigned height, unsigned width) {
+  const unsigned top = i / (8 * width) * 8, rest = i - top * width, rows = min(8u, height - top);
+  return make_int2(rest / rows, top + rest % rows);
+}
+
+}  // namespace trt_deform

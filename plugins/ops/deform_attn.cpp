@@ -1,0 +1,170 @@
+#include "kernels/deform_attn.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "operator.h"
+
+namespace trt_deform {
+namespace {
+
+// Level sizes are data, which a builder does not have. Assume squares that halve at each level.
+std::vector<float> typical_shapes(const AttnProblem& p) {
+  std::vector<float> shapes;
+  double side = std::sqrt(p.pixels * 0.75 / (1 - std::pow(0.25, p.levels)));
+  for (int level = 0; level < p.levels; ++level, side /= 2) {
+    shapes.insert(shapes.end(), 2, std::max(std::floor(side), 1.0));
+  }
+  return shapes;
+}
+
+// Each query's (x, y): its own pixel in an encoder, and anywhere otherwise.
+std::vector<float> typical_anchors(const AttnProblem& p) {
+  std::vector<float> anchors;
+  const std::vector<float> shapes = typical_shapes(p);
+  for (int level = 0; level < p.levels && p.queries == p.pixels; ++level) {
+    const int side = shapes[2 * level];
+    for (int i = 0; i < side * side; ++i) {
+      anchors.insert(anchors.end(), {(i % side + 0.5f) / side, (i / side + 0.5f) / side});
+    }
+  }
+  for (const float value : noise(100.f, 2 * p.queries)) anchors.push_back(value - std::floor(value));
+  anchors.resize(2 * p.queries);
+  return anchors;
+}
+
+// For one image.
+std::vector<float> typical_locations(const AttnProblem& p) {
+  const int64_t row = (p.packed ? 3 : 2) * p.points, rows = int64_t{p.queries} * p.heads;
+  if (p.reference != Reference::kNone) return noise(kTypicalOffset);
+  const std::vector<float> shapes = typical_shapes(p), anchors = typical_anchors(p);
+  std::vector<float> values = noise(kTypicalOffset, rows * row);
+  for (int64_t r = 0; r < rows; ++r) {
+    float* value = &values[r * row];
+    for (int level = 0; level < p.levels; ++level) {
+      for (int i = 0; i < 2 * p.level_points[level]; ++i, ++value) {
+        *value = anchors[r / p.heads * 2 + i % 2] + *value / shapes[2 * level];
+      }
+    }
+  }
+  return values;
+}
+
+std::vector<float> typical_references(const AttnProblem& p) {
+  const std::vector<float> anchors = typical_anchors(p);
+  std::vector<float> values(int64_t{p.queries} * p.reference_levels * p.reference_width);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const bool box_size = p.reference == Reference::kBoxes && i % 4 >= 2;
+    values[i] = box_size ? 0.2f : anchors[i / (p.reference_levels * p.reference_width) * 2 + i % 2];
+  }
+  return values;
+}
+
+// Inputs: value, shapes, locations, weights unless packed, reference if there is one.
+class DeformAttn : public Operator {
+ public:
+  explicit DeformAttn(const Attributes& a) {
+    const std::vector<int32_t>& points = a.integers("points");
+    p_.levels = points.size();
+    p_.points = std::accumulate(points.begin(), points.end(), 0);
+    expect_within(p_.levels, "number of levels", 1, kMaxLevels);
+    expect_within(p_.points, "number of points", 1, kMaxPoints);
+    std::copy(points.begin(), points.end(), p_.level_points);
+    p_.reference = static_cast<Reference>(a.integer("reference_mode"));
+    p_.box_scale = a.real("box_scale");
+    p_.softmax = a.integer("softmax");
+    p_.packed = a.integer("packed");
+    p_.discrete = a.integer("discrete");
+  }
+
+  bool takes(int count) const override { return count == weights() + 1 + has_reference(); }
+
+  std::vector<TdDimRule> output_rules() const override { return {{0, 0, 1}, {2, 1, 1}, {0, 2, 2}}; }
+
+  bool supports(const TdTensor* in, int position) const override {
+    if (position == 1) return is_linear(in[1], TD_INT32);
+    const bool normalised = position > weights() || (position == 2 && !has_reference());
+    return normalised ? is_linear(in[position], TD_FLOAT) : is_linear_real(in[position]);
+  }
+
+  void check(Inputs in) const override {
+    const TdTensor &value = in[0], &locations = in[2];
+    expect_shape(value, "value", {-1, -1, -1, -1});
+    const int64_t batch = value.dims[0], heads = value.dims[2];
+    expect_within(value.dims[1], "number of pixels", 1, 1 << 24);
+    expect_within(heads * value.dims[3], "number of channels", 1, kMaxChannels);
+    expect_shape(in[1], "shapes", {p_.levels, 2});
+    if (p_.packed) {
+      expect_shape(locations, "locations", {batch, -1, heads, 3 * p_.points});
+    } else {
+      expect_shape(locations, "locations", {batch, -1, heads, p_.points, 2});
+      expect_shape(in[3], "weights", {batch, locations.dims[1], heads, p_.points});
+    }
+    if (!has_reference()) return;
+    const TdTensor& reference = in[in.count - 1];
+    const int64_t pairs = std::max<int64_t>(reference.dims[3] / 2, 1);
+    expect_shape(reference, "reference",
+                 {reference.dims[0] == 1 ? 1 : batch, locations.dims[1], reference.dims[2] == 1 ? 1 : p_.levels,
+                  p_.reference == Reference::kBoxes ? 4 : 2 * pairs});
+  }
+
+  void plan(Inputs in, const Device& device, PlanList& plans) const override {
+    plan_deform_attn(problem(in), device, plans);
+  }
+
+  cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan, cudaStream_t stream) const override {
+    const void* reference = has_reference() ? b.inputs[in.count - 1] : nullptr;
+    expect_aligned(b.inputs[0], "value");
+    if (reference) expect_aligned(reference, "reference");
+    const AttnData data{b.inputs[0], static_cast<const int32_t*>(b.inputs[1]), b.inputs[2],
+                        b.inputs[weights()], static_cast<const float*>(reference), b.output};
+    return launch_deform_attn(problem(in), data, plan, stream);
+  }
+
+  std::vector<float> typical(Inputs in, int position) const override {
+    if (position == 1) return typical_shapes(problem(in));
+    if (position == 2) return typical_locations(problem(in));
+    return position > weights() ? typical_references(problem(in)) : noise(0.25f);
+  }
+
+ private:
+  bool has_reference() const { return p_.reference != Reference::kNone; }
+  int weights() const { return p_.packed ? 2 : 3; }  // the input that holds them
+
+  AttnProblem problem(Inputs in) const {
+    AttnProblem p = p_;
+    p.half = is_half(in[0]);
+    p.locations_half = is_half(in[2]);
+    p.weights_half = is_half(in[weights()]);
+    p.batch = in[0].dims[0];
+    p.pixels = in[0].dims[1];
+    p.heads = in[0].dims[2];
+    p.head_size = in[0].dims[3];
+    p.queries = in[2].dims[1];
+    if (has_reference()) {
+      const TdTensor& reference = in[in.count - 1];
+      p.reference_batch = reference.dims[0];
+      p.reference_levels = reference.dims[2];
+      p.reference_width = reference.dims[3];
+    }
+    return p;
+  }
+
+  AttnProblem p_{};  // the part that the attributes decide
+};
+
+}  // namespace
+
+OperatorType deform_attn_type() {
+  return {"TrtDeformAttn",
+          {{"points", TD_INT32, {}, 1, kMaxPoints},
+           {"reference_mode", TD_INT32, {0}, 0, 2},
+           {"box_scale", TD_FLOAT, {0.5}, -1e6, 1e6},
+           {"softmax", TD_INT32, {0}, 0, 1},
+           {"packed", TD_INT32, {0}, 0, 1},
+           {"discrete", TD_INT32, {0}, 0, 2}},
+          make_operator<DeformAttn>};
+}
+
+}  // namespace trt_deform

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "kernels/plan.h"
+
+namespace trt_deform {
+
+bool gpu_present();
+
+// The current device's limits, as narrowed by TRT_DEFORM_FORCE_PATH and TRT_DEFORM_SM_COUNT.
+Device current_device();
+
+// Throws unless the kernels were compiled for the current device.
+void check_device();
+
+}  // namespace trt_deform

@@ -1,0 +1,198 @@
+#include "layer.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <set>
+
+#include "device.h"
+
+namespace trt_deform {
+namespace {
+
+constexpr int32_t kStoredVersion = 1;
+constexpr char kChoiceField[] = "stored_choice";
+
+int environment_block_size() {
+  const char* variable = std::getenv("TRT_DEFORM_BLOCK_SIZE");
+  const std::string value = variable ? variable : "";
+  if (value.empty() || value == "auto") return TD_BLOCK_AUTO;
+  if (value == "default") return TD_BLOCK_DEFAULT;
+  for (const int size : kBlockSizes) {
+    if (value == text(size)) return size;
+  }
+  throw Error(TD_INVALID, text("TRT_DEFORM_BLOCK_SIZE is '", value,
+                               "'.\nSet it to auto, default, 64, 128, 256, 512 or 1024."));
+}
+
+bool fits(const Plan& plan, const Device& device) {
+  return plan.block_size <= device.threads_per_block && plan.shared_bytes <= device.shared_per_block &&
+         plan.block_size * plan.registers <= device.registers_per_block;
+}
+
+std::string quoted(const std::string& raw) {
+  std::string json = "\"";
+  for (const char c : raw) {
+    if (c == '"' || c == '\\') json += '\\';
+    json += static_cast<unsigned char>(c) < ' ' ? ' ' : c;
+  }
+  return json + '"';
+}
+
+template <class Test>
+const Plan* find_plan(const PlanList& plans, Test test) {
+  const Plan* found = std::find_if(plans.begin(), plans.end(), test);
+  return found == plans.end() ? nullptr : found;
+}
+
+}  // namespace
+
+void describe(const Plan& plan, char (&kernel)[48]) {
+  std::memset(kernel, 0, sizeof kernel);
+  std::snprintf(kernel, sizeof kernel, plan.variant < kSplitStride ? "%s" : "%s, split %d", plan.kernel,
+                plan.variant / kSplitStride + 1);
+}
+
+Layer::Layer(const OperatorType& type, std::string name, const TdField* fields, int field_count,
+             bool building, int block_size)
+    : type_(&type),
+      name_(std::move(name)),
+      attributes_(type.schema, fields, field_count),
+      op_(type.make(attributes_)),
+      rules_(op_->output_rules()),
+      building_(building) {
+  if (building) {
+    const int own = attributes_.integer("block_size");
+    choice_ = {kStoredVersion, own ? own : block_size ? block_size : environment_block_size(), 0, 0, {}};
+    return;
+  }
+  restore(fields, field_count);
+  if (block_size > 0 || block_size == TD_BLOCK_DEFAULT) {
+    choice_ = {kStoredVersion, block_size, 0, std::max(block_size, 0), {}};
+  }
+  if (gpu_present()) check_device();
+}
+
+void Layer::restore(const TdField* fields, int count) {
+  const TdField* field = std::find_if(fields, fields + count, [](const TdField& f) {
+    return f.name && f.data && f.type == TD_INT32 && f.count > 0 && std::strcmp(f.name, kChoiceField) == 0;
+  });
+  const char* damaged = "The plugin data in the engine is damaged.\nBuild the engine again.";
+  require(field != fields + count, damaged);
+  std::memcpy(&choice_.version, field->data, sizeof choice_.version);
+  require(choice_.version <= kStoredVersion, "The engine holds plugin data of version ", choice_.version,
+          ", and this library reads up to ", kStoredVersion, ".\nUpgrade trt-deform, or build the engine again.");
+  require(choice_.version == kStoredVersion && field->count == sizeof choice_ / 4, damaged);
+  std::memcpy(&choice_, field->data, sizeof choice_);
+  require(choice_.request >= TD_BLOCK_DEFAULT && choice_.kernel[sizeof choice_.kernel - 1] == 0, damaged);
+}
+
+std::string Layer::label() const { return text(type_->name, name_.empty() ? "" : " '" + name_ + "'"); }
+
+std::string Layer::report() const {
+  return text("{\"layer\": ", quoted(name_), ", \"op\": ", quoted(type_->name), ", \"block_size\": ",
+              choice_.block_size, ", \"kernel\": ", quoted(choice_.kernel), ", \"tuned\": ",
+              choice_.variant ? "true" : "false", "}");
+}
+
+const std::vector<TdField>& Layer::stored_fields() {
+  stored_ = attributes_.fields();
+  stored_.push_back({kChoiceField, TD_INT32, sizeof choice_ / 4, &choice_});
+  return stored_;
+}
+
+bool Layer::supports(const TdTensor* tensors, int input_count, int position) const {
+  const TdTensor& tensor = tensors[position];
+  if (position == input_count) return tensor.type == tensors[0].type && tensor.format == tensors[0].format;
+  return op_->supports(tensors, position);
+}
+
+TdTensor Layer::output(Inputs inputs) const {
+  require(op_->takes(inputs.count), "These attributes do not go with ", inputs.count,
+          " inputs.\nCheck the node against docs/plugins.md.");
+  for (int i = 0; i < inputs.count; ++i) {
+    expect_within(inputs[i].rank, "rank of an input", 0, TD_MAX_RANK);
+    require(op_->supports(inputs.tensors, i), "Input ", i, " has a type or format that the plugin does not take.",
+            "\nCheck the node against docs/plugins.md.");
+    stored_elements(inputs[i]);
+  }
+  op_->check(inputs);
+  expect_within(inputs[0].dims[0], "batch size", 0, kMaxBatch);
+
+  TdTensor output{inputs[0].type, inputs[0].format, 0, {}};
+  for (const TdDimRule& rule : rules_) {
+    int64_t& size = output.dims[output.rank++] = 1;
+    for (int i = 0; i < rule.count; ++i) size *= inputs[rule.input].dims[rule.axis + i];
+  }
+  stored_elements(output);
+  return output;
+}
+
+PlanList Layer::plans(Inputs inputs, const Device& device) const {
+  PlanList offered, usable;
+  op_->plan(inputs, device, offered);
+  for (const Plan& plan : offered) {
+    if (fits(plan, device) && (choice_.request <= 0 || plan.block_size == choice_.request)) usable.add(plan);
+  }
+  if (usable.size() == 0) {
+    std::set<int> sizes;
+    for (const Plan& plan : offered) {
+      if (fits(plan, device)) sizes.insert(plan.block_size);
+    }
+    std::string names;
+    for (const int size : sizes) names += text(names.empty() ? "" : ", ", size);
+    throw Error(TD_NO_PLAN, text("No kernel with block size ", choice_.request, " fits this layer on sm_",
+                                 device.arch, " (", device.registers_per_block, " registers and ",
+                                 device.shared_per_block, " bytes of shared memory a block).\nUse auto or one of ",
+                                 names, "."));
+  }
+  std::sort(usable.begin(), usable.end(), [](const Plan& a, const Plan& b) {
+    return a.cost != b.cost ? a.cost < b.cost : a.variant < b.variant;
+  });
+  return usable;
+}
+
+// The winner may not be on offer at other shapes, or in a later release: then its kernel with
+// another split serves, or else the default.
+const Plan& Layer::preferred(const PlanList& plans) const {
+  const int winner = choice_.variant;
+  const Plan* plan = find_plan(plans, [&](const Plan& p) { return p.variant == winner; });
+  if (!plan) plan = find_plan(plans, [&](const Plan& p) { return p.variant % kSplitStride == winner % kSplitStride; });
+  return plan ? *plan : *plans.begin();
+}
+
+void Layer::configure(const ShapeRange& shapes) {
+  if (!building_) return;
+  output(shapes.largest);
+  const TdTensor result = output(shapes.usual);
+  if (!gpu_present() || stored_elements(result) == 0) return;
+  check_device();
+  const Device device = current_device();
+  const PlanList usable = plans(shapes.usual, device);
+  if (choice_.request == TD_BLOCK_AUTO) {
+    std::string key = type_->name;
+    for (const TdField& field : attributes_.fields()) {
+      key += text(" ", field.count, ":") + std::string(static_cast<const char*>(field.data), 4 * field.count);
+    }
+    choice_.variant = fastest_variant(*op_, key, shapes, result, usable, device);
+  }
+  const Plan& plan = preferred(usable);
+  choice_.block_size = plan.block_size;
+  describe(plan, choice_.kernel);
+}
+
+void Layer::enqueue(Inputs inputs, const Buffers& buffers, int variant, cudaStream_t stream) const {
+  if (stored_elements(output(inputs)) == 0) return;
+  const PlanList usable = plans(inputs, current_device());
+  const Plan* plan = variant ? find_plan(usable, [&](const Plan& p) { return p.variant == variant; })
+                             : &preferred(usable);
+  require(plan != nullptr, "Variant ", variant, " is not among the plans for these inputs on this GPU.");
+  expect_aligned(buffers.output, "output");
+  if (plan->workspace_bytes) expect_aligned(buffers.workspace, "workspace");
+  const cudaError_t status = op_->launch(inputs, buffers, *plan, stream);
+  if (status) check_device();
+  check_cuda(status, "launching the kernel");
+}
+
+}  // namespace trt_deform

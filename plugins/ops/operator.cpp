@@ -1,0 +1,34 @@
+#include "operator.h"
+
+#include <random>
+
+namespace trt_deform {
+
+const std::vector<OperatorType>& operator_types() {
+  static const std::vector<OperatorType> types = [] {
+    std::vector<OperatorType> all{deform_conv_type(), deform_aggregate_type(), deform_attn_type()};
+    for (OperatorType& type : all) {
+      type.schema.push_back({"block_size", TD_INT32, {TD_BLOCK_UNSET}, TD_BLOCK_DEFAULT, 1 << 16});
+    }
+    return all;
+  }();
+  return types;
+}
+
+std::vector<float> noise(float deviation, int64_t count) {
+  std::mt19937 random;
+  std::vector<float> values(count);
+  for (float& value : values) {
+    const uint32_t bits = random();  // the sum of its four bytes has mean 510 and deviation 147.8
+    const int sum = (bits & 255) + (bits >> 8 & 255) + (bits >> 16 & 255) + (bits >> 24);
+    value = (sum - 510) / 147.8f * deviation;
+  }
+  return values;
+}
+
+void expect_aligned(const void* address, const char* name) {
+  require(address && reinterpret_cast<uintptr_t>(address) % 16 == 0, "The ", name, " is at ", address,
+          ", but must be at a multiple of 16 bytes.\nPass the start of a GPU allocation.");
+}
+
+}  // namespace trt_deform

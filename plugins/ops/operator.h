@@ -1,0 +1,70 @@
+// What each operator provides. The C ABI, the tuner and the adapters know operators only by this.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "attributes.h"
+#include "error.h"
+#include "kernels/plan.h"
+#include "tensor.h"
+
+namespace trt_deform {
+
+struct Buffers {
+  const void* const* inputs;
+  void* output;
+  void* workspace;
+};
+
+class Operator {
+ public:
+  virtual ~Operator() = default;
+
+  virtual bool takes(int input_count) const = 0;
+  virtual std::vector<TdDimRule> output_rules() const = 0;
+
+  // Whether an input has a usable type and format, given those before it. The output always has
+  // those of input 0.
+  virtual bool supports(const TdTensor* inputs, int position) const = 0;
+
+  // Throws unless the shapes agree with each other and with the attributes.
+  virtual void check(Inputs inputs) const = 0;
+
+  // The rest take checked inputs.
+  virtual int64_t workspace(Inputs) const { return 0; }
+  virtual void plan(Inputs inputs, const Device& device, PlanList& plans) const = 0;
+  virtual cudaError_t launch(Inputs inputs, const Buffers& buffers, const Plan& plan,
+                             cudaStream_t stream) const = 0;
+
+  // Values like a trained model's, for timing. They are repeated to fill the input.
+  virtual std::vector<float> typical(Inputs inputs, int position) const = 0;
+};
+
+struct OperatorType {
+  const char* name;
+  Schema schema;
+  std::unique_ptr<Operator> (*make)(const Attributes&);
+};
+
+template <class Op>
+std::unique_ptr<Operator> make_operator(const Attributes& attributes) {
+  return std::unique_ptr<Operator>(new Op(attributes));
+}
+
+OperatorType deform_conv_type();
+OperatorType deform_aggregate_type();
+OperatorType deform_attn_type();
+
+// Every operator, its schema extended by block_size.
+const std::vector<OperatorType>& operator_types();
+
+// Seeded, roughly normal values. The default count is prime, so repeats do not line up with rows.
+std::vector<float> noise(float deviation, int64_t count = 65537);
+
+constexpr float kTypicalOffset = 2.f;  // pixels, as in the deeper layers of trained networks
+
+// Throws unless 16-byte loads and stores can start at the address.
+void expect_aligned(const void* address, const char* name);
+
+}  // namespace trt_deform

@@ -1,0 +1,198 @@
+#include "tuner.h"
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+namespace trt_deform {
+namespace {
+
+constexpr char kAction[] = "timing block sizes";
+constexpr float kBatchMilliseconds = 0.3f;
+constexpr int kMostLaunches = 20;
+constexpr int kRounds = 5;
+
+template <class Handle, cudaError_t (*destroy)(Handle)>
+struct Owned {
+  Handle handle = nullptr;
+
+  Owned() = default;
+  Owned(Owned&& other) noexcept : handle(other.handle) { other.handle = nullptr; }
+  ~Owned() {
+    if (handle) destroy(handle);
+  }
+};
+
+using Memory = Owned<void*, cudaFree>;
+using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+std::vector<char> encode(const std::vector<float>& values, int type) {
+  const size_t size = element_bytes(type == TD_HALF);
+  std::vector<char> bytes(values.size() * size);
+  const auto put = [&](size_t i, auto value) { std::memcpy(&bytes[i * size], &value, sizeof value); };
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (type == TD_FLOAT) put(i, values[i]);
+    if (type == TD_HALF) put(i, __float2half(values[i]));
+    if (type == TD_INT32) put(i, static_cast<int32_t>(values[i]));
+  }
+  return bytes;
+}
+
+class Bench {
+ public:
+  Bench(const Operator& op, Inputs inputs) : op_(op), inputs_(inputs) {
+    check_cuda(cudaStreamCreateWithFlags(&stream_.handle, cudaStreamNonBlocking), kAction);
+    check_cuda(cudaEventCreate(&start_.handle), kAction);
+    check_cuda(cudaEventCreate(&stop_.handle), kAction);
+  }
+
+  // False if the GPU is out of memory.
+  bool prepare(const TdTensor& output) {
+    for (int i = 0; i < inputs_.count + 2; ++i) {
+      const int64_t bytes = i < inputs_.count    ? stored_bytes(inputs_[i])
+                            : i == inputs_.count ? stored_bytes(output)
+                                                 : op_.workspace(inputs_);
+      memory_.emplace_back();
+      const cudaError_t status = cudaMalloc(&memory_[i].handle, std::max<int64_t>(bytes, 1));
+      if (status == cudaErrorMemoryAllocation) return cudaGetLastError(), false;
+      check_cuda(status, kAction);
+      addresses_.push_back(memory_[i].handle);
+      if (i < inputs_.count) fill(i, bytes);
+    }
+    return true;
+  }
+
+  float time_once(const Plan& plan) {
+    check_cuda(launch(plan), kAction);
+    return time([&] { return launch(plan); });
+  }
+
+  float time_graph(const Graph& graph) {
+    return time([&] { return cudaGraphLaunch(graph.handle, stream_.handle); });
+  }
+
+  // Launched one by one, short kernels would measure the CPU.
+  Graph capture(const Plan& plan, int launches) {
+    check_cuda(cudaStreamBeginCapture(stream_.handle, cudaStreamCaptureModeThreadLocal), kAction);
+    cudaError_t status = cudaSuccess;
+    for (int i = 0; i < launches && !status; ++i) status = launch(plan);
+    Owned<cudaGraph_t, cudaGraphDestroy> recorded;
+    const cudaError_t ended = cudaStreamEndCapture(stream_.handle, &recorded.handle);
+    check_cuda(status ? status : ended, kAction);
+    Graph graph;
+    check_cuda(cudaGraphInstantiate(&graph.handle, recorded.handle, nullptr, nullptr, 0), kAction);
+    return graph;
+  }
+
+ private:
+  void fill(int input, int64_t bytes) {
+    const std::vector<char> pattern = encode(op_.typical(inputs_, input), inputs_[input].type);
+    char* to = static_cast<char*>(memory_[input].handle);
+    int64_t done = std::min<int64_t>(pattern.size(), bytes);
+    check_cuda(cudaMemcpyAsync(to, pattern.data(), done, cudaMemcpyHostToDevice, stream_.handle), kAction);
+    for (; done < bytes; done *= 2) {
+      check_cuda(cudaMemcpyAsync(to + done, to, std::min(done, bytes - done), cudaMemcpyDeviceToDevice,
+                                 stream_.handle), kAction);
+    }
+    check_cuda(cudaStreamSynchronize(stream_.handle), kAction);
+  }
+
+  cudaError_t launch(const Plan& plan) {
+    const Buffers buffers{addresses_.data(), addresses_[inputs_.count], addresses_[inputs_.count + 1]};
+    return op_.launch(inputs_, buffers, plan, stream_.handle);
+  }
+
+  template <class Work>
+  float time(Work work) {
+    check_cuda(cudaEventRecord(start_.handle, stream_.handle), kAction);
+    check_cuda(work(), kAction);
+    check_cuda(cudaEventRecord(stop_.handle, stream_.handle), kAction);
+    check_cuda(cudaEventSynchronize(stop_.handle), kAction);
+    float milliseconds = 0;
+    check_cuda(cudaEventElapsedTime(&milliseconds, start_.handle, stop_.handle), kAction);
+    return milliseconds;
+  }
+
+  const Operator& op_;
+  Inputs inputs_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<cudaEvent_t, cudaEventDestroy> start_, stop_;
+  std::vector<Memory> memory_;  // the inputs, the output, the workspace
+  std::vector<void*> addresses_;
+};
+
+int race(Bench& bench, const PlanList& plans) {
+  std::vector<float> first;
+  for (const Plan& plan : plans) first.push_back(std::min(bench.time_once(plan), bench.time_once(plan)));
+  const float best = *std::min_element(first.begin(), first.end());
+  const int launches = std::min(std::max(kBatchMilliseconds / best, 1.f), float{kMostLaunches});
+
+  struct Finalist {
+    int variant;
+    Graph graph;
+    float time;
+  };
+  std::vector<Finalist> finalists;
+  for (int i = 0; i < plans.size(); ++i) {
+    if (first[i] > 1.5f * best + 0.01f) continue;
+    finalists.push_back({plans.begin()[i].variant, bench.capture(plans.begin()[i], launches), 1e30f});
+  }
+  // In turns, so that a clock which is still rising favours none.
+  for (int round = 0; round < kRounds; ++round) {
+    for (Finalist& f : finalists) f.time = std::min(f.time, bench.time_graph(f.graph));
+  }
+  return std::min_element(finalists.begin(), finalists.end(), [](const Finalist& a, const Finalist& b) {
+           return a.time < b.time;
+         })->variant;
+}
+
+struct Winner {
+  std::vector<TdTensor> inputs;
+  int variant;
+
+  bool within(Inputs smallest, Inputs largest) const {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      for (int d = 0; d < inputs[i].rank; ++d) {
+        if (inputs[i].dims[d] < smallest[i].dims[d] || inputs[i].dims[d] > largest[i].dims[d]) return false;
+      }
+    }
+    return true;
+  }
+};
+
+std::atomic<int64_t> tunings{0};
+
+}  // namespace
+
+int fastest_variant(const Operator& op, const std::string& key, const ShapeRange& shapes,
+                    const TdTensor& output, const PlanList& plans, const Device& device) {
+  static std::mutex mutex;  // also keeps two builds from disturbing each other's timings
+  static std::map<std::string, std::vector<Winner>> table;
+  const std::lock_guard<std::mutex> lock(mutex);
+
+  const Inputs usual = shapes.usual;
+  int ordinal = 0;
+  check_cuda(cudaGetDevice(&ordinal), kAction);
+  std::string full_key = text(key, " on ", ordinal, " ", device.arch, " ", device.sm_count);
+  for (int i = 0; i < usual.count; ++i) full_key += text(" ", usual[i].type, "/", usual[i].format);
+  std::vector<Winner>& winners = table[full_key];
+  const auto known = std::find_if(winners.rbegin(), winners.rend(), [&](const Winner& winner) {
+    return shapes.usual_known ? winner.within(usual, usual) : winner.within(shapes.smallest, shapes.largest);
+  });
+  if (known != winners.rend()) return known->variant;
+
+  Bench bench(op, usual);
+  if (!bench.prepare(output)) return 0;
+  ++tunings;
+  winners.push_back({{usual.tensors, usual.tensors + usual.count}, race(bench, plans)});
+  return winners.back().variant;
+}
+
+int64_t tuning_count() { return tunings; }
+
+}  // namespace trt_deform

@@ -1,0 +1,225 @@
+"""Seeded nodes: random shapes of every form, and the inputs that break other implementations."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from benchmarks.workloads import Case
+from trt_deform import nodes
+
+TOLERANCE = {np.dtype("float32"): 1e-5, np.dtype("float16"): 1e-3}
+
+
+def _out(size, kernel, stride, padding, dilation):
+    return (size + padding - dilation * (kernel - 1) - 1) // stride + 1
+
+
+def conv(
+    dtype,
+    shape=(2, 16, 9, 11),
+    outputs=16,
+    kernel=(3, 3),
+    bias=True,
+    offset_dtype=None,
+    seed=0,
+    **attributes,
+):
+    rng = np.random.default_rng(seed)
+    attributes = {"padding": (1, 1, 1, 1), "mask_mode": 1, **attributes}
+    a = nodes.with_defaults(nodes.CONV, attributes)
+    size = [
+        _out(shape[2 + i], kernel[i], a["stride"][i], sum(a["padding"][i::2]), a["dilation"][i])
+        for i in range(2)
+    ]
+    samples = a["offset_groups"] * kernel[0] * kernel[1]
+    offset = rng.normal(0, 2, (shape[0], (3 if a["mask_mode"] == 2 else 2) * samples, *size))
+    inputs = [rng.normal(size=shape).astype(dtype), offset.astype(offset_dtype or dtype)]
+    if a["mask_mode"] == 1:
+        inputs.append(rng.uniform(-1, 2, (shape[0], samples, *size)).astype(inputs[1].dtype))
+    inputs.append(rng.normal(0, 0.1, (outputs, *kernel, shape[1] // a["groups"])).astype(dtype))
+    if bias:
+        inputs.append(rng.normal(0, 0.1, outputs).astype(np.float32))
+    return Case(nodes.CONV, inputs, attributes)
+
+
+def aggregate(dtype, shape=(2, 9, 11, 64), offset_dtype=None, seed=0, **attributes):
+    rng = np.random.default_rng(seed)
+    attributes = {"padding": (1, 1), "groups": 4, **attributes}
+    a = nodes.with_defaults(nodes.AGGREGATE, attributes)
+    size = [
+        _out(shape[1 + i], a["kernel"][i], a["stride"][i], 2 * a["padding"][i], a["dilation"][i])
+        for i in range(2)
+    ]
+    samples = a["groups"] * (a["kernel"][0] * a["kernel"][1] - a["remove_center"])
+    rows = [3 * samples + -3 * samples % 8] if a["packed"] else [2 * samples, samples]
+    inputs = [rng.normal(0, 2, (shape[0], *size, n)).astype(offset_dtype or dtype) for n in rows]
+    return Case(nodes.AGGREGATE, [rng.normal(size=shape).astype(dtype), *inputs], attributes)
+
+
+def attn(
+    dtype,
+    batch=2,
+    levels=((9, 11), (5, 6)),
+    queries=37,
+    heads=8,
+    size=32,
+    anchors=(True, True, 1),
+    offset_dtype=None,
+    seed=0,
+    **attributes,
+):
+    """`anchors` says whether references vary by image and by level, and how many a query has."""
+    rng = np.random.default_rng(seed)
+    attributes = {"points": (4,) * len(levels), **attributes}
+    a = nodes.with_defaults(nodes.ATTN, attributes)
+    pixels = sum(h * w for h, w in levels)
+    rows = (batch, queries or pixels, heads, sum(a["points"]))
+    if a["reference_mode"]:
+        locations = rng.normal(0, 2, (*rows, 2)).astype(offset_dtype or dtype)
+    else:
+        locations = rng.uniform(-0.1, 1.1, (*rows, 2)).astype(np.float32)
+    weights = rng.normal(size=rows).astype(offset_dtype or dtype)
+    inputs = [rng.normal(size=(batch, pixels, heads, size)).astype(dtype), np.int32(levels)]
+    if a["packed"]:
+        inputs.append(np.concatenate([locations.reshape(*rows[:3], -1), weights], -1))
+    else:
+        inputs += [locations, weights]
+    if a["reference_mode"]:
+        width = 4 if a["reference_mode"] == 2 else 2 * anchors[2]
+        shape = (batch if anchors[0] else 1, rows[1], len(levels) if anchors[1] else 1, width)
+        inputs.append(rng.random(shape, np.float32))
+    return Case(nodes.ATTN, inputs, attributes)
+
+
+class _Dice:
+    def __init__(self, seed):
+        self._rng = np.random.default_rng(seed)
+
+    def pick(self, *choices):
+        return choices[self._rng.integers(len(choices))]
+
+    def between(self, least, most, count=None):
+        values = self._rng.integers(least, most + 1, count)
+        return int(values) if count is None else tuple(values.tolist())
+
+
+def random_conv(dtype, seed):
+    dice = _Dice(seed)
+    groups, offset_groups = dice.pick(1, 1, 2, 3), dice.pick(1, 1, 2, 4)
+    channels = int(np.lcm(groups, offset_groups)) * dice.pick(1, 3, 8, 8, 16, 24, 72)
+    return conv(
+        dtype,
+        (dice.between(1, 3), channels, *dice.between(9, 24, 2)),
+        groups * dice.pick(1, 5, 8, 36, 64, 136),
+        dice.pick((3, 3), (3, 3), (1, 1), (2, 3), (5, 4)),
+        bias=dice.pick(True, False),
+        offset_dtype=dice.pick(None, None, np.float32, np.float16),
+        seed=seed,
+        stride=dice.between(1, 2, 2),
+        padding=dice.between(0, 2, 4),
+        dilation=dice.between(1, 2, 2),
+        groups=groups,
+        offset_groups=offset_groups,
+        mask_mode=dice.between(0, 2),
+        mask_sigmoid=dice.between(0, 1),
+        relu=dice.between(0, 1),
+    )
+
+
+def random_aggregate(dtype, seed):
+    dice = _Dice(seed)
+    groups, kernel = dice.between(1, 7), dice.pick((3, 3), (3, 3), (5, 3), (1, 3), (2, 4))
+    return aggregate(
+        dtype,
+        (dice.between(1, 3), *dice.between(9, 40, 2), groups * dice.pick(3, 8, 16, 16, 32, 48, 80)),
+        offset_dtype=dice.pick(None, None, np.float32, np.float16),
+        seed=seed,
+        kernel=kernel,
+        stride=dice.pick((1, 1), (1, 1), (2, 1), (2, 2)),
+        padding=dice.between(0, 2, 2),
+        dilation=dice.between(1, 2, 2),
+        groups=groups,
+        offset_scale=dice.pick(1.0, 0.75, 2.0),
+        remove_center=dice.between(0, kernel[0] % 2),
+        packed=dice.between(0, 1),
+        softmax=dice.between(0, 1),
+    )
+
+
+def random_attn(dtype, seed):
+    dice = _Dice(seed)
+    levels = [dice.between(1, 14, 2) for _ in range(dice.between(1, 5))]
+    return attn(
+        dtype,
+        dice.between(1, 3),
+        levels,
+        queries=dice.pick(None, 5, 70),
+        heads=dice.pick(1, 3, 8, 16),
+        size=dice.pick(5, 8, 16, 24, 32, 32, 64, 136),
+        anchors=(dice.pick(True, False), dice.pick(True, False), dice.pick(1, 1, 4)),
+        offset_dtype=dice.pick(None, np.float32, np.float16),
+        seed=seed,
+        points=dice.between(1, 8, len(levels)),
+        reference_mode=seed % 3,
+        box_scale=dice.pick(0.5, 0.25),
+        softmax=dice.between(0, 1),
+        packed=dice.pick(0, 0, 1),
+        discrete=dice.pick(0, 0, 0, 1, 2),
+    )
+
+
+RANDOM = {"conv": random_conv, "aggregate": random_aggregate, "attn": random_attn}
+
+
+def _with_input(case, position, change):
+    inputs = list(case.inputs)
+    with np.errstate(over="ignore"):
+        inputs[position] = change(inputs[position]).astype(inputs[position].dtype)
+    return replace(case, inputs=inputs)
+
+
+def wild(case, position=1, usual=np.round):
+    """Far and non-finite coordinates among whole ones, which land on every edge of the map."""
+
+    def change(values):
+        rng = np.random.default_rng(1)
+        bad = rng.choice([1e9, -1e9, np.inf, -np.inf, np.nan], values.shape)
+        return np.where(rng.random(values.shape) < 0.1, bad, usual(values))
+
+    return _with_input(case, position, change)
+
+
+def _on_pixels(locations):
+    return (np.round(locations * 10 - 1) + 0.5) / 8
+
+
+#: Each takes the data type.
+FIELD = {
+    "batch 33": lambda t: conv(t, (33, 16, 6, 7)),
+    "batch 48": lambda t: conv(t, (48, 16, 6, 7)),
+    "batch 48, aggregate": lambda t: aggregate(t, (48, 6, 7, 64), packed=1),
+    "batch 33, attention": lambda t: attn(t, 33, queries=5),
+    "DCNv1 on TX2": lambda t: conv(t, (16, 256, 26, 20), 256, mask_mode=0),
+    "DCNv4 on a large map": lambda t: aggregate(t, (1, 160, 160, 64), packed=1),
+    "stride 2": lambda t: conv(t, (1, 256, 100, 152), 32, stride=(2, 2)),
+    "unequal height and width": lambda t: conv(
+        t, kernel=(3, 5), stride=(2, 1), padding=(1, 2, 1, 2), dilation=(1, 2)
+    ),
+    "unequal groups": lambda t: conv(t, (2, 96, 9, 11), 48, groups=3, offset_groups=2),
+    "depthwise": lambda t: conv(t, groups=16),
+    "16 offset groups": lambda t: conv(t, (1, 128, 9, 11), 64, offset_groups=16),
+    "3 channels": lambda t: conv(t, (2, 3, 9, 11)),
+    "27 channels": lambda t: conv(t, (2, 27, 9, 11), 27),
+    "no bias or mask": lambda t: conv(t, bias=False, mask_mode=0),
+    "a map of one pixel": lambda t: conv(t, (9, 16, 1, 1)),
+    "a map of one column": lambda t: aggregate(t, (2, 9, 1, 64)),
+    "a long map": lambda t: conv(t, (1, 8, 2, 5000), 8),
+    "wild convolution": lambda t: wild(conv(t)),
+    "wild direct convolution": lambda t: wild(conv(t, (2, 3, 9, 11))),
+    "wild aggregate": lambda t: wild(aggregate(t, (2, 30, 30, 64))),
+    "wild attention": lambda t: wild(attn(t, levels=[(8, 8)]), 2, _on_pixels),
+    "wild discrete attention": lambda t: wild(attn(t, discrete=1), 2, np.positive),
+    "locations near 1": lambda t: _with_input(
+        attn(t, 1, [(200, 200)], heads=2), 2, lambda places: 0.95 + places / 20
+    ),
+}

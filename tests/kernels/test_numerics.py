@@ -1,0 +1,68 @@
+"""Every plan of every kernel against the float64 reference."""
+
+import numpy as np
+import pytest
+
+from benchmarks import workloads
+from benchmarks.gpu import Node, relative_error
+from trt_deform import nodes
+
+from . import cases
+
+pytestmark = pytest.mark.gpu
+each_type = pytest.mark.parametrize("dtype", ["float32", "float16"])
+
+
+def check_every_plan(library, case, record_property):
+    expected, dtype = case.expected(), case.inputs[0].dtype
+    errors = {}
+    for hwc8 in (True, False) if case.op == nodes.CONV and dtype == np.float16 else (False,):
+        node = Node(library, case, hwc8)
+        for plan in node.plans():
+            errors[plan.kernel, plan.block_size, hwc8] = relative_error(node.run(plan), expected)
+    record_property(f"worst {dtype} error of {case.op}", max(errors.values()))
+    assert {key: e for key, e in errors.items() if not e <= cases.TOLERANCE[dtype]} == {}
+    return {kernel.split()[0] for kernel, _, _ in errors}
+
+
+@each_type
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("op", cases.RANDOM)
+def test_random_shapes(gpu, op, seed, dtype, record_property):
+    check_every_plan(gpu, cases.RANDOM[op](dtype, seed), record_property)
+
+
+@each_type
+@pytest.mark.parametrize("name", cases.FIELD)
+def test_field_cases(gpu, name, dtype, record_property):
+    check_every_plan(gpu, cases.FIELD[name](dtype), record_property)
+
+
+@pytest.mark.parametrize("path", ["simt", "wmma"])
+@pytest.mark.parametrize("name", [*range(24), *cases.FIELD])
+def test_paths_of_older_boards(gpu, path, name, monkeypatch, record_property):
+    monkeypatch.setenv("TRT_DEFORM_FORCE_PATH", path)
+    case = cases.FIELD[name]("float16") if name in cases.FIELD else cases.random_conv("float16", name)
+    assert "mma" not in check_every_plan(gpu, case, record_property)
+
+
+@each_type
+def test_large_batch_needs_no_column_buffer(gpu, dtype):
+    one = workloads.conv(1, 256, 128, 128, dtype)
+    signs = np.resize([1, -1, 0.5, 2, -0.25], 24).astype(dtype)[:, None, None, None]
+    x, offset, mask, weight = one.inputs
+    inputs = [x * signs, offset.repeat(24, 0), mask.repeat(24, 0), weight]
+    node = Node(gpu, workloads.Case(one.op, inputs, one.attributes))
+    assert node.workspace.size <= 64 << 20
+    expected = one.expected()[0]
+    for image, sign in zip(node.run(), signs):
+        assert relative_error(image, expected * sign) <= cases.TOLERANCE[x.dtype]
+
+
+@pytest.mark.parametrize("shapes", [[(9, 11), (50, 60)], [(9, 11), (-5, 6)], [(9, 11), (2**30, 2**30)]])
+def test_a_level_that_does_not_fit_adds_nothing(gpu, shapes):
+    case = cases.attn("float32", queries=None)
+    value, _, locations, weights = case.inputs
+    node = Node(gpu, workloads.Case(case.op, [value, np.int32(shapes), locations, weights], case.attributes))
+    weights[..., 4:] = 0
+    assert relative_error(node.run(), case.expected()) <= 1e-5
