@@ -64,6 +64,17 @@ def _bound(descs: Sequence[Any], which: str) -> list[abi.Tensor]:
     return [_tensor(dynamic.desc, getattr(dynamic, which)) for dynamic in descs]
 
 
+class Fields:
+    """A PluginFieldCollection, and the names and values that it only points to."""
+
+    def __init__(self, trt: Any, arrays: dict[str, np.ndarray]) -> None:
+        self._fields = [
+            trt.PluginField(name, array, getattr(trt.PluginFieldType, array.dtype.name.upper()))
+            for name, array in arrays.items()
+        ]
+        self.collection = trt.PluginFieldCollection(self._fields)
+
+
 class _Creator:
     def __init__(self, trt: Any, library: abi.Library, op: str, report: Report) -> None:
         trt.IPluginCreatorV3One.__init__(self)
@@ -72,18 +83,8 @@ class _Creator:
         self.plugin_version = nodes.PLUGIN_VERSION
         self.plugin_namespace = nodes.PLUGIN_NAMESPACE
         schema = library.schemas[op]
-        self._fields = self.collection({name: np.empty(0, kind) for name, kind in schema.items()})
-        self.field_names = self._fields
-
-    def collection(self, arrays: dict[str, np.ndarray]) -> Any:
-        """TensorRT keeps only pointers into the result, so the caller must hold on to it."""
-        trt = self.trt
-        return trt.PluginFieldCollection(
-            [
-                trt.PluginField(name, array, getattr(trt.PluginFieldType, array.dtype.name.upper()))
-                for name, array in arrays.items()
-            ]
-        )
+        self._fields = Fields(trt, {name: np.empty(0, kind) for name, kind in schema.items()})
+        self.field_names = self._fields.collection
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -175,8 +176,8 @@ class _Plugin:
             return self.op.workspace(_bound(inputs, "max"))
 
     def get_fields_to_serialize(self) -> Any:
-        self._stored = self.creator.collection(self.op.stored_fields())
-        return self._stored
+        self._stored = Fields(self.creator.trt, self.op.stored_fields())
+        return self._stored.collection
 
     def set_tactic(self, _: int) -> None:
         """There is one tactic: the library tunes the block size itself."""

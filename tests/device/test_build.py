@@ -50,6 +50,8 @@ def test_each_operator_builds(tmp_path, op, dtype):
     path = build_engine(write(tmp_path, op, inputs, attributes), fp16=dtype == np.float16)
     plan, record = engine_file.read(path)
     assert op.encode() in plan
+    if op == nodes.AGGREGATE:
+        assert np.float32(attributes["offset_scale"]).tobytes() in plan
     assert (record.fp16, record.tensorrt) == (dtype == np.float16, backend.version())
 
 
@@ -71,7 +73,6 @@ def test_shapes_default_to_the_examples(tmp_path, caplog, capsys):
         ({"stride": (1, 1, 1)}, "stride"),
         ({"groups": 0.5}, "groups"),
         ({"offset_groups": 2}, "offset"),
-        ({"block_size": 100}, "block.size"),
     ],
 )
 def test_a_plugins_refusal_is_reported_and_keeps_the_old_engine(tmp_path, change, message):

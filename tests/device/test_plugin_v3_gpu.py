@@ -38,14 +38,16 @@ def make_creator(trt, op, errors):
 
 def fields_of(creator, attributes):
     schema = creator.library.schemas[creator.name]
-    return creator.collection({n: np.array(v, schema[n], ndmin=1) for n, v in attributes.items()})
+    arrays = {name: np.array(value, schema[name], ndmin=1) for name, value in attributes.items()}
+    return plugin_v3.Fields(creator.trt, arrays)
 
 
 def build_and_reload(trt, op, arrays, output, attributes):
     """The plugin as an execution context holds it just before enqueue, and its workspace size."""
     creator = make_creator(trt, op, [])
     ins, outs = [describe(trt, array) for array in arrays], [describe(trt, output)]
-    parsed = creator.create_plugin("layer", fields_of(creator, attributes), trt.TensorRTPhase.BUILD)
+    fields = fields_of(creator, attributes)
+    parsed = creator.create_plugin("layer", fields.collection, trt.TensorRTPhase.BUILD)
     build = parsed.clone().get_capability_interface(trt.PluginCapabilityType.BUILD)
     assert build.get_output_data_types([d.desc.type for d in ins]) == [outs[0].desc.type]
     for position in range(len(ins) + 1):
@@ -112,9 +114,9 @@ def test_failures_are_reported_with_their_cause(trt):
     errors = []
     creator = make_creator(trt, nodes.CONV, errors)
     fields = fields_of(creator, {"groups": 1})
-    assert creator.create_plugin("layer", fields, trt.TensorRTPhase.RUNTIME) is None
+    assert creator.create_plugin("layer", fields.collection, trt.TensorRTPhase.RUNTIME) is None
     assert "damaged" in errors.pop()
-    plugin = creator.create_plugin("layer", fields, trt.TensorRTPhase.BUILD)
+    plugin = creator.create_plugin("layer", fields.collection, trt.TensorRTPhase.BUILD)
     with pytest.raises(PluginError):
         plugin.on_shape_change([describe(trt, np.zeros(3, np.float32)).desc], [])
     assert "TrtDeformConv 'layer'" in errors.pop()
