@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# On JetPack 4.6 (Nano, TX2), compile the plugins with CMake and build an engine with trtexec.
+#
+#   jetson/jetpack4/build.sh MODEL.onnx [TRTEXEC_OPTION...]
+#
+# Export the model with `--target jetpack4`. The engine and the library are written beside it.
+set -euo pipefail
+
+onnx=$(realpath -e "${1:?usage: build.sh MODEL.onnx [TRTEXEC_OPTION...]}")
+shift
+checkout=$(realpath "$(dirname "$(realpath "$0")")/../..")
+trtexec=$(command -v trtexec || echo /usr/src/tensorrt/bin/trtexec)
+engine=${onnx%.onnx}.engine
+library=$(dirname "$onnx")/libtrt_deform.so
+
+if ! command -v cmake >/dev/null || [[ ! -x $trtexec ]]; then
+    printf 'Error: %s\nRemedy: %s\n' "cmake or trtexec was not found." \
+        "Run \`sudo apt install cmake nvidia-jetpack\`." >&2
+    exit 1
+fi
+
+build=${BUILD_DIR:-$checkout/build/jetpack4}
+mkdir -p "$build"
+# CMake finds nvcc, TensorRT and the board's architecture. More jobs would exhaust a Nano's memory.
+(cd "$build" && cmake "$checkout/plugins" && cmake --build . -- -j2)
+
+trap 'rm -f "$library.$$" "$engine.$$"' EXIT
+cp "$build/libtrt_deform.so" "$library.$$"
+mv "$library.$$" "$library"
+# cuDNN and cuBLAS would cost the board hundreds of megabytes at run time.
+"$trtexec" --onnx="$onnx" --saveEngine="$engine.$$" --plugins="$library" --workspace=512 \
+    --tacticSources=-CUDNN,-CUBLAS,-CUBLAS_LT "$@"
+mv "$engine.$$" "$engine"
+echo "Built $engine. Run it with $checkout/jetson/jetpack4/infer.py."

@@ -1,0 +1,1 @@
+"""Checks for developers. They are not part of the package."""
