@@ -1,6 +1,6 @@
 """Everything that works on ONNX graphs. Nothing here imports torch."""
 
-from .commands import lower
+from .commands import lower, rewrite
 from .pipeline import (
     fit_target,
     fold_constants,
@@ -26,6 +26,7 @@ __all__ = [
     "lower_model",
     "mark_fp32",
     "prepare",
+    "rewrite",
     "run_model",
     "save_model",
     "to_fp16",

@@ -17,6 +17,8 @@ from .sizes import quotient
 _LARGEST = (1 << 31) - 1
 _RANGES = {
     "padding": (0, _LARGEST),
+    "kernel": (1, 1024),
+    "points": (1, 1 << 16),
     "block_size": (-2, 1024),
     **dict.fromkeys(("mask_mode", "reference_mode", "discrete"), (0, 2)),
     **dict.fromkeys(("mask_sigmoid", "relu", "remove_center", "packed", "softmax"), (0, 1)),

@@ -14,8 +14,10 @@ from . import lowering, precision, targets
 from .contracts import plugins
 from .editor import Editor, all_nodes
 from .folding import fold
+from .fusion import fuse_plugins
 from .marks import mark
 from .opsets import raised
+from .probes import make_probes
 from .runtime import run_standard
 
 Inputs = Sequence[Mapping[str, Any]]
@@ -50,7 +52,12 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def fuse(model: onnx.ModelProto, inputs: Inputs | None = None) -> onnx.ModelProto:
     """Fold into each plugin node what surrounds it. `inputs` give the shapes to confirm at."""
-    return _apply(model, fold)
+    return _apply(model, fold, lambda editor: _fuse(editor, inputs))
+
+
+def _fuse(editor: Editor, inputs: Inputs | None) -> None:
+    if plugins(editor):
+        fuse_plugins(editor, make_probes(editor, inputs))
 
 
 def prepare(
@@ -61,8 +68,7 @@ def prepare(
     editor = Editor(model)
     precision.narrow_float64(editor)
     fold(editor)
-    for plugin in plugins(editor):
-        plugin.store()
+    _fuse(editor, inputs)
     targets.fit(editor, target)
     finish(editor, fp16)
     return editor.model()
@@ -106,7 +112,7 @@ def _lowered(model: onnx.ModelProto, extra_outputs: Iterable[str] = ()) -> Edito
     for node in all_nodes(editor.graph):
         if node.domain == nodes.DOMAIN:
             raise ExportError(
-                f"The {node.op} node {node.name!r} is inside an If or a Loop, and cannot be lowered.",
+                f"The {node.op} node {node.name!r} cannot be lowered inside an If or a Loop.",
                 "Export the model without control flow around its deformable layers.",
             )
     return editor

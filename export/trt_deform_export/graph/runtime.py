@@ -21,16 +21,29 @@ from .storage import save_model, too_large
 _IR_VERSION = 10
 
 
-def run_standard(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Every output of a model that has no plugin node."""
+def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The arrays that the model takes, in the types that it declares."""
     constants = {tensor.name for tensor in model.graph.initializer}
     feeds = {}
     for info in model.graph.input:
-        if info.name in inputs:
-            dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
-            feeds[info.name] = np.asarray(inputs[info.name], dtype, order="C")
-        elif info.name not in constants:
+        if info.name in constants:
+            continue
+        if info.name not in inputs:
             raise InputError(f"The input {info.name!r} is missing; got {list(inputs)}.")
+        declared = info.type.tensor_type
+        dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
+        array = feeds[info.name] = np.asarray(inputs[info.name], dtype, order="C")
+        sizes = [dim.dim_value if dim.dim_value > 0 else "?" for dim in declared.shape.dim]
+        fits = len(sizes) == array.ndim and all(a in ("?", b) for a, b in zip(sizes, array.shape))
+        if declared.HasField("shape") and not fits:
+            wanted, got = ("x".join(map(str, dims)) for dims in (sizes, array.shape))
+            raise InputError(f"The input {info.name!r} must be {wanted}, got {got}.")
+    return feeds
+
+
+def run_standard(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Every output of a model that has no plugin node."""
+    feeds = typed_inputs(model, inputs)
     model.ir_version = min(model.ir_version, _IR_VERSION)
     threads = os.environ.get("OMP_NUM_THREADS", "")
     try:

@@ -123,3 +123,9 @@ def _check_wiring(graph: onnx.GraphProto, outer: set[str]) -> None:
     for node in graph.node:
         for subgraph in _subgraphs(node):
             _check_wiring(subgraph, defined)
+            # The main graph is sorted on loading, which finds any cycle in it.
+            later = {name for inner in subgraph.node for name in inner.output if name}
+            for inner in subgraph.node:
+                if later.intersection(inner.input):
+                    raise ValueError(f"the subgraph of {node.name!r} is out of order")
+                later.difference_update(inner.output)

@@ -1,0 +1,231 @@
+"""Running a few nodes on random values, to confirm what they compute.
+
+Only the nodes between the fed tensors and the wanted ones run, so the rest of the graph may be
+large or hold ops that onnxruntime lacks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any, Callable, Mapping, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from . import kinds
+from .editor import Editor, producer
+from .facts import Facts, compute
+from .value_rules import MAX_SIZES
+
+#: Sizes to try for a dynamic axis, by its position. Networks with strides need multiples of 32.
+_GUESSES = ((2, 96, 192, 256), (3, 160, 256, 192))
+_MAX_ELEMENTS = 1 << 30
+
+Example = Mapping[str, Any]
+Feeds = Sequence[Sequence[Any]]  # pairs of a tensor and its array
+
+
+class Probe:
+    """The graph at one set of input shapes."""
+
+    def __init__(self, editor: Editor, example: Example | None = None) -> None:
+        self.example = example or {}
+        self.facts = Facts(editor.opset, example) if example else editor.facts
+        self.rng = np.random.default_rng(0)
+        # Everything runs in FP32 here, but an FP16 graph's constants were rounded.
+        constants = [t for node in editor.graph.nodes for t in node.inputs if not t.inputs]
+        self.tolerance = 2e-3 if any(t.dtype == np.float16 for t in constants) else 2e-5
+
+    def shape(self, tensor: gs.Tensor) -> tuple[int, ...]:
+        """Empty if it is not known."""
+        fact = self.facts[tensor]
+        return fact.shape if fact.static else ()
+
+    def random(self, tensor: gs.Tensor) -> np.ndarray:
+        return self.rng.standard_normal(self.shape(tensor), np.float32)
+
+    def agree(self, actual: np.ndarray | None, expected: np.ndarray) -> bool:
+        if actual is None or actual.shape != expected.shape or not actual.size:
+            return False
+        return bool((abs(actual - expected) <= self.tolerance * (1 + abs(expected))).all())
+
+    def evaluate(self, target: gs.Tensor, feeds: Feeds) -> np.ndarray | None:
+        """`target`, given the fed tensors; None if it also depends on some unknown value."""
+        values = {tensor.name: array for tensor, array in feeds}
+        order = self._plan(target, [tensor for tensor, _ in feeds])
+        if order is None:
+            return None
+        uses = Counter(tensor.name for node in order for tensor in node.inputs)
+        for node in order:
+            inputs = [values[t.name] if t.name in values else self._known(t) for t in node.inputs]
+            results = [self.facts[tensor] for tensor in node.outputs]
+            if node.op == "Cast" and results[0].is_float:
+                outputs: Any = [inputs[0].astype(np.float32)]
+            elif (outputs := compute(node, inputs, results, self.facts.opset)) is None:
+                return None
+            values.update((tensor.name, array) for tensor, array in zip(node.outputs, outputs))
+            for tensor in node.inputs:
+                uses[tensor.name] -= 1
+                if not uses[tensor.name]:
+                    values.pop(tensor.name, None)
+        return values[target.name] if target.name in values else self._known(target)
+
+    def _known(self, tensor: gs.Tensor) -> Any:
+        value = self.facts[tensor].value
+        return value.astype(np.float32) if value is not None and value.dtype == "f2" else value
+
+    def _plan(self, target: gs.Tensor, fed: list[gs.Tensor]) -> list[gs.Node] | None:
+        """The nodes to run. A known value does not count where it derives from a fed tensor."""
+        names, derived, stack = {tensor.name for tensor in fed}, set(), list(fed)
+        while stack:
+            for node in stack.pop().outputs:
+                if node.op not in kinds.MEASURES and id(node) not in derived:
+                    derived.add(id(node))
+                    stack += node.outputs
+        order: dict[int, gs.Node] = {}
+        pending = [(target, False)]
+        while pending:
+            tensor, ready = pending.pop()
+            source = producer(tensor)
+            if not tensor.name or tensor.name in names or id(source) in order:
+                continue
+            if source is None or id(source) not in derived:
+                if self.facts[tensor].value is None:
+                    return None
+            elif ready:
+                order[id(source)] = source
+            else:
+                pending += [(tensor, True), *((each, False) for each in source.inputs)]
+        return list(order.values())
+
+
+def make_probes(editor: Editor, examples: Sequence[Example] | None = None) -> list[Probe]:
+    """A probe for each example, and for invented inputs until a dynamic graph has two."""
+    probes = [Probe(editor, example) for example in examples or ()]
+    wanted = 1 if all(editor.facts[tensor].static for tensor in editor.graph.inputs) else 2
+    known = probes[0].example if probes else None
+    for base in (None, known) if known else (None,):
+        for sizes in _GUESSES:
+            seen = [[p.shape(tensor) for tensor in editor.graph.inputs] for p in probes]
+            if len({tuple(shapes) for shapes in seen}) >= wanted:
+                return probes
+            example = _invented(editor, sizes, base)
+            if example is not None and _fits(editor, probe := Probe(editor, example)):
+                probes.append(probe)
+    return probes
+
+
+def _invented(editor: Editor, sizes: Sequence[int], base: Example | None) -> Example | None:
+    """Inputs with `sizes` on their dynamic axes; with `base`, on axis 0 alone."""
+    rng = np.random.default_rng(0)
+    chosen: dict[Any, int] = {}
+    example = {}
+    for tensor in editor.graph.inputs:
+        fact = editor.facts[tensor]
+        if fact.shape is None or fact.dtype is None:
+            return None
+        guess = list(np.shape(base[tensor.name])) if base else [*sizes, *[32] * len(fact.shape)]
+        guess[:1] = sizes[:1]
+        shape = [
+            dim if isinstance(dim, int) else chosen.setdefault(dim, size)
+            for dim, size in zip(fact.shape, guess)
+        ]
+        if math.prod(shape) > _MAX_ELEMENTS:
+            return None
+        if base:
+            array = np.resize(base[tensor.name], shape)
+        elif fact.is_float:
+            array = rng.random(shape, np.float32)
+        else:  # a table of sizes, or a mask that hides nothing
+            array = rng.integers(2, 50, shape) if math.prod(shape) <= MAX_SIZES else np.ones(shape)
+        example[tensor.name] = np.asarray(array, fact.dtype)
+    return example
+
+
+def _fits(editor: Editor, probe: Probe) -> bool:
+    """Whether the graph takes these inputs, as far as shapes can tell."""
+    for node in editor.graph.nodes:
+        editor.facts[node.outputs[0]]
+        after = probe.shape(node.outputs[0])
+        before = probe.shape(node.inputs[0]) if node.op == "Reshape" else ()
+        if before and after and math.prod(before) != math.prod(after):
+            return False
+        if math.prod(after) > _MAX_ELEMENTS or min(after, default=0) < 0:
+            return False
+    return probe.facts.faults.keys() <= editor.facts.faults.keys()
+
+
+def ancestors(tensor: gs.Tensor, through: Callable[[gs.Node], bool]) -> list[gs.Tensor]:
+    """`tensor` and the data that it is made from by such nodes, farthest first."""
+    found: dict[str, gs.Tensor] = {}
+    layer = [tensor]
+    while layer:
+        for each in layer:
+            found.pop(each.name, None)
+            found[each.name] = each
+        sources = [node for node in map(producer, layer) if node and through(node)]
+        layer = list({t.name: t for node in sources for t in _data_inputs(node)}.values())
+    return list(found.values())[::-1]
+
+
+def _data_inputs(node: gs.Node) -> list[gs.Tensor]:
+    return node.inputs if node.op in kinds.ARITHMETIC or node.op == "Concat" else node.inputs[:1]
+
+
+def moves(node: gs.Node) -> bool:
+    return not node.domain and (node.op in kinds.LAYOUT or node.op == "Cast")
+
+
+def moves_or_rescales(node: gs.Node) -> bool:
+    scalars = [t for t in node.inputs if isinstance(t, gs.Constant) and t.values.size == 1]
+    return moves(node) or (node.op in kinds.ARITHMETIC and bool(scalars))
+
+
+def reshapes_to(probes: Sequence[Probe], source: gs.Tensor, target: gs.Tensor, lead: int) -> bool:
+    """Whether `source` has `target`'s first `lead` sizes and its number of elements."""
+    pairs = [(probe.shape(source), probe.shape(target)) for probe in probes]
+    alike = all(b and a[:lead] == b[:lead] and math.prod(a) == math.prod(b) for a, b in pairs)
+    return alike and len({b[lead:] for _, b in pairs}) == 1
+
+
+def reshaped(
+    editor: Editor, probe: Probe, source: gs.Tensor, target: gs.Tensor, lead: int
+) -> gs.Tensor:
+    """`source` in `target`'s shape, where `reshapes_to` holds."""
+    return editor.reshape(source, *[0] * lead, *probe.shape(target)[lead:])
+
+
+def computes(
+    probes: Sequence[Probe],
+    source: gs.Tensor,
+    target: gs.Tensor,
+    formula: Callable[[np.ndarray], np.ndarray],
+) -> bool:
+    """Whether `target` is `formula` of `source`, and depends on nothing else."""
+    for probe in probes:
+        values = probe.random(source)
+        actual = probe.evaluate(target, [(source, values)])
+        if actual is None or not probe.agree(actual, formula(values)):
+            return False
+    return bool(probes)
+
+
+def find_source(
+    probes: Sequence[Probe],
+    target: gs.Tensor,
+    candidates: Sequence[gs.Tensor],
+    lead: int,
+    formula: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> gs.Tensor | None:
+    """The first candidate that gives `target` when it is reshaped and put through `formula`."""
+    for source in candidates:
+        if reshapes_to(probes, source, target, lead):
+            tail = probes[0].shape(target)[lead:]
+            if computes(probes, source, target, _after_reshape(formula, lead, tail)):
+                return source
+    return None
+
+
+def _after_reshape(formula: Callable[..., Any], lead: int, tail: Sequence[int]) -> Any:
+    return lambda values: formula(values.reshape(*values.shape[:lead], *tail))
