@@ -219,10 +219,11 @@ def _parse(parser: Any, source: Path) -> None:
     if parser.parse(source.read_bytes(), str(source.absolute())):
         return
     found = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+    logged = backend.errors_since(start)
     raise BuildError(
         *backend.explain(
             f"{backend.version()} could not parse {source}",
-            found + backend.errors_since(start),
+            found + [text for text in logged if backend.PLUGIN_PREFIX in text] or logged,
             "Export for the target that matches this TensorRT, such as `--target jetpack5`.",
         )
     )
@@ -264,7 +265,8 @@ def _add_profile(
             profile.set_shape_input(tensor.name, *map(list, values))
         elif -1 in tuple(tensor.shape):
             profile.set_shape(tensor.name, *ranges[tensor.name])
-    config.add_optimization_profile(profile)
+    if any(tensor.is_shape_tensor or -1 in tuple(tensor.shape) for tensor in inputs):
+        config.add_optimization_profile(profile)
     return ranges
 
 

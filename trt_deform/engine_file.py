@@ -23,7 +23,7 @@ REBUILD = "Build the engine on this machine with `trt-deform build`."
 # What TensorRT's errors mean when it refuses a plan that has no JSON file; the first match wins.
 _DIAGNOSES = (
     ("magic ?tag", "is not a TensorRT engine"),
-    ("version", "was built by another version of TensorRT"),
+    ("version tag|version of tensorrt", "was built by another version of TensorRT"),
     ("incompatible device|compute capabilit|expecting compute", "was built for another GPU"),
     ("size specified in header|archive size|plan.* size|too small", "is truncated"),
     ("out of memory|outofmemory", "does not fit in the free GPU memory"),

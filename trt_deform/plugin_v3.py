@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
@@ -124,6 +124,7 @@ class _Plugin:
         for interface in type(self).__bases__[1:]:
             interface.__init__(self)  # type: ignore[misc]
         self.creator, self.op = creator, op
+        self._configured = True
         self.num_outputs = 1
         self.plugin_name = op.name
         self.plugin_version = nodes.PLUGIN_VERSION
@@ -141,17 +142,15 @@ class _Plugin:
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
         return [input_types[0]]
 
-    def get_output_shapes(self, inputs: Sequence[Any], _: Any, builder: Any) -> list[Any]:
+    def get_output_shapes(self, inputs: Sequence[Any], _: Any, builder: Any) -> list[Any] | None:
         trt, rules = self.creator.trt, self.op.output_rules()
+        if any(r.input >= len(inputs) or r.axis + r.count > len(inputs[r.input]) for r in rules):
+            self.creator.report(
+                f"A {self.op.name} node lacks an input, or one has too few dimensions.\n"
+                "Check it against docs/plugins.md."
+            )
+            return None
         output = trt.DimsExprs(len(rules))
-        with self.creator.reporting():
-            if any(
-                r.input >= len(inputs) or r.axis + r.count > len(inputs[r.input]) for r in rules
-            ):
-                raise PluginError(
-                    f"A {self.op.name} node has too few inputs, or one of too low a rank.",
-                    "See docs/plugins.md for the inputs that it takes.",
-                )
         for position, rule in enumerate(rules):
             size = inputs[rule.input][rule.axis]
             for axis in range(rule.axis + 1, rule.axis + rule.count):
@@ -168,12 +167,19 @@ class _Plugin:
         return self.op.supports(tensors, num_inputs, pos)
 
     def configure_plugin(self, inputs: Sequence[Any], _: Any) -> None:
-        with self.creator.reporting():
+        # The bindings print a traceback for an exception, so fail in the next call instead.
+        self._configured = False
+        with suppress(PluginError), self.creator.reporting():
             self.op.configure(*(_bound(inputs, which) for which in ("min", "opt", "max")))
+            self._configured = True
+
+    def get_valid_tactics(self) -> list[int] | None:
+        return [] if self._configured else None
 
     def get_workspace_size(self, inputs: Sequence[Any], _: Any) -> int:
-        with self.creator.reporting():
+        with suppress(PluginError), self.creator.reporting():
             return self.op.workspace(_bound(inputs, "max"))
+        return 0
 
     def get_fields_to_serialize(self) -> Any:
         self._stored = Fields(self.creator.trt, self.op.stored_fields())

@@ -1,9 +1,12 @@
 """Real parses and builds: by TensorRT-RTX with no GPU, or by whichever TensorRT has a GPU."""
 
 import json
+import logging
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from trt_deform import (
     SetupError,
     backend,
     build_engine,
+    builder,
     driver,
     engine_file,
     examples,
@@ -75,13 +79,44 @@ def test_shapes_default_to_the_examples(tmp_path, caplog, capsys):
         ({"offset_groups": 2}, "offset"),
     ],
 )
-def test_a_plugins_refusal_is_reported_and_keeps_the_old_engine(tmp_path, change, message):
+def test_a_plugins_refusal_is_reported_and_keeps_the_old_engine(tmp_path, change, message, capfd):
     inputs, attributes = OPERATORS[nodes.CONV](np.float32)
     (tmp_path / "m.engine").write_text("old")
     with pytest.raises(BuildError, match=f"m.onnx: TrtDeformConv.*{message}"):
         build_engine(write(tmp_path, nodes.CONV, inputs, {**attributes, **change}))
     assert (tmp_path / "m.engine").read_text() == "old"
     assert len(list(tmp_path.iterdir())) == 2
+    assert "builder.py" not in capfd.readouterr().err
+
+
+def test_a_large_convolution_builds_with_a_small_workspace(tmp_path):
+    inputs = {
+        "x": np.broadcast_to(np.float32(0), (4, 64, 256, 256)),
+        "offset": np.broadcast_to(np.float32(0), (4, 18, 256, 256)),
+        "weight": np.ones((64, 3, 3, 64), np.float32),
+    }
+    onnx = write(tmp_path, nodes.CONV, inputs, {"padding": (1, 1, 1, 1)})
+    plan, _ = engine_file.read(build_engine(onnx, workspace=64 << 20))
+    assert inputs["weight"].tobytes() in plan
+
+
+def test_ctrl_c_stops_a_build_although_tensorrt_swallows_exceptions(tmp_path, caplog):
+    class Interrupt(logging.Handler):
+        def emit(self, _):
+            log.removeHandler(self)
+            signal.raise_signal(signal.SIGINT)
+
+    def parse(*arguments):
+        log.addHandler(Interrupt())
+        real_parse(*arguments)
+
+    model, log, real_parse = MODELS["image"], logging.getLogger("trt_deform"), builder._parse
+    caplog.set_level(logging.DEBUG, "trt_deform")
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with mock.patch.object(builder, "_parse", parse), pytest.raises(KeyboardInterrupt):
+        build_engine(model.write(tmp_path / "m.onnx"), shapes=model.shapes)
+    assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
 
 
 def test_the_block_size_argument_wins_over_the_environment(tmp_path, monkeypatch):

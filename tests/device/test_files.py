@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -132,6 +133,21 @@ def test_a_failed_write_keeps_the_old_engine_and_record(fake_engine, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         build_engine(path.with_suffix(".onnx"), fp16=True)
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+def test_concurrent_writers_leave_an_engine_that_matches_its_record(tmp_path):
+    path = tmp_path / "m.engine"
+    facts = {"onnx": "", "tensorrt": "", "gpu": "", "block_size": "", "shapes": {}, "arch": 0}
+
+    def write_and_read(size):
+        plan = memoryview(b"ptrt" + bytes(size))
+        engine_file.write(path, plan, fp16=False, tf32=False, **facts)
+        plan, record = engine_file.read(path)
+        return len(plan) == record.size
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(write_and_read, range(40)))
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_examples_round_trip(tmp_path):
