@@ -6,8 +6,9 @@ import json
 import threading
 import weakref
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any
 
 import numpy as np
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import weakref
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator
@@ -89,8 +88,6 @@ class Buffer:
 class DeviceArray:
     """A contiguous array on the GPU, for anything that reads `__cuda_array_interface__`."""
 
-    __slots__ = ("_buffer", "_gpu", "_pool", "_stream", "dtype", "shape")
-
     def __init__(
         self,
         gpu: Gpu,
@@ -102,6 +99,14 @@ class DeviceArray:
     ) -> None:
         self._gpu, self._buffer, self._pool, self._stream = gpu, buffer, pool, stream
         self.shape, self.dtype = shape, dtype
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "shape": shape,
+            "typestr": dtype.str,
+            "data": (0 if 0 in shape else buffer.address, False),
+            "strides": None,
+            "stream": stream,
+        }
 
     @classmethod
     def upload(cls, gpu: Gpu, array: np.ndarray) -> DeviceArray:
@@ -111,17 +116,6 @@ class DeviceArray:
             driver.copy(buffer.address, array.ctypes.data, array.nbytes, 0)
             driver.synchronize(0)
         return cls(gpu, buffer, array.shape, array.dtype)
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        return {
-            "version": 3,
-            "shape": self.shape,
-            "typestr": self.dtype.str,
-            "data": (self._buffer.address if math.prod(self.shape) else 0, False),
-            "strides": None,
-            "stream": self._stream,
-        }
 
     def numpy(self) -> np.ndarray:
         """A copy on the host, once the work that fills this array has finished."""

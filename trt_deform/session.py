@@ -54,7 +54,9 @@ class Session:
         self._finished, self._ready = driver.create_event(), driver.create_event()
         self._pending = False  # work that an earlier call queued and did not wait for
         self._shapes: list[Any] | None = None
-        self._addresses: list[int] | None = None
+        self._addresses: list[int] = []
+        self._call: Any = None  # the last call's arguments, if all its arrays were on the GPU
+        self._several_gpus = driver.device_count() > 1
         self._may_capture = cuda_graph and not any(
             port.on_host for port in self._inputs + self._outputs
         )
@@ -66,42 +68,54 @@ class Session:
     ) -> dict[str, Any]:
         """`arrays` has a GpuArray or an ndarray for each input, and `out` for some outputs."""
         queue = self._stream if stream is None else stream
-        shapes: list[Any] = [array.shape for array in arrays]
-        shapes += [np.asarray(arrays[index]).tobytes() for index in self._shape_inputs]
-        if shapes != self._shapes:
-            self._set_shapes(arrays)
-            self._shapes = shapes
-        targets = [out.get(p.spec.name, None if on_device else _HOST) for p in self._outputs]
-        if out and not self._allocators:
-            self._check_targets(out)
-        addresses = [port.address(array) for port, array in zip(self._inputs, arrays)]
-        addresses += [
-            0 if port in self._allocators else port.address(target)
-            for port, target in zip(self._outputs, targets)
-        ]
-        if addresses != self._addresses:
-            self._set_addresses(addresses)
-
-        self._wait_for_others([*arrays, *out.values()], queue)
+        given = [*arrays, *out.values()]
+        on_gpu = [array for array in given if type(array) is GpuArray]
+        call = (on_gpu, list(out), on_device) if len(on_gpu) == len(given) else None
+        # With a second GPU, the same address may since have been freed and handed out there.
+        if call is None or call != self._call or self._several_gpus:
+            self._call = None
+            self._bind(arrays, out, on_device)
+            self._call = call
+        if call is None:
+            self._settle()  # the CPU is about to use the pinned buffers
+        self._wait_for_others(on_gpu, queue)
         try:
-            for port, array, address in zip(self._inputs, arrays, addresses):
+            for port, array, address in zip(self._inputs, arrays, self._addresses):
                 port.send(array, address, queue)
             self._execute(queue)
             if out and self._allocators:
                 self._check_targets(out)
-            return self._collect(targets, addresses[len(arrays) :], queue, stream is None)
+            return self._collect(out, on_device, queue, stream is None)
         except BaseException:
             # Nothing may still be using the buffers when the next call fills them.
             with suppress(driver.DriverError):
                 driver.synchronize(queue)
             raise
 
+    def _bind(self, arrays: Sequence[Any], out: Mapping[str, Any], on_device: bool) -> None:
+        """Tell TensorRT whichever shapes and addresses differ from the last call's."""
+        shapes: list[Any] = [array.shape for array in arrays]
+        shapes += [np.asarray(arrays[index]).tobytes() for index in self._shape_inputs]
+        if shapes != self._shapes:
+            self._set_shapes(arrays)
+            self._shapes = shapes
+        if out and not self._allocators:
+            self._check_targets(out)
+        default = None if on_device else _HOST
+        addresses = [port.address(array) for port, array in zip(self._inputs, arrays)]
+        addresses += [
+            0 if port in self._allocators else port.address(out.get(port.spec.name, default))
+            for port in self._outputs
+        ]
+        if addresses != self._addresses:
+            self._set_addresses(addresses)
+
     def _set_shapes(self, arrays: Sequence[Any]) -> None:
         for port, array in zip(self._inputs, arrays):
             port.spec.check_shape(array.shape)
         self._settle()
         self._drop_graph()
-        self._shapes = self._addresses = None
+        self._shapes, self._addresses = None, []
         context, start = self.context, backend.mark()
         accepted = True
         for port, array in zip(self._inputs, arrays):
@@ -143,17 +157,15 @@ class Session:
 
     def _set_addresses(self, addresses: list[int]) -> None:
         self._drop_graph()
-        self._addresses, start = None, backend.mark()
+        self._addresses, start = [], backend.mark()
         for port, address in zip(self._inputs + self._outputs, addresses):
             if address and not self.context.set_tensor_address(port.spec.name, address):
                 raise self._failure(f"TensorRT refused the memory of {port.spec.name!r}", start)
         self._addresses = addresses
 
-    def _wait_for_others(self, arrays: Sequence[Any], queue: int) -> None:
+    def _wait_for_others(self, arrays: Sequence[GpuArray], queue: int) -> None:
         for array in arrays:
-            if type(array) is not GpuArray:
-                self._settle()  # the CPU is about to write to a pinned buffer
-            elif array.stream is not None and array.stream != queue:
+            if array.stream is not None and array.stream != queue:
                 driver.record(self._ready, array.stream)
                 driver.wait(queue, self._ready)
         if self._pending:
@@ -183,11 +195,12 @@ class Session:
         self._runs += 1
 
     def _collect(
-        self, targets: Sequence[Any], addresses: Sequence[int], queue: int, wait: bool
+        self, out: Mapping[str, Any], on_device: bool, queue: int, wait: bool
     ) -> dict[str, Any]:
         results: dict[str, Any] = {}
         on_host = []
-        for port, target, address in zip(self._outputs, targets, addresses):
+        for port, address in zip(self._outputs, self._addresses[len(self._inputs) :]):
+            target = out.get(port.spec.name, None if on_device else _HOST)
             address = address or port.buffer().address
             if port.on_host:
                 driver.synchronize(queue)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ class TensorSpec:
     dtype: np.dtype
     shape: Shape
     range: Range = ()
+    # The last array interface that passed the checks, and its GpuArray: a loop repeats them.
+    _last: list[Any] = field(default_factory=lambda: [(None, None)], repr=False, compare=False)
 
     def fits(self, shape: Shape) -> bool:
         smallest, _, largest = self.range
@@ -74,6 +76,13 @@ class TensorSpec:
             raise InputError(f"Cannot use the GPU array for {self.name!r}: {error}") from error
         if interface is None:
             return None
+        known, array = self._last[0]
+        if interface != known:
+            array = self._check_interface(interface, writable)
+            self._last[0] = dict(interface), array
+        return array
+
+    def _check_interface(self, interface: dict[str, Any], writable: bool) -> GpuArray:
         shape, strides = tuple(interface["shape"]), interface.get("strides")
         address, read_only = interface["data"]
         dtype = np.dtype(interface["typestr"])

@@ -33,12 +33,12 @@ def array_at(address, shape, dtype=np.float32):
 
 
 class Driver:
-    """Two GPUs. The `cu…` methods are libcuda's."""
+    """The `cu…` methods are libcuda's."""
 
     def __init__(self):
         self.allocations = {}  # address: (memory, GPU)
         self.allocation_count = 0
-        self.integrated = False
+        self.gpus, self.integrated = 1, False
         self.graphs, self.events = {}, {}
         self._queues, self._captures = defaultdict(list), {}
         self._stacks = defaultdict(list)
@@ -78,7 +78,7 @@ class Driver:
         return _answer(text, b"invalid value")
 
     def cuDeviceGetCount(self, count):
-        return _answer(count, 2)
+        return _answer(count, self.gpus)
 
     def cuDeviceGet(self, device, index):
         return _answer(device, index)

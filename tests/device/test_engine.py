@@ -272,7 +272,8 @@ def test_two_gpus(real_engine):
     run_on_the_second_gpu(real_engine("conv"))
 
 
-def test_two_fake_gpus(fake_engine):
+def test_two_fake_gpus(fake_engine, fake_gpu):
+    fake_gpu.gpus = 2
     run_on_the_second_gpu(fake_engine("conv"))
     with pytest.raises(InputError, match="no GPU 2: this machine has 2"):
         Engine(fake_engine("conv"), 2)
