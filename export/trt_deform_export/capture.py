@@ -40,7 +40,7 @@ def capture(
             torch.no_grad(),
             swap.attributes_kept(flat.model),
             registry.swapped(flat.model, sites, _replace),
-            huggingface.without_padding(flat.model),
+            huggingface.simplified(flat.model),
             tracing.exportable(flat.model, opset, tracer),
         ):
             stack.enter_context(context)

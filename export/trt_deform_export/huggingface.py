@@ -72,20 +72,43 @@ class TextMasks:
 
 
 @contextmanager
-def without_padding(model: nn.Module) -> Iterator[None]:
-    """Skip the arithmetic on padding masks where there is no padding.
-
-    Given no pixel mask, these models make one of ones and derive position embeddings from it with
-    cumulative sums. Under a dynamic axis that cannot be folded, and TensorRT runs it as loops.
-    """
+def simplified(model: nn.Module) -> Iterator[None]:
+    """The same results without the loops and scatters that TensorRT builds and runs slowly."""
     with ExitStack() as stack:
-        for module in model.modules():
-            if _is_theirs(module) and hasattr(module, "get_valid_ratio"):
+        for module in filter(_is_theirs, model.modules()):
+            if hasattr(module, "get_valid_ratio"):
                 stack.enter_context(swap.member(module, "forward", _unpadded(module)))
+            elif type(module).__name__ == "DeformableDetrForObjectDetection":
+                stack.enter_context(swap.member(module, "forward", _without_scatter))
         yield
 
 
+def _without_scatter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Its box head computes `boxes[..., :2] += centres`, which exports as two ScatterND nodes."""
+
+    def add(add_in_place: Any, tensor: Tensor, other: Any) -> Tensor:
+        is_centres = tensor.dim() == 3 and tensor.shape[-1] == 2
+        return tensor + other if is_centres else add_in_place(tensor, other)
+
+    def assign(set_item: Any, tensor: Tensor, index: Any, value: Any) -> None:
+        if isinstance(index, tuple) and index[0] is ... and index[1:] == (slice(2),):
+            tensor.copy_(torch.cat([value, tensor[..., 2:]], -1))
+        else:
+            set_item(tensor, index, value)
+
+    if not torch.jit.is_tracing():
+        return original(*args, **kwargs)
+    with swap.member(Tensor, "__iadd__", add), swap.member(Tensor, "__setitem__", assign):
+        return original(*args, **kwargs)
+
+
 def _unpadded(root: nn.Module) -> swap.Handler:
+    """Skip the arithmetic on padding masks where there is no padding.
+
+    Given no pixel mask, these models make one of ones and derive position embeddings from it with
+    cumulative sums, which cannot be folded under a dynamic axis.
+    """
+
     def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if _arguments(original, args, kwargs).arguments.get("pixel_mask") is not None:
             return original(*args, **kwargs)

@@ -1,15 +1,16 @@
 """Seeded transformers models with real head sizes, by default as shallow as they can be."""
 
 import math
+import re
 
 import torch
 import transformers
 from torch import nn
 
 
-def seeded(model, seed=0):
+def seeded(model, conv_gain=1.0):
     """Give every weight a value that matters: stock initialisation zeroes offsets and box heads."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(0)
 
     def normal(tensor, deviation, mean=0.0):
         tensor.data = mean + deviation * torch.randn(tensor.shape, generator=generator)
@@ -24,19 +25,22 @@ def seeded(model, seed=0):
             normal(weight, 0.05, 1)
         else:
             # Steep box heads would make the next layer's samples, and so the outputs, chaotic.
-            gain = 0.3 if "bbox" in name else 1
+            # Strong attention among queries would spread one swap at the top-k's edge to all rows.
+            gain = 0.3 if re.search(r"bbox|decoder.*(self|cross)_attn\.o", name) else 1
+            # Without this the image fades from layer to layer, and the top-k scores tie.
+            gain *= conv_gain if isinstance(module, nn.Conv2d) else 1
             normal(weight, gain / math.sqrt(weight[0].numel()))
         if isinstance(bias, torch.Tensor):
             normal(bias, 1 if "offset" in name else 0.05)
     return model.eval()
 
 
-def build(name, **options):
+def build(name, conv_gain=1.0, **options):
     kind = getattr(transformers, name)
     torch.manual_seed(0)
     config = kind.config_class(**options)
     config.tie_word_embeddings = False  # it would fail to tie the heads of a single layer
-    return seeded(kind(config))
+    return seeded(kind(config), conv_gain)
 
 
 def resnet(kind=transformers.ResNetConfig, stages=(2, 3, 4), width=16):
@@ -71,7 +75,7 @@ SHALLOW = {
     "encoder_ffn_dim": 64,
     "decoder_ffn_dim": 64,
     "num_labels": 8,
-    "num_queries": 40,
+    "num_queries": 100,
 }
 HYBRID = {**SHALLOW, "encoder_in_channels": [16] * 3, "encoder_hidden_dim": 32}
 HYBRID["decoder_in_channels"] = [32] * 3
@@ -83,12 +87,12 @@ def deformable_detr(**options):
 
 def rt_detr(name="RTDetrForObjectDetection", **options):
     backbone = resnet(transformers.RTDetrResNetConfig)
-    return shorten(build(name, backbone_config=backbone, **HYBRID, **options))
+    return shorten(build(name, 1.2, backbone_config=backbone, **HYBRID, **options))
 
 
 def d_fine(name="DFineForObjectDetection", **options):
     options = {"decoder_n_points": [3, 6, 3], "depth_mult": 0.34, **HYBRID, **options}
-    return shorten(build(name, backbone_config=hgnet(), **options))
+    return shorten(build(name, 1.2, backbone_config=hgnet(), **options))
 
 
 def shorten(model):
