@@ -27,3 +27,13 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.get_closest_marker("gpu") and item.config.getoption("--gpu"):
         report.outcome = "failed"
         report.longrepr = f"--gpu was given, but this test cannot run. {report.longrepr[2]}"
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Shows the figures that tests recorded: of several with one name, the largest."""
+    figures = {}
+    for report in terminalreporter.stats.get("passed", []):
+        for name, value in report.user_properties:
+            figures[name] = max(value, figures.get(name, value))
+    for name, value in sorted(figures.items()):
+        terminalreporter.line(f"{name}: {value}")

@@ -99,6 +99,16 @@ def block_size_code(block_size: int | str | None) -> int:
     )
 
 
+def fields_of(attributes: Mapping[str, Any]) -> tuple[Any, dict[str, np.ndarray]]:
+    """An array of TdField, and the values that it points to, which the caller must keep."""
+    arrays = {}
+    for name, value in attributes.items():
+        array = np.atleast_1d(value)
+        arrays[name] = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+    fields = [_Field(n.encode(), TYPES[a.dtype], a.size, a.ctypes.data) for n, a in arrays.items()]
+    return (_Field * len(fields))(*fields), arrays
+
+
 def _array(tensors: Sequence[Tensor]) -> Any:
     return (Tensor * len(tensors))(*tensors)
 
@@ -154,13 +164,7 @@ class Library:
     def create(
         self, op: str, attributes: Mapping[str, Any], layer: str = "", building: bool = True
     ) -> Op:
-        arrays = {}
-        for name, value in attributes.items():
-            array = np.atleast_1d(value)
-            arrays[name] = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
-        fields = (_Field * len(arrays))(
-            *(_Field(n.encode(), TYPES[a.dtype], a.size, a.ctypes.data) for n, a in arrays.items())
-        )
+        fields, _alive = fields_of(attributes)
         handle = c_void_p()
         self.check(
             self.dll.td_create(

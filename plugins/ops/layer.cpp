@@ -65,6 +65,8 @@ Layer::Layer(const OperatorType& type, std::string name, const TdField* fields, 
   if (building) {
     const int own = attributes_.integer("block_size");
     choice_ = {kStoredVersion, own ? own : block_size ? block_size : environment_block_size(), 0, 0, {}};
+    require(choice_.request < 0 || std::count(std::begin(kBlockSizes), std::end(kBlockSizes), choice_.request),
+            choice_.request, " is not a block size.\nUse auto, default, 64, 128, 256, 512 or 1024.");
     return;
   }
   restore(fields, field_count);

@@ -42,7 +42,9 @@ def test_field_cases(gpu, name, dtype, record_property):
 @pytest.mark.parametrize("name", [*range(24), *cases.FIELD])
 def test_paths_of_older_boards(gpu, path, name, monkeypatch, record_property):
     monkeypatch.setenv("TRT_DEFORM_FORCE_PATH", path)
-    case = cases.FIELD[name]("float16") if name in cases.FIELD else cases.random_conv("float16", name)
+    case = (
+        cases.FIELD[name]("float16") if name in cases.FIELD else cases.random_conv("float16", name)
+    )
     assert "mma" not in check_every_plan(gpu, case, record_property)
 
 
@@ -59,10 +61,14 @@ def test_large_batch_needs_no_column_buffer(gpu, dtype):
         assert relative_error(image, expected * sign) <= cases.TOLERANCE[x.dtype]
 
 
-@pytest.mark.parametrize("shapes", [[(9, 11), (50, 60)], [(9, 11), (-5, 6)], [(9, 11), (2**30, 2**30)]])
+@pytest.mark.parametrize(
+    "shapes", [[(9, 11), (50, 60)], [(9, 11), (-5, 6)], [(9, 11), (2**30, 2**30)]]
+)
 def test_a_level_that_does_not_fit_adds_nothing(gpu, shapes):
     case = cases.attn("float32", queries=None)
     value, _, locations, weights = case.inputs
-    node = Node(gpu, workloads.Case(case.op, [value, np.int32(shapes), locations, weights], case.attributes))
+    node = Node(
+        gpu, workloads.Case(case.op, [value, np.int32(shapes), locations, weights], case.attributes)
+    )
     weights[..., 4:] = 0
     assert relative_error(node.run(), case.expected()) <= 1e-5

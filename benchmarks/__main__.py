@@ -1,0 +1,160 @@
+"""Times every row in FP16 and FP32, with the peers that are installed."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Iterator
+
+import numpy as np
+
+from trt_deform import Error, VerificationError, abi, driver, native, nodes
+from trt_deform.files import write_bytes
+
+from .gpu import Node, new_stream, relative_error
+from .workloads import WORKLOADS, Case
+
+TOLERANCE = {"float16": 1e-3, "float32": 1e-5}
+BYTES_PER_MICROSECOND = 4.3e6  # an H200's memory, for the floor of rows that have no dense twin
+
+
+def prepare(folder: Path) -> Case:
+    """Write what the peers' processes need. The folder is named WORKLOAD.DTYPE."""
+    case = WORKLOADS[folder.stem](folder.suffix[1:])
+    folder.mkdir()
+    np.save(folder / "expected.npy", case.expected())
+    return case
+
+
+def write_lowered(case: Case, path: Path) -> None:
+    """The attention node as standard ONNX, if the exporter's packages are installed."""
+    try:
+        from onnx import helper, numpy_helper
+
+        from trt_deform_export import graph
+    except ImportError as error:
+        print(f"No GridSample peer: {error}", file=sys.stderr)
+        return
+    value, shapes, locations, weights = case.inputs
+    arrays = {"value": value, "locations": locations, "weights": weights, "y": value}
+    *inputs, output = (
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in arrays.items()
+    )
+    output.type.tensor_type.ClearField("shape")
+    names = ["value", "shapes", "locations", "weights"]
+    node = helper.make_node(case.op, names, ["y"], domain=nodes.DOMAIN, **case.attributes)
+    constants = [numpy_helper.from_array(shapes, "shapes")]
+    model = helper.make_model(
+        helper.make_graph([node], "attention", inputs, [output], constants),
+        opset_imports=[helper.make_opsetid("", 16), helper.make_opsetid(nodes.DOMAIN, 1)],
+        ir_version=8,
+    )
+    graph.save_model(graph.lower_model(model), path)
+
+
+def time_ours(library: abi.Library, case: Case, folder: Path, stream: int) -> dict[str, Any]:
+    node = Node(library, case)
+    plans = node.plans()
+    times = [node.time(stream, plan) for plan in plans]
+    best = plans[int(np.argmin(times))]
+    node.tune()
+    microseconds = node.time(stream)
+    output = node.read()
+    error = relative_error(output, np.load(folder / "expected.npy"))
+    if not error <= TOLERANCE[output.dtype.name]:
+        raise VerificationError(f"{folder.name}: the timed output has the error {error:.2g}.")
+    moved = sum(x.nbytes for x in (*case.inputs, output))
+    return {
+        "us": microseconds,
+        "error": error,
+        "default_us": times[0],
+        "best_fixed_us": min(times),
+        "best_fixed": f"{best.kernel}, {best.block_size} threads",
+        "workspace_bytes": node.workspace.size,
+        "floor_us": moved / BYTES_PER_MICROSECOND,
+        "peers": {},
+        "peer_errors": {},
+    }
+
+
+def time_peers(python: str, module: str, folders: list[Path], limit: float) -> Iterator[Any]:
+    command = [python, "-m", "benchmarks.peer", module, *map(str, folders)]
+    try:
+        printed = subprocess.run(command, stdout=subprocess.PIPE, timeout=limit).stdout
+    except subprocess.TimeoutExpired as stopped:
+        print(f"{module} was stopped after {limit:g} s.", file=sys.stderr)
+        printed = stopped.stdout or b""
+    return (json.loads(line) for line in printed.splitlines() if line.startswith(b'{"row"'))
+
+
+def measure(options: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
+    driver.require_gpu()
+    library = native.load_library(tensorrt=False)
+    names = [name for name in WORKLOADS if any(part in name for part in options.rows)]
+    folders = [scratch / f"{name}.{dtype}" for dtype in TOLERANCE for name in names]
+    with ThreadPoolExecutor(6) as pool:
+        cases = list(pool.map(prepare, folders))
+    with driver.primary_context(0):
+        stream = new_stream()
+        rows = {f.name: time_ours(library, c, f, stream) for f, c in zip(folders, cases)}
+
+    modules = [] if options.no_peers else ["benchmarks.tensorrt_peers", "benchmarks.torch_peers"]
+    for case, folder in zip(cases, folders):
+        if modules and case.op == nodes.ATTN:
+            write_lowered(case, folder / "lowered.onnx")
+    for module in modules + options.peers:
+        python = options.tensorrt_python if "tensorrt" in module else sys.executable
+        for peer in time_peers(python, module, folders, options.timeout):
+            row = rows[peer["row"]]
+            if "error" in peer:
+                row["peers"][peer["peer"]] = peer["us"]
+                row["peer_errors"][peer["peer"]] = peer["error"]
+            else:
+                row["floor_us"] = peer["us"]
+    gpu = driver.device(0).name
+    return [
+        {"workload": name, **rows[f"{name}.float16"], "gpu": gpu, "fp32": rows[f"{name}.float32"]}
+        for name in names
+    ]
+
+
+def show(name: str, row: dict[str, Any]) -> None:
+    peers = sorted(row["peers"].items(), key=lambda peer: peer[1])
+    ratio = f"{peers[0][1] / row['us']:4.1f}x " if peers else ""
+    print(
+        f"{name:26}{row['us']:8.1f} us  error {row['error']:.1e}  default {row['default_us']:.1f}"
+        f"  best {row['best_fixed_us']:.1f}  {ratio}"
+        + ", ".join(f"{peer} {us:.1f}" for peer, us in peers)
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", default=[""], help="parts of workloads' names (default: all)")
+    add("--json", metavar="FILE", help="write the results there")
+    add("--no-peers", action="store_true", help="leave out the built-in peers")
+    add("--peers", action="append", default=[], metavar="MODULE", help="see benchmarks/peer.py")
+    add("--tensorrt-python", default=sys.executable, help="the Python that has TensorRT")
+    add("--timeout", type=float, default=600, help="seconds for each module of peers")
+    options = parser.parse_args()
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            results = measure(options, Path(scratch))
+        if options.json:
+            write_bytes(options.json, json.dumps(results, indent=1).encode())
+    except Error as error:
+        sys.exit(str(error))
+    for row in results:
+        show(row["workload"], row)
+        show("  FP32", row["fp32"])
+
+
+if __name__ == "__main__":
+    main()

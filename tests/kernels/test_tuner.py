@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from benchmarks.gpu import Node, relative_error
+from trt_deform import PluginError
+
+from . import cases
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("seed", range(30, 36))
+@pytest.mark.parametrize("name", cases.RANDOM)
+def test_winner_is_shared_by_clones_and_stored(gpu, name, seed):
+    case = cases.RANDOM[name]("float16", seed)
+    node, before = Node(gpu, case), gpu.tuning_count()
+    clone = node.op.clone()
+    node.tune()
+    clone.configure(node.tensors, node.tensors, node.tensors)
+    stored = clone.stored_fields()
+    assert np.array_equal(stored["stored_choice"], node.op.stored_fields()["stored_choice"])
+
+    gpu.take_loaded()
+    node.op = gpu.create(case.op, stored, building=False)
+    node.tune()
+    (report,) = gpu.take_loaded()
+    assert report["tuned"]
+    assert (report["kernel"], report["block_size"]) in {
+        (plan.kernel, plan.block_size) for plan in node.plans()
+    }
+    assert relative_error(node.run(), case.expected()) <= 1e-3
+    assert gpu.tuning_count() == before + 1
+
+
+def test_an_unaligned_input_is_refused(gpu):
+    node = Node(gpu, cases.conv("float16"))
+    node.inputs[0].address += 2
+    with pytest.raises(PluginError, match="multiple of 16 bytes"):
+        node.run()
