@@ -89,6 +89,14 @@ def job_count() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), memory // _MEMORY_PER_JOB))
 
 
+def environment(nvcc: Nvcc) -> dict[str, str]:
+    """The environment for CMake and make."""
+    # pip's toolkit keeps the runtime in lib/, but its nvcc looks only in lib64/.
+    folders = filter(None, [str(nvcc.home / "lib"), os.environ.get("LIBRARY_PATH")])
+    # A calling make's flags name a job server that is closed to us.
+    return {**os.environ, "LIBRARY_PATH": ":".join(folders), "MAKEFLAGS": ""}
+
+
 @dataclass(frozen=True)
 class Build:
     """All that decides what is in a library. Without `tensorrt`, it has no C++ adapter."""
@@ -179,15 +187,11 @@ class Build:
         return [f"-D{name}={value}" for name, value in options.items()]
 
     def _run(self, command: Sequence[str], work: Path, log: IO[str], progress: _Progress) -> int:
-        # pip's toolkit keeps the runtime in lib/, but its nvcc looks only in lib64/.
-        folders = [str(self.nvcc.home / "lib"), os.environ.get("LIBRARY_PATH")]
-        environment = {**os.environ, "LIBRARY_PATH": ":".join(filter(None, folders))}
-        environment.pop("MAKEFLAGS", None)  # a calling make's job server is closed to us
         print(*command, file=log, flush=True)
         with subprocess.Popen(
             command,
             cwd=work,
-            env=environment,
+            env=environment(self.nvcc),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

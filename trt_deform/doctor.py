@@ -235,8 +235,12 @@ class _Examination:
         try:
             importlib.import_module("pycuda.driver")
         except ImportError as error:
+            if "libcuda.so" in str(error) and not self.gpu:
+                return Finding(SKIPPED, "installed, but it needs the driver")
             home = self.nvcc.home if self.nvcc else "/usr/local/cuda"
             fix = f"Run `PATH={home}/bin:$PATH CUDA_ROOT={home} pip install pycuda`."
+            if self.board.is_jetson:
+                fix = "Run `jetson/setup.sh`, which compiles it against JetPack's CUDA and numpy."
             return Finding(FAULT, f"`import pycuda.driver` failed: {error}.", fix)
         version = importlib.import_module("pycuda").VERSION_TEXT
         return Finding(OK, version, facts={"version": version})

@@ -129,7 +129,7 @@ def remove_driver(machine):
         (remove_bindings, "tensorrt bindings", "apt install python3-libnvinfer"),
         (lambda m: m.remove("usr/include"), "tensorrt headers", "libnvinfer-dev"),
         (lambda m: m.install_headers("8.4.1"), "tensorrt headers", "libnvinfer-dev"),
-        (lambda m: m.set_module("pycuda", None), "pycuda", "cuda-11.4 pip install pycuda"),
+        (lambda m: m.set_module("pycuda", None), "pycuda", "jetson/setup.sh"),
         (lambda m: m.set_module("pycuda"), "pycuda", "Reinstall"),
         (lambda m: write_release(m, "35.1.0"), "jetpack", "Flash JetPack 5.1"),
         (lambda m: m.write("plugins/tiny.c", "?"), "plugin library", "build.log"),

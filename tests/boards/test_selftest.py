@@ -23,6 +23,11 @@ def test_the_doctor_passes_on_a_gpu(capsys):
     assert code == 0, checks
 
 
+@pytest.fixture(scope="module")
+def library():
+    return native.load_library(tensorrt=False)
+
+
 @pytest.fixture
 def memory(monkeypatch):
     """Host memory in the GPU's place: the live allocations, by address."""
@@ -50,9 +55,7 @@ def memory(monkeypatch):
 
 
 @pytest.mark.parametrize(("op", "dtype"), CASES)
-def test_the_error_of_a_launch_is_measured(memory, monkeypatch, op, dtype):
-    library = native.load_library(tensorrt=False)
-
+def test_the_error_of_a_launch_is_measured(library, memory, monkeypatch, op, dtype):
     def view(tensor, address):
         flat = memory[address].view(abi.DTYPES[tensor.type])
         if tensor.format == abi.LINEAR:

@@ -1,0 +1,108 @@
+"""Shapes whose plans must launch on every board: the benchmarks, the field cases and odd ones."""
+
+import random
+from dataclasses import dataclass
+
+from trt_deform import abi, nodes
+from trt_deform.abi import Tensor
+
+ENCODER = ((100, 167), (50, 84), (25, 42), (13, 21))
+DECODER = ((80, 80), (40, 40), (20, 20))
+
+
+@dataclass
+class Problem:
+    op: str
+    attributes: dict
+    inputs: list
+
+    def __str__(self):
+        tensors = [(t.shape, abi.DTYPES[t.type].name, t.format) for t in self.inputs]
+        return f"{self.op} {self.attributes} {tensors}"
+
+
+def conv(n, c, co, h, w, kernel=(3, 3), stride=1, groups=1, offset_groups=1):
+    ho, wo = (h - 1) // stride + 1, (w - 1) // stride + 1
+    attributes = {
+        "stride": (stride, stride),
+        "padding": (kernel[0] // 2, kernel[1] // 2) * 2,
+        "groups": groups,
+        "offset_groups": offset_groups,
+        "mask_mode": 2,
+    }
+    offsets = (n, 3 * offset_groups * kernel[0] * kernel[1], ho, wo)
+    for type, format in ((abi.FLOAT, abi.LINEAR), (abi.HALF, abi.LINEAR), (abi.HALF, abi.HWC8)):
+        inputs = [Tensor.of((n, c, h, w), type, format), Tensor.of(offsets, type, format)]
+        yield Problem(
+            nodes.CONV, attributes, [*inputs, Tensor.of((co, *kernel, c // groups), type)]
+        )
+
+
+def aggregate(n, h, w, groups, size, kernel=3):
+    attributes = {"kernel": (kernel,) * 2, "padding": (kernel // 2,) * 2, "groups": groups}
+    taps = groups * kernel * kernel
+    for type, offset_type in ((abi.FLOAT,) * 2, (abi.HALF,) * 2, (abi.HALF, abi.FLOAT)):
+        x = Tensor.of((n, h, w, groups * size), type)
+        offset, mask, both = (Tensor.of((n, h, w, k * taps), offset_type) for k in (2, 1, 3))
+        yield Problem(nodes.AGGREGATE, attributes, [x, offset, mask])
+        yield Problem(nodes.AGGREGATE, {**attributes, "packed": 1}, [x, both])
+
+
+def attn(n, levels, queries, heads=8, size=32, points=4):
+    pixels, row = sum(h * w for h, w in levels), (n, queries, heads, points * len(levels))
+    for type in (abi.FLOAT, abi.HALF):
+        inputs = [Tensor.of((n, pixels, heads, size), type), Tensor.of((len(levels), 2), abi.INT32)]
+        inputs += [Tensor.of((*row, 2)), Tensor.of(row, type)]
+        yield Problem(nodes.ATTN, {"points": (points,) * len(levels)}, inputs)
+
+
+def _flat(*groups):
+    return [problem for group in groups for problem in group]
+
+
+def _odd(seed):
+    pick = random.Random(seed).choice
+    n, h, w = pick([1, 2, 33]), pick([1, 2, 7, 61]), pick([1, 3, 16, 75])
+    groups, size, kernel = pick([1, 2, 3, 16]), pick([1, 3, 4, 8, 12, 24, 64, 200]), pick([1, 3, 7])
+    channels, outputs = groups * size, groups * pick([1, 5, 8, 72])
+    return _flat(
+        conv(n, channels, outputs, h, w, (kernel, 3), 1, pick([1, groups]), pick([1, groups])),
+        aggregate(n, h, w, groups, size, kernel),
+        attn(n, [(h, w)] * pick([1, 3, 5]), pick([1, 37, 900]), groups, size, pick([1, 2, 9])),
+    )
+
+
+BENCHMARKS = _flat(
+    *(conv(n, 64, 64, 128, 128) for n in (1, 8)),
+    *(conv(n, 256, 256, 50, 84) for n in (1, 8)),
+    conv(16, 256, 256, 26, 20),
+    attn(1, ENCODER, 22223),
+    *(attn(n, DECODER, 300) for n in (1, 8)),
+    aggregate(1, 160, 160, 4, 16),
+    aggregate(64, 56, 56, 4, 16),
+    aggregate(64, 14, 14, 16, 16),
+    aggregate(8, 200, 200, 4, 32),
+)
+FIELD_CASES = _flat(
+    *(conv(n, 16, 16, 12, 12) for n in (33, 48)),
+    conv(24, 256, 256, 128, 128),
+    conv(4, 64, 64, 256, 256),
+    conv(1, 256, 256, 100, 152, stride=2),
+    conv(1, 32, 32, 20, 30, kernel=(3, 5)),
+    conv(1, 64, 64, 20, 30, groups=2, offset_groups=16),
+    conv(1, 64, 64, 20, 30, groups=64),
+    *(conv(1, c, 16, 20, 30) for c in (3, 27)),
+    attn(1, [(200, 200)], 300),
+)
+ODD = _flat(
+    *map(_odd, range(30)),
+    conv(1, 8, 8, 4000, 4000),
+    conv(1, 8, 8, 40, 40, kernel=(31, 31)),
+    conv(1, 4096, 4096, 3, 3),
+    aggregate(1, 2000, 2000, 1, 8),
+    aggregate(1, 40, 40, 2, 16, kernel=31),
+    attn(1, [(50, 50)], 300, heads=16, size=16, points=2),
+    attn(1, DECODER, 2_000_000, heads=1, points=1),
+    attn(1, ENCODER, 100, points=64),
+)
+ALL = BENCHMARKS + FIELD_CASES + ODD

@@ -1,0 +1,95 @@
+"""The package as users get it: installed outside the checkout, from a wheel or a git URL."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tools import toolchains
+from trt_deform import compiler, native
+
+REPOSITORY = Path(__file__).parents[2]
+PIP = (sys.executable, "-m", "pip")
+
+
+def run(*command, cwd=None, **variables):
+    environment = {**os.environ, "PYTHONPATH": "", **variables}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """A repository of the working tree, so that uncommitted changes are tested too."""
+    pytest.importorskip("hatchling")
+    if not (REPOSITORY / ".git").exists():
+        pytest.skip("needs a git checkout")
+    folder = tmp_path_factory.mktemp("clone")
+    names = run("git", "ls-files", "-zco", "--exclude-standard", cwd=REPOSITORY).split("\0")
+    for name in (name for name in names if (REPOSITORY / name).is_file()):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(REPOSITORY / name, folder / name)
+    author = ("-c", "user.name=Test", "-c", "user.email=test@example.com")
+    for command in (("init",), ("add", "."), (*author, "commit", "--no-gpg-sign", "-nm", "Copy")):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(clone, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, clone)
+    return next(folder.glob("trt_deform-*-py3-none-any.whl"))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_demo(request, clone, tmp_path, source):
+    pytest.importorskip("timm")
+    requirement = request.getfixturevalue("wheel") if source == "wheel" else f"git+{clone.as_uri()}"
+    venv, python = tmp_path / "venv", tmp_path / "venv/bin/python"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    # This borrows torch and the rest, but not the editable install, which is another .pth file.
+    (site,) = venv.glob("lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = ("--no-deps", "--no-build-isolation", "--ignore-installed")
+    run(python, "-m", "pip", "install", *options, requirement, cwd=tmp_path)
+
+    script = (
+        "import trt_deform_export; from trt_deform import compiler as c; "
+        "print(trt_deform_export.__file__, c.sources_folder(), c.sources_id(c.read_sources()), "
+        "sep='\\n')"
+    )
+    exporter, sources, sources_id = run(python, "-c", script, cwd=tmp_path).splitlines()
+    assert exporter == str(site / "trt_deform_export/__init__.py")
+    assert sources == str(site.resolve() / "trt_deform/plugins")
+    # Equal sources share a cache entry, so the demo need not compile them again.
+    assert sources_id == compiler.sources_id(compiler.read_sources())
+
+    report = run(venv / "bin/trt-deform", "demo", "-o", "demo", cwd=tmp_path)
+    assert " cat " in report or "tabby" in report or "seeded weights" in report
+    assert (tmp_path / "demo/resnet18_dcn.engine").stat().st_size > 1 << 20
+
+
+def test_the_device_side_passes_its_tests_on_jetpack_5s_python(clone, wheel, tmp_path):
+    """Python 3.8 with Ubuntu 20.04's numpy and Pillow, and with no torch or onnx."""
+    packages = ("numpy==1.17.4", "pillow==7.0.0", "pytest", "hypothesis")
+    try:
+        base = toolchains.python("3.8", *packages)
+    except toolchains.MissingToolError as error:
+        pytest.skip(str(error))
+    python = tmp_path / "venv/bin/python"
+    run(base, "-m", "venv", "--system-site-packages", "--without-pip", tmp_path / "venv")
+    report = run(python, "-m", "pip", "install", "--no-index", wheel)
+    assert report.splitlines()[-1].split()[2:] == [f"trt-deform-{wheel.name.split('-')[1]}"]
+
+    shutil.copytree(clone / "tests", tmp_path / "tests")
+    shutil.copy(clone / "pyproject.toml", tmp_path)
+    boards = [f"tests/boards/test_{name}.py" for name in ("doctor", "native", "selftest")]
+    library = native.load_library(tensorrt=False).path
+    command = (python, "-m", "pytest", "-q", "-m", "not gpu", "tests/device", *boards)
+    run(*command, cwd=tmp_path, TRT_DEFORM_LIBRARY=library)
