@@ -14,13 +14,15 @@ from trt_deform.errors import Error, ExportError, InputError
 from trt_deform.examples import Case, Examples
 from trt_deform.files import PathLike
 
-from . import kinds, targets
+from . import foreign, kinds, targets
 from .pipeline import lower_model, run_model, unordered_outputs
+from .precision import in_fp32
 from .probes import Example
 from .rewriting import Report, rewrite_model
 from .runtime import run_standard, typed_inputs
 from .storage import DAMAGED_REMEDY, read, save_model
 
+_NO_EXAMPLES = "No examples file was written for verify"
 #: By whether the graph is FP16.
 _TOLERANCE = {False: 1e-3, True: 2e-2}
 #: After these, rounding alone can change the outputs.
@@ -31,10 +33,16 @@ def lower(src: PathLike, dst: PathLike) -> None:
     """Write `src` to `dst` with standard ONNX in place of its plugin nodes."""
     model, external = read(src)
     known = examples.load(src)
+    if others := {node.op_type for node in model.graph.node} & foreign.OPS - {"DeformConv"}:
+        raise ExportError(
+            f"{src} has other projects' nodes: {', '.join(sorted(others))}.",
+            "Run trt-deform rewrite on it first.",
+        )
     with _blaming(src):
         lowered = lower_model(model)
-    for case in known.cases if known else ():
-        case.layers = {}
+    if known:
+        known.cases = [Case(case.inputs, case.outputs) for case in known.cases]
+        known.target = "jetpack5" if known.target == "jetpack4" else known.target  # for GridSample
     _save(lowered, dst, external, known)
 
 
@@ -77,9 +85,11 @@ def _original_cases(model: onnx.ModelProto, tried: list[Example], report: Report
     try:
         if not tried:
             raise ExportError("no inputs that fit the graph were found")
+        # FP16 coordinates would make a poor reference, and onnxruntime has few float64 kernels.
+        model = in_fp32(model)
         return [Case(dict(example), run_standard(model, example)) for example in tried]
     except ExportError as reason:
-        report.notes.append(f"No examples file was written for verify: {reason.cause}")
+        report.notes.append(f"{_NO_EXAMPLES}, as the original cannot be run: {reason.cause}")
         return []
 
 
@@ -90,7 +100,7 @@ def _check(model: onnx.ModelProto, record: Examples, report: Report) -> bool:
     errors = []
     for case in record.cases:
         if any(np.isnan(array).any() for array in case.outputs.values()):
-            report.notes.append("No examples file was written for verify: the original gives NaN.")
+            report.notes.append(f"{_NO_EXAMPLES}, as the original gives NaN.")
             return False
         case.inputs = typed_inputs(model, case.inputs)
         actual = run_model(model, case.inputs, layers)
@@ -103,7 +113,7 @@ def _check(model: onnx.ModelProto, record: Examples, report: Report) -> bool:
             if not fp16 and not any(node.op_type in _CHOICES for node in model.graph.node):
                 raise ExportError(f"The rewritten graph's output {cause}.", "Please report this.")
             report.notes.append(
-                f"No examples file was written for verify: the output {cause}, as FP16 rounding "
+                f"{_NO_EXAMPLES}: the output {cause}, as FP16 rounding "
                 "or tied scores can cause. Give real example inputs to check the file."
             )
             return False

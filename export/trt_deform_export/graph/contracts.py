@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -158,18 +158,19 @@ class Plugin:
             self._expect("reference", "N", queries, "L", 4 if a["reference_mode"] == 2 else "2R")
 
 
-def plugins(editor: Editor, *ops: str) -> list[Plugin]:
-    """The graph's plugin nodes, or those of some types."""
-    found = []
-    for node in editor.graph.nodes:
-        if node.domain == nodes.DOMAIN and node.op not in nodes.DEFAULTS:
+def plugins(editor: Editor, *ops: str) -> Iterator[Plugin]:
+    """The graph's plugin nodes, or those of some types.
+
+    Each is read when its turn comes, since editing one may change the inputs of the next.
+    """
+    for node in [node for node in editor.graph.nodes if node.domain == nodes.DOMAIN]:
+        if node.op not in nodes.DEFAULTS:
             raise InputError(
                 f"The node {node.name!r} is a {node.op}, which this release does not know.",
                 "Use the release of trt-deform that wrote the file.",
             )
-        if node.domain == nodes.DOMAIN and node.op in (ops or nodes.DEFAULTS):
-            found.append(Plugin(editor, node))
-    return found
+        if node.op in (ops or nodes.DEFAULTS):
+            yield Plugin(editor, node)
 
 
 def add_plugin(

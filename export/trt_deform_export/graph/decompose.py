@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Optional, Sequence
+from typing import Callable, Optional, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -113,9 +113,19 @@ def _on_floats(e: Editor, node: gs.Node) -> gs.Tensor | None:
 
 def _pow(e: Editor, node: gs.Node) -> gs.Tensor | None:
     base, exponent = (e.facts[tensor] for tensor in node.inputs)
-    if not base.is_float or exponent.dtype == base.dtype:
+    if base.is_float and exponent.dtype == base.dtype:
         return None
-    return e.op("Pow", node.inputs[0], e.cast(node.inputs[1], base.dtype))
+    dtype = base.dtype if base.is_float else np.float32
+    power = e.op("Pow", *(e.cast(tensor, dtype) for tensor in node.inputs))
+    return power if base.is_float else e.cast(e.op("Round", power), base.dtype)
+
+
+def _shape(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    """TensorRT 8 ignores start and end without a word."""
+    if not node.attrs:
+        return None
+    bounds = node.attrs.get("start", 0), node.attrs.get("end", (1 << 31) - 1)
+    return e.slice(e.op("Shape", node.inputs[0]), 0, *bounds)
 
 
 #: For targets that lack the op.
@@ -131,10 +141,12 @@ SUBSTITUTES: dict[str, Rule] = {
     "Xor": _xor,
 }
 #: For TensorRT 8, which has the op in part. Its InstanceNormalization would load cuDNN.
-FOR_TENSORRT_8: dict[str, Any] = {
+FOR_TENSORRT_8: dict[str, Rule] = {
     "ArgMax": _on_floats,
     "ArgMin": _on_floats,
     "CumSum": _on_floats,
     "InstanceNormalization": _instance_norm,
     "Pow": _pow,
+    "Shape": _shape,
+    "Sign": _on_floats,
 }

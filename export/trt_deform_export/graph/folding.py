@@ -132,6 +132,10 @@ class _Folder:
             neutral, places = _NEUTRAL[op]
             found = [i for i in places if uniform(self.facts[inputs[i]]) == neutral]
             kept = inputs[1 - found[0]] if found else None
+            shape = self.facts[inputs[found[0]]].shape if found else None
+            if shape and self.facts[inputs[found[0]]].static and op in kinds.ARITHMETIC:
+                # Only its broadcasting is left, which the next pass drops if it does nothing.
+                return self.editor.op("Expand", kept, shape)
         if kept is None or result.shape is None or self.facts[kept].shape != result.shape:
             return None
         return kept

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Sequence
 
 import numpy as np
@@ -31,13 +32,17 @@ def sigmoid(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
             continue
         factor = float(top.flat[0])
         candidates = ancestors(node.inputs[0], moves)
-        logits = find_source(probes, mask, candidates, 4, lambda x, k=factor: k / (1 + np.exp(-x)))
+        logits = find_source(probes, mask, candidates, 4, partial(_sigmoid, factor))
         if logits is not None:
             plugin.inputs["mask"], plugin.attrs["mask_sigmoid"] = logits, 1
             if factor != 1:
                 _set_constant(plugin, "weight", weight * factor)
             return "the mask's sigmoid"
     return None
+
+
+def _sigmoid(factor: float, logits: np.ndarray) -> np.ndarray:
+    return factor / (1 + np.exp(-logits))
 
 
 def split(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
@@ -129,7 +134,7 @@ def relu(plugin: Plugin, _: Sequence[Probe]) -> str | None:
     node = editor.only_reader(plugin.output)
     if node is None or node.op not in ("Relu", "Max", "Clip") or plugin.attrs["relu"]:
         return None
-    points = np.float32([-1e30, -1, -1e-3, 0, 1e-3, 1, 1e30]).reshape(-1, 1, 1, 1)
+    points = np.array([-1e30, -1, -1e-3, 0, 1e-3, 1, 1e30], np.float32).reshape(-1, 1, 1, 1)
     values = probe.evaluate(node.outputs[0], [(plugin.output, points)])
     if values is None or not np.array_equal(values, np.maximum(points, 0)):
         return None

@@ -22,11 +22,10 @@ _F32 = np.float32
 
 def lower_plugins(editor: Editor) -> None:
     rules = {nodes.CONV: _conv, nodes.AGGREGATE: _aggregate, nodes.ATTN: _attn}
-    for node in [plugin.node for plugin in plugins(editor)]:
-        plugin = Plugin(editor, node)
+    for plugin in plugins(editor):
         name = plugin.output.name
         with editor.naming(plugin.scope):
-            result = rules[node.op](editor, plugin)
+            result = rules[plugin.node.op](editor, plugin)
         # The result keeps the plugin output's name, by which a layer's values are looked up.
         is_output = editor.is_output(plugin.output)
         editor.replace(plugin.output, result)

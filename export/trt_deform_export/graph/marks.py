@@ -137,7 +137,8 @@ def _overflowing(editor: Editor) -> list[gs.Node]:
         readers = [reader for tensor in node.outputs for reader in tensor.outputs]
         return [reader for reader in readers if reader.op in _PASSING | _TAMING]
 
-    starts, alone = [], []
+    starts: list[gs.Node] = []
+    alone: list[gs.Node] = []
     for node in editor.graph.nodes:
         # As a bound, such a constant is as good as FP16's largest value.
         if node.domain or node.op in ("Clip", "Max", "Min"):

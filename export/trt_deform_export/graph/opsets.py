@@ -79,18 +79,12 @@ def _adapt(e: Editor, node: gs.Node, opset: int) -> None:
         attrs["mode"] = _GRID_MODES.get(attrs["mode"], attrs["mode"])
     elif node.op == "Reshape" and opset < 14:
         # allowzero matters only for an empty tensor.
-        if 0 not in (e.facts[node.outputs[0]].shape or ()):
-            attrs.pop("allowzero", None)
-    elif node.op == "Shape" and opset < 15 and attrs:
-        start, end = attrs.get("start", 0), attrs.get("end", (1 << 31) - 1)
-        node.inputs = [e.op("Shape", inputs[0]), *(e.constant([n]) for n in (start, end))]
-        node.op, node.attrs = "Slice", {}
+        empty = 0 in (e.facts[node.outputs[0]].shape or ())
+        attrs["allowzero"] = int(empty and attrs.get("allowzero", 0))
 
 
 def _drop_defaults(node: gs.Node, new: onnx.defs.OpSchema, old: onnx.defs.OpSchema) -> str:
     """Remove what the old schema lacks, where it has no effect; else name it."""
-    if node.op != new.name:
-        return ""
     for name in [name for name in node.attrs if name not in old.attributes]:
         proto = new.attributes[name].default_value if name in new.attributes else None
         default = onnx.helper.get_attribute_value(proto) if proto and proto.type else None

@@ -56,7 +56,7 @@ def fuse(model: onnx.ModelProto, inputs: Inputs | None = None) -> onnx.ModelProt
 
 
 def _fuse(editor: Editor, inputs: Inputs | None) -> None:
-    if plugins(editor):
+    if any(plugins(editor)):
         fuse_plugins(editor, make_probes(editor, inputs))
 
 

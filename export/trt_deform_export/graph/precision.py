@@ -12,7 +12,7 @@ from trt_deform import nodes
 
 from . import kinds
 from .contracts import plugins
-from .editor import Editor, all_nodes, convert, reads, unmarked
+from .editor import Editor, all_nodes, convert, made_by, reads, unmarked
 from .facts import has_subgraphs, is_standard
 from .marks import is_marked
 from .runtime import type_code
@@ -45,7 +45,10 @@ def narrow_float64(editor: Editor) -> None:
 
 def halve(editor: Editor) -> None:
     """Compute in FP16 wherever a node is not marked. Inputs and outputs keep their types."""
-    _retype(editor, lambda node: _F32 if is_marked(node) else _F16)
+    facts = editor.facts
+    # A cast between floats already stands at a border, and stays as it is.
+    borders = {id(node) for node in editor.find("Cast") if facts[node.inputs[0]].is_float}
+    _retype(editor, lambda n: None if id(n) in borders else _F32 if is_marked(n) else _F16)
 
 
 def widen_marked(editor: Editor) -> None:
@@ -53,6 +56,17 @@ def widen_marked(editor: Editor) -> None:
     marked = [node for node in editor.graph.nodes if is_marked(node)]
     if any(editor.facts[node.outputs[0]].dtype == _F16 for node in marked):
         _retype(editor, lambda node: _F32 if is_marked(node) else None)
+
+
+def in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
+    """`model` itself if all its floats are FP32; else a copy that computes in FP32."""
+    editor = Editor(model)
+    tensors = [tensor for node in editor.graph.nodes for tensor in node.inputs]
+    if all(not editor.facts[t].is_float or editor.facts[t].dtype == _F32 for t in tensors):
+        return model
+    narrow_float64(editor)
+    _retype(editor, lambda _: _F32)
+    return editor.model()
 
 
 def _set_values(constant: gs.Constant, dtype: Any) -> None:
@@ -77,11 +91,14 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], Any]) -> None:
         if now.get(tensor.name, dtype) == dtype:
             return tensor
         if (tensor.name, dtype) not in casts:
+            # Widening a cast's result would keep its rounding.
+            earlier = made_by(tensor, "Cast") if dtype == _F32 else None
+            source = earlier.inputs[0] if earlier else tensor
             with editor.naming(tensor.name):
                 casts[tensor.name, dtype] = (
                     editor.constant(convert(tensor.values, dtype), tensor.name)
                     if isinstance(tensor, gs.Constant)
-                    else editor.op("Cast", tensor, to=type_code(dtype))
+                    else editor.op("Cast", source, to=type_code(dtype))
                 )
         return casts[tensor.name, dtype]
 

@@ -88,12 +88,12 @@ def _convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: Repor
         match = grid_attention.find(editor, node)
         group = match.samplers if match else [node]
         handled.update(map(id, group))
-        what = f"GridSample {', '.join(repr(sampler.name) for sampler in group)}"
+        what = foreign.describe(node) + (f" and {len(group) - 1} more" if group[1:] else "")
         try:
             if match is None:
                 raise ExportError("its samples do not go into a weighted sum alone")
             grid_attention.convert(editor, match, probes)
-            report.changed.append(f"attention of {what}")
+            report.changed.append(what)
         except ExportError as reason:
             report.left.append(f"{what}: {reason.cause}")
         editor.tidy()

@@ -54,7 +54,8 @@ def run_standard(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str,
             source = str(path) if path.exists() else model.SerializeToString()
             values = _session(source, int(threads) if threads.isdigit() else 0).run(None, feeds)
     except Exception as error:  # onnxruntime's exceptions share no narrower base
-        raise ExportError(f"onnxruntime cannot run the graph: {error}") from error
+        reason = str(error).strip().partition("\n")[0]
+        raise ExportError(f"onnxruntime fails with {reason}") from error
     return {info.name: value for info, value in zip(model.graph.output, values)}
 
 
@@ -68,7 +69,7 @@ def run_node(
         if node.op == "Concat":
             return [np.concatenate(arrays, node.attrs["axis"])]
         if node.op == "Gather":
-            return [np.asarray(np.take(*arrays, axis=node.attrs.get("axis", 0)))]
+            return [np.asarray(np.take(arrays[0], arrays[1], axis=node.attrs.get("axis", 0)))]
         if node.op == "Transpose":
             return [np.transpose(arrays[0], node.attrs.get("perm"))]
         proto = node_proto(node, [array is not None for array in inputs])

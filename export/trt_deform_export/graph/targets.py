@@ -36,6 +36,7 @@ _OPS_8_5 = _OPS_8_2 | names(
     """GridSample HardSwish MeanVarianceNormalization Mod NonZero OneHot RandomNormal
     RandomNormalLike RoiAlign Shrink Trilu Xor"""
 )
+# GroupNormalization is left out, and so decomposed: opset 21 changed its meaning.
 _OPS_10_3 = _OPS_8_5 | names("CastLike Gelu Hardmax IsInf LayerNormalization Mish")
 _OPS_10_13 = _OPS_10_3 | names("BlackmanWindow HammingWindow HannWindow STFT")
 _MAX_TOP_K = 3840
@@ -125,6 +126,10 @@ def _lacks(editor: Editor, node: gs.Node, target: Target) -> str | None:
         k = editor.facts[node.inputs[1]].value
         if k is not None and k.item() > _MAX_TOP_K:
             return f"k above {_MAX_TOP_K}"
+    if op == "TopK" and version < (10,) and editor.facts[node.inputs[0]].dtype in ("i4", "i8"):
+        return "integers"
+    if op == "Shape" and attrs and version < (10,):
+        return "start or end"
     if op == "Resize" and attrs.get("antialias"):
         return "antialias"
     if op == "Resize" and attrs.get("mode") == "cubic" and version < (8, 5):

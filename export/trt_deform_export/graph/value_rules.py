@@ -31,12 +31,14 @@ def deduce(node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset
             else:
                 result.value = sizes.astype(result.dtype)
     fill = _fill(node, inputs, opset)
-    items = _items(node, inputs, results, opset)
+    items = _items(node, inputs, results, opset) if fill is None else None
     for index, result in enumerate(results):
         result.item = items[index] if items else None
         result.fill = _only_value(result.item) if fill is None else fill
         if result.fill is not None and result.static and math.prod(result.shape) <= _MAX_ITEM:
             result.value = np.full(result.shape, result.fill)
+        elif result.fill is not None and _is_batch(result):
+            result.item = np.broadcast_to(result.fill, (1, *result.shape[1:]))
 
 
 def elements(fact: Fact) -> Any:
@@ -62,6 +64,13 @@ def _only_value(array: np.ndarray | None) -> Any:
 def _is_small(fact: Fact) -> bool:
     integers = fact.dtype is not None and fact.dtype.name in ("int32", "int64", "bool")
     return integers and fact.static and math.prod(fact.shape) <= MAX_SIZES
+
+
+def _is_batch(fact: Fact) -> bool:
+    """Whether axis 0, and no other, is dynamic."""
+    first, *rest = fact.shape or (0,)
+    static = all(isinstance(dim, int) for dim in rest)
+    return isinstance(first, Size) and static and math.prod(rest) <= _MAX_ITEM
 
 
 def _sizes(
@@ -152,14 +161,9 @@ def _items(
     node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int
 ) -> list[np.ndarray] | None:
     """With one dynamic axis, leading in inputs and outputs alike, these ops keep items apart."""
-    if node.op not in _PER_ITEM or not all(result.shape for result in results):
+    if node.op not in _PER_ITEM or not all(_is_batch(result) for result in results):
         return None
     batch = results[0].shape[0]
-    for first, *rest in (result.shape for result in results):
-        if first != batch or isinstance(first, int) or not all(isinstance(d, int) for d in rest):
-            return None
-        if math.prod(rest) > _MAX_ITEM:
-            return None
     values = []
     for index, (tensor, fact) in enumerate(zip(node.inputs, inputs)):
         is_shape = node.op in _SHAPED and (index > 0 or node.op == "ConstantOfShape")
