@@ -121,7 +121,9 @@ def _quiet() -> Iterator[None]:
     try:
         with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore")
-            with redirect_stderr(io.StringIO()):
+            # On failure the tracer prints its whole graph, from C++.
+            silent = swap.attribute(torch._C, "_jit_onnx_log", lambda *_: None)
+            with redirect_stderr(io.StringIO()), silent:
                 yield
     finally:
         logging.disable(before)

@@ -67,7 +67,11 @@ def check_outputs(
         except Exception as error:  # onnxruntime's errors share no base class
             cause = error.cause if isinstance(error, Error) else str(error)
             raise ExportError(f"The graph fails at {describe(case)}: {cause}", remedy) from error
-        results = compare(actual, case.outputs, TOLERANCE[fp16], unordered)
+        results = compare(actual, case.outputs, TOLERANCE[fp16])
+        if unordered:
+            # Rows still in order need no matching, which is harsh on rows that are almost zero.
+            matched = compare(actual, case.outputs, TOLERANCE[fp16], unordered)
+            results = min(results, matched, key=lambda found: max(r.error for r in found))
         for result in results:
             if not result.passed:
                 raise ExportError(

@@ -43,11 +43,12 @@ def node(op: str, inputs: Sequence[Tensor], attributes: dict[str, Any]) -> Tenso
 def untraced() -> Iterator[None]:
     """Hide a block from the tracer, so that sizes are integers in it and results are constants."""
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    set_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
+    set_state(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        set_state(state)
 
 
 def _output_shape(op: str, shapes: Sequence[Sequence[Any]]) -> list[Any]:

@@ -20,7 +20,8 @@ from .tracing import tensor_of_sizes
 __all__ = ["deform_aggregate", "deform_attn", "deform_conv"]
 
 _Pair = Union[int, Sequence[int]]
-_BLOCK_SIZES = {None: 0, "auto": -1, "default": -2, **{n: n for n in (64, 128, 256, 512, 1024)}}
+_BLOCK_SIZES: dict[Any, int] = {None: 0, "auto": -1, "default": -2}
+_BLOCK_SIZES.update((threads, threads) for threads in (64, 128, 256, 512, 1024))
 
 
 def deform_conv(

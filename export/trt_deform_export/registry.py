@@ -100,9 +100,9 @@ def swapped(model: nn.Module, sites: list[Site], handler: swap.Handler) -> Itera
             target, handle = site.target, partial(handler, site)
             if inspect.isfunction(target):
                 stack.enter_context(swap.function(target, handle))
-            elif not inspect.isclass(target):  # an operator, which calls its `_op`
+            elif hasattr(target, "_op"):  # an operator
                 stack.enter_context(swap.member(target, "_op", handle))
-            elif issubclass(target, nn.Module):
+            elif not _is_function_class(target):  # a module that inherits its forward
                 stack.enter_context(swap.member(target, "forward", handle))
             elif _is_called_as_instance(target):
                 stack.enter_context(swap.member(target, "__call__", handle))

@@ -39,8 +39,9 @@ def assert_computes(path, model, *inputs, tolerance=1e-4):
     expected = {n: result[n if hasattr(result, "keys") else i] for i, n in enumerate(names)}
     assert all(np.isfinite(np.asarray(tensor)).any() for tensor in expected.values())
     actual = graph.run_model(written, feeds)
-    for outcome in compare(actual, expected, tolerance, examples.load(path).unordered):
-        assert outcome.passed, outcome
+    if not all(outcome.passed for outcome in compare(actual, expected, tolerance)):
+        for outcome in compare(actual, expected, tolerance, examples.load(path).unordered):
+            assert outcome.passed, outcome
 
 
 def assert_exports(model, inputs, path, op, layers, exporter="tracing", **options):

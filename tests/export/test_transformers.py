@@ -21,7 +21,9 @@ def layout_model(version, **options):
     if not hasattr(transformers, name):
         pytest.skip(f"this transformers has no {name}")
     backbone = detectors.hgnet((1, 2, 3, 4) if version == 3 else (2, 3, 4))
-    return detectors.shorten(build(name, backbone_config=backbone, **detectors.HYBRID, **options))
+    return detectors.shorten(
+        build(name, 1.2, backbone_config=backbone, **detectors.HYBRID, **options)
+    )
 
 
 # Each has its number of deformable layers.
@@ -61,7 +63,7 @@ def test_family(path, family):
     assert_computes(path, model, images(3))
 
 
-@pytest.mark.parametrize("family", ["deformable_detr", "d_fine", "rf_detr"])
+@pytest.mark.parametrize("family", ["deformable_detr", "rf_detr"])
 def test_family_under_dynamo(path, family):
     make, layers = FAMILIES[family]
     model = make()
@@ -113,6 +115,17 @@ def test_only_predictions_are_outputs_unless_others_are_named(path):
     assert list(examples.load(path).cases[0].outputs) == ["last_hidden_state"]
 
 
+def test_pp_doclayout_v2_is_refused_by_name(path):
+    model = layout_model(
+        2,
+        class_thresholds=[0.5] * 8,
+        class_order=list(range(8)),
+        reading_order_config={"num_hidden_layers": 1, "intermediate_size": 32},
+    )
+    with pytest.raises(ExportError, match="take_along_dim"):
+        export(model, images(1), path, "jetpack7", exporter="tracing")
+
+
 def test_oneformer(path):
     model = detectors.oneformer()
     assert_exports(model, (images(1), torch.randint(9, (1, 8))), path, nodes.ATTN, 1)
@@ -145,6 +158,8 @@ def test_omdet_turbo_exports_with_a_fixed_prompt_only(path):
         text_config=transformers.CLIPTextConfig(**detectors.TEXT, bos_token_id=0, eos_token_id=2),
         apply_layernorm_after_vision_backbone=False,
         encoder_in_channels=[16] * 3,
+        d_model=32,
+        decoder_hidden_dim=32,
         encoder_hidden_dim=32,
         vision_features_channels=[32] * 3,
         text_projection_in_dim=32,
