@@ -33,6 +33,10 @@ for package in "${wanted[@]}" libnvinfer-dev python3-libnvinfer; do
 done
 # A board flashed with Jetson Linux alone has no CUDA toolkit.
 [[ -x $cuda/bin/nvcc ]] || missing+=(nvidia-jetpack)
+# TensorRT links to this, but some JetPack 6 images leave it out.
+if [[ $("$python" -c 'import tensorrt' 2>&1) == *libnvdla_compiler* ]]; then
+    missing+=(nvidia-l4t-dla-compiler)
+fi
 if ((${#missing[@]})); then
     as_root apt-get update
     as_root apt-get install -y "${missing[@]}"

@@ -225,6 +225,12 @@ def import_tensorrt() -> Any:
             if name == "tensorrt_rtx":
                 _alias_rtx_library()
             return module
+    if "libnvdla_compiler" in broken:
+        raise SetupError(
+            broken,
+            "Run `sudo apt install nvidia-l4t-dla-compiler`. "
+            "Start a container with `--runtime nvidia`.",
+        )
     raise SetupError(
         broken or "TensorRT's Python bindings were not found: no module named 'tensorrt'.",
         "On a Jetson, run `sudo apt install python3-libnvinfer` and create the virtual environment "

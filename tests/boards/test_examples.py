@@ -74,11 +74,12 @@ def test_setup_installs_what_is_missing_and_keeps_numpy(board, tmp_path):
     assert board.calls("trt-deform") == [["doctor"]]
 
 
-def test_setup_fetches_cuda_and_fails_with_the_doctor(board, tmp_path):
+def test_setup_completes_a_bare_image_and_fails_with_the_doctor(board, tmp_path):
     (tmp_path / "cuda/bin/nvcc").unlink()
+    board.stand_in("python3", "[[ $2 != *tensorrt ]] || echo ImportError: libnvdla_compiler.so >&2")
     board.stand_in("trt-deform", "exit 1", folder="my venv/bin")
     assert board.run("setup.sh", tmp_path / "my venv").returncode == 1
-    assert "nvidia-jetpack" in board.calls("apt-get")[-1]
+    assert board.calls("apt-get")[-1][-2:] == ["nvidia-jetpack", "nvidia-l4t-dla-compiler"]
 
 
 @pytest.mark.parametrize(

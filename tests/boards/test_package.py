@@ -48,7 +48,7 @@ def wheel(clone, tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_the_demo(request, clone, tmp_path, source):
+def test_an_install_runs_the_demo(request, clone, tmp_path, monkeypatch, source):
     pytest.importorskip("timm")
     requirement = request.getfixturevalue("wheel") if source == "wheel" else f"git+{clone.as_uri()}"
     venv, python = tmp_path / "venv", tmp_path / "venv/bin/python"
@@ -68,6 +68,7 @@ def test_an_install_runs_the_demo(request, clone, tmp_path, source):
     assert exporter == str(site / "trt_deform_export/__init__.py")
     assert sources == str(site.resolve() / "trt_deform/plugins")
     # Equal sources share a cache entry, so the demo need not compile them again.
+    monkeypatch.setattr(compiler, "sources_folder", lambda: clone / "plugins")
     assert sources_id == compiler.sources_id(compiler.read_sources())
 
     report = run(venv / "bin/trt-deform", "demo", "-o", "demo", cwd=tmp_path)

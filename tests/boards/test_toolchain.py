@@ -59,7 +59,7 @@ def test_broken_bindings_are_told_from_missing_ones(machine, monkeypatch):
     module = machine.write("site/tensorrt.py", "raise ImportError('libnvdla_compiler.so: absent')")
     monkeypatch.syspath_prepend(module.parent)
     monkeypatch.delitem(sys.modules, "tensorrt")
-    with pytest.raises(SetupError, match="libnvdla_compiler"):
+    with pytest.raises(SetupError, match=r"(?s)libnvdla_compiler.*nvidia-l4t-dla-compiler"):
         toolchain.import_tensorrt()
 
 
