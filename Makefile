@@ -27,8 +27,8 @@ models: $(VENV)/test.installed
 
 test-gpu: models
 	$(BIN)/pytest --gpu tests/kernels tests/device/test_plugin_v3_gpu.py
-	$(TENSORRT_PYTHON) -m pytest --gpu tests/engines tests/device tests/boards/test_selftest.py \
-		tests/boards/test_jetpack4.py --ignore tests/device/test_plugin_v3_gpu.py
+	$(TENSORRT_PYTHON) -m pytest --gpu tests/engines tests/device --ignore tests/device/test_plugin_v3_gpu.py
+	$(TENSORRT_PYTHON) -m pytest --gpu -m gpu tests/boards/test_selftest.py tests/boards/test_jetpack4.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -69,7 +69,7 @@ def nvidia(case: Case, _: Path) -> Iterator[Candidate]:
         yield from _plugin_engine("MultiscaleDeformableAttnPlugin_TRT", inputs)
     if case.op == nodes.CONV:
         *maps, weight = case.inputs
-        ones = {name: (1, 1) for name in ("stride", "padding", "dilation")}
+        ones = dict.fromkeys(("stride", "padding", "dilation"), (1, 1))
         inputs = [*maps, weight.transpose(0, 3, 1, 2)]
         yield from _plugin_engine(
             "ModulatedDeformConv2d", inputs, group=1, deformable_group=1, **ones

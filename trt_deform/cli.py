@@ -16,6 +16,7 @@ from .builder import LIBRARY_TACTICS
 from .errors import Error
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+_FP16_GRAPH = "write an FP16 graph, for strongly typed TensorRT"
 _SHAPES = "such as x:1x3x640x640"
 
 
@@ -110,15 +111,20 @@ def _workstation_commands(command: Any) -> None:
     add("--shapes", action="append", help=f"the example inputs, {_SHAPES}")
     add("--dynamic", action="append", metavar="AXES", help="axes that may vary, such as x:0,2,3")
     add("--target", default="jetpack5", help="jetpack4, jetpack5 (default), jetpack6 or jetpack7")
-    add("--fp16", action="store_true", help="write an FP16 graph, for strongly typed TensorRT")
+    add("--fp16", action="store_true", help=_FP16_GRAPH)
 
-    for name, summary in (
-        ("rewrite", "turn other projects' deformable nodes into plugin nodes"),
-        ("lower", "turn plugin nodes into standard ONNX"),
-    ):
-        add = command(name, summary, False)
-        add("onnx", type=Path, help="the ONNX file")
-        add("-o", "--output", type=Path, help="the new ONNX file (beside the old one)")
+    add = _conversion(command, "rewrite", "turn other projects' deformable nodes into plugin nodes")
+    add("--target", help="the JetPack to fit the file to (the oldest possible from jetpack5 on)")
+    add("--fp16", action="store_true", help=_FP16_GRAPH)
+
+    _conversion(command, "lower", "turn plugin nodes into standard ONNX")
+
+
+def _conversion(command: Any, name: str, summary: str) -> Any:
+    add = command(name, summary, False)
+    add("onnx", type=Path, help="the ONNX file")
+    add("-o", "--output", type=Path, help="the new ONNX file (beside the old one)")
+    return add
 
 
 def _block_size_option(add: Any, default: str) -> None:

@@ -22,7 +22,7 @@ def _workstation(module: str, extra: str) -> Any:
     except ImportError as error:
         raise SetupError(
             f"This command needs a package that cannot be imported: {error}.",
-            f"On a workstation, run `pip install 'trt-deform[{extra}]'`.",
+            f"On a workstation, run `pip install '.[{extra}]'` in trt-deform's repository.",
         ) from error
 
 
@@ -55,15 +55,15 @@ def export(arguments: Namespace) -> None:
     )
 
 
-def _convert(arguments: Namespace, suffix: str) -> None:
+def _convert(arguments: Namespace, suffix: str, **options: Any) -> None:
     source = arguments.onnx
     output = arguments.output or source.parent / f"{source.stem}.{suffix}.onnx"
-    getattr(_workstation("graph", "graph"), arguments.command)(source, output)
+    getattr(_workstation("graph", "graph"), arguments.command)(source, output, **options)
     print(f"Wrote {output}")
 
 
 def rewrite(arguments: Namespace) -> None:
-    _convert(arguments, "rewritten")
+    _convert(arguments, "rewritten", target=arguments.target, fp16=arguments.fp16)
 
 
 def lower(arguments: Namespace) -> None:

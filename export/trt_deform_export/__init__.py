@@ -34,5 +34,5 @@ def __getattr__(name: str) -> Any:
     except ModuleNotFoundError as error:
         raise SetupError(
             f"{name} needs the package {error.name}, which is not installed.",
-            f"pip install 'trt-deform[{extra}]'",
+            f"Run `pip install '.[{extra}]'` in trt-deform's repository.",
         ) from error

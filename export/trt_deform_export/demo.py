@@ -70,7 +70,7 @@ def export_model(folder: Path, fp16: bool = False) -> None:
     except ModuleNotFoundError as error:
         raise SetupError(
             f"The demo needs the package {error.name}, which is not installed.",
-            "pip install 'trt-deform[demo]', or copy the demo's folder from a workstation.",
+            "Run `make demo` in trt-deform's repository, or copy its folder from a workstation.",
         ) from error
 
     model, trained = demo_model.make_model()

@@ -28,7 +28,7 @@ struct Source {
   TD_INLINE float weight(const RawSample& raw) const { return weight_data().value(raw.weight); }
 
   TD_INLINE uint2 steps(int) const {
-    const unsigned channels = a.p.groups * a.p.group_size;
+    const unsigned channels = a.p.channels;
     return make_uint2(a.p.x.size > 1 ? channels : 0, a.p.y.size > 1 ? a.p.x.size * channels : 0);
   }
   TD_INLINE RawSample load(int k) const {
@@ -37,9 +37,11 @@ struct Source {
   }
   TD_INLINE Sample locate(int k, const RawSample& raw) const {
     const AggregateProblem& p = a.p;
-    const Span y = span_at_pixel(centre_y, fmaf(p.offset_scale, offset_data().value(raw.y), taps[k].y), p.y.size);
-    const Span x = span_at_pixel(centre_x, fmaf(p.offset_scale, offset_data().value(raw.x), taps[k].x), p.x.size);
-    return {unsigned(y.first * p.x.size + x.first) * p.groups * p.group_size, y, x};
+    const Span y = span_at_pixel(
+        centre_y, fmaf(p.offset_scale, offset_data().value(raw.y), taps[k].y), p.y.size);
+    const Span x = span_at_pixel(
+        centre_x, fmaf(p.offset_scale, offset_data().value(raw.x), taps[k].x), p.x.size);
+    return {unsigned(y.first * p.x.size + x.first) * p.channels, y, x};
   }
 };
 
@@ -62,12 +64,17 @@ __global__ void TD_GATHER_BOUNDS deform_aggregate_gather_kernel(const GatherArgs
   const int2 place = strip_order(min(team / columns, pixels - 1), p.y.out_size, p.x.out_size);
   const unsigned pixel = blockIdx.z * pixels + place.y * p.x.out_size + place.x;
   const unsigned offsets = pixel * p.offset_row + group * p.taps * (p.packed ? 3 : 2);
-  const Source source{a, taps, float(p.y.centre(place.y)), float(p.x.centre(place.x)), offsets,
+  const Source source{a,
+                      taps,
+                      float(p.y.centre(place.y)),
+                      float(p.x.centre(place.x)),
+                      offsets,
                       p.packed ? offsets + 2 * p.taps : (pixel * p.groups + group) * p.taps};
-  const unsigned channels = p.groups * p.group_size;
-  const T* image = static_cast<const T*>(a.data.input) + (blockIdx.z * p.y.size * p.x.size * channels + channel);
-  T* output = static_cast<T*>(a.data.output) + (pixel * channels + channel);
-  gather_sum<Channels, kLanes>(source, p.taps, kLanes, p.softmax, image, active ? output : nullptr);
+  const unsigned channels = p.channels;
+  const T* image =
+      static_cast<const T*>(a.data.input) + (blockIdx.z * p.y.size * p.x.size * channels + channel);
+  gather_sum<Channels, kLanes>(source, p.taps, kLanes, p.softmax, image, a.data.output,
+                               active ? pixel * channels + channel : kNowhere);
 }
 
 struct Family {
@@ -87,14 +94,10 @@ struct Tile {
   int id, height, width, margin;  // the margin is for offsets, in pixels
   const char* name;
 };
-constexpr Tile kTiles[] = {{1, 8, 8, 3, "window 8x8"},
-                           {2, 8, 16, 3, "window 8x16"},
-                           {3, 16, 16, 3, "window 16x16"},
-                           {4, 16, 32, 4, "window 16x32"},
-                           {5, 16, 16, 4, "window 16x16 m4"},
-                           {6, 8, 16, 5, "window 8x16 m5"},
-                           {7, 16, 13, 4, "window 16x13 m4"},
-                           {8, 16, 16, 6, "window 16x16 m6"},
+constexpr Tile kTiles[] = {{1, 8, 8, 3, "window 8x8"},        {2, 8, 16, 3, "window 8x16"},
+                           {3, 16, 16, 3, "window 16x16"},    {4, 16, 32, 4, "window 16x32"},
+                           {5, 16, 16, 4, "window 16x16 m4"}, {6, 8, 16, 5, "window 8x16 m5"},
+                           {7, 16, 13, 4, "window 16x13 m4"}, {8, 16, 16, 6, "window 16x16 m6"},
                            {9, 8, 16, 4, "window 8x16 m4"}};
 
 WindowAxis window_axis(const AggregateAxis& axis, int longest, int margin, float scale) {
@@ -112,30 +115,41 @@ WindowArgs window_args(const AggregateProblem& p, const AggregateData& data, con
     return round_up(groups * each * p.taps * bytes + 16 - bytes, 16);
   };
   const int offset_bytes = staged(p.packed ? 3 : 2);
-  return {p, data, window_axis(p.y, tile.height, tile.margin, p.offset_scale),
-          window_axis(p.x, tile.width, tile.margin, p.offset_scale), offset_bytes,
+  const WindowAxis x = window_axis(p.x, tile.width, tile.margin, p.offset_scale);
+  return {p,
+          data,
+          window_axis(p.y, tile.height, tile.margin, p.offset_scale),
+          x,
+          x.tiles,
+          p.group_size,
+          offset_bytes,
           (offset_bytes + (p.packed ? 0 : staged(1))) | 16};  // an odd multiple spreads the banks
 }
 
 dim3 window_grid(const WindowArgs& a) {
-  const int bytes = a.p.groups * a.p.group_size * element_bytes(a.p.half);
+  const int bytes = a.p.channels * element_bytes(a.p.half);
   return dim3(a.y.tiles * a.x.tiles, ceil_div(bytes, kSlabBytes), a.p.batch);
 }
 
-void plan_window(const AggregateProblem& p, const Tile& tile, const Device& device, PlanList& plans) {
+void plan_window(const AggregateProblem& p, const Tile& tile, const Device& device,
+                 PlanList& plans) {
   const WindowArgs a = window_args(p, {}, tile);
   const dim3 grid = window_grid(a);
   const int64_t blocks = int64_t{grid.x} * grid.y * grid.z, held = int64_t{a.y.extent} * a.x.extent;
+  if (int64_t{grid.x} * a.x.tiles >= int64_t{1} << 31) return;  // too many tiles for a Divisor
   const int pixels = a.y.tile * a.x.tile;
+  const int registers = register_bound(window_threads(device.arch), window_resident(device.arch));
   for (const int threads : kBlockSizes) {
-    const int64_t shared = held * kSlabBytes + threads / kPieces * a.row_bytes + p.taps * sizeof(float2);
+    const int64_t shared =
+        held * kSlabBytes + threads / kPieces * a.row_bytes + kMostWindowTaps * sizeof(float2);
+    if (threads > window_threads(device.arch)) continue;
     if (shared > device.shared_per_block || threads / kPieces > tile.height * tile.width) continue;
     const int resident = std::min<int>(device.shared_per_block / shared, 1024 / threads);
     const int warps = resident * std::min(threads, round_up(pixels * kPieces, 32)) / 32;
     const double stalls = (1 + 4.0 / warps) * (resident == 1 ? 1.2 : 1.0);
     const double work = round_up(pixels, 8) * p.taps * 6.0 + held * 3.0;
-    plans.add({tile.name, tile.id * 100 + log2_of(threads), threads, kGatherRegisters, int(shared),
-               blocks, 0, ceil_div(blocks, device.sm_count) * work * stalls});
+    plans.add({tile.name, tile.id * 100 + log2_of(threads), threads, registers, int(shared), blocks,
+               0, ceil_div(blocks, device.sm_count) * work * stalls});
   }
 }
 
@@ -146,13 +160,14 @@ void plan_deform_aggregate(const AggregateProblem& p, const Device& device, Plan
   for (const int threads : kBlockSizes) {
     const dim3 grid = gather_grid(p, split, threads);
     const int64_t blocks = int64_t{grid.x} * grid.z;
-    const double work = threads / split.lanes * round_up(p.taps, split.lanes) * (3.0 + 0.5 * split.lanes);
+    const double work =
+        threads / split.lanes * round_up(p.taps, split.lanes) * (3.0 + 0.5 * split.lanes);
     const double stalls = 1 + std::abs(log2_of(threads) - 9) * 0.02;
     plans.add({"gather", log2_of(threads), threads, kGatherRegisters, int(p.taps * sizeof(float2)),
                blocks, 0, ceil_div(blocks, device.sm_count) * work * stalls});
   }
   if (p.group_size * element_bytes(p.half) % kPieceBytes || p.y.size < 2 || p.x.size < 2) return;
-  if (p.offset_half && !p.half) return;
+  if (p.taps > kMostWindowTaps || (p.offset_half && !p.half)) return;
   for (const Tile& tile : kTiles) plan_window(p, tile, device, plans);
 }
 
@@ -164,12 +179,14 @@ cudaError_t launch_deform_aggregate(const AggregateProblem& p, const AggregateDa
     const auto kernel = !p.half         ? deform_aggregate_window_kernel<float, float>
                         : p.offset_half ? deform_aggregate_window_kernel<__half, __half>
                                         : deform_aggregate_window_kernel<__half, float>;
-    return launch_kernel(kernel, window_grid(args), plan.block_size, plan.shared_bytes, stream, args);
+    return launch_kernel(kernel, window_grid(args), plan.block_size, plan.shared_bytes, stream,
+                         args);
   }
   const ChannelSplit split(p.group_size, p.half);
-  return launch_kernel(p.half ? gather_kernel<Family, __half>(split) : gather_kernel<Family, float>(split),
-                       gather_grid(p, split, plan.block_size), plan.block_size, plan.shared_bytes,
-                       stream, GatherArgs{p, data, split.slices});
+  return launch_kernel(
+      p.half ? gather_kernel<Family, __half>(split) : gather_kernel<Family, float>(split),
+      gather_grid(p, split, plan.block_size), plan.block_size, plan.shared_bytes, stream,
+      GatherArgs{p, data, split.slices});
 }
 
 }  // namespace trt_deform

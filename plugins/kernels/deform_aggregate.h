@@ -18,7 +18,7 @@ struct AggregateAxis {
 
 struct AggregateProblem {
   bool half, offset_half;
-  int batch, groups, group_size, taps;
+  int batch, channels, groups, group_size, taps;
   AggregateAxis y, x;
   float offset_scale;
   bool remove_center, packed, softmax;

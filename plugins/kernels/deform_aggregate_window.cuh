@@ -11,8 +11,14 @@
 namespace trt_deform {
 
 constexpr int kSlabBytes = 128;
+constexpr int kSlabChunks = kSlabBytes / 16;
 constexpr int kPieceBytes = 32;
 constexpr int kPieces = kSlabBytes / kPieceBytes;
+constexpr int kMostWindowTaps = 32;  // one bit each
+
+// Before Orin the kernel needs more than 64 registers, and there is little shared memory anyway.
+TD_HOST_DEVICE constexpr int window_threads(int arch) { return arch >= 80 ? 1024 : 256; }
+TD_HOST_DEVICE constexpr int window_resident(int arch) { return arch >= 80 ? 1 : 2; }
 
 // Each tap's place (x, y) relative to the kernel's centre.
 TD_INLINE void fill_taps(const AggregateProblem& p, float2* taps) {
@@ -31,124 +37,184 @@ struct WindowArgs {
   AggregateProblem p;
   AggregateData data;
   WindowAxis y, x;
+  Divisor tiles_across, group_size;
   int offset_bytes, row_bytes;  // of a pixel's staging row: its offsets, and those with its weights
 };
 
-// Copies `count` elements from tensor[first] in aligned 16-byte chunks, shared among a pixel's
-// threads, and returns where the first one lands. Loading them one by one would cost more L1
-// cycles than the sampling does.
-template <class O>
-TD_INLINE const O* stage(char* row, const void* tensor, unsigned first, int count) {
-  const unsigned skipped = first % (16 / sizeof(O));
-  const char* from = reinterpret_cast<const char*>(static_cast<const O*>(tensor) + (first - skipped));
-  const int bytes = (skipped + count) * sizeof(O);
-  for (int at = threadIdx.x % kPieces * 16; at < bytes; at += kPieces * 16) {
-    copy16(row + at, from + at, min(16, bytes - at));
-  }
-  return reinterpret_cast<const O*>(row) + skipped;
-}
+// Exact for a below 2^20, and far cheaper than an integer division.
+TD_INLINE int small_quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 
+// T is the type of the data, and O that of the offsets and weights.
 template <class T, class O>
-__global__ void TD_GATHER_BOUNDS deform_aggregate_window_kernel(const WindowArgs a) {
-  constexpr int kVector = 16 / sizeof(T), kSlab = kSlabBytes / sizeof(T);
-  const AggregateProblem& p = a.p;
-  extern __shared__ uint4 shared[];
-  char* window = reinterpret_cast<char*>(shared);
-  char* rows = window + a.y.extent * a.x.extent * kSlabBytes;
-  float2* taps = reinterpret_cast<float2*>(rows + blockDim.x / kPieces * a.row_bytes);
+class Window {
+ public:
+  TD_INLINE Window(const WindowArgs& args, uint4* shared) : a_(args), p_(args.p), shared_(shared) {
+    top_ = max(min(p_.y.centre(tile_y()) - a_.y.halo, p_.y.size - a_.y.extent), 0);
+    left_ = max(min(p_.x.centre(tile_x()) - a_.x.halo, p_.x.size - a_.x.extent), 0);
+  }
 
-  const int channels = p.groups * p.group_size, slab = blockIdx.y * kSlab;
-  const int tile_y = blockIdx.x / a.x.tiles * a.y.tile, tile_x = blockIdx.x % a.x.tiles * a.x.tile;
-  const int top = max(min(p.y.centre(tile_y) - a.y.halo, p.y.size - a.y.extent), 0);
-  const int left = max(min(p.x.centre(tile_x) - a.x.halo, p.x.size - a.x.extent), 0);
-  const T* image = static_cast<const T*>(a.data.input) + blockIdx.z * p.y.size * p.x.size * channels;
-
-  const int chunk = threadIdx.x % 8;
-  if (slab + chunk * kVector < channels) {
-    const T* from = image + ((top * p.x.size + left) * channels + slab + chunk * kVector);
-    const float per_row = __fdividef(1.f, a.x.extent);
-    for (int i = threadIdx.x / 8; i < a.y.extent * a.x.extent; i += blockDim.x / 8) {
-      const int y = (i + 0.5f) * per_row;
-      copy16(window + i * kSlabBytes + chunk * 16, from + (i + y * (p.x.size - a.x.extent)) * channels);
+  TD_INLINE void run() const {
+    copy_window();
+    fill_taps(p_, taps());
+    const int height = min(a_.y.tile, p_.y.out_size - tile_y());
+    const int width = min(a_.x.tile, p_.x.out_size - tile_x());
+#pragma unroll 1
+    for (int pass = 0; pass < height * width; pass += blockDim.x / kPieces) {
+      const unsigned thread = fresh_thread_index();
+      const int i = pass + thread / kPieces, y = small_quotient(i, width);
+      Piece piece{tile_y() + y, tile_x() + i - y * width,
+                  int(slab() + thread % kPieces * 2 * kVector), int(thread / kPieces % 2)};
+      if (y < height) stage_inputs(thread, piece);
+      finish_copies();
+      if (pass == 0) __syncthreads();
+      __syncwarp();
+      if (y < height && piece.channel < p_.channels) sum(piece);
+      __syncwarp();
     }
   }
-  fill_taps(p, taps);
 
-  // Neighbouring pixels read the halves of their pieces in opposite orders: no bank conflicts.
-  const int slot = threadIdx.x / kPieces, swap = slot % 2;
-  const int wanted = slab + threadIdx.x % kPieces * 2 * kVector;
-  const int channel = min(wanted, channels - 2 * kVector);
-  const int first_group = slab / p.group_size, group = channel / p.group_size - first_group;
-  const int groups = (min(slab + kSlab, channels) - 1) / p.group_size - first_group + 1;
-  const int height = min(a.y.tile, p.y.out_size - tile_y), width = min(a.x.tile, p.x.out_size - tile_x);
-  const unsigned piece = (channel - slab) * sizeof(T) + swap * 16;
-  const int down = a.x.extent * kSlabBytes;
+ private:
+  static constexpr int kVector = 16 / sizeof(T), kSlab = kSlabBytes / sizeof(T);
 
-  for (int pass = 0; pass < height * width; pass += blockDim.x / kPieces) {
-    const bool busy = pass + slot < height * width;
-    const int y = (pass + slot + 0.5f) * __fdividef(1.f, width);
-    const int oy = tile_y + y, ox = tile_x + pass + slot - y * width;
-    const unsigned pixel = (blockIdx.z * p.y.out_size + oy) * p.x.out_size + ox;
-    const O *offsets = nullptr, *weights = nullptr;
-    if (busy) {
-      char* row = rows + slot * a.row_bytes;
-      const int each = (p.packed ? 3 : 2) * p.taps;
-      offsets = stage<O>(row, a.data.offset, pixel * p.offset_row + first_group * each, groups * each) +
-                group * each;
-      weights = p.packed ? offsets + 2 * p.taps
-                         : stage<O>(row + a.offset_bytes, a.data.mask,
-                                    (pixel * p.groups + first_group) * p.taps, groups * p.taps) +
-                               group * p.taps;
+  // One thread's 32 bytes of one output pixel.
+  struct Piece {
+    int oy, ox, channel;
+    int swap;  // neighbouring pixels read their halves in opposite orders: no bank conflicts
+    const O *offsets, *weights;
+  };
+
+  // The grid is (tiles, slabs, images).
+  TD_INLINE int slab() const { return blockIdx.y * kSlab; }
+  TD_INLINE int tile_y() const { return a_.tiles_across.quotient(blockIdx.x) * a_.y.tile; }
+  TD_INLINE int tile_x() const {
+    return (blockIdx.x - a_.tiles_across.quotient(blockIdx.x) * a_.x.tiles) * a_.x.tile;
+  }
+  TD_INLINE unsigned pixel(const Piece& piece) const {
+    return (blockIdx.z * p_.y.out_size + piece.oy) * p_.x.out_size + piece.ox;
+  }
+  TD_INLINE const T* input_at(int y, int x, int channel) const {
+    return static_cast<const T*>(a_.data.input) +
+           (((blockIdx.z * p_.y.size + y) * p_.x.size + x) * p_.channels + channel);
+  }
+
+  // Shared memory holds the taps, the window, and a staging row for each pixel of a pass.
+  TD_INLINE float2* taps() const { return reinterpret_cast<float2*>(shared_); }
+  TD_INLINE uint4* window() const { return reinterpret_cast<uint4*>(taps() + kMostWindowTaps); }
+  TD_INLINE char* rows() const {
+    return reinterpret_cast<char*>(window() + a_.y.extent * a_.x.extent * kSlabChunks);
+  }
+
+  TD_INLINE void copy_window() const {
+    const int channel = slab() + threadIdx.x % kSlabChunks * kVector;
+    if (channel >= p_.channels) return;
+    for (int i = threadIdx.x; i < a_.y.extent * a_.x.extent * kSlabChunks; i += blockDim.x) {
+      const int at = unsigned(i) / kSlabChunks, y = small_quotient(at, a_.x.extent);
+      copy16(window() + i, input_at(top_ + y, left_ + at - y * a_.x.extent, channel));
     }
-    finish_copies();
-    if (pass == 0) __syncthreads();
-    __syncwarp();
+  }
 
-    if (busy && wanted < channels) {
-      float largest = -CUDART_INF_F, total = 0.f;
-      if (p.softmax) {
-        for (int k = 0; k < p.taps; ++k) largest = fmaxf(largest, to_float(weights[k]));
-      }
-      const float centre_y = p.y.centre(oy), centre_x = p.x.centre(ox);
-      float sums[2][kVector] = {};
+  // Copies `count` elements from tensor[first] in aligned 16-byte chunks, shared among a pixel's
+  // threads, and returns where the first one lands. Loading them one by one would cost more L1
+  // cycles than the sampling does.
+  static TD_INLINE const O* stage(unsigned thread, char* row, const void* tensor, unsigned first,
+                                  int count) {
+    const unsigned skipped = first % (16 / sizeof(O));
+    const char* from =
+        reinterpret_cast<const char*>(static_cast<const O*>(tensor) + (first - skipped));
+    const int bytes = (skipped + count) * sizeof(O);
 #pragma unroll 1
-      for (int k = 0; k < p.taps; ++k) {
-        const float2 tap = taps[k];
-        const Span sx = span_at_pixel(centre_x, fmaf(p.offset_scale, to_float(offsets[2 * k]), tap.x), p.x.size);
-        const Span sy = span_at_pixel(centre_y, fmaf(p.offset_scale, to_float(offsets[2 * k + 1]), tap.y), p.y.size);
-        float weight = to_float(weights[k]);
-        if (p.softmax) total += weight = __expf(weight - largest);
-        const auto w = BlendWeights<T>::of(sy, sx, weight);
+    for (int at = thread % kPieces * 16; at < bytes; at += kPieces * 16) {
+      copy16(row + at, from + at, min(16, bytes - at));
+    }
+    return reinterpret_cast<const O*>(row) + skipped;
+  }
 
-        const unsigned wy = sy.first - top, wx = sx.first - left;
-        const bool held = wy < a.y.extent - 1 && wx < a.x.extent - 1;
-#pragma unroll
-        for (int h = 0; h < 2; ++h) {
-          uint4 corners[4];
-          if (held) {
-            const char* at = window + ((wy * a.x.extent + wx) * kSlabBytes + (piece ^ h * 16));
-            corners[0] = *reinterpret_cast<const uint4*>(at);
-            corners[1] = *reinterpret_cast<const uint4*>(at + kSlabBytes);
-            corners[2] = *reinterpret_cast<const uint4*>(at + down);
-            corners[3] = *reinterpret_cast<const uint4*>(at + down + kSlabBytes);
-          } else {
-            load_window(corners, image,
-                        (sy.first * p.x.size + sx.first) * channels + channel + (h ^ swap) * kVector,
-                        channels, p.x.size * channels);
-          }
-          add_sample(sums[h], w, corners);
-        }
-      }
-      const float scale = p.softmax ? __fdividef(1.f, total) : 1.f;
+  TD_INLINE void stage_inputs(unsigned thread, Piece& piece) const {
+    const int first = a_.group_size.quotient(slab());
+    const int groups = a_.group_size.quotient(min(slab() + kSlab, p_.channels) - 1) - first + 1;
+    const int own = a_.group_size.quotient(piece.channel) - first;
+    const int each = (p_.packed ? 3 : 2) * p_.taps;
+    char* row = rows() + thread / kPieces * a_.row_bytes;
+    piece.offsets = stage(thread, row, a_.data.offset, pixel(piece) * p_.offset_row + first * each,
+                          groups * each) +
+                    own * each;
+    piece.weights = p_.packed
+                        ? piece.offsets + 2 * p_.taps
+                        : stage(thread, row + a_.offset_bytes, a_.data.mask,
+                                (pixel(piece) * p_.groups + first) * p_.taps, groups * p_.taps) +
+                              own * p_.taps;
+  }
+
+  TD_INLINE void sum(const Piece& piece) const {
+    float largest = -CUDART_INF_F, total = 0.f;
+#pragma unroll 1
+    for (int k = 0; p_.softmax && k < p_.taps; ++k)
+      largest = fmaxf(largest, to_float(piece.weights[k]));
+
+    const float centre_y = p_.y.centre(piece.oy), centre_x = p_.x.centre(piece.ox);
+    Span y, x;
+    const auto locate = [&](int k) {
+      x = span_at_pixel(
+          centre_x, fmaf(p_.offset_scale, to_float(piece.offsets[2 * k]), taps()[k].x), p_.x.size);
+      y = span_at_pixel(centre_y,
+                        fmaf(p_.offset_scale, to_float(piece.offsets[2 * k + 1]), taps()[k].y),
+                        p_.y.size);
+      const float weight = to_float(piece.weights[k]);
+      return p_.softmax ? __expf(weight - largest) : weight;
+    };
+
+    float sums[2][kVector] = {};
+    const unsigned chunk = unsigned(piece.channel) % kSlab / kVector + piece.swap;
+    unsigned missed = 0;  // the taps that left the window
+#pragma unroll 1
+    for (int k = 0; k < p_.taps; ++k) {
+      const float weight = locate(k);
+      total += weight;
+      const unsigned row = y.first - top_, column = x.first - left_;
+      const bool held = row < a_.y.extent - 1 && column < a_.x.extent - 1;
+      if (!held) missed |= 1u << k;
+      const auto w = Weights<T>::of(y, x, held ? weight : 0.f);
+      const unsigned at = (held ? row * a_.x.extent + column : 0) * kSlabChunks + chunk;
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-#pragma unroll
-        for (float& sum : sums[h]) sum *= scale;
-        store16(static_cast<T*>(a.data.output) + (pixel * channels + channel + (h ^ swap) * kVector), sums[h]);
+        const uint4 *upper = window() + (at ^ h), *lower = upper + a_.x.extent * kSlabChunks;
+        add_sample(sums[h], w, {upper[0], upper[kSlabChunks], lower[0], lower[kSlabChunks]});
       }
     }
-    __syncwarp();
+#pragma unroll 1
+    for (; missed; missed &= missed - 1) {
+      const float weight = locate(__ffs(missed) - 1);
+      const auto w = Weights<T>::of(y, x, weight);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        uint4 corners[4];
+        load_window(corners, input_at(y.first, x.first, piece.channel), (h ^ piece.swap) * kVector,
+                    p_.channels, p_.x.size * p_.channels);
+        add_sample(sums[h], w, corners);
+      }
+    }
+
+    const float scale = p_.softmax ? __fdividef(1.f, total) : 1.f;
+    T* output = static_cast<T*>(a_.data.output) + (pixel(piece) * p_.channels + piece.channel);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+#pragma unroll
+      for (float& part : sums[h]) part *= scale;
+      store16(output + (h ^ piece.swap) * kVector, sums[h]);
+    }
   }
+
+  const WindowArgs& a_;
+  const AggregateProblem& p_;
+  uint4* shared_;
+  int top_, left_;  // the window's corner in the input
+};
+
+template <class T, class O>
+__global__ void __launch_bounds__(window_threads(TD_ARCH), window_resident(TD_ARCH))
+    deform_aggregate_window_kernel(const WindowArgs args) {
+  extern __shared__ uint4 shared[];
+  Window<T, O>(args, shared).run();
 }
 
 }  // namespace trt_deform

@@ -13,7 +13,9 @@ namespace {
 struct Layout {
   int splits, columns, threads;  // a column is one slice of one head
 
-  int variant() const { return (splits - 1) * kSplitStride + log2_of(columns) * 100 + log2_of(threads); }
+  int variant() const {
+    return (splits - 1) * kSplitStride + log2_of(columns) * 100 + log2_of(threads);
+  }
   static Layout of(int variant) {
     return {variant / kSplitStride + 1, 1 << variant / 100 % 10, 1 << variant % 100};
   }
@@ -28,7 +30,7 @@ struct Args {
 // What a block works out once for each of the P points, since level sizes are on the GPU.
 struct alignas(16) Point {
   float height, width;
-  unsigned start;  // the level's first pixel
+  unsigned start;   // the level's first pixel
   unsigned anchor;  // where this point's reference is within a query's
   uint2 steps;
   float box_factor;
@@ -50,9 +52,13 @@ TD_INLINE Point describe_point(const Args& a, int point) {
   const unsigned pixel = p.heads * p.head_size;
   unsigned anchor = p.reference_levels > 1 ? level * p.reference_width : 0;
   if (p.reference == Reference::kPoints) anchor += 2 * point % p.reference_width;
-  return {float(height), float(width), unsigned(start), anchor,
+  return {float(height),
+          float(width),
+          unsigned(start),
+          anchor,
           make_uint2(width > 1 ? pixel : 0, height > 1 ? width * pixel : 0),
-          __fdividef(p.box_scale, p.level_points[level]), usable ? 1.f : 0.f};
+          __fdividef(p.box_scale, p.level_points[level]),
+          usable ? 1.f : 0.f};
 }
 
 // In an encoder the queries are the levels' pixels, and are best taken patch by patch. This is a
@@ -100,7 +106,8 @@ struct Source {
     const Reals data{a.data.locations, a.p.locations_half};
     float2 fraction = make_float2(data.value(raw.x), data.value(raw.y)), offset = {0.f, 0.f};
     if (a.p.reference != Reference::kNone) {
-      const float2* anchor = reinterpret_cast<const float2*>(a.data.reference + reference + point.anchor);
+      const float2* anchor =
+          reinterpret_cast<const float2*>(a.data.reference + reference + point.anchor);
       offset = fraction;
       fraction = __ldg(anchor);
       if (a.p.reference == Reference::kBoxes) {
@@ -134,7 +141,8 @@ __global__ void TD_GATHER_BOUNDS deform_attn_kernel(const Args a) {
   // The two tables are filled from opposite ends of the block, so by different warps.
   const int block_queries = blockDim.x >> (a.team_shift + a.column_shift);
   const int first_query = blockIdx.x * block_queries;
-  for (int i = blockDim.x - 1 - threadIdx.x; i < p.points; i += blockDim.x) points[i] = describe_point(a, i);
+  for (int i = blockDim.x - 1 - threadIdx.x; i < p.points; i += blockDim.x)
+    points[i] = describe_point(a, i);
   if (threadIdx.x < block_queries) {
     queries[threadIdx.x] = query_at(a, min(first_query + threadIdx.x, p.queries - 1u));
   }
@@ -156,9 +164,8 @@ __global__ void TD_GATHER_BOUNDS deform_attn_kernel(const Args a) {
                       anchors * p.reference_levels * p.reference_width};
   const T* values = static_cast<const T*>(a.data.value) +
                     ((image * p.pixels * p.heads + head) * p.head_size + channel);
-  T* output = static_cast<T*>(a.data.output) + (row * p.head_size + channel);
   gather_sum<Channels, kLanes>(source, p.points, 1 << a.team_shift, p.softmax, values,
-                               active ? output : nullptr);
+                               a.data.output, active ? row * p.head_size + channel : kNowhere);
 }
 
 struct Family {
@@ -201,7 +208,9 @@ void plan_deform_attn(const AttnProblem& p, const Device& device, PlanList& plan
         const dim3 grid = grid_of(p, split, layout);
         const int64_t blocks = int64_t{grid.x} * grid.y * grid.z;
         const int shared = p.points * sizeof(Point) + block_queries(split, layout) * sizeof(int);
-        const char* name = columns == 1 ? "gather, 1 head" : columns == 2 ? "gather, 2 heads" : "gather, 8 heads";
+        const char* name = columns == 1   ? "gather, 1 head"
+                           : columns == 2 ? "gather, 2 heads"
+                                          : "gather, 8 heads";
         plans.add({name, layout.variant(), threads, kGatherRegisters, shared, blocks, 0,
                    estimate(p, split, layout, blocks, device)});
       }
@@ -213,9 +222,11 @@ cudaError_t launch_deform_attn(const AttnProblem& p, const AttnData& data, const
                                cudaStream_t stream) {
   const ChannelSplit split(p.head_size, p.half);
   const Layout layout = Layout::of(plan.variant);
-  const Args args{p, data, split.slices, log2_of(split.lanes * layout.splits), log2_of(layout.columns)};
-  return launch_kernel(p.half ? gather_kernel<Family, __half>(split) : gather_kernel<Family, float>(split),
-                       grid_of(p, split, layout), layout.threads, plan.shared_bytes, stream, args);
+  const Args args{p, data, split.slices, log2_of(split.lanes * layout.splits),
+                  log2_of(layout.columns)};
+  return launch_kernel(
+      p.half ? gather_kernel<Family, __half>(split) : gather_kernel<Family, float>(split),
+      grid_of(p, split, layout), layout.threads, plan.shared_bytes, stream, args);
 }
 
 }  // namespace trt_deform

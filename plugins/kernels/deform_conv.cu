@@ -20,13 +20,17 @@ struct Outputs {
   int group, first;
 
   TD_INLINE Outputs(const ConvProblem& p, unsigned pixel, unsigned run) {
-    const unsigned map = p.y.out_size * p.x.out_size, runs = ceil_div(p.out_channels / p.groups, 8);
+    const unsigned map = p.y.out_size * p.x.out_size, runs = ceil_div(p.group_outputs, 8);
     image = pixel / map, place = pixel % map, group = run / runs, first = run % runs * 8;
   }
 };
 
-TD_HOST_DEVICE int output_runs(const ConvProblem& p) { return p.groups * ceil_div(p.out_channels / p.groups, 8); }
-TD_HOST_DEVICE int output_pixels(const ConvProblem& p) { return p.batch * p.y.out_size * p.x.out_size; }
+TD_HOST_DEVICE int output_runs(const ConvProblem& p) {
+  return p.groups * ceil_div(p.group_outputs, 8);
+}
+TD_HOST_DEVICE int output_pixels(const ConvProblem& p) {
+  return p.batch * p.y.out_size * p.x.out_size;
+}
 int64_t output_threads(const ConvProblem& p) { return int64_t{output_pixels(p)} * output_runs(p); }
 
 template <class T>
@@ -36,10 +40,11 @@ __global__ void __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 
   const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, pixels = output_pixels(p);
   if (thread / pixels >= output_runs(p)) return;
   const Outputs out(p, thread % pixels, thread / pixels);
-  const int width = p.channels / p.groups, span = p.channels / p.offset_groups;
-  const int outputs = p.out_channels / p.groups, taps = p.y.kernel * p.x.kernel;
+  const int width = p.group_inputs, span = p.offset_inputs;
+  const int outputs = p.group_outputs, taps = p.taps;
   const T* input = static_cast<const T*>(a.data.input);
-  const T* filters = static_cast<const T*>(a.data.weight) + (out.group * outputs + out.first) * taps * width;
+  const T* filters =
+      static_cast<const T*>(a.data.weight) + (out.group * outputs + out.first) * taps * width;
 
   float sums[8] = {};
   for (int begin = out.group * width, end; begin < (out.group + 1) * width; begin = end) {
@@ -50,11 +55,13 @@ __global__ void __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 
       const TapInputs in = p.offset_half ? load_tap<__half>(a, out.image, out.place, sample)
                                          : load_tap<float>(a, out.image, out.place, sample);
       Weights<float> weights;
-      const unsigned window = locate_tap(p, out.image, out.place / p.x.out_size, out.place % p.x.out_size,
-                                         tap / p.x.kernel, tap % p.x.kernel, in, weights);
+      const unsigned window =
+          locate_tap(p, out.image, out.place / p.x.out_size, out.place % p.x.out_size,
+                     tap / p.x.kernel, tap % p.x.kernel, in, weights);
 #pragma unroll 1
       for (int c = begin; c < end; ++c) {
-        const float value = sample_one(weights, input, window + c * p.input.channel, step_right(p), step_down(p));
+        const float value =
+            sample_one(weights, input, window + c * p.input.channel, step_right(p), step_down(p));
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           if (out.first + i >= outputs) break;
@@ -73,7 +80,7 @@ __global__ void __launch_bounds__(kHelperThreads, 2) deform_conv_reduce_kernel(c
   if (thread >= threads) return;
   float low[4] = {}, high[4] = {};
 #pragma unroll 4
-  for (int split = 0; split < a.splits; ++split) {
+  for (int split = 0; split < a.splits.value; ++split) {
     const float* from = a.partials + (split * threads + thread) * 8;
     add_scaled(low, 1.f, load16(from));
     add_scaled(high, 1.f, load16(from + 4));
@@ -90,25 +97,28 @@ struct TransposeArgs {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kHelperThreads, 2) deform_conv_transpose_kernel(const TransposeArgs a) {
+__global__ void __launch_bounds__(kHelperThreads, 2)
+    deform_conv_transpose_kernel(const TransposeArgs a) {
   __shared__ T tile[32][32 + 4 / sizeof(T)];
   const unsigned image = blockIdx.z * a.channels * a.pixels, lane = threadIdx.x % 32;
   const unsigned pixel = blockIdx.x * 32, channel = blockIdx.y * 32;
   for (unsigned c = threadIdx.x / 32; c < 32; c += kHelperThreads / 32) {
     if (channel + c >= a.channels || pixel + lane >= a.pixels) break;
-    tile[c][lane] = static_cast<const T*>(a.planar)[image + (channel + c) * a.pixels + pixel + lane];
+    tile[c][lane] =
+        static_cast<const T*>(a.planar)[image + (channel + c) * a.pixels + pixel + lane];
   }
   __syncthreads();
   for (unsigned i = threadIdx.x / 32; i < 32; i += kHelperThreads / 32) {
     if (pixel + i >= a.pixels || channel + lane >= a.channels) break;
-    static_cast<T*>(a.channels_last)[image + (pixel + i) * a.channels + channel + lane] = tile[lane][i];
+    static_cast<T*>(a.channels_last)[image + (pixel + i) * a.channels + channel + lane] =
+        tile[lane][i];
   }
 }
 
 // The GEMM loads 16 bytes of channels at a time, which must lie in one group of each kind.
 bool suits_gemm(const ConvProblem& p) {
   const int vector = vector_width(p.half);
-  return p.channels / p.groups % vector == 0 && p.channels / p.offset_groups % vector == 0;
+  return p.group_inputs % vector == 0 && p.offset_inputs % vector == 0;
 }
 
 int64_t image_bytes(const ConvProblem& p) {
@@ -131,21 +141,30 @@ int64_t partial_bytes(const ConvProblem& part, int splits) {
   return splits > 1 ? splits * output_threads(part) * 8 * sizeof(float) : 0;
 }
 
-dim3 gemm_grid(const ConvProblem& part, const ConvTile& tile, int splits) {
-  return dim3(ceil_div(int64_t{output_pixels(part)}, tile.pixels),
-              part.groups * ceil_div(part.out_channels / part.groups, tile.outputs), splits);
+// Narrow offset groups share a chunk if they fill it exactly.
+int set_shift(const ConvProblem& p, const ConvTile& tile) {
+  const bool shared = p.offset_groups > 1 && tile.depth % p.offset_inputs == 0 &&
+                      p.group_inputs % p.offset_inputs == 0;
+  return shared ? log2_of(tile.depth / p.offset_inputs) : 0;
 }
 
-void plan_tile(const ConvProblem& part, const ConvTile& tile, const Device& device, PlanList& plans) {
-  const int width = std::min(part.channels / part.groups, std::max(part.channels / part.offset_groups, tile.depth));
-  const int steps = part.y.kernel * part.x.kernel * ceil_div(width, tile.depth) *
-                    ceil_div(part.channels / part.groups, width);
-  const int resident = std::max(std::min(tile.resident, device.shared_per_block / tile.shared_bytes), 1);
+dim3 gemm_grid(const ConvProblem& part, const ConvTile& tile, int splits) {
+  return dim3(ceil_div(int64_t{output_pixels(part)}, tile.pixels),
+              part.groups * ceil_div(part.group_outputs, tile.outputs), splits);
+}
+
+void plan_tile(const ConvProblem& part, const ConvTile& tile, const Device& device,
+               PlanList& plans) {
+  const int width = std::min(part.group_inputs, part.offset_inputs << set_shift(part, tile));
+  const int steps = part.taps * ceil_div(width, tile.depth) * ceil_div(part.group_inputs, width);
+  const int resident =
+      std::max(std::min(tile.resident, device.shared_per_block / tile.shared_bytes), 1);
   for (const int splits : kSplits) {
     const int64_t partials = partial_bytes(part, splits);
     if (partials > kPartialsLimit || (splits > 1 && steps < 2 * splits)) continue;
     const dim3 grid = gemm_grid(part, tile, splits);
-    const int64_t blocks = int64_t{grid.x} * grid.y * grid.z, queue = ceil_div(blocks, device.sm_count);
+    const int64_t blocks = int64_t{grid.x} * grid.y * grid.z,
+                  queue = ceil_div(blocks, device.sm_count);
     // Blocks on one SM share its throughput, and hide each other's latency while resident together.
     const double length = ceil_div(steps, splits) + 3;
     const double cycles = length * (queue * tile.step_cycles + ceil_div(queue, resident) * 400.0) +
@@ -168,22 +187,26 @@ cudaError_t launch_part(ConvArgs a, const ConvTile& tile, cudaStream_t stream) {
   cudaError_t status = cudaSuccess;
   if (!p.channels_last) {
     const unsigned channels = p.channels, pixels = p.y.size * p.x.size;
-    status = launch_kernel(p.half ? deform_conv_transpose_kernel<__half> : deform_conv_transpose_kernel<float>,
-                           dim3(ceil_div(pixels, 32), ceil_div(channels, 32), p.batch), kHelperThreads, 0,
-                           stream, TransposeArgs{a.data.input, a.data.workspace, channels, pixels});
+    status = launch_kernel(
+        p.half ? deform_conv_transpose_kernel<__half> : deform_conv_transpose_kernel<float>,
+        dim3(ceil_div(pixels, 32), ceil_div(channels, 32), p.batch), kHelperThreads, 0, stream,
+        TransposeArgs{a.data.input, a.data.workspace, channels, pixels});
     a.data.input = a.data.workspace;
     p.input = {channels * pixels, 1, channels};
   }
   if (status) return status;
-  status = launch_kernel(tile.kernel, gemm_grid(p, tile, a.splits), tile.threads, tile.shared_bytes, stream, a);
-  if (status || a.splits == 1) return status;
-  return launch_kernel(p.half ? deform_conv_reduce_kernel<__half> : deform_conv_reduce_kernel<float>,
-                       ceil_div(output_threads(p), kHelperThreads), kHelperThreads, 0, stream, a);
+  status = launch_kernel(tile.kernel, gemm_grid(p, tile, a.splits.value), tile.threads,
+                         tile.shared_bytes, stream, a);
+  if (status || a.splits.value == 1) return status;
+  return launch_kernel(
+      p.half ? deform_conv_reduce_kernel<__half> : deform_conv_reduce_kernel<float>,
+      ceil_div(output_threads(p), kHelperThreads), kHelperThreads, 0, stream, a);
 }
 
 ConvData from_image(const ConvProblem& p, ConvData data, int64_t image) {
   const auto skip = [&](const void* tensor, const Strides& strides, bool half) {
-    return static_cast<char*>(const_cast<void*>(tensor)) + image * strides.image * element_bytes(half);
+    return static_cast<char*>(const_cast<void*>(tensor)) +
+           image * strides.image * element_bytes(half);
   };
   data.input = skip(data.input, p.input, p.half);
   data.offset = skip(data.offset, p.offset, p.offset_half);
@@ -196,7 +219,8 @@ ConvData from_image(const ConvProblem& p, ConvData data, int64_t image) {
 
 int64_t deform_conv_workspace(const ConvProblem& p) {
   if (!suits_gemm(p)) return 0;
-  const int64_t transposed = std::min(transposed_bytes(p), round_up(std::max(kTransposedLimit, image_bytes(p)), 256));
+  const int64_t transposed =
+      std::min(transposed_bytes(p), round_up(std::max(kTransposedLimit, image_bytes(p)), 256));
   return transposed + std::min(partial_bytes(p, kMostSplits), kPartialsLimit);
 }
 
@@ -204,7 +228,8 @@ void plan_deform_conv(const ConvProblem& p, const Device& device, PlanList& plan
   if (suits_gemm(p)) {
     const ConvProblem part = first_part(p);
     return for_each_tile([&](const ConvTile& tile) {
-      if (tile.half != p.half || device.arch < tile.first_arch || device.arch > tile.last_arch) return;
+      if (tile.half != p.half || device.arch < tile.first_arch || device.arch > tile.last_arch)
+        return;
       plan_tile(part, tile, device, plans);
     });
   }
@@ -219,8 +244,9 @@ void plan_deform_conv(const ConvProblem& p, const Device& device, PlanList& plan
 cudaError_t launch_deform_conv(const ConvProblem& p, const ConvData& data, const Plan& plan,
                                cudaStream_t stream) {
   if (!suits_gemm(p)) {
-    return launch_kernel(p.half ? deform_conv_direct_kernel<__half> : deform_conv_direct_kernel<float>,
-                         plan.blocks, plan.block_size, 0, stream, ConvArgs{p, data, 1, nullptr});
+    return launch_kernel(
+        p.half ? deform_conv_direct_kernel<__half> : deform_conv_direct_kernel<float>, plan.blocks,
+        plan.block_size, 0, stream, ConvArgs{p, data, 0, 1, 1, 1, 1, nullptr});
   }
   const ConvTile* chosen = nullptr;
   for_each_tile([&](const ConvTile& tile) {
@@ -229,10 +255,18 @@ cudaError_t launch_deform_conv(const ConvProblem& p, const ConvData& data, const
   if (!chosen) return cudaErrorInvalidConfiguration;
 
   ConvProblem part = first_part(p);
-  float* partials = reinterpret_cast<float*>(static_cast<char*>(data.workspace) + transposed_bytes(part));
+  float* partials =
+      reinterpret_cast<float*>(static_cast<char*>(data.workspace) + transposed_bytes(part));
   for (int image = 0; image < p.batch; image += part.batch) {
     part.batch = std::min(part.batch, p.batch - image);
-    const ConvArgs args{part, from_image(p, data, image), plan.variant / kSplitStride + 1, partials};
+    const ConvArgs args{part,
+                        from_image(p, data, image),
+                        set_shift(p, *chosen),
+                        plan.variant / kSplitStride + 1,
+                        ceil_div(p.group_outputs, chosen->outputs),
+                        p.offset_inputs,
+                        p.x.kernel,
+                        partials};
     if (const cudaError_t status = launch_part(args, *chosen, stream)) return status;
   }
   return cudaSuccess;

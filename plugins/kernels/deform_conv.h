@@ -18,7 +18,8 @@ struct ConvAxis {
 struct ConvProblem {
   bool half, offset_half;
   bool channels_last;  // input and output are HWC8, not planar
-  int batch, channels, out_channels, groups, offset_groups;
+  int batch, channels, groups, offset_groups, taps;
+  int group_inputs, group_outputs, offset_inputs;  // the channels of one group of each kind
   ConvAxis y, x;
   Strides input, offset, mask, output;
   bool mask_sigmoid, relu;

@@ -9,7 +9,10 @@ namespace trt_deform {
 struct ConvArgs {
   ConvProblem p;
   ConvData data;
-  int splits;       // of the sum over taps and channels
+  int set_shift;         // log2 of the number of offset groups that make up a chunk of channels
+  Divisor splits;        // of the sum over taps and channels
+  Divisor output_tiles;  // of each group
+  Divisor offset_inputs, kernel_width;
   float* partials;  // [splits, N * Ho * Wo, Co rounded up to 8 in each group]
 };
 
@@ -46,7 +49,8 @@ TD_INLINE TapInputs load_tap(const ConvArgs& a, unsigned image, unsigned place, 
   const O* mask = static_cast<const O*>(a.data.mask);
   const unsigned at = image * o.image + place * o.pixel + 2 * sample * o.channel;
   const O dy = __ldg(offset + at), dx = __ldg(offset + (at + o.channel));
-  const O scale = mask ? __ldg(mask + (image * m.image + place * m.pixel + sample * m.channel)) : O(1.f);
+  const O scale =
+      mask ? __ldg(mask + (image * m.image + place * m.pixel + sample * m.channel)) : O(1.f);
   return {to_float(dy), to_float(dx), to_float(scale)};
 }
 
@@ -56,12 +60,15 @@ TD_INLINE unsigned locate_tap(const ConvProblem& p, unsigned image, int oy, int 
                               const TapInputs& in, Weights<W>& weights) {
   const Span y = span_at_pixel(oy * p.y.stride - p.y.padding + i * p.y.dilation, in.dy, p.y.size);
   const Span x = span_at_pixel(ox * p.x.stride - p.x.padding + j * p.x.dilation, in.dx, p.x.size);
-  weights = Weights<W>::of(y, x, p.mask_sigmoid ? __fdividef(1.f, 1.f + __expf(-in.mask)) : in.mask);
+  weights =
+      Weights<W>::of(y, x, p.mask_sigmoid ? __fdividef(1.f, 1.f + __expf(-in.mask)) : in.mask);
   return image * p.input.image + (y.first * p.x.size + x.first) * p.input.pixel;
 }
 
 TD_INLINE unsigned step_right(const ConvProblem& p) { return p.x.size > 1 ? p.input.pixel : 0; }
-TD_INLINE unsigned step_down(const ConvProblem& p) { return p.y.size > 1 ? p.x.size * p.input.pixel : 0; }
+TD_INLINE unsigned step_down(const ConvProblem& p) {
+  return p.y.size > 1 ? p.x.size * p.input.pixel : 0;
+}
 
 // Adds the bias to 8 sums, applies the ReLU and writes those that exist, from output `first` of
 // a group.
@@ -69,8 +76,7 @@ template <class T>
 TD_INLINE void write_outputs(const ConvArgs& a, unsigned image, unsigned place, int group,
                              int first, float (&sums)[8]) {
   const ConvProblem& p = a.p;
-  const int group_outputs = p.out_channels / p.groups, channel = group * group_outputs + first;
-  const int count = group_outputs - first;
+  const int channel = group * p.group_outputs + first, count = p.group_outputs - first;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     if (a.data.bias && i < count) sums[i] += __ldg(a.data.bias + channel + i);
@@ -78,7 +84,7 @@ TD_INLINE void write_outputs(const ConvArgs& a, unsigned image, unsigned place, 
   }
   T* to = static_cast<T*>(a.data.output) +
           (image * p.output.image + place * p.output.pixel + channel * p.output.channel);
-  if (sizeof(T) == 2 && p.channels_last && group_outputs % 8 == 0) return store16(to, sums);
+  if (sizeof(T) == 2 && p.channels_last && p.group_outputs % 8 == 0) return store16(to, sums);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     if (i < count) store_one(to + i * p.output.channel, sums[i]);

@@ -1,4 +1,5 @@
-// Deformable convolution as one implicit GEMM: [pixels, taps * channels] x [taps * channels, outputs].
+// Deformable convolution as one implicit GEMM: [pixels, taps * channels] x [taps * channels,
+// outputs].
 //
 // A block locates its pixels' taps once, in a table. Each step then samples one tap of one chunk of
 // channels into shared memory while the previous step is multiplied. Taps are the inner loop, so
@@ -33,11 +34,12 @@ class ImplicitGemm {
     int4 pixels[kM];  // ox, oy, image, oy * Wo + ox
   };
 
-  TD_INLINE ImplicitGemm(const ConvArgs& args, Shared& shared) : a_(args), p_(args.p), s_(shared) {
-    const int tiles = ceil_div(p_.out_channels / p_.groups, kN);
-    group_ = blockIdx.y / tiles;
-    first_output_ = blockIdx.y % tiles * kN;
-  }
+  TD_INLINE ImplicitGemm(const ConvArgs& args, Shared& shared)
+      : a_(args),
+        p_(args.p),
+        s_(shared),
+        group_(args.output_tiles.quotient(blockIdx.y)),
+        first_output_((blockIdx.y - group_ * args.output_tiles.value) * kN) {}
 
   TD_INLINE void run() {
     const unsigned map = p_.y.out_size * p_.x.out_size;
@@ -49,14 +51,14 @@ class ImplicitGemm {
     __syncthreads();
 
     // The table holds one offset group, or several narrow ones that make up a chunk between them.
-    const int width = p_.channels / p_.groups, span = p_.channels / p_.offset_groups;
-    const int taps = p_.y.kernel * p_.x.kernel;
-    const int set_shift = kK % span == 0 && width % span == 0 && p_.offset_groups > 1 ? __ffs(kK / span) - 1 : 0;
-    const int slab_taps = kTableSlots >> set_shift;
+    const int width = p_.group_inputs, span = p_.offset_inputs;
+    const int taps = p_.taps;
+    const int slab_taps = kTableSlots >> a_.set_shift;
     for (int begin = group_ * width, end; begin < (group_ + 1) * width; begin = end) {
-      end = min((begin / span + (1 << set_shift)) * span, (group_ + 1) * width);
+      end = min((a_.offset_inputs.quotient(begin) + (1 << a_.set_shift)) * span,
+                (group_ + 1) * width);
       for (int tap = 0; tap < taps; tap += slab_taps) {
-        run_slab({begin, end, tap, min(slab_taps, taps - tap), set_shift});
+        run_slab({begin, end, tap, min(slab_taps, taps - tap)});
       }
     }
     write();
@@ -65,7 +67,7 @@ class ImplicitGemm {
  private:
   // The channels and taps that one filling of the table serves.
   struct Slab {
-    int begin, end, first_tap, taps, set_shift;
+    int begin, end, first_tap, taps;
   };
 
   // One tap of one chunk; `channel` is this thread's within it.
@@ -84,9 +86,10 @@ class ImplicitGemm {
 
   TD_INLINE void run_slab(const Slab& slab) {
     const int steps = ceil_div(slab.end - slab.begin, kK) * slab.taps;
-    const int first = steps * blockIdx.z / a_.splits, count = steps * (blockIdx.z + 1) / a_.splits - first;
+    const int first = a_.splits.quotient(steps * blockIdx.z);
+    const int count = a_.splits.quotient(steps * (blockIdx.z + 1)) - first;
     if (count == 0) return;
-    const int lane = threadIdx.x % kLanes * kVector;
+    const int lane = fresh_thread_index() % kLanes * kVector;
     Step step{slab.begin + first / slab.taps * kK + lane, first % slab.taps};
     copy_filters(slab, step, 0);
     if (p_.offset_half) {
@@ -96,7 +99,7 @@ class ImplicitGemm {
     }
     __syncthreads();
 
-    const int set = slab.set_shift ? lane >> (__ffs(kK) - 1 - slab.set_shift) : 0;
+    const int set = a_.set_shift ? lane >> (__ffs(kK) - 1 - a_.set_shift) : 0;
     const int entry = threadIdx.x / kLanes * kTableSlots + set;
     Pending pending[kAhead];
 #pragma unroll
@@ -108,7 +111,7 @@ class ImplicitGemm {
 
     int buffer = 0;
 #pragma unroll 1
-    for (int done = 1; done < count; ++done, buffer ^= 1) {
+    for (int left = count - 1; left > 0; --left, buffer ^= 1) {
       step = step.next(slab);
       copy_filters(slab, step, buffer ^ 1);
 #pragma unroll
@@ -116,7 +119,8 @@ class ImplicitGemm {
         math_.multiply(s_.samples[buffer], s_.filters[buffer], slice);
 #pragma unroll
         for (int i = 0; i < kSamples; ++i) {
-          if (i * Math::kSlices / kSamples == slice) advance(slab, step, entry, i, buffer ^ 1, pending);
+          if (i * Math::kSlices / kSamples == slice)
+            advance(slab, step, entry, i, buffer ^ 1, pending);
         }
       }
       finish_copies();
@@ -132,23 +136,27 @@ class ImplicitGemm {
   template <class O>
   TD_INLINE void fill_table(const Slab& slab) {
     constexpr int kEntries = kM * kTableSlots, kEach = ceil_div(kEntries, kThreads);
-    constexpr int kBatch = kEach < 5 ? kEach : 5;  // loads in flight together
-    const int taps = p_.y.kernel * p_.x.kernel;
-    const int first_group = slab.begin / (p_.channels / p_.offset_groups);
-    const float per_row = __fdividef(1.f, p_.x.kernel);
+    // Loads in flight together: fewer where the sums leave few registers.
+    constexpr int kMost = kM * kN > 128 * 128 ? 2 : 5, kBatch = kEach < kMost ? kEach : kMost;
+    const int taps = p_.taps;
+    const int first_group = a_.offset_inputs.quotient(slab.begin);
     // Neighbouring threads read neighbouring offsets: a pixel's if channels are last, else a tap's.
     const auto place = [&](int e) {
       e = min(e, kEntries - 1);
-      return p_.offset.channel == 1 ? make_int2(e / kTableSlots, e % kTableSlots) : make_int2(e % kM, e / kM);
+      return p_.offset.channel == 1 ? make_int2(e / kTableSlots, e % kTableSlots)
+                                    : make_int2(e % kM, e / kM);
     };
-    const auto tap_of = [&](int slot) { return min(slab.first_tap + (slot >> slab.set_shift), taps - 1); };
+    const auto tap_of = [&](int slot) {
+      return min(slab.first_tap + (slot >> a_.set_shift), taps - 1);
+    };
 #pragma unroll 1
-    for (int start = threadIdx.x; start < kEntries; start += kBatch * kThreads) {
+    for (int start = fresh_thread_index(); start < kEntries; start += kBatch * kThreads) {
       TapInputs inputs[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int2 e = place(start + i * kThreads);
-        const int group = min(first_group + (e.y & ((1 << slab.set_shift) - 1)), p_.offset_groups - 1);
+        const int group =
+            min(first_group + (e.y & ((1 << a_.set_shift) - 1)), p_.offset_groups - 1);
         inputs[i] = load_tap<O>(a_, s_.pixels[e.x].z, s_.pixels[e.x].w, group * taps + tap_of(e.y));
       }
 #pragma unroll
@@ -156,7 +164,8 @@ class ImplicitGemm {
         if (start + i * kThreads >= kEntries) break;
         const int2 e = place(start + i * kThreads);
         const int4 pixel = s_.pixels[e.x];
-        const int tap = tap_of(e.y), row = (tap + 0.5f) * per_row, at = e.x * kTableSlots + e.y;
+        const int tap = tap_of(e.y), row = a_.kernel_width.quotient(tap),
+                  at = e.x * kTableSlots + e.y;
         s_.windows[at] = locate_tap(p_, pixel.z, pixel.y, pixel.x, row, tap - row * p_.x.kernel,
                                     inputs[i], s_.weights[at]);
       }
@@ -165,32 +174,37 @@ class ImplicitGemm {
 
   // A lane beyond the slab's channels samples its last ones again; their filters are zero.
   TD_INLINE void fetch(const Slab& slab, Step step, int entry, int i, Pending& pending) const {
-    entry += i * kRows * kTableSlots + (step.tap << slab.set_shift);
+    entry += i * kRows * kTableSlots + (step.tap << a_.set_shift);
     pending.weights = s_.weights[entry];
     load_window(pending.window, static_cast<const T*>(a_.data.input),
-                s_.windows[entry] + min(step.channel, slab.end - kVector), step_right(p_), step_down(p_));
+                s_.windows[entry] + min(step.channel, slab.end - kVector), step_right(p_),
+                step_down(p_));
   }
 
   // Stores sample i of a step, and starts the loads of the one kAhead later.
   TD_INLINE void advance(const Slab& slab, Step step, int entry, int i, int buffer,
                          Pending (&pending)[kAhead]) {
     Pending& slot = pending[i % kAhead];
-    *reinterpret_cast<uint4*>(s_.samples[buffer] + tile_index(i)) = blend(slot.weights, slot.window);
-    fetch(slab, i + kAhead < kSamples ? step : step.next(slab), entry, (i + kAhead) % kSamples, slot);
+    *reinterpret_cast<uint4*>(s_.samples[buffer] + tile_index(i)) =
+        blend(slot.weights, slot.window);
+    fetch(slab, i + kAhead < kSamples ? step : step.next(slab), entry, (i + kAhead) % kSamples,
+          slot);
   }
 
   TD_INLINE void copy_filters(const Slab& slab, Step step, int buffer) {
-    const int width = p_.channels / p_.groups, outputs = p_.out_channels / p_.groups;
-    const unsigned pitch = p_.y.kernel * p_.x.kernel * width;
-    const unsigned column = group_ * outputs * pitch + (slab.first_tap + step.tap) * width +
-                            min(step.channel, slab.end - kVector) - group_ * width;
+    const int width = p_.group_inputs, outputs = p_.group_outputs;
+    const unsigned pitch = p_.taps * width, row = threadIdx.x / kLanes;
+    const int output = first_output_ + Math::source_row(row);
+    const int rows_left = step.channel < slab.end ? outputs - output : 0;
+    const unsigned first = (group_ * outputs + output) * pitch +
+                           (slab.first_tap + step.tap - group_) * width + step.channel;
 #pragma unroll
     for (int i = 0; i < ceil_div(kN, kRows); ++i) {
-      const int row = i * kRows + threadIdx.x / kLanes;
-      if (kN % kRows && row >= kN) break;
-      const int output = min(first_output_ + Math::source_row(row), outputs - 1);
-      copy16(s_.filters[buffer] + tile_index(i), static_cast<const T*>(a_.data.weight) + (output * pitch + column),
-             step.channel < slab.end ? 16 : 0);
+      if (kN < kRows && row >= kN) break;
+      const int down = Math::source_row(i * kRows);  // source_row permutes bits, so it is additive
+      copy16(s_.filters[buffer] + tile_index(i),
+             static_cast<const T*>(a_.data.weight) + (first + down * pitch),
+             down < rows_left ? 16 : 0);
     }
   }
 
@@ -200,12 +214,12 @@ class ImplicitGemm {
 
   TD_INLINE void write() {
     const unsigned map = p_.y.out_size * p_.x.out_size, pixels = p_.batch * map;
-    const int outputs = p_.out_channels / p_.groups;
+    const int outputs = p_.group_outputs;
     math_.visit(&s_, [&](int row, int column, float (&sums)[8]) {
       column += first_output_;
       if (blockIdx.x * kM + row >= pixels || column >= outputs) return;
       const int4 pixel = s_.pixels[row];
-      if (a_.splits == 1) return write_outputs<T>(a_, pixel.z, pixel.w, group_, column, sums);
+      if (a_.splits.value == 1) return write_outputs<T>(a_, pixel.z, pixel.w, group_, column, sums);
       const unsigned line = (blockIdx.z * pixels + pixel.z * map + pixel.w) * p_.groups + group_;
       float* to = a_.partials + (line * round_up(outputs, 8) + column);
       store16(to, sums);
@@ -220,20 +234,36 @@ class ImplicitGemm {
   Math math_;
 };
 
+// Nano and TX2 give a block half of their registers, so never hold just one.
+template <class Math, int kResident>
+constexpr int kFirstArch = kResident == 1 && Math::kFirstArch < 70 ? 70 : Math::kFirstArch;
+
 template <class Math, int kAhead, int kResident>
-__global__ void __launch_bounds__(Math::kThreads, kResident) deform_conv_gemm_kernel(const ConvArgs args) {
+__global__ void __launch_bounds__(Math::kThreads, kResident)
+    deform_conv_gemm_kernel(const ConvArgs args) {
   using Gemm = ImplicitGemm<Math, kAhead>;
   extern __shared__ __align__(32) unsigned char gemm_shared[];
-  if (TD_ARCH >= Math::kFirstArch) Gemm(args, *reinterpret_cast<typename Gemm::Shared*>(gemm_shared)).run();
+  if (TD_ARCH >= kFirstArch<Math, kResident>)
+    Gemm(args, *reinterpret_cast<typename Gemm::Shared*>(gemm_shared)).run();
 }
 
 template <class Math, int kAhead, int kResident>
 ConvTile conv_tile(int id, const char* name) {
   // L1 moves 128 bytes a cycle: four corners and a store for each sample, and the filters.
-  const double moves = (6.0 * Math::kM + 2.0 * Math::kN) * Math::kK * sizeof(typename Math::T) / 128;
-  return {id, name, sizeof(typename Math::T) == 2, Math::kFirstArch, Math::kLastArch,
-          Math::kM, Math::kN, Math::kK, Math::kThreads, kResident,
-          sizeof(typename ImplicitGemm<Math, kAhead>::Shared), moves + Math::kCycles,
+  const double moves =
+      (6.0 * Math::kM + 2.0 * Math::kN) * Math::kK * sizeof(typename Math::T) / 128;
+  return {id,
+          name,
+          sizeof(typename Math::T) == 2,
+          kFirstArch<Math, kResident>,
+          Math::kLastArch,
+          Math::kM,
+          Math::kN,
+          Math::kK,
+          Math::kThreads,
+          kResident,
+          sizeof(typename ImplicitGemm<Math, kAhead>::Shared),
+          moves + Math::kCycles,
           deform_conv_gemm_kernel<Math, kAhead, kResident>};
 }
 

@@ -22,7 +22,9 @@ struct Simt {
 
   float sums[kRows][8] = {};
 
-  static TD_INLINE int first_row() { return threadIdx.x / 32 / (N / 64) * 4 * kRows + threadIdx.x % 32 / 8; }
+  static TD_INLINE int first_row() {
+    return threadIdx.x / 32 / (N / 64) * 4 * kRows + threadIdx.x % 32 / 8;
+  }
   static TD_INLINE int warp_column() { return threadIdx.x / 32 % (N / 64) * 64; }
   static TD_INLINE int source_row(int row) { return row / 64 * 64 + row % 8 * 8 + row % 64 / 8; }
 
@@ -48,7 +50,8 @@ struct Simt {
   template <class Visitor>
   TD_INLINE void visit(void*, Visitor visitor) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) visitor(first_row() + 4 * i, warp_column() + threadIdx.x % 8 * 8, sums[i]);
+    for (int i = 0; i < kRows; ++i)
+      visitor(first_row() + 4 * i, warp_column() + threadIdx.x % 8 * 8, sums[i]);
   }
 };
 

@@ -14,17 +14,18 @@ struct WarpTiles {
   using T = __half;
   static constexpr int kM = M, kN = N, kK = K, kPitch = K + 8, kSlices = K / 16;
   static constexpr int kThreads = 32 * kDown * kAcross, kWarpM = M / kDown, kWarpN = N / kAcross;
-  static constexpr double kCycles = kDown * kAcross * (kWarpM + kWarpN) * K / 64.0 + M * N * K / 4096.0;
+  static constexpr double kCycles =
+      kDown * kAcross * (kWarpM + kWarpN) * K / 64.0 + M * N * K / 4096.0;
 
   static TD_INLINE int warp_row() { return threadIdx.x / 32 / kAcross * kWarpM; }
   static TD_INLINE int warp_column() { return threadIdx.x / 32 % kAcross * kWarpN; }
 };
 
-TD_INLINE void load_matrices(unsigned (&to)[4], const __half* from) {
+TD_INLINE void load_matrices(unsigned (&to)[4], const __half* base, int offset) {
 #if TD_ARCH >= 80
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(shared_address(from))
+               : "r"(shared_address(base) + 2 * offset)
                : "memory");
 #endif
 }
@@ -54,16 +55,16 @@ struct Mma : WarpTiles<M, N, K, kDown, kAcross> {
   }
 
   TD_INLINE void multiply(const __half* a, const __half* b, int slice) {
-    const int lane = threadIdx.x % 32, pitch = Tiles::kPitch;
-    a += (Tiles::warp_row() + lane % 16) * pitch + lane / 16 * 8 + slice * 16;
-    b += (Tiles::warp_column() + lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * 8 + slice * 16;
+    const unsigned lane = threadIdx.x % 32, pitch = Tiles::kPitch;
+    a += (Tiles::warp_row() + lane % 16) * pitch + lane / 16 * 8;
+    b += (Tiles::warp_column() + lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * 8;
     unsigned samples[kRows][4];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) load_matrices(samples[i], a + 16 * i * pitch);
+    for (int i = 0; i < kRows; ++i) load_matrices(samples[i], a, 16 * i * pitch + 16 * slice);
 #pragma unroll
     for (int j = 0; j < kColumns; j += 2) {
       unsigned filters[4];
-      load_matrices(filters, b + 8 * j * pitch);
+      load_matrices(filters, b, 8 * j * pitch + 16 * slice);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         mma(sums[i][j], samples[i], filters[0], filters[1]);
@@ -82,7 +83,8 @@ struct Mma : WarpTiles<M, N, K, kDown, kAcross> {
         float run[8];
 #pragma unroll
         for (int c = 0; c < 8; ++c) run[c] = sums[i / 2][j + c / 2][i % 2 * 2 + c % 2];
-        visitor(Tiles::warp_row() + 8 * i + lane / 4, Tiles::warp_column() + 8 * j + lane % 4 * 8, run);
+        visitor(Tiles::warp_row() + 8 * i + lane / 4, Tiles::warp_column() + 8 * j + lane % 4 * 8,
+                run);
       }
     }
   }
@@ -101,7 +103,8 @@ struct Wmma : WarpTiles<M, N, K, kDown, kAcross> {
 
   TD_INLINE Wmma() {
 #pragma unroll
-    for (int i = 0; i < kRows * kColumns; ++i) nvcuda::wmma::fill_fragment(sums[i / kColumns][i % kColumns], 0.f);
+    for (int i = 0; i < kRows * kColumns; ++i)
+      nvcuda::wmma::fill_fragment(sums[i / kColumns][i % kColumns], 0.f);
   }
 
   TD_INLINE void multiply(const __half* a, const __half* b, int slice) {
@@ -134,7 +137,8 @@ struct Wmma : WarpTiles<M, N, K, kDown, kAcross> {
       float run[8];
 #pragma unroll
       for (int c = 0; c < 8; ++c) run[c] = tile[8 * lane + c];
-      visitor(Tiles::warp_row() + 16 * i + lane / 2, Tiles::warp_column() + 16 * j + lane % 2 * 8, run);
+      visitor(Tiles::warp_row() + 16 * i + lane / 2, Tiles::warp_column() + 16 * j + lane % 2 * 8,
+              run);
       __syncwarp();
     }
   }
@@ -154,7 +158,7 @@ ConvTiles tensor_core_tiles() {
       conv_tile<Wmma<128, 128, 32, 4, 2>, 1, 1>(32, "wmma 128x128x32"),
       conv_tile<Wmma<128, 128, 32, 4, 4>, 1, 1>(33, "wmma 128x128x32"),
       conv_tile<Mma<32, 32, 32, 2, 1>, 2, 8>(40, "mma 32x32x32"),
-      conv_tile<Mma<64, 64, 64, 2, 2>, 2, 4>(41, "mma 64x64x64"),
+      conv_tile<Mma<64, 64, 64, 2, 2>, 2, 3>(41, "mma 64x64x64"),
       conv_tile<Mma<64, 64, 64, 4, 2>, 2, 2>(42, "mma 64x64x64"),
       conv_tile<Mma<128, 64, 64, 4, 2>, 2, 2>(43, "mma 128x64x64"),
       conv_tile<Mma<128, 64, 64, 8, 2>, 2, 1>(44, "mma 128x64x64"),
@@ -163,9 +167,6 @@ ConvTiles tensor_core_tiles() {
       conv_tile<Mma<64, 256, 64, 1, 8>, 2, 1>(47, "mma 64x256x64"),
       conv_tile<Mma<64, 256, 64, 2, 8>, 1, 1>(48, "mma 64x256x64"),
       conv_tile<Mma<128, 256, 64, 2, 4>, 2, 1>(49, "mma 128x256x64"),
-      conv_tile<Mma<128, 256, 64, 4, 4>, 1, 1>(50, "mma 128x256x64"),
-      conv_tile<Mma<256, 64, 64, 8, 2>, 2, 1>(51, "mma 256x64x64"),
-      conv_tile<Mma<64, 128, 64, 4, 4>, 1, 1>(52, "mma 64x128x64"),
   };
   return {std::begin(tiles), std::end(tiles)};
 }

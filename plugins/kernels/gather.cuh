@@ -11,17 +11,11 @@
 
 namespace trt_deform {
 
-#ifdef TD_EXACT
-template <class T> using BlendWeights = Weights<float>;
-#else
-template <class T> using BlendWeights = Weights<T>;
-#endif
-
 // A thread's share of the channels: 16 bytes of them.
 template <class Element>
 struct Vector {
   using T = Element;
-  using Blend = BlendWeights<T>;
+  using Blend = Weights<T>;
   static constexpr int kCount = 16 / sizeof(T);
 
   static TD_INLINE void add(float (&sum)[kCount], const Blend& w, const T* base, unsigned index,
@@ -57,12 +51,14 @@ struct Sample {
   Span y, x;
 };
 
+constexpr unsigned kNowhere = ~0u;
+
 // Source gives, for sample s: load(s), weight(raw), logit(s), locate(s, raw), and steps(s), the
 // distances to the pixels to the right and below. Whole warps must call this; a thread with
-// nothing to write passes a null `output`.
+// nothing to write passes kNowhere as `at`.
 template <class Channels, int kLanes, class Source>
 TD_INLINE void gather_sum(const Source& source, int samples, int team, bool softmax,
-                          const typename Channels::T* values, typename Channels::T* output) {
+                          const typename Channels::T* values, void* output, unsigned at) {
   const int member = threadIdx.x & (team - 1), last = samples - 1;
   RawSample next = source.load(min(member, last));
 
@@ -70,7 +66,8 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
   if (softmax) {
 #pragma unroll 4
     for (int s = member; s < samples; s += team) largest = fmaxf(largest, source.logit(s));
-    for (int d = 1; d < team; d *= 2) largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, d));
+    for (int d = 1; d < team; d *= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, d));
   }
 
   float sum[Channels::kCount] = {};
@@ -84,7 +81,7 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
     total += weight;
     const auto weights = Channels::Blend::of(sample.y, sample.x, weight);
     if (round + team < samples) next = source.load(min(s + team, last));
-#pragma unroll
+#pragma unroll 4
     for (int lane = 0; lane < kLanes; ++lane) {
       Channels::add(sum, weights.from_lane(lane, kLanes), values,
                     __shfl_sync(kWholeWarp, sample.index, lane, kLanes),
@@ -102,7 +99,8 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
 #pragma unroll
     for (float& part : sum) part *= scale;
   }
-  if (output && member < kLanes) Channels::store(output, sum);
+  if (at != kNowhere && member < kLanes)
+    Channels::store(static_cast<typename Channels::T*>(output) + at, sum);
 }
 
 // How the channels of one head or group are dealt to threads.
@@ -131,7 +129,5 @@ constexpr int kGatherRegisters = register_bound(1024, 1);
 
 // Nano and TX2 cannot launch 1,024 threads of 64 registers, and ptxas would halve the registers.
 #define TD_GATHER_BOUNDS __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 : 2)
-
-constexpr int log2_of(int power) { return power > 1 ? 1 + log2_of(power / 2) : 0; }
 
 }  // namespace trt_deform

@@ -18,6 +18,14 @@ namespace trt_deform {
 
 constexpr unsigned kWholeWarp = 0xffffffffu;
 
+// threadIdx.x, read afresh. What is computed from it cannot be hoisted out of an outer loop, where
+// it would hold registers all through the inner one.
+TD_INLINE unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 TD_INLINE float to_float(float value) { return value; }
 TD_INLINE float to_float(__half value) { return __half2float(value); }
 TD_INLINE void store_one(float* to, float value) { *to = value; }
@@ -55,13 +63,9 @@ struct Reals {
   TD_INLINE float operator[](unsigned i) const { return value(bits(i)); }
 };
 
-TD_INLINE unsigned shared_address(const void* pointer) {
-  unsigned address;
-  asm("{ .reg .u64 a; cvta.to.shared.u64 a, %1; cvt.u32.u64 %0, a; }"
-      : "=r"(address)
-      : "l"(pointer));
-  return address;
-}
+#if TD_ARCH >= 80
+TD_INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+#endif
 
 // Fills 16 bytes of shared memory with `bytes` (even, at most 16) from global memory and then
 // zeros. The copy is complete after finish_copies().
@@ -73,7 +77,8 @@ TD_INLINE void copy16(void* to, const void* from, int bytes = 16) {
 #else
   *static_cast<uint4*>(to) = bytes == 16 ? load16(from) : make_uint4(0, 0, 0, 0);
 #pragma unroll 1
-  for (int i = 0; i < bytes % 16; ++i) static_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
+  for (int i = 0; i < bytes % 16; ++i)
+    static_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
 #endif
 }
 
@@ -92,8 +97,10 @@ cudaError_t launch_kernel(void (*kernel)(Args), dim3 grid, int threads, int shar
     // that threads which launch one kernel with different sizes cannot lower it for each other.
     int device = 0, most = 0;
     cudaError_t status = cudaGetDevice(&device);
-    if (!status) status = cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-    if (!status) status = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
+    if (!status)
+      status = cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    if (!status)
+      status = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most);
     if (status) return status;
   }
   void* arguments[] = {&args};

@@ -68,6 +68,20 @@ TD_HOST_DEVICE constexpr A round_up(A a, B b) {
   return static_cast<A>(ceil_div(a, b) * b);
 }
 
+// Divides by multiplying, which needs no per-thread registers when the operands are uniform.
+// Exact while dividend * value < 2^31.
+struct Divisor {
+  unsigned value, reciprocal;
+
+  constexpr Divisor(int divisor)
+      : value(divisor), reciprocal(ceil_div(int64_t{1} << 31, divisor)) {}
+  TD_HOST_DEVICE constexpr int quotient(unsigned dividend) const {
+    return static_cast<uint64_t>(2 * dividend) * reciprocal >> 32;
+  }
+};
+
+constexpr int log2_of(int power) { return power > 1 ? 1 + log2_of(power / 2) : 0; }
+
 constexpr int element_bytes(bool half) { return half ? 2 : 4; }
 
 // The number of channels in a 16-byte load.

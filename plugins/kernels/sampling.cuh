@@ -70,7 +70,8 @@ struct alignas(8) Weights<__half> {
     return {pack_halves(exact.w[0], exact.w[1]), pack_halves(exact.w[2], exact.w[3])};
   }
   TD_INLINE Weights from_lane(int lane, int width) const {
-    return {__shfl_sync(kWholeWarp, top, lane, width), __shfl_sync(kWholeWarp, bottom, lane, width)};
+    return {__shfl_sync(kWholeWarp, top, lane, width),
+            __shfl_sync(kWholeWarp, bottom, lane, width)};
   }
   TD_INLINE unsigned blend(unsigned a, unsigned b, unsigned c, unsigned d) const {
     __half2 sum = __hmul2(__low2half2(as_half2(top)), as_half2(a));
@@ -83,8 +84,9 @@ struct alignas(8) Weights<__half> {
 // The sample of 16 bytes of channels, in the data's own type.
 template <class T>
 TD_INLINE uint4 blend(const Weights<T>& w, const uint4 (&c)[4]) {
-  return make_uint4(w.blend(c[0].x, c[1].x, c[2].x, c[3].x), w.blend(c[0].y, c[1].y, c[2].y, c[3].y),
-                    w.blend(c[0].z, c[1].z, c[2].z, c[3].z), w.blend(c[0].w, c[1].w, c[2].w, c[3].w));
+  return make_uint4(
+      w.blend(c[0].x, c[1].x, c[2].x, c[3].x), w.blend(c[0].y, c[1].y, c[2].y, c[3].y),
+      w.blend(c[0].z, c[1].z, c[2].z, c[3].z), w.blend(c[0].w, c[1].w, c[2].w, c[3].w));
 }
 
 TD_INLINE void add_scaled(float (&sum)[4], float scale, uint4 v) {
@@ -116,10 +118,11 @@ TD_INLINE void add_sample(float (&sum)[8], const Weights<__half>& w, const uint4
 template <class T>
 TD_INLINE void load_window(uint4 (&c)[4], const T* base, unsigned index, unsigned right,
                            unsigned down) {
-  c[0] = load16(base + index);
-  c[1] = load16(base + (index + right));
-  c[2] = load16(base + (index + down));
-  c[3] = load16(base + (index + down + right));
+  const T *top = base + index, *bottom = top + down;
+  c[0] = load16(top);
+  c[1] = load16(top + right);
+  c[2] = load16(bottom);
+  c[3] = load16(bottom + right);
 }
 
 template <class T>

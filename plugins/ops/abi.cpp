@@ -69,8 +69,9 @@ const char* td_last_error() { return last_error.c_str(); }
 
 const char* td_build_info() {
   static const std::string info =
-      text("{\"abi\": ", int{TD_ABI_VERSION}, ", \"sources\": \"" TD_SOURCES_ID "\", \"archs\": [" TD_ARCH_LIST "], ",
-           "\"cuda\": \"", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10, "\", ", adapter_json(), "}");
+      text("{\"abi\": ", int{TD_ABI_VERSION},
+           ", \"sources\": \"" TD_SOURCES_ID "\", \"archs\": [" TD_ARCH_LIST "], ", "\"cuda\": \"",
+           CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10, "\", ", adapter_json(), "}");
   return info.c_str();
 }
 
@@ -78,9 +79,13 @@ const char* td_schemas() {
   const auto field = [](const FieldSpec& spec) {
     return text("\"", spec.name, "\": \"", spec.type == TD_FLOAT ? "float32" : "int32", "\"");
   };
-  static const std::string json = "{" + joined(operator_types(), [&](const OperatorType& type) {
-    return text("\"", type.name, "\": {", joined(type.schema, field), "}");
-  }) + "}";
+  static const std::string json =
+      "{" +
+      joined(operator_types(),
+             [&](const OperatorType& type) {
+               return text("\"", type.name, "\": {", joined(type.schema, field), "}");
+             }) +
+      "}";
   return json.c_str();
 }
 
@@ -105,15 +110,18 @@ TdStatus td_create(const char* op_name, const char* layer_name, const TdField* f
   const std::string name = layer_name ? layer_name : "";
   const auto create = [&] {
     const std::vector<OperatorType>& types = operator_types();
-    const auto type = std::find_if(types.begin(), types.end(),
-                                   [&](const OperatorType& t) { return std::strcmp(t.name, op_name) == 0; });
+    const auto type = std::find_if(types.begin(), types.end(), [&](const OperatorType& t) {
+      return std::strcmp(t.name, op_name) == 0;
+    });
     require(type != types.end(), "The library has no such operator.\nUpgrade trt-deform.");
-    *op = new TdOp{Layer(*type, name, fields, std::max(field_count, 0), building, thread_block_size)};
+    *op =
+        new TdOp{Layer(*type, name, fields, std::max(field_count, 0), building, thread_block_size)};
     if (building) return;
     if (loaded.size() == kMostLoaded) loaded.pop_front();
     loaded.push_back((*op)->layer.report());
   };
-  return labelled(create, [&] { return text(op_name, name.empty() ? "" : " '" + name + "'", ": "); });
+  return labelled(create,
+                  [&] { return text(op_name, name.empty() ? "" : " '" + name + "'", ": "); });
 }
 
 TdStatus td_clone(const TdOp* op, TdOp** copy) {
@@ -147,15 +155,18 @@ TdStatus td_output_rules(const TdOp* op, TdDimRule* rules, int32_t* rank) {
   });
 }
 
-int32_t td_supports(const TdOp* op, const TdTensor* tensors, int32_t input_count, int32_t position) {
-  return position >= 0 && position <= input_count && op->layer.supports(tensors, input_count, position);
+int32_t td_supports(const TdOp* op, const TdTensor* tensors, int32_t input_count,
+                    int32_t position) {
+  return position >= 0 && position <= input_count &&
+         op->layer.supports(tensors, input_count, position);
 }
 
 TdStatus td_output(const TdOp* op, const TdTensor* inputs, int32_t input_count, TdTensor* output) {
   return guarded(op, [&] { *output = op->layer.output({inputs, input_count}); });
 }
 
-TdStatus td_workspace(const TdOp* op, const TdTensor* largest, int32_t input_count, int64_t* bytes) {
+TdStatus td_workspace(const TdOp* op, const TdTensor* largest, int32_t input_count,
+                      int64_t* bytes) {
   return guarded(op, [&] {
     op->layer.output({largest, input_count});
     *bytes = op->layer.op().workspace({largest, input_count});
@@ -168,11 +179,13 @@ TdStatus td_plans(const TdOp* op, const TdTensor* inputs, int32_t input_count, c
     *count = 0;
     expect_within(d->sm_count, "device's SM count", 1, 1 << 16);
     if (stored_elements(op->layer.output({inputs, input_count})) == 0) return;
-    const Device device{d->arch, d->sm_count, d->threads_per_block, d->registers_per_block, d->shared_per_block};
+    const Device device{d->arch, d->sm_count, d->threads_per_block, d->registers_per_block,
+                        d->shared_per_block};
     for (const Plan& plan : op->layer.plans({inputs, input_count}, device)) {
       if (*count >= capacity) break;
       TdPlan& out = plans[(*count)++];
-      out = {{}, plan.variant, plan.block_size, plan.registers, plan.shared_bytes, plan.blocks, plan.workspace_bytes};
+      out = {{},          plan.variant,        plan.block_size, plan.registers, plan.shared_bytes,
+             plan.blocks, plan.workspace_bytes};
       describe(plan, out.kernel);
     }
   });
@@ -181,7 +194,8 @@ TdStatus td_plans(const TdOp* op, const TdTensor* inputs, int32_t input_count, c
 TdStatus td_configure(TdOp* op, const TdTensor* smallest, const TdTensor* usual,
                       const TdTensor* largest, int32_t count) {
   return guarded(op, [&] {
-    op->layer.configure({{smallest, count}, {usual ? usual : largest, count}, {largest, count}, usual != nullptr});
+    op->layer.configure(
+        {{smallest, count}, {usual ? usual : largest, count}, {largest, count}, usual != nullptr});
   });
 }
 
@@ -193,6 +207,7 @@ TdStatus td_enqueue(const TdOp* op, const TdTensor* inputs, int32_t input_count,
 TdStatus td_launch(const TdOp* op, int32_t variant, const TdTensor* inputs, int32_t input_count,
                    const void* const* data, void* output, void* workspace, void* stream) {
   return guarded(op, [&] {
-    op->layer.enqueue({inputs, input_count}, {data, output, workspace}, variant, static_cast<cudaStream_t>(stream));
+    op->layer.enqueue({inputs, input_count}, {data, output, workspace}, variant,
+                      static_cast<cudaStream_t>(stream));
   });
 }

@@ -9,7 +9,8 @@ namespace trt_deform {
 namespace {
 
 constexpr int kLongestList = 1024;
-constexpr char kRemedy[] = ".\nCorrect the node as docs/plugins.md describes, or export the model again.";
+constexpr char kRemedy[] =
+    ".\nCorrect the node as docs/plugins.md describes, or export the model again.";
 
 double read(const TdField& field, int i) {
   int32_t integer;
@@ -23,14 +24,15 @@ double read(const TdField& field, int i) {
 std::vector<double> read_all(const FieldSpec& spec, const TdField& field) {
   require(field.type == TD_INT32 || field.type == spec.type, "Attribute ", spec.name, " must hold ",
           spec.type == TD_FLOAT ? "a float" : "integers", kRemedy);
-  require(field.count <= kLongestList, "Attribute ", spec.name, " has ", field.count, " values", kRemedy);
-  require(spec.fallback.empty() || field.count == int(spec.fallback.size()), "Attribute ", spec.name,
-          ": expected ", spec.fallback.size(), " values, got ", field.count, kRemedy);
+  require(field.count <= kLongestList, "Attribute ", spec.name, " has ", field.count, " values",
+          kRemedy);
+  require(spec.fallback.empty() || field.count == int(spec.fallback.size()), "Attribute ",
+          spec.name, ": expected ", spec.fallback.size(), " values, got ", field.count, kRemedy);
   std::vector<double> values;
   for (int i = 0; i < field.count; ++i) {
     values.push_back(read(field, i));
-    require(values[i] >= spec.least && values[i] <= spec.most, "Attribute ", spec.name, ": expected ",
-            spec.least, " to ", spec.most, ", got ", values[i], kRemedy);
+    require(values[i] >= spec.least && values[i] <= spec.most, "Attribute ", spec.name,
+            ": expected ", spec.least, " to ", spec.most, ", got ", values[i], kRemedy);
   }
   return values;
 }
@@ -50,7 +52,8 @@ Attributes::Attributes(const Schema& schema, const TdField* fields, int count) {
     const TdField* given = std::find_if(fields, fields + count, [&](const TdField& field) {
       return field.name && field.data && field.count > 0 && std::strcmp(field.name, spec.name) == 0;
     });
-    const std::vector<double> values = given == fields + count ? spec.fallback : read_all(spec, *given);
+    const std::vector<double> values =
+        given == fields + count ? spec.fallback : read_all(spec, *given);
     require(!values.empty(), "Attribute ", spec.name, " is missing", kRemedy);
     Value& value = values_[spec.name];
     value.type = spec.type;
@@ -68,7 +71,8 @@ std::vector<TdField> Attributes::fields() const {
   std::vector<TdField> fields;
   for (const auto& entry : values_) {
     const Value& value = entry.second;
-    fields.push_back({entry.first.c_str(), value.type, int32_t(value.words.size()), value.words.data()});
+    fields.push_back(
+        {entry.first.c_str(), value.type, int32_t(value.words.size()), value.words.data()});
   }
   return fields;
 }

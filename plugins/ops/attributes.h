@@ -24,7 +24,9 @@ class Attributes {
   // A field with no data counts as absent, which is how some of TensorRT's parsers pass one.
   Attributes(const Schema& schema, const TdField* fields, int count);
 
-  const std::vector<int32_t>& integers(const std::string& name) const { return values_.at(name).words; }
+  const std::vector<int32_t>& integers(const std::string& name) const {
+    return values_.at(name).words;
+  }
   int integer(const std::string& name) const { return integers(name).front(); }
   float real(const std::string& name) const;
 

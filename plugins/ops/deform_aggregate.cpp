@@ -10,8 +10,12 @@ class DeformAggregate : public Operator {
  public:
   explicit DeformAggregate(const Attributes& a) {
     const auto axis = [&](int i) {
-      return AggregateAxis{0, 0, a.integers("kernel")[i], a.integers("stride")[i],
-                           a.integers("padding")[i], a.integers("dilation")[i]};
+      return AggregateAxis{0,
+                           0,
+                           a.integers("kernel")[i],
+                           a.integers("stride")[i],
+                           a.integers("padding")[i],
+                           a.integers("dilation")[i]};
     };
     p_.y = axis(0);
     p_.x = axis(1);
@@ -22,8 +26,8 @@ class DeformAggregate : public Operator {
     p_.softmax = a.integer("softmax");
     p_.taps = p_.y.kernel * p_.x.kernel - p_.remove_center;
     expect_within(p_.taps, "number of taps", 1, kMaxAggregateTaps);
-    require(!p_.remove_center || p_.y.kernel * p_.x.kernel % 2, "remove_center needs an odd kernel, not ",
-            p_.y.kernel, "x", p_.x.kernel, ".");
+    require(!p_.remove_center || p_.y.kernel * p_.x.kernel % 2,
+            "remove_center needs an odd kernel, not ", p_.y.kernel, "x", p_.x.kernel, ".");
   }
 
   bool takes(int count) const override { return count == (p_.packed ? 2 : 3); }
@@ -40,7 +44,8 @@ class DeformAggregate : public Operator {
     const TdTensor& x = in[0];
     expect_shape(x, "x", {-1, -1, -1, -1});
     expect_within(x.dims[3], "number of channels", 1, kMaxChannels);
-    require(x.dims[3] % p_.groups == 0, "groups (", p_.groups, ") must divide the ", x.dims[3], " channels.");
+    require(x.dims[3] % p_.groups == 0, "groups (", p_.groups, ") must divide the ", x.dims[3],
+            " channels.");
     const auto size = [](int64_t pixels, const AggregateAxis& axis) {
       return output_size(pixels, axis.kernel, axis.stride, 2 * axis.padding, axis.dilation);
     };
@@ -58,12 +63,14 @@ class DeformAggregate : public Operator {
     plan_deform_aggregate(problem(in), device, plans);
   }
 
-  cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan, cudaStream_t stream) const override {
+  cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan,
+                     cudaStream_t stream) const override {
     const void* mask = b.inputs[in.count - 1];
     expect_aligned(b.inputs[0], "input");
     expect_aligned(b.inputs[1], "offset");
     expect_aligned(mask, "mask");
-    return launch_deform_aggregate(problem(in), {b.inputs[0], b.inputs[1], mask, b.output}, plan, stream);
+    return launch_deform_aggregate(problem(in), {b.inputs[0], b.inputs[1], mask, b.output}, plan,
+                                   stream);
   }
 
   std::vector<float> typical(Inputs, int position) const override {
@@ -78,7 +85,8 @@ class DeformAggregate : public Operator {
     p.batch = in[0].dims[0];
     p.y.size = in[0].dims[1];
     p.x.size = in[0].dims[2];
-    p.group_size = in[0].dims[3] / p.groups;
+    p.channels = in[0].dims[3];
+    p.group_size = p.channels / p.groups;
     p.y.out_size = in[1].dims[1];
     p.x.out_size = in[1].dims[2];
     p.offset_row = in[1].dims[3];

@@ -29,7 +29,8 @@ std::vector<float> typical_anchors(const AttnProblem& p) {
       anchors.insert(anchors.end(), {(i % side + 0.5f) / side, (i / side + 0.5f) / side});
     }
   }
-  for (const float value : noise(100.f, 2 * p.queries)) anchors.push_back(value - std::floor(value));
+  for (const float value : noise(100.f, 2 * p.queries))
+    anchors.push_back(value - std::floor(value));
   anchors.resize(2 * p.queries);
   return anchors;
 }
@@ -105,7 +106,8 @@ class DeformAttn : public Operator {
     const TdTensor& reference = in[in.count - 1];
     const int64_t pairs = std::max<int64_t>(reference.dims[3] / 2, 1);
     expect_shape(reference, "reference",
-                 {reference.dims[0] == 1 ? 1 : batch, locations.dims[1], reference.dims[2] == 1 ? 1 : p_.levels,
+                 {reference.dims[0] == 1 ? 1 : batch, locations.dims[1],
+                  reference.dims[2] == 1 ? 1 : p_.levels,
                   p_.reference == Reference::kBoxes ? 4 : 2 * pairs});
   }
 
@@ -113,12 +115,13 @@ class DeformAttn : public Operator {
     plan_deform_attn(problem(in), device, plans);
   }
 
-  cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan, cudaStream_t stream) const override {
+  cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan,
+                     cudaStream_t stream) const override {
     const void* reference = has_reference() ? b.inputs[in.count - 1] : nullptr;
     expect_aligned(b.inputs[0], "value");
     if (reference) expect_aligned(reference, "reference");
-    const AttnData data{b.inputs[0], static_cast<const int32_t*>(b.inputs[1]), b.inputs[2],
-                        b.inputs[weights()], static_cast<const float*>(reference), b.output};
+    const AttnData data{b.inputs[0],         static_cast<const int32_t*>(b.inputs[1]), b.inputs[2],
+                        b.inputs[weights()], static_cast<const float*>(reference),     b.output};
     return launch_deform_attn(problem(in), data, plan, stream);
   }
 

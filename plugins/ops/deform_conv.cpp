@@ -13,7 +13,9 @@ Strides strides_of(int format, int64_t channels, int64_t pixels) {
   return {unsigned(padded * pixels), 1, padded};
 }
 
-Strides strides_of(const TdTensor& t) { return strides_of(t.format, t.dims[1], t.dims[2] * t.dims[3]); }
+Strides strides_of(const TdTensor& t) {
+  return strides_of(t.format, t.dims[1], t.dims[2] * t.dims[3]);
+}
 
 // Inputs: x, offset, mask if separate, weight, optional bias.
 class DeformConv : public Operator {
@@ -57,10 +59,13 @@ class DeformConv : public Operator {
             " output channels, and offset_groups (", offset_groups_, ") the input channels.");
     expect_shape(weight, "weight [Co, kh, kw, C / groups]", {outputs, -1, -1, channels / groups_});
 
-    const int64_t height = output_size(x.dims[2], weight.dims[1], stride_[0], padding_[0] + padding_[2], dilation_[0]);
-    const int64_t width = output_size(x.dims[3], weight.dims[2], stride_[1], padding_[1] + padding_[3], dilation_[1]);
+    const int64_t height =
+        output_size(x.dims[2], weight.dims[1], stride_[0], padding_[0] + padding_[2], dilation_[0]);
+    const int64_t width =
+        output_size(x.dims[3], weight.dims[2], stride_[1], padding_[1] + padding_[3], dilation_[1]);
     const int64_t samples = offset_groups_ * weight.dims[1] * weight.dims[2];
-    expect_shape(in[1], "offset", {batch, (mask_mode_ == kPackedMask ? 3 : 2) * samples, height, width});
+    expect_shape(in[1], "offset",
+                 {batch, (mask_mode_ == kPackedMask ? 3 : 2) * samples, height, width});
     if (mask_mode_ == kSeparateMask) expect_shape(in[2], "mask", {batch, samples, height, width});
     if (in.count > weight_ + 1) expect_shape(in[weight_ + 1], "bias", {outputs});
   }
@@ -71,7 +76,8 @@ class DeformConv : public Operator {
     plan_deform_conv(problem(in), device, plans);
   }
 
-  cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan, cudaStream_t stream) const override {
+  cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan,
+                     cudaStream_t stream) const override {
     const ConvProblem p = problem(in);
     expect_aligned(b.inputs[0], "input");
     expect_aligned(b.inputs[weight_], "weight");
@@ -81,8 +87,10 @@ class DeformConv : public Operator {
              in[1].dims[1] / 3 * 2 * p.offset.channel * element_bytes(p.offset_half);
     }
     const void* bias = in.count > weight_ + 1 ? b.inputs[weight_ + 1] : nullptr;
-    return launch_deform_conv(p, {b.inputs[0], b.inputs[1], mask, b.inputs[weight_],
-                                  static_cast<const float*>(bias), b.output, b.workspace}, plan, stream);
+    return launch_deform_conv(p,
+                              {b.inputs[0], b.inputs[1], mask, b.inputs[weight_],
+                               static_cast<const float*>(bias), b.output, b.workspace},
+                              plan, stream);
   }
 
   std::vector<float> typical(Inputs, int position) const override {
@@ -93,8 +101,12 @@ class DeformConv : public Operator {
   ConvProblem problem(Inputs in) const {
     const TdTensor &x = in[0], &offset = in[1], &weight = in[weight_];
     const auto axis = [&](int i) {
-      return ConvAxis{int(x.dims[2 + i]), int(offset.dims[2 + i]), int(weight.dims[1 + i]),
-                      stride_[i], padding_[i], dilation_[i]};
+      return ConvAxis{int(x.dims[2 + i]),
+                      int(offset.dims[2 + i]),
+                      int(weight.dims[1 + i]),
+                      stride_[i],
+                      padding_[i],
+                      dilation_[i]};
     };
     ConvProblem p{};
     p.half = is_half(x);
@@ -102,15 +114,18 @@ class DeformConv : public Operator {
     p.channels_last = x.format == TD_HWC8;
     p.batch = x.dims[0];
     p.channels = x.dims[1];
-    p.out_channels = weight.dims[0];
     p.groups = groups_;
     p.offset_groups = offset_groups_;
+    p.taps = weight.dims[1] * weight.dims[2];
+    p.group_inputs = p.channels / groups_;
+    p.group_outputs = weight.dims[0] / groups_;
+    p.offset_inputs = p.channels / offset_groups_;
     p.y = axis(0);
     p.x = axis(1);
     p.input = strides_of(x);
     p.offset = strides_of(offset);
     p.mask = strides_of(mask_mode_ == kSeparateMask ? in[2] : offset);
-    p.output = strides_of(x.format, p.out_channels, offset.dims[2] * offset.dims[3]);
+    p.output = strides_of(x.format, weight.dims[0], offset.dims[2] * offset.dims[3]);
     p.mask_sigmoid = mask_sigmoid_;
     p.relu = relu_;
     return p;

@@ -19,7 +19,8 @@ int attribute(cudaDeviceAttr which) {
 }
 
 int architecture() {
-  return 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+         attribute(cudaDevAttrComputeCapabilityMinor);
 }
 
 }  // namespace
@@ -33,7 +34,8 @@ bool gpu_present() {
 
 Device current_device() {
   Device device{architecture(), attribute(cudaDevAttrMultiProcessorCount),
-                attribute(cudaDevAttrMaxThreadsPerBlock), attribute(cudaDevAttrMaxRegistersPerBlock),
+                attribute(cudaDevAttrMaxThreadsPerBlock),
+                attribute(cudaDevAttrMaxRegistersPerBlock),
                 attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
   // Boards with no opt-in may report none.
   device.shared_per_block = std::max(device.shared_per_block, 48 * 1024);
@@ -61,9 +63,11 @@ void check_device() {
     return check_cuda(status, "loading the kernels");
   }
   cudaGetLastError();
-  throw Error(TD_CUDA, text("The plugin library was compiled for " TD_ARCH_NAMES ", but this GPU is sm_",
-                            arch, " (", cudaGetErrorString(status), ").\nCompile it with `trt-deform plugins --arch ",
-                            arch, "`, or with CMake and -DTRT_DEFORM_ARCHS=", arch, "."));
+  throw Error(
+      TD_CUDA,
+      text("The plugin library was compiled for " TD_ARCH_NAMES ", but this GPU is sm_", arch, " (",
+           cudaGetErrorString(status), ").\nCompile it with `trt-deform plugins --arch ", arch,
+           "`, or with CMake and -DTRT_DEFORM_ARCHS=", arch, "."));
 }
 
 }  // namespace trt_deform

@@ -12,7 +12,8 @@ namespace trt_deform {
 
 // A message is the cause, then optionally a newline and the remedy. It stops at the C ABI.
 struct Error : std::runtime_error {
-  Error(TdStatus status, const std::string& message) : std::runtime_error(message), status(status) {}
+  Error(TdStatus status, const std::string& message)
+      : std::runtime_error(message), status(status) {}
   TdStatus status;
 };
 

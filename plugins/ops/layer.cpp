@@ -27,7 +27,8 @@ int environment_block_size() {
 }
 
 bool fits(const Plan& plan, const Device& device) {
-  return plan.block_size <= device.threads_per_block && plan.shared_bytes <= device.shared_per_block &&
+  return plan.block_size <= device.threads_per_block &&
+         plan.shared_bytes <= device.shared_per_block &&
          plan.block_size * plan.registers <= device.registers_per_block;
 }
 
@@ -50,8 +51,8 @@ const Plan* find_plan(const PlanList& plans, Test test) {
 
 void describe(const Plan& plan, char (&kernel)[48]) {
   std::memset(kernel, 0, sizeof kernel);
-  std::snprintf(kernel, sizeof kernel, plan.variant < kSplitStride ? "%s" : "%s, split %d", plan.kernel,
-                plan.variant / kSplitStride + 1);
+  std::snprintf(kernel, sizeof kernel, plan.variant < kSplitStride ? "%s" : "%s, split %d",
+                plan.kernel, plan.variant / kSplitStride + 1);
 }
 
 Layer::Layer(const OperatorType& type, std::string name, const TdField* fields, int field_count,
@@ -64,9 +65,17 @@ Layer::Layer(const OperatorType& type, std::string name, const TdField* fields, 
       building_(building) {
   if (building) {
     const int own = attributes_.integer("block_size");
-    choice_ = {kStoredVersion, own ? own : block_size ? block_size : environment_block_size(), 0, 0, {}};
-    require(choice_.request < 0 || std::count(std::begin(kBlockSizes), std::end(kBlockSizes), choice_.request),
-            choice_.request, " is not a block size.\nUse auto, default, 64, 128, 256, 512 or 1024.");
+    choice_ = {kStoredVersion,
+               own          ? own
+               : block_size ? block_size
+                            : environment_block_size(),
+               0,
+               0,
+               {}};
+    require(choice_.request < 0 ||
+                std::count(std::begin(kBlockSizes), std::end(kBlockSizes), choice_.request),
+            choice_.request,
+            " is not a block size.\nUse auto, default, 64, 128, 256, 512 or 1024.");
     return;
   }
   restore(fields, field_count);
@@ -78,24 +87,29 @@ Layer::Layer(const OperatorType& type, std::string name, const TdField* fields, 
 
 void Layer::restore(const TdField* fields, int count) {
   const TdField* field = std::find_if(fields, fields + count, [](const TdField& f) {
-    return f.name && f.data && f.type == TD_INT32 && f.count > 0 && std::strcmp(f.name, kChoiceField) == 0;
+    return f.name && f.data && f.type == TD_INT32 && f.count > 0 &&
+           std::strcmp(f.name, kChoiceField) == 0;
   });
   const char* damaged = "The plugin data in the engine is damaged.\nBuild the engine again.";
   require(field != fields + count, damaged);
   std::memcpy(&choice_.version, field->data, sizeof choice_.version);
-  require(choice_.version <= kStoredVersion, "The engine holds plugin data of version ", choice_.version,
-          ", and this library reads up to ", kStoredVersion, ".\nUpgrade trt-deform, or build the engine again.");
+  require(choice_.version <= kStoredVersion, "The engine holds plugin data of version ",
+          choice_.version, ", and this library reads up to ", kStoredVersion,
+          ".\nUpgrade trt-deform, or build the engine again.");
   require(choice_.version == kStoredVersion && field->count == sizeof choice_ / 4, damaged);
   std::memcpy(&choice_, field->data, sizeof choice_);
-  require(choice_.request >= TD_BLOCK_DEFAULT && choice_.kernel[sizeof choice_.kernel - 1] == 0, damaged);
+  require(choice_.request >= TD_BLOCK_DEFAULT && choice_.kernel[sizeof choice_.kernel - 1] == 0,
+          damaged);
 }
 
-std::string Layer::label() const { return text(type_->name, name_.empty() ? "" : " '" + name_ + "'"); }
+std::string Layer::label() const {
+  return text(type_->name, name_.empty() ? "" : " '" + name_ + "'");
+}
 
 std::string Layer::report() const {
-  return text("{\"layer\": ", quoted(name_), ", \"op\": ", quoted(type_->name), ", \"block_size\": ",
-              choice_.block_size, ", \"kernel\": ", quoted(choice_.kernel), ", \"tuned\": ",
-              choice_.variant ? "true" : "false", "}");
+  return text("{\"layer\": ", quoted(name_), ", \"op\": ", quoted(type_->name),
+              ", \"block_size\": ", choice_.block_size, ", \"kernel\": ", quoted(choice_.kernel),
+              ", \"tuned\": ", choice_.variant ? "true" : "false", "}");
 }
 
 const std::vector<TdField>& Layer::stored_fields() {
@@ -106,7 +120,8 @@ const std::vector<TdField>& Layer::stored_fields() {
 
 bool Layer::supports(const TdTensor* tensors, int input_count, int position) const {
   const TdTensor& tensor = tensors[position];
-  if (position == input_count) return tensor.type == tensors[0].type && tensor.format == tensors[0].format;
+  if (position == input_count)
+    return tensor.type == tensors[0].type && tensor.format == tensors[0].format;
   return op_->supports(tensors, position);
 }
 
@@ -115,7 +130,8 @@ TdTensor Layer::output(Inputs inputs) const {
           " inputs.\nCheck the node against docs/plugins.md.");
   for (int i = 0; i < inputs.count; ++i) {
     expect_within(inputs[i].rank, "rank of an input", 0, TD_MAX_RANK);
-    require(op_->supports(inputs.tensors, i), "Input ", i, " has a type or format that the plugin does not take.",
+    require(op_->supports(inputs.tensors, i), "Input ", i,
+            " has a type or format that the plugin does not take.",
             "\nCheck the node against docs/plugins.md.");
     stored_elements(inputs[i]);
   }
@@ -135,7 +151,8 @@ PlanList Layer::plans(Inputs inputs, const Device& device) const {
   PlanList offered, usable;
   op_->plan(inputs, device, offered);
   for (const Plan& plan : offered) {
-    if (fits(plan, device) && (choice_.request <= 0 || plan.block_size == choice_.request)) usable.add(plan);
+    if (fits(plan, device) && (choice_.request <= 0 || plan.block_size == choice_.request))
+      usable.add(plan);
   }
   if (usable.size() == 0) {
     std::set<int> sizes;
@@ -144,10 +161,11 @@ PlanList Layer::plans(Inputs inputs, const Device& device) const {
     }
     std::string names;
     for (const int size : sizes) names += text(names.empty() ? "" : ", ", size);
-    throw Error(TD_NO_PLAN, text("No kernel with block size ", choice_.request, " fits this layer on sm_",
-                                 device.arch, " (", device.registers_per_block, " registers and ",
-                                 device.shared_per_block, " bytes of shared memory a block).\nUse auto or one of ",
-                                 names, "."));
+    throw Error(
+        TD_NO_PLAN,
+        text("No kernel with block size ", choice_.request, " fits this layer on sm_", device.arch,
+             " (", device.registers_per_block, " registers and ", device.shared_per_block,
+             " bytes of shared memory a block).\nUse auto or one of ", names, "."));
   }
   std::sort(usable.begin(), usable.end(), [](const Plan& a, const Plan& b) {
     return a.cost != b.cost ? a.cost < b.cost : a.variant < b.variant;
@@ -160,7 +178,9 @@ PlanList Layer::plans(Inputs inputs, const Device& device) const {
 const Plan& Layer::preferred(const PlanList& plans) const {
   const int winner = choice_.variant;
   const Plan* plan = find_plan(plans, [&](const Plan& p) { return p.variant == winner; });
-  if (!plan) plan = find_plan(plans, [&](const Plan& p) { return p.variant % kSplitStride == winner % kSplitStride; });
+  if (!plan)
+    plan = find_plan(
+        plans, [&](const Plan& p) { return p.variant % kSplitStride == winner % kSplitStride; });
   return plan ? *plan : *plans.begin();
 }
 
@@ -175,7 +195,8 @@ void Layer::configure(const ShapeRange& shapes) {
   if (choice_.request == TD_BLOCK_AUTO) {
     std::string key = type_->name;
     for (const TdField& field : attributes_.fields()) {
-      key += text(" ", field.count, ":") + std::string(static_cast<const char*>(field.data), 4 * field.count);
+      key += text(" ", field.count, ":") +
+             std::string(static_cast<const char*>(field.data), 4 * field.count);
     }
     choice_.variant = fastest_variant(*op_, key, shapes, result, usable, device);
   }
@@ -187,9 +208,11 @@ void Layer::configure(const ShapeRange& shapes) {
 void Layer::enqueue(Inputs inputs, const Buffers& buffers, int variant, cudaStream_t stream) const {
   if (stored_elements(output(inputs)) == 0) return;
   const PlanList usable = plans(inputs, current_device());
-  const Plan* plan = variant ? find_plan(usable, [&](const Plan& p) { return p.variant == variant; })
-                             : &preferred(usable);
-  require(plan != nullptr, "Variant ", variant, " is not among the plans for these inputs on this GPU.");
+  const Plan* plan = variant
+                         ? find_plan(usable, [&](const Plan& p) { return p.variant == variant; })
+                         : &preferred(usable);
+  require(plan != nullptr, "Variant ", variant,
+          " is not among the plans for these inputs on this GPU.");
   expect_aligned(buffers.output, "output");
   if (plan->workspace_bytes) expect_aligned(buffers.workspace, "workspace");
   const cudaError_t status = op_->launch(inputs, buffers, *plan, stream);

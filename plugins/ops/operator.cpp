@@ -27,8 +27,8 @@ std::vector<float> noise(float deviation, int64_t count) {
 }
 
 void expect_aligned(const void* address, const char* name) {
-  require(address && reinterpret_cast<uintptr_t>(address) % 16 == 0, "The ", name, " is at ", address,
-          ", but must be at a multiple of 16 bytes.\nPass the start of a GPU allocation.");
+  require(address && reinterpret_cast<uintptr_t>(address) % 16 == 0, "The ", name, " is at ",
+          address, ", but must be at a multiple of 16 bytes.\nPass the start of a GPU allocation.");
 }
 
 }  // namespace trt_deform

@@ -30,9 +30,11 @@ int64_t stored_bytes(const TdTensor& tensor) {
 
 void expect_shape(const TdTensor& tensor, const char* name, std::initializer_list<int64_t> shape) {
   const auto fits = [](int64_t wanted, int64_t actual) { return wanted < 0 || wanted == actual; };
-  if (tensor.rank == int(shape.size()) && std::equal(shape.begin(), shape.end(), tensor.dims, fits)) return;
+  if (tensor.rank == int(shape.size()) && std::equal(shape.begin(), shape.end(), tensor.dims, fits))
+    return;
   std::string expected;
-  for (const int64_t size : shape) expected += (expected.empty() ? "" : "x") + (size < 0 ? "*" : text(size));
+  for (const int64_t size : shape)
+    expected += (expected.empty() ? "" : "x") + (size < 0 ? "*" : text(size));
   require(false, "Input ", name, ": expected ", expected, ", got ", tensor,
           ".\nCheck the node against docs/plugins.md, and the shapes given to the engine.");
 }
@@ -42,11 +44,12 @@ void expect_within(int64_t value, const char* name, int64_t least, int64_t most)
           least, " to ", most, ".\nSee the limits in docs/plugins.md.");
 }
 
-int64_t output_size(int64_t size, int64_t kernel, int64_t stride, int64_t padding, int64_t dilation) {
+int64_t output_size(int64_t size, int64_t kernel, int64_t stride, int64_t padding,
+                    int64_t dilation) {
   expect_within(size, "map's height or width", 1, kMaxSide);
   const int64_t extent = dilation * (kernel - 1) + 1;
-  require(size + padding >= extent, "The kernel spans ", extent, " pixels, but the padded map has only ",
-          size + padding, ".\nUse a larger image.");
+  require(size + padding >= extent, "The kernel spans ", extent,
+          " pixels, but the padded map has only ", size + padding, ".\nUse a larger image.");
   return (size + padding - extent) / stride + 1;
 }
 

@@ -14,7 +14,7 @@ namespace trt_deform {
 constexpr int64_t kMaxElements = (int64_t{1} << 31) - 1;
 constexpr int64_t kMaxSide = 1 << 22;
 constexpr int64_t kMaxBatch = 65535;
-constexpr int64_t kMaxChannels = 65535;
+constexpr int64_t kMaxChannels = 32768;
 
 struct Inputs {
   const TdTensor* tensors;
@@ -28,7 +28,9 @@ inline bool is_real(const TdTensor& tensor) { return tensor.type == TD_FLOAT || 
 inline bool is_linear(const TdTensor& tensor, int type) {
   return tensor.type == type && tensor.format == TD_LINEAR;
 }
-inline bool is_linear_real(const TdTensor& tensor) { return is_real(tensor) && tensor.format == TD_LINEAR; }
+inline bool is_linear_real(const TdTensor& tensor) {
+  return is_real(tensor) && tensor.format == TD_LINEAR;
+}
 
 // With HWC8's padding. Throws if there are more than kMaxElements.
 int64_t stored_elements(const TdTensor& tensor);
@@ -39,6 +41,7 @@ void expect_shape(const TdTensor& tensor, const char* name, std::initializer_lis
 void expect_within(int64_t value, const char* name, int64_t least, int64_t most);
 
 // The size of a convolution's output along one axis; `padding` is that of both sides together.
-int64_t output_size(int64_t size, int64_t kernel, int64_t stride, int64_t padding, int64_t dilation);
+int64_t output_size(int64_t size, int64_t kernel, int64_t stride, int64_t padding,
+                    int64_t dilation);
 
 }  // namespace trt_deform

@@ -34,7 +34,9 @@ using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 std::vector<char> encode(const std::vector<float>& values, int type) {
   const size_t size = element_bytes(type == TD_HALF);
   std::vector<char> bytes(values.size() * size);
-  const auto put = [&](size_t i, auto value) { std::memcpy(&bytes[i * size], &value, sizeof value); };
+  const auto put = [&](size_t i, auto value) {
+    std::memcpy(&bytes[i * size], &value, sizeof value);
+  };
   for (size_t i = 0; i < values.size(); ++i) {
     if (type == TD_FLOAT) put(i, values[i]);
     if (type == TD_HALF) put(i, __float2half(values[i]));
@@ -94,16 +96,19 @@ class Bench {
     const std::vector<char> pattern = encode(op_.typical(inputs_, input), inputs_[input].type);
     char* to = static_cast<char*>(memory_[input].handle);
     int64_t done = std::min<int64_t>(pattern.size(), bytes);
-    check_cuda(cudaMemcpyAsync(to, pattern.data(), done, cudaMemcpyHostToDevice, stream_.handle), kAction);
+    check_cuda(cudaMemcpyAsync(to, pattern.data(), done, cudaMemcpyHostToDevice, stream_.handle),
+               kAction);
     for (; done < bytes; done *= 2) {
-      check_cuda(cudaMemcpyAsync(to + done, to, std::min(done, bytes - done), cudaMemcpyDeviceToDevice,
-                                 stream_.handle), kAction);
+      check_cuda(cudaMemcpyAsync(to + done, to, std::min(done, bytes - done),
+                                 cudaMemcpyDeviceToDevice, stream_.handle),
+                 kAction);
     }
     check_cuda(cudaStreamSynchronize(stream_.handle), kAction);
   }
 
   cudaError_t launch(const Plan& plan) {
-    const Buffers buffers{addresses_.data(), addresses_[inputs_.count], addresses_[inputs_.count + 1]};
+    const Buffers buffers{addresses_.data(), addresses_[inputs_.count],
+                          addresses_[inputs_.count + 1]};
     return op_.launch(inputs_, buffers, plan, stream_.handle);
   }
 
@@ -128,7 +133,8 @@ class Bench {
 
 int race(Bench& bench, const PlanList& plans) {
   std::vector<float> first;
-  for (const Plan& plan : plans) first.push_back(std::min(bench.time_once(plan), bench.time_once(plan)));
+  for (const Plan& plan : plans)
+    first.push_back(std::min(bench.time_once(plan), bench.time_once(plan)));
   const float best = *std::min_element(first.begin(), first.end());
   const int launches = std::min(std::max(kBatchMilliseconds / best, 1.f), float{kMostLaunches});
 
@@ -140,15 +146,16 @@ int race(Bench& bench, const PlanList& plans) {
   std::vector<Finalist> finalists;
   for (int i = 0; i < plans.size(); ++i) {
     if (first[i] > 1.5f * best + 0.01f) continue;
-    finalists.push_back({plans.begin()[i].variant, bench.capture(plans.begin()[i], launches), 1e30f});
+    finalists.push_back(
+        {plans.begin()[i].variant, bench.capture(plans.begin()[i], launches), 1e30f});
   }
   // In turns, so that a clock which is still rising favours none.
   for (int round = 0; round < kRounds; ++round) {
     for (Finalist& f : finalists) f.time = std::min(f.time, bench.time_graph(f.graph));
   }
-  return std::min_element(finalists.begin(), finalists.end(), [](const Finalist& a, const Finalist& b) {
-           return a.time < b.time;
-         })->variant;
+  return std::min_element(finalists.begin(), finalists.end(),
+                          [](const Finalist& a, const Finalist& b) { return a.time < b.time; })
+      ->variant;
 }
 
 struct Winner {
@@ -158,7 +165,8 @@ struct Winner {
   bool within(Inputs smallest, Inputs largest) const {
     for (size_t i = 0; i < inputs.size(); ++i) {
       for (int d = 0; d < inputs[i].rank; ++d) {
-        if (inputs[i].dims[d] < smallest[i].dims[d] || inputs[i].dims[d] > largest[i].dims[d]) return false;
+        if (inputs[i].dims[d] < smallest[i].dims[d] || inputs[i].dims[d] > largest[i].dims[d])
+          return false;
       }
     }
     return true;
@@ -182,7 +190,8 @@ int fastest_variant(const Operator& op, const std::string& key, const ShapeRange
   for (int i = 0; i < usual.count; ++i) full_key += text(" ", usual[i].type, "/", usual[i].format);
   std::vector<Winner>& winners = table[full_key];
   const auto known = std::find_if(winners.rbegin(), winners.rend(), [&](const Winner& winner) {
-    return shapes.usual_known ? winner.within(usual, usual) : winner.within(shapes.smallest, shapes.largest);
+    return shapes.usual_known ? winner.within(usual, usual)
+                              : winner.within(shapes.smallest, shapes.largest);
   });
   if (known != winners.rend()) return known->variant;
 

@@ -9,7 +9,8 @@ using namespace nvinfer1;
 namespace {
 
 TdTensor to_tensor(const PluginTensorDesc& desc, const Dims& dims) {
-  TdTensor tensor{TD_OTHER_TYPE, TD_OTHER_FORMAT, std::min<int>(std::max(dims.nbDims, 0), TD_MAX_RANK), {}};
+  TdTensor tensor{
+      TD_OTHER_TYPE, TD_OTHER_FORMAT, std::min<int>(std::max(dims.nbDims, 0), TD_MAX_RANK), {}};
   if (desc.type == DataType::kFLOAT) tensor.type = TD_FLOAT;
   if (desc.type == DataType::kHALF) tensor.type = TD_HALF;
   if (desc.type == DataType::kINT32) tensor.type = TD_INT32;
@@ -26,7 +27,8 @@ bool succeeded(TdStatus status) noexcept {
   return status == TD_OK;
 }
 
-OpHandle create_op(const char* type, const char* layer, const std::vector<TdField>& fields, bool building) {
+OpHandle create_op(const char* type, const char* layer, const std::vector<TdField>& fields,
+                   bool building) {
   TdOp* op = nullptr;
   succeeded(td_create(type, layer, fields.data(), fields.size(), building, &op));
   return OpHandle(op);
@@ -51,7 +53,8 @@ std::vector<TdField> to_fields(const PluginFieldCollection* collection) {
 }
 
 PluginField to_plugin_field(const TdField& field) {
-  return {field.name, field.data, field.type == TD_FLOAT ? PluginFieldType::kFLOAT32 : PluginFieldType::kINT32,
+  return {field.name, field.data,
+          field.type == TD_FLOAT ? PluginFieldType::kFLOAT32 : PluginFieldType::kINT32,
           field.count};
 }
 
@@ -61,12 +64,14 @@ Tensors::Tensors(const PluginTensorDesc* descs, int count) : count_(std::min(cou
 
 Tensors::Tensors(const DynamicPluginTensorDesc* descs, int count, Range range)
     : count_(std::min(count, kMostTensors)) {
-  for (int i = 0; i < count_; ++i) tensors_[i] = to_tensor(descs[i].desc, range ? descs[i].*range : descs[i].desc.dims);
+  for (int i = 0; i < count_; ++i)
+    tensors_[i] = to_tensor(descs[i].desc, range ? descs[i].*range : descs[i].desc.dims);
 }
 
 bool Tensors::concrete() const {
   return std::all_of(tensors_, tensors_ + count_, [](const TdTensor& tensor) {
-    return std::all_of(tensor.dims, tensor.dims + tensor.rank, [](int64_t size) { return size >= 0; });
+    return std::all_of(tensor.dims, tensor.dims + tensor.rank,
+                       [](int64_t size) { return size >= 0; });
   });
 }
 
@@ -89,7 +94,10 @@ bool output_dimensions(const TdOp* op, const DimsExprs* inputs, int count, IExpr
       output.d[d] = builder.operation(DimensionOperation::kPROD, *output.d[d], *sizes[i]);
     }
   }
-  if (!complete) log_error("A plugin node lacks an input, or one has too few dimensions.\nCheck it against docs/plugins.md.");
+  if (!complete)
+    log_error(
+        "A plugin node lacks an input, or one has too few dimensions.\nCheck it against "
+        "docs/plugins.md.");
   return complete;
 }
 

@@ -26,7 +26,8 @@ void log_error(const std::string& message) noexcept;
 bool succeeded(TdStatus status) noexcept;
 
 // These give null after logging a failure.
-OpHandle create_op(const char* type, const char* layer, const std::vector<TdField>& fields, bool building);
+OpHandle create_op(const char* type, const char* layer, const std::vector<TdField>& fields,
+                   bool building);
 OpHandle clone_op(const TdOp* op);
 
 std::vector<TdField> to_fields(const nvinfer1::PluginFieldCollection* collection);
@@ -62,7 +63,8 @@ class CreatorBase : public Interface {
  public:
   explicit CreatorBase(const OperatorType& type) : name_(type.name) {
     for (const FieldSpec& spec : type.schema) {
-      fields_.push_back(to_plugin_field({spec.name, spec.type, int32_t(spec.fallback.size()), nullptr}));
+      fields_.push_back(
+          to_plugin_field({spec.name, spec.type, int32_t(spec.fallback.size()), nullptr}));
     }
     collection_.nbFields = fields_.size();
     collection_.fields = fields_.data();

@@ -48,7 +48,8 @@ class Plugin final : public IPluginV2DynamicExt {
 
   bool supportsFormatCombination(int32_t position, const PluginTensorDesc* tensors, int32_t inputs,
                                  int32_t) noexcept override {
-    return inputs < kMostTensors && td_supports(op_.get(), Tensors(tensors, position + 1), inputs, position);
+    return inputs < kMostTensors &&
+           td_supports(op_.get(), Tensors(tensors, position + 1), inputs, position);
   }
 
   // The builder gives the usual shapes only while it times formats; its last call has wildcards.
@@ -56,9 +57,10 @@ class Plugin final : public IPluginV2DynamicExt {
                        const DynamicPluginTensorDesc*, int32_t) noexcept override {
     const Tensors given(inputs, count);
     input_count_ = given.count();
-    refused_ = !succeeded(td_configure(op_.get(), Tensors(inputs, count, &DynamicPluginTensorDesc::min),
-                                       given.concrete() ? static_cast<const TdTensor*>(given) : nullptr,
-                                       Tensors(inputs, count, &DynamicPluginTensorDesc::max), given.count()));
+    refused_ = !succeeded(
+        td_configure(op_.get(), Tensors(inputs, count, &DynamicPluginTensorDesc::min),
+                     given.concrete() ? static_cast<const TdTensor*>(given) : nullptr,
+                     Tensors(inputs, count, &DynamicPluginTensorDesc::max), given.count()));
   }
 
   size_t getWorkspaceSize(const PluginTensorDesc* inputs, int32_t count, const PluginTensorDesc*,
@@ -68,7 +70,8 @@ class Plugin final : public IPluginV2DynamicExt {
 
   int32_t enqueue(const PluginTensorDesc* descs, const PluginTensorDesc*, const void* const* inputs,
                   void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
-    return !succeeded(td_enqueue(op_.get(), Tensors(descs, input_count_), input_count_, inputs, outputs[0], workspace, stream));
+    return !succeeded(td_enqueue(op_.get(), Tensors(descs, input_count_), input_count_, inputs,
+                                 outputs[0], workspace, stream));
   }
 
   size_t getSerializationSize() const noexcept override { return bytes().size(); }
@@ -101,7 +104,8 @@ class PluginCreator final : public CreatorBase<IPluginCreator> {
 
   void setPluginNamespace(const char* name) noexcept override { namespace_ = name ? name : ""; }
 
-  IPluginV2* createPlugin(const char* layer, const PluginFieldCollection* fields) noexcept override {
+  IPluginV2* createPlugin(const char* layer,
+                          const PluginFieldCollection* fields) noexcept override {
     return Plugin::wrap(name_, create_op(name_, layer, to_fields(fields), true));
   }
 

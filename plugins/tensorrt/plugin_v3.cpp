@@ -34,7 +34,8 @@ class Plugin final : public IPluginV3,
   const char* getPluginNamespace() const noexcept override { return ""; }
   int32_t getNbOutputs() const noexcept override { return 1; }
 
-  int32_t getOutputDataTypes(DataType* outputs, int32_t, const DataType* inputs, int32_t) const noexcept override {
+  int32_t getOutputDataTypes(DataType* outputs, int32_t, const DataType* inputs,
+                             int32_t) const noexcept override {
     outputs[0] = inputs[0];
     return 0;
   }
@@ -46,14 +47,16 @@ class Plugin final : public IPluginV3,
 
   bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors,
                                  int32_t inputs, int32_t) noexcept override {
-    return inputs < kMostTensors && td_supports(op_.get(), Tensors(tensors, position + 1), inputs, position);
+    return inputs < kMostTensors &&
+           td_supports(op_.get(), Tensors(tensors, position + 1), inputs, position);
   }
 
   int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t count,
                           const DynamicPluginTensorDesc*, int32_t) noexcept override {
     const Tensors usual(inputs, count, &DynamicPluginTensorDesc::opt);
-    return !succeeded(td_configure(op_.get(), Tensors(inputs, count, &DynamicPluginTensorDesc::min), usual,
-                                   Tensors(inputs, count, &DynamicPluginTensorDesc::max), usual.count()));
+    return !succeeded(td_configure(op_.get(), Tensors(inputs, count, &DynamicPluginTensorDesc::min),
+                                   usual, Tensors(inputs, count, &DynamicPluginTensorDesc::max),
+                                   usual.count()));
   }
 
   size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t count,
@@ -71,7 +74,8 @@ class Plugin final : public IPluginV3,
 
   int32_t enqueue(const PluginTensorDesc* descs, const PluginTensorDesc*, const void* const* inputs,
                   void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
-    return !succeeded(td_enqueue(op_.get(), Tensors(descs, input_count_), input_count_, inputs, outputs[0], workspace, stream));
+    return !succeeded(td_enqueue(op_.get(), Tensors(descs, input_count_), input_count_, inputs,
+                                 outputs[0], workspace, stream));
   }
 
   const PluginFieldCollection* getFieldsToSerialize() noexcept override {
@@ -101,7 +105,8 @@ class PluginCreator final : public CreatorBase<IPluginCreatorV3One> {
 
   IPluginV3* createPlugin(const char* layer, const PluginFieldCollection* fields,
                           TensorRTPhase phase) noexcept override {
-    return Plugin::wrap(name_, create_op(name_, layer, to_fields(fields), phase == TensorRTPhase::kBUILD));
+    return Plugin::wrap(name_,
+                        create_op(name_, layer, to_fields(fields), phase == TensorRTPhase::kBUILD));
   }
 };
 

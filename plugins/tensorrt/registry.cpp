@@ -57,14 +57,17 @@ Interface* const* hand_over(int32_t& count) {
 
 void log_error(const std::string& message) noexcept {
   const std::string line = "trt_deform: " + message;
-  if (nvinfer1::ILogger* logger = find_logger()) return logger->log(nvinfer1::ILogger::Severity::kERROR, line.c_str());
+  if (nvinfer1::ILogger* logger = find_logger())
+    return logger->log(nvinfer1::ILogger::Severity::kERROR, line.c_str());
   std::fprintf(stderr, "%s\n", line.c_str());
 }
 
 }  // namespace trt_deform
 
 #if TD_HAS_LOAD_LIBRARY
-extern "C" TD_API void setLoggerFinder(nvinfer1::ILoggerFinder* finder) { trt_deform::logger_finder = finder; }
+extern "C" TD_API void setLoggerFinder(nvinfer1::ILoggerFinder* finder) {
+  trt_deform::logger_finder = finder;
+}
 #endif
 
 #if NV_TENSORRT_MAJOR >= 10

@@ -188,3 +188,19 @@ def test_no_reformat_around_a_plugin_between_convolutions(tmp_path):
     layers = list(times)
     inner = layers[layers.index("a_node") : layers.index("y_node")]
     assert [name for name in inner if "reformat" in name.lower()] == []
+
+
+def test_damaged_plugin_bytes_give_no_plugin_and_no_crash():
+    if backend.load_plugins(0).info["adapter"] != "v2":
+        pytest.skip("needs TensorRT 8: only IPluginV2 serialises itself")
+    trt, rng = backend.tensorrt(), np.random.default_rng(0)
+    creator = trt.get_plugin_registry().get_plugin_creator(nodes.CONV, "1", "")
+    whole = bytes(creator.create_plugin("layer", trt.PluginFieldCollection([])).serialize())
+    assert creator.deserialize_plugin("layer", whole) is not None
+    assert not any(creator.deserialize_plugin("layer", whole[:n]) for n in range(len(whole)))
+    loaded = 0
+    for _ in range(1000):
+        damaged = np.frombuffer(whole, np.uint8).copy()
+        damaged[rng.integers(len(whole), size=2)] = rng.integers(256, size=2)
+        loaded += creator.deserialize_plugin("layer", damaged.tobytes()) is not None
+    assert loaded < 900

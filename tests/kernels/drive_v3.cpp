@@ -33,7 +33,8 @@ struct Sizes final : IExprBuilder, apiv::VExprBuilder {
   }
   const IDimensionExpr* operation(DimensionOperation op, const IDimensionExpr& a,
                                   const IDimensionExpr& b) noexcept override {
-    return constant(op == DimensionOperation::kPROD ? a.getConstantValue() * b.getConstantValue() : -1);
+    return constant(op == DimensionOperation::kPROD ? a.getConstantValue() * b.getConstantValue()
+                                                    : -1);
   }
   const IDimensionExpr* declareSizeTensor(int32_t, const IDimensionExpr&,
                                           const IDimensionExpr&) noexcept override {
@@ -46,7 +47,8 @@ DynamicPluginTensorDesc describe(const TdTensor& tensor) {
   const DataType types[] = {DataType::kFLOAT, DataType::kHALF, DataType::kINT32};
   Dims dims{tensor.rank, {}};
   std::copy(tensor.dims, tensor.dims + tensor.rank, dims.d);
-  const TensorFormat format = tensor.format == TD_HWC8 ? TensorFormat::kHWC8 : TensorFormat::kLINEAR;
+  const TensorFormat format =
+      tensor.format == TD_HWC8 ? TensorFormat::kHWC8 : TensorFormat::kLINEAR;
   return {{dims, types[tensor.type], format, 1.f}, dims, dims, dims};
 }
 
@@ -58,11 +60,12 @@ Capability& as(IPluginV3& plugin, PluginCapabilityType type) {
 }  // namespace
 
 // `tensors` has the inputs and then the expected output. Returns the line that failed, or 0.
-extern "C" int drive(const char* library, const char* name, const TdField* attributes, int attribute_count,
-                     const TdTensor* tensors, int inputs, void* const* data, void* workspace,
-                     size_t workspace_bytes) {
+extern "C" int drive(const char* library, const char* name, const TdField* attributes,
+                     int attribute_count, const TdTensor* tensors, int inputs, void* const* data,
+                     void* workspace, size_t workspace_bytes) {
   using GetCreators = IPluginCreatorInterface* const* (*)(int32_t&);
-  const auto get_creators = reinterpret_cast<GetCreators>(dlsym(dlopen(library, RTLD_NOW), "getCreators"));
+  const auto get_creators =
+      reinterpret_cast<GetCreators>(dlsym(dlopen(library, RTLD_NOW), "getCreators"));
   EXPECT(get_creators);
   int32_t count = 0;
   IPluginCreatorInterface* const* creators = get_creators(count);
@@ -76,15 +79,18 @@ extern "C" int drive(const char* library, const char* name, const TdField* attri
   std::vector<PluginField> fields;
   for (const TdField* f = attributes; f < attributes + attribute_count; ++f) {
     fields.emplace_back(f->name, f->data,
-                        f->type == TD_FLOAT ? PluginFieldType::kFLOAT32 : PluginFieldType::kINT32, f->count);
+                        f->type == TD_FLOAT ? PluginFieldType::kFLOAT32 : PluginFieldType::kINT32,
+                        f->count);
   }
   const PluginFieldCollection parsed{attribute_count, fields.data()};
-  std::unique_ptr<IPluginV3> original(creator->createPlugin("layer", &parsed, TensorRTPhase::kBUILD));
+  std::unique_ptr<IPluginV3> original(
+      creator->createPlugin("layer", &parsed, TensorRTPhase::kBUILD));
   EXPECT(original);
   std::unique_ptr<IPluginV3> built(original->clone());
   original.reset();
   auto& build = as<IPluginV3OneBuild>(*built, PluginCapabilityType::kBUILD);
-  EXPECT(std::strcmp(as<IPluginV3OneCore>(*built, PluginCapabilityType::kCORE).getPluginName(), name) == 0);
+  EXPECT(std::strcmp(as<IPluginV3OneCore>(*built, PluginCapabilityType::kCORE).getPluginName(),
+                     name) == 0);
   EXPECT(build.getNbOutputs() == 1);
 
   Sizes sizes;
@@ -104,14 +110,17 @@ extern "C" int drive(const char* library, const char* name, const TdField* attri
   EXPECT(build.getOutputDataTypes(&type, 1, types.data(), inputs) == 0 && type == types[inputs]);
   EXPECT(build.getOutputShapes(shapes.data(), inputs, nullptr, 0, &shape, 1, sizes) == 0);
   EXPECT(shape.nbDims == tensors[inputs].rank);
-  for (int d = 0; d < shape.nbDims; ++d) EXPECT(shape.d[d]->getConstantValue() == tensors[inputs].dims[d]);
-  for (int i = 0; i <= inputs; ++i) EXPECT(build.supportsFormatCombination(i, ranges.data(), inputs, 1));
+  for (int d = 0; d < shape.nbDims; ++d)
+    EXPECT(shape.d[d]->getConstantValue() == tensors[inputs].dims[d]);
+  for (int i = 0; i <= inputs; ++i)
+    EXPECT(build.supportsFormatCombination(i, ranges.data(), inputs, 1));
   EXPECT(build.configurePlugin(ranges.data(), inputs, &ranges[inputs], 1) == 0);
   EXPECT(build.getWorkspaceSize(ranges.data(), inputs, &ranges[inputs], 1) == workspace_bytes);
 
   const PluginFieldCollection* stored =
       as<IPluginV3OneRuntime>(*built, PluginCapabilityType::kRUNTIME).getFieldsToSerialize();
-  std::unique_ptr<IPluginV3> loaded(creator->createPlugin("layer", stored, TensorRTPhase::kRUNTIME));
+  std::unique_ptr<IPluginV3> loaded(
+      creator->createPlugin("layer", stored, TensorRTPhase::kRUNTIME));
   EXPECT(loaded);
   built.reset();
   std::unique_ptr<IPluginV3> attached(
@@ -119,6 +128,7 @@ extern "C" int drive(const char* library, const char* name, const TdField* attri
   auto& runtime = as<IPluginV3OneRuntime>(*attached, PluginCapabilityType::kRUNTIME);
   EXPECT(runtime.setTactic(0) == 0);
   EXPECT(runtime.onShapeChange(descs.data(), inputs, &descs[inputs], 1) == 0);
-  EXPECT(runtime.enqueue(descs.data(), &descs[inputs], data, data + inputs, workspace, nullptr) == 0);
+  EXPECT(runtime.enqueue(descs.data(), &descs[inputs], data, data + inputs, workspace, nullptr) ==
+         0);
   return 0;
 }

@@ -1,47 +1,76 @@
-"""The C++ IPluginV3 adapter on the GPU. TENSORRT_V3_INCLUDE_DIR names TensorRT 10 or 11 headers."""
+"""The C++ IPluginV3 adapter. TENSORRT_V3_INCLUDE_DIR names TensorRT 10 or 11 headers."""
 
 import ctypes
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from benchmarks.gpu import Node, relative_error
-from trt_deform import abi, toolchain
+from tests.device import onnx_writer
+from trt_deform import abi, driver, toolchain
 
 from . import cases
 
-pytestmark = pytest.mark.gpu
 PLUGINS = Path(__file__).parents[2] / "plugins"
 
 
 @pytest.fixture(scope="module")
-def adapter(gpu, tmp_path_factory):
-    """The library with that adapter, and the driver."""
+def built(tmp_path_factory):
+    """A folder with the library that has this adapter, and with the code that drives it."""
     headers = os.environ.get("TENSORRT_V3_INCLUDE_DIR") or pytest.skip(
         "needs TENSORRT_V3_INCLUDE_DIR, a folder of TensorRT 10 or 11 headers"
     )
-    folder = tmp_path_factory.mktemp("v3")
-    options = [f"-DTRT_DEFORM_ARCHS={gpu.current_device().arch}", "-DTENSORRT_LIBRARY="]
-    options += [f"-DTENSORRT_INCLUDE_DIR={os.path.abspath(headers)}"]
+    folder, nvcc = tmp_path_factory.mktemp("v3"), toolchain.find_nvcc().path
+    arch = driver.device(0).arch if driver.device_count() else 87
+    options = [f"-DTRT_DEFORM_ARCHS={arch}", f"-DCMAKE_CUDA_COMPILER={nvcc}"]
+    options += [f"-DTENSORRT_INCLUDE_DIR={os.path.abspath(headers)}", "-DTENSORRT_LIBRARY="]
     subprocess.run(["cmake", "-S", PLUGINS, "-B", folder, *options], check=True)
     subprocess.run(["cmake", "--build", folder, "-j", str(os.cpu_count())], check=True)
-    command = [toolchain.find_nvcc().path, "-shared", "-Xcompiler=-fPIC,-w", f"-I{headers}"]
-    command += [f"-I{PLUGINS / 'ops'}", Path(__file__).with_name("drive_v3.cpp")]
-    subprocess.run([*command, "-o", folder / "drive.so"], check=True)
-    return abi.Library(folder / "libtrt_deform.so"), ctypes.CDLL(str(folder / "drive.so"))
+    command = [nvcc, "-shared", "-Xcompiler=-fPIC,-w", f"-I{headers}", f"-I{PLUGINS / 'ops'}"]
+    command += [Path(__file__).with_name("drive_v3.cpp"), "-o", folder / "drive.so"]
+    subprocess.run(command, check=True)
+    return folder
 
 
-def test_adapter_gives_the_numbers_of_the_reference(gpu, adapter):
-    library, driver = adapter
+def load_and_build(library, *routes):
+    trt = toolchain.import_tensorrt()
+    toolchain.share_symbols(toolchain.bound_tensorrt())
+    logger = trt.Logger(trt.Logger.ERROR)
+    builder = trt.Builder(logger)
+    for i, route in enumerate(routes):
+        load = ctypes.CDLL if route == "dlopen" else trt.get_plugin_registry().load_library
+        # The registry declines to load any library twice; the plugins must stay usable.
+        assert load(library) or routes[:i] == ("registry",)
+    for case in (make("float16") for make in (cases.conv, cases.aggregate, cases.attn)):
+        inputs = {f"in{i}": array for i, array in enumerate(case.inputs)}
+        network = builder.create_network(0)
+        parser = trt.OnnxParser(network, logger)
+        assert parser.parse(onnx_writer.plugin_model(case.op, inputs, (), case.attributes))
+        assert builder.build_serialized_network(network, builder.create_builder_config())
+
+
+@pytest.mark.parametrize(
+    "routes", ["dlopen dlopen", "registry", "dlopen registry", "registry registry"]
+)
+def test_every_way_of_loading_registers_the_plugins(built, routes):
+    pytest.importorskip("tensorrt_rtx")
+    command = [sys.executable, "-m", __name__, built / "libtrt_deform.so", *routes.split()]
+    assert subprocess.run(command).returncode == 0
+
+
+@pytest.mark.gpu
+def test_adapter_gives_the_numbers_of_the_reference(gpu, built):
+    library, caller = abi.Library(built / "libtrt_deform.so"), ctypes.CDLL(str(built / "drive.so"))
     assert library.info["adapter"] == "v3"
     for case in (f(t, s) for f in cases.RANDOM.values() for t in cases.TOLERANCE for s in range(4)):
         node = Node(gpu, case)
         node.output.poison()
         fields, _alive = abi.fields_of(case.attributes)
         addresses = [buffer.address for buffer in (*node.inputs, node.output)]
-        failed_line = driver.drive(
+        failed_line = caller.drive(
             library.path.encode(),
             case.op.encode(),
             fields,
@@ -55,3 +84,7 @@ def test_adapter_gives_the_numbers_of_the_reference(gpu, adapter):
         assert failed_line == 0
         assert relative_error(node.read(), case.expected()) <= cases.TOLERANCE[case.inputs[0].dtype]
         assert [plan["tuned"] for plan in library.take_loaded()] == [True]
+
+
+if __name__ == "__main__":
+    load_and_build(*sys.argv[1:])
