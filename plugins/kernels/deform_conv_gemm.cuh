@@ -241,7 +241,9 @@ constexpr int kFirstArch = kResident == 1 && Math::kFirstArch < 70 ? 70 : Math::
 template <class Math, int kAhead, int kResident>
 __global__ void __launch_bounds__(Math::kThreads, kResident)
     deform_conv_gemm_kernel(const ConvArgs args) {
-  using Gemm = ImplicitGemm<Math, kAhead>;
+  // On Thor the largest tile has no registers for a second sample.
+  constexpr bool kCrowded = TD_ARCH >= 100 && Math::kM * Math::kN > 128 * 128;
+  using Gemm = ImplicitGemm<Math, kCrowded ? 1 : kAhead>;
   extern __shared__ __align__(32) unsigned char gemm_shared[];
   if (TD_ARCH >= kFirstArch<Math, kResident>)
     Gemm(args, *reinterpret_cast<typename Gemm::Shared*>(gemm_shared)).run();

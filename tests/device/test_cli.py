@@ -39,7 +39,7 @@ def test_a_failure_prints_cause_and_remedy_and_nothing_heavy_is_imported():
 
 def test_a_missing_workstation_package_names_the_extra(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "trt_deform_export.graph", None)
-    assert "pip install 'trt-deform[graph]'" in command("lower", "m.onnx", status=1)
+    assert "pip install '.[graph]'" in command("lower", "m.onnx", status=1)
 
 
 def test_export_passes_its_options_on(command, monkeypatch):
