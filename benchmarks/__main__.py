@@ -17,6 +17,7 @@ from trt_deform import Error, VerificationError, abi, driver, native, nodes
 from trt_deform.files import write_bytes
 
 from .gpu import Node, new_stream, relative_error
+from .green import enter_green_context
 from .workloads import WORKLOADS, Case
 
 TOLERANCE = {"float16": 1e-3, "float32": 1e-5}
@@ -76,6 +77,9 @@ def time_ours(library: abi.Library, case: Case, folder: Path, stream: int) -> di
         "default_us": times[0],
         "best_fixed_us": min(times),
         "best_fixed": f"{best.kernel}, {best.block_size} threads",
+        "best_variant": best.variant,
+        "plans": {plan.variant: us for plan, us in zip(plans, times)},
+        "bytes": moved,
         "workspace_bytes": node.workspace.size,
         "floor_us": moved / BYTES_PER_MICROSECOND,
         "peers": {},
@@ -101,10 +105,15 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
     with ThreadPoolExecutor(6) as pool:
         cases = list(pool.map(prepare, folders))
     with driver.primary_context(0):
+        sms = enter_green_context(options.sms) if options.sms else driver.device(0).sm_count
         stream = new_stream()
         rows = {f.name: time_ours(library, c, f, stream) for f, c in zip(folders, cases)}
 
-    modules = [] if options.no_peers else ["benchmarks.tensorrt_peers", "benchmarks.torch_peers"]
+    modules = (
+        []
+        if options.no_peers or options.sms
+        else ["benchmarks.tensorrt_peers", "benchmarks.torch_peers"]
+    )
     for case, folder in zip(cases, folders):
         if modules and case.op == nodes.ATTN:
             write_lowered(case, folder / "lowered.onnx")
@@ -117,7 +126,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
                 row["peer_errors"][peer["peer"]] = peer["error"]
             else:
                 row["floor_us"] = peer["us"]
-    gpu = driver.device(0).name
+    gpu = f"{driver.device(0).name}, {sms} SMs"
     return [
         {"workload": name, **rows[f"{name}.float16"], "gpu": gpu, "fp32": rows[f"{name}.float32"]}
         for name in names
@@ -140,6 +149,7 @@ def main() -> None:
     add("rows", nargs="*", default=[""], help="parts of workloads' names (default: all)")
     add("--json", metavar="FILE", help="write the results there")
     add("--no-peers", action="store_true", help="leave out the built-in peers")
+    add("--sms", type=int, help="use only this many SMs, and time no peers")
     add("--peers", action="append", default=[], metavar="MODULE", help="see benchmarks/peer.py")
     add("--tensorrt-python", default=sys.executable, help="the Python that has TensorRT")
     add("--timeout", type=float, default=600, help="seconds for each module of peers")
