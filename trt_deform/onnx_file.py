@@ -34,7 +34,8 @@ class Graph:
     fp16: bool = False
 
 
-def read(path: Path) -> Graph:
+def read_bytes(path: Path) -> bytes:
+    """The file's contents, unless it plainly is no ONNX file."""
     try:
         size = path.stat().st_size
         if size > MAX_BYTES:
@@ -54,7 +55,11 @@ def read(path: Path) -> Graph:
             f"{path} is a zip archive, such as a PyTorch checkpoint, not an ONNX file.",
             "Make the ONNX file with `trt-deform export`.",
         )
-    graph = Graph([])
+    return data
+
+
+def read(path: Path) -> Graph:
+    data, graph = read_bytes(path), Graph([])
     try:
         model = _message(memoryview(data))
         if not model[7] or not model[8]:

@@ -118,7 +118,7 @@ def test_files_that_are_no_model(tmp_path):
         with pytest.raises(InputError, match=message):
             graph.load_model(wrong)
     path.touch()
-    with pytest.raises(InputError, match="not a sound ONNX file"):
+    with pytest.raises(InputError, match="is empty"):
         graph.load_model(path)
     with open(path, "wb") as file:
         file.truncate(1 << 31)

@@ -10,12 +10,11 @@ from typing import Iterator
 import onnx
 from onnx import numpy_helper
 
+from trt_deform import onnx_file
 from trt_deform.errors import InputError
 from trt_deform.files import PathLike, replacing, write_bytes
 
-#: Protobuf cannot hold a larger message; weights beyond it must be external data.
-MAX_FILE_BYTES = (1 << 31) - 1
-_INLINE_LIMIT = MAX_FILE_BYTES - (128 << 20)
+_INLINE_LIMIT = onnx_file.MAX_BYTES - (128 << 20)
 # Shape inference reads small tensors, and cannot read external ones.
 _SMALLEST_EXTERNAL = 1024
 DAMAGED_REMEDY = "Copy the file again, with any external data beside it, or export it again."
@@ -29,16 +28,7 @@ def load_model(path: PathLike) -> onnx.ModelProto:
 def read(path: PathLike) -> tuple[onnx.ModelProto, bool]:
     """The model in `path`, and whether it had external data."""
     path = Path(path)
-    try:
-        size = path.stat().st_size
-        if size > MAX_FILE_BYTES:
-            raise InputError(
-                f"{path} has {size:,} bytes; the limit of an ONNX file is {MAX_FILE_BYTES:,}.",
-                "Save the model with external data.",
-            )
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Name an ONNX file.") from error
+    data = onnx_file.read_bytes(path)
     try:
         model = onnx.load_model_from_string(data)
         external = any(t.data_location == t.EXTERNAL for t in _tensors(model.graph))
