@@ -9,28 +9,30 @@ namespace trt_deform {
 namespace {
 
 // A block's M x N tile, divided among kDown x kAcross warps.
-template <int M, int N, int K, int kDown, int kAcross>
+template <class Element, int M, int N, int K, int kDown, int kAcross>
 struct WarpTiles {
-  using T = __half;
-  static constexpr int kM = M, kN = N, kK = K, kPitch = K + 8, kSlices = K / 16;
+  using T = Element;
+  static constexpr int kRun = 16 / sizeof(T);  // elements in a row of one of ldmatrix's matrices
+  static constexpr int kM = M, kN = N, kK = K, kPitch = K + kRun, kSlices = K / (2 * kRun);
   static constexpr int kThreads = 32 * kDown * kAcross, kWarpM = M / kDown, kWarpN = N / kAcross;
-  static constexpr double kCycles =
-      kDown * kAcross * (kWarpM + kWarpN) * K / 64.0 + M * N * K / 4096.0;
+  static constexpr double kCycles = kDown * kAcross * (kWarpM + kWarpN) * K / (8.0 * kRun) +
+                                    M * N * K / (sizeof(T) == 2 ? 4096.0 : 256.0);
 
   static TD_INLINE int warp_row() { return threadIdx.x / 32 / kAcross * kWarpM; }
   static TD_INLINE int warp_column() { return threadIdx.x / 32 % kAcross * kWarpN; }
 };
 
-TD_INLINE void load_matrices(unsigned (&to)[4], const __half* base, int offset) {
+template <class T>
+TD_INLINE void load_matrices(unsigned (&to)[4], const T* base, int offset) {
 #if TD_ARCH >= 80
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(shared_address(base) + 2 * offset)
+               : "r"(shared_address(base) + unsigned{sizeof(T)} * offset)
                : "memory");
 #endif
 }
 
-TD_INLINE void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+TD_INLINE void mma(__half, float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
 #if TD_ARCH >= 80
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
       "{%8, %9}, {%0, %1, %2, %3};"
@@ -39,9 +41,37 @@ TD_INLINE void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned 
 #endif
 }
 
-template <int M, int N, int K, int kDown, int kAcross>
-struct Mma : WarpTiles<M, N, K, kDown, kAcross> {
-  using Tiles = WarpTiles<M, N, K, kDown, kAcross>;
+TD_INLINE void mma_tf32(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#if TD_ARCH >= 80
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
+}
+
+// The bits of a float that TF32 holds, and what is left of it.
+TD_INLINE unsigned head(unsigned x) { return x & 0xffffe000u; }
+TD_INLINE unsigned rest(unsigned x) {
+  return __float_as_uint(__uint_as_float(x) - __uint_as_float(head(x)));
+}
+
+// FP32's accuracy from three TF32 products. Tensor cores round sums towards zero, which would
+// build up along K, so the long sum is kept outside them.
+TD_INLINE void mma(float, float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  const unsigned heads[] = {head(a[0]), head(a[1]), head(a[2]), head(a[3])};
+  const unsigned rests[] = {rest(a[0]), rest(a[1]), rest(a[2]), rest(a[3])};
+  float product[4] = {};
+  mma_tf32(product, rests, head(b0), head(b1));
+  mma_tf32(product, heads, rest(b0), rest(b1));
+  mma_tf32(product, heads, head(b0), head(b1));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) d[i] += product[i];
+}
+
+template <class T, int M, int N, int K, int kDown, int kAcross>
+struct Mma : WarpTiles<T, M, N, K, kDown, kAcross> {
+  using Tiles = WarpTiles<T, M, N, K, kDown, kAcross>;
   static constexpr int kFirstArch = 80, kLastArch = 9999;
   static constexpr int kRows = Tiles::kWarpM / 16, kColumns = Tiles::kWarpN / 8;
   static_assert(kColumns % 4 == 0, "a thread's 8 outputs come from 4 fragments");
@@ -54,21 +84,21 @@ struct Mma : WarpTiles<M, N, K, kDown, kAcross> {
     return row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2;
   }
 
-  TD_INLINE void multiply(const __half* a, const __half* b, int slice) {
-    const unsigned lane = threadIdx.x % 32, pitch = Tiles::kPitch;
-    a += (Tiles::warp_row() + lane % 16) * pitch + lane / 16 * 8;
-    b += (Tiles::warp_column() + lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * 8;
+  TD_INLINE void multiply(const T* a, const T* b, int slice) {
+    const unsigned lane = threadIdx.x % 32, pitch = Tiles::kPitch, run = Tiles::kRun;
+    a += (Tiles::warp_row() + lane % 16) * pitch + lane / 16 * run;
+    b += (Tiles::warp_column() + lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * run;
     unsigned samples[kRows][4];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) load_matrices(samples[i], a, 16 * i * pitch + 16 * slice);
+    for (int i = 0; i < kRows; ++i) load_matrices(samples[i], a, 16 * i * pitch + 2 * run * slice);
 #pragma unroll
     for (int j = 0; j < kColumns; j += 2) {
       unsigned filters[4];
-      load_matrices(filters, b, 8 * j * pitch + 16 * slice);
+      load_matrices(filters, b, 8 * j * pitch + 2 * run * slice);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        mma(sums[i][j], samples[i], filters[0], filters[1]);
-        mma(sums[i][j + 1], samples[i], filters[2], filters[3]);
+        mma(T(), sums[i][j], samples[i], filters[0], filters[1]);
+        mma(T(), sums[i][j + 1], samples[i], filters[2], filters[3]);
       }
     }
   }
@@ -91,8 +121,8 @@ struct Mma : WarpTiles<M, N, K, kDown, kAcross> {
 };
 
 template <int M, int N, int K, int kDown, int kAcross>
-struct Wmma : WarpTiles<M, N, K, kDown, kAcross> {
-  using Tiles = WarpTiles<M, N, K, kDown, kAcross>;
+struct Wmma : WarpTiles<__half, M, N, K, kDown, kAcross> {
+  using Tiles = WarpTiles<__half, M, N, K, kDown, kAcross>;
   static constexpr int kFirstArch = 70, kLastArch = 79;
   static constexpr int kRows = Tiles::kWarpM / 16, kColumns = Tiles::kWarpN / 16;
 
@@ -157,16 +187,19 @@ ConvTiles tensor_core_tiles() {
       conv_tile<Wmma<64, 64, 32, 2, 2>, 1, 3>(31, "wmma 64x64x32"),
       conv_tile<Wmma<128, 128, 32, 4, 2>, 1, 1>(32, "wmma 128x128x32"),
       conv_tile<Wmma<128, 128, 32, 4, 4>, 1, 1>(33, "wmma 128x128x32"),
-      conv_tile<Mma<32, 32, 32, 2, 1>, 2, 8>(40, "mma 32x32x32"),
-      conv_tile<Mma<64, 64, 64, 2, 2>, 2, 3>(41, "mma 64x64x64"),
-      conv_tile<Mma<64, 64, 64, 4, 2>, 2, 2>(42, "mma 64x64x64"),
-      conv_tile<Mma<128, 64, 64, 4, 2>, 2, 2>(43, "mma 128x64x64"),
-      conv_tile<Mma<128, 64, 64, 8, 2>, 2, 1>(44, "mma 128x64x64"),
-      conv_tile<Mma<64, 128, 64, 2, 4>, 2, 2>(45, "mma 64x128x64"),
-      conv_tile<Mma<128, 128, 64, 4, 4>, 2, 1>(46, "mma 128x128x64"),
-      conv_tile<Mma<64, 256, 64, 1, 8>, 2, 1>(47, "mma 64x256x64"),
-      conv_tile<Mma<64, 256, 64, 2, 8>, 1, 1>(48, "mma 64x256x64"),
-      conv_tile<Mma<128, 256, 64, 2, 4>, 2, 1>(49, "mma 128x256x64"),
+      conv_tile<Mma<__half, 32, 32, 32, 2, 1>, 2, 8>(40, "mma 32x32x32"),
+      conv_tile<Mma<__half, 64, 64, 64, 2, 2>, 2, 3>(41, "mma 64x64x64"),
+      conv_tile<Mma<__half, 64, 64, 64, 4, 2>, 2, 2>(42, "mma 64x64x64"),
+      conv_tile<Mma<__half, 128, 64, 64, 4, 2>, 2, 2>(43, "mma 128x64x64"),
+      conv_tile<Mma<__half, 128, 64, 64, 8, 2>, 2, 1>(44, "mma 128x64x64"),
+      conv_tile<Mma<__half, 64, 128, 64, 2, 4>, 2, 2>(45, "mma 64x128x64"),
+      conv_tile<Mma<__half, 128, 128, 64, 4, 4>, 2, 1>(46, "mma 128x128x64"),
+      conv_tile<Mma<__half, 64, 256, 64, 1, 8>, 2, 1>(47, "mma 64x256x64"),
+      conv_tile<Mma<__half, 64, 256, 64, 2, 8>, 1, 1>(48, "mma 64x256x64"),
+      conv_tile<Mma<__half, 128, 256, 64, 2, 4>, 2, 1>(49, "mma 128x256x64"),
+      conv_tile<Mma<float, 64, 64, 32, 2, 2>, 2, 2>(50, "3xtf32 64x64x32"),
+      conv_tile<Mma<float, 128, 64, 32, 4, 2>, 2, 1>(51, "3xtf32 128x64x32"),
+      conv_tile<Mma<float, 64, 128, 32, 2, 4>, 2, 1>(52, "3xtf32 64x128x32"),
   };
   return {std::begin(tiles), std::end(tiles)};
 }
