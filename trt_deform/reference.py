@@ -124,20 +124,23 @@ def _attn(inputs: list[np.ndarray], a: Mapping[str, Any]) -> np.ndarray:
     for level, ((h, w), count) in enumerate(zip(shapes.astype(int), a["points"])):
         maps = value[:, start : start + h * w].reshape(batch, h, w, heads, size)
         for p in range(count):
+            # In pixels: a division by the size would round discrete samples off a pixel's edge.
             place = locations[..., first_point + p, :]
-            if a["reference_mode"]:
-                anchor = inputs[-1][:, :, None, level % inputs[-1].shape[2]]
-                if a["reference_mode"] == 1:
-                    pair = 2 * (p % (anchor.shape[-1] // 2))
-                    place = anchor[..., pair : pair + 2] + place / (w, h)
-                else:
-                    place = anchor[..., :2] + place * anchor[..., 2:] * a["box_scale"] / count
+            anchor = inputs[-1][:, :, None, level % inputs[-1].shape[2]]
+            if a["reference_mode"] == 0:
+                place = place * (w, h)
+            elif a["reference_mode"] == 1:
+                pair = 2 * (p % (anchor.shape[-1] // 2))
+                place = anchor[..., pair : pair + 2] * (w, h) + place
+            else:
+                shift = place * anchor[..., 2:] * a["box_scale"] / count
+                place = (anchor[..., :2] + shift) * (w, h)
             if a["discrete"]:
                 last = (min(w, h) - 1 if a["discrete"] == 2 else w - 1, h - 1)
-                nearest = np.clip(np.trunc(place * (w, h) + 0.5), 0, last)
+                nearest = np.clip(np.trunc(place + 0.5), 0, last)
                 pixel = np.where(np.isfinite(place), nearest, np.nan)
             else:
-                pixel = place * (w, h) - 0.5
+                pixel = place - 0.5
             sampled = _sample(maps, pixel[..., 1], pixel[..., 0])
             total += sampled * weights[..., first_point + p, None]
         start, first_point = start + h * w, first_point + count

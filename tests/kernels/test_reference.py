@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu import relative_error
-from trt_deform import nodes
+from trt_deform import nodes, reference
 
 from . import cases
 
@@ -65,6 +65,16 @@ def test_aggregate_matches_grid_sample(seed):
         "ngdhwk,nhwgk->nhwgd", samples, weights.softmax(-1) if a["softmax"] else weights
     )
     assert relative_error(case.expected(), y.flatten(3).numpy()) < 1e-12
+
+
+def test_discrete_sample_on_a_pixels_edge_takes_the_later_pixel():
+    """In floating point, (0.5 - 2 / 5) * 5 falls short of the edge at 0.5."""
+    offsets = np.zeros((1, 4, 1, 1, 2))
+    offsets[0, :, 0, 0, 0] = [-2, -1, 0, 1]
+    value, anchors = np.arange(5.0).reshape(1, 5, 1, 1), np.full((1, 4, 1, 2), 0.5)
+    inputs = [value, np.int32([[1, 5]]), offsets, np.ones((1, 4, 1, 1)), anchors]
+    y = reference.compute(nodes.ATTN, inputs, {"points": (1,), "reference_mode": 1, "discrete": 1})
+    assert y.ravel().tolist() == [1, 2, 3, 4]
 
 
 def test_attention_matches_deformable_detr():
