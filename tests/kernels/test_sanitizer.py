@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from benchmarks.gpu import Node
@@ -15,13 +16,39 @@ NAMES = [name for name in cases.FIELD if "wild" in name or "map of" in name]
 SEEDS = range(6)
 
 
-def launch_everything(library_path, op):
+def for_memcheck(op, dtype):
+    random = [cases.RANDOM[op](dtype, seed).image(0) for seed in SEEDS]
+    field = [cases.FIELD[name](dtype) for name in NAMES]
+    return random + [case for case in field if case.op == random[0].op]
+
+
+def for_racecheck(op, dtype):
+    """Every use of shared memory, in few blocks: racecheck takes minutes over the other cases."""
+    return {
+        "conv": [
+            cases.conv(dtype, (1, 32, 4, 5), 8, (2, 3), offset_groups=2),  # refills the tap table
+            cases.conv(dtype, (1, 72, 4, 5), 8),  # several chunks of channels, and every split
+        ],
+        "aggregate": [
+            cases.aggregate(dtype, (1, 17, 9, 32), groups=2, packed=1),
+            cases.aggregate(dtype, (1, 9, 10, 32), np.float32, groups=1, softmax=1),
+            cases.aggregate(dtype, (1, 5, 6, 12)),
+        ],
+        "attn": [
+            cases.attn(dtype, 1, queries=9, softmax=1, reference_mode=2),
+            cases.attn(dtype, 1, [(4, 5), (2, 3)], queries=None, heads=3, size=5),
+        ],
+    }[op]
+
+
+SAMPLES = {"racecheck": for_racecheck, "memcheck": for_memcheck}
+
+
+def launch_everything(library_path, tool, op):
     library, launches = abi.Library(library_path), 0
     with driver.primary_context(0), pytest.MonkeyPatch.context() as patch:
         for dtype in ("float32", "float16"):
-            random = [cases.RANDOM[op](dtype, seed).image(0) for seed in SEEDS]
-            field = [cases.FIELD[name](dtype) for name in NAMES]
-            for i, case in enumerate(random + [c for c in field if c.op == random[0].op]):
+            for i, case in enumerate(SAMPLES[tool](op, dtype)):
                 older = case.op == nodes.CONV and dtype == "float16"
                 for path in ("", "simt", "wmma") if older else ("",):
                     patch.setenv("TRT_DEFORM_FORCE_PATH", path)
@@ -35,11 +62,11 @@ def launch_everything(library_path, op):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", cases.RANDOM)
-@pytest.mark.parametrize("tool", ["racecheck", "memcheck"])
+@pytest.mark.parametrize("tool", SAMPLES)
 def test_sanitizer_finds_nothing(library, tool, op, record_property):
     sanitizer = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer")
     command = [sanitizer, "--tool", tool, "--error-exitcode", "1"]
-    command += [sys.executable, "-m", __name__, library.path, op]
+    command += [sys.executable, "-m", __name__, library.path, tool, op]
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert result.returncode == 0, result.stdout[:4000]
     assert " launches" in result.stdout
