@@ -100,7 +100,7 @@ def deformops_conv(case: Case, _: Path) -> Iterator[Candidate]:
 
 
 def _settings(places: int, channels: int) -> Iterator[tuple[int, int]]:
-    """DCNv4's channels for a thread and threads for a block; a block's places must divide all."""
+    """DCNv4's channels for a thread and threads for a block, which must not span two images."""
     for each in (8, 4):
         for count in range(1, 65):
             if places % count == 0 and 32 <= count * channels // each <= 512:
@@ -114,13 +114,13 @@ def dcnv4(case: Case, _: Path) -> Iterator[Candidate]:
     if case.op == nodes.AGGREGATE:
         (x, packed), groups = on_gpu(case), case.attributes["groups"]
         geometry = (3, 3, 1, 1, 1, 1, 1, 1, groups, x.shape[3] // groups, 1.0, _IM2COL_STEP, 0)
-        for setting in _settings(x.shape[:3].numel(), x.shape[3]):
+        for setting in _settings(x.shape[1:3].numel(), x.shape[3]):
             yield candidate(partial(ext.dcnv4_forward, x, packed, *geometry, *setting, False))
     if case.op == nodes.ATTN:
         value, shapes, locations, weights = on_gpu(case)
         packed = torch.cat([locations.flatten(3).to(value.dtype), weights.log()], -1)
         arguments = (value, *_levels(shapes), packed, _IM2COL_STEP, POINTS)
-        for setting in _settings(packed.shape[:2].numel(), value.shape[2:].numel()):
+        for setting in _settings(packed.shape[1], value.shape[2:].numel()):
             yield candidate(partial(ext.flash_deform_attn_forward, *arguments, *setting))
 
 
