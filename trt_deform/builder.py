@@ -272,8 +272,10 @@ def _add_profile(
 
 def _attach_timing_cache(config: Any, path: Path) -> Any:
     if path.is_file():
+        start = backend.mark()
         cache = config.create_timing_cache(path.read_bytes())
-        if cache is not None and config.set_timing_cache(cache, False):
+        readable = cache is not None and not backend.errors_since(start)
+        if readable and config.set_timing_cache(cache, False):
             return cache
         _log.warning("Replacing the timing cache %s: it is damaged or from another machine.", path)
     cache = config.create_timing_cache(b"")
