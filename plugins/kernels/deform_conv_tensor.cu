@@ -1,4 +1,5 @@
 // The implicit GEMM on tensor cores: wmma for Xavier, mma.sync with ldmatrix from Orin on.
+// The latter also serves FP32, by splitting each factor into two TF32 numbers.
 #include <mma.h>
 
 #include <iterator>

@@ -59,6 +59,7 @@ constexpr unsigned kNowhere = ~0u;
 template <class Channels, int kLanes, class Source>
 TD_INLINE void gather_sum(const Source& source, int samples, int team, bool softmax,
                           const typename Channels::T* values, void* output, unsigned at) {
+  constexpr int kTogether = kLanes < 4 ? kLanes : 4;  // samples whose loads overlap
   const int member = threadIdx.x & (team - 1), last = samples - 1;
   RawSample next = source.load(min(member, last));
 
@@ -81,11 +82,16 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
     total += weight;
     const auto weights = Channels::Blend::of(sample.y, sample.x, weight);
     if (round + team < samples) next = source.load(min(s + team, last));
-#pragma unroll 4
-    for (int lane = 0; lane < kLanes; ++lane) {
-      Channels::add(sum, weights.from_lane(lane, kLanes), values,
-                    __shfl_sync(kWholeWarp, sample.index, lane, kLanes),
-                    source.steps(min((s & -kLanes) + lane, last)));
+#pragma unroll 1
+    for (int first = 0; first < kLanes && (first == 0 || round + first < samples);
+         first += kTogether) {
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        const int lane = first + i;
+        Channels::add(sum, weights.from_lane(lane, kLanes), values,
+                      __shfl_sync(kWholeWarp, sample.index, lane, kLanes),
+                      source.steps(min((s & -kLanes) + lane, last)));
+      }
     }
   }
 
