@@ -263,10 +263,10 @@ def _add_profile(
         if tensor.is_shape_tensor:  # its values decide shapes, so it is they that have a range
             values = shape_rules.span(source, tensor.name, np.ravel)
             profile.set_shape_input(tensor.name, *map(list, values))
-        elif -1 in tuple(tensor.shape):
+        else:
             profile.set_shape(tensor.name, *ranges[tensor.name])
-    if any(tensor.is_shape_tensor or -1 in tuple(tensor.shape) for tensor in inputs):
-        config.add_optimization_profile(profile)
+    # Even with fixed inputs, TensorRT 8 needs one for shapes that depend on values (NonZero).
+    config.add_optimization_profile(profile)
     return ranges
 
 
