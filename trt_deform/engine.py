@@ -55,7 +55,7 @@ class Engine:
             )
         if mapped is None:
             mapped = gpu.info.integrated
-        self._mapped = mapped and gpu.info.can_map
+        mapped = mapped and gpu.info.can_map
         library = backend.load_plugins(device)
         with gpu.current, library.block_size(block_size):
             library.check_device()
@@ -68,9 +68,7 @@ class Engine:
                 if hasattr(engine, "device_memory_size_v2")
                 else engine.device_memory_size
             )
-            self._session = Session(
-                gpu, engine, self.inputs, self.outputs, cuda_graph, self._mapped
-            )
+            self._session = Session(gpu, engine, self.inputs, self.outputs, cuda_graph, mapped)
             del engine
         self._lock = threading.Lock()
         self._close = weakref.finalize(self, self._session.close)
@@ -177,17 +175,7 @@ class Engine:
         arrays, _ = self._gather((inputs,), {})
         with self._lock, self._gpu.current:
             self._check_open()
-            # A context of its own, because a profiler cannot be taken off one again.
-            session = Session(
-                self._gpu, self._session.engine, self.inputs, self.outputs, False, self._mapped
-            )
-            try:
-                session.run(arrays, {}, False, None)
-                session.context.profiler = Profiler()
-                for _ in range(runs):
-                    session.run(arrays, {}, False, None)
-            finally:
-                session.close()
+            self._session.profile(arrays, Profiler(), runs)
         return {layer: float(np.median(values)) for layer, values in times.items()}
 
     def close(self) -> None:

@@ -32,11 +32,8 @@ class Session:
         cuda_graph: bool,
         mapped: bool,
     ) -> None:
-        start = backend.mark()
         self.gpu, self.engine = gpu, engine
-        self.context = engine.create_execution_context()
-        if self.context is None:
-            raise self._failure("TensorRT could not create an execution context", start)
+        self.context = self._create_context()
 
         def port(spec: TensorSpec) -> Port:
             return Port(gpu, spec, mapped, engine.get_tensor_location(spec.name).name == "HOST")
@@ -57,16 +54,47 @@ class Session:
         self._addresses: list[int] = []
         self._call: Any = None  # the last call's arguments, if all its arrays were on the GPU
         self._several_gpus = driver.device_count() > 1
-        self._may_capture = cuda_graph and not any(
+        self._may_capture = self._wants_graph = cuda_graph and not any(
             port.on_host for port in self._inputs + self._outputs
         )
         self._runs = 0
         self.graph: driver.Graph | None = None
 
+    def _create_context(self) -> Any:
+        """Keep it in `self.context` alone: until it is destroyed, no other gets the profile."""
+        start = backend.mark()
+        context = self.engine.create_execution_context()
+        # Only an engine's first context is promised the profile.
+        if context is not None and context.active_optimization_profile < 0:
+            try:
+                context.set_optimization_profile_async(0, 0)
+            except RuntimeError:
+                context = None
+            driver.synchronize(0)
+        if context is None:
+            raise self._failure("TensorRT could not create an execution context", start)
+        return context
+
+    def profile(self, arrays: Sequence[Any], profiler: Any, runs: int) -> None:
+        """A profiler cannot be taken off a context, so the next call makes a new one."""
+        self.run(arrays, {}, False, None)
+        self._drop_graph()
+        self._may_capture = False
+        try:
+            self.context.profiler = profiler
+            for _ in range(runs):
+                self.run(arrays, {}, False, None)
+        finally:
+            self.context = self._shapes = self._call = None
+            self._allocators.clear()
+            self._may_capture = self._wants_graph
+
     def run(
         self, arrays: Sequence[Any], out: Mapping[str, Any], on_device: bool, stream: int | None
     ) -> dict[str, Any]:
         """`arrays` has a GpuArray or an ndarray for each input, and `out` for some outputs."""
+        if self.context is None:
+            self.context = self._create_context()
         queue = self._stream if stream is None else stream
         given = [*arrays, *out.values()]
         on_gpu = [array for array in given if type(array) is GpuArray]
@@ -116,17 +144,16 @@ class Session:
         self._settle()
         self._drop_graph()
         self._shapes, self._addresses = None, []
-        context, start = self.context, backend.mark()
-        accepted = True
+        accepted, start = True, backend.mark()
         for port, array in zip(self._inputs, arrays):
             port.resize(array.shape)
             if -1 in port.spec.shape:
-                accepted &= context.set_input_shape(port.spec.name, array.shape)
+                accepted &= self.context.set_input_shape(port.spec.name, array.shape)
             if port.on_host:
                 np.copyto(port.staged(), array, casting="unsafe")
-                context.set_tensor_address(port.spec.name, port.address(array))
+                self.context.set_tensor_address(port.spec.name, port.address(array))
         try:
-            found = [tuple(context.get_tensor_shape(port.spec.name)) for port in self._outputs]
+            found = [tuple(self.context.get_tensor_shape(p.spec.name)) for p in self._outputs]
         except (ValueError, OverflowError):  # the length of a shape that cannot be computed
             accepted, found = False, []
         if not accepted or any(len(s) != len(p.spec.shape) for p, s in zip(self._outputs, found)):
@@ -143,7 +170,7 @@ class Session:
                 port.resize(shape)
             elif port not in self._allocators:
                 self._allocators[port] = port.allocator(backend.tensorrt())
-                context.set_output_allocator(port.spec.name, self._allocators[port])
+                self.context.set_output_allocator(port.spec.name, self._allocators[port])
                 self._may_capture = False  # TensorRT waits for the GPU to learn such a shape
 
     def _check_targets(self, out: Mapping[str, Any]) -> None:
@@ -177,18 +204,17 @@ class Session:
             self._pending = False
 
     def _execute(self, queue: int) -> None:
-        context = self.context
         if self.graph is None and self._may_capture and self._runs >= WARM_RUNS:
             side = self._capture_stream
-            if not hasattr(context, "is_stream_capturable") or context.is_stream_capturable(side):
-                self.graph = driver.Graph.capture(side, lambda: context.execute_async_v3(side))
+            if getattr(self.context, "is_stream_capturable", lambda _: True)(side):
+                self.graph = driver.Graph.capture(side, lambda: self.context.execute_async_v3(side))
             self._may_capture = self.graph is not None
         if self.graph is not None:
             self.graph.launch(queue)
             return
         start = backend.mark()
         # TensorRT 8 can report success after a plugin has failed.
-        if not context.execute_async_v3(queue) or (
+        if not self.context.execute_async_v3(queue) or (
             backend.mark() != start and backend.plugin_failed(start)
         ):
             raise self._failure("The engine failed to run", start)

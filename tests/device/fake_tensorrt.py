@@ -1,6 +1,7 @@
 """A stand-in for TensorRT's runtime that computes the test models with NumPy on a fake stream."""
 
 import json
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -49,12 +50,14 @@ class Library:
 
 class Engine:
     device_memory_size = 1024
+    had_context = False
 
     def __init__(self, driver, name, extra_outputs):
         self.driver, self.model = driver, MODELS[name]
         self.outputs = {**self.model.outputs, **dict.fromkeys(extra_outputs, "float32")}
         self.types = {**{n: spec[0] for n, spec in self.model.inputs.items()}, **self.outputs}
         self.num_io_tensors = len(self.types)
+        self.profile_users = weakref.WeakSet()
         self.layers = [f"{name}_node" for name in self.model.plugin_outputs]
 
     def get_tensor_name(self, index):
@@ -85,16 +88,29 @@ class Engine:
         return SimpleNamespace(get_engine_information=lambda _: text)
 
     def create_execution_context(self):
-        return Context(self)
+        context = Context(self)
+        if not self.had_context:  # only the first is promised a profile
+            context.set_optimization_profile_async(0, 0)
+        self.had_context = True
+        return context
 
 
 class Context:
     profiler = None
+    active_optimization_profile = -1
 
     def __init__(self, engine):
         self.engine, self.addresses, self.allocators = engine, {}, {}
         self.shapes = {name: tuple(spec[1]) for name, spec in engine.model.inputs.items()}
         self.owner = engine.driver.stack[-1]
+
+    def set_optimization_profile_async(self, index, stream):
+        """As in TensorRT 8.5, a profile serves one context until that is destroyed."""
+        if self.engine.profile_users:
+            raise RuntimeError("Error in set optimization profile async.")
+        self.engine.profile_users.add(self)
+        self.active_optimization_profile = index
+        return True
 
     def set_input_shape(self, name, shape):
         self.shapes[name] = shape
@@ -117,17 +133,19 @@ class Context:
     def execute_async_v3(self, stream):
         engine, shapes, addresses = self.engine, dict(self.shapes), dict(self.addresses)
         assert engine.driver.stack[-1] == self.owner, "invalid resource handle"
+        if self.active_optimization_profile < 0:
+            backend._record("Assertion mOptimizationProfile >= 0 failed.")
+            return False
+        allocators = self.allocators
 
         def work():
             inputs = {n: array_at(addresses[n], shapes[n], engine.types[n]) for n in shapes}
             tensors = engine.model.compute(**inputs)
             for name, dtype in engine.outputs.items():
                 array = np.asarray(tensors[name], dtype)
-                if name in self.allocators:
-                    addresses[name] = self.allocators[name].reallocate_output(
-                        name, 0, array.nbytes, 256
-                    )
-                    self.allocators[name].notify_shape(name, array.shape)
+                if name in allocators:
+                    addresses[name] = allocators[name].reallocate_output(name, 0, array.nbytes, 256)
+                    allocators[name].notify_shape(name, array.shape)
                 array_at(addresses[name], array.shape, dtype)[...] = array
 
         engine.driver.enqueue(stream, work)

@@ -52,6 +52,21 @@ def test_describes_itself(engine):
     assert engine.profile(conv_inputs(), runs=3)["y_node"] > 0
 
 
+def test_calls_go_on_after_profiling(engine):
+    inputs = conv_inputs(2)
+    on_gpu = upload(engine, inputs)
+    with pytest.raises(InputError) as kept:  # its traceback must not keep the context alive
+        engine.profile({**inputs, "offset": inputs["offset"][:1]})
+    for _ in range(2):
+        for _ in range(4):
+            check(engine(on_gpu), inputs)
+        assert engine.profile(on_gpu, runs=4)["y_node"] > 0
+    for _ in range(4):
+        check(engine(inputs), inputs)
+    assert engine.replaying
+    assert "cannot take these inputs together" in str(kept.value)
+
+
 @pytest.mark.parametrize("mapped", [False, True])
 def test_alternating_shapes_leave_earlier_results_intact(engine_of, mapped):
     calls = [conv_inputs(batch, seed) for seed, batch in enumerate([1, 4, 1, 1, 1, 1, 4, 4, 4, 2])]
@@ -215,6 +230,7 @@ def test_outputs_whose_shape_depends_on_the_values(engine_of):
         for share in (0.1, 0.9, 0.5, 0.5, 0.5):
             x = np.random.default_rng(1).random((2, 50)) < share
             assert np.array_equal(engine(x)["y"], np.nonzero(x))
+            assert engine.profile({"x": x}, runs=1)
 
 
 def test_several_threads_share_an_engine(engine):
