@@ -9,6 +9,7 @@
 // Weak, so that the library also loads in a process with no TensorRT, such as a test of the C ABI.
 #pragma weak getPluginRegistry
 #pragma weak getLogger
+#pragma weak getInferLibVersion
 
 namespace trt_deform {
 namespace {
@@ -34,8 +35,22 @@ const std::vector<Creator*>& creators() {
   return *all;
 }
 
+// The registry's virtual functions move between major versions, so calling another's crashes.
+bool registry_matches_headers() {
+  const int version = getInferLibVersion();  // 8502 for 8.5.2, 100300 for 10.3, 10701 for RTX 1.7.1
+  const int major = version / (version < 10000 ? 1000 : 10000);
+  return major == NV_TENSORRT_MAJOR || (major == 1 && NV_TENSORRT_MAJOR == 11);
+}
+
 const bool registered = [] {
-  if (!getPluginRegistry) return false;
+  if (!getPluginRegistry || !getInferLibVersion) return false;
+  if (!registry_matches_headers()) {
+    std::fprintf(stderr,
+                 "trt_deform: this library was compiled for TensorRT %d, and cannot register its "
+                 "plugins with the one that is loaded. Compile it again: `trt-deform plugins`.\n",
+                 NV_TENSORRT_MAJOR);
+    return false;
+  }
   for (Creator* creator : creators()) getPluginRegistry()->registerCreator(*creator, "");
   return true;
 }();

@@ -1,4 +1,4 @@
-"""The C++ IPluginV3 adapter. TENSORRT_V3_INCLUDE_DIR names TensorRT 10 or 11 headers."""
+"""The C++ IPluginV3 adapter. TENSORRT_V3_INCLUDE_DIR names TensorRT 11's headers."""
 
 import ctypes
 import os
@@ -21,7 +21,7 @@ PLUGINS = Path(__file__).parents[2] / "plugins"
 def built(tmp_path_factory):
     """A folder with the library that has this adapter, and with the code that drives it."""
     headers = os.environ.get("TENSORRT_V3_INCLUDE_DIR") or pytest.skip(
-        "needs TENSORRT_V3_INCLUDE_DIR, a folder of TensorRT 10 or 11 headers"
+        "needs TENSORRT_V3_INCLUDE_DIR, a folder of TensorRT 11's headers"
     )
     folder, nvcc = tmp_path_factory.mktemp("v3"), toolchain.find_nvcc().path
     arch = driver.device(0).arch if driver.device_count() else 87
@@ -59,6 +59,18 @@ def test_every_way_of_loading_registers_the_plugins(built, routes):
     pytest.importorskip("tensorrt_rtx")
     command = [sys.executable, "-m", __name__, built / "libtrt_deform.so", *routes.split()]
     assert subprocess.run(command).returncode == 0
+
+
+def test_another_major_version_is_told_and_its_registry_left_alone(built, tmp_path):
+    (tmp_path / "old.c").write_text(
+        "int getInferLibVersion() { return 8502; } void* getPluginRegistry() { return 0; }"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "old.c", "-o", "old.so"], cwd=tmp_path, check=True)
+    program = "import ctypes, sys; [ctypes.CDLL(p, ctypes.RTLD_GLOBAL) for p in sys.argv[1:]]"
+    command = [sys.executable, "-c", program, tmp_path / "old.so", built / "libtrt_deform.so"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0
+    assert "cannot register its plugins" in result.stderr
 
 
 @pytest.mark.gpu
