@@ -123,10 +123,11 @@ def _attn(inputs: list[np.ndarray], a: Mapping[str, Any]) -> np.ndarray:
     start = first_point = 0
     for level, ((h, w), count) in enumerate(zip(shapes.astype(int), a["points"])):
         maps = value[:, start : start + h * w].reshape(batch, h, w, heads, size)
+        if a["reference_mode"]:
+            anchor = inputs[-1][:, :, None, level % inputs[-1].shape[2]]
         for p in range(count):
             # In pixels: a division by the size would round discrete samples off a pixel's edge.
             place = locations[..., first_point + p, :]
-            anchor = inputs[-1][:, :, None, level % inputs[-1].shape[2]]
             if a["reference_mode"] == 0:
                 place = place * (w, h)
             elif a["reference_mode"] == 1:

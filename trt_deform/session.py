@@ -54,7 +54,7 @@ class Session:
         self._addresses: list[int] = []
         self._call: Any = None  # the last call's arguments, if all its arrays were on the GPU
         self._several_gpus = driver.device_count() > 1
-        self._may_capture = self._wants_graph = cuda_graph and not any(
+        self._may_capture = cuda_graph and not any(
             port.on_host for port in self._inputs + self._outputs
         )
         self._runs = 0
@@ -79,7 +79,7 @@ class Session:
         """A profiler cannot be taken off a context, so the next call makes a new one."""
         self.run(arrays, {}, False, None)
         self._drop_graph()
-        self._may_capture = False
+        may_capture, self._may_capture = self._may_capture, False
         try:
             self.context.profiler = profiler
             for _ in range(runs):
@@ -87,7 +87,7 @@ class Session:
         finally:
             self.context = self._shapes = self._call = None
             self._allocators.clear()
-            self._may_capture = self._wants_graph
+            self._may_capture = may_capture
 
     def run(
         self, arrays: Sequence[Any], out: Mapping[str, Any], on_device: bool, stream: int | None
