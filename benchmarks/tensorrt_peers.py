@@ -33,7 +33,9 @@ def candidate(plan: Any, inputs: Sequence[np.ndarray]) -> Candidate:
     return Candidate(time, lambda: buffers[-1].read(shape, dtype))
 
 
-def _plugin_engine(name: str, inputs: Sequence[np.ndarray], **attributes: Any) -> list[Candidate]:
+def _plugin_engine(
+    name: str, inputs: Sequence[np.ndarray], cublas: bool = False, **attributes: Any
+) -> list[Candidate]:
     """Nothing if this TensorRT lacks the plugin."""
     registry = trt.get_plugin_registry()
     creator = hasattr(registry, "get_plugin_creator") and registry.get_plugin_creator(name, "1", "")
@@ -54,7 +56,7 @@ def _plugin_engine(name: str, inputs: Sequence[np.ndarray], **attributes: Any) -
     output.dtype = tensors[0].dtype
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
-    config.set_tactic_sources(1 << int(trt.TacticSource.CUBLAS) if "Conv" in name else 0)
+    config.set_tactic_sources(1 << int(trt.TacticSource.CUBLAS) if cublas else 0)
     if inputs[0].dtype == np.float16:
         config.set_flag(trt.BuilderFlag.FP16)
     return [candidate(builder.build_serialized_network(network, config), inputs)]
@@ -72,7 +74,7 @@ def nvidia(case: Case, _: Path) -> Iterator[Candidate]:
         ones = dict.fromkeys(("stride", "padding", "dilation"), (1, 1))
         inputs = [*maps, weight.transpose(0, 3, 1, 2)]
         yield from _plugin_engine(
-            "ModulatedDeformConv2d", inputs, group=1, deformable_group=1, **ones
+            "ModulatedDeformConv2d", inputs, cublas=True, group=1, deformable_group=1, **ones
         )
 
 
