@@ -81,6 +81,16 @@ def test_transposes_cancel_but_a_reversal_and_a_rounding_stay():
     assert found == {"Relu": 1, "Slice": 1, "Cast": 2}
 
 
+@pytest.mark.parametrize(
+    ("index", "axis", "left"), [(-1, 1, 0), (1, -4, 0), ([1], 1, 1), (1, 2, 1)]
+)
+def test_one_item_of_a_stack_needs_none_of_the_others(index, axis, left):
+    net, x = start()
+    stack = net.Concat(*(net.Unsqueeze(item, [1]) for item in (net.Exp(x), net.Relu(x))), axis=1)
+    found = folded(net, net.Gather(stack, index, axis=axis))
+    assert found["Exp"] == found["Concat"] == left
+
+
 @pytest.mark.parametrize(("axis", "left"), [(1, 0), (0, 1)])
 def test_an_if_on_a_static_size_is_inlined(axis, left):
     net, x = start()

@@ -99,7 +99,14 @@ class _Folder:
                 return []
             return [self.editor.constant(f.value, t.name) for f, t in zip(results, node.outputs)]
         if len(results) == 1:
-            for rule in (self._no_op, self._repeated, self._size, self._reshape, self._transpose):
+            for rule in (
+                self._no_op,
+                self._repeated,
+                self._size,
+                self._unstack,
+                self._reshape,
+                self._transpose,
+            ):
                 if (simpler := rule(node)) is not None:
                     return [simpler]
         self._skip_expansion(node)
@@ -175,6 +182,21 @@ class _Folder:
             return None
         index = np.full(result.shape, axis, np.int64)
         return self.editor.op("Gather", self.editor.op("Shape", tensor), index)
+
+    def _unstack(self, node: gs.Node) -> gs.Tensor | None:
+        """Take one item of a stack from its source, as detectors do with their last layer's."""
+        stack = made_by(node.inputs[0], "Concat") if node.op == "Gather" else None
+        if stack is None:
+            return None
+        shape, index = self.facts[stack.outputs[0]].shape, self.facts[node.inputs[1]].value
+        if not shape or index is None or index.ndim:
+            return None
+        axis, count = stack.attrs["axis"] % len(shape), len(stack.inputs)
+        shapes = [self.facts[tensor].shape for tensor in stack.inputs]
+        stacked = all(part and part[axis] == 1 for part in shapes)
+        if stacked and node.attrs.get("axis", 0) % len(shape) == axis and -count <= index < count:
+            return self.editor.along("Squeeze", stack.inputs[int(index)], [axis])
+        return None
 
     def _reshape(self, node: gs.Node) -> gs.Tensor | None:
         """Merge a run of reshapes into one, with a constant shape."""
