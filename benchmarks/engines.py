@@ -1,23 +1,33 @@
 """Whole FP16 engines, with plugins and lowered: python -m benchmarks.engines DIR NAME...
 
-DIR holds NAME.onnx and NAME.lowered.onnx. Engines that are there already are not built again.
+DIR holds NAME.onnx and NAME.lowered.onnx. The latter is built twice: as `build_engine` does, and
+with nothing pinned to FP32, as `trtexec --fp16` does. Engines that are there are not built again.
 """
 
 from __future__ import annotations
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from trt_deform import Engine, bench, build_engine, examples
+from trt_deform import Engine, bench, build_engine, examples, precision
 from trt_deform.compare import compare
 
 
-def measure(onnx: Path, saved: examples.Examples) -> dict[str, Any]:
-    path = onnx.with_suffix(".engine")
+def build(source: Path, kind: str) -> Path:
+    onnx = source.with_suffix(".lowered.onnx") if kind else source
+    path = source.with_suffix(f"{kind}.engine")
     if not path.exists():
-        build_engine(onnx, path, fp16=True)
+        unpinned = mock.patch.object(precision, "pin_fp32", return_value=0)
+        with unpinned if kind == ".unpinned" else nullcontext():
+            build_engine(onnx, path, fp16=True)
+    return path
+
+
+def measure(path: Path, saved: examples.Examples) -> dict[str, Any]:
     case = saved.cases[0]
     with Engine(path) as engine:
         results = compare(engine(case.inputs), case.outputs, 2e-2, saved.unordered)
@@ -40,8 +50,8 @@ def main(folder: str, *names: str) -> None:
         saved = examples.load(source)
         if saved is None:
             sys.exit(f"There is no {examples.path_for(source)}.")
-        for onnx in (source, source.with_suffix(".lowered.onnx")):
-            print(json.dumps(measure(onnx, saved)), flush=True)
+        for kind in ("", ".lowered", ".unpinned"):
+            print(json.dumps(measure(build(source, kind), saved)), flush=True)
 
 
 if __name__ == "__main__":
