@@ -15,7 +15,27 @@ def wide_layer_norm(folder):
     export(model, 2000 * torch.randn(2, 512, 64), Path(folder, "wide_layer_norm.onnx"))
 
 
+class Fusable(torch.nn.Module):
+    """Depthwise upsampling, then a transformer's feed-forward block."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = torch.nn.ConvTranspose2d(32, 32, 4, 2, 1, groups=32)
+        self.first, self.second = torch.nn.Linear(32, 64), torch.nn.Linear(64, 32)
+        self.norm = torch.nn.LayerNorm(32)
+
+    def forward(self, x):
+        rows = self.up(x).flatten(2).transpose(1, 2)
+        return self.norm(rows + self.second(self.first(rows).relu()))
+
+
+def fusable(folder):
+    torch.manual_seed(0)
+    export(Fusable(), torch.randn(1, 32, 8, 8), Path(folder, "fusable.onnx"))
+
+
 if __name__ == "__main__":
     for name in zoo.SMALL:
         zoo.write(name, sys.argv[1])
     wide_layer_norm(sys.argv[1])
+    fusable(sys.argv[1])

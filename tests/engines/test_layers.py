@@ -12,7 +12,7 @@ from benchmarks.workloads import Case
 from tests.device import onnx_writer
 from tests.device.onnx_writer import node
 from tests.kernels import cases
-from trt_deform import BuildError, Engine, backend, build_engine, nodes, reference, verify
+from trt_deform import BuildError, Engine, backend, build_engine, examples, nodes, reference, verify
 
 pytestmark = pytest.mark.gpu
 each_type = pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -110,6 +110,18 @@ def test_fp16_build_keeps_layer_norm_in_fp32(exported, tmp_path):
     onnx = exported("wide_layer_norm")
     engine = build_engine(onnx, tmp_path / "m.engine", fp16=True, progress=False)
     assert verify(onnx, engine).passed
+
+
+def test_tensorrt_8_fuses_the_forms_that_the_exporter_writes(exported, tmp_path):
+    onnx = exported("fusable")
+    path = build_engine(onnx, tmp_path / "m.engine", fp16=True, progress=False)
+    assert verify(onnx, path).passed
+    with Engine(path) as engine:
+        layers = engine.profile(examples.load(onnx).cases[0].inputs)
+    # Later versions give the whole block to their compiler, and name it otherwise.
+    if backend.tensorrt().__version__.startswith("8.5"):
+        for parts in (("Gemm", "Relu"), ("Gemm", "MatMul/Add"), ("Mul + ", "ReduceSum")):
+            assert any(all(part in name for part in parts) for name in layers), list(layers)
 
 
 @each_type

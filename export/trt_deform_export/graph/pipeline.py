@@ -19,6 +19,7 @@ from .marks import mark
 from .opsets import raised
 from .probes import make_probes
 from .runtime import run_standard
+from .speedups import speed_up
 
 Inputs = Sequence[Mapping[str, Any]]
 
@@ -70,14 +71,18 @@ def prepare(
     fold(editor)
     _fuse(editor, inputs)
     targets.fit(editor, target)
-    finish(editor, fp16)
+    finish(editor, fp16, target)
     return editor.model()
 
 
-def finish(editor: Editor, fp16: bool = False) -> None:
-    """Mark the nodes that need FP32, and give the graph its final types."""
+def finish(editor: Editor, fp16: bool = False, target: str | None = None) -> None:
+    """Mark the nodes that need FP32, and give the graph its fastest form and its final types."""
     fold(editor)
     mark(editor)
+    if target and targets.named(target).version < (10,):
+        speed_up(editor)
+        fold(editor)
+        mark(editor)
     (precision.halve if fp16 else precision.widen_marked)(editor)
     fold(editor)
     mark(editor)

@@ -58,7 +58,7 @@ def rewrite_model(
     if not probes:
         report.notes.append("Fusions that depend on shapes were not tried: give example inputs.")
     editor = _fitted(editor.model(), target, report)
-    finish(editor, fp16)
+    finish(editor, fp16, report.target)
     return editor.model(), report, [probe.example for probe in probes]
 
 
