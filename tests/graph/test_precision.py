@@ -27,11 +27,8 @@ def start(scale=1.0):
 def test_layer_norm_survives_deviations_above_256():
     net, x = start(scale=1000)
     model = net.model(net.linear(net.LayerNormalization(x, *net.random(2, 8)), 8, 8))
-    statistics = {
-        "Mul": 2,
-        **dict.fromkeys(["ReduceMean", "Sub", "ReduceSum", "Add", "Sqrt", "Div"], 1),
-    }
-    assert marked(graph.prepare(model, "jetpack5")) == statistics
+    pinned = {"ReduceMean": 1, "Sub": 1, "Mul": 2, "ReduceSum": 1, "Add": 1, "Sqrt": 1, "Div": 1}
+    assert marked(graph.prepare(model, "jetpack5")) == pinned
     half = graph.prepare(model, "jetpack5", fp16=True)
     assert error(in_true_fp16(half, net.feeds), run(model, net.feeds)[0]) < 2e-3
     weights = [tensor for tensor in half.graph.initializer if len(tensor.dims) == 2]

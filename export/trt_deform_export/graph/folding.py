@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from . import kinds
 from .editor import Editor, made_by, unmarked
 from .facts import has_subgraphs, is_standard
-from .sizes import UNKNOWN, Size
+from .sizes import Size, is_unknown
 from .value_rules import MAX_SIZES, uniform
 
 # Beyond this many elements, a repeated constant is smaller as the node that repeats it.
@@ -215,7 +215,7 @@ class _Folder:
                 for axis, dim in enumerate(shape)
             ]
             # -1 has no solution beside a size that turns out to be zero.
-            may_be_empty = any(UNKNOWN in str(d) for d, n in zip(shape, dims) if n == 0)
+            may_be_empty = any(is_unknown(d) for d, n in zip(shape, dims) if n == 0)
             if dims.count(-1) > (0 if may_be_empty else 1):
                 continue
             if source is node.inputs[0]:

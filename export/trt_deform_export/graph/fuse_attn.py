@@ -41,7 +41,7 @@ def detours(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
                 source = editor.cast(source, plugin.dtype) if role == "value" else source
                 plugin.inputs[role], found = reshaped(editor, probes[0], source, target, 2), True
     chain = [plugin.output]
-    while (node := editor.only_reader(chain[-1])) and node.op in kinds.RESHAPES | {"Transpose"}:
+    while (node := editor.only_reader(chain[-1])) and node.op in kinds.REORDERS:
         chain.append(node.outputs[0])
     for end in chain[:1:-1]:
         same = all(probe.shape(end) == probe.shape(plugin.output) != () for probe in probes)

@@ -9,6 +9,8 @@ def names(text: str) -> frozenset[str]:
 
 #: These keep the order of their first input's elements.
 RESHAPES = names("Flatten Identity Reshape Squeeze Unsqueeze")
+#: These keep all of its elements, in any order.
+REORDERS = RESHAPES | {"Transpose"}
 #: These copy elements of their first input (Concat: of every input) and compute nothing.
 LAYOUT = RESHAPES | names("Concat Expand Gather Slice Split Tile Transpose")
 ARITHMETIC = names("Add Div Mul Sub")

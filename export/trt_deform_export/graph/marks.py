@@ -83,7 +83,7 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
 
 def _finishes_linear(node: gs.Node) -> bool:
     """Whether it is a linear layer's bias or only moves its output. These fuse with the layer."""
-    while node.op in kinds.RESHAPES | {"Transpose"}:
+    while node.op in kinds.REORDERS:
         source = producer(node.inputs[0])
         if source is None:
             return False

@@ -46,6 +46,10 @@ class Size:
 Dim = Union[int, Size]
 
 
+def is_unknown(dim: Dim) -> bool:
+    return UNKNOWN in str(dim)
+
+
 def symbol(name: str) -> Size:
     return Size((((name,), 1),))
 

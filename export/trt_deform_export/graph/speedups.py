@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from . import kinds
 from .editor import Editor, made_by, producer, unmarked
 from .marks import is_marked
-from .sizes import UNKNOWN
+from .sizes import is_unknown
 
 _MAX_DENSE_WEIGHTS = 1 << 22
 
@@ -38,7 +38,7 @@ def _linear(e: Editor, product: gs.Node) -> None:
     x, weight = product.inputs
     shape, add = e.facts[x].shape, _next(e, product)
     # Reshape cannot be given a size of zero, which one that depends on values may be.
-    if shape is None or len(shape) < 3 or any(d in (0, None) or UNKNOWN in str(d) for d in shape):
+    if shape is None or len(shape) < 3 or 0 in shape or any(map(is_unknown, shape)):
         return
     if not _is_weight(e, weight, 2) or add is None or add.op != "Add":
         return
@@ -62,7 +62,7 @@ def _scale(e: Editor, node: gs.Node) -> None:
     if not _is_weight(e, factor, 0) or factor.dtype != np.float32 or not 0 < factor.values <= 1:
         return
     source = producer(x)
-    while source and _next(e, source) and source.op in kinds.RESHAPES | {"Transpose"}:
+    while source and _next(e, source) and source.op in kinds.REORDERS:
         source = producer(source.inputs[0])
     if source is None or source.op != "Gemm" or _next(e, source) is None:
         return
@@ -108,6 +108,7 @@ def _is_weight(e: Editor, tensor: gs.Tensor, rank: int) -> bool:
 
 def _next(e: Editor, node: gs.Node) -> gs.Node | None:
     """The one node that reads the node's output, if both may be fused."""
+    # Not `only_reader`: a Shape that reads the output would keep the unfused node alive.
     readers = node.outputs[0].outputs
     if len(readers) != 1 or e.is_output(node.outputs[0]):
         return None
