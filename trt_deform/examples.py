@@ -13,6 +13,7 @@ import numpy as np
 
 from .errors import InputError
 from .files import PathLike, replacing
+from .orders import Order
 
 VERSION = 1
 MAX_BYTES = 4 << 30
@@ -27,6 +28,8 @@ class Case:
     inputs: dict[str, np.ndarray]
     outputs: dict[str, np.ndarray]
     layers: dict[str, np.ndarray] = field(default_factory=dict)
+    #: None in a file of version 1, which has only `Examples.unordered`.
+    orders: list[Order] | None = None
 
 
 @dataclass
@@ -39,6 +42,8 @@ class Examples:
     cases: list[Case]
     unordered: list[str] = field(default_factory=list)
     target: str | None = None
+    #: The least error limit that suits the graph, from its check on the CPU; 0 if not known.
+    tolerance: float = 0.0
 
 
 def sample(array: np.ndarray) -> np.ndarray:

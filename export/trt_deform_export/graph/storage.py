@@ -10,7 +10,7 @@ from typing import Iterator
 import onnx
 from onnx import numpy_helper
 
-from trt_deform import onnx_file
+from trt_deform import examples, onnx_file
 from trt_deform.errors import InputError
 from trt_deform.files import PathLike, replacing, write_bytes
 
@@ -59,6 +59,26 @@ def save_model(model: onnx.ModelProto, path: PathLike, external_data: bool = Fal
             rf"{re.escape(path.name)}\.[0-9a-f]{{12}}\.data", old.name
         ):
             old.unlink(missing_ok=True)
+
+
+def check_destination(path: PathLike) -> None:
+    """Refuse, before the work is done, a path that the ONNX file must not be written to."""
+    if Path(path).is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder.", "Name a file.")
+
+
+def save_with_examples(
+    model: onnx.ModelProto,
+    path: PathLike,
+    record: examples.Examples | None,
+    external_data: bool = False,
+) -> None:
+    """Write the model and its examples file. Without `record`, an earlier one is removed."""
+    save_model(model, path, external_data)
+    if record:
+        examples.save(path, record)
+    else:
+        examples.path_for(path).unlink(missing_ok=True)
 
 
 def too_large(model: onnx.ModelProto) -> bool:
