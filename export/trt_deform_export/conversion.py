@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, Iterable, Mapping, Sequence
 
 import onnx
@@ -16,6 +17,7 @@ from trt_deform.examples import Case
 from . import axes as dynamic
 from . import check, graph
 from .capture import capture
+from .graph.checking import Verdict
 from .probe import ModelFailure, Probe
 from .wrapper import FlatModel
 
@@ -24,8 +26,8 @@ from .wrapper import FlatModel
 class Result:
     model: onnx.ModelProto
     exporter: str
-    cases: list[Case]
-    errors: list[float]
+    verdicts: list[Verdict]
+    warnings: list[str]
 
 
 class Unconvertible(Exception):
@@ -41,6 +43,7 @@ class Conversion:
     def __init__(
         self,
         flat: FlatModel,
+        examples: Sequence[Any],
         dynamic_axes: Mapping[str, Any] | None,
         second_inputs: Any,
         fp16: bool,
@@ -53,6 +56,10 @@ class Conversion:
 
         inputs = dict(zip(flat.input_names, flat.example))
         self.axes = dynamic.normalise(dynamic_axes, inputs, flat.output_names)
+        for example in examples:
+            further = FlatModel(flat.model, example, flat.input_names, None)
+            self.cases.append(self._run(further.example))
+        self.given = len(self.cases)
         if second_inputs is not None:
             second = FlatModel(flat.model, second_inputs, flat.input_names, None)
             self.cases.append(self._run(second.example))
@@ -96,9 +103,21 @@ class Conversion:
                 self._check_unused_inputs(model)
                 names = [value.name for value in model.graph.input]
                 feeds = [{name: case.inputs[name] for name in names} for case in self.cases]
+                exact = lru_cache(partial(graph.prepare, model, target, False, feeds))
                 model = graph.prepare(model, target, self.fp16, feeds)
                 check.check_structure(model)
-                return Result(model, exporter, *check.check_outputs(model, self.cases, self.fp16))
+                verdicts = []
+                for index, case in enumerate(self.cases):
+                    verdicts.append(check.judge(model, case, exact if self.fp16 else None))
+                    if failure := verdicts[-1].failure:
+                        given = index < self.given
+                        remedy = check.FP16 if self.fp16 else check.UNTRACEABLE
+                        raise ExportError(
+                            f"At {f'example {index + 1}' if given else 'the second shape'} "
+                            f"({check.describe(case)}), it differs from PyTorch: {failure}",
+                            remedy if given else check.FROZEN,
+                        )
+                return Result(model, exporter, verdicts, [v.warning for v in verdicts if v.warning])
             except ExportError as error:
                 errors[exporter] = error
         raise Unconvertible(errors)

@@ -6,7 +6,7 @@ import copy
 import threading
 from collections import Counter
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
@@ -14,14 +14,13 @@ from typing import Any, Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
-from trt_deform import examples
 from trt_deform.errors import ExportError, InputError
-from trt_deform.examples import Examples
 from trt_deform.files import PathLike
 
 from . import check, graph, swap
 from .capture import EXPORTERS
 from .conversion import Conversion, Unconvertible
+from .graph import checking, storage
 from .wrapper import FlatModel
 
 # Swaps and torch's exporters are global to the process.
@@ -41,18 +40,20 @@ class Report:
     nodes: dict[str, int]
     #: The largest relative error against PyTorch at each shape that was checked.
     errors: dict[str, float]
+    #: What may be wrong at other inputs, or makes the check say little.
+    warnings: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"Exported {self.path} for {self.target}, with the {self.exporter} exporter."]
         for name, layers in self.replaced.items():
             lines += [f"Replaced {name} in:", *(f"  {layer}" for layer in layers)]
         counts = ", ".join(f"{count} {op}" for op, count in self.nodes.items())
-        lines.append(f"Plugin nodes: {counts or 'none; no deformable layer was found'}.")
+        lines.append(f"Plugin nodes: {counts or 'none'}.")
         lines += [
             f"Checked against PyTorch at {shapes}: relative error {error:.1e}."
             for shapes, error in self.errors.items()
         ]
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
 def export(
@@ -67,6 +68,8 @@ def export(
     *,
     second_inputs: Any = None,
     exporter: str | None = None,
+    examples: Sequence[Any] | None = None,
+    strict: bool = False,
 ) -> Report:
     """Write `model` to `path` with a plugin node for each deformable layer, and print a report.
 
@@ -82,30 +85,42 @@ def export(
         second_inputs: arguments of another shape to check dynamic axes with. By default they
             are made by enlarging the example.
         exporter: "tracing" or "dynamo"; by default the first that gives a correct graph.
+        examples: further inputs in the form of `example_inputs`, to check and to save for verify.
+        strict: raise ExportError, and write nothing, if there is a warning.
     """
     if target not in graph.TARGETS:
         raise InputError(f"Unknown target {target!r}.", f"Use one of {', '.join(graph.TARGETS)}.")
     if exporter not in (None, *EXPORTERS):
         raise InputError(f"Unknown exporter {exporter!r}.", f"Use {' or '.join(EXPORTERS)}.")
+    if examples is not None and not isinstance(examples, (list, tuple)):
+        raise InputError(
+            f"examples must be a list of example inputs, got {type(examples).__name__}.",
+            "Pass examples=[inputs, ...], each in the form of example_inputs.",
+        )
+    storage.check_destination(path)
     with _ONE_AT_A_TIME, _for_inference(model) as module:
         flat = FlatModel(module, example_inputs, input_names, output_names)
-        job = Conversion(
-            flat, dynamic_axes, second_inputs, fp16, [exporter] if exporter else EXPORTERS
-        )
+        exporters = [exporter] if exporter else EXPORTERS
+        job = Conversion(flat, examples or (), dynamic_axes, second_inputs, fp16, exporters)
         try:
             result = job.convert(target)
         except Unconvertible as failure:
             raise job.refusal(target, failure) from failure
+    if strict and result.warnings:
+        raise ExportError(
+            "With strict set, these warnings are errors:\n  " + "\n  ".join(result.warnings),
+            "Change what they name, or export without strict.",
+        )
 
-    graph.save_model(result.model, path)
-    examples.save(path, Examples(result.cases, graph.unordered_outputs(result.model), target))
+    record = checking.examples_for(result.model, result.verdicts, target)
+    storage.save_with_examples(result.model, path, record)
+    errors: dict[str, float] = {}
+    for verdict in result.verdicts:
+        shapes = check.describe(verdict.case)
+        errors[shapes] = max(verdict.error, errors.get(shapes, 0))
+    plugins = Counter(node.op_type for node in check.plugin_nodes(result.model))
     report = Report(
-        Path(path),
-        target,
-        result.exporter,
-        job.replaced,
-        dict(Counter(node.op_type for node in check.plugin_nodes(result.model))),
-        dict(zip(map(check.describe, result.cases), result.errors)),
+        Path(path), target, result.exporter, job.replaced, dict(plugins), errors, result.warnings
     )
     print(report)
     return report
