@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from pathlib import Path
 from typing import Any, Callable, Mapping
@@ -76,7 +77,10 @@ def _inputs(engine: Engine, shapes: Mapping[str, Shape]) -> tuple[dict[str, np.n
     for name, spec in engine.inputs.items():
         spec.check_shape(wanted[name])
     record = engine_file.read_record(engine.path)
-    saved = examples.load(engine.path.resolve().parent / record.onnx) if record else None
+    model = engine.path.resolve().parent / record.onnx if record else None
+    saved, stale = examples.load_if_current(model) if model else (None, "")
+    if stale:
+        logging.getLogger("trt_deform").warning("%s", stale)
     known: dict[str, np.ndarray] = {}
     for case in saved.cases if saved else ():
         fitting = {n: a for n, a in case.inputs.items() if a.shape == wanted.get(n)}

@@ -2,6 +2,32 @@
 
 from __future__ import annotations
 
+import errno
+import os
+import re
+
+_DISK = "Free some space there, or write to another disk; TMPDIR names the temporary folder."
+_HOST = "Close other programs, use smaller shapes, or add swap."
+_GPU = "Stop other programs that use the GPU, or use smaller shapes or a lower --workspace."
+# As CUDA, TensorRT, torch, onnxruntime, protobuf, compilers and libc say it; the first match wins.
+_SHORTAGES = (
+    ("no space left on device|database or disk is full", "no space is left on the disk", _DISK),
+    ("disk quota exceeded", "the disk quota is used up", _DISK),
+    ("file too large", "the file is too large for this disk, or for `ulimit -f`", _DISK),
+    (
+        r"(cuda|cumem|gpu)[^\n]*out of memory|cuda_error_out_of_memory|cudaerrormemoryallocation"
+        r"|outofmemory\b|insufficient (device )?memory",
+        "the GPU is out of memory",
+        _GPU,
+    ),
+    (
+        "out of memory|bad.alloc|(cannot|can't|failed to|unable to) allocate memory"
+        "|not enough memory|arena alloc failed|memory exhausted",
+        "this machine is out of memory",
+        _HOST,
+    ),
+)
+
 
 class Error(Exception):
     """An expected failure: what went wrong, and what to do about it."""
@@ -41,3 +67,36 @@ class EngineError(Error):
 
 class VerificationError(Error):
     """An engine's outputs differ from the reference."""
+
+
+class StaleError(InputError, VerificationError):
+    """A side file belongs to another model than the one beside it."""
+
+
+class ResourceError(Error):
+    """Memory or disk space ran out."""
+
+
+def shortage(failure: BaseException | str) -> tuple[str, str] | None:
+    """What ran out, and the remedy, if that is what an exception or a log tells of."""
+    if isinstance(failure, str):
+        text = failure
+    elif isinstance(failure, OSError) and failure.errno:  # its text would have a file's name too
+        text = os.strerror(failure.errno)
+    else:
+        text = str(failure)
+    for pattern, cause, remedy in _SHORTAGES:
+        if re.search(pattern, text.lower()):
+            return cause, remedy
+    if isinstance(failure, MemoryError):
+        return shortage(os.strerror(errno.ENOMEM))
+    earlier = None if isinstance(failure, str) else failure.__cause__
+    return shortage(earlier) if earlier else None
+
+
+def raise_if_exhausted(error: BaseException, what: str = "Cannot go on") -> None:
+    """Call this first in a broad handler, which would otherwise blame a file or a model."""
+    if isinstance(error, ResourceError):
+        raise error
+    if found := shortage(error):
+        raise ResourceError(f"{what}: {found[0]}.", found[1]) from error

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import json
-import os
+import math
+import operator
 import zipfile
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping
 
 import numpy as np
 
-from .errors import InputError
-from .files import PathLike, replacing
+from . import destinations, files
+from .arrays import read_entry, write_archive
+from .errors import InputError, StaleError, raise_if_exhausted
+from .files import PathLike, quoted
 from .orders import Order
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 4 << 30
 SAMPLE_SIZE = 4096
 _PARTS = ("inputs", "outputs", "layers")
@@ -57,15 +60,24 @@ def sample(array: np.ndarray) -> np.ndarray:
 
 
 def path_for(onnx_path: PathLike) -> Path:
-    return Path(f"{os.fspath(onnx_path)}.examples.npz")
+    return files.side_path(onnx_path, ".examples.npz")
 
 
 def save(onnx_path: PathLike, examples: Examples) -> None:
+    """Write the examples of the model that `onnx_path` holds now."""
+    destinations.check(path_for(onnx_path), destinations.EXAMPLES)
+    with files.replacing(path_for(onnx_path)) as scratch:
+        write_archive(scratch, pack(onnx_path, examples, files.digest(onnx_path)))
+
+
+def pack(onnx_path: PathLike, examples: Examples, digest: str) -> dict[str, np.ndarray]:
+    """The arrays of an examples file, for the model with that SHA-256."""
     # Tensor names may hold any character, so they go in a manifest and the arrays are numbered.
-    arrays: dict[str, Any] = {}
+    arrays = {}
     cases = []
     for index, case in enumerate(examples.cases):
-        cases.append({part: list(getattr(case, part)) for part in _PARTS})
+        orders = None if case.orders is None else [asdict(order) for order in case.orders]
+        cases.append({**{part: list(getattr(case, part)) for part in _PARTS}, "orders": orders})
         for part in _PARTS:
             for position, array in enumerate(getattr(case, part).values()):
                 arrays[f"{index}.{part}.{position}"] = np.asarray(array)
@@ -74,27 +86,55 @@ def save(onnx_path: PathLike, examples: Examples) -> None:
     _check_size(path_for(onnx_path), sum(array.nbytes for array in arrays.values()))
     manifest = {
         "version": VERSION,
+        "onnx_sha256": digest or None,
         "cases": cases,
         "unordered": list(examples.unordered),
         "target": examples.target,
+        "tolerance": examples.tolerance,
     }
-    arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
-    with replacing(path_for(onnx_path)) as scratch, open(scratch, "wb") as file:
-        np.savez(file, **arrays)
+    text = json.dumps(manifest, default=lambda number: number.tolist())  # NumPy's scalars
+    return {**arrays, "manifest": np.frombuffer(text.encode(), np.uint8)}
 
 
 def load(onnx_path: PathLike) -> Examples | None:
-    """The examples beside `onnx_path`, or None if there is no such file."""
+    """The examples beside `onnx_path`, or None if there are none. Stale ones raise StaleError."""
     path = path_for(onnx_path)
-    if not path.exists():
-        return None
+    with files.locked([path]):
+        if not path.exists():
+            return None
+        examples, wanted = read(path)
+        found = files.digest(onnx_path) if wanted else ""
+    if found and found != wanted:
+        raise StaleError(
+            f"The examples file {path} is stale: it was written for another model than "
+            f"{onnx_path} holds now.",
+            "Copy both files again from one export, or export again. For a file that another tool "
+            f"wrote, `trt-deform rewrite {quoted(onnx_path)} -o {quoted(onnx_path)} "
+            f"--inputs {quoted(path)}` makes new examples from these inputs.",
+        )
+    return examples
+
+
+def load_if_current(onnx_path: PathLike) -> tuple[Examples | None, str]:
+    """As `load`, but stale examples give None and a note for the user."""
+    try:
+        return load(onnx_path), ""
+    except StaleError as error:
+        return None, f"{error.cause} It was not used."
+
+
+def read(path: Path) -> tuple[Examples, str]:
+    """An examples file, and the SHA-256 of its model, which is empty if it does not say."""
     try:
         with zipfile.ZipFile(path) as archive:
             _check_size(path, sum(entry.file_size for entry in archive.infolist()))
             return _read(path, archive)
     except InputError:
         raise
+    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
+        raise InputError(f"Cannot read the examples file {path}: {error.strerror}.") from error
     except Exception as error:  # zipfile, zlib, json and numpy have a dozen types between them
+        raise_if_exhausted(error, f"Cannot read {path}")
         raise InputError(
             f"The examples file {path} is damaged ({type(error).__name__}: {error}).",
             "Copy it again from where the model was exported, or export again.",
@@ -109,26 +149,34 @@ def _check_size(path: Path, size: int) -> None:
         )
 
 
-def _read(path: Path, archive: zipfile.ZipFile) -> Examples:
-    def array(key: str) -> np.ndarray:
-        with archive.open(f"{key}.npy") as file:
-            value = np.lib.format.read_array(file, allow_pickle=False)
-            # zipfile only checks an entry's CRC once it has been read to its end.
-            if file.read(1) or value.dtype.kind not in "biuf":
-                raise ValueError(f"{key} is not an array of numbers")
-            return value
-
-    manifest = json.loads(array("manifest").tobytes())
-    if manifest["version"] != VERSION:
+def _read(path: Path, archive: zipfile.ZipFile) -> tuple[Examples, str]:
+    manifest = json.loads(read_entry(archive, "manifest").tobytes())
+    if manifest["version"] not in range(1, VERSION + 1):
         raise InputError(
             f"The examples file {path} has version {manifest['version']}; "
-            f"this trt-deform reads version {VERSION}.",
+            f"this trt-deform reads versions 1 to {VERSION}.",
             "Use the same release of trt-deform for exporting and for building.",
         )
-    cases = [
-        Case(*({n: array(f"{i}.{p}.{k}") for k, n in enumerate(names[p])} for p in _PARTS))
-        for i, names in enumerate(manifest["cases"])
-    ]
+    cases = []
+    for index, stored in enumerate(manifest["cases"]):
+        names = {"layers": [], **stored}
+        inputs, outputs, layers = (
+            {name: read_entry(archive, f"{index}.{part}.{k}") for k, name in enumerate(names[part])}
+            for part in _PARTS
+        )
+        orders = None if stored.get("orders") is None else list(map(_order, stored["orders"]))
+        cases.append(Case(inputs, outputs, layers, orders))
     if not cases:
         raise ValueError("it has no case")
-    return Examples(cases, list(manifest["unordered"]), manifest["target"])
+    tolerance = float(manifest.get("tolerance", 0))
+    if not 0 <= tolerance < math.inf:
+        raise ValueError(f"its tolerance is {tolerance}")
+    saved = Examples(cases, list(manifest.get("unordered", ())), manifest.get("target"), tolerance)
+    return saved, (manifest.get("onnx_sha256") or "").lower()
+
+
+def _order(stored: Mapping[str, Any]) -> Order:
+    order = Order(**stored)
+    for numbers in (*order.axes.values(), *order.lists.values(), order.edge, order.spare):
+        list(map(operator.index, numbers))  # raises for anything but integers
+    return order

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-import zipfile
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
 from . import images
+from .arrays import load_arrays, write_archive
 from .engine import Engine
 from .errors import InputError
 from .files import replacing
 from .shapes import Shape, by_name, spell
 
-MAX_BYTES = 4 << 30
 _ARRAYS = (".npy", ".npz")
 
 
@@ -125,26 +124,6 @@ class _Reader:
         return self._preprocessing.load(path, shape, spec.dtype)
 
 
-def load_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of a .npz file, or that of a .npy file under the name ""."""
-    try:
-        zipped = zipfile.is_zipfile(path)
-        size = path.stat().st_size
-        if zipped:
-            with zipfile.ZipFile(path) as archive:
-                size = sum(entry.file_size for entry in archive.infolist())
-        if size > MAX_BYTES:
-            raise ValueError(f"it holds {size:,} bytes; the limit is {MAX_BYTES:,}")
-        with open(path, "rb") as file:
-            loaded: Any = np.load(file, allow_pickle=False)
-            return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except Exception as error:  # zipfile, zlib and numpy have a dozen types between them
-        raise InputError(
-            f"Cannot read the arrays in {path}: {error}",
-            "Save arrays of numbers with numpy.save or numpy.savez.",
-        ) from error
-
-
 def _summary(array: np.ndarray) -> str:
     text = f"{spell(array.shape)} {array.dtype}"
     if array.size:
@@ -158,12 +137,9 @@ def _save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     single = path.suffix.lower() == ".npy"
     if single and len(arrays) > 1:
         raise InputError(f"{path} cannot hold {len(arrays)} outputs.", "Name a .npz file.")
-    with replacing(path) as scratch, open(scratch, "wb") as file:
+    with replacing(path) as scratch:
         if single:
-            np.save(file, next(iter(arrays.values())))
-            return
-        # Not numpy.savez, which takes names as keywords and so cannot store one called "file".
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                    np.save(entry, array)
+            with open(scratch, "wb") as file:
+                np.save(file, next(iter(arrays.values())))
+        else:
+            write_archive(scratch, arrays)

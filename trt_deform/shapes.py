@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import operator
 import re
+import shlex
 from typing import Any, Mapping, Sequence, Tuple
 
 import numpy as np
@@ -74,13 +75,14 @@ def profile(
 
 def span(onnx_path: PathLike, name: str, measure: Any) -> Range:
     """The least, the first and the greatest `measure(array)` of an input among the examples."""
-    saved = examples.load(onnx_path)
+    saved, stale = examples.load_if_current(onnx_path)
     found = [measure(c.inputs[name]) for c in saved.cases if name in c.inputs] if saved else []
     if not found:
+        path, option = examples.path_for(onnx_path), shlex.quote(f"{name}:1x3x640x640")
         raise InputError(
-            f"The input {name!r} is dynamic, and {examples.path_for(onnx_path)} is not there "
-            "to give an example of it.",
-            f"Copy that file too, or give shapes, such as `--shapes {name}:1x3x640x640`.",
+            f"The input {name!r} is dynamic, and "
+            + (f"has no example. {stale}" if stale else f"{path} is not there to give an example."),
+            f"Copy the one exported with the model, or give shapes, such as `--shapes {option}`.",
         )
     bounds = map(min, zip(*found)), found[0], map(max, zip(*found))
     return tuple(tuple(map(int, bound)) for bound in bounds)

@@ -17,12 +17,12 @@ from trt_deform import (
     Engine,
     EngineError,
     InputError,
+    arrays,
     build_engine,
     builder,
     engine_file,
     examples,
     onnx_file,
-    run_files,
 )
 
 
@@ -80,7 +80,7 @@ def test_an_engine_that_will_not_load_says_why(copy, tmp_path, with_record):
     [
         ({"tensorrt": "TensorRT 8.2.1.8"}, "another version of TensorRT: TensorRT 8.2.1.8, and"),
         ({"gpu": "Xavier", "arch": 72}, r"another GPU: Xavier \(sm_72\), and this is .*sm_"),
-        ({"version": 2}, "has version 2; this trt-deform reads version 1"),
+        ({"version": 3}, "has version 3; this trt-deform reads versions 1 to 2"),
         ({"size": "big"}, "side file .* is damaged"),
     ],
 )
@@ -193,7 +193,7 @@ def test_array_files_never_run_pickled_code(tmp_path):
     with pytest.raises(InputError, match="is damaged"):
         examples.load(tmp_path / "m.onnx")
     with pytest.raises(InputError, match="Cannot read the arrays"):
-        run_files.load_arrays(examples.path_for(tmp_path / "m.onnx"))
+        arrays.load_arrays(examples.path_for(tmp_path / "m.onnx"))
     assert not (tmp_path / "sprung").exists()
 
 
@@ -230,7 +230,7 @@ def test_other_files_in_place_of_an_onnx_file(tmp_path, data, message):
     [
         (onnx_file.MAX_BYTES, build_engine),
         (engine_file.MAX_BYTES, Engine),
-        (run_files.MAX_BYTES, run_files.load_arrays),
+        (arrays.MAX_BYTES, arrays.load_arrays),
     ],
 )
 def test_oversized_files_are_refused_unread(tmp_path, limit, read):

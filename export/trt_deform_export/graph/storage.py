@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import re
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Iterator
 import onnx
 from onnx import numpy_helper
 
-from trt_deform import examples, onnx_file
-from trt_deform.errors import InputError
-from trt_deform.files import PathLike, replacing, write_bytes
+from trt_deform import destinations, examples, files, onnx_file
+from trt_deform.arrays import write_archive
+from trt_deform.errors import InputError, raise_if_exhausted
+from trt_deform.files import PathLike
 
 _INLINE_LIMIT = onnx_file.MAX_BYTES - (128 << 20)
 # Shape inference reads small tensors, and cannot read external ones.
@@ -28,11 +30,11 @@ def load_model(path: PathLike) -> onnx.ModelProto:
 def read(path: PathLike) -> tuple[onnx.ModelProto, bool]:
     """The model in `path`, and whether it had external data."""
     path = Path(path)
-    data = onnx_file.read_bytes(path)
     try:
+        data = onnx_file.read_bytes(path)
         model = onnx.load_model_from_string(data)
         external = any(t.data_location == t.EXTERNAL for t in _tensors(model.graph))
-        onnx.load_external_data_for_model(model, str(path.absolute().parent))
+        onnx.load_external_data_for_model(model, str(files.beside_weights(path).absolute().parent))
         if not model.graph.output or not model.opset_import:
             raise ValueError("it has no graph output or no opset")
         _check_wiring(model.graph, set())
@@ -40,31 +42,24 @@ def read(path: PathLike) -> tuple[onnx.ModelProto, bool]:
             if min(tensor.dims, default=0) < 0:
                 raise ValueError(f"the tensor {tensor.name!r} has a negative size")
             numpy_helper.to_array(tensor)
+    except InputError:
+        raise
     except Exception as error:  # protobuf, onnx and numpy each have their own types
+        raise_if_exhausted(error, f"Cannot read {path}")
         raise InputError(f"{path} is not a sound ONNX file: {error}.", DAMAGED_REMEDY) from error
     return model, external
 
 
 def save_model(model: onnx.ModelProto, path: PathLike, external_data: bool = False) -> None:
     """Write `path` whole or not at all. Weights go beside it if asked, or if they must."""
-    path = Path(path)
-    kept = ""
-    if external_data or too_large(model):
-        copy = onnx.ModelProto()
-        copy.CopyFrom(model)
-        model, kept = copy, _move_weights_out(copy, path)
-    write_bytes(path, model.SerializeToString(deterministic=True))
-    for old in path.parent.iterdir():
-        if old.name != kept and re.fullmatch(
-            rf"{re.escape(path.name)}\.[0-9a-f]{{12}}\.data", old.name
-        ):
-            old.unlink(missing_ok=True)
+    destinations.check(path, destinations.ONNX)
+    _save(model, path, external_data, None, [])
 
 
 def check_destination(path: PathLike) -> None:
     """Refuse, before the work is done, a path that the ONNX file must not be written to."""
-    if Path(path).is_dir():
-        raise InputError(f"Cannot write {path}: it is a folder.", "Name a file.")
+    destinations.check(path, destinations.ONNX)
+    destinations.check(examples.path_for(path), destinations.EXAMPLES)
 
 
 def save_with_examples(
@@ -73,36 +68,58 @@ def save_with_examples(
     record: examples.Examples | None,
     external_data: bool = False,
 ) -> None:
-    """Write the model and its examples file. Without `record`, an earlier one is removed."""
-    save_model(model, path, external_data)
-    if record:
-        examples.save(path, record)
-    else:
-        examples.path_for(path).unlink(missing_ok=True)
+    """Write the model and its examples, or neither. Without `record`, earlier ones are removed."""
+    check_destination(path)
+    _save(model, path, external_data, record, [] if record else [examples.path_for(path)])
 
 
 def too_large(model: onnx.ModelProto) -> bool:
     return sum(len(tensor.raw_data) for tensor in _tensors(model.graph)) > _INLINE_LIMIT
 
 
-def _move_weights_out(model: onnx.ModelProto, path: Path) -> str:
-    """Two files cannot be replaced at once, so the weights' file is named after its contents:
-    until the graph has been replaced too, the old graph still finds the old weights.
+def _save(
+    model: onnx.ModelProto,
+    path: PathLike,
+    external_data: bool,
+    record: examples.Examples | None,
+    remove: list[Path],
+) -> None:
+    real = files.followed(path)
+    tensors = []
+    if external_data or too_large(model):
+        model = copy.deepcopy(model)
+        tensors = [t for t in model.graph.initializer if len(t.raw_data) >= _SMALLEST_EXTERNAL]
+    weights = [_weights_path(real, tensors)] if tensors else []
+    sides = [examples.path_for(path)] if record else []
+    with files.replacing_together([path, *sides, *weights], remove) as scratches:
+        pattern = rf"{re.escape(real.name)}\.[0-9a-f]{{12}}\.data"
+        earlier = {old for old in real.parent.iterdir() if re.fullmatch(pattern, old.name)}
+        if weights:
+            _move_weights_out(tensors, scratches[-1], weights[0].name)
+        scratches[0].write_bytes(model.SerializeToString(deterministic=True))
+        if record:
+            write_archive(scratches[1], examples.pack(path, record, files.digest(scratches[0])))
+    for old in earlier.difference(weights):
+        old.unlink(missing_ok=True)
+
+
+def _weights_path(path: Path, tensors: list[onnx.TensorProto]) -> Path:
+    """Named after its contents, so that the graph's checksum covers the weights, and the old graph
+    finds the old weights until it has been replaced too.
     """
-    tensors = [t for t in model.graph.initializer if len(t.raw_data) >= _SMALLEST_EXTERNAL]
-    if not tensors:
-        return ""
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(tensor.raw_data)
-    name = f"{path.name}.{digest.hexdigest()[:12]}.data"
-    with replacing(path.with_name(name)) as scratch, open(scratch, "wb") as file:
+    return path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
+
+
+def _move_weights_out(tensors: list[onnx.TensorProto], scratch: Path, name: str) -> None:
+    with open(scratch, "wb") as file:
         for tensor in tensors:
             file.write(bytes(-file.tell() % 64))
             offset, length = file.tell(), file.write(tensor.raw_data)
             onnx.external_data_helper.set_external_data(tensor, name, offset, length)
             tensor.ClearField("raw_data")
-    return name
 
 
 def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
