@@ -7,31 +7,31 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Iterator
 
 from .errors import InputError
+from .float_types import FLOAT16, TYPE_ATTRIBUTES, Node, mainly_fp16
 
 MAX_BYTES = (2 << 30) - 1  # protobuf's own limit; larger models keep their weights in other files
-_FLOAT16 = 10
 _ITEM_SIZES = {1: 4, 2: 1, 3: 1, 4: 2, 5: 2, 6: 4, 7: 8, 9: 1, 10: 2, 11: 8, 12: 4, 13: 8, 16: 2}
 _EXPORT_AGAIN = "Copy the file again, or export the model again."
 
 
-@dataclass(frozen=True)
-class Node:
-    name: str
-    op: str
-    outputs: tuple[str, ...]
-
-
 @dataclass
 class Graph:
-    """The nodes in order, those of subgraphs too, and whether any tensor is FP16."""
+    """The nodes in order, those of subgraphs too, and whether they compute mainly in FP16."""
 
     nodes: list[Node]
     fp16: bool = False
+    #: The types of its inputs and constants, by name.
+    types: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def has_fp16(self) -> bool:
+        """Whether any tensor is FP16."""
+        return FLOAT16 in {*self.types.values(), *(node.result_type for node in self.nodes)}
 
 
 def read_bytes(path: Path) -> bytes:
@@ -70,6 +70,7 @@ def read(path: Path) -> Graph:
         raise InputError(
             f"{path} is damaged, truncated or not an ONNX file: {detail}.", _EXPORT_AGAIN
         ) from error
+    graph.fp16 = mainly_fp16(graph.nodes, graph.types)
     return graph
 
 
@@ -126,18 +127,24 @@ def _read_graph(data: memoryview, outer: set[str], graph: Graph, path: Path) -> 
     defined = {"", *outer}
     for value in map(_message, fields[11]):
         defined.add(_text(value[1]))
-        graph.fp16 |= _message(_message(value[2][0])[1][0])[1] == [_FLOAT16]
-    defined.update(_read_tensor(tensor, graph, path) for tensor in fields[5])
+        for kind in _message(_message(value[2][0])[1][0])[1]:
+            graph.types[_text(value[1])] = int(kind)
+    constants = dict(_read_tensor(tensor, path) for tensor in fields[5])
+    graph.types.update(constants)
+    defined.update(constants)
     nodes = [_message(node) for node in fields[1]]
     defined.update(name for node in nodes for name in _texts(node[2]))
     for node in nodes:
-        graph.nodes.append(Node(_text(node[3]), _text(node[4]), tuple(_texts(node[2]))))
-        for attribute in map(_message, node[5]):
-            graph.fp16 |= _text(attribute[1]) == "to" and attribute[3] == [_FLOAT16]
+        attributes, kind = [_message(attribute) for attribute in node[5]], 0
+        for attribute in attributes:
+            if _text(attribute[1]) in TYPE_ATTRIBUTES and attribute[3]:
+                kind = int(attribute[3][-1])
             for tensor in attribute[5]:
-                _read_tensor(tensor, graph, path)
-            for subgraph in attribute[6]:
-                _read_graph(subgraph, defined, graph, path)
+                _, kind = _read_tensor(tensor, path)
+        outputs, inputs = tuple(_texts(node[2])), tuple(_texts(node[1]))
+        graph.nodes.append(Node(_text(node[3]), _text(node[4]), outputs, inputs, kind))
+        for subgraph in (part for attribute in attributes for part in attribute[6]):
+            _read_graph(subgraph, defined, graph, path)
     used = [name for node in nodes for name in _texts(node[1])]
     for name in used + [_text(_message(value)[1]) for value in fields[12]]:
         if name not in defined:
@@ -146,13 +153,12 @@ def _read_graph(data: memoryview, outer: set[str], graph: Graph, path: Path) -> 
         raise ValueError("it has no output")
 
 
-def _read_tensor(data: memoryview, graph: Graph, path: Path) -> str:
-    """Check that a constant has as many values as its shape says, and return its name."""
+def _read_tensor(data: memoryview, path: Path) -> tuple[str, int]:
+    """Check that a constant has as many values as its shape says, and return its name and type."""
     fields = _message(data)
-    name, kind = _text(fields[8]), fields[2][-1]
-    graph.fp16 |= kind == _FLOAT16
+    name, kind = _text(fields[8]), int(fields[2][-1])
     if kind not in _ITEM_SIZES:
-        return name
+        return name, kind
     expected = math.prod(_integers(fields[1])) * _ITEM_SIZES[kind]
     if fields[13]:
         where = {_text(entry[1]): _text(entry[2]) for entry in map(_message, fields[13])}
@@ -162,9 +168,9 @@ def _read_tensor(data: memoryview, graph: Graph, path: Path) -> str:
                 f"{weights}, which holds the weights of {path.name}, is missing or truncated.",
                 "Copy it along with the ONNX file.",
             )
-        return name
+        return name, kind
     stored = sum(map(len, fields[4] + fields[9] + fields[10]))
     stored += _ITEM_SIZES[kind] * sum(1 for _ in _integers(fields[5] + fields[7] + fields[11]))
     if stored != expected:
         raise ValueError(f"the constant {name!r} has {stored:,} bytes instead of {expected:,}")
-    return name
+    return name, kind

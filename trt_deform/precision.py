@@ -1,4 +1,4 @@
-"""Keeping coordinates and normalisation in FP32 when a weakly typed TensorRT builds in FP16."""
+"""Telling a weakly typed TensorRT which layers may be FP16, and which must stay FP32."""
 
 from __future__ import annotations
 
@@ -7,16 +7,34 @@ from typing import Any
 from .nodes import FP32_PREFIX
 from .onnx_file import Graph
 
-_PLUGINS = ("PLUGIN", "PLUGIN_V2", "PLUGIN_V3")
+
+def configure(trt: Any, network: Any, config: Any, graph: Graph, fp16: bool) -> None:
+    """Set the precision flags, and pin layers. `fp16` is whether the user asked for it."""
+    if not hasattr(trt.BuilderFlag, "FP16"):  # strongly typed: the graph's own types hold
+        return
+    if fp16 or graph.fp16:
+        pinned = pin_fp32(trt, network, graph)
+    elif graph.has_fp16:
+        # A cast to FP16 is refused without the flag, and the flag frees every other layer too.
+        pinned = _pin(trt, [network.get_layer(index) for index in range(network.num_layers)])
+    else:
+        return
+    config.set_flag(trt.BuilderFlag.FP16)
+    if pinned:
+        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
 
 
 def pin_fp32(trt: Any, network: Any, graph: Graph) -> int:
     """Pin the layers that the marked nodes became, and return how many there are."""
+    return _pin(trt, _marked_layers(network, graph))
+
+
+def _pin(trt: Any, layers: list[Any]) -> int:
     # Decide first: after every change, TensorRT analyses the whole network to answer a question.
     pins = []
-    for layer in _marked_layers(network, graph):
+    for layer in layers:
         outputs = [i for i, tensor in enumerate(_outputs(layer)) if _is_float(trt, tensor)]
-        if outputs and layer.type.name not in _PLUGINS:
+        if outputs:
             # A layer that turns integers into floats has no precision to choose.
             inputs = _inputs(layer)
             computes = not inputs or any(t.dtype in (trt.float32, trt.float16) for t in inputs)

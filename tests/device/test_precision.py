@@ -52,8 +52,8 @@ def test_marked_layers_and_their_helpers_are_pinned_and_nothing_else():
         ]
     )
     network = SimpleNamespace(num_layers=len(layers), get_layer=layers.__getitem__)
-    assert precision.pin_fp32(TRT, network, graph) == 5
-    computing = ["anchors", "broadcast", "fp32/add", "tail of add"]
+    assert precision.pin_fp32(TRT, network, graph) == 6
+    computing = ["anchors", "broadcast", "fp32/add", "tail of add", "fp32/attention"]
     assert [layer.name for layer in layers if layer.precision] == computing
     assert [layer.name for layer in layers if layer.output_type] == ["fp32/cast", *computing]
 

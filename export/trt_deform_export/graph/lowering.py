@@ -11,9 +11,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform import nodes
+from trt_deform.errors import ExportError
 
 from .contracts import Plugin, plugins
-from .editor import Editor
+from .editor import Editor, all_nodes
 
 #: The first opset with GridSample.
 OPSET = 16
@@ -32,6 +33,12 @@ def lower_plugins(editor: Editor) -> None:
         if not is_output:
             plugin.output.name, result.name = editor.name(name), name
     editor.tidy()
+    for node in all_nodes(editor.graph):
+        if node.domain == nodes.DOMAIN:
+            raise ExportError(
+                f"The {node.op} node {node.name!r} cannot be lowered inside an If or a Loop.",
+                "Export the model without control flow around its deformable layers.",
+            )
 
 
 def _conv(e: Editor, plugin: Plugin) -> gs.Tensor:

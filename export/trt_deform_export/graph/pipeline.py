@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
 
-from trt_deform import nodes
-from trt_deform.errors import ExportError, InputError
+from trt_deform import float_types, nodes
+from trt_deform.errors import InputError
 
 from . import lowering, precision, targets
 from .contracts import plugins
-from .editor import Editor, all_nodes
+from .editor import Editor
 from .folding import fold
 from .fusion import fuse_plugins
 from .marks import mark
 from .opsets import raised
 from .probes import make_probes
-from .runtime import run_standard
+from .rounding import round_fp16
+from .runtime import Runner, standard_runner
 from .speedups import speed_up
 
 Inputs = Sequence[Mapping[str, Any]]
@@ -90,7 +91,8 @@ def finish(editor: Editor, fp16: bool = False, target: str | None = None) -> Non
 
 def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with standard ONNX in place of its plugin nodes."""
-    editor = _lowered(model)
+    editor = _opened(model)
+    lowering.lower_plugins(editor)
     finish(editor)
     return editor.model()
 
@@ -98,29 +100,51 @@ def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
 def run_model(
     model: onnx.ModelProto, inputs: Mapping[str, Any], extra_outputs: Iterable[str] = ()
 ) -> dict[str, np.ndarray]:
-    """The model's outputs, and the tensors named in `extra_outputs`, computed on the CPU."""
-    lowered = _lowered(model, extra_outputs).model()
-    return run_standard(lowered, inputs)
+    """The model's outputs, and the tensors named in `extra_outputs`, computed on the CPU.
+
+    Every FP16 tensor is rounded, and overflows, as on a GPU.
+    """
+    return runner(model, extra_outputs)(inputs)
 
 
-def _lowered(model: onnx.ModelProto, extra_outputs: Iterable[str] = ()) -> Editor:
-    if any(node.domain == nodes.DOMAIN for node in model.graph.node):
-        model = raised(model, lowering.OPSET)
-    editor = Editor(model)
+def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = ()) -> Runner:
+    """`run_model` as a function of the inputs, which lowers and loads the model only once."""
+    editor = _opened(model)
     tensors = editor.graph.tensors()
     for name in extra_outputs:
         if name not in tensors:
             raise InputError(f"The graph has no tensor {name!r}.")
         if not editor.is_output(tensors[name]):
             editor.graph.outputs.append(tensors[name])
+    round_fp16(editor)
     lowering.lower_plugins(editor)
-    for node in all_nodes(editor.graph):
-        if node.domain == nodes.DOMAIN:
-            raise ExportError(
-                f"The {node.op} node {node.name!r} cannot be lowered inside an If or a Loop.",
-                "Export the model without control flow around its deformable layers.",
-            )
-    return editor
+    return standard_runner(editor.model())
+
+
+def _opened(model: onnx.ModelProto) -> Editor:
+    """At an opset in which its plugin nodes can be lowered."""
+    if any(node.domain == nodes.DOMAIN for node in model.graph.node):
+        model = raised(model, lowering.OPSET)
+    return Editor(model)
+
+
+def is_fp16(model: onnx.ModelProto) -> bool:
+    """Whether the graph computes mainly in FP16, so that its engine is an FP16 one."""
+    types: dict[str, int] = {}
+
+    def walk(graph: onnx.GraphProto) -> Iterator[float_types.Node]:
+        types.update((info.name, info.type.tensor_type.elem_type) for info in graph.input)
+        types.update((tensor.name, tensor.data_type) for tensor in graph.initializer)
+        for node in graph.node:
+            codes = [a.i for a in node.attribute if a.name in float_types.TYPE_ATTRIBUTES]
+            codes += [a.t.data_type for a in node.attribute if a.HasField("t")]
+            ends = tuple(node.output), tuple(node.input)
+            yield float_types.Node(node.name, node.op_type, *ends, *codes[:1])
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    yield from walk(attribute.g)
+
+    return float_types.mainly_fp16(list(walk(model.graph)), types)
 
 
 def unordered_outputs(model: onnx.ModelProto) -> list[str]:

@@ -34,12 +34,13 @@ class Report:
     left: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     target: str | None = None
+    warnings: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [] if self.changed else ["No node became a plugin node."]
         for title, items in (("Changed", self.changed), ("Fused", self.fused), ("Left", self.left)):
             lines += [f"{title}:", *(f"  {item}" for item in items)] if items else []
-        return "\n".join(lines + self.notes)
+        return "\n".join(lines + self.notes + [f"Warning: {text}" for text in self.warnings])
 
 
 def rewrite_model(

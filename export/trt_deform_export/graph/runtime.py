@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -19,6 +20,8 @@ from .storage import save_model, too_large
 
 # Later versions add only data types, and onnxruntime refuses a version newer than its own.
 _IR_VERSION = 10
+
+Runner = Callable[[Mapping[str, Any]], Dict[str, np.ndarray]]
 
 
 def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -43,20 +46,38 @@ def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str,
 
 def run_standard(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Every output of a model that has no plugin node."""
-    feeds = typed_inputs(model, inputs)
+    return standard_runner(model)(inputs)
+
+
+def standard_runner(model: onnx.ModelProto) -> Runner:
+    """`run_standard` as a function of the inputs, with one session for all calls."""
     model.ir_version = min(model.ir_version, _IR_VERSION)
     threads = os.environ.get("OMP_NUM_THREADS", "")
+    with _reporting(), tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        if too_large(model):
+            save_model(model, path)
+        source = str(path) if path.exists() else model.SerializeToString()
+        session = _session(source, int(threads) if threads.isdigit() else 0)
+
+    def run(inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        feeds = typed_inputs(model, inputs)
+        with _reporting():
+            values = session.run(None, feeds)
+        return {info.name: value for info, value in zip(model.graph.output, values)}
+
+    return run
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.onnx")
-            if too_large(model):
-                save_model(model, path)
-            source = str(path) if path.exists() else model.SerializeToString()
-            values = _session(source, int(threads) if threads.isdigit() else 0).run(None, feeds)
+        yield
+    except (MemoryError, OSError):
+        raise
     except Exception as error:  # onnxruntime's exceptions share no narrower base
         reason = str(error).strip().partition("\n")[0]
         raise ExportError(f"onnxruntime fails with {reason}") from error
-    return {info.name: value for info, value in zip(model.graph.output, values)}
 
 
 def run_node(
@@ -111,6 +132,8 @@ def type_code(dtype: Any) -> int:
 def _session(source: str | bytes, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # In the file's order, which frees each tensor sooner than the default does.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.intra_op_num_threads = threads
     options.enable_cpu_mem_arena = False
     options.log_severity_level = 4
