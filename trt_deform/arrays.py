@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import zipfile
@@ -46,6 +47,13 @@ def read_entry(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         if file.read(1):
             raise ValueError(f"{name} is longer than its header says")
         return array
+
+
+def write_array(path: Path, array: np.ndarray) -> None:
+    """Through memory, because NumPy's own writing to a file does not say why it failed."""
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    path.write_bytes(buffer.getbuffer())
 
 
 def write_archive(path: Path, arrays: Mapping[str, np.ndarray]) -> None:

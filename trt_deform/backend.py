@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import abi, native, plugin_v3, toolchain
-from .errors import EngineError, SetupError
+from .errors import EngineError, SetupError, shortage
 
 PLUGIN_PREFIX = "trt_deform: "
 _OLDEST = (8, 5)
@@ -94,9 +94,11 @@ def plugin_failed(start: int) -> bool:
 def explain(what: str, messages: list[str], remedy: str) -> tuple[str, str]:
     """A cause and a remedy. A plugin's own error says more than those that TensorRT adds to it."""
     for message in messages:
-        if PLUGIN_PREFIX in message:
+        if PLUGIN_PREFIX in message and not shortage(message):
             cause, _, own_remedy = message.partition(PLUGIN_PREFIX)[2].partition("\n")
             return f"{what}: {cause}", own_remedy.strip() or remedy
+    if lacking := shortage("\n".join(messages)):
+        what, remedy = f"{what}, because {lacking[0]}", lacking[1]
     details = "".join(f"\n  {message}" for message in messages[:_SHOWN_ERRORS])
     return f"{what}{':' if details else '.'}{details}", remedy
 

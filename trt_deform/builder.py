@@ -11,10 +11,10 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from . import abi, backend, driver, engine_file, onnx_file, precision
+from . import abi, backend, destinations, driver, engine_file, files, onnx_file, precision, repairs
 from . import shapes as shape_rules
-from .errors import BuildError, InputError
-from .files import PathLike, write_bytes
+from .errors import BuildError, InputError, raise_if_exhausted
+from .files import PathLike, quoted
 from .progress import Progress
 
 #: Nodes that other projects export for these operators, and that `rewrite` converts.
@@ -103,12 +103,19 @@ def build_engine(
 
 
 def timing_cache_for(engine_path: Path) -> Path:
-    return Path(f"{engine_path}.timing")
+    return files.side_path(engine_path, ".timing")
 
 
 def build(source: Path, target: Path, options: Options) -> None:
     _check_request(source, target, options)
-    graph = onnx_file.read(source)
+    try:
+        _build(source, target, options)
+    except MemoryError as error:
+        raise_if_exhausted(error, f"Cannot build {source}")
+
+
+def _build(source: Path, target: Path, options: Options) -> None:
+    graph, digest = onnx_file.read(files.beside_weights(source)), files.digest(source)
     _refuse_foreign_nodes(source, graph)
     trt = backend.tensorrt()
     if options.fp16 and not graph.fp16 and not hasattr(trt.BuilderFlag, "FP16"):
@@ -124,11 +131,13 @@ def build(source: Path, target: Path, options: Options) -> None:
     with driver.primary_context(options.device) if gpu else nullcontext():
         if gpu:
             library.check_device()
-        plan, ranges = _serialize(source, graph, library, gpu, options)
+        plan, ranges, timings = _serialize(source, graph, library, gpu, options)
     engine_file.write(
         target,
         memoryview(plan),
+        timings,
         onnx=os.path.relpath(source.resolve(), target.resolve().parent),
+        onnx_sha256=digest,
         tensorrt=backend.version(),
         gpu=gpu.name if gpu else "",
         arch=gpu.arch if gpu and not portable else 0,
@@ -150,12 +159,16 @@ def _check_request(source: Path, target: Path, options: Options) -> None:
     workspace = options.workspace
     if workspace is not None and not (isinstance(workspace, int) and 0 <= workspace < 2**63):
         raise InputError(f"{workspace!r} is not a workspace limit.", "Give a number of bytes.")
-    for output in filter(None, (target, options.timing_cache)):
-        if output.resolve() == source.resolve():
-            raise InputError(f"The build would overwrite {source}.", "Name another output file.")
-        folder = next(parent for parent in output.absolute().parents if os.path.exists(parent))
-        if os.path.isdir(output) or not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise InputError(f"Cannot write {output}.", "Name a file in a writable folder.")
+    engine_file.check_destination(target)
+    paths = [source, target, engine_file.record_path(target)]
+    if options.timing_cache:
+        destinations.check(options.timing_cache, destinations.TIMING_CACHE)
+        paths.append(options.timing_cache)
+    if len(set(map(os.path.realpath, paths))) < len(paths):
+        raise InputError(
+            f"The build would overwrite one of its own files: {', '.join(map(str, paths))}.",
+            "Give the model, the engine and the timing cache different names.",
+        )
 
 
 def _refuse_foreign_nodes(source: Path, graph: onnx_file.Graph) -> None:
@@ -163,7 +176,8 @@ def _refuse_foreign_nodes(source: Path, graph: onnx_file.Graph) -> None:
     if foreign:
         raise BuildError(
             f"{source} has another project's deformable nodes: {', '.join(foreign)}.",
-            f"Convert them with `trt-deform rewrite {source} -o rewritten.onnx`, and build that.",
+            f"Convert them with `trt-deform rewrite {quoted(source)} -o rewritten.onnx`, "
+            "and build that.",
         )
 
 
@@ -173,7 +187,8 @@ def _serialize(
     library: abi.Library,
     gpu: driver.Device | None,
     options: Options,
-) -> tuple[Any, dict[str, shape_rules.Range]]:
+) -> tuple[Any, dict[str, shape_rules.Range], dict[Path, bytes]]:
+    """The plan, its shapes, and the timing cache to write with it."""
     trt, start = backend.tensorrt(), backend.mark()
     builder = trt.Builder(backend.logger())
     network = _network(trt, builder)
@@ -184,10 +199,7 @@ def _serialize(
         _mark_outputs(network, options.extra_outputs)
         config = _configure(trt, builder, gpu, options)
         ranges = _add_profile(builder, network, config, source, options.shapes)
-        if (options.fp16 or graph.fp16) and hasattr(trt.BuilderFlag, "FP16"):
-            config.set_flag(trt.BuilderFlag.FP16)
-            if precision.pin_fp32(trt, network, graph):
-                config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+        precision.configure(trt, network, config, graph, options.fp16)
         if hasattr(trt, "IProgressMonitor"):
             monitor = progress.monitor(trt)
             config.progress_monitor = monitor
@@ -200,13 +212,12 @@ def _serialize(
                 *backend.explain(
                     f"TensorRT could not build {source}",
                     backend.errors_since(start),
-                    "Check the shapes. If memory ran out, lower --workspace or the largest shape. "
-                    "`--verbose` shows TensorRT's log.",
+                    "Check the shapes and --workspace. `--verbose` shows TensorRT's log.",
                 )
             )
     if cache_path and cache is not None:
-        write_bytes(cache_path, bytes(memoryview(config.get_timing_cache().serialize())))
-    return plan, ranges
+        return plan, ranges, {cache_path: bytes(memoryview(config.get_timing_cache().serialize()))}
+    return plan, ranges, {}
 
 
 def _network(trt: Any, builder: Any) -> Any:
@@ -216,7 +227,8 @@ def _network(trt: Any, builder: Any) -> Any:
 
 def _parse(parser: Any, source: Path) -> None:
     start = backend.mark()
-    if parser.parse(source.read_bytes(), str(source.absolute())):
+    data = repairs.repaired(source.read_bytes())
+    if parser.parse(data, str(files.beside_weights(source).absolute())):
         return
     found = [str(parser.get_error(index)) for index in range(parser.num_errors)]
     logged = backend.errors_since(start)
@@ -277,6 +289,11 @@ def _attach_timing_cache(config: Any, path: Path) -> Any:
         readable = cache is not None and not backend.errors_since(start)
         if readable and config.set_timing_cache(cache, False):
             return cache
+        if not readable and path.stat().st_size and not destinations.TIMING_CACHE.is_named(path):
+            raise InputError(  # from TensorRT 10 on, its first bytes may as well be an engine's
+                f"TensorRT cannot read {path} as a timing cache, so it is not replaced.",
+                "Name another timing cache, or move that file away first.",
+            )
         _log.warning("Replacing the timing cache %s: it is damaged or from another machine.", path)
     cache = config.create_timing_cache(b"")
     config.set_timing_cache(cache, False)

@@ -13,10 +13,11 @@ from typing import Any, Sequence
 
 from . import commands
 from .builder import LIBRARY_TACTICS
-from .errors import Error
+from .errors import Error, shortage
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _FP16_GRAPH = "write an FP16 graph, for strongly typed TensorRT"
+_INPUTS = ".npy, .npz, image, folder, or NAME=FILE"
 _SHAPES = "such as x:1x3x640x640"
 
 
@@ -43,10 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `trt-deform bench m.engine | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (Error, OSError) as error:
+    except Error as error:
         print(f"Error: {error}", file=sys.stderr)
-    except MemoryError:
-        print("Error: Out of memory.\nRemedy: Use smaller shapes, or add swap.", file=sys.stderr)
+    except Exception as error:
+        lacking = shortage(error)
+        if not lacking and not isinstance(error, OSError):
+            raise
+        failure = Error(f"Cannot go on: {lacking[0]}.", lacking[1]) if lacking else error
+        print(f"Error: {failure}", file=sys.stderr)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
@@ -108,16 +113,32 @@ def _workstation_commands(command: Any) -> None:
     add("model", help="module:callable, file.py:callable, or a Hugging Face name or folder")
     add("-o", "--output", type=Path, default=Path("model.onnx"), help="the ONNX file (model.onnx)")
     add("--weights", type=Path, help="a safetensors file or a state dict")
-    add("--shapes", action="append", help=f"the example inputs, {_SHAPES}")
+    add("--shapes", action="append", help=f"the inputs' shapes, {_SHAPES},ids:1x16:int64")
+    _example_options(add)
     add("--dynamic", action="append", metavar="AXES", help="axes that may vary, such as x:0,2,3")
     add("--target", default="jetpack5", help="jetpack4, jetpack5 (default), jetpack6 or jetpack7")
     add("--fp16", action="store_true", help=_FP16_GRAPH)
+    add("--strict", action="store_true", help="fail on any warning, and write nothing")
 
     add = _conversion(command, "rewrite", "turn other projects' deformable nodes into plugin nodes")
     add("--target", help="the JetPack to fit the file to (the oldest possible from jetpack5 on)")
     add("--fp16", action="store_true", help=_FP16_GRAPH)
+    add("--shapes", action="append", help=f"what images are resized to, {_SHAPES}")
+    _example_options(add)
 
     _conversion(command, "lower", "turn plugin nodes into standard ONNX")
+
+
+def _example_options(add: Any) -> None:
+    add("--inputs", nargs="+", action="extend", metavar="INPUT", help=f"real examples: {_INPUTS}")
+    _image_options(add)
+
+
+def _image_options(add: Any) -> None:
+    add("--mean", type=_numbers, help="subtracted from pixels in [0, 1], such as 0.5,0.5,0.5 (0)")
+    add("--std", type=_numbers, help="divides pixels after that (1)")
+    add("--imagenet", action="store_true", help="use ImageNet's mean and std")
+    add("--bgr", action="store_true", help="blue first")
 
 
 def _conversion(command: Any, name: str, summary: str) -> Any:
@@ -160,19 +181,19 @@ def _build_commands(command: Any) -> None:
 def _engine_commands(command: Any) -> None:
     add = command("run", "run an engine on arrays or images")
     add("engine", type=Path, help="the engine file")
-    add("files", nargs="*", metavar="INPUT", help=".npy, .npz, image, folder, or NAME=FILE")
+    add("files", nargs="*", metavar="INPUT", help=_INPUTS)
     add("-o", "--output", type=Path, help="a .npz or .npy file; for several runs, a folder")
     add("--shapes", action="append", help=f"what images are resized to, {_SHAPES}")
-    add("--mean", type=_numbers, help="subtracted from pixels in [0, 1], such as 0.5,0.5,0.5 (0)")
-    add("--std", type=_numbers, help="divides pixels after that (1)")
-    add("--imagenet", action="store_true", help="use ImageNet's mean and std")
-    add("--bgr", action="store_true", help="blue first")
+    _image_options(add)
     _block_size_option(add, "as built")
 
     add = command("verify", "check an engine against PyTorch's saved outputs")
     add("files", nargs="+", metavar="FILE", help="the ONNX file, the engine, or both")
-    add("--fp16", action="store_true", help="for an engine built here, or one with no JSON file")
-    add("--tolerance", type=float, help="relative error (1e-4; 2e-2 for FP16 and TF32)")
+    add(
+        "--outputs", type=Path, metavar="FILE", help="check these outputs (.npz, .npy), with no GPU"
+    )
+    add("--fp16", action="store_true", help="build in FP16; or say that what is checked is FP16")
+    add("--tolerance", type=float, help="in place of the usual limit for the relative error")
     add("--layers", action="store_true", help="on failure, name the first diverging plugin layer")
 
     add = command("bench", "measure an engine's latency, memory and layers")

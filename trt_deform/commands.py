@@ -8,8 +8,20 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any, Sequence
 
+import numpy as np
+
 from . import bench as benchmark
-from . import builder, engine_file, images, native, run_files, shapes, verification
+from . import (
+    builder,
+    destinations,
+    engine_file,
+    feeds,
+    images,
+    native,
+    run_files,
+    shapes,
+    verification,
+)
 from .engine import Engine
 from .errors import InputError, SetupError
 from .files import write_bytes
@@ -27,7 +39,25 @@ def _workstation(module: str, extra: str) -> Any:
 
 
 def _shapes(texts: Sequence[str] | None) -> dict[str, shapes.Shape]:
-    return {name: shape for text in texts or () for name, shape in shapes.parse(text).items()}
+    return _merged(list(map(shapes.parse, texts or ())))
+
+
+def _merged(options: Sequence[dict[str, shapes.Shape]]) -> dict[str, shapes.Shape]:
+    """The shapes of an option that is given several times."""
+    if len({option[""] for option in options if "" in option}) > 1:
+        raise InputError("Several shapes have no name.", "Write NAME:1x3x640x640 for each input.")
+    return {name: shape for option in options for name, shape in option.items()}
+
+
+def _preprocessing(arguments: Namespace) -> images.Preprocessing:
+    mean, std = images.IMAGENET if arguments.imagenet else ((0,), (1,))
+    return images.Preprocessing(arguments.mean or mean, arguments.std or std, arguments.bgr)
+
+
+def _need_inputs(arguments: Namespace, *options: str) -> None:
+    for option in ("mean", "std", "imagenet", "bgr", *options):
+        if getattr(arguments, option) and not arguments.inputs:
+            raise InputError(f"--{option} is for images, and none is given.", "Add --inputs.")
 
 
 def demo(arguments: Namespace) -> int:
@@ -35,39 +65,56 @@ def demo(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> None:
-    given, dynamic = _shapes(arguments.shapes), _shapes(arguments.dynamic)
-    if "" in given:
-        if len(given) > 1:
-            raise InputError("An input's name is missing in --shapes.", "Write NAME:1x3x640x640.")
-        given = {next(iter(dynamic), "") or "x": given[""]}
-    if "" in dynamic:  # bare axes are for every input
-        if not given:
-            raise InputError("An input's name is missing in --dynamic.", "Write NAME:0,2,3.")
-        dynamic = {**dict.fromkeys(given, dynamic.pop("")), **dynamic}
+    _need_inputs(arguments)
+    typed = list(map(shapes.parse_typed, arguments.shapes or ()))
+    dynamic: dict[str, list[int]] = {}
+    for option in map(shapes.parse, arguments.dynamic or ()):
+        for name, axes in option.items():
+            dynamic[name] = sorted({*dynamic.get(name, ()), *axes})
     _workstation("loading", "export").export_named(
         arguments.model,
         arguments.output,
         weights=arguments.weights,
-        shapes=given or None,
-        dynamic=dynamic or None,
+        shapes=_merged([sizes for sizes, _ in typed]),
+        types={name: kind for _, types in typed for name, kind in types.items()},
+        dynamic=dynamic,
         target=arguments.target,
         fp16=arguments.fp16,
+        inputs=arguments.inputs or (),
+        preprocessing=_preprocessing(arguments),
+        strict=arguments.strict,
     )
 
 
-def _convert(arguments: Namespace, suffix: str, **options: Any) -> None:
+def _converted_path(arguments: Namespace, suffix: str) -> Path:
     source = arguments.onnx
-    output = arguments.output or source.parent / f"{source.stem}.{suffix}.onnx"
-    getattr(_workstation("graph", "graph"), arguments.command)(source, output, **options)
-    print(f"Wrote {output}")
+    output: Path = arguments.output or source.parent / f"{source.stem}.{suffix}.onnx"
+    _workstation("graph", "graph").storage.check_destination(output)
+    return output
+
+
+def _examples(arguments: Namespace) -> list[dict[str, np.ndarray]]:
+    slots = _workstation("graph", "graph").storage.declared_inputs(arguments.onnx)
+    pictures = [name for name, slot in slots.items() if images.fits(slot.shape or ())]
+    for name, shape in shapes.by_name(_shapes(arguments.shapes), list(slots), pictures).items():
+        slots[name] = feeds.Slot(shape, slots[name].dtype)
+    return feeds.Reader(slots, _preprocessing(arguments)).examples(arguments.inputs)
 
 
 def rewrite(arguments: Namespace) -> None:
-    _convert(arguments, "rewritten", target=arguments.target, fp16=arguments.fp16)
+    _need_inputs(arguments, "shapes")
+    output = _converted_path(arguments, "rewritten")
+    inputs = _examples(arguments) if arguments.inputs else None
+    _workstation("graph", "graph").rewrite(
+        arguments.onnx, output, target=arguments.target, fp16=arguments.fp16, inputs=inputs
+    )
+    print(f"Wrote {output}")
 
 
 def lower(arguments: Namespace) -> None:
-    _convert(arguments, "lowered")
+    output = _converted_path(arguments, "lowered")
+    _workstation("graph", "graph").lower(arguments.onnx, output)
+    print(f"Wrote {output}")
 
 
 def plugins(arguments: Namespace) -> None:
@@ -76,14 +123,13 @@ def plugins(arguments: Namespace) -> None:
 
 def build(arguments: Namespace) -> None:
     low, usual, high = map(_shapes, (arguments.min_shapes, arguments.shapes, arguments.max_shapes))
-    usual = {**low, **high, **usual}
     path = builder.build_engine(
         arguments.onnx,
         arguments.output,
         fp16=arguments.fp16,
         block_size=arguments.block_size,
         device=arguments.device,
-        shapes={n: (low.get(n, shape), shape, high.get(n, shape)) for n, shape in usual.items()},
+        shapes=shapes.Bounds(low, usual, high),
         tf32=arguments.tf32,
         workspace=arguments.workspace,
         timing_cache=arguments.timing_cache,
@@ -94,22 +140,23 @@ def build(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    mean, std = images.IMAGENET if arguments.imagenet else ((0,), (1,))
-    preprocessing = images.Preprocessing(
-        arguments.mean or mean, arguments.std or std, arguments.bgr
-    )
-    sizes = _shapes(arguments.shapes)
+    preprocessing, sizes = _preprocessing(arguments), _shapes(arguments.shapes)
     with Engine(arguments.engine, arguments.device, block_size=arguments.block_size) as engine:
         run_files.run(engine, arguments.files, arguments.output, preprocessing, sizes)
 
 
 def verify(arguments: Namespace) -> None:
     files = list(map(Path, arguments.files))
-    models = [file for file in files if file.suffix.lower() == ".onnx"]
+    report = _verify_outputs(arguments, files) if arguments.outputs else _verify(arguments, files)
+    print(f"{report}\nPassed.")
+
+
+def _verify(arguments: Namespace, files: Sequence[Path]) -> verification.Report:
+    models = [file for file in files if destinations.ONNX.is_named(file)]
     engines = [file for file in files if file not in models]
     if len(models) > 1 or len(engines) > 1:
         raise InputError("verify takes one .onnx file, one engine, or one of each.")
-    report = verification.verify(
+    return verification.verify(
         models[0] if models else _model_of(engines[0]),
         engines[0] if engines else None,
         fp16=arguments.fp16,
@@ -117,7 +164,17 @@ def verify(arguments: Namespace) -> None:
         device=arguments.device,
         layers=arguments.layers,
     )
-    print(f"{report}\nPassed.")
+
+
+def _verify_outputs(arguments: Namespace, files: Sequence[Path]) -> verification.Report:
+    if len(files) > 1 or destinations.ENGINE.is_named(files[0]) or arguments.layers:
+        raise InputError(
+            "With --outputs, verify runs no engine and cannot look at --layers.",
+            "Name the ONNX file alone, and add --fp16 if the outputs are an FP16 engine's.",
+        )
+    return verification.verify(
+        files[0], outputs=arguments.outputs, fp16=arguments.fp16, tolerance=arguments.tolerance
+    )
 
 
 def _model_of(engine: Path) -> Path:
@@ -126,6 +183,9 @@ def _model_of(engine: Path) -> Path:
 
 
 def bench(arguments: Namespace) -> None:
+    to_file = arguments.json not in (None, "-")
+    if to_file:
+        destinations.check(arguments.json, destinations.REPORT)
     report = benchmark.measure(
         arguments.engine,
         _shapes(arguments.shapes),
@@ -137,7 +197,7 @@ def bench(arguments: Namespace) -> None:
     )
     text = json.dumps(report, indent=1)
     print(text if arguments.json == "-" else benchmark.table(report))
-    if arguments.json not in (None, "-"):
+    if to_file:
         write_bytes(arguments.json, f"{text}\n".encode())
 
 

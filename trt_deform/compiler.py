@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -20,7 +21,7 @@ from pathlib import Path
 from typing import IO, Iterator, Mapping, Sequence
 
 from . import files, toolchain
-from .errors import SetupError
+from .errors import SetupError, raise_if_exhausted, shortage
 from .toolchain import Found, Nvcc
 
 LIBRARY_NAME = "libtrt_deform.so"
@@ -131,6 +132,8 @@ class Build:
                 if not self._is_cached():
                     self._compile()
         except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise_if_exhausted(error, "Cannot compile the plugins")
             raise SetupError(
                 f"Cannot write to the cache {cache_folder()}: {error.strerror or error}.",
                 "Name a writable folder that has free space in TRT_DEFORM_CACHE.",
@@ -212,6 +215,13 @@ class Build:
 def failure(log: Path) -> SetupError:
     """The error for a failed compile, quoting its log from the first complaint."""
     lines = log.read_text(errors="replace").splitlines()
+    # The system kills a compiler without a word when memory runs out.
+    killed = r"Killed signal terminated|Killed \(program|^Killed$|died due to signal 9"
+    if lacking := shortage(re.sub(killed, "out of memory", "\n".join(lines), flags=re.M)):
+        return SetupError(
+            f"Compiling the plugins failed, because {lacking[0]}. The whole output is in {log}.",
+            f"{lacking[1]} TRT_DEFORM_CACHE names the folder that is compiled in.",
+        )
     # make's own last words, such as "Error 1", never give the cause.
     errors = [i for i, line in enumerate(lines) if re.search(r"(?i)\b(error|fatal) ?(:|at)", line)]
     first = errors[0] if errors else -8

@@ -27,11 +27,11 @@ class Kind:
 
 ONNX = Kind("an ONNX file", r"\.onnx")
 ENGINE = Kind("a TensorRT engine", r"\.(engine|plan|trt)")
-TIMING_CACHE = Kind("a timing cache", r"timing|cache")
+TIMING_CACHE = Kind("a timing cache", r"(timing|cache)s?(\.bin)?")
 EXAMPLES = Kind("an examples file", r"\.examples\.npz")
 ARRAYS = Kind("a file of arrays", r"(?<!\.examples)\.np[yz]")
 RECORD = Kind("an engine's side file", r"\.json")
-REPORT = Kind("a bench report", r"(?<!\.engine)\.json")
+REPORT = Kind("a bench report", r"\.json")
 LIBRARY = Kind("the plugin library", r"\.so(\.\d+)*")
 _CHECKPOINT = Kind("a checkpoint or an archive", r"\.(pth?|ckpt|safetensors|pkl|zip|tar|gz)")
 _IMAGE = Kind("an image", r"\.(bmp|gif|jpe?g|png|p[gp]m|tiff?|webp)")
@@ -70,6 +70,15 @@ def check(path: PathLike, kind: Kind) -> None:
             f"Writing {kind.title} to {path} would overwrite {found.title}.",
             "Name another output, or move that file away first.",
         )
+    if (reserved := _reserved(real)) and reserved != kind:
+        raise InputError(f"{path} is the name of {reserved.title}.", "Name another output.")
+
+
+def _reserved(path: Path) -> Kind | None:
+    """A file of this name would be read as a side file."""
+    if EXAMPLES.is_named(path):
+        return EXAMPLES
+    return RECORD if path.suffix == ".json" and ENGINE.is_named(path.with_suffix("")) else None
 
 
 def _kind_of(path: Path, expected: Kind) -> Kind:
@@ -92,7 +101,7 @@ def _kind_of(path: Path, expected: Kind) -> Kind:
         found = LIBRARY if ours else _PROGRAM if len(head) > 4096 else None
     if found:
         return found
-    if expected.is_named(path):
+    if expected.is_named(path) or (expected == ENGINE and _has_record(path)):
         return expected
     return next((kind for kind in _BY_NAME if kind.is_named(path)), _UNKNOWN if head else expected)
 
@@ -101,9 +110,18 @@ def _tensorrt_kind(path: Path, head: bytes, expected: Kind) -> Kind | None:
     """Engines and timing caches begin alike."""
     if head[1:4] != b"trt":
         return None
-    if ENGINE.is_named(path) or os.path.exists(f"{path}.json"):
+    if ENGINE.is_named(path) or _has_record(path):
         return ENGINE
     return TIMING_CACHE if TIMING_CACHE.is_named(path) or expected == TIMING_CACHE else ENGINE
+
+
+def _has_record(path: Path) -> bool:
+    """Whether `build` has written an engine of this name, and no better name says otherwise."""
+    record = Path(f"{path}.json")
+    if not record.is_file() or any(kind.is_named(path) for kind in _BY_NAME):
+        return False
+    with open(record, "rb") as file:
+        return _json_kind(file.read(_HEAD_BYTES)) == RECORD
 
 
 def _json_kind(head: bytes) -> Kind | None:

@@ -20,7 +20,7 @@ REBUILD = "Build the engine on this machine with `trt-deform build`."
 
 # What TensorRT's errors mean when it refuses a plan that has no JSON file; the first match wins.
 _DIAGNOSES = (
-    ("out of memory|outofmemory|bad.alloc", "does not fit in the free GPU memory"),
+    ("out of memory|outofmemory|bad.alloc", "does not fit in the free memory"),
     ("magic ?tag", "is not a TensorRT engine"),
     ("version tag|version of tensorrt", "was built by another version of TensorRT"),
     ("incompatible device|compute capabilit|expecting compute", "was built for another GPU"),

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 import numpy as np
 
-from .errors import InputError, SetupError
+from .errors import InputError, SetupError, raise_if_exhausted
 from .shapes import Shape, spell
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
 
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 1 << 26
@@ -52,6 +56,21 @@ class Preprocessing:
         return np.broadcast_to(pixels.astype(dtype), shape)
 
 
+def fits(shape: Shape) -> bool:
+    return len(shape) >= 3 and (shape[-3] in (1, 3) or shape[-1] in (1, 3))
+
+
+def completed(shape: Shape, path: Path) -> Shape:
+    """`shape` with its open sizes, which are -1, as one colour image of that file has them."""
+    if -1 not in shape or len(shape) < 3:
+        return shape
+    with _opened(path) as image:
+        own = image.height, image.width
+    last = shape[-3] not in (1, 3) and shape[-1] in (1, 3)
+    sizes = (1,) * (len(shape) - 3) + ((*own, 3) if last else (3, *own))
+    return tuple(size if size >= 0 else other for size, other in zip(shape, sizes))
+
+
 def _layout(shape: Shape) -> tuple[Shape, bool]:
     """(height, width, channels), and whether the channels come first."""
     if len(shape) >= 3 and shape[-3] in (1, 3):
@@ -64,8 +83,9 @@ def _layout(shape: Shape) -> tuple[Shape, bool]:
     )
 
 
-def _read(path: Path, height: int, width: int, channels: int) -> np.ndarray:
-    """[height, width, channels], from 0 to 1."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Picture]:
+    """The image, upright."""
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
@@ -78,17 +98,25 @@ def _read(path: Path, height: int, width: int, channels: int) -> np.ndarray:
                     raise ValueError(
                         f"it has {stored.height}x{stored.width} pixels; the limit is {MAX_PIXELS:,}"
                     )
-                image: Any = ImageOps.exif_transpose(stored)
-                # Pillow would clip deep grey images to 255 on the way to RGB.
-                white = 65535 if image.mode.startswith("I") else 1 if image.mode == "F" else 255
-                if white == 255:
-                    image = image.convert("RGB").convert("RGB" if channels == 3 else "L")
-                else:
-                    image = Image.fromarray(np.asarray(image, np.float32))
-                image = image.resize((width, height), getattr(Image, "Resampling", Image).BILINEAR)
+                yield ImageOps.exif_transpose(stored)
     except Exception as error:  # each of Pillow's decoders has its own
+        raise_if_exhausted(error, f"Cannot read {path}")
         raise InputError(
             f"Cannot read the image {path}: {error}.", "Give a whole PNG, JPEG, TIFF or BMP file."
         ) from error
+
+
+def _read(path: Path, height: int, width: int, channels: int) -> np.ndarray:
+    """[height, width, channels], from 0 to 1."""
+    with _opened(path) as image:
+        from PIL import Image
+
+        # Pillow would clip deep grey images to 255 on the way to RGB.
+        white = 65535 if image.mode.startswith("I") else 1 if image.mode == "F" else 255
+        if white == 255:
+            image = image.convert("RGB").convert("RGB" if channels == 3 else "L")
+        else:
+            image = Image.fromarray(np.asarray(image, np.float32))
+        image = image.resize((width, height), getattr(Image, "Resampling", Image).BILINEAR)
     pixels = np.asarray(image, np.float32).reshape(height, width, -1) / white
     return np.broadcast_to(pixels, (height, width, channels))

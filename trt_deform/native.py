@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from . import abi, compiler, driver, files, toolchain
+from . import abi, compiler, destinations, driver, files, toolchain
 from .errors import InputError, SetupError
 from .files import PathLike
 from .toolchain import Found, numbers, sm
@@ -34,12 +34,14 @@ def compile_library(
     `archs` such as [72, 87] default to this machine's GPUs or, with none, to Orin.
     The C++ adapter is included if `tensorrt` is set and TensorRT's own headers are found.
     """
+    target = None
+    if output is not None:
+        target = Path(output, compiler.LIBRARY_NAME) if os.path.isdir(output) else Path(output)
+        destinations.check(target, destinations.LIBRARY)
     path = _plan(archs, device, _any_tensorrt() if tensorrt else None).ensure()
-    if output is None:
-        return path
-    target = Path(output, compiler.LIBRARY_NAME) if os.path.isdir(output) else Path(output)
-    files.write_bytes(target, path.read_bytes())
-    return target
+    if target:
+        files.write_bytes(target, path.read_bytes())
+    return target or path
 
 
 def load_library(device: int = 0, tensorrt: bool = True) -> abi.Library:

@@ -6,7 +6,7 @@ import logging
 import operator
 import re
 import shlex
-from typing import Any, Mapping, Sequence, Tuple
+from typing import Any, Dict, Mapping, Sequence, Tuple
 
 import numpy as np
 
@@ -18,7 +18,8 @@ Shape = Tuple[int, ...]
 Range = Tuple[Shape, ...]  # smallest, usual, largest
 
 MAX_ELEMENTS = 2**31 - 1
-_ITEM = re.compile(r"(?:([^,]+):)?(\d{1,18}(?:[xX×,]\d{1,18})*)(?:,(?!$)|$)")
+TYPES = ("bool", "uint8", "int8", "int32", "int64", "float32")
+_ITEM = re.compile(r"(?:([^,]+):)?(\d{1,18}(?:[xX×,]\d{1,18})*)(?::([a-z]\w*))?(?:,(?!$)|$)")
 _log = logging.getLogger("trt_deform")
 
 
@@ -27,8 +28,19 @@ def spell(shape: Sequence[int]) -> str:
 
 
 def parse(text: str) -> dict[str, Shape]:
-    """Read `x:1x3x8x8,y:1,4`. A shape without a name, which is for the only input, gets ""."""
+    """Read `x:1x3x8x8,y:1,4`. A shape without a name gets "", which `by_name` resolves."""
+    shapes, types = parse_typed(text)
+    if types:
+        raise InputError(
+            f"Cannot read the shapes {text!r}: only export's --shapes take a type.", "Leave it out."
+        )
+    return shapes
+
+
+def parse_typed(text: str) -> tuple[dict[str, Shape], dict[str, str]]:
+    """The shapes, and the types of those that have one, as in `ids:1x16:int64`."""
     shapes: dict[str, Shape] = {}
+    types = {}
     rest = re.sub(r"\s*([,:])\s*", r"\1", text.strip())
     while True:
         match = _ITEM.match(rest)
@@ -39,14 +51,28 @@ def parse(text: str) -> dict[str, Shape]:
                 "Write NAME:1x3x640x640, once for each input, with commas between inputs.",
             )
         shapes[name] = tuple(map(int, re.split("[xX×,]", match.group(2))))
+        if match.group(3) not in (None, *TYPES):
+            raise InputError(f"Unknown type in {text!r}.", f"Use one of {', '.join(TYPES)}.")
+        if match.group(3):
+            types[name] = match.group(3)
         rest = rest[match.end() :]
         if not rest:
-            return shapes
+            return shapes, types
 
 
-def by_name(given: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """`given`, with the name "" resolved to the only input; unknown names are refused."""
-    named = {names[0] if not key and len(names) == 1 else key: v for key, v in given.items()}
+def by_name(
+    given: Mapping[str, Any], names: Sequence[str], likely: Sequence[str] = ()
+) -> dict[str, Any]:
+    """`given`, with the name "" resolved; unknown names are refused.
+
+    "" is the only input that is not named, or else the only such one among `likely`.
+    """
+    left = [name for name in names if name not in given]
+    if "" in given and not left:
+        raise InputError("A shape has no name, and every input has one already.", "Leave one out.")
+    if len(left) > 1:
+        left = [name for name in left if name in likely]
+    named = {left[0] if not key and len(left) == 1 else key: v for key, v in given.items()}
     for name in named:
         if name not in names:
             what = f"There is no input {name!r}" if name else "An input's name is missing"
@@ -54,11 +80,31 @@ def by_name(given: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return named
 
 
+class Bounds(Dict[str, Range]):
+    """Each input's range, from the smallest, usual and largest shapes as three options give them.
+
+    A missing usual shape is the largest, and a missing bound is the usual shape.
+    """
+
+    def __init__(
+        self, low: Mapping[str, Shape], usual: Mapping[str, Shape], high: Mapping[str, Shape]
+    ) -> None:
+        self._options = low, usual, high
+        for name, shape in {**low, **high, **usual}.items():
+            self[name] = low.get(name, shape), shape, high.get(name, shape)
+
+    def named(self, names: Sequence[str]) -> Bounds:
+        """One option may name an input where another does not, so each is resolved by itself."""
+        return Bounds(*(by_name(option, names, list(self)) for option in self._options))
+
+
 def profile(
     onnx_path: PathLike, declared: Mapping[str, Shape], given: Mapping[str, Any]
 ) -> dict[str, Range]:
     """The range of each input: as given, or fixed by the model, or spanning its examples."""
-    ranges = {name: _as_range(name, v) for name, v in by_name(given, list(declared)).items()}
+    names = list(declared)
+    given = given.named(names) if isinstance(given, Bounds) else by_name(given, names)
+    ranges = {name: _as_range(name, value) for name, value in given.items()}
     missing = [n for n, shape in declared.items() if n not in ranges and -1 in shape]
     if missing:
         spans = {name: span(onnx_path, name, np.shape) for name in missing}

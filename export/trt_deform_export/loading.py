@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import math
 import os
+import shlex
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trt_deform.errors import Error, InputError, SetupError
+from trt_deform import feeds
+from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
 from trt_deform.files import PathLike
+from trt_deform.images import Preprocessing
+from trt_deform.shapes import MAX_ELEMENTS, Shape, spell
 
 from .exporter import Report, export
 from .extensions import without_extensions
+from .graph import storage
 
 
 def export_named(
@@ -29,19 +36,112 @@ def export_named(
     dynamic: Mapping[str, Sequence[int]] | None = None,
     target: str = "jetpack5",
     fp16: bool = False,
+    types: Mapping[str, str] | None = None,
+    inputs: Sequence[str] = (),
+    preprocessing: Preprocessing | None = None,
+    strict: bool = False,
 ) -> Report:
-    """Export on seeded inputs of `shapes`. `dynamic` gives the dynamic axes of each input."""
+    """Export on the files `inputs`, and on seeded values for the `shapes` that those leave out.
+
+    `dynamic` gives the dynamic axes of each input. The name "" stands for every input there, and
+    in `shapes` and `types` for the first input that is not named.
+    """
+    storage.check_destination(output)
     is_callable = ":" in model_spec and not os.path.isdir(model_spec)
+    dynamic = dict(dynamic or {})
     with without_extensions(), _importable(Path.cwd()):
         model = _call(model_spec) if is_callable else _from_hub(model_spec)
         if weights is not None:
             load_weights(model, weights)
-        shapes = shapes or _usual_shapes(model, model_spec, is_callable)
-        inputs = {name: _example(name, shape) for name, shape in shapes.items()}
+        shapes = shapes or {}
+        if not is_callable and "" not in shapes and (inputs or not shapes):
+            shapes = {**_usual_shapes(model, model_spec), **shapes}
+        parameters = _parameters(model)
+        named = [*dynamic, *(a.partition("=")[0] for a in inputs if _is_named(a))]
+        slots = _slots(shapes, types or {}, named, parameters, bool(inputs))
+        reader = feeds.Reader(slots, preprocessing or Preprocessing())
+        cases = [
+            _tensors(arrays, slots) for arrays in (reader.examples(inputs) if inputs else [{}])
+        ]
+        names = list(cases[0])
+        if not names:
+            option = shlex.quote(f"{next(iter(parameters), 'x')}:1x3x640x640")
+            raise InputError(
+                f"The input shapes of {model_spec} are not known.",
+                f"Give them: --shapes {option}. Or give real examples with --inputs.",
+            )
+        if other := next((case for case in cases if case.keys() != set(names)), None):
+            raise InputError(
+                f"One example has the inputs {', '.join(names)}, and another {', '.join(other)}.",
+                "Give every example the same inputs.",
+            )
+        if "" in dynamic:
+            dynamic = {**dict.fromkeys(names, dynamic.pop("")), **dynamic}
         # Names that are forward's own pick its parameters; any others just name its first ones.
-        by_name = inputs.keys() <= inspect.signature(model.forward).parameters.keys()
-        example = inputs if by_name else tuple(inputs.values())
-        return export(model, example, output, target, fp16, list(inputs), dynamic_axes=dynamic)
+        by_name = set(names) <= set(parameters)
+        first, *others = (
+            {n: case[n] for n in names} if by_name else tuple(case[n] for n in names)
+            for case in cases
+        )
+        axes = dynamic or None
+        return export(
+            model, first, output, target, fp16, names, None, axes, examples=others, strict=strict
+        )
+
+
+def _is_named(argument: str) -> bool:
+    return not os.path.exists(argument) and os.path.exists(argument.partition("=")[2])
+
+
+def _parameters(model: nn.Module) -> list[str]:
+    found = inspect.signature(model.forward).parameters.values()
+    return [p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _slots(
+    shapes: Mapping[str, Sequence[int]],
+    types: Mapping[str, str],
+    named: Sequence[str],
+    parameters: Sequence[str],
+    from_files: bool,
+) -> dict[str, feeds.Slot]:
+    """The inputs that options name, and those of forward that files may fill."""
+    given = [name for name in dict.fromkeys([*shapes, *named]) if name]
+    own = set(given) <= set(parameters)
+    # A bare shape is for an input that another option names, or else for forward's first free one.
+    if own and from_files:
+        candidates = [*parameters, "x"]
+    else:
+        candidates = [*given, *(parameters if given and own else ()), "x"]
+    unnamed = next((name for name in candidates if name not in shapes), "input")
+    slots = {
+        name or unnamed: feeds.Slot(tuple(shape), np.dtype(types[name]) if name in types else None)
+        for name, shape in shapes.items()
+    }
+    for slot in slots.values():
+        if math.prod(slot.shape or ()) > MAX_ELEMENTS:
+            raise InputError(
+                f"{spell(slot.shape or ())} exceeds the limit of {MAX_ELEMENTS:,} elements.",
+                "Use a smaller batch or image.",
+            )
+    if not from_files:
+        return slots
+    order = (parameters or ["x"]) if own else dict.fromkeys([*slots, *given])
+    return {name: slots.get(name, feeds.Slot()) for name in order}
+
+
+def _tensors(
+    arrays: Mapping[str, np.ndarray], slots: Mapping[str, feeds.Slot]
+) -> dict[str, Tensor]:
+    """One example, in the order of `slots`. Integers keep their type, and floats become FP32."""
+    tensors = {}
+    for name in dict.fromkeys([*slots, *arrays]):
+        if name in arrays:
+            tensor = torch.from_numpy(arrays[name])
+            tensors[name] = tensor.float() if tensor.is_floating_point() else tensor
+        elif (shape := slots[name].shape) is not None:
+            tensors[name] = _example(name, shape, slots[name].dtype)
+    return tensors
 
 
 def load_weights(model: nn.Module, path: PathLike) -> None:
@@ -56,6 +156,7 @@ def load_weights(model: nn.Module, path: PathLike) -> None:
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # pickle, zip and safetensors each have their own
+        raise_if_exhausted(error, f"Cannot load {path}")
         raise InputError(
             f"Cannot load {path} ({type(error).__name__}): it is damaged, or holds pickled "
             "objects, whose loading would run code.",
@@ -73,6 +174,7 @@ def load_weights(model: nn.Module, path: PathLike) -> None:
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
+        raise_if_exhausted(error, f"Cannot load {path}")
         raise InputError(
             f"The weights in {path} do not fit the model. {str(error)[:800]}",
             "Construct the model with the options that it was trained with.",
@@ -101,6 +203,7 @@ def _call(spec: str) -> nn.Module:
     except Error:
         raise
     except Exception as error:  # the user's own code
+        raise_if_exhausted(error, f"Cannot make the model {spec}")
         raise InputError(
             f"Cannot make the model {spec}: {type(error).__name__}: {error}",
             "Name, as module:callable, something that returns the model when given no arguments.",
@@ -123,29 +226,37 @@ def _from_hub(name: str) -> nn.Module:
         kind = getattr(transformers, (config.architectures or ["AutoModel"])[0])
         return kind.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub's, the network's or the file system's
+        raise_if_exhausted(error, f"Cannot load {name}")
         raise InputError(
             f"Cannot load {name} with transformers: {str(error).strip().splitlines()[0]}",
             "Give a Hugging Face name, a folder from save_pretrained, or module:callable.",
         ) from error
 
 
-def _usual_shapes(model: nn.Module, spec: str, is_callable: bool) -> dict[str, Sequence[int]]:
+def _usual_shapes(model: nn.Module, spec: str) -> dict[str, Sequence[int]]:
     """The image size that a Hugging Face model's preprocessor makes, if it makes only one."""
-    if not is_callable and getattr(model, "main_input_name", "") == "pixel_values":
+    if getattr(model, "main_input_name", "") == "pixel_values":
         from transformers import ImageProcessingMixin
 
         with suppress(OSError, KeyError, TypeError):
             size = ImageProcessingMixin.get_image_processor_dict(spec)[0]["size"]
             return {"pixel_values": (1, 3, size["height"], size["width"])}
-    name = next(iter(inspect.signature(model.forward).parameters), "x")
-    raise InputError(
-        f"The input shapes of {spec} are not known.", f"Give them: --shapes {name}:1x3x640x640"
-    )
+    return {}
 
 
-def _example(name: str, shape: Sequence[int]) -> Tensor:
-    """Seeded noise; for the inputs that transformers wants as integers, valid ones."""
+def _example(name: str, shape: Shape, dtype: np.dtype | None) -> Tensor:
+    """Seeded values of a type. Integers are 0 or 1, which index any table; bytes are pixels."""
     generator = torch.Generator().manual_seed(0)
+    values = _usual_values(name, shape, generator)
+    if dtype is None:
+        return values
+    if dtype.kind != "f" and values.is_floating_point():
+        values = torch.randint(256 if dtype == np.uint8 else 2, shape, generator=generator)
+    return values.to(getattr(torch, dtype.name))
+
+
+def _usual_values(name: str, shape: Shape, generator: torch.Generator) -> Tensor:
+    """Noise; for the inputs that transformers wants as integers, valid ones."""
     if name in ("pixel_mask", "attention_mask"):
         return torch.ones(*shape, dtype=torch.long)
     if name == "token_type_ids":

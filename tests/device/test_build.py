@@ -1,5 +1,6 @@
 """Real parses and builds: by TensorRT-RTX with no GPU, or by whichever TensorRT has a GPU."""
 
+import hashlib
 import json
 import logging
 import signal
@@ -65,7 +66,8 @@ def test_shapes_default_to_the_examples(tmp_path, caplog, capsys):
     examples.save(onnx, examples.Examples([model.case(conv_inputs(n)) for n in (2, 1, 3)]))
     record = json.loads(engine_file.record_path(build_engine(onnx)).read_text())
     assert record["shapes"]["x"] == [[1, 8, 5, 6], [2, 8, 5, 6], [3, 8, 5, 6]]
-    assert (record["version"], record["onnx"]) == (1, "m.onnx")
+    assert (record["version"], record["onnx"]) == (2, "m.onnx")
+    assert record["onnx_sha256"] == hashlib.sha256(onnx.read_bytes()).hexdigest()
     assert "No shapes given" in caplog.text
     assert "Building m.onnx: done in" in capsys.readouterr().err
 
@@ -154,6 +156,9 @@ def test_fp16_of_an_fp32_graph_needs_a_weakly_typed_tensorrt(tmp_path, trt):
         ({"tactic_sources": ["magic"]}, "Unknown tactic sources"),
         ({"engine_path": "m.onnx"}, "would overwrite"),
         ({"engine_path": "m.onnx/m.engine"}, "Cannot write"),
+        ({"timing_cache": "m.onnx"}, "would overwrite an ONNX file"),
+        ({"timing_cache": "m.engine"}, "would overwrite one of its own"),
+        ({"timing_cache": "m.engine.json"}, "name of an engine's side file"),
         ({"engine_path": "."}, "Cannot write"),
     ],
 )

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.device.models import MODELS, conv_inputs, convolve, relative_error
-from trt_deform import VerificationError, builder, cli, examples, verify
+from trt_deform import VerificationError, builder, cli, examples, verification, verify
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,7 +48,53 @@ def test_export_passes_its_options_on(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "trt_deform_export.loading", loading)
     command("export", "net:make", "--shapes", "a:1X3,b:1,2", "--dynamic", "0", "--dynamic", "b:0,1")
     assert calls[0]["shapes"] == {"a": (1, 3), "b": (1, 2)}
-    assert calls[0]["dynamic"] == {"a": (0,), "b": (0, 1)}
+    assert calls[0]["dynamic"] == {"": [0], "b": [0, 1]}
+
+
+def test_verify_takes_outputs_from_a_file(command, monkeypatch):
+    calls = []
+    monkeypatch.setattr(verification, "verify", lambda *files, **kw: calls.append((files, kw)))
+    command("verify", "m.onnx", "--outputs", "y.npz", "--fp16")
+    options = {"outputs": Path("y.npz"), "fp16": True, "tolerance": None}
+    assert calls == [((Path("m.onnx"),), options)]
+    assert "runs no engine" in command("verify", "m.engine", "--outputs", "y.npz", status=1)
+
+
+def test_running_out_of_memory_is_said_so(command, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("std::bad_alloc")
+
+    monkeypatch.setattr(builder, "build_engine", fail)
+    assert "this machine is out of memory.\nRemedy" in command("build", "m.onnx", status=1)
+
+
+def test_no_command_overwrites_a_file_of_another_kind(command, fake_engine, tmp_path):
+    engine, inputs = fake_engine("layers"), tmp_path / "inputs.npz"
+    np.savez(inputs, **conv_inputs(2))
+    (tmp_path / "annotations.json").write_text('{"images": []}')
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert len(before) == 6
+    for file in before:
+        for arguments in (
+            ["bench", engine, "--json"],
+            ["run", engine, inputs, "-o"],
+            ["plugins", "-o"],
+        ):
+            assert "would overwrite" in command(*arguments, file, status=1)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_run_pairs_the_files_of_named_inputs(command, fake_engine, tmp_path):
+    runs = [conv_inputs(2, seed=seed) for seed in (1, 2)]
+    for name in runs[0]:
+        (tmp_path / name).mkdir()
+        for index, inputs in enumerate(runs):
+            np.save(tmp_path / name / f"{index}.npy", inputs[name])
+    folders = [f"{name}={tmp_path / name}" for name in runs[0]]
+    command("run", fake_engine("conv"), *folders, "-o", tmp_path / "out")
+    for index, inputs in enumerate(runs):
+        with np.load(tmp_path / "out" / f"{index}.npy.npz") as saved:
+            assert relative_error(saved["y"], convolve(**inputs)) < 1e-5
 
 
 def test_build_passes_its_options_on(command, monkeypatch):

@@ -53,3 +53,38 @@ def test_one_shape_is_a_range(given):
 def test_wrong_shapes_are_refused(given, message):
     with pytest.raises(InputError, match=message):
         shapes.profile("m.onnx", DECLARED, given)
+
+
+def test_types():
+    text = "1x3:uint8, ids:1,16:int64,int32:4"
+    assert shapes.parse_typed(text) == (
+        {"": (1, 3), "ids": (1, 16), "int32": (4,)},
+        {"": "uint8", "ids": "int64"},
+    )
+    with pytest.raises(InputError, match="Unknown type"):
+        shapes.parse_typed("x:1x3:complex")
+    with pytest.raises(InputError, match="only export"):
+        shapes.parse("x:1x3:int64")
+
+
+@pytest.mark.parametrize("names", [("", "x", ""), ("x", "", "x"), ("", "", "x")])
+@pytest.mark.parametrize("declared", [DECLARED, {"x": DECLARED["x"]}])
+def test_named_and_unnamed_shapes_combine(names, declared):
+    sizes = tuple((batch, 3, 8, 8) for batch in (1, 2, 8))
+    bounds = shapes.Bounds(*({name: size} for name, size in zip(names, sizes)))
+    assert shapes.profile("m.onnx", declared, bounds)["x"] == sizes
+
+
+def test_an_unnamed_shape_is_for_the_input_that_is_left():
+    assert shapes.by_name({"": 1, "a": 2}, ["a", "b"]) == {"b": 1, "a": 2}
+    with pytest.raises(InputError, match="every input has one"):
+        shapes.by_name({"": 1, "a": 2}, ["a"])
+
+
+def test_stale_examples_give_no_range(tmp_path):
+    onnx = tmp_path / "m.onnx"
+    onnx.write_bytes(b"one model")
+    examples.save(onnx, examples.Examples([examples.Case({"x": np.ones((1, 3, 8, 8))}, {})]))
+    onnx.write_bytes(b"another")
+    with pytest.raises(InputError, match="is stale"):
+        shapes.profile(onnx, DECLARED, {})

@@ -5,10 +5,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from trt_deform import cli, examples, nodes
-from trt_deform.errors import InputError
+from trt_deform.errors import InputError, ResourceError
 from trt_deform_export.loading import export_named, load_weights
 
 from . import detectors
@@ -28,7 +29,7 @@ def test_weights_reach_the_export(path, form):
     (save_file if form == "safetensors" else torch.save)(state, weights)
     arguments = ["--weights", str(weights), "--shapes", "x:1x4x6x8", "--dynamic", "x:0"]
     assert cli.main(["export", NET, "-o", str(path), *arguments]) == 0
-    _, case = examples.load(path).cases
+    case = examples.load(path).cases[-1]
     expected = trained(torch.from_numpy(case.inputs["x"])).detach()
     np.testing.assert_array_equal(case.outputs["output"], expected)
 
@@ -93,3 +94,67 @@ def test_a_hugging_face_folder(path):
 def test_bad_names(path, spec, message):
     with pytest.raises(InputError, match=message):
         export_named(spec, path, shapes=SHAPES)
+
+
+class Lookup(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.table = torch.nn.Conv2d(3, 4, 1), torch.nn.Embedding(9, 4)
+
+    def forward(self, picture, ids):
+        return self.conv(picture) + self.table(ids).sum(1)[..., None, None]
+
+
+LOOKUP = f"{__name__}:Lookup"
+
+
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").mkdir()
+    Image.new("RGB", (10, 6), (255, 0, 51)).save("photos/a.png")
+    Image.new("RGB", (7, 9), (0, 255, 0)).save("photos/b.png")
+    np.save("ids.npy", np.array([[8, 3]], np.int32))
+
+
+def command(text):
+    return cli.main(text.split())
+
+
+def test_real_examples_reach_export_and_rewrite(photos):
+    assert command(f"export {LOOKUP} --inputs photos ids=ids.npy --mean 0.5 --bgr -o m.onnx") == 0
+    first, *others = examples.load("m.onnx").cases
+    assert first.inputs["picture"].shape == (1, 3, 6, 10)
+    np.testing.assert_allclose(first.inputs["picture"][0, :, 2, 3], (-0.3, -0.5, 0.5), atol=1e-6)
+    assert any((case.inputs["picture"][0, 1] == 0.5).all() for case in others)
+    assert (first.inputs["ids"].dtype, first.inputs["ids"].tolist()) == (np.int32, [[8, 3]])
+
+    for inputs in ("photos/b.png ids=ids.npy", "r.onnx.examples.npz"):
+        assert command(f"rewrite m.onnx -o r.onnx --inputs {inputs}") == 0
+        picture = examples.load("r.onnx").cases[0].inputs["picture"]
+        assert (picture.shape, picture[0, :, 2, 3].tolist()) == ((1, 3, 6, 10), [0, 1, 0])
+    np.save("ids.npy", [[0.5, 1]])
+    assert command("rewrite m.onnx -o r.onnx --inputs photos ids=ids.npy") == 1
+
+
+def test_shapes_alone_give_integers_and_need_not_all_be_named(photos, capsys):
+    arguments = f"export {LOOKUP} --shapes 1x3x4x4,ids:1x5:int64 -o m.onnx"
+    assert command(f"{arguments} --strict") == 1  # it has no deformable layer
+    assert "strict" in capsys.readouterr().err
+    assert command(arguments) == 0
+    inputs = examples.load("m.onnx").cases[0].inputs
+    assert (inputs["picture"].shape, inputs["ids"].dtype.kind) == ((1, 3, 4, 4), "i")
+
+
+@pytest.mark.parametrize("name", ["best.pth", "best.onnx"])
+def test_a_checkpoint_is_not_overwritten(tmp_path, name):
+    torch.save(Net().state_dict(), tmp_path / name)
+    with pytest.raises(InputError, match="would overwrite a checkpoint"):
+        export_named("not_even_imported:make", tmp_path / name, weights=tmp_path / name)
+
+
+def test_weights_that_do_not_fit_in_memory_are_not_called_damaged(tmp_path, monkeypatch):
+    torch.save({}, tmp_path / "w.pth")
+    monkeypatch.setattr(torch, "load", lambda *_, **__: torch.empty(1 << 60))
+    with pytest.raises(ResourceError, match="out of memory"):
+        load_weights(Net(), tmp_path / "w.pth")

@@ -1,15 +1,18 @@
 """Damaged files get one of our errors, or are converted; they never crash or half-write."""
 
 import contextlib
+import errno
 import random
 
+import numpy as np
 import onnx
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
-from trt_deform import Error, nodes
+from trt_deform import Error, examples, nodes
 from trt_deform.errors import InputError
 from trt_deform_export import graph
+from trt_deform_export.graph import storage
 
 from . import attention, foreign, zoo
 from .build import Net
@@ -124,3 +127,28 @@ def test_files_that_are_no_model(tmp_path):
         file.truncate(1 << 31)
     with pytest.raises(InputError, match="limit"):
         graph.load_model(path)
+
+
+def test_a_linked_model_keeps_its_weights_and_examples_together(tmp_path, monkeypatch):
+    def model(value):
+        net = Net()
+        result = net.model(zoo.conv(net)[0])
+        result.graph.initializer.append(numpy_helper.from_array(np.full(999, value), "large"))
+        return result
+
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "")
+
+    link, folder = tmp_path / "current.onnx", tmp_path / "v1"
+    link.symlink_to("v1/m.onnx")
+    record = examples.Examples([examples.Case({"x": np.ones(1)}, {})])
+    for value in (1, 2):
+        storage.save_with_examples(model(value), link, record, external_data=True)
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    assert len(before) == 3
+    monkeypatch.setattr(storage, "write_archive", fail)
+    with pytest.raises(Error, match="no space"):
+        storage.save_with_examples(model(3), link, record, external_data=True)
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+    assert numpy_helper.to_array(graph.load_model(link).graph.initializer[-1])[0] == 2
+    assert examples.load(link)

@@ -14,6 +14,7 @@ from onnx import numpy_helper
 from trt_deform import destinations, examples, files, onnx_file
 from trt_deform.arrays import write_archive
 from trt_deform.errors import InputError, raise_if_exhausted
+from trt_deform.feeds import Slot
 from trt_deform.files import PathLike
 
 _INLINE_LIMIT = onnx_file.MAX_BYTES - (128 << 20)
@@ -48,6 +49,23 @@ def read(path: PathLike) -> tuple[onnx.ModelProto, bool]:
         raise_if_exhausted(error, f"Cannot read {path}")
         raise InputError(f"{path} is not a sound ONNX file: {error}.", DAMAGED_REMEDY) from error
     return model, external
+
+
+def declared_inputs(path: PathLike) -> dict[str, Slot]:
+    """The shape and the type of each input that the model in `path` must be given."""
+    graph = load_model(path).graph
+    constants = {tensor.name for tensor in graph.initializer}
+    known = onnx.helper.get_all_tensor_dtypes()
+    slots = {}
+    for info in (info for info in graph.input if info.name not in constants):
+        declared = info.type.tensor_type
+        shape = tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in declared.shape.dim)
+        kind = declared.elem_type
+        slots[info.name] = Slot(
+            shape if declared.HasField("shape") else None,
+            onnx.helper.tensor_dtype_to_np_dtype(kind) if kind in known else None,
+        )
+    return slots
 
 
 def save_model(model: onnx.ModelProto, path: PathLike, external_data: bool = False) -> None:
