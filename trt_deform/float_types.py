@@ -13,16 +13,21 @@ _FLOATS = (1, FLOAT16, 11, 16)
 #: The attributes that name the type of a node's result.
 TYPE_ATTRIBUTES = ("to", "dtype")
 
-_LAYERS = {*nodes.DEFAULTS, *"Conv ConvTranspose DeformConv Einsum Gemm GRU LSTM MatMul".split()}
-_MOVES = {
-    *"Concat Expand Flatten Gather GatherElements GatherND Identity Pad Reshape".split(),
-    *"Slice Split Squeeze Tile Transpose Unsqueeze".split(),
-}
-_SOURCES = ("Cast", "CastLike", "Constant", "ConstantOfShape")
-_NO_FLOATS = {
-    *"ArgMax ArgMin Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual".split(),
-    *"NonMaxSuppression NonZero QuantizeLinear Shape Size".split(),
-}
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_LAYERS = names("Conv ConvTranspose DeformConv Einsum Gemm GRU LSTM MatMul").union(nodes.DEFAULTS)
+_MOVES = names(
+    """Concat Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice Split Squeeze
+    Tile Transpose Unsqueeze"""
+)
+_SOURCES = names("Cast CastLike Constant ConstantOfShape")
+_NO_FLOATS = names(
+    """ArgMax ArgMin Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual NonMaxSuppression
+    NonZero QuantizeLinear Shape Size"""
+)
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,15 @@ import onnx_graphsurgeon as gs
 from trt_deform import nodes
 from trt_deform.errors import InputError
 
+from . import kinds
 from .facts import Facts, has_subgraphs, is_standard
 from .runtime import type_code
 
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 _MIN_IR_VERSION = 7
+_ONE_OPERAND = (kinds.LAYOUT | kinds.PICKERS | kinds.REDUCTIONS) | kinds.names(
+    "Clip CumSum GridSample OneHot Resize TopK Trilu Upsample"
+)
 
 
 class Editor:
@@ -245,6 +249,33 @@ def reads(node: gs.Node) -> list[gs.Tensor]:
     for graph in node.subgraphs():
         tensors += [tensor for inner in graph.nodes for tensor in reads(inner)]
     return tensors
+
+
+def operands(node: gs.Node) -> list[gs.Tensor]:
+    """The inputs whose values a node computes with: not indices, sizes, bounds or coordinates."""
+    if node.op in kinds.MEASURES or node.op == "ConstantOfShape":
+        return []
+    if node.op.startswith("Scatter"):
+        return list(node.inputs[::2])
+    if node.op == "Where":
+        return list(node.inputs[1:])
+    first_only = node.domain == nodes.DOMAIN or (node.op in _ONE_OPERAND and node.op != "Concat")
+    return list(node.inputs[:1] if first_only else node.inputs)
+
+
+def walk(starts: Iterable[gs.Node], step: Callable[[gs.Node], list[gs.Node]]) -> list[gs.Node]:
+    found: dict[int, gs.Node] = {}
+    stack = list(starts)
+    while stack:
+        node = stack.pop()
+        if id(node) not in found:
+            found[id(node)] = node
+            stack += step(node)
+    return list(found.values())
+
+
+def is_marked(node: gs.Node) -> bool:
+    return bool(node.name.startswith(nodes.FP32_PREFIX))
 
 
 def unmarked(name: str) -> str:

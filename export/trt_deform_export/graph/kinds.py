@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-
-def names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from trt_deform.float_types import names as names
 
 #: These keep the order of their first input's elements.
 RESHAPES = names("Flatten Identity Reshape Squeeze Unsqueeze")
@@ -13,6 +10,8 @@ RESHAPES = names("Flatten Identity Reshape Squeeze Unsqueeze")
 REORDERS = RESHAPES | {"Transpose"}
 #: These copy elements of their first input (Concat: of every input) and compute nothing.
 LAYOUT = RESHAPES | names("Concat Expand Gather Slice Split Tile Transpose")
+#: These pick or place elements by index.
+PICKERS = names("GatherElements GatherND Pad ScatterElements ScatterND")
 ARITHMETIC = names("Add Div Mul Sub")
 ELEMENTWISE = ARITHMETIC | names(
     """Abs And Cast Ceil Clip Cos Equal Exp Floor Greater GreaterOrEqual Less LessOrEqual Log Max

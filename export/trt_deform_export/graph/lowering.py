@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
 from trt_deform import nodes
@@ -15,10 +16,18 @@ from trt_deform.errors import ExportError
 
 from .contracts import Plugin, plugins
 from .editor import Editor, all_nodes
+from .opsets import raised
 
 #: The first opset with GridSample.
 OPSET = 16
 _F32 = np.float32
+
+
+def opened(model: onnx.ModelProto) -> Editor:
+    """The model at an opset in which its plugin nodes can be lowered."""
+    if any(node.domain == nodes.DOMAIN for node in model.graph.node):
+        model = raised(model, OPSET)
+    return Editor(model)
 
 
 def lower_plugins(editor: Editor) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from typing import Callable, Iterable
+from typing import Iterable, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -12,29 +13,31 @@ from trt_deform import nodes
 
 from . import kinds
 from .contracts import plugins
-from .editor import Editor, made_by, producer
+from .editor import Editor, is_marked, made_by, producer, walk
+from .overflow import overflowing
+from .probes import Example
+from .ranges import measure
+from .sizes import Dim
+from .underflow import after_statistic, underflowing, watched
 
-_FP16 = np.finfo(np.float16)
-_PICKERS = kinds.names("GatherElements GatherND Pad ScatterElements ScatterND")
 #: Coordinates are followed back through these; anything else is a layer of the network.
-_COORDINATE = (kinds.LAYOUT | kinds.ELEMENTWISE | kinds.REDUCTIONS | _PICKERS) | kinds.names(
+_COORDINATE = (kinds.LAYOUT | kinds.ELEMENTWISE | kinds.REDUCTIONS | kinds.PICKERS) | kinds.names(
     "ConstantOfShape CumSum Range"
 )
 _LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
-#: These pass a huge value on; those in _TAMING turn it into an ordinary one.
-_PASSING = kinds.LAYOUT | kinds.ARITHMETIC | _PICKERS | kinds.names("Cast Max Min Neg Where")
-_TAMING = kinds.names("Clip Exp Log LogSoftmax Sigmoid Softmax Tanh")
-#: What lies between a sum of squares and the division by its root.
-_STATISTIC = kinds.RESHAPES | kinds.names("Add Cast Clip Expand Max Pow Reciprocal Sqrt")
+#: Homogeneous coordinates in space have four components.
+_MAX_COMPONENTS = 4
 
 
-def is_marked(node: gs.Node) -> bool:
-    return bool(node.name.startswith(nodes.FP32_PREFIX))
-
-
-def mark(editor: Editor) -> None:
+def mark(editor: Editor, examples: Sequence[Example] = ()) -> None:
+    """With `examples`, also by the values that the graph computes from them."""
     editor.tidy()
-    found = _coordinates(editor) + _normalisation(editor) + _overflowing(editor)
+    ranges = measure(editor, examples, watched(editor) if examples else ())
+    found = _coordinates(editor) + _normalisation(editor)
+    set_marks(editor, found + overflowing(editor, ranges) + underflowing(editor, ranges))
+
+
+def set_marks(editor: Editor, found: Iterable[gs.Node]) -> None:
     chosen = {id(node) for node in found}
     for node in editor.graph.nodes:
         # TensorRT refuses a float precision on a layer of integers, as on a cast to FP16.
@@ -45,23 +48,12 @@ def mark(editor: Editor) -> None:
             editor.rename(node, nodes.FP32_PREFIX + re.sub("[:,*]", "_", node.name))
 
 
-def _walk(starts: Iterable[gs.Node], step: Callable[[gs.Node], list[gs.Node]]) -> list[gs.Node]:
-    found: dict[int, gs.Node] = {}
-    stack = list(starts)
-    while stack:
-        node = stack.pop()
-        if id(node) not in found:
-            found[id(node)] = node
-            stack += step(node)
-    return list(found.values())
-
-
 def _coordinates(editor: Editor) -> list[gs.Node]:
     facts = editor.facts
 
     def arithmetic(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
-        sources = [made_by(tensor, *_COORDINATE) for tensor in tensors if facts[tensor].is_float]
-        return [node for node in sources if node and not _finishes_linear(node)]
+        sources = [made_by(t, *_COORDINATE, *_LINEAR) for t in tensors if facts[t].is_float]
+        return [node for node in sources if node and not _finishes_layer(editor, node)]
 
     ends = [
         plugin.inputs["reference" if plugin.attrs["reference_mode"] else "locations"]
@@ -78,21 +70,63 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
     ends += [node.outputs[0] for node in editor.find("Log") if made_by(node.inputs[0], "Div")]
     ends += [tensor for node in editor.find("Resize") for tensor in node.inputs[1:]]
     ends += [node.outputs[0] for node in editor.find("Range")]
-    return samplers + _walk(arithmetic(ends), lambda node: arithmetic(node.inputs))
+    return samplers + walk(arithmetic(ends), lambda node: arithmetic(node.inputs))
 
 
-def _finishes_linear(node: gs.Node) -> bool:
-    """Whether it is a linear layer's bias or only moves its output. These fuse with the layer."""
-    while node.op in kinds.REORDERS:
-        source = producer(node.inputs[0])
-        if source is None:
-            return False
-        node = source
-    if node.op == "Add":
-        variables = [tensor for tensor in node.inputs if not isinstance(tensor, gs.Constant)]
-        vector = all(t.values.ndim == 1 for t in node.inputs if isinstance(t, gs.Constant))
-        return len(variables) == 1 and vector and made_by(variables[0], *_LINEAR) is not None
-    return node.op in _LINEAR
+def _finishes_layer(editor: Editor, node: gs.Node) -> bool:
+    """Whether it is a linear layer, its bias, or only moves its output. These fuse with it."""
+    source = _unmoved(node)
+    if source and source.op == "Add":
+        variables = [tensor for tensor in source.inputs if not isinstance(tensor, gs.Constant)]
+        vector = all(t.values.ndim == 1 for t in source.inputs if isinstance(t, gs.Constant))
+        source = producer(variables[0]) if len(variables) == 1 and vector else None
+    return source is not None and source.op in _LINEAR and not _is_projection(editor, source)
+
+
+def _unmoved(node: gs.Node | None) -> gs.Node | None:
+    while node and node.op in kinds.REORDERS:
+        node = producer(node.inputs[0])
+    return node
+
+
+def _is_projection(editor: Editor, product: gs.Node) -> bool:
+    """Whether a product maps points by a camera's or another small matrix, or joins two such."""
+    factors = product.inputs if product.op == "Einsum" else product.inputs[:2]
+    shapes = [editor.facts[tensor].shape for tensor in factors]
+    sources = [_unmoved(producer(tensor)) for tensor in factors]
+    attends = any(node and node.op == "Softmax" for node in sources)
+    if product.op.startswith("Conv") or attends or not all(shapes):
+        return False
+    matrix = any(len(shape) > 1 and _few(shape[-1:]) and _few(shape[-2:-1]) for shape in shapes)
+    if any(isinstance(tensor, gs.Constant) for tensor in factors):
+        return matrix and _few(_contracted(product, shapes))
+    # A spline or a basis has many terms, and still gives points.
+    result = editor.facts[product.outputs[0]].shape
+    return _few(_contracted(product, shapes)) or bool(result and _few(result[-1:]))
+
+
+def _few(sizes: Sequence[Dim]) -> bool:
+    return math.prod(n if isinstance(n, int) else math.inf for n in sizes) <= _MAX_COMPONENTS
+
+
+def _contracted(product: gs.Node, shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
+    """The sizes of the axes that a product sums over, static if one of its factors has them so."""
+    if product.op == "Einsum":
+        equation = product.attrs["equation"].replace(" ", "")
+    elif product.op == "Gemm":
+        first, second = (product.attrs.get(name, 0) for name in ("transA", "transB"))
+        equation = f"{'ki' if first else 'ik'},{'jk' if second else 'kj'}"
+    else:
+        equation = "...k,...kj" if len(shapes[1]) > 1 else "...k,k"
+    terms, arrow, kept = equation.partition("->")
+    sizes: dict[str, Dim] = {}
+    for term, shape in zip(terms.split(","), shapes):
+        before, _, after = term.partition("...")
+        for label, size in [*zip(before, shape), *zip(after[::-1], shape[::-1])]:
+            summed = label not in kept if arrow else terms.count(label) > 1
+            if summed and not isinstance(sizes.get(label), int):
+                sizes[label] = size
+    return list(sizes.values())
 
 
 def _normalisation(editor: Editor) -> list[gs.Node]:
@@ -110,41 +144,5 @@ def _normalisation(editor: Editor) -> list[gs.Node]:
         centring = made_by(data, "Sub")
         if centring and (mean := made_by(centring.inputs[1], "ReduceMean")):
             found += [mean, *(node for node in mean.outputs[0].outputs if node.op == "Sub")]
-        found += _walk([reduction], lambda node: _after_statistic(editor, node))
+        found += walk([reduction], lambda node: after_statistic(editor, node))
     return found
-
-
-def _after_statistic(editor: Editor, node: gs.Node) -> list[gs.Node]:
-    variables = {t.name for t in node.inputs if editor.facts[t].value is None}
-    if node.op in kinds.ARITHMETIC and len(variables) > 1:
-        return []
-    return [n for n in node.outputs[0].outputs if n.op in _STATISTIC | kinds.ARITHMETIC]
-
-
-def _overflowing(editor: Editor) -> list[gs.Node]:
-    """Readers of constants beyond FP16's range, up to where the values are ordinary again."""
-
-    def too_large(tensor: gs.Tensor) -> bool:
-        fact = editor.facts[tensor]
-        values = fact.fill if fact.value is None else fact.value
-        if values is None or not fact.is_float:
-            return False
-        return bool((np.isfinite(values) & (np.abs(values) > _FP16.max)).any())
-
-    def onwards(node: gs.Node) -> list[gs.Node]:
-        if node.op not in _PASSING | {"ConstantOfShape"}:
-            return []
-        readers = [reader for tensor in node.outputs for reader in tensor.outputs]
-        return [reader for reader in readers if reader.op in _PASSING | _TAMING]
-
-    starts: list[gs.Node] = []
-    alone: list[gs.Node] = []
-    for node in editor.graph.nodes:
-        # As a bound, such a constant is as good as FP16's largest value.
-        if node.domain or node.op in ("Clip", "Max", "Min"):
-            continue
-        if any(
-            too_large(t) for t in (node.outputs if node.op == "ConstantOfShape" else node.inputs)
-        ):
-            (alone if node.op == "Div" else starts).append(node)
-    return alone + _walk(starts, onwards)

@@ -7,16 +7,15 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx
 
-from trt_deform import float_types, nodes
+from trt_deform import float_types
 from trt_deform.errors import InputError
 
 from . import lowering, precision, targets
 from .contracts import plugins
-from .editor import Editor
+from .editor import Editor, is_marked
 from .folding import fold
 from .fusion import fuse_plugins
-from .marks import mark
-from .opsets import raised
+from .marks import mark, set_marks
 from .probes import make_probes
 from .rounding import round_fp16
 from .runtime import Runner, standard_runner
@@ -65,21 +64,26 @@ def _fuse(editor: Editor, inputs: Inputs | None) -> None:
 def prepare(
     model: onnx.ModelProto, target: str, fp16: bool = False, inputs: Inputs | None = None
 ) -> onnx.ModelProto:
-    """Make an exported graph ready for the target: fold, fuse, fit, mark, and halve if asked."""
+    """Make an exported graph ready for the target: fold, fuse, fit, mark, and halve if asked.
+
+    `inputs` give the shapes at which fusions are confirmed, and the values that marks go by.
+    """
     targets.named(target)
     editor = Editor(model)
     precision.narrow_float64(editor)
     fold(editor)
     _fuse(editor, inputs)
     targets.fit(editor, target)
-    finish(editor, fp16, target)
+    finish(editor, fp16, target, inputs or ())
     return editor.model()
 
 
-def finish(editor: Editor, fp16: bool = False, target: str | None = None) -> None:
+def finish(
+    editor: Editor, fp16: bool = False, target: str | None = None, inputs: Inputs = ()
+) -> None:
     """Mark the nodes that need FP32, and give the graph its fastest form and its final types."""
     fold(editor)
-    mark(editor)
+    mark(editor, inputs)
     if target and targets.named(target).version < (10,):
         speed_up(editor)
         fold(editor)
@@ -91,8 +95,10 @@ def finish(editor: Editor, fp16: bool = False, target: str | None = None) -> Non
 
 def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with standard ONNX in place of its plugin nodes."""
-    editor = _opened(model)
+    editor = lowering.opened(model)
+    scopes = tuple(f"{plugin.scope}/" for plugin in plugins(editor) if is_marked(plugin.node))
     lowering.lower_plugins(editor)
+    set_marks(editor, [node for node in editor.graph.nodes if node.name.startswith(scopes)])
     finish(editor)
     return editor.model()
 
@@ -109,7 +115,7 @@ def run_model(
 
 def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = ()) -> Runner:
     """`run_model` as a function of the inputs, which lowers and loads the model only once."""
-    editor = _opened(model)
+    editor = lowering.opened(model)
     tensors = editor.graph.tensors()
     for name in extra_outputs:
         if name not in tensors:
@@ -119,13 +125,6 @@ def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = ()) -> Runner:
     round_fp16(editor)
     lowering.lower_plugins(editor)
     return standard_runner(editor.model())
-
-
-def _opened(model: onnx.ModelProto) -> Editor:
-    """At an opset in which its plugin nodes can be lowered."""
-    if any(node.domain == nodes.DOMAIN for node in model.graph.node):
-        model = raised(model, lowering.OPSET)
-    return Editor(model)
 
 
 def is_fp16(model: onnx.ModelProto) -> bool:

@@ -9,18 +9,17 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trt_deform import nodes
+from trt_deform.float_types import TYPE_ATTRIBUTES
 
 from . import kinds
 from .contracts import plugins
-from .editor import Editor, all_nodes, convert, made_by, reads, unmarked
+from .editor import Editor, all_nodes, convert, is_marked, made_by, reads, unmarked
 from .facts import has_subgraphs, is_standard
-from .marks import is_marked
 from .runtime import type_code
 
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 #: These have no FP16 form in ONNX or in TensorRT.
 _ONLY_FP32 = kinds.QUANTIZERS | kinds.names("Celu NonMaxSuppression Range Upsample")
-_TYPE_ATTRIBUTES = ("to", "dtype")
 
 
 def narrow_float64(editor: Editor) -> None:
@@ -31,7 +30,7 @@ def narrow_float64(editor: Editor) -> None:
     for node in everything:
         tensors += node.inputs + node.outputs
         tensors += [value for value in node.attrs.values() if isinstance(value, gs.Constant)]
-        for name in _TYPE_ATTRIBUTES:
+        for name in TYPE_ATTRIBUTES:
             if not node.domain and node.attrs.get(name) == onnx.TensorProto.DOUBLE:
                 node.attrs[name] = type_code(_F32)
     for tensor in tensors:
@@ -48,6 +47,7 @@ def halve(editor: Editor) -> None:
     facts = editor.facts
     # A cast between floats already stands at a border, and stays as it is.
     borders = {id(node) for node in editor.find("Cast") if facts[node.inputs[0]].is_float}
+    borders.update(id(node) for node in editor.graph.nodes if _compares_fp32(editor, node))
     _retype(editor, lambda n: None if id(n) in borders else _F32 if is_marked(n) else _F16)
 
 
@@ -55,18 +55,43 @@ def widen_marked(editor: Editor) -> None:
     """In an FP16 graph, make the marked nodes FP32, since strong typing ignores the marks."""
     marked = [node for node in editor.graph.nodes if is_marked(node)]
     if any(editor.facts[node.outputs[0]].dtype == _F16 for node in marked):
-        _retype(editor, lambda node: _F32 if is_marked(node) else None)
+        wide = {id(n) for n in editor.graph.nodes if is_marked(n) or _compares_fp32(editor, n)}
+        _retype(editor, lambda node: _F32 if id(node) in wide else None)
+
+
+def widen_all(editor: Editor) -> None:
+    """Compute in FP32 throughout. Inputs and outputs keep their types."""
+    if not _all_fp32(editor):
+        narrow_float64(editor)
+        _retype(editor, lambda _: _F32)
 
 
 def in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
     """`model` itself if all its floats are FP32; else a copy that computes in FP32."""
     editor = Editor(model)
-    tensors = [tensor for node in editor.graph.nodes for tensor in node.inputs]
-    if all(not editor.facts[t].is_float or editor.facts[t].dtype == _F32 for t in tensors):
+    if _all_fp32(editor):
         return model
-    narrow_float64(editor)
-    _retype(editor, lambda _: _F32)
+    widen_all(editor)
     return editor.model()
+
+
+def _all_fp32(editor: Editor) -> bool:
+    facts = [editor.facts[tensor] for node in editor.graph.nodes for tensor in node.inputs]
+    return all(not fact.is_float or fact.dtype == _F32 for fact in facts)
+
+
+def _compares_fp32(editor: Editor, node: gs.Node) -> bool:
+    """Whether it turns values that need FP32 into truths or indices, and so cannot have a mark."""
+
+    def needs_fp32(tensor: gs.Tensor) -> bool:
+        if isinstance(tensor, gs.Constant):
+            sizes = np.abs(tensor.values[np.isfinite(tensor.values) & (tensor.values != 0)])
+            return bool(((sizes < limits.tiny) | (sizes > limits.max)).any())
+        return not tensor.inputs or is_marked(tensor.inputs[0])
+
+    facts, limits = editor.facts, np.finfo(_F16)
+    compares = facts[node.outputs[0]].dtype is not None and not facts[node.outputs[0]].is_float
+    return compares and any(facts[t].is_float and needs_fp32(t) for t in node.inputs)
 
 
 def _set_values(constant: gs.Constant, dtype: Any) -> None:

@@ -59,8 +59,10 @@ def rewrite_model(
     if not probes:
         report.notes.append("Fusions that depend on shapes were not tried: give example inputs.")
     editor = _fitted(editor.model(), target, report)
-    finish(editor, fp16, report.target)
-    return editor.model(), report, [probe.example for probe in probes]
+    tried = [probe.example for probe in probes]
+    # An invented shape repeats the given values, so it would measure nothing new.
+    finish(editor, fp16, report.target, examples or tried)
+    return editor.model(), report, tried
 
 
 def _convert_foreign(editor: Editor, report: Report) -> None:

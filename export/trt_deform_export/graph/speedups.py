@@ -12,8 +12,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from . import kinds
-from .editor import Editor, made_by, producer, unmarked
-from .marks import is_marked
+from .editor import Editor, is_marked, made_by, producer, unmarked
 from .sizes import is_unknown
 
 _MAX_DENSE_WEIGHTS = 1 << 22
