@@ -12,9 +12,23 @@ from .errors import Error, InputError, SetupError
 
 # CUdevice_attribute, CUpointer_attribute, CUstreamCaptureMode and CUevent_flags in cuda.h
 _SM_COUNT, _INTEGRATED, _CAN_MAP, _MAJOR, _MINOR = 16, 18, 19, 75, 76
-_POINTER_DEVICE = 9
+_POINTER_DEVICE, _POINTER_RANGE_START = 9, 11
 _CAPTURE_THREAD_LOCAL = 1
 _EVENT_DISABLE_TIMING = 2
+# CUresult
+_OUT_OF_MEMORY, _NOT_INITIALIZED, _NOT_READY = 2, 3, 600
+
+FREE_MEMORY = "Close other engines and programs to free memory, or use smaller shapes."
+USE_SPAWN = (
+    'If you use multiprocessing, start workers with `multiprocessing.get_context("spawn")`, and '
+    "load the engine in each. Or fork before anything uses the GPU."
+)
+_REMEDIES = {
+    _OUT_OF_MEMORY: FREE_MEMORY,
+    # The driver's answer in a forked child, whichever library the parent used it through.
+    _NOT_INITIALIZED: f"CUDA does not survive a fork. {USE_SPAWN} If this process was not forked, "
+    "run `trt-deform doctor`.",
+}
 
 
 class DriverError(Error):
@@ -47,7 +61,8 @@ def _library() -> Any:
     if status:
         raise SetupError(
             f"The NVIDIA driver found no usable GPU: {_describe(library, status)}.",
-            "Check CUDA_VISIBLE_DEVICES and, on a Jetson, that you are in the `video` group.",
+            _REMEDIES.get(status)
+            or "Check CUDA_VISIBLE_DEVICES and, on a Jetson, that you are in the `video` group.",
         )
     return library
 
@@ -60,12 +75,16 @@ def _describe(library: Any, status: int) -> str:
 
 def call(function: str, *arguments: Any) -> None:
     """Call a driver function. Pointers and sizes must be ctypes values, not plain integers."""
-    library = _library()
-    status = getattr(library, function)(*arguments)
+    status = getattr(_library(), function)(*arguments)
     if status:
-        raise DriverError(
-            f"{function} failed: {_describe(library, status)}.", "Run `trt-deform doctor`."
-        )
+        raise _failure(function, status)
+
+
+def _failure(function: str, status: int) -> DriverError:
+    return DriverError(
+        f"{function} failed: {_describe(_library(), status)}.",
+        _REMEDIES.get(status, "Run `trt-deform doctor`."),
+    )
 
 
 def _get(kind: Any, function: str, *arguments: Any) -> int:
@@ -163,6 +182,13 @@ def device_of(address: int) -> int | None:
     return None if failed else index.value
 
 
+def allocation_of(address: int) -> int:
+    """The start of the allocation that holds `address`, or 0 if CUDA does not know the address."""
+    start = c_uint64()
+    failed = _library().cuPointerGetAttribute(byref(start), _POINTER_RANGE_START, c_uint64(address))
+    return 0 if failed else start.value
+
+
 def synchronize(stream: int) -> None:
     call("cuStreamSynchronize", c_void_p(stream))
 
@@ -177,6 +203,13 @@ def destroy_event(event: int) -> None:
 
 def synchronize_event(event: int) -> None:
     call("cuEventSynchronize", c_void_p(event))
+
+
+def has_happened(event: int) -> bool:
+    status = _library().cuEventQuery(c_void_p(event))
+    if status not in (0, _NOT_READY):
+        raise _failure("cuEventQuery", status)
+    return not status
 
 
 def record(event: int, stream: int) -> None:

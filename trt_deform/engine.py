@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,8 +46,15 @@ class Engine:
     ) -> None:
         self.path, self.device = Path(path), device
         abi.block_size_code(block_size)
+        try:
+            self._load(block_size, cuda_graph, mapped)
+        except MemoryError as error:
+            raise memory.out_of_memory("host", f"loading {self.path}") from error
+
+    def _load(self, block_size: int | str | None, cuda_graph: bool, mapped: bool | None) -> None:
         plan, record = engine_file.read(self.path)
-        self._gpu = gpu = memory.gpu(device)
+        self._gpu = gpu = memory.gpu(self.device)
+        gpu.current.check_process()
         if record:
             engine_file.check_origin(
                 self.path, record, backend.version(), gpu.info.name, gpu.info.arch
@@ -56,7 +62,7 @@ class Engine:
         if mapped is None:
             mapped = gpu.info.integrated
         mapped = mapped and gpu.info.can_map
-        library = backend.load_plugins(device)
+        library = backend.load_plugins(self.device)
         with gpu.current, library.block_size(block_size):
             library.check_device()
             library.take_loaded()
@@ -70,8 +76,9 @@ class Engine:
             )
             self._session = Session(gpu, engine, self.inputs, self.outputs, cuda_graph, mapped)
             del engine
+            self._key = gpu.current.adopt(self, self._session.close, at_exit=True)
+        # Taken inside `gpu.current`: in a forked child, a thread that is gone may hold it.
         self._lock = threading.Lock()
-        self._close = weakref.finalize(self, self._session.close)
 
     def __call__(
         self,
@@ -89,22 +96,26 @@ class Engine:
 
         Args:
             out: arrays on the host or the GPU to fill and return, for some or all outputs.
+                They may overlap inputs, but not each other.
             stream: a CUDA stream, as a handle or as pycuda's, torch's or CuPy's. If every output
                 stays on the GPU, the call then returns without waiting for it.
             on_device: return DeviceArrays rather than NumPy arrays. By default, if every input
                 is on the GPU.
         """
-        inputs, all_on_gpu = self._gather(arrays, named)
-        targets = self._targets(out) if out is not None else {}
-        handle = None if stream is None else _stream_handle(stream)
-        with self._lock, self._gpu.current:
-            self._check_open()
-            try:
+        try:
+            inputs, all_on_gpu = self._gather(arrays, named)
+            targets = self._targets(out) if out is not None else {}
+            handle = None if stream is None else _stream_handle(stream)
+            with self._gpu.current, self._lock:
+                self._check_open()
                 results = self._session.run(
-                    inputs, targets, all_on_gpu if on_device is None else on_device, handle
+                    inputs, targets, all_on_gpu if on_device is None else on_device, handle, stream
                 )
-            except driver.DriverError as error:
-                raise EngineError(f"{self.path} failed: {error.cause}", error.remedy) from error
+        except driver.DriverError as error:
+            memory.raise_if_logged(f"{self.path} failed", [error.cause])
+            raise EngineError(f"{self.path} failed: {error.cause}", error.remedy) from error
+        except MemoryError as error:
+            raise memory.out_of_memory("host", f"running {self.path}") from error
         if out:
             results.update(out)
         return results
@@ -143,7 +154,7 @@ class Engine:
         return {name: self.outputs[name].destination(array) for name, array in out.items()}
 
     def _check_open(self) -> None:
-        if not self._close.alive:
+        if not self._gpu.current.holds(self._key):
             raise EngineError(f"The engine {self.path} is closed.", "Load it again.")
 
     @property
@@ -154,14 +165,19 @@ class Engine:
     def to_device(self, name: str, array: Any) -> DeviceArray:
         """A copy of `array` on the GPU, in the type of the input `name`."""
         spec = self.inputs[next(iter(by_name({name: array}, list(self.inputs))))]
-        return DeviceArray.upload(self._gpu, spec.host_array(array).astype(spec.dtype, copy=False))
+        try:
+            array = spec.host_array(array).astype(spec.dtype, copy=False)
+            return DeviceArray.upload(self._gpu, array)
+        except MemoryError as error:
+            raise memory.out_of_memory("host", f"converting the input {name!r}") from error
 
     def layers(self) -> list[Any]:
         """The engine inspector's description of each layer: its type, formats and tactic."""
-        with self._lock, self._gpu.current:
+        with self._gpu.current, self._lock:
             self._check_open()
             inspector = self._session.engine.create_engine_inspector()
             text = inspector.get_engine_information(backend.tensorrt().LayerInformationFormat.JSON)
+            del inspector  # before another thread can close the engine
         return list(json.loads(text)["Layers"])
 
     def profile(self, inputs: Mapping[str, Any], runs: int = 20) -> dict[str, float]:
@@ -173,15 +189,16 @@ class Engine:
                 times[layer].append(1000 * milliseconds)
 
         arrays, _ = self._gather((inputs,), {})
-        with self._lock, self._gpu.current:
+        with self._gpu.current, self._lock:
             self._check_open()
             self._session.profile(arrays, Profiler(), runs)
         return {layer: float(np.median(values)) for layer, values in times.items()}
 
     def close(self) -> None:
         """Free the engine's memory. Arrays that it returned stay valid."""
-        with self._lock:
-            self._close()
+        if not self._gpu.current.abandoned:
+            with self._lock:
+                self._gpu.current.release(self._key)
 
     def __enter__(self) -> Engine:
         return self
@@ -196,6 +213,7 @@ def _deserialize(path: Path, plan: bytes) -> Any:
     engine = backend.tensorrt().Runtime(backend.logger()).deserialize_cuda_engine(plan)
     if engine is None or backend.plugin_failed(start):
         messages = backend.errors_since(start)
+        memory.raise_if_logged(f"Cannot load the engine {path}", messages)
         what = f"The engine {path} {engine_file.diagnose(messages)}"
         raise EngineError(*backend.explain(what, messages, engine_file.REBUILD))
     return engine

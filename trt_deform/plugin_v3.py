@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import json
 from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterator, Sequence
 
@@ -102,7 +104,18 @@ class _Creator:
                 op = self.library.create(self.name, _values(name, field_collection), name, building)
         except PluginError:
             return None
-        return _classes(self.trt)[1](self, op)
+        return _classes(self.trt)[1](self, op, _timing_cache_id(op))
+
+
+def _timing_cache_id(op: abi.Op) -> str:
+    """What decides a new layer's speed, but for the shapes and formats, which TensorRT adds.
+
+    The stored fields are every attribute and the block size asked for, from wherever it came.
+    The library's build is part of it because a cache file outlives an upgrade.
+    """
+    fields = {name: values.tobytes().hex() for name, values in op.stored_fields().items()}
+    facts = json.dumps([op.name, fields, op.library.info], sort_keys=True)
+    return hashlib.sha256(facts.encode()).hexdigest()
 
 
 def _values(layer: str, fields: Any) -> dict[str, np.ndarray]:
@@ -120,12 +133,13 @@ def _values(layer: str, fields: Any) -> dict[str, np.ndarray]:
 
 
 class _Plugin:
-    def __init__(self, creator: _Creator, op: abi.Op) -> None:
+    def __init__(self, creator: _Creator, op: abi.Op, timing_cache_id: str) -> None:
         for interface in type(self).__bases__[1:]:
             interface.__init__(self)  # type: ignore[misc]
         self.creator, self.op = creator, op
         self._configured = True
         self.num_outputs = 1
+        self.timing_cache_id = timing_cache_id
         self.plugin_name = op.name
         self.plugin_version = nodes.PLUGIN_VERSION
         self.plugin_namespace = nodes.PLUGIN_NAMESPACE
@@ -134,7 +148,7 @@ class _Plugin:
         return self
 
     def clone(self) -> _Plugin:
-        return type(self)(self.creator, self.op.clone())
+        return type(self)(self.creator, self.op.clone(), self.timing_cache_id)
 
     def attach_to_context(self, _: Any) -> _Plugin:
         return self.clone()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import driver
-from .errors import InputError
+from .errors import EngineError, InputError
 from .memory import ALIGNMENT, Buffer, DeviceArray, Gpu
 from .shapes import Shape
 from .tensors import GpuArray, TensorSpec
@@ -28,6 +28,10 @@ class Port:
         self._in_place = mapped or on_host
         self._buffers: dict[bool, Buffer] = {}
         self._pool: list[Buffer] = []
+        # Lent buffers too. The collector would free one along with a DeviceArray in a cycle, and
+        # only then let the array put it back in the pool.
+        self._pooled: set[Buffer] = set()
+        self.failure: EngineError | None = None  # the allocator's, which TensorRT cannot pass on
 
     def resize(self, shape: Shape) -> None:
         self.shape, self.size = shape, math.prod(shape) * self.spec.dtype.itemsize
@@ -41,18 +45,19 @@ class Port:
     def staged(self) -> np.ndarray:
         return self.buffer(pinned=True).view(self.shape, self.spec.dtype)
 
-    def address(self, array: Any) -> int:
+    def address(self, array: Any, direct: bool = True) -> int:
         """Where TensorRT finds this tensor, if the caller's `array` is its source or destination.
 
         None stands for an output that stays on the GPU. It is computed in this port's buffer and
         then copied, so that the address, and with it the CUDA graph, is the same in every call.
+        So is a GPU array that may not be used `direct`ly.
         """
         if self.on_host:
             return self.buffer(pinned=True).host_address
         if type(array) is GpuArray:
             if self.size:
                 self._check_device(array.address)
-                if not array.address % ALIGNMENT:
+                if direct and not array.address % ALIGNMENT:
                     return array.address
         elif array is not None and self._in_place:
             return self.buffer(pinned=True).address
@@ -85,15 +90,14 @@ class Port:
         if target != address:
             driver.copy(target, address, self.size, stream)
 
-    def keep(self, address: int, stream: int, pending: bool) -> DeviceArray:
-        """A copy on the GPU, in a buffer that returns to this port when the caller drops it."""
+    def lend(self) -> tuple[DeviceArray, Buffer]:
+        """An array to fill, in a buffer that returns to this port when the caller drops it."""
         buffer = self._pool.pop() if self._pool else None
         if buffer is None or buffer.size < self.size:
+            self._pooled.discard(buffer)
             buffer = Buffer(self.gpu, self.size)
-        driver.copy(buffer.address, address, self.size, stream)
-        # The array interface calls the default stream 1.
-        busy = (stream or 1) if pending else None
-        return DeviceArray(self.gpu, buffer, self.shape, self.spec.dtype, self._pool, busy)
+            self._pooled.add(buffer)
+        return DeviceArray(self.gpu, buffer, self.shape, self.spec.dtype, self._pool), buffer
 
     def allocator(self, trt: Any) -> Any:
         """An IOutputAllocator, for an output whose shape is only known once it is computed."""
@@ -102,7 +106,11 @@ class Port:
         class Allocator(trt.IOutputAllocator):
             def reallocate_output(self, _name: str, _memory: int, size: int, *_: int) -> int:
                 port.size = size
-                return port.buffer().address
+                try:
+                    return port.buffer().address
+                except EngineError as error:
+                    port.failure = type(error)(error.cause, error.remedy)  # with no traceback
+                    return 0
 
             reallocate_output_async = reallocate_output
 
@@ -113,5 +121,6 @@ class Port:
 
     def release(self) -> None:
         self._buffers.clear()
+        self._pooled.clear()
         self._pool.clear()
         self._pool = []

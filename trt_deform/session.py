@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any, Mapping, Sequence
+from itertools import combinations
+from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from . import backend, driver
 from .errors import EngineError, InputError
-from .memory import Gpu
+from .fences import Fence, Timeline, Uses
+from .memory import Gpu, raise_if_logged
 from .ports import Port
 from .shapes import spell
-from .tensors import GpuArray, TensorSpec
+from .tensors import GpuArray, TensorSpec, overlap
 
 #: Plain runs before a capture: TensorRT needs one, and capturing only pays if calls stay alike.
 WARM_RUNS = 2
@@ -21,7 +23,7 @@ _HOST = object()  # the destination of an output that is returned as a new NumPy
 
 
 class Session:
-    """Not thread-safe. Every method but `close` needs the GPU's context to be current."""
+    """Not thread-safe. Every method needs the GPU's context to be current."""
 
     def __init__(
         self,
@@ -48,8 +50,11 @@ class Session:
             # told otherwise. The second does not, or a capture would break other threads' work.
             self._streams = [gpu.cuda.Stream(), gpu.cuda.Stream(_NON_BLOCKING)]
         self._stream, self._capture_stream = (stream.handle for stream in self._streams)
-        self._finished, self._ready = driver.create_event(), driver.create_event()
-        self._pending = False  # work that an earlier call queued and did not wait for
+        self._timeline = Timeline(gpu.current)
+        self._ready = self._timeline.event()
+        self._pending: Fence | None = None  # the last run, unless it is known to have finished
+        self._reads: list[Uses] = []  # the DeviceArrays among the bound inputs
+        self._writes: list[Uses] = []  # and among the bound `out`
         self._shapes: list[Any] | None = None
         self._addresses: list[int] = []
         self._call: Any = None  # the last call's arguments, if all its arrays were on the GPU
@@ -90,15 +95,25 @@ class Session:
             self._may_capture = may_capture
 
     def run(
-        self, arrays: Sequence[Any], out: Mapping[str, Any], on_device: bool, stream: int | None
+        self,
+        arrays: Sequence[Any],
+        out: Mapping[str, Any],
+        on_device: bool,
+        handle: int | None,
+        stream: object = None,
     ) -> dict[str, Any]:
-        """`arrays` has a GpuArray or an ndarray for each input, and `out` for some outputs."""
+        """`arrays` has a GpuArray or an ndarray for each input, and `out` for some outputs.
+
+        `handle` is that of the caller's `stream`.
+        """
         if self.context is None:
             self.context = self._create_context()
-        queue = self._stream if stream is None else stream
+        queue = self._stream if handle is None else handle
         given = [*arrays, *out.values()]
         on_gpu = [array for array in given if type(array) is GpuArray]
-        call = (on_gpu, list(out), on_device) if len(on_gpu) == len(given) else None
+        call = None
+        if len(on_gpu) == len(given):
+            call = on_gpu, list(out), on_device, self.gpu.allocations
         # With a second GPU, the same address may since have been freed and handed out there.
         if call is None or call != self._call or self._several_gpus:
             self._call = None
@@ -113,7 +128,7 @@ class Session:
             self._execute(queue)
             if out and self._allocators:
                 self._check_targets(out)
-            return self._collect(out, on_device, queue, stream is None)
+            return self._collect(out, on_device, queue, stream)
         except BaseException:
             # Nothing may still be using the buffers when the next call fills them.
             with suppress(driver.DriverError):
@@ -129,14 +144,32 @@ class Session:
             self._shapes = shapes
         if out and not self._allocators:
             self._check_targets(out)
+        for (first, one), (second, other) in combinations(out.items(), 2):
+            if overlap(one, other):
+                raise InputError(
+                    f"out[{first!r}] and out[{second!r}] share memory, so one would overwrite the "
+                    "other.",
+                    "Give each output an array of its own.",
+                )
+        sources = [array for array in arrays if type(array) is GpuArray]
+        targets = {name: array for name, array in out.items() if type(array) is GpuArray}
+        # A layer would write over values that it or a later one has yet to read.
+        aliased = [name for name in targets if any(overlap(targets[name], s) for s in sources)]
         default = None if on_device else _HOST
         addresses = [port.address(array) for port, array in zip(self._inputs, arrays)]
         addresses += [
-            0 if port in self._allocators else port.address(out.get(port.spec.name, default))
+            0
+            if port in self._allocators
+            else port.address(out.get(port.spec.name, default), port.spec.name not in aliased)
             for port in self._outputs
         ]
         if addresses != self._addresses:
             self._set_addresses(addresses)
+        self._reads, self._writes = self._uses(sources), self._uses(targets.values())
+
+    def _uses(self, arrays: Iterable[GpuArray]) -> list[Uses]:
+        found = [self.gpu.uses_at(array.address) for array in arrays if array.size]
+        return [uses for uses in found if uses]
 
     def _set_shapes(self, arrays: Sequence[Any]) -> None:
         for port, array in zip(self._inputs, arrays):
@@ -196,12 +229,18 @@ class Session:
                 driver.record(self._ready, array.stream)
                 driver.wait(queue, self._ready)
         if self._pending:
-            driver.wait(queue, self._finished)
+            driver.wait(queue, self._pending.event)
+        for uses in self._reads:
+            writer = uses.writer
+            if writer and writer.timeline is not self._timeline:
+                driver.wait(queue, writer.event)
+        for uses in self._writes:
+            uses.before_write(queue, self._timeline)
 
     def _settle(self) -> None:
         if self._pending:
-            driver.synchronize_event(self._finished)
-            self._pending = False
+            driver.synchronize_event(self._pending.event)
+            self._pending = None
 
     def _execute(self, queue: int) -> None:
         if self.graph is None and self._may_capture and self._runs >= WARM_RUNS:
@@ -214,34 +253,44 @@ class Session:
             return
         start = backend.mark()
         # TensorRT 8 can report success after a plugin has failed.
-        if not self.context.execute_async_v3(queue) or (
-            backend.mark() != start and backend.plugin_failed(start)
-        ):
+        launched = self.context.execute_async_v3(queue)
+        for port in self._allocators:
+            failure, port.failure = port.failure, None
+            if failure:
+                raise failure
+        if not launched or (backend.mark() != start and backend.plugin_failed(start)):
             raise self._failure("The engine failed to run", start)
         self._runs += 1
 
     def _collect(
-        self, out: Mapping[str, Any], on_device: bool, queue: int, wait: bool
+        self, out: Mapping[str, Any], on_device: bool, queue: int, stream: object
     ) -> dict[str, Any]:
         results: dict[str, Any] = {}
-        on_host = []
+        on_host, written = [], list(self._writes)
         for port, address in zip(self._outputs, self._addresses[len(self._inputs) :]):
             target = out.get(port.spec.name, None if on_device else _HOST)
             address = address or port.buffer().address
             if port.on_host:
                 driver.synchronize(queue)
             if target is None:
-                results[port.spec.name] = port.keep(address, queue, pending=not wait)
+                results[port.spec.name], buffer = port.lend()
+                buffer.uses.before_write(queue, self._timeline)  # another engine may be reading it
+                driver.copy(buffer.address, address, port.size, queue)
+                written.append(buffer.uses)
                 continue
             port.fetch(target, address, queue)
             results[port.spec.name] = target
             if type(target) is not GpuArray:
                 on_host.append((port, target))
-        if wait or on_host:
+        if stream is None or on_host:
             driver.synchronize(queue)
+            self._pending = None
         else:
-            driver.record(self._finished, queue)
-        self._pending = not (wait or on_host)
+            self._pending = Fence(self._timeline, self._timeline.event(), queue)
+            for uses in self._reads:
+                uses.readers[self._timeline] = self._pending
+        for uses in written:
+            uses.written(self._pending, stream)
         for port, target in on_host:
             if target is _HOST:
                 results[port.spec.name] = port.staged().copy()
@@ -256,18 +305,20 @@ class Session:
 
     @staticmethod
     def _failure(what: str, start: int) -> EngineError:
-        remedy = "Run `trt-deform doctor`. If memory ran out, build for smaller shapes."
-        return EngineError(*backend.explain(what, backend.errors_since(start), remedy))
+        messages = backend.errors_since(start)
+        raise_if_logged(what, messages)
+        return EngineError(*backend.explain(what, messages, "Run `trt-deform doctor`."))
 
     def close(self) -> None:
-        with self.gpu.current, suppress(driver.DriverError):
+        with suppress(driver.DriverError):
             try:
                 self._settle()
             finally:
                 self._drop_graph()
-                self.context = self.engine = None
+                self.context = self.engine = self._pending = None
                 for port in self._inputs + self._outputs:
                     port.release()
-                self.gpu.release(self._streams.clear)
-                driver.destroy_event(self._finished)
-                driver.destroy_event(self._ready)
+                with self.gpu.owning():
+                    self._streams.clear()
+                # The events go with the last array that a run on a caller's stream has used.
+                del self._timeline, self._reads, self._writes

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .errors import InputError
+from .memory import DeviceArray
 from .shapes import Range, Shape, spell, spell_range
 
 
@@ -71,7 +73,8 @@ class TensorSpec:
     def gpu_array(self, value: Any, writable: bool = False) -> GpuArray | None:
         """Where `value` is on the GPU, or None if it is not. Such arrays are never converted."""
         try:
-            interface = getattr(value, "__cuda_array_interface__", None)
+            own = type(value) is DeviceArray
+            interface = value.layout if own else getattr(value, "__cuda_array_interface__", None)
         except (RuntimeError, TypeError) as error:  # such as torch's, for a tensor with a gradient
             raise InputError(f"Cannot use the GPU array for {self.name!r}: {error}") from error
         if interface is None:
@@ -99,7 +102,8 @@ class TensorSpec:
             )
         if writable and read_only:
             raise InputError(f"The GPU array for {self.name!r} is read-only.")
-        return GpuArray(int(address), shape, interface.get("stream"))
+        size = math.prod(shape) * dtype.itemsize
+        return GpuArray(int(address), size, shape, interface.get("stream"))
 
     def destination(self, value: Any) -> GpuArray | np.ndarray:
         """An array given in `out=`."""
@@ -118,8 +122,18 @@ class GpuArray(NamedTuple):
     """A caller's array on the GPU, and the stream that may still be using it."""
 
     address: int
+    size: int  # bytes
     shape: Shape
     stream: int | None
+
+
+def overlap(first: GpuArray | np.ndarray, second: GpuArray | np.ndarray) -> bool:
+    if isinstance(first, GpuArray) and isinstance(second, GpuArray):
+        end = min(first.address + first.size, second.address + second.size)
+        return max(first.address, second.address) < end
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.shares_memory(first, second)
+    return False
 
 
 def _contiguous(shape: Shape, strides: Shape, step: int) -> bool:

@@ -1,13 +1,11 @@
 import functools
 import gc
-import sys
-from types import SimpleNamespace
 
 import pytest
 
-from tests.device import fake_cuda, fake_tensorrt
+from tests.device import fake_tensorrt
 from tests.device.models import MODELS, conv_inputs
-from trt_deform import backend, build_engine, builder, driver, examples, memory
+from trt_deform import build_engine, examples
 
 
 def _build(folder, name):
@@ -21,18 +19,8 @@ def _build(folder, name):
 
 @pytest.fixture
 def fake_gpu(monkeypatch):
-    """Puts the fakes in place of the driver, pycuda and TensorRT, and checks for leaks after."""
-    fake, library = fake_cuda.Driver(), fake_tensorrt.Library()
-    trt, cuda = fake_tensorrt.module(fake, library), fake_cuda.pycuda(fake)
-    monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=cuda))
-    monkeypatch.setitem(sys.modules, "pycuda.driver", cuda)
-    monkeypatch.setattr(driver, "_library", lambda: fake)
-    monkeypatch.setattr(driver, "primary_context", driver.PrimaryContext)
-    monkeypatch.setattr(memory, "gpu", functools.lru_cache(maxsize=None)(memory.Gpu))
-    monkeypatch.setattr(backend, "tensorrt", lambda: trt)
-    monkeypatch.setattr(backend, "logger", lambda: None)
-    monkeypatch.setattr(backend, "load_plugins", lambda device: library)
-    monkeypatch.setattr(builder, "build", fake_tensorrt.build)
+    """The fakes, with a check for leaks afterwards."""
+    fake = fake_tensorrt.install(monkeypatch)
     yield fake
     gc.collect(1)
     if fake.allocations:

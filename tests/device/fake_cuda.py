@@ -5,6 +5,8 @@ Work on a stream only happens when something waits for it, so a missing wait giv
 
 import ctypes
 import itertools
+import os
+import sys
 import threading
 from collections import defaultdict
 from types import SimpleNamespace
@@ -12,14 +14,11 @@ from types import SimpleNamespace
 import numpy as np
 
 PRIMARY = 0x1000  # plus the GPU's number
+NOT_READY = 600
 
 
 def _value(argument):
     return getattr(argument, "value", argument) or 0
-
-
-def _stream(argument):
-    return 0 if _value(argument) == 1 else _value(argument)  # two names of the default stream
 
 
 def _answer(pointer, value):
@@ -44,12 +43,26 @@ class Driver:
         self._stacks = defaultdict(list)
         self._handles = itertools.count(0x2000)
         self._lock = threading.RLock()
+        self.largest_allocation = float("inf")
+        self._destroyed, self._freed, self._process = set(), [], os.getpid()
+
+    def check_process(self):
+        """Destructors cannot raise, so this complains on stderr, as pycuda's do."""
+        if os.getpid() != self._process:
+            print("ERROR: CUDA was used in a forked child", file=sys.stderr)
+
+    def _stream(self, argument):
+        assert _value(argument) not in self._destroyed, "the stream was destroyed"
+        return 0 if _value(argument) == 1 else _value(argument)  # two names of the default stream
 
     @property
     def stack(self):
+        self.check_process()
         return self._stacks[threading.get_ident()]
 
     def allocate(self, size):
+        if size > self.largest_allocation:
+            raise MemoryError("cuMemAlloc failed: out of memory")
         memory = np.full(size + 256, 0xFF, np.uint8)  # NaN, until something is written
         memory = memory[-memory.ctypes.data % 256 :][:size]
         self.allocations[memory.ctypes.data] = memory, self.stack[-1] - PRIMARY
@@ -57,9 +70,11 @@ class Driver:
         return memory
 
     def free(self, address):
-        for stream in list(self._queues):
-            self._run(stream)
-        assert self.allocations.pop(address)[1] == self.stack[-1] - PRIMARY
+        """Does not wait: work that is still queued finds NaN."""
+        memory, gpu = self.allocations.pop(address)
+        assert gpu == self.stack[-1] - PRIMARY
+        memory[...] = 0xFF
+        self._freed.append(memory)
 
     def enqueue(self, stream, work):
         assert self.stack, "no current context"
@@ -120,23 +135,32 @@ class Driver:
     def cuPointerGetAttribute(self, index, code, address):
         for start, (memory, gpu) in list(self.allocations.items()):
             if start <= address.value < start + memory.size:
-                return _answer(index, gpu)
+                return _answer(index, {9: gpu, 11: start}[code])
         return 1
 
     def cuMemcpyAsync(self, destination, source, size, stream):
         arguments = destination.value, source.value, size.value
-        return self.enqueue(_stream(stream), lambda: ctypes.memmove(*arguments))
+        return self.enqueue(self._stream(stream), lambda: ctypes.memmove(*arguments))
 
     def cuStreamCreate(self, stream, flags):
         return _answer(stream, next(self._handles))
 
     def cuStreamSynchronize(self, stream):
-        if _stream(stream) in self._captures:
-            self._captures[_stream(stream)].append(None)  # which spoils the capture
+        if self._stream(stream) in self._captures:
+            self._captures[self._stream(stream)].append(None)  # which spoils the capture
             return 900
-        return self._run(_stream(stream))
+        return self._run(self._stream(stream))
 
-    cuStreamDestroy_v2 = cuStreamSynchronize
+    def cuStreamQuery(self, stream):
+        return NOT_READY if self._queues[self._stream(stream)] else 0
+
+    def cuStreamDestroy_v2(self, stream):
+        self._destroyed.add(self._stream(stream))
+        return 0
+
+    def cuLaunchHostFunc(self, stream, function, argument):
+        """The tests only use this to hold a stream up, which these streams are anyway."""
+        return self.enqueue(self._stream(stream), lambda: None)
 
     def cuEventCreate(self, event, flags):
         _answer(event, next(self._handles))
@@ -148,15 +172,19 @@ class Driver:
         return 0
 
     def cuEventRecord(self, event, stream):
-        self.events[event.value] = _stream(stream), lambda: None
+        self.events[event.value] = self._stream(stream), lambda: None
         return self.enqueue(*self.events[event.value])
+
+    def cuEventQuery(self, event):
+        stream, marker = self.events[event.value]
+        return NOT_READY if marker in self._queues[stream] else 0
 
     def cuEventSynchronize(self, event):
         return self._run(*self.events[event.value])
 
     def cuStreamWaitEvent(self, stream, event, flags):
         recorded = self.events[event.value]
-        return self.enqueue(_stream(stream), lambda: self._run(*recorded))
+        return self.enqueue(self._stream(stream), lambda: self._run(*recorded))
 
     def cuStreamBeginCapture_v2(self, stream, mode):
         self._captures[stream.value] = []
@@ -177,7 +205,7 @@ class Driver:
 
     def cuGraphLaunch(self, executable, stream):
         work = self.graphs[executable.value]
-        return self.enqueue(_stream(stream), lambda: [step() for step in work])
+        return self.enqueue(self._stream(stream), lambda: [step() for step in work])
 
     def cuGraphDestroy(self, graph):
         del self.graphs[graph.value]
@@ -201,6 +229,9 @@ def pycuda(driver):
             own.append(self.handle)
             driver.stack.append(self.handle)
 
+        def __del__(self):
+            driver.check_process()
+
         @staticmethod
         def pop():
             own = stacks[threading.get_ident()]
@@ -223,6 +254,9 @@ def pycuda(driver):
 
         get_device_pointer = __int__
 
+        def __del__(self):
+            driver.check_process()
+
         def free(self):
             assert stacks[threading.get_ident()], "pycuda has no current context"
             driver.free(self.address)
@@ -230,6 +264,7 @@ def pycuda(driver):
     return SimpleNamespace(
         init=lambda: None,
         Error=MemoryError,
+        MemoryError=MemoryError,
         Context=Context,
         Device=lambda i: SimpleNamespace(retain_primary_context=lambda: Context(PRIMARY + i)),
         Stream=lambda flags=0: SimpleNamespace(handle=next(driver._handles)),

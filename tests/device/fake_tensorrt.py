@@ -1,15 +1,19 @@
 """A stand-in for TensorRT's runtime that computes the test models with NumPy on a fake stream."""
 
+import functools
 import json
+import sys
 import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 
+from tests.device import fake_cuda
 from tests.device.fake_cuda import array_at
 from tests.device.models import MODELS
-from trt_deform import backend, engine_file, nodes
+from trt_deform import backend, builder, engine_file, memory, nodes
+from trt_deform import driver as real_driver
 
 
 def _named(name):
@@ -104,6 +108,9 @@ class Context:
         self.shapes = {name: tuple(spec[1]) for name, spec in engine.model.inputs.items()}
         self.owner = engine.driver.stack[-1]
 
+    def __del__(self):
+        self.engine.driver.check_process()
+
     def set_optimization_profile_async(self, index, stream):
         """As in TensorRT 8.5, a profile serves one context until that is destroyed."""
         if self.engine.profile_users:
@@ -140,11 +147,15 @@ class Context:
 
         def work():
             inputs = {n: array_at(addresses[n], shapes[n], engine.types[n]) for n in shapes}
+            for name in engine.outputs.keys() - allocators.keys():  # a layer writes as it reads
+                array_at(addresses[name], next(iter(shapes.values())), np.int32)[...] = -1
             tensors = engine.model.compute(**inputs)
             for name, dtype in engine.outputs.items():
                 array = np.asarray(tensors[name], dtype)
                 if name in allocators:
                     addresses[name] = allocators[name].reallocate_output(name, 0, array.nbytes, 256)
+                    if not addresses[name]:
+                        return
                     allocators[name].notify_shape(name, array.shape)
                 array_at(addresses[name], array.shape, dtype)[...] = array
 
@@ -175,3 +186,19 @@ def module(driver, library):
         LayerInformationFormat=SimpleNamespace(JSON=1),
         Runtime=lambda _: SimpleNamespace(deserialize_cuda_engine=deserialize),
     )
+
+
+def install(monkeypatch):
+    """Put the fakes in place of the driver, pycuda and TensorRT, and return the fake driver."""
+    fake, library = fake_cuda.Driver(), Library()
+    trt, cuda = module(fake, library), fake_cuda.pycuda(fake)
+    monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=cuda))
+    monkeypatch.setitem(sys.modules, "pycuda.driver", cuda)
+    monkeypatch.setattr(real_driver, "_library", lambda: fake)
+    monkeypatch.setattr(real_driver, "primary_context", real_driver.PrimaryContext)
+    monkeypatch.setattr(memory, "gpu", functools.lru_cache(maxsize=None)(memory.Gpu))
+    monkeypatch.setattr(backend, "tensorrt", lambda: trt)
+    monkeypatch.setattr(backend, "logger", lambda: None)
+    monkeypatch.setattr(backend, "load_plugins", lambda device: library)
+    monkeypatch.setattr(builder, "build", build)
+    return fake

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.device import fake_tensorrt
 from tests.device.models import conv_inputs, convolve, relative_error
 from trt_deform import DeviceArray, Engine, EngineError, InputError, backend, driver, memory
+from trt_deform.errors import ResourceError
 from trt_deform.session import WARM_RUNS
 
 
@@ -211,7 +213,7 @@ def test_calls_on_the_callers_streams_are_ordered(engine):
             engine(inputs, stream=stream, on_device=True)
             for inputs, stream in zip(on_gpu + calls[4:], streams)
         ]
-        assert results[0]["y"].__cuda_array_interface__["stream"] == one
+        assert results[1]["y"].__cuda_array_interface__["stream"] == other
         for outputs, inputs in reversed(list(zip(results, calls))):
             check(outputs, inputs)
 
@@ -323,3 +325,59 @@ def test_a_plugins_error_is_raised_even_if_tensorrt_reports_success(fake_engine)
         with pytest.raises(EngineError, match="y_node: no plan fits") as caught:
             engine(conv_inputs())
     assert caught.value.remedy == "Use block size 128."
+
+
+@pytest.mark.parametrize(("on_gpu", "kind"), [(True, "GPU"), (False, "pinned host")])
+def test_a_buffer_that_does_not_fit_is_named_and_smaller_calls_go_on(
+    fake_engine, fake_gpu, on_gpu, kind
+):
+    with Engine(fake_engine("conv"), mapped=True) as engine:
+        large = upload(engine, conv_inputs(4)) if on_gpu else conv_inputs(4)
+        fake_gpu.largest_allocation = 3000
+        with pytest.raises(ResourceError, match=f"out of {kind} memory while allocating 3,840"):
+            engine(large)
+        check(engine(conv_inputs()), conv_inputs())
+
+
+def test_no_memory_for_an_output_whose_shape_depends_on_the_values(fake_engine, fake_gpu):
+    with Engine(fake_engine("nonzero")) as engine:
+        fake_gpu.largest_allocation = 400
+        with pytest.raises(EngineError, match="out of GPU memory while allocating 800"):
+            engine(np.ones((2, 50)))
+        assert engine(np.eye(2, 50))["y"].tolist() == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        ("[defaultAllocator.cpp::allocate::20] Cuda Runtime (out of memory)", "GPU is out of"),
+        ("Error Code 2: OutOfMemory (no further information)", "GPU is out of memory"),
+        ("std::bad_alloc", "this machine is out of memory"),
+        (MemoryError(), "out of host memory"),
+    ],
+)
+@pytest.mark.parametrize("step", ["__init__", "create_execution_context", "execute_async_v3"])
+def test_tensorrt_out_of_memory_is_not_blamed_on_the_engine(
+    fake_engine, monkeypatch, step, failure, message
+):
+    def fail(*_):
+        if isinstance(failure, MemoryError):
+            raise MemoryError
+        backend._record(failure)
+        if step == "__init__":
+            raise ValueError  # the fake then logs that the plan's size is wrong
+
+    owner = fake_tensorrt.Context if step == "execute_async_v3" else fake_tensorrt.Engine
+    monkeypatch.setattr(owner, step, fail)
+    with pytest.raises(EngineError, match=message) as caught, Engine(fake_engine("conv")) as engine:
+        engine(conv_inputs())
+    assert isinstance(caught.value, ResourceError)
+    assert caught.value.remedy == driver.FREE_MEMORY
+
+
+@pytest.mark.gpu
+def test_a_real_allocation_that_is_too_large(real_engine):
+    with Engine(real_engine("conv")) as engine:
+        with pytest.raises(ResourceError, match="out of GPU memory"):
+            memory.Buffer(memory.gpu(0), 1 << 42)
+        check(engine(conv_inputs()), conv_inputs())

@@ -120,3 +120,28 @@ def test_failures_are_reported_with_their_cause(trt):
     with pytest.raises(PluginError):
         plugin.on_shape_change([describe(trt, np.zeros(3, np.float32)).desc], [])
     assert "TrtDeformConv 'layer'" in errors.pop()
+
+
+def timing_id(creator, attributes, layer="layer"):
+    fields = fields_of(creator, attributes)
+    plugin = creator.create_plugin(layer, fields.collection, creator.trt.TensorRTPhase.BUILD)
+    # Through the bindings' own property, which is what TensorRT reads.
+    return creator.trt.IPluginV3OneBuild.timing_cache_id.fget(plugin.clone())
+
+
+def test_only_layers_that_run_alike_share_a_timing_cache_id(trt, monkeypatch):
+    conv, aggregate = (make_creator(trt, op, []) for op in (nodes.CONV, nodes.AGGREGATE))
+    monkeypatch.delenv("TRT_DEFORM_BLOCK_SIZE", raising=False)
+    ids = [timing_id(conv, {}), timing_id(aggregate, {})]
+    assert timing_id(conv, {"groups": 1}, "another name") == ids[0]
+    for change in ({"stride": (1, 2)}, {"stride": (2, 1)}, {"groups": 2}, {"block_size": 64}):
+        ids.append(timing_id(conv, change))
+    ids.append(timing_id(aggregate, {"offset_scale": 1.0000001}))
+    with conv.library.block_size(128):
+        ids.append(timing_id(conv, {}))
+    with monkeypatch.context() as patch:
+        patch.setenv("TRT_DEFORM_BLOCK_SIZE", "256")
+        ids.append(timing_id(conv, {}))
+    monkeypatch.setitem(conv.library.info, "sources", "another release")
+    ids.append(timing_id(conv, {}))
+    assert len(set(ids)) == len(ids)
