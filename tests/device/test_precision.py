@@ -8,10 +8,11 @@ import pytest
 from tests.device import onnx_writer
 from tests.device.models import relative_error
 from tests.device.onnx_writer import node
-from trt_deform import Engine, build_engine, precision
+from trt_deform import Engine, build_engine, onnx_file, precision
 from trt_deform.onnx_file import Graph, Node
 
-TRT = SimpleNamespace(float32="float32", float16="float16")
+FLAGS = SimpleNamespace(FP16="fp16", PREFER_PRECISION_CONSTRAINTS="prefer")
+TRT = SimpleNamespace(float32="float32", float16="float16", BuilderFlag=FLAGS)
 
 
 class Layer:
@@ -56,6 +57,38 @@ def test_marked_layers_and_their_helpers_are_pinned_and_nothing_else():
     computing = ["anchors", "broadcast", "fp32/add", "tail of add", "fp32/attention"]
     assert [layer.name for layer in layers if layer.precision] == computing
     assert [layer.name for layer in layers if layer.output_type] == ["fp32/cast", *computing]
+
+
+def read(tmp_path, graph, constants):
+    x = np.ones((2, 2), np.float32)
+    (tmp_path / "m.onnx").write_bytes(onnx_writer.model(graph, {"x": x}, {"y": x}, constants))
+    return onnx_file.read(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("cast_to", "asked", "flags", "pinned"),
+    [
+        ("float32", False, [], []),
+        ("float32", True, ["fp16"], []),
+        ("float16", False, ["fp16", "prefer"], ["back_node", "y_node"]),
+        ("float16", True, ["fp16"], []),
+    ],
+)
+def test_one_fp16_cast_sets_the_flag_and_pins_the_rest(tmp_path, cast_to, asked, flags, pinned):
+    steps = [
+        node("Cast", ["x"], ["narrow"], to=onnx_writer.TYPES[cast_to]),
+        node("Cast", ["narrow"], ["back"], to=onnx_writer.TYPES["float32"]),
+        node("MatMul", ["back", "weight"], ["y"]),
+    ]
+    graph = read(tmp_path, steps, {"weight": np.ones((2, 2), np.float32)})
+    layers = [Layer("narrow_node", "IDENTITY", [], "narrow", cast_to)]
+    layers.append(Layer("back_node", "IDENTITY", layers[-1:], "back"))
+    layers.append(Layer("y_node", "MATRIX_MULTIPLY", layers[-1:], "y"))
+    network = SimpleNamespace(num_layers=len(layers), get_layer=layers.__getitem__)
+    found = []
+    precision.configure(TRT, network, SimpleNamespace(set_flag=found.append), graph, asked)
+    assert not graph.fp16 and found == flags
+    assert [layer.name for layer in layers if layer.precision] == pinned
 
 
 @pytest.mark.gpu

@@ -11,8 +11,19 @@ from benchmarks.gpu import relative_error
 from benchmarks.workloads import Case
 from tests.device import onnx_writer
 from tests.device.onnx_writer import node
+from tests.engines.layer_types import assert_plugins_ran_in_fp16, plugins_held_to_fp16
 from tests.kernels import cases
-from trt_deform import BuildError, Engine, backend, build_engine, examples, nodes, reference, verify
+from trt_deform import (
+    BuildError,
+    Engine,
+    backend,
+    build_engine,
+    engine_file,
+    examples,
+    nodes,
+    reference,
+    verify,
+)
 
 pytestmark = pytest.mark.gpu
 each_type = pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -29,7 +40,11 @@ def build(tmp_path, model, **options):
 
 def build_case(tmp_path, case, dynamic=None, **options):
     model = onnx_writer.plugin_model(case.op, named(case), (), case.attributes, dynamic)
-    return build(tmp_path, model, fp16=case.inputs[0].dtype == np.float16, **options)
+    fp16 = case.inputs[0].dtype == np.float16
+    path = build(tmp_path, model, fp16=fp16, **options)
+    if fp16:
+        assert_plugins_ran_in_fp16(path)
+    return path
 
 
 def check(engine, case):
@@ -101,8 +116,30 @@ def test_fp16_build_keeps_locations_in_fp32(tmp_path):
         node(nodes.ATTN, ["in0", "in1", "locations", "in3"], ["y"], **case.attributes),
     ]
     model = onnx_writer.model(graph, inputs, {"y": ("float32", None)}, {"two": np.float32(2)})
-    with Engine(build(tmp_path, model, fp16=True)) as engine:
+    with plugins_held_to_fp16():
+        path = build(tmp_path, model, fp16=True)
+    assert_plugins_ran_in_fp16(path)
+    with Engine(path) as engine:
         assert relative_error(engine(inputs)["y"], case.expected()) <= 1e-3
+
+
+def test_one_fp16_cast_leaves_the_rest_of_the_engine_in_fp32(tmp_path):
+    case = cases.attn("float32")
+    inputs = named(case)
+    graph = [
+        node("Cast", ["in3"], ["half"], to=onnx_writer.TYPES["float16"]),
+        node("Cast", ["half"], ["weights"], to=onnx_writer.TYPES["float32"]),
+        node("Mul", ["in0", "large"], ["value"]),
+        node(nodes.ATTN, ["value", "in1", "in2", "weights"], ["y"], **case.attributes),
+    ]
+    inputs["in3"][...] = inputs["in3"].astype(np.float16)
+    model = onnx_writer.model(graph, inputs, {"y": ("float32", None)}, {"large": np.float32(1e6)})
+    path = build(tmp_path, model)
+    assert not engine_file.read_record(path).fp16
+    with pytest.raises(AssertionError, match="ran in FP32"):
+        assert_plugins_ran_in_fp16(path)
+    with Engine(path) as engine:
+        assert relative_error(engine(inputs)["y"], 1e6 * case.expected()) <= 1e-5
 
 
 def test_fp16_build_keeps_layer_norm_in_fp32(exported, tmp_path):
@@ -193,7 +230,9 @@ def test_no_reformat_around_a_plugin_between_convolutions(tmp_path):
 
     a = dense(x, "before")
     b = reference.compute(nodes.CONV, [a, dense(a, "offsets"), filters], attributes)
-    with Engine(build(tmp_path, model, fp16=True)) as engine:
+    path = build(tmp_path, model, fp16=True)
+    assert_plugins_ran_in_fp16(path)
+    with Engine(path) as engine:
         assert relative_error(engine(x=x)["y"], dense(b, "after")) <= 2e-2
         times = engine.profile({"x": x})
     print(times)

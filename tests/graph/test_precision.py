@@ -1,15 +1,19 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from trt_deform import nodes
+from trt_deform import nodes, onnx_file
 from trt_deform_export import graph
+from trt_deform_export.graph import pipeline
 
 from . import attention
 from .build import Net, error, input_types, marked, ops, run
 from .foreign import bilinear
 
+RELEASED = Path(__file__).parents[3] / "shared" / "released"
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -100,3 +104,60 @@ def test_a_convolution_keeps_its_bias_and_the_graph_its_interface_in_fp32():
     expected, actual = graph.run_model(model, net.feeds), graph.run_model(half, net.feeds)
     for name in ("y", "y1"):
         assert actual[name].dtype == np.float32 and error(actual[name], expected[name]) < 5e-3
+
+
+def test_run_model_rounds_every_fp16_tensor_as_numpy_does():
+    net = Net(dtype=np.float16)
+    values = np.float16([[300, 1, 2049, 3, 1e-4]])
+    x = net.input("x", values)
+    squares = net.Mul(x, x)
+    model = net.model(net.Sqrt(net.Transpose(squares)), net.Sub(net.Add(x, 2048.0), 2048.0))
+    actual = pipeline.runner(model, [squares])(net.feeds)
+    with np.errstate(over="ignore"):
+        expected = {squares: values * values, "y1": values + 2048 - 2048}
+    expected["y"] = np.sqrt(expected[squares].T)
+    assert np.isinf(expected["y"][0]) and expected["y"][4] == expected["y1"][0, 1] == 0
+    for name, array in expected.items():
+        np.testing.assert_array_equal(actual[name], array, strict=True)
+
+
+def test_a_plugin_is_fp32_inside_and_rounds_its_output():
+    def run_in(dtype, weight):
+        net = Net(dtype=dtype)
+        x = net.input("x", np.full((1, 1, 1, 1), 60000, dtype))
+        offset, mask = np.zeros((1, 2, 1, 1), dtype), np.full((1, 1, 1, 1), 4, dtype)
+        layer = net.plugin(nodes.CONV, x, offset, mask, np.full_like(mask, weight), mask_mode=1)
+        return graph.run_model(net.model(layer), net.feeds)["y"].item()
+
+    assert run_in(np.float16, 0.125) == 30000
+    assert (run_in(np.float16, 1), run_in(np.float32, 1)) == (np.inf, 240000)
+
+
+def rounded_mask(net, x):
+    return net.Mul(x, net.Cast(net.Cast(x, to=10), to=1))
+
+
+def fp16_arithmetic_between_layers(net, x):
+    half = net.Cast(net.linear(x, 8, 8), to=10)
+    return net.Cast(net.Sqrt(net.Abs(net.Mul(half, half))), to=1)
+
+
+def fp16_layers(net, x):
+    return net.Relu(net.Cast(net.MatMul(net.Cast(x, to=10), np.eye(8, dtype="f2")), to=1))
+
+
+@pytest.mark.parametrize("part", [rounded_mask, fp16_arithmetic_between_layers, fp16_layers])
+def test_workstation_and_device_agree_on_what_is_an_fp16_graph(tmp_path, part):
+    net = Net()
+    model = net.model(part(net, net.input("x", net.random(2, 8))))
+    for each, expected in ((model, part is fp16_layers), (graph.to_fp16(model), True)):
+        onnx.save(each, tmp_path / "m.onnx")
+        assert pipeline.is_fp16(each) == onnx_file.read(tmp_path / "m.onnx").fp16 == expected
+
+
+def test_released_files_keep_their_precision():
+    paths = sorted(RELEASED.glob("*/*.onnx"))
+    if not paths:
+        pytest.skip(f"needs {RELEASED}")
+    for path in paths:
+        assert onnx_file.read(path).fp16 == pipeline.is_fp16(onnx.load(path)) == ("16" in path.stem)

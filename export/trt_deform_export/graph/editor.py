@@ -20,7 +20,7 @@ from .runtime import type_code
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 _MIN_IR_VERSION = 7
 _ONE_OPERAND = (kinds.LAYOUT | kinds.PICKERS | kinds.REDUCTIONS) | kinds.names(
-    "Clip CumSum GridSample OneHot Resize TopK Trilu Upsample"
+    "CastLike Clip CumSum GridSample OneHot Resize TopK Trilu Upsample"
 )
 
 

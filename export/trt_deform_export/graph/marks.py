@@ -13,7 +13,7 @@ from trt_deform import nodes
 
 from . import kinds
 from .contracts import plugins
-from .editor import Editor, is_marked, made_by, producer, walk
+from .editor import Editor, is_marked, made_by, operands, producer, unmarked, walk
 from .overflow import overflowing
 from .probes import Example
 from .ranges import measure
@@ -25,6 +25,7 @@ _COORDINATE = (kinds.LAYOUT | kinds.ELEMENTWISE | kinds.REDUCTIONS | kinds.PICKE
     "ConstantOfShape CumSum Range"
 )
 _LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_BROADCASTING = kinds.ARITHMETIC | kinds.names("Max Min Mod Pow Sum Where")
 #: Homogeneous coordinates in space have four components.
 _MAX_COMPONENTS = 4
 
@@ -44,8 +45,33 @@ def set_marks(editor: Editor, found: Iterable[gs.Node]) -> None:
         result = editor.facts[node.outputs[0]]
         narrows = node.op == "Cast" and result.dtype != np.float32
         if id(node) in chosen and result.is_float and not narrows and not is_marked(node):
-            # trtexec's --layerPrecisions gives these three characters a meaning.
-            editor.rename(node, nodes.FP32_PREFIX + re.sub("[:,*]", "_", node.name))
+            editor.rename(node, _marked_name(node.name))
+
+
+def mark_constants(editor: Editor) -> None:
+    """Give the marked nodes constants of their own, marked too and of the result's rank.
+
+    trtexec pins layers by name. The parser names a constant's layer after it, but not the layer
+    that it would add to raise its rank.
+    """
+    made: dict[tuple[str, int], gs.Constant] = {}
+    for node in filter(is_marked, editor.graph.nodes):
+        data = {tensor.name for tensor in operands(node)}
+        shape = editor.facts[node.outputs[0]].shape if node.op in _BROADCASTING else None
+        for index, tensor in enumerate(node.inputs):
+            if isinstance(tensor, gs.Constant) and tensor.name in data and tensor.dtype == "f4":
+                values = np.array(tensor.values, ndmin=len(shape or ()))
+                key = tensor.name, values.ndim
+                if tensor.name.startswith(nodes.FP32_PREFIX) and values.ndim == tensor.values.ndim:
+                    continue
+                if key not in made:
+                    made[key] = editor.constant(values, _marked_name(unmarked(tensor.name)))
+                node.inputs[index] = made[key]
+
+
+def _marked_name(name: str) -> str:
+    # trtexec's --layerPrecisions gives these three characters a meaning.
+    return nodes.FP32_PREFIX + re.sub("[:,*]", "_", name)
 
 
 def _coordinates(editor: Editor) -> list[gs.Node]:

@@ -26,7 +26,7 @@ _MEANS = kinds.names("GlobalAveragePool ReduceMean")
 _SUMS = kinds.names("CumSum ReduceL1 ReduceSum ReduceSumSquare")
 #: These give results of the magnitude of their largest operand.
 _KEEPING = (_PASSING | _ROUNDING | _MEANS | _SUMS) | kinds.names(
-    "Abs Clip ReduceMax ReduceMin Relu Sum"
+    "Abs CastLike Clip ReduceMax ReduceMin Relu Sum"
 )
 #: TensorRT's parser builds these from powers and sums, which the file does not show.
 _COMPOSITE = kinds.names(

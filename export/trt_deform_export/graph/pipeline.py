@@ -15,7 +15,7 @@ from .contracts import plugins
 from .editor import Editor, is_marked
 from .folding import fold
 from .fusion import fuse_plugins
-from .marks import mark, set_marks
+from .marks import mark, mark_constants, set_marks
 from .probes import make_probes
 from .rounding import round_fp16
 from .runtime import Runner, standard_runner
@@ -91,6 +91,7 @@ def finish(
     (precision.halve if fp16 else precision.widen_marked)(editor)
     fold(editor)
     mark(editor)
+    mark_constants(editor)
 
 
 def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:

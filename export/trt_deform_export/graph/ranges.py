@@ -72,14 +72,14 @@ def _spread(examples: Sequence[Example]) -> list[Example]:
     peaks = [sum(np.log1p(float(np.abs(a).max(initial=0))) for a in each) for each in arrays]
     sizes = [sum(a.size for a in each) for each in arrays]
     even = np.linspace(0, len(examples) - 1, MAX_EXAMPLES - 2).astype(int)
-    return [examples[index] for index in sorted({np.argmax(peaks), np.argmax(sizes), *even})]
+    return [examples[int(i)] for i in sorted({np.argmax(peaks), np.argmax(sizes), *even})]
 
 
 def _run(
     model: onnx.ModelProto, examples: Sequence[Example], requests: Sequence[tuple[str, _Statistic]]
 ) -> dict[tuple[str, _Statistic], np.ndarray]:
     """Each statistic's value on each example that the graph can run."""
-    rows = []
+    rows: list[np.ndarray] = []
     with suppress(ExportError):
         if requests:
             editor = lowering.opened(model)

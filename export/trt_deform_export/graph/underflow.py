@@ -17,8 +17,9 @@ SMALLEST = float(np.finfo(np.float16).tiny)
 _GUARDS = kinds.names("Add Clip Max Sub Sum Where")
 #: A tiny value stays tiny through these.
 _PASSING = (kinds.LAYOUT | kinds.ARITHMETIC | kinds.PICKERS | kinds.REDUCTIONS | _GUARDS) | (
-    kinds.names("Abs Cast Min Neg Pow Relu Sqrt")
+    kinds.names("Abs Cast CastLike Min Neg Pow Sqrt")
 )
+_SUMS = kinds.names("Add Sub Sum")
 #: These make tiny values from ordinary ones.
 _SHRINKING = kinds.names("Exp Sigmoid Softmax Softplus")
 #: An ordinary result of these does not depend on a tiny operand.
@@ -90,7 +91,7 @@ def _guarded(editor: Editor) -> set[str]:
     for node in editor.find(*_PASSING):
         if node.op in _GUARDS and any(_is_tiny(editor, tensor) for tensor in node.inputs):
             guarded = True
-        elif node.op in ("Add", "Sub", "Sum"):
+        elif node.op in _SUMS:
             guarded = all(tensor.name in found for tensor in node.inputs)
         else:
             data = node.inputs[:1] if node.op == "Div" else operands(node)
@@ -105,11 +106,20 @@ def _behind(readers: Iterable[gs.Node], follow: Callable[[gs.Tensor], bool]) -> 
 
     def sources(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
         found = (made_by(tensor, *_PASSING, *_SHRINKING) for tensor in tensors if follow(tensor))
-        return [node for node in found if node]
+        return [node for node in found if node and not _may_cancel(node)]
 
     readers = list(readers)
     starts = sources(node.inputs[_SENSITIVE[node.op]] for node in readers)
     return readers + walk(starts, lambda n: sources(operands(n)) if n.op in _PASSING else [])
+
+
+def _may_cancel(node: gs.Node) -> bool:
+    """Whether it adds a bias or a residual. Such a sum is tiny here and there only by chance."""
+    scalar = any(isinstance(t, gs.Constant) and t.values.size == 1 for t in node.inputs)
+    terms = any(
+        made_by(t, "Abs", "Mul", "Pow", *kinds.REDUCTIONS, *_SHRINKING) for t in node.inputs
+    )
+    return node.op in _SUMS and not scalar and not terms
 
 
 def _faint(editor: Editor, ranges: Ranges) -> list[gs.Node]:
