@@ -48,9 +48,9 @@ _SIGNATURES = (
     (rb"PK\x03\x04|\x80[\x02-\x05]|\x1f\x8b", _CHECKPOINT),
     (rb"\x89PNG|\xff\xd8\xff|GIF8|II\*\0|MM\0\*|RIFF....WEBP|BM.{4}\0{4}|P[56]\s", _IMAGE),
     (rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", ONNX),  # ir_version, then the next field
-    (rb"ptrt.{20}\x02\x80\x01\0", ENGINE),  # these two as TensorRT 8 writes them
-    (rb"ptrt.{20}\x18\x80\x01\0", TIMING_CACHE),
 )
+# TensorRT 8 follows the header of an engine with its version, and that of a cache with a table.
+_PLAN, _TIMINGS = rb"ptrt.{20}(\x02\x80\x01\0.){3}", rb"ptrt.{20}\x18\x80\x01\0"
 _RECORD_KEYS = {"onnx", "arch", "fp16", "tf32", "block_size", "shapes", "size", "crc32"}
 
 
@@ -101,9 +101,11 @@ def _kind_of(path: Path, expected: Kind) -> Kind:
         found = LIBRARY if ours else _PROGRAM if len(head) > 4096 else None
     if found:
         return found
-    if expected.is_named(path) or (expected == ENGINE and _has_record(path)):
+    if expected.is_named(path):
         return expected
-    return next((kind for kind in _BY_NAME if kind.is_named(path)), _UNKNOWN if head else expected)
+    if named := next((kind for kind in _BY_NAME if kind.is_named(path)), None):
+        return named
+    return ENGINE if _has_record(path) else _UNKNOWN if head else expected
 
 
 def _tensorrt_kind(path: Path, head: bytes, expected: Kind) -> Kind | None:
@@ -112,13 +114,15 @@ def _tensorrt_kind(path: Path, head: bytes, expected: Kind) -> Kind | None:
         return None
     if ENGINE.is_named(path) or _has_record(path):
         return ENGINE
-    return TIMING_CACHE if TIMING_CACHE.is_named(path) or expected == TIMING_CACHE else ENGINE
+    if TIMING_CACHE.is_named(path) or re.match(_TIMINGS, head, re.S):
+        return TIMING_CACHE
+    return expected if expected == TIMING_CACHE and not re.match(_PLAN, head, re.S) else ENGINE
 
 
 def _has_record(path: Path) -> bool:
-    """Whether `build` has written an engine of this name, and no better name says otherwise."""
+    """Whether `build` has written an engine of this name."""
     record = Path(f"{path}.json")
-    if not record.is_file() or any(kind.is_named(path) for kind in _BY_NAME):
+    if not record.is_file():
         return False
     with open(record, "rb") as file:
         return _json_kind(file.read(_HEAD_BYTES)) == RECORD

@@ -85,14 +85,14 @@ def read_record(engine_path: PathLike) -> Record | None:
             facts = json.loads(file.read(_MAX_RECORD_BYTES))
         if facts["version"] not in range(1, VERSION + 1):
             raise EngineError(
-                f"{path} has version {facts['version']}; "
+                f"{path} has version {facts['version']!r}; "
                 f"this trt-deform reads versions 1 to {VERSION}.",
                 remedy,
             )
         facts.setdefault("onnx_sha256", "")
         for field in dataclasses.fields(Record):
-            if type(facts[field.name]).__name__ != field.type:
-                raise ValueError(f"{field.name} is not of type {field.type}")
+            if type(facts.get(field.name)).__name__ != field.type:
+                raise ValueError(f"{field.name} is missing or not of type {field.type}")
         return Record(**{field.name: facts[field.name] for field in dataclasses.fields(Record)})
     except OSError as error:
         raise_if_exhausted(error, f"Cannot read {path}")

@@ -153,7 +153,7 @@ def _read(path: Path, archive: zipfile.ZipFile) -> tuple[Examples, str]:
     manifest = json.loads(read_entry(archive, "manifest").tobytes())
     if manifest["version"] not in range(1, VERSION + 1):
         raise InputError(
-            f"The examples file {path} has version {manifest['version']}; "
+            f"The examples file {path} has version {manifest['version']!r}; "
             f"this trt-deform reads versions 1 to {VERSION}.",
             "Use the same release of trt-deform for exporting and for building.",
         )
