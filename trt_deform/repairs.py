@@ -6,6 +6,7 @@ The result is for that parser alone: it need not be valid ONNX. Field numbers ar
 from __future__ import annotations
 
 import string
+import struct
 from functools import partial
 from typing import Callable, Mapping, Optional
 
@@ -35,6 +36,12 @@ RESPELLINGS: dict[str, tuple[str, Callable[[str], str | None]]] = {
     "GridSample": ("mode", lambda mode: {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)),
     "ScatterND": ("reduction", _unless_none),
 }
+#: ONNX's defaults, where the parser has others. Its five digits of Selu's cost 3e-5 a layer.
+DEFAULTS: dict[str, dict[str, float]] = {
+    "RoiAlign": {"sampling_ratio": 0},
+    "Selu": {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805},
+    "Trilu": {"upper": 1},
+}
 
 
 def repaired(data: bytes) -> bytes:
@@ -54,7 +61,19 @@ def _graph(data: memoryview) -> bytes | memoryview:
 def _node(data: memoryview) -> bytes | memoryview:
     fields = _message(data)
     op = _text(fields[4]) if _text(fields[7]) in ("", "ai.onnx") else ""
-    return _edited({5: partial(_attribute, op)}, data)
+    node = _edited({5: partial(_attribute, op)}, data)
+    for name, value in DEFAULTS.get(op, {}).items():
+        if all(_text(_message(attribute)[1]) != name for attribute in fields[5]):
+            node = bytes(node) + _field(5, _field(1, name.encode()) + _number(value))
+    return node
+
+
+def _number(value: float) -> bytes:
+    """An attribute's fields for its value and its type: i and INT, or f and FLOAT."""
+    kind = _encoded(20 << 3)
+    if isinstance(value, int):
+        return _encoded(3 << 3) + _encoded(value) + kind + _encoded(2)
+    return _encoded(2 << 3 | 5) + struct.pack("<f", value) + kind + _encoded(1)
 
 
 def _attribute(op: str, data: memoryview) -> bytes | memoryview | None:
@@ -86,6 +105,10 @@ def _edited(edits: Mapping[int, _Edit], data: memoryview) -> bytes | memoryview:
                 parts += [_encoded(tag), _encoded(len(new)), new]
             copied = at
     return b"".join([*parts, data[copied:]]) if parts else data
+
+
+def _field(number: int, contents: bytes) -> bytes:
+    return _encoded(number << 3 | 2) + _encoded(len(contents)) + contents
 
 
 def _encoded(number: int) -> bytes:

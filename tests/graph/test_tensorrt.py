@@ -6,6 +6,7 @@ import pytest
 from trt_deform import toolchain
 from trt_deform_export import graph
 
+from .test_flaws import RESTATED
 from .test_lowering import FORMS, single_node
 from .test_targets import NEWER, model_of
 
@@ -39,3 +40,10 @@ def test_lowered_fp16_graphs_are_strongly_typed(parse, form, dynamic):
 def test_restated_ops_parse_in_fp16(parse):
     for name, make in NEWER.items():
         assert parse(graph.prepare(model_of(make)[0], "jetpack5", fp16=True))[1] == "FLOAT", name
+
+
+@pytest.mark.parametrize("target", ["jetpack5", "jetpack6"])
+def test_restated_flaws_parse(parse, target):
+    for name in sorted(RESTATED.keys() - {"RoiAlign"}):  # RTX lacks the plugin for that
+        model = model_of(RESTATED[name][0], opset=20)[0]
+        assert parse(graph.prepare(model, target, fp16=True))[1] == "FLOAT", name

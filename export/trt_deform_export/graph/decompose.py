@@ -1,4 +1,4 @@
-"""Ops that an older TensorRT lacks, written with those that it has."""
+"""Ops that a TensorRT lacks or gets wrong, written with those that it has."""
 
 from __future__ import annotations
 
@@ -10,19 +10,21 @@ import onnx_graphsurgeon as gs
 
 from .editor import Editor
 
-#: Gives the tensor that replaces the node's first output, or None if it cannot.
+#: Gives the tensor that replaces the node's first output: None if it cannot, or edits the node.
 Rule = Callable[[Editor, gs.Node], Optional[gs.Tensor]]
 
 
-def _like(e: Editor, tensor: gs.Tensor, number: float) -> np.ndarray:
+def like(e: Editor, tensor: gs.Tensor, number: float) -> np.ndarray:
     return np.array(number, e.facts[tensor].dtype)
 
 
-def _standardised(e: Editor, node: gs.Node, x: gs.Tensor, axes: Sequence[int]) -> gs.Tensor:
+def _standardised(
+    e: Editor, node: gs.Node, x: gs.Tensor, axes: Sequence[int], epsilon: float = 1e-5
+) -> gs.Tensor:
     wide = e.cast(x, np.float32)
     centred = e.op("Sub", wide, e.along("ReduceMean", wide, axes))
     variance = e.along("ReduceMean", e.op("Pow", centred, 2.0), axes)
-    deviation = e.op("Sqrt", e.op("Add", variance, float(node.attrs.get("epsilon", 1e-5))))
+    deviation = e.op("Sqrt", e.op("Add", variance, float(node.attrs.get("epsilon", epsilon))))
     return e.cast(e.op("Div", centred, deviation), e.facts[x].dtype)
 
 
@@ -61,12 +63,12 @@ def _group_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
 def _gelu(e: Editor, node: gs.Node) -> gs.Tensor:
     x = node.inputs[0]
     if node.attrs.get("approximate") == "tanh":
-        cubic = e.op("Add", e.op("Mul", e.op("Mul", x, _like(e, x, 0.044715)), x), _like(e, x, 1))
-        inner = e.op("Mul", e.op("Mul", x, _like(e, x, math.sqrt(2 / math.pi))), cubic)
+        cubic = e.op("Add", e.op("Mul", e.op("Mul", x, like(e, x, 0.044715)), x), like(e, x, 1))
+        inner = e.op("Mul", e.op("Mul", x, like(e, x, math.sqrt(2 / math.pi))), cubic)
         curve = e.op("Tanh", inner)
     else:
-        curve = e.op("Erf", e.op("Div", x, _like(e, x, math.sqrt(2))))
-    return e.op("Mul", e.op("Mul", x, e.op("Add", curve, _like(e, x, 1))), _like(e, x, 0.5))
+        curve = e.op("Erf", e.op("Div", x, like(e, x, math.sqrt(2))))
+    return e.op("Mul", e.op("Mul", x, e.op("Add", curve, like(e, x, 1))), like(e, x, 0.5))
 
 
 def _gated(gate: Callable[[Editor, gs.Tensor], gs.Tensor]) -> Rule:
@@ -102,51 +104,69 @@ def _cast_like(e: Editor, node: gs.Node) -> gs.Tensor | None:
     return None if dtype is None else e.cast(node.inputs[0], dtype)
 
 
-def _on_floats(e: Editor, node: gs.Node) -> gs.Tensor | None:
-    """TensorRT 8 has these for floats only. FP32 holds integers exactly up to 2²⁴."""
-    x, result = node.inputs[0], e.facts[node.outputs[0]]
-    if e.facts[x].is_float:
-        return None
-    output = e.op(node.op, e.cast(x, np.float32), *node.inputs[1:], **node.attrs)
-    return e.cast(output, result.dtype)
+def _trilu(e: Editor, node: gs.Node) -> gs.Tensor:
+    x = node.inputs[0]
+    rows, columns = (e.op("Range", 0, e.op("Gather", e.op("Shape", x), i), 1) for i in (-2, -1))
+    above = e.op("Sub", columns, e.reshape(rows, -1, 1))
+    diagonal = node.inputs[1] if len(node.inputs) > 1 else 0
+    outside = e.op("Less" if node.attrs.get("upper", 1) else "Greater", above, diagonal)
+    return e.op("Where", outside, like(e, x, 0), x)
 
 
-def _pow(e: Editor, node: gs.Node) -> gs.Tensor | None:
-    base, exponent = (e.facts[tensor] for tensor in node.inputs)
-    if base.is_float and exponent.dtype == base.dtype:
-        return None
-    dtype = base.dtype if base.is_float else np.float32
-    power = e.op("Pow", *(e.cast(tensor, dtype) for tensor in node.inputs))
-    return power if base.is_float else e.cast(e.op("Round", power), base.dtype)
+def _celu(e: Editor, node: gs.Node) -> gs.Tensor:
+    x = node.inputs[0]
+    alpha = like(e, x, node.attrs.get("alpha", 1))
+    return e.op("Mul", e.op("Elu", e.op("Div", x, alpha)), alpha)
 
 
-def _shape(e: Editor, node: gs.Node) -> gs.Tensor | None:
-    """TensorRT 8 ignores start and end without a word."""
-    if not node.attrs:
-        return None
-    bounds = node.attrs.get("start", 0), node.attrs.get("end", (1 << 31) - 1)
-    return e.slice(e.op("Shape", node.inputs[0]), 0, *bounds)
+def _mean(e: Editor, node: gs.Node) -> gs.Tensor:
+    return e.op("Div", e.op("Sum", *node.inputs), like(e, node.inputs[0], len(node.inputs)))
 
 
-#: For targets that lack the op.
+def _mean_variance(e: Editor, node: gs.Node) -> gs.Tensor:
+    x = node.inputs[0]
+    return _standardised(e, node, x, node.attrs.get("axes", [0, 2, 3]), epsilon=1e-18)
+
+
+def _log_sum_exp(e: Editor, node: gs.Node) -> gs.Tensor:
+    """With the largest term taken out, so that no exponential overflows."""
+    x, *axes = node.inputs
+    wide = e.cast(x, np.float32)
+
+    def reduced(op: str, tensor: gs.Tensor, **attrs: int) -> gs.Tensor:
+        if "axes" in node.attrs:
+            return e.along(op, tensor, node.attrs["axes"], **attrs)
+        return e.op(op, tensor, *axes, **attrs)
+
+    # An infinite largest term, as in a row that is all masked, would give NaN.
+    limit = float(np.finfo(np.float32).max)
+    largest = e.op("Clip", reduced("ReduceMax", wide), -limit, limit)
+    total = reduced("ReduceSum", e.op("Exp", e.op("Sub", wide, largest)))
+    result = e.op("Add", e.op("Log", total), largest)
+    if not node.attrs.get("keepdims", 1):
+        result = reduced("ReduceMax", result, keepdims=0)
+    return e.cast(result, e.facts[x].dtype)
+
+
+#: For a target that lacks the op, or that has a flaw in it.
 SUBSTITUTES: dict[str, Rule] = {
     "CastLike": _cast_like,
+    "Celu": _celu,
     "Gelu": _gelu,
     "GroupNormalization": _group_norm,
     "HardSwish": _gated(lambda e, x: e.op("HardSigmoid", x, alpha=1 / 6, beta=0.5)),
+    "InstanceNormalization": _instance_norm,
     "IsInf": _is_inf,
     "LayerNormalization": _layer_norm,
+    "Mean": _mean,
+    "MeanVarianceNormalization": _mean_variance,
     "Mish": _gated(lambda e, x: e.op("Tanh", e.op("Softplus", x))),
     "Mod": _mod,
+    "ReduceLogSumExp": _log_sum_exp,
+    "Trilu": _trilu,
     "Xor": _xor,
 }
-#: For TensorRT 8, which has the op in part. Its InstanceNormalization would load cuDNN.
-FOR_TENSORRT_8: dict[str, Rule] = {
-    "ArgMax": _on_floats,
-    "ArgMin": _on_floats,
-    "CumSum": _on_floats,
-    "InstanceNormalization": _instance_norm,
-    "Pow": _pow,
-    "Shape": _shape,
-    "Sign": _on_floats,
-}
+
+
+def substitute(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    return SUBSTITUTES[node.op](e, node)

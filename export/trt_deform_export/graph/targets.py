@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes
+from trt_deform import nodes, repairs
 from trt_deform.errors import ExportError, InputError
 
-from . import decompose
+from . import decompose, flaws, restatements
 from .editor import Editor, all_nodes, unmarked
 from .facts import is_standard
 from .folding import fold
 from .kinds import names
 from .opsets import reduce_opset
 from .precision import narrow_float64
+from .uint8 import Carriers
 
-# The importers of onnx-tensorrt 8.2, 8.5 and 10.1, and TensorRT's changelog up to 10.13.
+# The importers of onnx-tensorrt 8.2, 8.5 and 10.2, and TensorRT's changelog up to 10.13.
 _OPS_8_2 = names(
     """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
     Cast Ceil Celu Clip Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh CumSum
@@ -39,19 +40,7 @@ _OPS_8_5 = _OPS_8_2 | names(
 # GroupNormalization is left out, and so decomposed: opset 21 changed its meaning.
 _OPS_10_3 = _OPS_8_5 | names("CastLike Gelu Hardmax IsInf LayerNormalization Mish")
 _OPS_10_13 = _OPS_10_3 | names("BlackmanWindow HammingWindow HannWindow STFT")
-_MAX_TOP_K = 3840
-# ONNX's defaults. TensorRT's parser has them to five digits, which costs 3e-5 in every layer.
-_SELU = {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805}
-#: op: the input that must be constant, and the first TensorRT in which it need not be.
-_CONSTANT_INPUTS = {
-    "Conv": (1, "weights", (8, 5)),
-    "ConvTranspose": (1, "weights", (8, 5)),
-    "TopK": (1, "k", (8, 6)),
-    "Slice": (3, "axes", (10, 3)),
-    "Squeeze": (1, "axes", (10, 7)),
-    "Unsqueeze": (1, "axes", (10, 7)),
-    "CumSum": (1, "axis", (10, 8)),
-}
+_LEAVE_OUT = "Leave that step out of the model, and compute it before or after the engine."
 
 
 @dataclass(frozen=True)
@@ -81,73 +70,111 @@ def named(name: str) -> Target:
 
 
 def fit(editor: Editor, name: str) -> None:
+    """Restate what the target lacks or misreads, or raise ExportError naming it."""
     target = named(name)
     narrow_float64(editor)
     fold(editor)
-    rules = {op: rule for op, rule in decompose.SUBSTITUTES.items() if op not in target.ops}
-    if target.version < (10,):
-        rules.update(decompose.FOR_TENSORRT_8)
-    for node in editor.find(*rules):
-        typed = editor.facts[node.inputs[0]].dtype is not None
-        if typed and not any(t.outputs or editor.is_output(t) for t in node.outputs[1:]):
-            with editor.naming(unmarked(node.name)):
-                if (result := rules[node.op](editor, node)) is not None:
-                    editor.replace(node.outputs[0], result)
-    fold(editor)
-    for node in all_nodes(editor.graph):
-        if node.op == "Selu":
-            node.attrs = {**_SELU, **node.attrs}
-
-    lacking = [
-        (node, feature)
+    target = _with_cubic_warps(editor, target)
+    _restate(editor, target)
+    needs = [
+        (node, flaw, _oldest(editor, node, target, 0))
         for node in all_nodes(editor.graph)
-        if (feature := _lacks(editor, node, target)) is not None
+        if (flaw := _lacks(editor, node, target))
     ]
-    needs = [(node, feature, _oldest(editor, node, target, 0)) for node, feature in lacking]
-    opset = editor.opset
+    opset = min(editor.opset, 20)
     if not needs:
-        left = reduce_opset(editor, target.opset)
-        needs = [(n, feature, _oldest(editor, n, target, min(opset, 20))) for n, feature in left]
+        needs = [
+            (node, flaws.Flaw(node.op, feature), _oldest(editor, node, target, opset))
+            for node, feature in reduce_opset(editor, target.opset)
+        ]
     if needs:
         raise _refusal(name, needs)
+    _respell(editor)
+
+
+def make_readable(editor: Editor) -> None:
+    """For a graph with no target: restate what TensorRT 10 would misread, and refuse nothing."""
+    target = _with_cubic_warps(editor, replace(TARGETS["jetpack6"], opset=editor.opset))
+    if editor.opset >= 11:  # the first with all that the rules write
+        _restate(editor, target)
+    standard = [node for node in all_nodes(editor.graph) if not node.domain]
+    # Nothing is lost between opsets 20 and 19 but whole ops.
+    if editor.opset == 20 and all(is_standard(node, target.opset) for node in standard):
+        reduce_opset(editor, target.opset)
+    _respell(editor)
+
+
+def _with_cubic_warps(editor: Editor, target: Target) -> Target:
+    """Opset 20 has no name for a cubic GridSample that the parser knows; opset 19 has."""
+    modes = (n.attrs.get("mode") for n in all_nodes(editor.graph) if n.op == "GridSample")
+    if target.opset < 20 or "cubic" not in modes:
+        return target
+    return replace(target, opset=19, ops=target.ops - {"Gelu", "IsInf"})
+
+
+def _restate(editor: Editor, target: Target) -> None:
+    """In subgraphs too, and in what the rules themselves write."""
+    graphs = [editor.graph, *editor.graph.subgraphs(recursive=True)]
+    results = {id(tensor) for graph in graphs for tensor in graph.outputs}
+    for graph in graphs:
+        carriers = Carriers()
+        waiting, done = graph.nodes[::-1], []
+        seen: set[int] = set()
+        while waiting:
+            node = waiting.pop()
+            if id(node) in seen or not is_standard(node, editor.opset):
+                done.append(node)
+                continue
+            seen.add(id(node))
+            # The editor adds its nodes to the end of the main graph.
+            count = len(editor.graph.nodes)
+            with editor.naming(unmarked(node.name)):
+                restatements.drop_unused_ports(editor, node, results)
+                _restate_node(editor, node, target, carriers)
+            waiting += [node, *editor.graph.nodes[count:][::-1]]
+            del editor.graph.nodes[count:]
+        graph.nodes = done
+    editor.refresh()
+    editor.tidy()
+    fold(editor)
+
+
+def _restate_node(editor: Editor, node: gs.Node, target: Target, carriers: Carriers) -> None:
+    if not node.inputs or editor.facts[node.inputs[0]].dtype is None:
+        return
+    if carriers.widen(editor, node):
+        return
+    if node.op not in target.ops:
+        rules = [decompose.substitute] if node.op in decompose.SUBSTITUTES else []
+    else:
+        rules = [flaw.restate for flaw in flaws.of(editor, node, target.version) if flaw.restate]
+    for rule in rules if len(node.outputs) == 1 else []:
+        if (result := rule(editor, node)) is not None:
+            node.op, node.attrs, node.inputs = "Identity", {}, [result]
+            return
+
+
+def _respell(editor: Editor) -> None:
+    """As `repaired` does, but the result is valid ONNX."""
+    for node in all_nodes(editor.graph):
+        if node.domain:
+            continue
+        node.attrs = {**repairs.DEFAULTS.get(node.op, {}), **node.attrs}
+        name, respell = repairs.RESPELLINGS.get(node.op, ("", str))
+        if node.op == "GridSample":
+            if node.attrs.get(name) in ("linear", "bilinear"):  # the default, in any opset
+                del node.attrs[name]
+        elif name in node.attrs and (value := respell(node.attrs.pop(name))) is not None:
+            node.attrs[name] = value
     editor.tidy()
 
 
-def _lacks(editor: Editor, node: gs.Node, target: Target) -> str | None:
-    """None if the target has the node; else the feature that it lacks, or "" for the whole op."""
-    op, attrs, version = node.op, node.attrs, target.version
+def _lacks(editor: Editor, node: gs.Node, target: Target) -> flaws.Flaw | None:
     if node.domain == nodes.DOMAIN:
         return None
-    if not is_standard(node, editor.opset) or op not in target.ops:
-        return ""
-    if op in _CONSTANT_INPUTS:
-        index, role, since = _CONSTANT_INPUTS[op]
-        tensor = node.inputs[index] if index < len(node.inputs) else gs.Variable.empty()
-        source = tensor.inputs[0].op if tensor.inputs else None
-        fixed = editor.facts[tensor].value is not None or source == "DequantizeLinear"
-        if version < since and tensor.name and not fixed:
-            return f"{role} computed at run time"
-    if op == "TopK" and len(node.inputs) > 1:
-        k = editor.facts[node.inputs[1]].value
-        if k is not None and k.item() > _MAX_TOP_K:
-            return f"k above {_MAX_TOP_K}"
-    if op == "TopK" and version < (10,) and editor.facts[node.inputs[0]].dtype in ("i4", "i8"):
-        return "integers"
-    if op == "Shape" and attrs and version < (10,):
-        return "start or end"
-    if op == "Resize" and attrs.get("antialias"):
-        return "antialias"
-    if op == "Resize" and attrs.get("mode") == "cubic" and version < (8, 5):
-        return "mode=cubic"
-    if attrs.get("reduction", "none") != "none" and op.startswith("Scatter"):
-        return "a reduction" if version < (10,) or op == "ScatterND" else None
-    if op == "MaxPool" and len(node.outputs) > 1 and node.outputs[1].outputs:
-        return "indices"
-    if op == "Einsum" and "..." in attrs["equation"] and version < (10, 12):
-        return "an ellipsis"
-    if op == "GridSample" and len(editor.facts[node.inputs[0]].shape or ()) > 4:
-        return "a volume"
-    return None
+    if not is_standard(node, editor.opset) or node.op not in target.ops:
+        return flaws.Flaw(node.op, "")
+    return next((flaw for flaw in flaws.of(editor, node, target.version) if flaw.fatal), None)
 
 
 def _oldest(editor: Editor, node: gs.Node, after: Target, opset: int) -> str | None:
@@ -158,14 +185,16 @@ def _oldest(editor: Editor, node: gs.Node, after: Target, opset: int) -> str | N
     return None
 
 
-def _refusal(name: str, needs: list[tuple[gs.Node, str, str | None]]) -> ExportError:
+def _refusal(name: str, needs: list[tuple[gs.Node, flaws.Flaw, str | None]]) -> ExportError:
     parts: dict[str, str] = {}
-    for node, feature, oldest in needs:
-        what = "::".join(filter(None, (node.domain, node.op))) + (feature and f" with {feature}")
+    for node, flaw, oldest in needs:
+        what = "::".join(filter(None, (node.domain, node.op)))
+        what += flaw.feature and f" with {flaw.feature}"
         where = f"needs {oldest}" if oldest else "in no target"
         parts.setdefault(what, f"{what} (node {node.name!r}; {where})")
     found = [oldest for _, _, oldest in needs]
-    remedy = "Leave that step out of the model, and compute it before or after the engine."
+    remedies = (flaw.remedy or _LEAVE_OUT for _, flaw, oldest in needs if not oldest)
+    remedy = " ".join(dict.fromkeys(remedies))
     if None not in found:
         enough = [target for target in TARGETS if target in found][-1]
         remedy = f"Use the target {enough}, the oldest that has all of them."
