@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.10)
 set(TRT_DEFORM_ARCHS "" CACHE STRING "GPU architectures, such as 87 or 72;87 (default: this Jetson's)")
 set(TRT_DEFORM_ADAPTER AUTO CACHE STRING "TensorRT plugin interface: AUTO, V2, V3 or NONE")
 set(TRT_DEFORM_SOURCES_ID "" CACHE STRING "Identifies the sources to the Python loader")
-option(TRT_DEFORM_PTXAS_REPORT "Print each kernel's registers and spills" OFF)
+option(TRT_DEFORM_PTXAS_REPORT "Print each kernel's registers, spills and stack frame" OFF)
 
 if(NOT TRT_DEFORM_ARCHS AND EXISTS /proc/device-tree/compatible)
   file(STRINGS /proc/device-tree/compatible board)

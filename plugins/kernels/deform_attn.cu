@@ -39,9 +39,11 @@ struct alignas(16) Point {
 
 TD_INLINE Point describe_point(const Args& a, int point) {
   const AttnProblem& p = a.p;
-  int level = 0;
+  // Each level's count is loaded once. With level_points indexed in the loop's test, its step and
+  // after it, CUDA 11.2 copies all of the kernel's arguments to each thread's local memory.
+  int level = 0, count = p.level_points[0];
   int64_t start = 0;
-  for (; point >= p.level_points[level]; point -= p.level_points[level++]) {
+  for (; point >= count; point -= count, count = p.level_points[++level]) {
     start += int64_t{max(a.data.shapes[2 * level], 0)} * max(a.data.shapes[2 * level + 1], 0);
     start = min(start, int64_t{p.pixels});
   }
@@ -57,7 +59,7 @@ TD_INLINE Point describe_point(const Args& a, int point) {
           unsigned(start),
           anchor,
           make_uint2(width > 1 ? pixel : 0, height > 1 ? width * pixel : 0),
-          __fdividef(p.box_scale, p.level_points[level]),
+          __fdividef(p.box_scale, count),
           usable ? 1.f : 0.f};
 }
 

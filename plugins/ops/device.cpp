@@ -11,6 +11,14 @@
 namespace trt_deform {
 namespace {
 
+constexpr char kForcePath[] = "TRT_DEFORM_FORCE_PATH";
+constexpr char kSmCount[] = "TRT_DEFORM_SM_COUNT";
+
+const char* variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
 int attribute(cudaDeviceAttr which) {
   int device = 0, value = 0;
   check_cuda(cudaGetDevice(&device), "looking for the current GPU");
@@ -40,21 +48,23 @@ Device current_device() {
   // Boards with no opt-in may report none.
   device.shared_per_block = std::max(device.shared_per_block, 48 * 1024);
 
-  const char* path = std::getenv("TRT_DEFORM_FORCE_PATH");
-  if (path && *path) {
+  const char* path = variable(kForcePath);
+  if (*path) {
     const bool simt = std::strcmp(path, "simt") == 0;
-    require(simt || std::strcmp(path, "wmma") == 0, "TRT_DEFORM_FORCE_PATH is '", path,
+    require(simt || std::strcmp(path, "wmma") == 0, kForcePath, " is '", path,
             "'.\nSet it to simt or wmma, or unset it.");
     device.arch = std::min(device.arch, simt ? 53 : 72);
   }
-  const char* count = std::getenv("TRT_DEFORM_SM_COUNT");
-  if (count && *count) {
+  const char* count = variable(kSmCount);
+  if (*count) {
     device.sm_count = std::min<long>(device.sm_count, std::strtol(count, nullptr, 10));
-    require(device.sm_count > 0, "TRT_DEFORM_SM_COUNT is '", count,
+    require(device.sm_count > 0, kSmCount, " is '", count,
             "'.\nSet it to a positive number, or unset it.");
   }
   return device;
 }
+
+std::string device_overrides() { return text(variable(kForcePath), "/", variable(kSmCount)); }
 
 void check_device() {
   const int arch = architecture();

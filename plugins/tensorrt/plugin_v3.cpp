@@ -1,18 +1,38 @@
 // Every operator as an IPluginV3, for TensorRT 10 and later.
+#include <cstring>
+
 #include "common.h"
+#include "ops/device.h"
 
 namespace trt_deform {
 namespace {
 
 using namespace nvinfer1;
 
+// All that decides a layer's speed, but for the shapes and formats, which TensorRT adds itself.
+// Until an operator is configured, its stored fields are its attributes and the block size asked
+// for. TensorRT caches only times: the plugin has one tactic, and tunes in configurePlugin.
+std::string timing_id(const char* type, TdOp* unconfigured) {
+  const TdField* fields = nullptr;
+  int32_t count = 0;
+  if (!succeeded(td_stored_fields(unconfigured, &fields, &count))) return {};
+  std::string id = text(type, " ", td_build_info(), " ", device_overrides());
+  for (const TdField* field = fields; field < fields + count; ++field) {
+    std::vector<int32_t> words(field->count);  // a float as its bits
+    std::memcpy(words.data(), field->data, words.size() * sizeof(int32_t));
+    id += text(" ", field->name);
+    for (const int32_t word : words) id += text(",", word);
+  }
+  return id;
+}
+
 class Plugin final : public IPluginV3,
                      public IPluginV3OneCore,
                      public IPluginV3OneBuild,
                      public IPluginV3OneRuntime {
  public:
-  static Plugin* wrap(const char* type, OpHandle op) {
-    return op ? new Plugin(type, std::move(op)) : nullptr;
+  static Plugin* wrap(const char* type, OpHandle op, std::string timing_id) {
+    return op ? new Plugin(type, std::move(op), std::move(timing_id)) : nullptr;
   }
 
   IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
@@ -22,7 +42,7 @@ class Plugin final : public IPluginV3,
   }
 
   IPluginV3* clone() noexcept override {
-    Plugin* copy = wrap(type_, clone_op(op_.get()));
+    Plugin* copy = wrap(type_, clone_op(op_.get()), timing_id_);
     if (copy) copy->input_count_ = input_count_;
     return copy;
   }
@@ -33,6 +53,10 @@ class Plugin final : public IPluginV3,
   const char* getPluginVersion() const noexcept override { return kPluginVersion; }
   const char* getPluginNamespace() const noexcept override { return ""; }
   int32_t getNbOutputs() const noexcept override { return 1; }
+
+  const char* getTimingCacheID() noexcept override {
+    return timing_id_.empty() ? nullptr : timing_id_.c_str();
+  }
 
   int32_t getOutputDataTypes(DataType* outputs, int32_t, const DataType* inputs,
                              int32_t) const noexcept override {
@@ -90,10 +114,12 @@ class Plugin final : public IPluginV3,
   }
 
  private:
-  Plugin(const char* type, OpHandle op) : type_(type), op_(std::move(op)) {}
+  Plugin(const char* type, OpHandle op, std::string timing_id)
+      : type_(type), op_(std::move(op)), timing_id_(std::move(timing_id)) {}
 
   const char* type_;
   OpHandle op_;
+  std::string timing_id_;
   int input_count_ = 0;  // enqueue is not told, but always follows a call that is
   std::vector<PluginField> stored_;
   PluginFieldCollection collection_;
@@ -105,8 +131,10 @@ class PluginCreator final : public CreatorBase<IPluginCreatorV3One> {
 
   IPluginV3* createPlugin(const char* layer, const PluginFieldCollection* fields,
                           TensorRTPhase phase) noexcept override {
-    return Plugin::wrap(name_,
-                        create_op(name_, layer, to_fields(fields), phase == TensorRTPhase::kBUILD));
+    const bool building = phase == TensorRTPhase::kBUILD;
+    OpHandle op = create_op(name_, layer, to_fields(fields), building);
+    const std::string id = op && building ? timing_id(name_, op.get()) : "";
+    return Plugin::wrap(name_, std::move(op), id);
   }
 };
 

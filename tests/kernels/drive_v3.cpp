@@ -6,6 +6,7 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "trt_deform.h"
@@ -57,35 +58,59 @@ Capability& as(IPluginV3& plugin, PluginCapabilityType type) {
   return *static_cast<Capability*>(plugin.getCapabilityInterface(type));
 }
 
-}  // namespace
-
-// `tensors` has the inputs and then the expected output. Returns the line that failed, or 0.
-extern "C" int drive(const char* library, const char* name, const TdField* attributes,
-                     int attribute_count, const TdTensor* tensors, int inputs, void* const* data,
-                     void* workspace, size_t workspace_bytes) {
+IPluginCreatorV3One* find_creator(const char* library, const char* name) {
   using GetCreators = IPluginCreatorInterface* const* (*)(int32_t&);
   const auto get_creators =
       reinterpret_cast<GetCreators>(dlsym(dlopen(library, RTLD_NOW), "getCreators"));
-  EXPECT(get_creators);
   int32_t count = 0;
-  IPluginCreatorInterface* const* creators = get_creators(count);
-  IPluginCreatorV3One* creator = nullptr;
+  IPluginCreatorInterface* const* creators = get_creators ? get_creators(count) : nullptr;
   for (int i = 0; i < count; ++i) {
     auto* candidate = static_cast<IPluginCreatorV3One*>(creators[i]);
-    if (std::strcmp(candidate->getPluginName(), name) == 0) creator = candidate;
+    if (std::strcmp(candidate->getPluginName(), name) == 0) return candidate;
   }
-  EXPECT(creator);
+  return nullptr;
+}
 
+std::unique_ptr<IPluginV3> parse(IPluginCreatorV3One& creator, const char* layer,
+                                 const TdField* attributes, int count) {
   std::vector<PluginField> fields;
-  for (const TdField* f = attributes; f < attributes + attribute_count; ++f) {
+  for (const TdField* f = attributes; f < attributes + count; ++f) {
     fields.emplace_back(f->name, f->data,
                         f->type == TD_FLOAT ? PluginFieldType::kFLOAT32 : PluginFieldType::kINT32,
                         f->count);
   }
-  const PluginFieldCollection parsed{attribute_count, fields.data()};
-  std::unique_ptr<IPluginV3> original(
-      creator->createPlugin("layer", &parsed, TensorRTPhase::kBUILD));
+  const PluginFieldCollection parsed{count, fields.data()};
+  return std::unique_ptr<IPluginV3>(creator.createPlugin(layer, &parsed, TensorRTPhase::kBUILD));
+}
+
+std::string id_of(IPluginV3& plugin) {
+  const char* id = as<IPluginV3OneBuild>(plugin, PluginCapabilityType::kBUILD).getTimingCacheID();
+  return id ? id : "";
+}
+
+}  // namespace
+
+// The timing-cache id of a clone that has outlived its original. Empty if it has none.
+extern "C" const char* timing_id(const char* library, const char* name, const char* layer,
+                                 const TdField* attributes, int attribute_count) {
+  static std::string id;
+  auto plugin = parse(*find_creator(library, name), layer, attributes, attribute_count);
+  if (plugin) plugin.reset(plugin->clone());
+  id = plugin ? id_of(*plugin) : "";
+  return id.c_str();
+}
+
+// `tensors` has the inputs and then the expected output. Returns the line that failed, or 0.
+// With `cached`, the plugin is stored without having been configured: the most that a hit in the
+// timing cache could skip.
+extern "C" int drive(const char* library, const char* name, const TdField* attributes,
+                     int attribute_count, const TdTensor* tensors, int inputs, void* const* data,
+                     void* workspace, size_t workspace_bytes, int cached) {
+  IPluginCreatorV3One* creator = find_creator(library, name);
+  EXPECT(creator);
+  std::unique_ptr<IPluginV3> original = parse(*creator, "layer", attributes, attribute_count);
   EXPECT(original);
+  const std::string id = id_of(*original);
   std::unique_ptr<IPluginV3> built(original->clone());
   original.reset();
   auto& build = as<IPluginV3OneBuild>(*built, PluginCapabilityType::kBUILD);
@@ -114,7 +139,9 @@ extern "C" int drive(const char* library, const char* name, const TdField* attri
     EXPECT(shape.d[d]->getConstantValue() == tensors[inputs].dims[d]);
   for (int i = 0; i <= inputs; ++i)
     EXPECT(build.supportsFormatCombination(i, ranges.data(), inputs, 1));
-  EXPECT(build.configurePlugin(ranges.data(), inputs, &ranges[inputs], 1) == 0);
+  EXPECT(cached || build.configurePlugin(ranges.data(), inputs, &ranges[inputs], 1) == 0);
+  EXPECT(!id.empty() && id_of(*built) == id);  // tuning leaves it alone
+  EXPECT(build.getNbTactics() == 0);           // so a cache can only hold tactic 0
   EXPECT(build.getWorkspaceSize(ranges.data(), inputs, &ranges[inputs], 1) == workspace_bytes);
 
   const PluginFieldCollection* stored =

@@ -1,16 +1,19 @@
 """The C++ IPluginV3 adapter. TENSORRT_V3_INCLUDE_DIR names TensorRT 11's headers."""
 
+import contextlib
 import ctypes
+import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from benchmarks.gpu import Node, relative_error
 from tests.device import onnx_writer
-from trt_deform import abi, driver, toolchain
+from trt_deform import abi, driver, nodes, toolchain
 
 from . import cases
 
@@ -73,8 +76,55 @@ def test_another_major_version_is_told_and_its_registry_left_alone(built, tmp_pa
     assert "cannot register its plugins" in result.stderr
 
 
+def timing_id(built, op, attributes, layer="a", block_size="auto", **variables):
+    library, caller = abi.Library(built / "libtrt_deform.so"), ctypes.CDLL(str(built / "drive.so"))
+    caller.timing_id.restype = ctypes.c_char_p
+    fields, _alive = abi.fields_of(attributes)
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        for name in ("BLOCK_SIZE", "FORCE_PATH", "SM_COUNT"):
+            patch.setenv(f"TRT_DEFORM_{name}", variables.get(name, ""))
+        if block_size != "auto":
+            stack.enter_context(library.block_size(block_size))
+        names = (name.encode() for name in (library.path, op, layer))
+        return caller.timing_id(*names, fields, len(fields))
+
+
+def test_the_timing_id_tells_apart_all_that_changes_a_layers_speed(built):
+    # In a process of its own, since loading the library registers its plugins.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+
+        def id_of(*arguments, **options):
+            return pool.submit(timing_id, built, *arguments, **options).result()
+
+        ids = []
+        for op, defaults in nodes.DEFAULTS.items():
+            given = {"points": (4, 4)} if op == nodes.ATTN else {}
+            ids.append(id_of(op, given))
+            assert id_of(op, {**defaults, **given}, layer="other") == ids[-1]
+            for name, value in {**defaults, **given}.items():
+                changed = 64 if name == "block_size" else another(value)
+                ids.append(id_of(op, {**given, name: changed}))
+            for options in (
+                {"block_size": 128},
+                {"BLOCK_SIZE": "default"},
+                {"FORCE_PATH": "simt"},
+                {"SM_COUNT": "4"},
+            ):
+                ids.append(id_of(op, given, **options))
+    assert all(ids)
+    assert len(set(ids)) == len(ids)
+
+
+def another(value):
+    """The nearest valid value."""
+    if isinstance(value, tuple):
+        return (*value[:-1], value[-1] + 1)
+    return value * (1 + 2**-23) if isinstance(value, float) else value + 1
+
+
 @pytest.mark.gpu
-def test_adapter_gives_the_numbers_of_the_reference(gpu, built):
+@pytest.mark.parametrize("cached", [False, True])
+def test_adapter_gives_the_numbers_of_the_reference(gpu, built, cached):
     library, caller = abi.Library(built / "libtrt_deform.so"), ctypes.CDLL(str(built / "drive.so"))
     assert library.info["adapter"] == "v3"
     for case in (f(t, s) for f in cases.RANDOM.values() for t in cases.TOLERANCE for s in range(4)):
@@ -92,10 +142,11 @@ def test_adapter_gives_the_numbers_of_the_reference(gpu, built):
             (ctypes.c_void_p * len(addresses))(*addresses),
             ctypes.c_void_p(node.workspace.address),
             ctypes.c_size_t(node.workspace.size),
+            cached,
         )
         assert failed_line == 0
         assert relative_error(node.read(), case.expected()) <= cases.TOLERANCE[case.inputs[0].dtype]
-        assert [plan["tuned"] for plan in library.take_loaded()] == [True]
+        assert [plan["tuned"] for plan in library.take_loaded()] == [not cached]
 
 
 if __name__ == "__main__":
