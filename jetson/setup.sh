@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Take a stock JetPack 5, 6 or 7 to a passing `trt-deform doctor`. PyTorch is not installed.
+# Take a stock JetPack 5.1, 6 or 7 to a passing `trt-deform doctor`. PyTorch is not installed.
 #
 #   jetson/setup.sh [VENV]    the virtual environment to make; by default .venv in the checkout
 set -euo pipefail
@@ -19,11 +19,21 @@ as_root() {
     if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
 
-release=$(sed -n 's/^# R\([0-9]*\) (release).*/\1/p' "$release_file" 2>/dev/null) || true
-[[ $release ]] || fail "This is not a Jetson: $release_file names no release." \
-    "Elsewhere, run \`pip install '.[tensorrt,images]'\` in the checkout."
-((release >= 35)) || fail "Jetson Linux $release is older than JetPack 5.1." \
-    "On JetPack 4.6, use jetson/jetpack4/build.sh."
+apt_install() {
+    as_root apt-get update
+    as_root apt-get install -y "$@"
+}
+
+pattern='R([0-9]+) \(release\), REVISION: ([0-9]+)'
+[[ -f $release_file && $(<"$release_file") =~ $pattern ]] ||
+    fail "This is not a Jetson: $release_file names no release." \
+        "Elsewhere, run \`pip install '.[tensorrt,images]'\` in the checkout."
+major=${BASH_REMATCH[1]} minor=${BASH_REMATCH[2]}
+((major >= 34)) || fail "Jetson Linux $major.$minor is JetPack 4 or older." \
+    "On JetPack 4.6.1 and later 4.6, use jetson/jetpack4/build.sh."
+((major * 100 + minor >= 3502)) ||
+    fail "Jetson Linux $major.$minor is JetPack 5.0, whose TensorRT is older than 8.5." \
+        "Upgrade the board to JetPack 5.1 or later."
 
 wanted=(build-essential cmake python3-dev python3-venv python3-numpy python3-pil)
 missing=()
@@ -33,18 +43,17 @@ for package in "${wanted[@]}" libnvinfer-dev python3-libnvinfer; do
 done
 # A board flashed with Jetson Linux alone has no CUDA toolkit.
 [[ -x $cuda/bin/nvcc ]] || missing+=(nvidia-jetpack)
-# TensorRT links to this, but some JetPack 6 images leave it out.
+if ((${#missing[@]})); then apt_install "${missing[@]}"; fi
+# TensorRT links to this, but some JetPack 6 images leave it out. Only an installed TensorRT tells.
 if [[ $("$python" -c 'import tensorrt' 2>&1) == *libnvdla_compiler* ]]; then
-    missing+=(nvidia-l4t-dla-compiler)
-fi
-if ((${#missing[@]})); then
-    as_root apt-get update
-    as_root apt-get install -y "${missing[@]}"
+    apt_install nvidia-l4t-dla-compiler
 fi
 
 "$python" -m venv --system-site-packages "$venv"
 install() { "$venv/bin/python" -m pip install "$@"; }
-install --upgrade pip setuptools wheel packaging
+# setuptools prefers any copy of its dependencies that it can see to those that it carries, and
+# fails with Ubuntu's, such as importlib-metadata 1.5. New ones here come before those.
+install --upgrade pip setuptools wheel packaging importlib-metadata more-itertools
 
 # JetPack's OpenCV was compiled against JetPack's numpy, so that must stay.
 numpy=numpy==$("$python" -c 'import numpy; print(numpy.__version__)')

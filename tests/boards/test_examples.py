@@ -1,11 +1,8 @@
-"""The scripts and examples in jetson/. Programs that only a board has are stood in for."""
+"""The examples in jetson/. Programs that only a board has are stood in for."""
 
 import configparser
 import importlib.util
-import os
 import runpy
-import shlex
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -13,84 +10,7 @@ import pytest
 
 from tests.device.conftest import fake_engine, fake_gpu  # noqa: F401
 
-JETSON = Path(__file__).parents[2] / "jetson"
-
-
-class Shell:
-    """Runs a script with stand-ins first on PATH, and records how they were called."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.environment = {**os.environ, "PATH": f"{folder}/bin:{os.environ['PATH']}"}
-        (folder / "calls").touch()
-
-    def stand_in(self, name, body="", folder="bin"):
-        path = self.folder / folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f'#!/bin/bash\necho {name} "${{@@Q}}" >> "{self.folder}/calls"\n{body}\n')
-        path.chmod(0o755)
-        return str(path)
-
-    def run(self, script, *arguments):
-        command = [JETSON / script, *arguments]
-        return subprocess.run(command, env=self.environment, capture_output=True, text=True)
-
-    def calls(self, name):
-        calls = map(shlex.split, (self.folder / "calls").read_text().splitlines())
-        return [call[1:] for call in calls if call[0] == name]
-
-
-@pytest.fixture
-def shell(tmp_path):
-    return Shell(tmp_path)
-
-
-@pytest.fixture
-def board(shell, tmp_path):
-    """A JetPack 5 that lacks cmake and python3-venv."""
-    shell.stand_in("dpkg-query", "[[ $4 != cmake && $4 != python3-venv ]] && echo installed")
-    shell.stand_in("apt-get")
-    shell.stand_in("sudo", '"$@"')
-    shell.stand_in("nvcc", folder="cuda/bin")
-    shell.stand_in("python", folder="my venv/bin")
-    shell.stand_in("trt-deform", folder="my venv/bin")
-    (tmp_path / "release").write_text("# R35 (release), REVISION: 4.1, GCID: 1\n")
-    shell.environment.update(
-        PYTHON=shell.stand_in("python3", "[[ $1 == -m ]] || echo 1.17.4"),
-        CUDA_HOME=str(tmp_path / "cuda"),
-        L4T_RELEASE_FILE=str(tmp_path / "release"),
-    )
-    return shell
-
-
-def test_setup_installs_what_is_missing_and_keeps_numpy(board, tmp_path):
-    assert board.run("setup.sh", tmp_path / "my venv").returncode == 0
-    assert board.calls("apt-get")[-1] == ["install", "-y", "cmake", "python3-venv"]
-    assert ["-m", "venv", "--system-site-packages", f"{tmp_path}/my venv"] in board.calls("python3")
-    assert [call[-2:] for call in board.calls("python")[1:]] == [
-        ["numpy==1.17.4", "pycuda"],
-        ["numpy==1.17.4", f"{JETSON.parent.resolve()}[images]"],
-    ]
-    assert board.calls("trt-deform") == [["doctor"]]
-
-
-def test_setup_completes_a_bare_image_and_fails_with_the_doctor(board, tmp_path):
-    (tmp_path / "cuda/bin/nvcc").unlink()
-    board.stand_in("python3", "[[ $2 != *tensorrt ]] || echo ImportError: libnvdla_compiler.so >&2")
-    board.stand_in("trt-deform", "exit 1", folder="my venv/bin")
-    assert board.run("setup.sh", tmp_path / "my venv").returncode == 1
-    assert board.calls("apt-get")[-1][-2:] == ["nvidia-jetpack", "nvidia-l4t-dla-compiler"]
-
-
-@pytest.mark.parametrize(
-    ("release", "message"), [("", "not a Jetson"), ("# R32 (release)", "jetpack4/build.sh")]
-)
-def test_setup_leaves_other_machines_alone(board, tmp_path, release, message):
-    (tmp_path / "release").write_text(release)
-    done = board.run("setup.sh", tmp_path / "my venv")
-    assert done.returncode == 1
-    assert message in done.stderr
-    assert not (tmp_path / "calls").read_text()
+from .shell import JETSON
 
 
 def test_a_failed_jetpack4_build_keeps_the_old_engine(shell, tmp_path):
