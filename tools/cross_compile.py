@@ -23,23 +23,31 @@ from typing import Callable, Mapping, Sequence
 from trt_deform import compiler, toolchain
 from trt_deform.errors import Error, InputError
 
-from . import ptxas, toolchains
+from . import installers, ptxas, toolchains
 
-FOLDER = toolchains.BUILD / "boards"
+FOLDER = installers.BUILD / "boards"
 
 
 @dataclass(frozen=True)
 class Target:
     archs: tuple[int, ...]
-    cuda: str  # installed if no nvcc here knows the architectures
+    cuda: str  # installed if no nvcc here knows the architectures; 11.2 always is
     cmake: str | None = None  # by default, the machine's
-    arm: bool = False  # objects only, since there are no Arm libraries here to link to
+    arm: bool = False
+    gcc: str | None = None  # by default, the machine's
+
+    def nvcc(self) -> toolchain.Nvcc:
+        return (
+            toolchains.nvcc_11() if self.cuda == "11.2" else toolchains.nvcc(self.cuda, self.archs)
+        )
 
 
 #: The older boards are compiled by the CMake that their JetPack has.
 TARGETS = {
     "nano-tx2": Target((53, 62), "12.6", "3.10.3"),
     "xavier-orin": Target((72, 87), "12.6", "3.16.3.post1"),
+    # JetPack 5's generation of compilers. CUDA 11.2 predates Orin, so sm_86 stands in for it.
+    "jetpack5": Target((72, 86), "11.2", "3.16.3.post1", gcc="9.4"),
     "thor": Target((110,), "13.0"),
     "arm": Target((87,), "13.0", arm=True),
 }
@@ -52,7 +60,7 @@ class Job:
         self.name, self.target, self.sources = name, target, sources
         self.folder = FOLDER / name
         self.log = self.folder / "build.log"
-        self.nvcc = toolchains.nvcc(target.cuda, target.archs)
+        self.nvcc = target.nvcc()
         self.cmake = toolchains.cmake(target.cmake) if target.cmake else toolchain.find_cmake().path
         self.options = {
             "CMAKE_CUDA_COMPILER": str(self.nvcc.path),
@@ -60,30 +68,29 @@ class Job:
             "TRT_DEFORM_ADAPTER": "NONE",
             "TRT_DEFORM_PTXAS_REPORT": "ON",
             "TRT_DEFORM_SOURCES_ID": compiler.sources_id(sources),
+            **(_host_options(toolchains.gcc(target.gcc)) if target.gcc else {}),
             **(self._arm_options() if target.arm else {}),
         }
 
     def _arm_options(self) -> dict[str, str]:
-        host = toolchains.arm_compiler()
         include = toolchains.cuda_file(self.nvcc, "include", "cuda_runtime.h").parent
         # CMake links a test program, for which the toolkit has no Arm runtime.
         unlinked = "--unresolved-symbols=ignore-all"
         return {
             "CMAKE_SYSTEM_NAME": "Linux",
             "CMAKE_SYSTEM_PROCESSOR": "aarch64",
-            "CMAKE_CXX_COMPILER": host,
-            "CMAKE_CUDA_HOST_COMPILER": host,
+            **_host_options(toolchains.arm_compiler()),
             "CMAKE_CXX_FLAGS": f'-isystem "{include}"',
             "CMAKE_CUDA_FLAGS": f"-I{include} --cudart=none --cudadevrt=none -Xlinker={unlinked}",
             "CMAKE_EXE_LINKER_FLAGS": f"-Wl,{unlinked}",
-            "CUDART_STATIC": "cudart_static",
+            "CUDART_STATIC": str(toolchains.arm_cuda_runtime(self.nvcc)),
         }
 
     def compile(self) -> Job:
         def steps() -> None:
             self._configure({})
             # One compiler at a time, or their reports would interleave in the log.
-            self._run("make", "trt_deform_objects" if self.target.arm else "trt_deform")
+            self._run("make", "trt_deform")
 
         self._once([], steps)
         return self
@@ -133,6 +140,10 @@ class Job:
                 raise compiler.failure(self.log)
 
 
+def _host_options(cxx: str) -> dict[str, str]:
+    return {"CMAKE_CXX_COMPILER": cxx, "CMAKE_CUDA_HOST_COMPILER": cxx}
+
+
 def _adapters(headers: Path) -> list[str]:
     found = toolchain.read_headers(headers)
     return ["V2", "V3"] if found and toolchain.numbers(found.version) >= (10, 0) else ["V2"]
@@ -140,7 +151,7 @@ def _adapters(headers: Path) -> list[str]:
 
 def _require_x86() -> None:
     if platform.machine() != "x86_64":
-        raise toolchains.MissingToolError(
+        raise installers.MissingToolError(
             "The cross-compile needs an x86-64 machine.", "On a board, run `trt-deform plugins`."
         )
 
@@ -170,10 +181,10 @@ def compile_adapters(headers: Path) -> list[str]:
 
 def _summary(job: Job, arch: int) -> str:
     kernels = [kernel for kernel in job.kernels() if kernel.arch == arch]
-    spills = [f"\n  {k.name} spills {k.spilled_bytes} bytes" for k in kernels if k.spilled_bytes]
+    frames = [f"\n  {kernel.local_memory()}" for kernel in kernels if kernel.stack_bytes]
     return (
         f"sm_{arch}{' for Arm' if job.target.arm else ''}, CUDA {job.nvcc.version}: {len(kernels)} "
-        f"kernels, at most {max(k.registers for k in kernels)} registers{''.join(spills)}"
+        f"kernels, at most {max(k.registers for k in kernels)} registers{''.join(frames)}"
     )
 
 

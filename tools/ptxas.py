@@ -15,6 +15,10 @@ class Kernel:
     registers: int
     spilled_bytes: int
     shared_bytes: int  # static; a launch may add more
+    stack_bytes: int  # each thread's local memory: spills, and arrays or arguments copied there
+
+    def local_memory(self) -> str:
+        return f"{self.name}: {self.stack_bytes} bytes of stack, {self.spilled_bytes} spilled"
 
 
 def parse(log: str) -> list[Kernel]:
@@ -29,6 +33,7 @@ def parse(log: str) -> list[Kernel]:
             registers=_figures(r"Used (\d+) registers", report)[0],
             spilled_bytes=max(_figures(r"(\d+) bytes spill (?:stores|loads)", report)),
             shared_bytes=sum(_figures(r"(\d+) bytes smem", report)),
+            stack_bytes=max(_figures(r"(\d+) bytes stack frame", report)),
         )
         for symbol, name, arch, report in zip(symbols, names, archs, reports)
     ]

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 from typing import Sequence
 
@@ -13,35 +9,26 @@ from trt_deform import toolchain
 from trt_deform.errors import SetupError
 from trt_deform.toolchain import Nvcc
 
-BUILD = Path(__file__).resolve().parent.parent / "build"
-FOLDER = BUILD / "toolchains"
-ARM_COMPILER = "aarch64-linux-gnu-g++"
+from .installers import conda, debs, once, program, run, unpack, wheels
+
+_ARM_WHEELS = "manylinux2014_aarch64"
+
+# Debian's own profile names the system's folders.
+_NVCC_PROFILE = """\
+USR = $(_HERE_)/../../..
+NVVMIR_LIBRARY_DIR = $(_HERE_)/../libdevice
+LD_LIBRARY_PATH += $(USR)/lib/x86_64-linux-gnu:
+PATH += $(_HERE_):$(USR)/bin:
+INCLUDES += "-I$(USR)/include" $(_SPACE_)
+LIBRARIES =+ $(_SPACE_) "-L$(USR)/lib/x86_64-linux-gnu"
+"""
 
 
-class MissingToolError(SetupError):
-    """A toolchain is absent, and so is the means to install it."""
-
-
-def _run(*command: str | Path) -> None:
-    print("Running", *command, file=sys.stderr, flush=True)
-    done = subprocess.run(command, capture_output=True, errors="replace")
-    if done.returncode:
-        raise SetupError(f"{command[0]} failed:\n{(done.stderr or done.stdout)[-2000:]}")
-
-
-def conda(name: str, *packages: str) -> Path:
-    """The folder of an environment that holds `packages` from conda-forge."""
-    prefix = FOLDER / name
-    if not (prefix / "installed").exists():
-        if not shutil.which("micromamba"):
-            raise MissingToolError(
-                f"{name} was not found, nor micromamba to install it with.",
-                "Install micromamba and run this again.",
-            )
-        shutil.rmtree(prefix, ignore_errors=True)
-        _run("micromamba", "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", *packages)
-        (prefix / "installed").touch()
-    return prefix
+def _installed_nvcc(path: Path, folder: Path) -> Nvcc:
+    installed = toolchain.read_nvcc(path)
+    if not installed:
+        raise SetupError(f"The nvcc in {folder} does not run.", "Delete that folder and try again.")
+    return installed
 
 
 def nvcc(release: str, archs: Sequence[int]) -> Nvcc:
@@ -50,16 +37,42 @@ def nvcc(release: str, archs: Sequence[int]) -> Nvcc:
         if set(archs) <= set(found.archs):
             return found
     prefix = conda(f"cuda-{release}", f"cuda-nvcc-impl={release}", f"cuda-cudart-dev={release}")
-    installed = toolchain.read_nvcc(prefix / "bin/nvcc")
-    if not installed:
-        raise SetupError(f"The nvcc in {prefix} does not run.", "Delete that folder and try again.")
-    return installed
+    return _installed_nvcc(prefix / "bin/nvcc", prefix)
+
+
+def nvcc_11() -> Nvcc:
+    """CUDA 11.2 from Debian 11, the nearest to JetPack 5's 11.4 that a package registry has."""
+    home, libraries = "usr/lib/nvidia-cuda-toolkit", "usr/lib/x86_64-linux-gnu"
+    # The rest of that package is 1.5 GB of mathematical libraries.
+    runtime = ["./usr/include", *(f"./{libraries}/libcuda{n}.a" for n in ("devrt", "rt_static"))]
+
+    def install(root: Path) -> None:
+        root.mkdir()
+        with debs(
+            ["nvidia-cuda-toolkit", "nvidia-cuda-dev", "libnvvm4"], "amd64", "bullseye"
+        ) as got:
+            for deb in got:
+                unpack(deb, root, *(runtime if deb.name.startswith("nvidia-cuda-dev") else []))
+        for name in ("nvcc.profile", "gcc", "g++"):
+            (root / home / "bin" / name).unlink()
+        (root / home / "bin/nvcc.profile").write_text(_NVCC_PROFILE)
+        (root / home / "include").symlink_to("../../include")
+        (root / home / "lib").symlink_to("../x86_64-linux-gnu")
+
+    root = once("cuda-11.2", install)
+    return _installed_nvcc(root / home / "bin/nvcc", root)
+
+
+def gcc(version: str) -> str:
+    """The path of an older g++."""
+    prefix = conda(f"gcc-{version}", f"gxx_impl_linux-64={version}")
+    return str(prefix / "bin/x86_64-conda-linux-gnu-g++")
 
 
 def python(version: str, *packages: str) -> Path:
     """A JetPack's Python, with `packages` from PyPI."""
     prefix = conda(f"python-{version}", f"python={version}", "pip")
-    _run(prefix / "bin/python", "-m", "pip", "install", "--only-binary=:all:", *packages)
+    run(prefix / "bin/python", "-m", "pip", "install", "--only-binary=:all:", *packages)
     return prefix / "bin/python"
 
 
@@ -71,24 +84,38 @@ def cuda_file(compiler: Nvcc, kind: str, name: str) -> Path:
 
 def cmake(version: str) -> Path:
     """An old CMake from PyPI. Its wheel is for an old Python, but only its program is used."""
-    folder = FOLDER / f"cmake-{version}"
-    program = folder / "cmake/data/bin/cmake"
-    if not (folder / "installed").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        wheel = ("--only-binary=:all:", "--python-version=3.6", "--platform=manylinux1_x86_64")
-        _run(sys.executable, "-m", "pip", "install", *wheel, "-t", folder, f"cmake=={version}")
-        program.chmod(0o755)
-        (folder / "installed").touch()
-    return program
+    path = "cmake/data/bin/cmake"
+
+    def install(folder: Path) -> None:
+        wheels(folder, "3.6", "manylinux1_x86_64", f"cmake=={version}")
+        (folder / path).chmod(0o755)
+
+    return once(f"cmake-{version}", install) / path
 
 
 def arm_compiler() -> str:
-    package = "g++-aarch64-linux-gnu"
-    if not shutil.which(ARM_COMPILER):
-        if os.geteuid() != 0 or not shutil.which("apt-get"):
-            raise MissingToolError(
-                f"{ARM_COMPILER} was not found.", f"Run `sudo apt install {package}`."
-            )
-        _run("apt-get", "update")
-        _run("apt-get", "install", "-y", "--no-install-recommends", package)
-    return str(shutil.which(ARM_COMPILER))
+    return program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
+
+
+def arm_cuda_runtime(compiler: Nvcc) -> Path:
+    """The static runtime for Arm, of the compiler's release."""
+    release = compiler.version.rpartition(".")[0]
+    package = f"nvidia-cuda-runtime=={release}.*"
+    folder = once(f"arm-cudart-{release}", lambda to: wheels(to, "3.8", _ARM_WHEELS, package))
+    return next(folder.rglob("libcudart_static.a"))
+
+
+def arm_python() -> list[str]:
+    """The command that runs Debian's arm64 Python, with numpy and pytest, under qemu-user."""
+
+    def install(root: Path) -> None:
+        (root / "usr/lib").mkdir(parents=True)
+        (root / "lib").symlink_to("usr/lib")
+        with debs(["python3", "libstdc++6"], "arm64", dependencies=True) as got:
+            for deb in got:
+                unpack(deb, root)
+        version = (root / "usr/bin/python3").resolve().name[len("python") :]
+        wheels(root / "usr/lib/python3/dist-packages", version, _ARM_WHEELS, "numpy", "pytest")
+
+    qemu, root = program("qemu-aarch64", "qemu-user"), once("arm-python", install)
+    return [qemu, "-L", str(root), str(root / "usr/bin/python3")]

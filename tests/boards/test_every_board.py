@@ -3,12 +3,13 @@
 import ctypes
 import math
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tools import cross_compile, ptxas, toolchains
+from tools import cross_compile, installers, ptxas, toolchains
 from trt_deform import abi, nodes
 from trt_deform.errors import PluginError
 
@@ -24,6 +25,17 @@ BOARDS = {
     "AGX Orin": abi.Device(87, 16, 1024, 65536, 163 * KIB),
     "Thor": abi.Device(110, 20, 1024, 65536, 227 * KIB),
 }
+# Each board with each build that serves it. CUDA 11.2 has only a near relative of Orin's sm_87.
+BUILDS = {
+    f"{name}, {build}": (board, build)
+    for name, board in {**BOARDS, "sm_86": abi.Device(86, 16, 1024, 65536, 99 * KIB)}.items()
+    for build, target in cross_compile.TARGETS.items()
+    if board.arch in target.archs and not target.arm
+}
+# The one exception: it uses all 255 registers, and CUDA 11.2 needs six more.
+LARGEST_TILE = "deform_conv_gemm_kernel<Mma<__half, 128, 256, 64, 2, 4>, 2, 1>"
+KNOWN_FRAMES = {"sm_86, jetpack5": {LARGEST_TILE: 24}}
+REPOSITORY = Path(__file__).parents[2]
 ADDRESS = 1 << 20  # never read
 
 
@@ -31,7 +43,7 @@ ADDRESS = 1 << 20  # never read
 def jobs():
     try:
         return cross_compile.compile_boards()
-    except toolchains.MissingToolError as error:
+    except installers.MissingToolError as error:
         pytest.skip(str(error))
 
 
@@ -63,8 +75,7 @@ class Simulator:
 @pytest.fixture(scope="module")
 def simulators(jobs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("simulators")
-    made = [(job, Simulator(job, folder)) for job in jobs.values() if not job.target.arm]
-    return {arch: simulator for job, simulator in made for arch in job.target.archs}
+    return {name: Simulator(job, folder) for name, job in jobs.items() if not job.target.arm}
 
 
 @pytest.fixture(autouse=True)
@@ -90,11 +101,11 @@ def refusal(board, kernel, x, y, z, threads, shared, opted_in):
     return None
 
 
-@pytest.mark.parametrize("name", BOARDS)
+@pytest.mark.parametrize("name", BUILDS)
 def test_every_plan_launches(simulators, name):
     """Not only the default: tuning or a block size may choose any of them."""
-    board = BOARDS[name]
-    simulator, faults = simulators[board.arch], {}
+    board, build = BUILDS[name]
+    simulator, faults = simulators[build], {}
     for problem in problems.ALL:
         op = simulator.library.create(problem.op, problem.attributes)
         plans = op.plans(problem.inputs, board)
@@ -109,8 +120,24 @@ def test_every_plan_launches(simulators, name):
     assert not faults, "\n".join(f"{kernel}: {fault}" for kernel, fault in faults.items())
 
 
+def test_a_layer_that_was_not_tuned_for_its_format_runs_one_of_its_own_plans(simulators):
+    """With a timing cache, TensorRT may store a plugin without timing the format that it chose."""
+    board, simulator = BOARDS["AGX Orin"], simulators["xavier-orin"]
+    ops = [simulator.library.create(p.op, p.attributes) for p in problems.BENCHMARKS]
+    plans = [op.plans(p.inputs, board) for op, p in zip(ops, problems.BENCHMARKS)]
+    winners = {0} | {plan.variant for offered in plans for plan in offered}
+    for op, problem, offered in zip(ops, problems.BENCHMARKS, plans):
+        own = [list(simulator.launches(op, problem, board, plan)) for plan in offered]
+        fields = op.stored_fields()
+        for winner in winners:
+            fields["stored_choice"][2] = winner
+            loaded = simulator.library.create(problem.op, fields, building=False)
+            launches = list(simulator.launches(loaded, problem, board, None))
+            assert launches in (own if winner else own[:1]), f"{winner} for {problem}"
+
+
 def test_a_block_of_1024_is_refused_on_a_tx2(simulators):
-    board, simulator = BOARDS["TX2"], simulators[62]
+    board, simulator = BOARDS["TX2"], simulators["nano-tx2"]
     problem = next(problems.conv(16, 3, 256, 26, 20))
     op = simulator.library.create(nodes.CONV, {**problem.attributes, "block_size": 1024})
     with pytest.raises(PluginError, match=r"(?s)block size 1024.*sm_62.*256"):
@@ -121,31 +148,77 @@ def test_a_block_of_1024_is_refused_on_a_tx2(simulators):
     assert "registers" in refusal(board, kernel, 1, 1, 1, 1024, 0, 0)
 
 
-@pytest.mark.parametrize("name", BOARDS)
-def test_no_tuned_kernel_spills(simulators, name):
+@pytest.mark.parametrize("name", BUILDS)
+def test_no_tuned_kernel_spills_or_has_a_stack_frame(simulators, name):
     """The tuned kernels are those that the tuner may choose for a benchmark's shape."""
-    board = BOARDS[name]
-    simulator, kernels = simulators[board.arch], set()
+    board, build = BUILDS[name]
+    simulator, kernels = simulators[build], set()
     for problem in problems.BENCHMARKS:
         op = simulator.library.create(problem.op, problem.attributes)
         for plan in op.plans(problem.inputs, board):
             kernels |= {launch[0] for launch in simulator.launches(op, problem, board, plan)}
     assert len(kernels) >= 2 * len(nodes.DEFAULTS)
-    spills = sorted(f"{k.name}: {k.spilled_bytes} bytes" for k in kernels if k.spilled_bytes)
-    assert not spills, "\n".join(spills)
+    known = KNOWN_FRAMES.get(name, {})
+    faults = [k for k in kernels if k.stack_bytes > known.get(k.name, 0)]
+    assert not faults, "\n".join(sorted(kernel.local_memory() for kernel in faults))
 
 
-def test_the_arm_objects_are_for_arm(jobs):
-    objects = jobs["arm"].objects()
-    assert len(objects) == len(jobs["thor"].objects()) > 0
-    assert {path.read_bytes()[18] for path in objects} == {183}  # e_machine: EM_AARCH64
+def copies(kernels):
+    """Those whose frame holds more than spills. Frames are rounded up, to 16 bytes at most."""
+    return [k.local_memory() for k in kernels if k.stack_bytes > -(-k.spilled_bytes // 16) * 16]
 
 
-@pytest.mark.parametrize(("job", "version"), [("nano-tx2", "3.10"), ("xavier-orin", "3.16")])
+@pytest.mark.parametrize("build", cross_compile.TARGETS)
+def test_no_kernel_keeps_arguments_or_arrays_on_the_stack(jobs, build):
+    assert jobs[build].kernels()
+    assert not copies(jobs[build].kernels())
+
+
+def test_cuda_11s_copy_of_the_arguments_is_caught(jobs, tmp_path):
+    """The attention kernels, with a loop that indexes their arguments as that compiler cannot."""
+    job = jobs["jetpack5"]
+    kernels = job.folder / "plugins/kernels"
+    source, loops = re.subn(
+        r"for \(; point >= count;.*\) {",
+        "for (; point >= p.level_points[level]; point -= p.level_points[level++]) {",
+        (kernels / "deform_attn.cu").read_text(),
+    )
+    assert loops == 1
+    (tmp_path / "bad.cu").write_text(source.replace("scale, count", "scale, p.level_points[level]"))
+    command = [job.nvcc.path, "-ccbin", job.options["CMAKE_CXX_COMPILER"], f"-I{kernels}"]
+    command += ["-cubin", "-arch=sm_72", "-Xptxas=-v", "bad.cu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    bad = ptxas.parse(done.stderr)
+    assert len(copies(bad)) == len(bad) > 0
+
+
+def test_the_c_abi_passes_its_tests_on_arm(jobs):
+    library = jobs["arm"].folder / "libtrt_deform.so"
+    assert library.read_bytes()[18] == 183  # e_machine: EM_AARCH64
+    try:
+        python = toolchains.arm_python()
+    except installers.MissingToolError as error:
+        pytest.skip(str(error))
+    command = [*python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/test_abi.py"]
+    environment = {**os.environ, "PYTHONPATH": "", "TRT_DEFORM_LIBRARY": str(library)}
+    done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
+    assert re.search(r"^\d+ passed in", done.stdout, re.MULTILINE), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("job", "version"), [("nano-tx2", "3.10"), ("xavier-orin", "3.16"), ("jetpack5", "3.16")]
+)
 def test_old_cmake_builds_the_library(jobs, job, version):
     assert list(jobs[job].folder.glob(f"CMakeFiles/{version}.*"))
     library = abi.Library(jobs[job].folder / "libtrt_deform.so")
     assert tuple(library.info["archs"]) == jobs[job].target.archs
+
+
+def test_jetpack_5s_build_is_by_the_old_compilers(jobs):
+    path = jobs["jetpack5"].folder / "libtrt_deform.so"
+    assert abi.Library(path).info["cuda"] == "11.2"
+    for compiled in jobs["jetpack5"].objects():
+        assert re.search(rb"GCC: \([^)]*\) 9\.4", compiled.read_bytes())
 
 
 def test_the_adapters_compile_against_each_tensorrt(jobs):
@@ -156,11 +229,11 @@ def test_the_adapters_compile_against_each_tensorrt(jobs):
     assert list((cross_compile.FOLDER / "adapters").rglob("plugin_v?.cpp.o"))
 
 
-def test_spills_are_read_from_the_report():
+def test_spills_and_frames_are_read_from_the_report():
     (kernel,) = ptxas.parse("""
 ptxas info    : Compiling entry function '_Z4fillIfEvPT_' for 'sm_53'
 ptxas info    : Function properties for _Z4fillIfEvPT_
     16 bytes stack frame, 12 bytes spill stores, 20 bytes spill loads
 ptxas info    : Used 64 registers, used 1 barriers, 4224 bytes smem, 344 bytes cmem[0]
 """)
-    assert kernel == ptxas.Kernel("_Z4fillIfEvPT_", "fill<float>", 53, 64, 20, 4224)
+    assert kernel == ptxas.Kernel("_Z4fillIfEvPT_", "fill<float>", 53, 64, 20, 4224, 16)

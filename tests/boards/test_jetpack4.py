@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.device.models import MODELS, conv_inputs, convolve, relative_error
-from tools import toolchains
+from tools import installers, toolchains
 from trt_deform import build_engine, native, toolchain
 
 INFER = Path(__file__).parents[2] / "jetson/jetpack4/infer.py"
@@ -67,7 +67,7 @@ def stack(tmp_path_factory):
     """Python 3.6 with the numpy and OpenCV versions of JetPack 4.6, and the folder of fakes."""
     try:
         python = toolchains.python("3.6", "numpy==1.13.3", "opencv-python-headless==4.1.1.26")
-    except toolchains.MissingToolError as error:
+    except installers.MissingToolError as error:
         pytest.skip(str(error))
     fakes = tmp_path_factory.mktemp("fakes")
     (fakes / "tensorrt.py").write_text(TENSORRT)

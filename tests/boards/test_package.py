@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tools import toolchains
+from tools import installers, toolchains
 from trt_deform import compiler, native
 
 REPOSITORY = Path(__file__).parents[2]
@@ -81,7 +81,7 @@ def test_the_device_side_passes_its_tests_on_jetpack_5s_python(clone, wheel, tmp
     packages = ("numpy==1.17.4", "pillow==7.0.0", "pytest", "hypothesis")
     try:
         base = toolchains.python("3.8", *packages)
-    except toolchains.MissingToolError as error:
+    except installers.MissingToolError as error:
         pytest.skip(str(error))
     python = tmp_path / "venv/bin/python"
     run(base, "-m", "venv", "--system-site-packages", "--without-pip", tmp_path / "venv")
