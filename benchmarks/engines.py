@@ -14,7 +14,7 @@ from typing import Any
 from unittest import mock
 
 from trt_deform import Engine, bench, build_engine, examples, precision
-from trt_deform.compare import compare
+from trt_deform.compare import FP16_TOLERANCE, compare_case
 
 
 def build(source: Path, kind: str) -> Path:
@@ -30,7 +30,7 @@ def build(source: Path, kind: str) -> Path:
 def measure(path: Path, saved: examples.Examples) -> dict[str, Any]:
     case = saved.cases[0]
     with Engine(path) as engine:
-        results = compare(engine(case.inputs), case.outputs, 2e-2, saved.unordered)
+        results = compare_case(engine(case.inputs), case, FP16_TOLERANCE, saved.unordered)
     report = bench.measure(path, {}, runs=100)
     return {
         "engine": path.name,

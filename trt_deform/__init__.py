@@ -9,7 +9,9 @@ from .errors import (
     ExportError,
     InputError,
     PluginError,
+    ResourceError,
     SetupError,
+    StaleError,
     VerificationError,
 )
 from .memory import DeviceArray
@@ -24,7 +26,9 @@ __all__ = [
     "ExportError",
     "InputError",
     "PluginError",
+    "ResourceError",
     "SetupError",
+    "StaleError",
     "VerificationError",
     "build_engine",
     "verify",

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Iterable, Mapping
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -22,3 +26,30 @@ class Order:
     spare: list[int]
     #: Whether the number of rows depends on the values.
     ragged: bool = False
+
+
+def best_rows(rows: int) -> int:
+    """How many rows at the start of a ranked list are never excused."""
+    return math.ceil(rows / 10)
+
+
+def loose_edge(rows: int) -> tuple[int, int]:
+    """The edge and the spare rows of a ranked list whose scores do not show where its edge is.
+
+    Behind an earlier top-k, or an NMS, a row that came or went may have almost any rank.
+    """
+    return rows - math.ceil(rows / 4), math.ceil(rows / 10)
+
+
+def along_axis_1(outputs: Mapping[str, np.ndarray], names: Iterable[str]) -> list[Order]:
+    """The orders of outputs of which it is only known that their rows follow a top-k."""
+    groups: dict[tuple[int, ...], list[str]] = {}
+    for name in names:
+        if name in outputs and np.ndim(outputs[name]) > 1:
+            groups.setdefault(np.shape(outputs[name])[:2], []).append(name)
+    orders = []
+    for (images, rows), group in groups.items():
+        edge, spare = loose_edge(rows)
+        axes, lists = ({name: [axis] for name in group} for axis in (1, 0))
+        orders.append(Order(axes, lists, [edge] * images, [spare] * images))
+    return orders

@@ -5,19 +5,22 @@ from __future__ import annotations
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Mapping
+from typing import TYPE_CHECKING, Mapping
 
 import numpy as np
 
-from . import builder, engine_file, examples
-from .compare import Result, compare
+from . import builder, engine_file, examples, host_outputs, onnx_file
+from .compare import FP16_TOLERANCE, FP32_TOLERANCE, Result, compare, compare_case
 from .engine import Engine
-from .errors import InputError, VerificationError
+from .errors import InputError, StaleError, VerificationError
 from .files import PathLike
 from .shapes import spell, spell_range
 
-FP32_TOLERANCE = 1e-4
-FP16_TOLERANCE = 2e-2  # also for TF32, which has FP16's mantissa
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+#: Of more examples than this, a report shows the failures and the worst that passed.
+_MOST_SHOWN = 8
 
 
 @dataclass
@@ -33,12 +36,14 @@ class Report:
         return all(result.passed for _, results in self.cases for result in results)
 
     def __str__(self) -> str:
-        lines = []
-        for title, results in self.cases:
-            lines.append(title)
-            for r in results:
-                verdict = f"{'ok' if r.passed else 'FAILED':6}"
-                lines.append(f"  {verdict} {r.name}: error {r.error:.2e} {r.detail}".rstrip())
+        lines, shown = [], self.cases
+        if len(shown) > _MOST_SHOWN:
+            shown = sorted(shown, key=lambda case: -max((r.error for r in case[1]), default=0))
+            failed = sum(not all(result.passed for result in results) for _, results in shown)
+            lines.append(f"{len(shown) - failed} of {len(shown)} examples pass. The worst:")
+            shown = shown[: min(max(failed, 1), _MOST_SHOWN)]
+        for title, results in shown:
+            lines += [title, *(f"  {'ok' if r.passed else 'FAILED':6} {r}" for r in results)]
         lines += [f"{title}: skipped, outside the engine's shapes" for title in self.skipped]
         return "\n".join([*lines, f"Tolerance: {self.tolerance:g}"])
 
@@ -51,14 +56,18 @@ def verify(
     tolerance: float | None = None,
     device: int = 0,
     layers: bool = False,
+    outputs: Mapping[str, ArrayLike] | PathLike | None = None,
 ) -> Report:
     """Run every saved example that the engine can take; raise VerificationError on a mismatch.
 
     Args:
         engine_path: without one, an engine is built for the check and thrown away.
-        fp16: build that engine in FP16; or say that one with no JSON file is FP16.
+        fp16: build that engine in FP16; or say that `outputs`, or an engine with no JSON file,
+            is FP16.
         tolerance: of the relative error. By default 1e-4, or 2e-2 for FP16 and TF32.
         layers: on a mismatch, build again to name the first plugin layer that diverges.
+        outputs: in place of an engine, what another host computed for the first example: arrays
+            by name, or a .npz, .npy or trtexec's JSON file. That needs no GPU.
     """
     source = Path(onnx_path)
     if tolerance is not None and not 0 <= tolerance < np.inf:
@@ -69,6 +78,11 @@ def verify(
             f"There is no {examples.path_for(source)} to check against.",
             "The exporter writes it beside the ONNX file: copy both.",
         )
+    if outputs is not None:
+        if engine_path or layers:
+            raise InputError("Given outputs, verify runs no engine.", "Give one or the other.")
+        limit = _usual_tolerance(source, saved, fp16) if tolerance is None else tolerance
+        return _verify_outputs(outputs, saved, limit)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder, "verify.engine")
         options = builder.Options(fp16=fp16, device=device)
@@ -83,12 +97,14 @@ def verify(
             options.fp16, options.tf32 = record.fp16, record.tf32
             options.block_size, options.shapes = record.block_size or None, record.shapes
         if tolerance is None:
-            tolerance = FP16_TOLERANCE if options.fp16 or options.tf32 else FP32_TOLERANCE
+            tolerance = _usual_tolerance(source, saved, options.fp16 or options.tf32)
 
         report, failed = _check(target, saved, tolerance, device)
         if failed is None:
             return report
         cause = f"The engine's outputs differ from PyTorch's.\n{report}"
+        if stale := engine_file.staleness(record, source):
+            raise StaleError(f"{cause}\n{stale}", "Build the engine again.")
         remedy = f"Check that the engine was built from {source}."
         if not record:
             remedy += " If it is an FP16 engine, pass --fp16."
@@ -99,8 +115,32 @@ def verify(
         raise VerificationError(cause, remedy)
 
 
-def _describe(inputs: Mapping[str, np.ndarray]) -> str:
-    return ", ".join(f"{name} {spell(array.shape)}" for name, array in inputs.items())
+def _usual_tolerance(source: Path, saved: examples.Examples, fp16: bool) -> float:
+    if not (fp16 or saved.tolerance) and source.exists():  # version 1 does not say
+        fp16 = onnx_file.read(source).fp16
+    return max(FP16_TOLERANCE if fp16 else FP32_TOLERANCE, saved.tolerance)
+
+
+def _verify_outputs(
+    outputs: Mapping[str, ArrayLike] | PathLike, saved: examples.Examples, tolerance: float
+) -> Report:
+    case = saved.cases[0]
+    if not case.outputs:
+        raise VerificationError("Nothing could be checked: the first example has no outputs.")
+    results = compare_case(host_outputs.read(outputs, case), case, tolerance, saved.unordered)
+    report = Report(tolerance, [(_describe(1, case.inputs), results)])
+    if not report.passed:
+        raise VerificationError(
+            f"The outputs differ from PyTorch's.\n{report}",
+            "Check that they are of the first example's inputs."
+            + " If they are an FP16 engine's, pass --fp16." * (tolerance < FP16_TOLERANCE),
+        )
+    return report
+
+
+def _describe(number: int, inputs: Mapping[str, np.ndarray]) -> str:
+    shapes = ", ".join(f"{name} {spell(array.shape)}" for name, array in inputs.items())
+    return f"Example {number}, {shapes}"
 
 
 def _inputs(engine: Engine, case: examples.Case) -> dict[str, np.ndarray]:
@@ -120,13 +160,13 @@ def _check(
     """The report, and the first example that fails."""
     report, failed = Report(tolerance), None
     with Engine(path, device) as engine:
-        for case in saved.cases:
+        for number, case in enumerate(saved.cases, 1):
             inputs = _inputs(engine, case)
             if not all(spec.fits(inputs[name].shape) for name, spec in engine.inputs.items()):
-                report.skipped.append(_describe(inputs))
+                report.skipped.append(_describe(number, inputs))
                 continue
-            results = compare(engine(inputs), case.outputs, tolerance, saved.unordered)
-            report.cases.append((_describe(inputs), results))
+            results = compare_case(engine(inputs), case, tolerance, saved.unordered)
+            report.cases.append((_describe(number, inputs), results))
             if failed is None and not report.passed:
                 failed = case
         takes = ", ".join(f"{s.name} {spell_range(s.range)}" for s in engine.inputs.values())
@@ -160,8 +200,9 @@ def _first_divergence(
             caveat = " After a top-k, rows in another order look the same." * bool(saved.unordered)
             return (
                 f"The first plugin layer that diverges is number {position} of {len(expected)}, "
-                f"with the output {result.name!r}: error {result.error:.2e} {result.detail}"
-            ).rstrip() + f". The fault is in it or in the layers just before it.{caveat}"
-    if all(r.passed for r in compare(outputs, case.outputs, tolerance, saved.unordered)):
+                f"with the output {result.name!r}: error {result.error:.2e}. "
+                f"The fault is in it or in the layers just before it.{caveat}"
+            )
+    if all(r.passed for r in compare_case(outputs, case, tolerance, saved.unordered)):
         return f"An engine built afresh from {source} passes, with every plugin layer."
     return "No plugin layer diverges: the fault is after the last one."

@@ -13,10 +13,9 @@ import numpy as np
 
 import trt_deform
 from trt_deform import driver, examples, toolchain
-from trt_deform.compare import compare
+from trt_deform.compare import FP16_TOLERANCE, FP32_TOLERANCE, compare
 from trt_deform.errors import InputError, SetupError, VerificationError
 from trt_deform.files import PathLike, write_bytes
-from trt_deform.verification import FP16_TOLERANCE, FP32_TOLERANCE
 
 _MODEL = "resnet18_dcn.onnx"
 _ABOUT = "resnet18_dcn.labels.json"

@@ -10,6 +10,8 @@ from skimage import data
 from torch import Tensor, nn
 from torchvision.ops import DeformConv2d
 
+from trt_deform.errors import raise_if_exhausted
+
 WEIGHTS = "resnet18.a1_in1k"
 
 
@@ -35,6 +37,7 @@ def make_model() -> tuple[nn.Module, bool]:
         try:
             model, trained = timm.create_model(WEIGHTS, pretrained=True), True
         except Exception as error:  # the hub's client has many ways to say that it is offline
+            raise_if_exhausted(error, f"Cannot load {WEIGHTS}")
             print(f"Could not download {WEIGHTS} ({type(error).__name__}); using seeded weights.")
             torch.manual_seed(0)
             model, trained = timm.create_model("resnet18", zero_init_last=False), False

@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
 
-from trt_deform import examples, nodes
-from trt_deform.compare import compare
-from trt_deform.errors import Error, ExportError, InputError
-from trt_deform.examples import Case, Examples
+from trt_deform import examples
+from trt_deform.errors import Error, ExportError, InputError, raise_if_exhausted
+from trt_deform.examples import Case
 from trt_deform.files import PathLike
 
 from . import foreign, kinds, targets
-from .pipeline import lower_model, run_model, unordered_outputs
+from .checking import Checker, Verdict, examples_for
+from .pipeline import lower_model
 from .precision import in_fp32
 from .probes import Example
 from .rewriting import Report, rewrite_model
-from .runtime import run_standard, typed_inputs
-from .storage import DAMAGED_REMEDY, read, save_model
+from .runtime import standard_runner, typed_inputs
+from .storage import DAMAGED_REMEDY, check_destination, read, save_with_examples
 
-_NO_EXAMPLES = "No examples file was written for verify"
-#: By whether the graph is FP16.
-_TOLERANCE = {False: 1e-3, True: 2e-2}
-#: After these, rounding alone can change the outputs.
-_CHOICES = kinds.RANDOM | kinds.names("ArgMax ArgMin NonMaxSuppression NonZero TopK")
+_NO_EXAMPLES = "No examples file was written for verify, and the new graph was not checked"
 
 
 def lower(src: PathLike, dst: PathLike) -> None:
     """Write `src` to `dst` with standard ONNX in place of its plugin nodes."""
+    check_destination(dst)
     model, external = read(src)
-    known = examples.load(src)
+    known, stale = examples.load_if_current(src)
+    if stale:
+        print(stale)
     if others := {node.op_type for node in model.graph.node} & foreign.OPS - {"DeformConv"}:
         raise ExportError(
             f"{src} has other projects' nodes: {', '.join(sorted(others))}.",
@@ -41,9 +41,9 @@ def lower(src: PathLike, dst: PathLike) -> None:
     with _blaming(src):
         lowered = lower_model(model)
     if known:
-        known.cases = [Case(case.inputs, case.outputs) for case in known.cases]
+        known.cases = [replace(case, layers={}) for case in known.cases]
         known.target = "jetpack5" if known.target == "jetpack4" else known.target  # for GridSample
-    _save(lowered, dst, external, known)
+    save_with_examples(lowered, dst, known, external)
 
 
 def rewrite(
@@ -56,7 +56,8 @@ def rewrite(
 ) -> Report:
     """Write `src` to `dst` with plugin nodes for its foreign nodes and GridSample attention.
 
-    Prints and returns a report of what was changed, and what was left and why.
+    Prints and returns a report of what was changed, and what was left and why. Nothing is written
+    if the new graph computes something else than the original.
 
     Args:
         target: the JetPack to fit the file to; by default the oldest possible from jetpack5 on.
@@ -66,70 +67,78 @@ def rewrite(
     """
     if target is not None:
         targets.named(target)
+    check_destination(dst)
     original, external = read(src)
-    known = examples.load(src) if inputs is None else None
+    known, stale = examples.load_if_current(src) if inputs is None else (None, "")
     given = [inputs] if isinstance(inputs, Mapping) else list(inputs or ())
     given += [case.inputs for case in known.cases] if known else []
     with _blaming(src):
         given = [typed_inputs(original, example) for example in given]
         model, report, tried = rewrite_model(original, given, target, fp16)
-        cases = known.cases if known else _original_cases(original, tried, report)
-        record = Examples(cases, unordered_outputs(model), report.target)
-        checked = bool(cases) and _check(model, record, report)
-    _save(model, dst, external, record if checked else None)
+        report.notes += [stale] if stale else []
+
+        def exact() -> onnx.ModelProto:
+            return in_fp32(rewrite_model(original, given, target, False)[0] if known else original)
+
+        cases = known.cases if known else _original_cases(original, given or tried, tried, report)
+        record = _check(Checker(model, exact, fp16), cases, report) if cases else []
+    saved = examples_for(model, record, report.target) if record else None
+    save_with_examples(model, dst, saved, external)
     print(report)
     return report
 
 
-def _original_cases(model: onnx.ModelProto, tried: list[Example], report: Report) -> list[Case]:
+def _original_cases(
+    model: onnx.ModelProto, given: Sequence[Example], tried: Sequence[Example], report: Report
+) -> list[Case]:
+    """What the original gives on the user's examples, and on the other shapes that were tried."""
+
+    def shapes(example: Example) -> list[tuple[int, ...]]:
+        return [np.shape(example[name]) for name in sorted(example)]
+
+    seen = [shapes(example) for example in given]
     try:
-        if not tried:
+        if not given:
             raise ExportError("no inputs that fit the graph were found")
         # FP16 coordinates would make a poor reference, and onnxruntime has few float64 kernels.
-        model = in_fp32(model)
-        return [Case(dict(example), run_standard(model, example)) for example in tried]
+        run = standard_runner(in_fp32(model))
+        inputs = [*given, *(example for example in tried if shapes(example) not in seen)]
+        cases = [Case(dict(example), run(example)) for example in inputs]
     except ExportError as reason:
         report.notes.append(f"{_NO_EXAMPLES}, as the original cannot be run: {reason.cause}")
         return []
+    if any(node.op_type in kinds.RANDOM for node in model.graph.node):
+        report.notes.append(f"{_NO_EXAMPLES}, as the original draws random numbers.")
+        return []
+    sound = [case for case in cases if not any(np.isnan(y).any() for y in case.outputs.values())]
+    if not sound:
+        report.notes.append(f"{_NO_EXAMPLES}, as the original gives NaN.")
+    elif len(sound) < len(cases):
+        report.warnings.append(
+            f"The original gives NaN on {len(cases) - len(sound)} of {len(cases)} examples, "
+            "which were left out."
+        )
+    return sound
 
 
-def _check(model: onnx.ModelProto, record: Examples, report: Report) -> bool:
-    """Compare the new graph with the original's outputs, and note each plugin layer's values."""
-    layers = [node.output[0] for node in model.graph.node if node.domain == nodes.DOMAIN]
-    fp16 = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
-    errors = []
-    for case in record.cases:
-        if any(np.isnan(array).any() for array in case.outputs.values()):
-            report.notes.append(f"{_NO_EXAMPLES}, as the original gives NaN.")
-            return False
-        case.inputs = typed_inputs(model, case.inputs)
-        actual = run_model(model, case.inputs, layers)
-        case.layers = {name: examples.sample(actual[name]) for name in layers}
-        for result in compare(actual, case.outputs, _TOLERANCE[fp16], record.unordered):
-            errors.append(result.error)
-            if result.passed:
-                continue
-            cause = f"{result.name} differs from the original's by {result.error:.2g}"
-            if not fp16 and not any(node.op_type in _CHOICES for node in model.graph.node):
-                raise ExportError(f"The rewritten graph's output {cause}.", "Please report this.")
-            report.notes.append(
-                f"{_NO_EXAMPLES}: the output {cause}, as FP16 rounding "
-                "or tied scores can cause. Give real example inputs to check the file."
+def _check(checker: Checker, cases: Sequence[Case], report: Report) -> list[Verdict]:
+    verdicts = []
+    for number, case in enumerate(cases, 1):
+        verdicts.append(verdict := checker(case))
+        if verdict.failure:
+            raise ExportError(
+                f"The rewritten graph differs from the original on example {number}: "
+                f"{verdict.failure}.",
+                "If it passes without --fp16, rewrite it so. If the examples are the original's "
+                "own, please report this.",
             )
-            return False
+        if verdict.warning:
+            report.warnings.append(f"Example {number}: {verdict.warning}")
     report.notes.append(
-        f"The outputs match the original's (relative error {max(errors):.1e}), "
+        f"The outputs match the original's (relative error {max(v.error for v in verdicts):.1e}), "
         "and are saved beside the file for verify."
     )
-    return True
-
-
-def _save(model: onnx.ModelProto, path: PathLike, external: bool, record: Examples | None) -> None:
-    save_model(model, path, external)
-    if record:
-        examples.save(path, record)
-    else:  # one from an earlier model would make verify fail
-        examples.path_for(path).unlink(missing_ok=True)
+    return verdicts
 
 
 @contextmanager
@@ -140,6 +149,7 @@ def _blaming(path: PathLike) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
+        raise_if_exhausted(error, f"Cannot convert {path}")
         raise InputError(
             f"{path} cannot be converted, and may be damaged ({type(error).__name__}: {error}).",
             DAMAGED_REMEDY,
