@@ -7,10 +7,11 @@ from onnx import helper
 
 from trt_deform import ExportError
 from trt_deform_export import graph
-from trt_deform_export.graph import targets
+from trt_deform_export.graph import flaws, targets
 from trt_deform_export.graph.editor import Editor
 
 from .build import Net, attributes, error, input_types, ops, run
+from .test_lowering import FORMS, single_node
 from .test_targets import floats, integers, model_of
 
 NO_AXES, NO_ROI = np.zeros(0, np.int64), np.zeros(0, np.float32)
@@ -245,6 +246,17 @@ def test_flaws_are_restated_inside_a_branch(name, target):
     for branch in node.attribute:
         branch.g.initializer.extend(result.graph.initializer)
         assert RESTATED[name][1](helper.make_model(branch.g))
+
+
+@pytest.mark.parametrize("opset", [17, 20])
+def test_plugins_are_lowered_to_nodes_without_flaws(opset):
+    for form in FORMS:
+        model, _ = single_node(*form, True)
+        model.opset_import[0].version = opset
+        editor = Editor(graph.lower_model(model))
+        for node in editor.graph.nodes:
+            assert node.attrs.get("mode") not in ("linear", "cubic")
+            assert not [flaw.feature for flaw in flaws.of(editor, node, (8, 5))], node.op
 
 
 def test_masked_values_survive():

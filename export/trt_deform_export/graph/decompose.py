@@ -133,10 +133,10 @@ def _log_sum_exp(e: Editor, node: gs.Node) -> gs.Tensor:
     x, *axes = node.inputs
     wide = e.cast(x, np.float32)
 
-    def reduced(op: str, tensor: gs.Tensor, **attrs: int) -> gs.Tensor:
+    def reduced(op: str, tensor: gs.Tensor, keepdims: int = 1) -> gs.Tensor:
         if "axes" in node.attrs:
-            return e.along(op, tensor, node.attrs["axes"], **attrs)
-        return e.op(op, tensor, *axes, **attrs)
+            return e.along(op, tensor, node.attrs["axes"], keepdims=keepdims)
+        return e.op(op, tensor, *axes, keepdims=keepdims)
 
     # An infinite largest term, as in a row that is all masked, would give NaN.
     limit = float(np.finfo(np.float32).max)

@@ -144,6 +144,7 @@ def _restate_node(editor: Editor, node: gs.Node, target: Target, carriers: Carri
         return
     if carriers.widen(editor, node):
         return
+    rules: list[decompose.Rule]
     if node.op not in target.ops:
         rules = [decompose.substitute] if node.op in decompose.SUBSTITUTES else []
     else:
