@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Sequence
 
 from trt_deform import toolchain
+from trt_deform.compiler import locked
 from trt_deform.errors import SetupError
 from trt_deform.toolchain import Nvcc
 
@@ -72,7 +73,8 @@ def gcc(version: str) -> str:
 def python(version: str, *packages: str) -> Path:
     """A JetPack's Python, with `packages` from PyPI."""
     prefix = conda(f"python-{version}", f"python={version}", "pip")
-    run(prefix / "bin/python", "-m", "pip", "install", "--only-binary=:all:", *packages)
+    with locked(prefix):  # tests in two processes may share it
+        run(prefix / "bin/python", "-m", "pip", "install", "--only-binary=:all:", *packages)
     return prefix / "bin/python"
 
 

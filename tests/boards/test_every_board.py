@@ -128,7 +128,7 @@ def test_a_layer_that_was_not_tuned_for_its_format_runs_one_of_its_own_plans(sim
     winners = {0} | {plan.variant for offered in plans for plan in offered}
     for op, problem, offered in zip(ops, problems.BENCHMARKS, plans):
         own = [list(simulator.launches(op, problem, board, plan)) for plan in offered]
-        fields = op.stored_fields()
+        fields = {name: values.copy() for name, values in op.stored_fields().items()}
         for winner in winners:
             fields["stored_choice"][2] = winner
             loaded = simulator.library.create(problem.op, fields, building=False)
