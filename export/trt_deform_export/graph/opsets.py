@@ -6,7 +6,7 @@ import onnx
 import onnx.version_converter
 import onnx_graphsurgeon as gs
 
-from trt_deform.errors import ExportError
+from trt_deform.errors import ExportError, raise_if_exhausted
 
 from . import kinds
 from .editor import Editor, all_nodes
@@ -32,6 +32,7 @@ def raised(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     try:
         return onnx.version_converter.convert_version(model, opset)
     except Exception as error:  # from C++: RuntimeError, ConvertError, InferenceError, …
+        raise_if_exhausted(error)
         raise ExportError(
             f"The graph cannot be raised from opset {own} to {opset}: {error}",
             f"Export the model with opset {opset} or later.",

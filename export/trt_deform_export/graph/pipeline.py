@@ -97,6 +97,7 @@ def finish(
 def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with standard ONNX in place of its plugin nodes."""
     editor = lowering.opened(model)
+    targets.make_readable(editor)
     scopes = tuple(f"{plugin.scope}/" for plugin in plugins(editor) if is_marked(plugin.node))
     lowering.lower_plugins(editor)
     set_marks(editor, [node for node in editor.graph.nodes if node.name.startswith(scopes)])

@@ -118,4 +118,6 @@ def _fitted(model: onnx.ModelProto, target: str | None, report: Report) -> Edito
             report.notes += [f"The file is for {name} and later.", *refusals[-1:]]
             return editor
     report.notes.append(f"The file fits no target without other plugins: {refusals[-1]}")
-    return Editor(model)
+    editor = Editor(model)
+    targets.make_readable(editor)
+    return editor

@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from trt_deform.errors import ExportError, InputError
+from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 
 from .storage import save_model, too_large
 
@@ -76,6 +76,7 @@ def _reporting() -> Iterator[None]:
     except (MemoryError, OSError):
         raise
     except Exception as error:  # onnxruntime's exceptions share no narrower base
+        raise_if_exhausted(error, "Cannot run the graph")
         reason = str(error).strip().partition("\n")[0]
         raise ExportError(f"onnxruntime fails with {reason}") from error
 
@@ -104,7 +105,8 @@ def run_node(
         opsets = [helper.make_opsetid("", opset)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
         outputs = _session(model.SerializeToString(), 1).run(None, feeds)
-    except Exception:  # as above
+    except Exception as error:  # as above
+        raise_if_exhausted(error)
         return None
     return outputs if all(isinstance(output, np.ndarray) for output in outputs) else None
 
