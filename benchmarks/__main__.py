@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from trt_deform import Error, VerificationError, abi, driver, native, nodes
+from trt_deform import Error, InputError, VerificationError, abi, driver, native, nodes
 from trt_deform.files import write_bytes
 
 from .gpu import Node, new_stream, relative_error
@@ -143,6 +144,11 @@ def show(name: str, row: dict[str, Any]) -> None:
     )
 
 
+def check_report_path(path: Path) -> None:
+    if path.exists() and not re.match(rb'(\[\s*(\]|\{\s*"workload")|$)', path.read_bytes()):
+        raise InputError(f"{path} is not a report of these benchmarks.", "Name another file.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -155,6 +161,8 @@ def main() -> None:
     add("--timeout", type=float, default=600, help="seconds for each module of peers")
     options = parser.parse_args()
     try:
+        if options.json:
+            check_report_path(Path(options.json))
         with tempfile.TemporaryDirectory() as scratch:
             results = measure(options, Path(scratch))
         if options.json:
