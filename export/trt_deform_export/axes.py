@@ -1,16 +1,16 @@
-"""Dynamic axes: their spelling, and inputs of a second shape to test them with."""
+"""Dynamic axes: their spelling, and the shapes that they admit."""
 
 from __future__ import annotations
 
-from typing import Any, Dict, Iterator, Mapping, Sequence
+from typing import Any, Dict, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from trt_deform.errors import InputError
 
 #: For each input, the name of each dynamic axis. Axes of one name have one size.
 Axes = Dict[str, Dict[int, str]]
+BATCH = "batch"
 
 
 def normalise(
@@ -32,8 +32,8 @@ def normalise(
             label = f"{name}_{axis % rank}"
             if isinstance(given, Mapping):
                 label = given[axis]
-            elif axis % rank == 0 and sizes.get("batch", size) == size:
-                label = "batch"
+            elif axis % rank == 0 and sizes.get(BATCH, size) == size:
+                label = BATCH
             if sizes.setdefault(label, size) != size:
                 raise InputError(
                     f"The axis {label!r} has the sizes {sizes[label]} and {size} in the example.",
@@ -43,40 +43,39 @@ def normalise(
     return axes
 
 
-def other_inputs(inputs: Mapping[str, Tensor], axes: Axes) -> Iterator[list[Tensor]]:
-    """Larger inputs, in which every dynamic axis differs; the least growth first.
-
-    Models mostly want image sizes to be multiples of a stride or patch, and some want them square.
-    """
-    for step, uneven in ((32, True), (64, True), (56, True), (32, False), (0, False)):
-        sizes: dict[str, int] = {}
-        grown = 0
-        for name, labels in axes.items():
-            for axis, label in sorted(labels.items()):
-                size = inputs[name].shape[axis]
-                if label in sizes:
-                    continue
-                if axis == 0:
-                    sizes[label] = size + 1
-                else:
-                    # Unequal growth shows up a height that was taken for a width.
-                    grown += 1
-                    times = 2 if uneven and grown % 2 == 0 else 1
-                    sizes[label] = size + (times * (step if size >= 32 else 2) if step else size)
-        yield [
-            _grown(tensor, {axis: sizes[label] for axis, label in axes.get(name, {}).items()})
-            for name, tensor in inputs.items()
-        ]
-        if not grown:
-            return
+def guessed_batches(dynamic_axes: Mapping[str, Any] | None, axes: Axes) -> list[str]:
+    """The inputs whose first axis is called the batch for its size alone."""
+    return [
+        name
+        for name, given in (dynamic_axes or {}).items()
+        if not isinstance(given, Mapping) and axes.get(name, {}).get(0) == BATCH
+    ]
 
 
-def _grown(tensor: Tensor, sizes: Mapping[int, int]) -> Tensor:
-    """Repeats the example's values, which are thus valid ones. Added images are upside down."""
-    for axis, size in sizes.items():
-        old = tensor.shape[axis]
-        added = tensor.index_select(axis, torch.arange(size - old) % old)
-        if axis == 0 and tensor.dim() > 2 and tensor.is_floating_point():
-            added = added.flip(-2)
-        tensor = torch.cat([tensor, added], axis)
-    return tensor
+def admit(
+    axes: Axes,
+    guessed: Sequence[str],
+    first: Mapping[str, Tensor],
+    other: Mapping[str, Tensor],
+    example: str,
+) -> None:
+    """Refuse an example that `axes` do not allow. A guessed batch gives way to it instead."""
+    sizes: dict[str, int] = {}
+    for name in sorted(first, key=guessed.__contains__):
+        labels, old, new = axes.get(name, {}), first[name].shape, other[name].shape
+        if len(old) != len(new) or any(
+            a != b and axis not in labels for axis, (a, b) in enumerate(zip(old, new))
+        ):
+            raise InputError(
+                f"In {example}, {name} has the shape {list(new)}; in the first it is {list(old)}.",
+                "Give the examples one shape, or list the axes that differ in dynamic_axes.",
+            )
+        for axis, label in labels.items():
+            if sizes.setdefault(label, new[axis]) == new[axis]:
+                continue
+            if axis or name not in guessed:
+                raise InputError(
+                    f"In {example}, the axis {label!r} is both {sizes[label]} and {new[axis]}.",
+                    "Give axes of different sizes different names.",
+                )
+            labels[0] = f"{name}_0"

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from trt_deform import nodes
-from trt_deform.errors import Error, ExportError
+from trt_deform.errors import Error, ExportError, raise_if_exhausted
 
 from . import huggingface, registry, swap, tracing
 from .axes import Axes
 from .registry import Site
+from .watch import Watch
 from .wrapper import FlatModel
 
 EXPORTERS = ("tracing", "dynamo")
@@ -32,27 +33,58 @@ def capture(
     axes: Axes,
     opset: int,
     exporter: str,
+    watch: Watch,
 ) -> onnx.ModelProto:
+    """`watch` sees the run, if the exporter is the tracing one."""
     tracer = exporter == "tracing"
-    with ExitStack() as stack:
-        for context in (
-            _quiet(),
-            torch.no_grad(),
-            swap.attributes_kept(flat.model),
-            registry.swapped(flat.model, sites, _replace),
-            huggingface.simplified(flat.model),
-            tracing.exportable(flat.model, opset, tracer),
-        ):
-            stack.enter_context(context)
+    with _adapted(flat, sites, axes, opset, watch if tracer else None):
         try:
             graph = (_trace if tracer else _dynamo)(flat, inputs, axes, opset)
         except Exception as error:
+            raise_if_exhausted(error)
             raise ExportError(_reason(error)) from error
 
     written = next(entry.version for entry in graph.opset_import if entry.domain in ("", "ai.onnx"))
     if written != opset:
         raise ExportError(f"It wrote opset {written}, not {opset}.")
     return graph
+
+
+def rehearse(
+    flat: FlatModel,
+    sites: list[Site],
+    inputs: Mapping[str, Tensor],
+    axes: Axes,
+    opset: int,
+    watch: Watch,
+) -> None:
+    """Trace the model for `watch` alone, as far as it gets. No ONNX is written."""
+    exporting = swap.member(torch.onnx, "is_in_onnx_export", lambda _: True)
+    with _adapted(flat, sites, axes, opset, watch), exporting:
+        try:
+            torch.jit._get_trace_graph(flat, tuple(tensor.clone() for tensor in inputs.values()))
+        except Exception as error:
+            raise_if_exhausted(error)
+
+
+@contextmanager
+def _adapted(
+    flat: FlatModel, sites: list[Site], axes: Axes, opset: int, watch: Watch | None
+) -> Iterator[None]:
+    resizable = any(axis > 1 for labels in axes.values() for axis in labels)
+    with ExitStack() as stack:
+        for context in (
+            _quiet(),
+            torch.no_grad(),
+            swap.attributes_kept(flat.model),
+            registry.swapped(flat.model, sites, _replace),
+            huggingface.simplified(flat.model, resizable),
+            tracing.exportable(flat.model, opset, watch is not None),
+        ):
+            stack.enter_context(context)
+        if watch:
+            stack.enter_context(swap.member(flat, "forward", watch.run))
+        yield
 
 
 def _replace(site: Site, _: Any, *args: Any, **kwargs: Any) -> Any:
@@ -74,10 +106,13 @@ def _trace(
             input_names=list(inputs),
             output_names=flat.output_names,
             dynamic_axes=axes,
-            custom_opsets={nodes.DOMAIN: nodes.DOMAIN_VERSION},
             autograd_inlining=False,
         )
         graph = onnx.load(path)
+    # Told the version itself, it complains on the terminal of a model that has no plugin node.
+    for entry in graph.opset_import:
+        if entry.domain == nodes.DOMAIN:
+            entry.version = nodes.DOMAIN_VERSION
     # It invents names for the outputs' unknown sizes, and may give one to sizes that differ.
     labels = {label for named in axes.values() for label in named.values()}
     for value in (*graph.graph.output, *graph.graph.value_info):
@@ -115,7 +150,7 @@ def _reason(error: BaseException) -> str:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters warn of all that might be wrong; the self-check finds what is."""
+    """The exporters warn of all that might be wrong; the watch and the self-check find what is."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

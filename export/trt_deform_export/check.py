@@ -8,11 +8,10 @@ from typing import Callable
 import onnx
 
 from trt_deform import nodes
-from trt_deform.errors import ExportError, InputError
+from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.examples import Case
 
-from .graph import checking
-from .graph.checking import Verdict
+from .graph.checking import Checker, Verdict
 
 
 def plugin_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
@@ -45,25 +44,40 @@ def check_structure(model: onnx.ModelProto) -> None:
             raise ExportError(f"The graph is not valid ONNX: {error}") from error
 
 
-def judge(
-    model: onnx.ModelProto, case: Case, exact: Callable[[], onnx.ModelProto] | None
-) -> Verdict:
-    """How the graph does on a case; one that it cannot run is a failure too."""
-    try:
-        return checking.check_case(model, case, exact)
-    except (ExportError, InputError) as error:
-        return Verdict(case, math.inf, f"the graph does not run: {error.cause}")
+class Judge:
+    """Says how a graph does on each case; one that it cannot run is a failure too.
+
+    Args:
+        exact: for an FP16 graph, makes the same graph in FP32.
+    """
+
+    def __init__(self, model: onnx.ModelProto, exact: Callable[[], onnx.ModelProto] | None) -> None:
+        self._checker = Checker(model, exact)
+        self._exact = exact
+
+    def __call__(self, case: Case) -> Verdict:
+        try:
+            return self._checker(case)
+        except (ExportError, InputError) as error:
+            raise_if_exhausted(error)
+            return Verdict(case, math.inf, f"{DOES_NOT_RUN}: {error.cause}")
+
+    def passes_in_fp32(self, case: Case) -> bool:
+        """False for a graph that is FP32 already."""
+        return self._exact is not None and not Judge(self._exact(), None)(case).failure
 
 
 def describe(case: Case) -> str:
     return ",".join(f"{name}:{'x'.join(map(str, x.shape))}" for name, x in case.inputs.items())
 
 
+DOES_NOT_RUN = "it does not run"
 FROZEN = (
-    "The model turns a size on a dynamic axis into a Python number (int(), .item(), a loop or a "
-    "cache), which froze it. Leave that axis out of dynamic_axes."
+    "The model turns a size on a dynamic axis into a Python number (a branch, a loop or a cache), "
+    "which froze it. Compute with tensors there, or leave that axis out of dynamic_axes."
 )
-FP16 = "If it passes without fp16=True, its values do not fit FP16: export it in FP32."
+UNLOCATED = "The exporter froze or mistranslated something that such inputs change."
+FP16 = "It passes in FP32, so its values do not fit FP16: export it without fp16=True."
 UNTRACEABLE = (
     "Look for randomness, state kept between calls, or tied top-k scores (as with untrained "
     "weights or a blank example)."

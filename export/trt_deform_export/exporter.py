@@ -21,10 +21,15 @@ from . import check, graph, swap
 from .capture import EXPORTERS
 from .conversion import Conversion, Unconvertible
 from .graph import checking, storage
+from .references import References
 from .wrapper import FlatModel
 
 # Swaps and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()
+_NO_PLUGIN = (
+    "No deformable layer was found, so the file is standard ONNX. If the model has one, "
+    "restate it with trt_deform_export.register."
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Report:
     replaced: dict[str, list[str]]
     #: The number of plugin nodes of each kind.
     nodes: dict[str, int]
-    #: The largest relative error against PyTorch at each shape that was checked.
+    #: The largest relative error against PyTorch at each shape that was saved.
     errors: dict[str, float]
     #: What may be wrong at other inputs, or makes the check say little.
     warnings: list[str] = field(default_factory=list)
@@ -101,14 +106,17 @@ def export(
     with _ONE_AT_A_TIME, _for_inference(model) as module:
         flat = FlatModel(module, example_inputs, input_names, output_names)
         exporters = [exporter] if exporter else EXPORTERS
-        job = Conversion(flat, examples or (), dynamic_axes, second_inputs, fp16, exporters)
+        references = References(flat, examples or (), dynamic_axes, second_inputs)
+        job = Conversion(references, fp16, exporters)
         try:
             result = job.convert(target)
         except Unconvertible as failure:
             raise job.refusal(target, failure) from failure
-    if strict and result.warnings:
+    plugins = Counter(node.op_type for node in check.plugin_nodes(result.model))
+    warnings = result.warnings + references.warnings() + ([] if plugins else [_NO_PLUGIN])
+    if strict and warnings:
         raise ExportError(
-            "With strict set, these warnings are errors:\n  " + "\n  ".join(result.warnings),
+            "With strict set, these warnings are errors:\n  " + "\n  ".join(warnings),
             "Change what they name, or export without strict.",
         )
 
@@ -118,9 +126,8 @@ def export(
     for verdict in result.verdicts:
         shapes = check.describe(verdict.case)
         errors[shapes] = max(verdict.error, errors.get(shapes, 0))
-    plugins = Counter(node.op_type for node in check.plugin_nodes(result.model))
     report = Report(
-        Path(path), target, result.exporter, job.replaced, dict(plugins), errors, result.warnings
+        Path(path), target, result.exporter, references.replaced, dict(plugins), errors, warnings
     )
     print(report)
     return report

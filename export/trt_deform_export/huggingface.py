@@ -72,15 +72,45 @@ class TextMasks:
 
 
 @contextmanager
-def simplified(model: nn.Module) -> Iterator[None]:
-    """The same results without the loops and scatters that TensorRT builds and runs slowly."""
+def simplified(model: nn.Module, resizable: bool) -> Iterator[None]:
+    """The same results without the loops and scatters that TensorRT builds and runs slowly.
+
+    If images are `resizable`, also without Swin's branches on their sizes.
+    """
     with ExitStack() as stack:
         for module in filter(_is_theirs, model.modules()):
             if hasattr(module, "get_valid_ratio"):
                 stack.enter_context(swap.member(module, "forward", _unpadded(module)))
             elif type(module).__name__ == "DeformableDetrForObjectDetection":
                 stack.enter_context(swap.member(module, "forward", _without_scatter))
+            elif resizable and (padding := _swin_padding(module)):
+                stack.enter_context(swap.member(module, "maybe_pad", padding))
         yield
+
+
+def _swin_padding(module: Any) -> swap.Handler | None:
+    """Swin pads and crops only where a size needs it. Doing so always, if by 0, suits any size."""
+
+    def image(_: Any, pixels: Tensor, height: int, width: int) -> Tensor:
+        rows, columns = module.patch_size
+        right, below = (columns - width % columns) % columns, (rows - height % rows) % rows
+        return nn.functional.pad(pixels, (0, right, 0, below))
+
+    def merged(_: Any, features: Tensor, height: int, width: int) -> Tensor:
+        return nn.functional.pad(features, (0, 0, 0, width % 2, 0, height % 2))
+
+    def windows(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The layer uses the amounts only to decide whether to crop."""
+        return original(*args, **kwargs)[0], (0, 0, 0, 1, 0, 1)
+
+    if not hasattr(module, "maybe_pad"):
+        return None
+    handlers: dict[str, swap.Handler] = {
+        "PatchEmbeddings": image,
+        "PatchMerging": merged,
+        "Layer": windows,
+    }
+    return handlers.get(type(module).__name__.partition("Swin")[2])
 
 
 def _without_scatter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import re
-from contextlib import ExitStack
+import warnings
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from trt_deform.errors import Error, ExportError
+from trt_deform.errors import Error, ExportError, raise_if_exhausted
 
 from . import emit, registry, swap
 from .registry import Site
 
 _DEFORMABLE = re.compile(r"deform(able)?_?(attn|attention|conv)|^dcn", re.IGNORECASE)
 _SAMPLERS = ("grid_sample", "gather")
+_RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin")
+#: What FP32 sums in another order differ by.
+_ROUNDING = 1e-6
 _REGISTER = "Restate it with trt_deform_export.register; docs/export.md shows how."
 #: Rounding stays far below this, and any change of meaning far above.
 _TOLERANCE = 1e-3
@@ -41,11 +45,13 @@ class Probe(TorchFunctionMode):
         self.replaced: dict[str, list[str]] = {}
         self._stack: list[_Running] = []
         self._samples = 0
-        self._inside_site = False
+        self._inside_site = self._vet = False
 
-    def run(self, call: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
-        self.replaced, self._stack = {}, []
-        with swap.attributes_kept(self.model), ExitStack() as stack:
+    def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], vet: bool) -> Any:
+        """With `vet`, each replacement is compared with its original, and dropped if it differs."""
+        self.replaced, self._stack, self._vet = {}, [], vet
+        with swap.attributes_kept(self.model), warnings.catch_warnings(), ExitStack() as stack:
+            warnings.simplefilter("ignore")
             for name, module in self.model.named_modules():
                 for hook in self._watch(name, module):
                     stack.callback(hook.remove)
@@ -54,10 +60,12 @@ class Probe(TorchFunctionMode):
                 with self, torch.no_grad():
                     return call(*(tensor.clone() for tensor in inputs))
             except Error as error:
+                raise_if_exhausted(error)
                 if not self._stack:  # not from the model
                     raise
                 raise ExportError(f"In {self._where()}: {error.cause}", error.remedy) from error
             except Exception as error:
+                raise_if_exhausted(error)
                 shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs)
                 raise ModelFailure(
                     f"The model does not run on a CPU with inputs {shapes}. In {self._where()}: "
@@ -104,6 +112,9 @@ class Probe(TorchFunctionMode):
         try:
             if not site.runnable:
                 return site.variants[0](*args, **kwargs)
+            if not self._vet:
+                emit.calls.set(emit.calls.get() + 1)
+                return original(*args, **kwargs)
             attempts = [_attempt(variant, args, kwargs) for variant in site.variants]
             expected = original(*args, **kwargs)
         finally:
@@ -121,10 +132,36 @@ class ModelFailure(ExportError):
     """The model's own code raised."""
 
 
+@contextmanager
+def jittered(seed: int) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Within it, scores are ranked as other rounding might rank them. Gives the disturbance."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def shake(tensor: Tensor, floor: float = 0) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        noise = _ROUNDING * torch.randn(tensor.shape, generator=generator)
+        if floor:
+            return tensor * (1 + noise) + floor * noise
+        return torch.where(tensor == tensor.round(), tensor, tensor * (1 + noise))  # spares masks
+
+    class Ranking(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        ) -> Any:
+            if args and getattr(func, "__name__", "") in _RANKINGS and torch.is_tensor(args[0]):
+                args = (shake(args[0], floor=1e-6), *args[1:])
+            return func(*args, **(kwargs or {}))
+
+    with Ranking():
+        yield shake
+
+
 def _attempt(variant: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         return variant(*args, **kwargs)
     except (Error, RuntimeError) as error:
+        raise_if_exhausted(error)
         return error
 
 

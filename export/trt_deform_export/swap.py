@@ -45,7 +45,9 @@ def item(namespace: dict[str, Any], name: str, value: Any) -> Iterator[None]:
 @contextmanager
 def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
     """Undo what the block assigns to the model's layers: their modes, and caches of sizes."""
-    before = [(vars(module), dict(vars(module))) for module in model.modules()]
+    holders = [vars(module) for module in model.modules()]
+    holders += [value for holder in holders for value in holder.values() if type(value) is dict]
+    before = [(holder, dict(holder)) for holder in holders]
     try:
         yield
     finally:

@@ -60,21 +60,21 @@ def tensor_of_sizes(sizes: Any) -> Tensor:
     """A tensor from nested lists whose traced sizes stay connected to the graph."""
     if isinstance(sizes, Tensor):
         return sizes
-    if _holds_tensor(sizes):
+    if holds_tensor(sizes):
         rows = [tensor_of_sizes(row) for row in sizes]
         dtype = next((row.dtype for row in rows if row.is_floating_point()), rows[0].dtype)
         return torch.stack([row if row.dtype == dtype else row.to(dtype) for row in rows])
     return torch.tensor(sizes)
 
 
-def _holds_tensor(data: Any) -> bool:
+def holds_tensor(data: Any) -> bool:
     return isinstance(data, (list, tuple)) and any(
-        (isinstance(entry, Tensor) and entry.dim() == 0) or _holds_tensor(entry) for entry in data
+        (isinstance(entry, Tensor) and entry.dim() == 0) or holds_tensor(entry) for entry in data
     )
 
 
 def _tensor(original: Callable[..., Tensor], data: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if not _holds_tensor(data):
+    if not holds_tensor(data):
         return original(data, *args, **kwargs)
     dtype = args[0] if args else kwargs.get("dtype")
     return tensor_of_sizes(data).to(dtype) if dtype else tensor_of_sizes(data)
@@ -94,15 +94,21 @@ def _batched(original: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
     return nested(images, torch.zeros((images.shape[0], *images.shape[2:]), dtype=torch.bool))
 
 
+def size_of_first_axis(value: Any) -> Any:
+    """None for what is no tensor, or has no axis."""
+    return value.shape[0] if isinstance(value, Tensor) and value.dim() else None
+
+
 def _len(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, Tensor) and value.dim() else builtins.len(value)
+    size = size_of_first_axis(value)
+    return builtins.len(value) if size is None else size
 
 
 def _extreme(builtin: Callable[..., Any], traced: Callable[..., Tensor]) -> Callable[..., Any]:
     """`max` or `min` that chooses between two traced sizes at run time."""
 
     def choose(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 2 and not kwargs and all(_holds_tensor([arg]) for arg in args):
+        if len(args) == 2 and not kwargs and all(holds_tensor([arg]) for arg in args):
             return traced(*args)
         return builtin(*args, **kwargs)
 

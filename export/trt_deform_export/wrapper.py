@@ -36,6 +36,7 @@ class FlatModel(nn.Module):
         ]
         leaves, self._structure = pytree.tree_flatten((args, kwargs))
         self.example = [_on_cpu(leaf) for leaf in leaves if _is_array(leaf)]
+        self._keywords = list(kwargs)
         self._leaves = [_TENSOR if _is_array(leaf) else leaf for leaf in leaves]
         if not self.example:
             raise InputError(
@@ -47,6 +48,35 @@ class FlatModel(nn.Module):
         #: Known once the model has run.
         self.output_names: list[str] = []
         self.text_masks = huggingface.TextMasks(model)
+
+    def tensors_of(self, example_inputs: Any, label: str) -> list[Tensor]:
+        """The tensors of a further example, which may differ from the first in nothing else."""
+        args, kwargs = _arguments(example_inputs)
+        if kwargs.keys() == set(self._keywords):
+            kwargs = {key: kwargs[key] for key in self._keywords}
+        leaves = pytree.tree_leaves((args, kwargs))
+        tensors = [_on_cpu(leaf) for leaf in leaves if _is_array(leaf)]
+        if [t.is_floating_point() for t in tensors] != [
+            t.is_floating_point() for t in self.example
+        ]:
+            got, wanted = (
+                ", ".join(str(tensor.dtype) for tensor in each) or "no tensor"
+                for each in (tensors, self.example)
+            )
+            raise InputError(f"{label} holds {got}; the first example holds {wanted}.", _ONE_FORM)
+        settings, first = (
+            [leaf for leaf in each if leaf is not _TENSOR and not _is_array(leaf)]
+            for each in (leaves, self._leaves)
+        )
+        plain = (bool, int, float, str, type(None))
+        if len(settings) == len(first) and any(
+            isinstance(a, plain) and a != b for a, b in zip(settings, first)
+        ):
+            raise InputError(
+                f"{label} has the arguments {settings}, but the graph keeps the first's, {first}.",
+                _ONE_FORM,
+            )
+        return [tensor.to(like.dtype) for tensor, like in zip(tensors, self.example)]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Inputs beyond the example's are the text masks of a model that needs them."""
@@ -75,6 +105,7 @@ class FlatModel(nn.Module):
 
 
 _TENSOR = object()
+_ONE_FORM = "Give every example in the form of example_inputs, differing only in its tensors."
 
 
 def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -18,3 +18,10 @@ def seed():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def quiet(capfd):
+    """torch also warns from C++, straight to the terminal."""
+    yield
+    assert capfd.readouterr().err == ""

@@ -103,10 +103,10 @@ def shorten(model):
     return model
 
 
-def mask2former():
+def mask2former(backbone=None):
     return build(
         "Mask2FormerForUniversalSegmentation",
-        backbone_config=resnet(stages=(1, 2, 3, 4)),
+        backbone_config=backbone or resnet(stages=(1, 2, 3, 4)),
         encoder_layers=1,
         decoder_layers=2,  # it has one fewer
         encoder_feedforward_dim=64,

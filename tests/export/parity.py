@@ -1,5 +1,7 @@
 """Export, then compare the written file with the model, apart from export's own check."""
 
+import warnings
+
 import numpy as np
 import onnx
 import torch
@@ -45,14 +47,17 @@ def assert_computes(path, model, *inputs, tolerance=1e-4):
 
 
 def assert_exports(model, inputs, path, op, layers, exporter="tracing", **options):
-    """With a dynamic batch: one plugin node a layer, and nothing else that samples."""
+    """With a dynamic batch: one plugin node a layer, nothing else that samples, no warning."""
     inputs = inputs if isinstance(inputs, tuple) else (inputs,)
     names = options.pop("input_names", [f"in{index}" for index in range(len(inputs))])
     options = {"target": TARGET[exporter], "dynamic_axes": {n: [0] for n in names}, **options}
-    report = export(model, inputs, path, input_names=names, exporter=exporter, **options)
+    with warnings.catch_warnings(record=True) as noise:
+        report = export(model, inputs, path, input_names=names, exporter=exporter, **options)
     written = operators(path)
     assert [kind for kind in written if kind in nodes.DEFAULTS] == [op] * layers
     assert "GridSample" not in written
     assert len(report.errors) == (2 if options["dynamic_axes"] else 1)
     assert max(report.errors.values()) <= (2e-2 if options.get("fp16") else 1e-4)
+    assert report.warnings == []
+    assert [str(warning.message) for warning in noise] == []
     return report

@@ -117,11 +117,13 @@ def test_a_swap_reaches_closures_but_not_other_threads():
 
 
 def test_a_frozen_size_is_refused_and_the_old_file_kept(path, x):
-    path.write_bytes(b"old")
-    with pytest.raises(ExportError, match=r"(?s)x:2x4x6x8.*differs.*out of dynamic_axes"):
-        model = Net(lambda y: y * int(y.shape[0]))
-        export(model, x, path, "jetpack7", dynamic_axes=BATCH, exporter="tracing")
-    assert path.read_bytes() == b"old"
+    export(Net(), x, path)
+    old = path.read_bytes()
+    model = Net(lambda y: y if y.shape[0] == 1 else -y)
+    options = {"dynamic_axes": BATCH, "second_inputs": torch.cat([x, x]), "exporter": "tracing"}
+    with pytest.raises(ExportError, match=r"(?s)x:2x4x6x8.*differs.*py:\d+.*out of dynamic_axes"):
+        export(model, x, path, "jetpack7", **options)
+    assert path.read_bytes() == old
 
 
 def test_dynamo_is_used_where_tracing_fails(path, x):

@@ -18,6 +18,7 @@ from . import zoo
 from .detectors import seeded
 from .parity import Calls, assert_computes, assert_exports
 
+pytestmark = pytest.mark.usefixtures("quiet")
 both_exporters = pytest.mark.parametrize("exporter", ["tracing", "dynamo"])
 
 

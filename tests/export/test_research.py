@@ -16,6 +16,8 @@ from . import research
 from .detectors import seeded
 from .parity import Calls, assert_computes, assert_exports, operators
 
+pytestmark = pytest.mark.usefixtures("quiet")
+
 LAYERS = {
     "dcn": (lambda: nn.Sequential(research.DCN(3, 8, 2), research.DCN(8, 4, 1, 2)), nodes.CONV, 2),
     "centernet": (lambda: research.OldDCN(3, 8), nodes.CONV, 1),

@@ -15,6 +15,8 @@ from . import detectors
 from .detectors import build
 from .parity import Calls, assert_computes, assert_exports, operators
 
+pytestmark = pytest.mark.usefixtures("quiet")
+
 
 def layout_model(version, **options):
     name = f"PPDocLayoutV{version}ForObjectDetection"
@@ -78,6 +80,14 @@ def test_level_sizes_change_at_run_time(path, family):
     assert_exports(model, images(1), path, nodes.ATTN, layers, dynamic_axes={"in0": [0, 2, 3]})
     assert_computes(path, model, images(2, 224, 96))
     assert "CumSum" not in operators(path)
+
+
+def test_swin_pads_at_any_size(path):
+    options = {"depths": [2, 1, 1, 1], "num_heads": [1, 1, 2, 2], "out_indices": [1, 2, 3, 4]}
+    model = detectors.mask2former(transformers.SwinConfig(embed_dim=8, window_size=4, **options))
+    axes = {"in0": [0, 2, 3]}
+    assert_exports(model, images(1, 128, 160), path, nodes.ATTN, 1, dynamic_axes=axes)
+    assert_computes(path, model, images(1, 130, 162))
 
 
 def test_padded_images(path):

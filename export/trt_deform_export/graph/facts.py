@@ -16,6 +16,7 @@ import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from trt_deform import nodes
+from trt_deform.errors import raise_if_exhausted
 
 from . import kinds, shape_rules, value_rules
 from .runtime import node_proto, run_node, type_proto
@@ -127,6 +128,7 @@ class Facts:
                 schema, node_proto(node, present), types, data, opset_imports=opsets
             )
         except Exception as error:  # from C++: ValidationError, InferenceError, RuntimeError, …
+            raise_if_exhausted(error)
             self.faults[node.name] = f"{node.op} node {node.name!r}: {error}"
             return [_declared(tensor) for tensor in node.outputs]
         sizes = {name: size for size, name in symbols.items()}

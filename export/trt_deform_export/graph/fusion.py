@@ -10,7 +10,7 @@ from . import fuse_attn, fuse_conv
 from .contracts import Plugin, plugins
 from .editor import Editor
 from .folding import fold
-from .probes import Probe
+from .probes import Probe, confirming
 
 #: Edits the plugin and says what it took in, or gives None and leaves it.
 _Fusion = Callable[[Plugin, Sequence[Probe]], Optional[str]]
@@ -31,6 +31,7 @@ def fuse_plugins(editor: Editor, probes: Sequence[Probe]) -> dict[str, list[str]
     """Fuse a folded graph. Returns what each node took in, by its name."""
     fused: dict[str, list[str]] = {}
     for plugin in plugins(editor):
+        probes = confirming(editor, probes)
         plugin.store()
         for fusion in _FUSIONS[plugin.node.op]:
             with editor.naming(plugin.scope):

@@ -19,7 +19,7 @@ from trt_deform.errors import ExportError
 from . import kinds
 from .contracts import Plugin, add_plugin
 from .editor import Editor, made_by, unmarked
-from .probes import Probe, ancestors, moves_or_rescales
+from .probes import Probe, ancestors, confirming, moves_or_rescales
 
 _BETWEEN = (*kinds.RESHAPES, "Cast", "Concat", "Transpose")
 _CHECKED_QUERIES = 64
@@ -89,6 +89,7 @@ def convert(editor: Editor, match: Match, probes: Sequence[Probe]) -> None:
         for name, values in allowed.items():
             if node.attrs.get(name, values[0]) not in values:
                 raise ExportError(f"deformable attention does not use {name}={node.attrs[name]}")
+    probes = confirming(editor, probes)
     operands = [tensor for node in match.samplers for tensor in node.inputs]
     operands += [match.total, *(weights for _, weights in match.terms)]
     if not probes or not all(probe.shape(tensor) for probe in probes for tensor in operands):

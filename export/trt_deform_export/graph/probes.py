@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from functools import cached_property
+from itertools import islice
 from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from . import kinds
+from . import kinds, trial_shapes
 from .editor import Editor, producer
 from .facts import Facts, compute
 from .value_rules import MAX_SIZES
@@ -21,6 +23,8 @@ from .value_rules import MAX_SIZES
 #: Sizes to try for a dynamic axis, by its position. Networks with strides need multiples of 32.
 _GUESSES = ((2, 96, 192, 256), (3, 160, 256, 192))
 _MAX_ELEMENTS = 1 << 30
+#: Each probe infers every shape again, so of many examples only some confirm a fusion.
+_MAX_EXAMPLES = 3
 
 Example = Mapping[str, Any]
 Feeds = Sequence[Sequence[Any]]  # pairs of a tensor and its array
@@ -33,9 +37,15 @@ class Probe:
         self.example = example or {}
         self.facts = Facts(editor.opset, example) if example else editor.facts
         self.rng = np.random.default_rng(0)
-        # Everything runs in FP32 here, but an FP16 graph's constants were rounded.
-        constants = [t for node in editor.graph.nodes for t in node.inputs if not t.inputs]
-        self.tolerance = 2e-3 if any(t.dtype == np.float16 for t in constants) else 2e-5
+        self._editor = editor
+        #: For the first of a list of probes: see `confirming`.
+        self.panel: list[Probe] = []
+
+    @cached_property
+    def tolerance(self) -> float:
+        """Everything runs in FP32 here, but an FP16 graph's constants were rounded."""
+        constants = (t for node in self._editor.graph.nodes for t in node.inputs if not t.inputs)
+        return 2e-3 if any(t.dtype == np.float16 for t in constants) else 2e-5
 
     def shape(self, tensor: gs.Tensor) -> tuple[int, ...]:
         """Empty if it is not known."""
@@ -116,6 +126,25 @@ def make_probes(editor: Editor, examples: Sequence[Example] | None = None) -> li
     return probes
 
 
+def confirming(editor: Editor, probes: Sequence[Probe]) -> Sequence[Probe]:
+    """The probes that a change must pass: some of these, and others that break their symmetries.
+
+    Examples are often square, or all of one orientation. The added ones are never saved.
+    """
+    if not probes or not probes[0].example:
+        return probes
+    if not probes[0].panel:
+        distinct = list({trial_shapes.signature(p.example): p for p in probes[::-1]}.values())
+        distinct.sort(key=probes.index)
+        panel = probes[0].panel = distinct[: _MAX_EXAMPLES - 1] + distinct[_MAX_EXAMPLES - 1 :][-1:]
+        declared = {tensor.name: editor.facts[tensor].shape for tensor in editor.graph.inputs}
+        if None not in declared.values() and declared.keys() <= probes[0].example.keys():
+            for candidates in trial_shapes.trials(declared, [probe.example for probe in panel]):
+                tried = (Probe(editor, example) for example in candidates)
+                panel += islice((probe for probe in tried if _fits(editor, probe)), 1)
+    return probes[0].panel
+
+
 def _invented(editor: Editor, sizes: Sequence[int], base: Example | None) -> Example | None:
     """Inputs with `sizes` on their dynamic axes; with `base`, on axis 0 alone."""
     rng = np.random.default_rng(0)
@@ -152,6 +181,8 @@ def _fits(editor: Editor, probe: Probe) -> bool:
         if before and after and math.prod(before) != math.prod(after):
             return False
         if math.prod(after) > _MAX_ELEMENTS or min(after, default=0) < 0:
+            return False
+        if node.name in probe.facts.faults and node.name not in editor.facts.faults:
             return False
     return probe.facts.faults.keys() <= editor.facts.faults.keys()
 

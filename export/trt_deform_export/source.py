@@ -1,0 +1,88 @@
+"""Which lines of a model's source only check or report, and so cannot change its result."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+from functools import lru_cache
+from types import FrameType
+from typing import Iterator, Sequence
+
+_REPORTER = re.compile(r"check(?!point)|assert|^print$|^warn|^(debug|info|error)$", re.IGNORECASE)
+_SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef)
+
+
+def only_checks(frame: FrameType, assignments: bool) -> bool:
+    """Whether the frame is at an assertion, a message, or the test of an `if` that only raises.
+
+    With `assignments`, a variable that is read only in such places counts too.
+    """
+    code = frame.f_code
+    checks, feeding = _lines("".join(linecache.getlines(code.co_filename, frame.f_globals)))
+    place = code.co_name, frame.f_lineno
+    return place in checks or (assignments and place in feeding)
+
+
+@lru_cache(maxsize=64)
+def _lines(text: str) -> tuple[set[tuple[str, int]], set[tuple[str, int]]]:
+    """The checks, and the assignments that feed only them, by function name and line."""
+    checks: set[tuple[str, int]] = set()
+    feeding: set[tuple[str, int]] = set()
+    try:
+        tree = ast.parse(text)
+    except SyntaxError:  # edited since it was imported
+        return checks, feeding
+    for function in ast.walk(tree):
+        if not isinstance(function, ast.FunctionDef):
+            continue
+        lines: set[int] = set()
+        statements = list(_statements(function))
+        for node in statements:
+            if _is_inert(node):
+                lines.update(_span(node))
+            elif isinstance(node, ast.If) and (_raises(node.body) or _raises(node.orelse)):
+                lines.update(_span(node.test))
+        names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
+        read = {n.id for n in names if isinstance(n.ctx, ast.Load) and n.lineno not in lines}
+        for node in statements:
+            if isinstance(node, ast.Assign) and all(
+                isinstance(target, ast.Name) and target.id not in read for target in node.targets
+            ):
+                feeding.update((function.name, line) for line in _span(node))
+        checks.update((function.name, line) for line in lines)
+    return checks, feeding
+
+
+def _statements(parent: ast.AST) -> Iterator[ast.stmt]:
+    for node in ast.iter_child_nodes(parent):
+        if not isinstance(node, (ast.expr, *_SCOPES)):
+            if isinstance(node, ast.stmt):
+                yield node
+            yield from _statements(node)
+
+
+def _span(node: ast.stmt | ast.expr) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def _raises(block: Sequence[ast.stmt]) -> bool:
+    """Whether every path through the block ends in an exception."""
+    leaves = (ast.Return, ast.Break, ast.Continue)
+    if not block or any(isinstance(node, leaves) for part in block for node in ast.walk(part)):
+        return False
+    last = block[-1]
+    if isinstance(last, ast.Assert):
+        return isinstance(last.test, ast.Constant) and not last.test.value
+    return isinstance(last, ast.Raise)
+
+
+def _is_inert(node: ast.stmt) -> bool:
+    if isinstance(node, ast.If):
+        return all(_raises(part) or all(map(_is_inert, part)) for part in (node.body, node.orelse))
+    if isinstance(node, ast.For):
+        return all(map(_is_inert, node.body + node.orelse))
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        called = node.value.func
+        return bool(_REPORTER.search(getattr(called, "attr", None) or getattr(called, "id", "")))
+    return isinstance(node, (ast.Assert, ast.Raise, ast.Pass))
