@@ -27,7 +27,8 @@ from .tracing import holds_tensor, size_of_first_axis, tensor_of_sizes
 _OURS = __name__.partition(".")[0]
 _PLUMBING = {"watch", "following", "swap", "tracing", "functional", "catalog"}
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
-_FOLLOWABLE = {"int", "float", "len", "max", "min", "sorted", "item", "tolist", "math"}
+_FOLLOWABLE = {"int", "float", "len", "max", "min", "sorted", "item", "tolist"}
+_FOLLOWABLE |= {"round", "math"}
 # A longer list is data, not a few sizes, and each entry would be a node.
 _MAX_ENTRIES = 64
 
@@ -49,7 +50,8 @@ class Line:
     @property
     def chooses(self) -> bool:
         """Whether it compares only by calling max or min, which dynamo follows."""
-        return bool(re.search(r"(?<![\w.])(max|min)\(", self.code)) and "if " not in self.code
+        calls = re.search(r"(?<![\w.])(max|min)\(", self.code)
+        return bool(calls) and not re.search(r"\b(if|while|and|or|key)\b", self.code)
 
 
 def caller() -> FrameType:
@@ -110,7 +112,7 @@ def entries(tensor: Tensor, nested: bool) -> Any:
 
 @contextmanager
 def shadowed(lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]) -> Iterator[None]:
-    """Have int, float, len, max, min, sorted and some of math give tensors on these lines."""
+    """On these lines, have int, float, round, len, max, min, sorted and math give tensors."""
 
     def whole(rounding: Callable[[Tensor], Tensor]) -> Callable[[Any], Tensor | None]:
         def convert(value: Any) -> Tensor | None:
@@ -131,9 +133,11 @@ def shadowed(lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]) ->
 
         return call
 
-    if not lines:
-        yield
-        return
+    def rounded(value: Tensor, digits: int | None = None) -> Any:
+        """A traced size is a tensor, and those have no `round` of their own."""
+        result = whole(torch.round)(value) if digits is None and caller_line() in lines else None
+        return round(float(value), digits) if result is None else result
+
     replacements = {
         "int": _standing_for(int, on_lines(whole(lambda value: value), int)),
         "float": _standing_for(float, on_lines(_real, float)),
@@ -142,12 +146,14 @@ def shadowed(lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]) ->
         "min": on_lines(lambda values: _extreme(torch.minimum, values), min, spread=True),
         "sorted": on_lines(_sorted, sorted),
     }
+    functions: dict[str, Callable[[Any], Tensor | None]] = {
+        "ceil": whole(torch.ceil),
+        "floor": whole(torch.floor),
+        "sqrt": lambda value: None if (real := _real(value)) is None else real.sqrt(),
+    }
     with ExitStack() as stack:
-        for name, follow in (
-            ("ceil", whole(torch.ceil)),
-            ("floor", whole(torch.floor)),
-            ("sqrt", lambda value: None if (real := _real(value)) is None else real.sqrt()),
-        ):
+        stack.enter_context(swap.attribute(Tensor, "__round__", rounded))
+        for name, follow in functions.items() if lines else ():
             stack.enter_context(swap.attribute(math, name, on_lines(follow, getattr(math, name))))
         for namespace in {id(line.namespace): line.namespace for line in lines}.values():
             for name, replacement in replacements.items():

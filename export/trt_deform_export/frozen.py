@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Collection, Mapping
 
+from . import huggingface
 from .following import Line
 from .watch import Comparison, Key, Log, Origin, Read
 
@@ -55,6 +56,8 @@ def find(log: Log, others: Mapping[str, Log]) -> list[Frozen]:
     found = []
     runs = _Runs(log, list(others.values()))
     for key, read in log.reads.items():
+        if huggingface.is_harmless(read.line.namespace.get("__name__", ""), read.line.code):
+            continue
         differs_at = {
             label
             for label, other in others.items()

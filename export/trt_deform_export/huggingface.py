@@ -14,6 +14,16 @@ from .axes import Axes
 
 _PREDICTIONS = ("logits", "pred_boxes", "pred_masks", "out_masks", "warp_params")
 _MAKE_MASKS = "generate_masks_with_special_tokens_and_transfer_map"
+#: Branches on the length of a text that cannot make a graph wrong.
+_HARMLESS = (
+    "is_causal = q_length > 1",  # one token sees only itself either way
+    "shape[1] > max_text_len",  # Grounding DINO's class head takes no longer text
+)
+
+
+def is_harmless(module: str, code: str) -> bool:
+    """Whether this line of that Python module may stay as the example took it."""
+    return module.startswith("transformers.") and any(part in code for part in _HARMLESS)
 
 
 def _is_theirs(value: Any) -> bool:

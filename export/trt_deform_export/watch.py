@@ -180,9 +180,6 @@ class Watch(TorchFunctionMode):
             # A split into listed sizes has as many parts as the list.
             if not any(isinstance(arg, (list, tuple)) for arg in (*args, *kwargs.values())):
                 self._read(self._size(args[0], count), count)
-        elif name == "interpolate":
-            factors = list(_tensors([kwargs.get("scale_factor")]))
-            self._read(self._origin(factors), tuple(map(_number, factors)))
         if origin.values:
             if _selects(name, args):
                 with untraced():

@@ -57,6 +57,7 @@ FOLLOWED = {
     "tolist": lambda x: x * x.amax((0, 2, 3)).tolist()[1],
     "isinstance beside int": lambda x: x * int(x.shape[2]) * isinstance(2, int),
     "ceil": lambda x: x * math.ceil(x.shape[2] / 5),
+    "round": lambda x: x * round(x.shape[2] / 2),
     "sqrt": lambda x: x / math.sqrt(x.shape[3]),
     "max with a number": lambda x: x / max(x.shape[2], 40),
     "min of a shape": lambda x: x / min(x.shape[2:]),
@@ -168,6 +169,14 @@ def test_no_false_warning(path, function):
 
 def test_a_branch_on_an_axis_that_is_not_dynamic(path):
     assert warnings_of(path, NAMED["the orientation"], axes={"x": [0]}) == []
+
+
+def test_an_input_that_only_python_reads_is_refused(path):
+    def function(x, y):
+        return x + 1 if y.any() else x - 1
+
+    with pytest.raises(ExportError, match=rf"(?s)reads the input y.*{place(function, 1)}"):
+        warnings_of(path, function, (randn(2), torch.tensor([True])), None)
 
 
 def test_strict_writes_nothing(path):

@@ -161,7 +161,7 @@ def test_grounding_dino_takes_its_text_masks_as_inputs(path, prefix):
     assert_computes(path, ignoring_masks, images(1), tokens, *make(tokens, *special))
 
 
-def test_omdet_turbo_exports_with_a_fixed_prompt_only(path):
+def test_omdet_turbo_follows_its_prompt_past_its_cache(path):
     model = build(
         "OmDetTurboForObjectDetection",
         backbone_config=detectors.resnet(),
@@ -180,15 +180,16 @@ def test_omdet_turbo_exports_with_a_fixed_prompt_only(path):
         decoder_num_layers=1,
         num_queries=20,
     )
-    classes, task = torch.randint(9, 99, (2, 5)), torch.randint(9, 99, (1, 5))
-    prompt = classes, torch.ones_like(classes), task, torch.ones_like(task), torch.tensor([2])
-    with pytest.raises(ExportError, match=r"reads the input .* in Python"):
-        export(model, (images(1), *prompt), path, "jetpack7", exporter="tracing")
 
-    fixed = Calls(lambda image: model(image, *prompt))
-    fixed.model = model
-    assert_exports(fixed, images(1), path, nodes.ATTN, 1, dynamic_axes=None)
-    assert_computes(path, fixed, images(1))
+    def inputs():
+        classes, task = torch.randint(9, 99, (2, 5)), torch.randint(9, 99, (1, 5))
+        prompt = classes, torch.ones_like(classes), task, torch.ones_like(task), torch.tensor([2])
+        return images(1), *prompt
+
+    assert_exports(model, inputs(), path, nodes.ATTN, 1, dynamic_axes=None)
+    # The classes' mask serves only as a key of the cache, so the graph has no such input.
+    image, classes, mask, *task = inputs()
+    assert_computes(path, lambda *_: model(image, classes, mask, *task), image, classes, *task)
 
 
 def test_every_family_samples_with_a_known_call():
