@@ -22,6 +22,7 @@ def seed():
 
 @pytest.fixture
 def quiet(capfd):
-    """torch also warns from C++, straight to the terminal."""
+    """torch also warns from C++, straight to the terminal. rfdetr logs as it builds a model."""
     yield
-    assert capfd.readouterr().err == ""
+    lines = capfd.readouterr().err.splitlines()
+    assert [line for line in lines if "rf-detr - " not in line] == []
