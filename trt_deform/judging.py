@@ -20,6 +20,8 @@ _FLOOR = 0.1
 _TINY = 1e-3
 #: A single row may be off by this many tolerances, and one of the best rows by that many.
 _ROW_SLACK, _BEST_SLACK = 5.0, 2.5
+#: And so may one of many channels, whose errors are as large as those of the larger channels.
+_WIDE_SLACK = 2.5
 #: A mask's value is at least this large, and that many times as large as any ordinary value.
 _MASK_LEAST, _MASK_GAP = 50.0, 16.0
 _FP16_MAX = 65504.0
@@ -104,14 +106,16 @@ class Reference:
         squares = difference**2
         for keep, slack in self._slices():
             errors = np.sqrt(self._mean(squares, keep)) / self._scales(keep)
-            if errors.size > NARROW:  # the worst of many short slices is far above their usual
-                slack *= 1 + 2 / math.sqrt(squares.size / errors.size)
+            # The worst of many slices is far above their usual, the more so if they are short.
+            chance = 1 + 2 / math.sqrt(squares.size / errors.size) if errors.size > NARROW else 1
+            wide = keep[-1] > 0 and errors.shape[keep[-1]] > NARROW
+            slack = max(slack * chance, _WIDE_SLACK if wide else 1)
             yield self._worst(errors / slack, keep=keep)
         squares = squares / np.maximum(self._scale, abs(self._values)) ** 2
         for axis in set(range(1, squares.ndim)) - {self._column}:
             keep = (*self._cell, axis) if self._narrow else (0, axis)
-            slack = np.where(self._mean(best, keep) == 1, _BEST_SLACK, _ROW_SLACK)
-            yield self._worst(np.sqrt(self._mean(squares, keep)) / slack, keep=keep)
+            slacks = np.where(self._mean(best, keep) == 1, _BEST_SLACK, _ROW_SLACK)
+            yield self._worst(np.sqrt(self._mean(squares, keep)) / slacks, keep=keep)
 
     def _slices(self) -> Iterator[tuple[tuple[int, ...], float]]:
         """The axes to keep for each set of slices that is judged on its own scales, and a slack."""

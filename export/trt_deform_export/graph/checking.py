@@ -105,12 +105,6 @@ class Checker:
         return max(result.error for result in results) if passed else None
 
 
-def check_case(
-    model: onnx.ModelProto, case: Case, exact: Callable[[], onnx.ModelProto] | None = None
-) -> Verdict:
-    return Checker(model, exact)(case)
-
-
 def examples_for(
     model: onnx.ModelProto, verdicts: Sequence[Verdict], target: str | None
 ) -> Examples:
