@@ -5,6 +5,10 @@ BIN := $(VENV)/bin
 # The Python that has TensorRT, for `make test-gpu`.
 TENSORRT_PYTHON ?= $(BIN)/python
 
+# The images and labels that the trained detectors are measured on.
+BCCD ?= ../shared/data/bccd
+export TRT_DEFORM_BCCD := $(BCCD)
+
 .PHONY: demo test lint models test-gpu
 
 # With a GPU the demo runs on TensorRT; without one it builds with TensorRT-RTX.
@@ -24,6 +28,7 @@ lint: $(VENV)/test.installed
 models: $(VENV)/test.installed
 	$(BIN)/python -m tests.engines.models build/models
 	$(BIN)/python -m tests.graph.zoo build/models
+	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val
 
 test-gpu: models
 	$(BIN)/pytest --gpu tests/kernels tests/device/test_plugin_v3_gpu.py

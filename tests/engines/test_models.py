@@ -6,7 +6,11 @@ import sys
 
 import pytest
 
-from trt_deform import build_engine, examples
+from benchmarks.detectors import bccd, decoding
+from tests.data import BCCD
+from trt_deform import Engine, build_engine, examples
+
+from .layer_types import assert_plugins_ran_in_fp16
 
 pytestmark = pytest.mark.gpu
 
@@ -37,8 +41,18 @@ def verify_in_a_new_process(onnx, engine):
 
 
 def build(onnx, engine, fp16):
-    cache = onnx.with_suffix(f".fp{16 if fp16 else 32}.timing")
+    cache = onnx.with_name("models.timing")  # the models have many layers in common
     return build_engine(onnx, engine, fp16=fp16, timing_cache=cache, progress=False)
+
+
+def verified_error(onnx, engine, fp16):
+    status, report = verify_in_a_new_process(onnx, engine)
+    assert status == 0, report
+    assert "skipped" not in report
+    assert f"Tolerance: {2e-2 if fp16 else 1e-4:g}" in report
+    if fp16:
+        assert_plugins_ran_in_fp16(engine)
+    return max(map(float, re.findall(r"error (\S+)", report)))
 
 
 @pytest.mark.parametrize("fp16", [True, False], ids=["fp16", "fp32"])
@@ -49,13 +63,26 @@ def test_engine_passes_verify(exported, name, fp16, tmp_path, record_property):
     assert len({shape[0] for shape in shapes}) > 1
     assert len({shape[1:] for shape in shapes}) > 1 or not name.endswith("sizes")
 
-    status, report = verify_in_a_new_process(onnx, build(onnx, tmp_path / "m.engine", fp16))
-    assert status == 0, report
-    assert "skipped" not in report
-    assert f"Tolerance: {2e-2 if fp16 else 1e-4:g}" in report
-    record_property(
-        f"worst error of {name}, {fp16=}", max(map(float, re.findall(r"error (\S+)", report)))
+    error = verified_error(onnx, build(onnx, tmp_path / "m.engine", fp16), fp16)
+    record_property(f"worst error of {name}, {fp16=}", error)
+
+
+@pytest.mark.parametrize("fp16", [True, False], ids=["fp16", "fp32"])
+@pytest.mark.parametrize("name", decoding.DECODERS)
+def test_a_trained_detector_keeps_its_accuracy(exported, name, fp16, tmp_path, record_property):
+    onnx = exported(name)
+    if not BCCD.exists():
+        pytest.skip(f"needs the labels in {BCCD}")
+    path = build(onnx, tmp_path / "m.engine", fp16)
+    record_property(f"worst error of {name}, {fp16=}", verified_error(onnx, path, fp16))
+    cases = examples.load(onnx).cases
+    with Engine(path) as engine:
+        sides = [case.outputs for case in cases], [engine(case.inputs) for case in cases]
+    (wanted, ap50), (found, _) = (
+        bccd.average_precision(BCCD / "val.json", list(map(decoding.DECODERS[name], outputs)))
+        for outputs in sides
     )
+    assert ap50 >= 0.75 and abs(found - wanted) <= (0.005 if fp16 else 0.001)
 
 
 def test_verify_fails_on_the_engine_of_another_model(exported, tmp_path):

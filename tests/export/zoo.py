@@ -6,9 +6,11 @@ Each is written as DIR/NAME.onnx, with its examples file. Without names it write
 import argparse
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
+from trt_deform.images import IMAGENET, Preprocessing
 from trt_deform_export import demo_model, export
 from trt_deform_export.demo_model import photograph
 
@@ -81,8 +83,17 @@ FULL_SIZE = {
 }
 
 
-def write(name, folder, **options):
+def on_images(name, folder, like):
+    """The folder's images as examples, scaled as the model was trained."""
+    scaling = Preprocessing() if name == "aliked" else Preprocessing(*IMAGENET)
+    files = sorted(Path(folder).iterdir())
+    return [torch.tensor(scaling.load(file, like.shape, np.dtype("f4"))) for file in files]
+
+
+def write(name, folder, images=None, **options):
     model, example, axes = {**SMALL, **FULL_SIZE}[name]()
+    if images:
+        example, *options["examples"] = on_images(name, images, example)
     if isinstance(example, torch.Tensor):
         options.update(input_names=["image"], dynamic_axes={"image": axes} if axes else None)
     return export(model, example, Path(folder, f"{name}.onnx"), **options)
@@ -95,6 +106,7 @@ def main():
     parser.add_argument("--list", action="store_true", help="list the small models")
     parser.add_argument("--target", default="jetpack5")
     parser.add_argument("--fp16", action="store_true")
+    parser.add_argument("--images", help="a folder of images, which become the examples")
     options = parser.parse_args()
     if options.list:
         print(*SMALL, sep="\n")
@@ -102,7 +114,7 @@ def main():
     if not options.folder or set(options.names) - {*SMALL, *FULL_SIZE}:
         parser.error(f"give a folder, and names from {', '.join([*SMALL, *FULL_SIZE])}")
     for name in options.names or SMALL:
-        write(name, options.folder, target=options.target, fp16=options.fp16)
+        write(name, options.folder, options.images, target=options.target, fp16=options.fp16)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,90 @@
+"""Seeded ways to spoil one output of one image, each of which the comparison must catch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Callable
+
+import numpy as np
+
+
+@dataclass
+class Victim:
+    """Views of a copy of one output, as [image, column, …]. Ranked rows lie along axis 2."""
+
+    values: np.ndarray
+    #: The same output for another image.
+    other: np.ndarray
+    random: np.random.Generator
+
+    def column(self) -> int:
+        return int(self.random.integers(self.values.shape[1]))
+
+    def place(self) -> tuple[int, ...]:
+        return tuple(int(self.random.integers(size)) for size in self.values.shape)
+
+
+def emptied(v: Victim) -> None:
+    v.values[...] = 0
+
+
+def from_another_image(v: Victim) -> None:
+    v.values[...] = v.other
+
+
+def scaled_by_5_percent(v: Victim) -> None:
+    v.values *= 1.05
+
+
+def column_zeroed(v: Victim) -> None:
+    v.values[:, v.column()] = 0
+
+
+def column_scaled_by_20_percent(v: Victim) -> None:
+    v.values[:, v.column()] *= 1.2
+
+
+def columns_off_by_one(v: Victim) -> None:
+    v.values[...] = np.roll(v.values, 1, 1)
+
+
+def one_nan(v: Victim) -> None:
+    v.values[v.place()] = np.nan
+
+
+def one_infinity(v: Victim) -> None:
+    v.values[v.place()] = np.inf
+
+
+def shifted_by_a_pixel(v: Victim) -> None:
+    v.values[...] = np.roll(v.values, 1, -1)
+
+
+def one_line_lost(v: Victim) -> None:
+    v.values[:, :, v.place()[2]] = 0
+
+
+def best_row_lost(v: Victim) -> None:
+    v.values[:, :, 0] = v.values[:, :, -1]
+
+
+def middle_rows_from_another_image(v: Victim) -> None:
+    start = int(v.random.integers(v.values.shape[2] // 2))
+    v.values[:, :, start : start + 3] = v.other[:, :, start : start + 3]
+
+
+def rows_parted_from_their_other_outputs(v: Victim) -> None:
+    v.values[...] = np.roll(v.values, 1, 2)
+
+
+def suited(shape: tuple[int, ...], ranked: bool) -> list[Callable[[Victim], None]]:
+    """The corruptions that change an output of this shape, given as [image, column, …]."""
+    kinds = [emptied, from_another_image, scaled_by_5_percent, one_nan, one_infinity]
+    kinds += [column_zeroed, column_scaled_by_20_percent]
+    kinds += [columns_off_by_one] if shape[1] > 1 else []
+    if ranked:
+        kinds += [best_row_lost, middle_rows_from_another_image]
+        kinds += [rows_parted_from_their_other_outputs]
+    elif len(shape) > 3:
+        kinds += [shifted_by_a_pixel, one_line_lost]
+    return kinds
