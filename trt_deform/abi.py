@@ -161,6 +161,11 @@ class Library:
     def tuning_count(self) -> int:
         return int(self.dll.td_tuning_count())
 
+    def launch_count(self, dtype: str) -> int:
+        """How many times this process has enqueued a plugin on data of this type."""
+        self.dll.td_launch_count.restype = c_int64
+        return int(self.dll.td_launch_count(TYPES[np.dtype(dtype)]))
+
     def create(
         self, op: str, attributes: Mapping[str, Any], layer: str = "", building: bool = True
     ) -> Op:

@@ -147,6 +147,8 @@ const char* td_take_loaded() {
 
 int64_t td_tuning_count() { return tuning_count(); }
 
+int64_t td_launch_count(int32_t type) { return launch_count(type); }
+
 TdStatus td_output_rules(const TdOp* op, TdDimRule* rules, int32_t* rank) {
   return guarded(op, [&] {
     const std::vector<TdDimRule> all = op->layer.op().output_rules();

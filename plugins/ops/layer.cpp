@@ -1,6 +1,7 @@
 #include "layer.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -13,6 +14,8 @@ namespace {
 
 constexpr int32_t kStoredVersion = 1;
 constexpr char kChoiceField[] = "stored_choice";
+
+std::atomic<int64_t> launches[TD_OTHER_TYPE];
 
 int environment_block_size() {
   const char* variable = std::getenv("TRT_DEFORM_BLOCK_SIZE");
@@ -48,6 +51,10 @@ const Plan* find_plan(const PlanList& plans, Test test) {
 }
 
 }  // namespace
+
+int64_t launch_count(int type) {
+  return type >= 0 && type < TD_OTHER_TYPE ? launches[type].load() : 0;
+}
 
 void describe(const Plan& plan, char (&kernel)[48]) {
   std::memset(kernel, 0, sizeof kernel);
@@ -218,6 +225,7 @@ void Layer::enqueue(Inputs inputs, const Buffers& buffers, int variant, cudaStre
   const cudaError_t status = op_->launch(inputs, buffers, *plan, stream);
   if (status) check_device();
   check_cuda(status, "launching the kernel");
+  ++launches[inputs[0].type];
 }
 
 }  // namespace trt_deform

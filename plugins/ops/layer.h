@@ -50,6 +50,8 @@ class Layer {
   std::vector<TdField> stored_;
 };
 
+int64_t launch_count(int type);
+
 void describe(const Plan& plan, char (&kernel)[48]);
 
 }  // namespace trt_deform

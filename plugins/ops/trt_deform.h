@@ -100,6 +100,10 @@ TD_API const char* td_take_loaded(void);
 /* How many times this process has timed plans. */
 TD_API int64_t td_tuning_count(void);
 
+/* How many times this process has enqueued an operator on data of this TdType. It shows which type
+ * an engine chose for its plugins, which TensorRT 8 does not tell for dynamic shapes. */
+TD_API int64_t td_launch_count(int32_t type);
+
 /* `rules` has room for TD_MAX_RANK. The output has the type of input 0. */
 TD_API TdStatus td_output_rules(const TdOp* op, TdDimRule* rules, int32_t* rank);
 

@@ -11,7 +11,7 @@ from benchmarks.gpu import relative_error
 from benchmarks.workloads import Case
 from tests.device import onnx_writer
 from tests.device.onnx_writer import node
-from tests.engines.layer_types import assert_plugins_ran_in_fp16, plugins_held_to_fp16
+from tests.engines.layer_types import assert_plugins_ran_in_fp16
 from tests.kernels import cases
 from trt_deform import (
     BuildError,
@@ -108,16 +108,16 @@ def test_int64_level_shapes(tmp_path, source):
 
 
 def test_fp16_build_keeps_locations_in_fp32(tmp_path):
-    case = cases.FIELD["locations near 1"]("float32")
+    case = cases.FIELD["locations near 1"]("float16")
     inputs = named(case)
+    assert inputs["in2"].dtype == np.float32
     graph = [
         node("Mul", ["in2", "two"], ["doubled"], name=f"{nodes.FP32_PREFIX}double"),
         node("Sub", ["doubled", "in2"], ["locations"], name=f"{nodes.FP32_PREFIX}restore"),
         node(nodes.ATTN, ["in0", "in1", "locations", "in3"], ["y"], **case.attributes),
     ]
-    model = onnx_writer.model(graph, inputs, {"y": ("float32", None)}, {"two": np.float32(2)})
-    with plugins_held_to_fp16():
-        path = build(tmp_path, model, fp16=True)
+    model = onnx_writer.model(graph, inputs, {"y": ("float16", None)}, {"two": np.float32(2)})
+    path = build(tmp_path, model, fp16=True)
     assert_plugins_ran_in_fp16(path)
     with Engine(path) as engine:
         assert relative_error(engine(inputs)["y"], case.expected()) <= 1e-3
