@@ -195,7 +195,7 @@ def _serialize(
     parser = trt.OnnxParser(network, backend.logger())  # owns the weights until the build ends
     with Progress(f"Building {source.name}", options.progress) as progress:
         with library.block_size(options.block_size):
-            _parse(parser, source)
+            _parse(parser, source, graph)
         _mark_outputs(network, options.extra_outputs)
         config = _configure(trt, builder, gpu, options)
         ranges = _add_profile(builder, network, config, source, options.shapes)
@@ -225,12 +225,15 @@ def _network(trt: Any, builder: Any) -> Any:
     return builder.create_network(0 if explicit_batch is None else 1 << int(explicit_batch))
 
 
-def _parse(parser: Any, source: Path) -> None:
+def _parse(parser: Any, source: Path, graph: onnx_file.Graph) -> None:
     start = backend.mark()
     data = repairs.repaired(source.read_bytes())
     if parser.parse(data, str(files.beside_weights(source).absolute())):
         return
-    found = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+    found = []
+    for error in map(parser.get_error, range(parser.num_errors)):
+        known = 0 <= error.node() < len(graph.outer_ops)  # TensorRT 8 gives only its number
+        found.append(f"{graph.outer_ops[error.node()]}: {error}" if known else str(error))
     logged = backend.errors_since(start)
     raise BuildError(
         *backend.explain(

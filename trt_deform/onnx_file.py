@@ -27,6 +27,8 @@ class Graph:
     fp16: bool = False
     #: The types of its inputs and constants, by name.
     types: dict[str, int] = field(default_factory=dict)
+    #: The ops of the main graph alone, which TensorRT's parser numbers.
+    outer_ops: list[str] = field(default_factory=list)
 
     @property
     def has_fp16(self) -> bool:
@@ -134,6 +136,8 @@ def _read_graph(data: memoryview, outer: set[str], graph: Graph, path: Path) -> 
     defined.update(constants)
     nodes = [_message(node) for node in fields[1]]
     defined.update(name for node in nodes for name in _texts(node[2]))
+    if not outer:
+        graph.outer_ops = [_text(node[4]) for node in nodes]
     for node in nodes:
         attributes, kind = [_message(attribute) for attribute in node[5]], 0
         for attribute in attributes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import os
 from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterator, Sequence
 
@@ -114,7 +115,8 @@ def _timing_cache_id(op: abi.Op) -> str:
     The library's build is part of it because a cache file outlives an upgrade.
     """
     fields = {name: values.tobytes().hex() for name, values in op.stored_fields().items()}
-    facts = json.dumps([op.name, fields, op.library.info], sort_keys=True)
+    device = [os.environ.get(name) for name in ("TRT_DEFORM_FORCE_PATH", "TRT_DEFORM_SM_COUNT")]
+    facts = json.dumps([op.name, fields, op.library.info, device], sort_keys=True)
     return hashlib.sha256(facts.encode()).hexdigest()
 
 
