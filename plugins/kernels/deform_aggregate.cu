@@ -22,8 +22,8 @@ struct Source {
   float centre_y, centre_x;
   unsigned offsets, weights;  // indices of this group's first ones
 
-  TD_INLINE Reals offset_data() const { return {a.data.offset, a.p.offset_half}; }
-  TD_INLINE Reals weight_data() const { return {a.data.mask, a.p.offset_half}; }
+  TD_INLINE Reals offset_data() const { return {a.data.offset, a.p.offset_type}; }
+  TD_INLINE Reals weight_data() const { return {a.data.mask, a.p.offset_type}; }
   TD_INLINE float logit(int k) const { return weight_data()[weights + k]; }
   TD_INLINE float weight(const RawSample& raw) const { return weight_data().value(raw.weight); }
 
@@ -106,11 +106,11 @@ WindowAxis window_axis(const AggregateAxis& axis, int longest, int margin, float
 }
 
 WindowArgs window_args(const AggregateProblem& p, const AggregateData& data, const Tile& tile) {
-  const int group_bytes = p.group_size * element_bytes(p.half);
+  const int group_bytes = p.group_size * element_bytes(p.type);
   const bool aligned = kSlabBytes % group_bytes == 0 || group_bytes % kSlabBytes == 0;
   const int groups = std::min(ceil_div(kSlabBytes, group_bytes) + !aligned, p.groups);
   const auto staged = [&](int each) {
-    const int bytes = element_bytes(p.offset_half);
+    const int bytes = element_bytes(p.offset_type);
     return round_up(groups * each * p.taps * bytes + 16 - bytes, 16);
   };
   const int offset_bytes = staged(p.packed ? 3 : 2);
@@ -125,8 +125,25 @@ WindowArgs window_args(const AggregateProblem& p, const AggregateData& data, con
           (offset_bytes + (p.packed ? 0 : staged(1))) | 16};  // an odd multiple spreads the banks
 }
 
+// Offsets are FP32, or of the data's own type.
+struct WindowKernels {
+  Element offset_type;
+
+  template <class T>
+  auto kernel() const {
+    const auto alike = &deform_aggregate_window_kernel<T, T>;
+    const auto mixed = &deform_aggregate_window_kernel<T, float>;
+    if (offset_type == ElementOf<T>::kValue) return alike;
+    return offset_type == Element::kFloat ? mixed : nullptr;
+  }
+};
+
+auto window_kernel(const AggregateProblem& p) {
+  return RealTypes::kernel(p.type, WindowKernels{p.offset_type});
+}
+
 dim3 window_grid(const WindowArgs& a) {
-  const int bytes = a.p.channels * element_bytes(a.p.half);
+  const int bytes = a.p.channels * element_bytes(a.p.type);
   return dim3(a.y.tiles * a.x.tiles, ceil_div(bytes, kSlabBytes), a.p.batch);
 }
 
@@ -152,10 +169,15 @@ void plan_window(const AggregateProblem& p, const Tile& tile, const Device& devi
   }
 }
 
+bool has_kernels(const AggregateProblem& p) {
+  return RealTypes::has(p.type) && RealTypes::has(p.offset_type);
+}
+
 }  // namespace
 
 void plan_deform_aggregate(const AggregateProblem& p, const Device& device, PlanList& plans) {
-  const ChannelSplit split(p.group_size, p.half);
+  if (!has_kernels(p)) return;
+  const ChannelSplit split(p.group_size, p.type);
   for (const int threads : kBlockSizes) {
     const dim3 grid = gather_grid(p, split, threads);
     const int64_t blocks = int64_t{grid.x} * grid.z;
@@ -165,27 +187,24 @@ void plan_deform_aggregate(const AggregateProblem& p, const Device& device, Plan
     plans.add({"gather", log2_of(threads), threads, kGatherRegisters, int(p.taps * sizeof(float2)),
                blocks, 0, ceil_div(blocks, device.sm_count) * work * stalls});
   }
-  if (p.group_size * element_bytes(p.half) % kPieceBytes || p.y.size < 2 || p.x.size < 2) return;
-  if (p.taps > kMostWindowTaps || (p.offset_half && !p.half)) return;
+  if (p.group_size * element_bytes(p.type) % kPieceBytes || p.y.size < 2 || p.x.size < 2) return;
+  if (p.taps > kMostWindowTaps || !window_kernel(p)) return;
   for (const Tile& tile : kTiles) plan_window(p, tile, device, plans);
 }
 
 cudaError_t launch_deform_aggregate(const AggregateProblem& p, const AggregateData& data,
                                     const Plan& plan, cudaStream_t stream) {
+  if (!has_kernels(p)) return cudaErrorNotSupported;
   for (const Tile& tile : kTiles) {
     if (tile.id != plan.variant / 100) continue;
     const WindowArgs args = window_args(p, data, tile);
-    const auto kernel = !p.half         ? deform_aggregate_window_kernel<float, float>
-                        : p.offset_half ? deform_aggregate_window_kernel<__half, __half>
-                                        : deform_aggregate_window_kernel<__half, float>;
-    return launch_kernel(kernel, window_grid(args), plan.block_size, plan.shared_bytes, stream,
-                         args);
+    return launch_kernel(window_kernel(p), window_grid(args), plan.block_size, plan.shared_bytes,
+                         stream, args);
   }
-  const ChannelSplit split(p.group_size, p.half);
-  return launch_kernel(
-      p.half ? gather_kernel<Family, __half>(split) : gather_kernel<Family, float>(split),
-      gather_grid(p, split, plan.block_size), plan.block_size, plan.shared_bytes, stream,
-      GatherArgs{p, data, split.slices});
+  const ChannelSplit split(p.group_size, p.type);
+  return launch_kernel(RealTypes::kernel(p.type, GatherKernels<Family>{split}),
+                       gather_grid(p, split, plan.block_size), plan.block_size, plan.shared_bytes,
+                       stream, GatherArgs{p, data, split.slices});
 }
 
 }  // namespace trt_deform

@@ -17,7 +17,7 @@ struct AggregateAxis {
 };
 
 struct AggregateProblem {
-  bool half, offset_half;
+  Element type, offset_type;
   int batch, channels, groups, group_size, taps;
   AggregateAxis y, x;
   float offset_scale;

@@ -92,20 +92,20 @@ struct Source {
   const Point* points;
   unsigned locations, weights, reference;  // indices of this query's first ones
 
-  TD_INLINE Reals weight_data() const { return {a.data.weights, a.p.weights_half}; }
+  TD_INLINE Reals weight_data() const { return {a.data.weights, a.p.weights_type}; }
   TD_INLINE float logit(int s) const { return weight_data()[weights + s]; }
   TD_INLINE float weight(const RawSample& raw) const { return weight_data().value(raw.weight); }
   TD_INLINE uint2 steps(int s) const { return points[s].steps; }
 
   TD_INLINE RawSample load(int s) const {
-    const Reals data{a.data.locations, a.p.locations_half};
+    const Reals data{a.data.locations, a.p.locations_type};
     return {data.bits(locations + 2 * s), data.bits(locations + 2 * s + 1),
             weight_data().bits(weights + s)};
   }
 
   TD_INLINE Sample locate(int s, const RawSample& raw) const {
     const Point point = points[s];
-    const Reals data{a.data.locations, a.p.locations_half};
+    const Reals data{a.data.locations, a.p.locations_type};
     float2 fraction = make_float2(data.value(raw.x), data.value(raw.y)), offset = {0.f, 0.f};
     if (a.p.reference != Reference::kNone) {
       const float2* anchor =
@@ -212,10 +212,16 @@ double estimate(const AttnProblem& p, const ChannelSplit& split, const Layout& l
   return warps * (rounds * split.lanes + 2) * misses * banks * bubbles + 40.0 * rounds;
 }
 
+bool has_kernels(const AttnProblem& p) {
+  return RealTypes::has(p.type) && RealTypes::has(p.locations_type) &&
+         RealTypes::has(p.weights_type);
+}
+
 }  // namespace
 
 void plan_deform_attn(const AttnProblem& p, const Device& device, PlanList& plans) {
-  const ChannelSplit split(p.head_size, p.half);
+  if (!has_kernels(p)) return;
+  const ChannelSplit split(p.head_size, p.type);
   for (const int threads : kBlockSizes) {
     for (const int splits : {1, 2, 4}) {
       if (splits > 1 && split.lanes * splits / 2 >= p.points) continue;
@@ -237,14 +243,15 @@ void plan_deform_attn(const AttnProblem& p, const Device& device, PlanList& plan
 
 cudaError_t launch_deform_attn(const AttnProblem& p, const AttnData& data, const Plan& plan,
                                cudaStream_t stream) {
-  const ChannelSplit split(p.head_size, p.half);
+  if (!has_kernels(p)) return cudaErrorNotSupported;
+  const ChannelSplit split(p.head_size, p.type);
   const Layout layout = Layout::of(plan.variant);
   const Args args{p, data, split.slices, log2_of(split.lanes * layout.splits),
                   log2_of(layout.columns)};
-  const bool lean = split.vector && split.lanes == 8 && layout.threads <= kLeanThreads;
-  const auto kernel = p.half ? gather_kernel<Family, __half>(split)
-                      : lean ? deform_attn_lean_kernel
-                             : gather_kernel<Family, float>(split);
+  const bool lean = p.type == Element::kFloat && split.vector && split.lanes == 8 &&
+                    layout.threads <= kLeanThreads;
+  const auto kernel =
+      lean ? &deform_attn_lean_kernel : RealTypes::kernel(p.type, GatherKernels<Family>{split});
   return launch_kernel(kernel, grid_of(p, split, layout), layout.threads, plan.shared_bytes, stream,
                        args);
 }

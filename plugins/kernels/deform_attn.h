@@ -12,7 +12,7 @@ constexpr int kMaxPoints = 1024;
 enum class Reference { kNone, kPoints, kBoxes };
 
 struct AttnProblem {
-  bool half, locations_half, weights_half;
+  Element type, locations_type, weights_type;
   int batch, pixels, heads, head_size, queries;
   int levels, points;
   int level_points[kMaxLevels];

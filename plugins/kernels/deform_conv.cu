@@ -52,8 +52,9 @@ __global__ void __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 
 #pragma unroll 1
     for (int tap = 0; tap < taps; ++tap) {
       const unsigned sample = begin / span * taps + tap;
-      const TapInputs in = p.offset_half ? load_tap<__half>(a, out.image, out.place, sample)
-                                         : load_tap<float>(a, out.image, out.place, sample);
+      const TapInputs in = is_half(p.offset_type)
+                               ? load_tap<__half>(a, out.image, out.place, sample)
+                               : load_tap<float>(a, out.image, out.place, sample);
       Weights<float> weights;
       const unsigned window =
           locate_tap(p, out.image, out.place / p.x.out_size, out.place % p.x.out_size,
@@ -115,14 +116,39 @@ __global__ void __launch_bounds__(kHelperThreads, 2)
   }
 }
 
+struct DirectKernels {
+  template <class T>
+  auto kernel() const {
+    return &deform_conv_direct_kernel<T>;
+  }
+};
+
+struct ReduceKernels {
+  template <class T>
+  auto kernel() const {
+    return &deform_conv_reduce_kernel<T>;
+  }
+};
+
+struct TransposeKernels {
+  template <class T>
+  auto kernel() const {
+    return &deform_conv_transpose_kernel<T>;
+  }
+};
+
+bool has_kernels(const ConvProblem& p) {
+  return RealTypes::has(p.type) && RealTypes::has(p.offset_type);
+}
+
 // The GEMM loads 16 bytes of channels at a time, which must lie in one group of each kind.
 bool suits_gemm(const ConvProblem& p) {
-  const int vector = vector_width(p.half);
+  const int vector = vector_width(p.type);
   return p.group_inputs % vector == 0 && p.offset_inputs % vector == 0;
 }
 
 int64_t image_bytes(const ConvProblem& p) {
-  return int64_t{p.channels} * p.y.size * p.x.size * element_bytes(p.half);
+  return int64_t{p.channels} * p.y.size * p.x.size * element_bytes(p.type);
 }
 
 // The images that one launch of the GEMM takes, in even parts.
@@ -187,10 +213,10 @@ cudaError_t launch_part(ConvArgs a, const ConvTile& tile, cudaStream_t stream) {
   cudaError_t status = cudaSuccess;
   if (!p.channels_last) {
     const unsigned channels = p.channels, pixels = p.y.size * p.x.size;
-    status = launch_kernel(
-        p.half ? deform_conv_transpose_kernel<__half> : deform_conv_transpose_kernel<float>,
-        dim3(ceil_div(pixels, 32), ceil_div(channels, 32), p.batch), kHelperThreads, 0, stream,
-        TransposeArgs{a.data.input, a.data.workspace, channels, pixels});
+    status =
+        launch_kernel(RealTypes::kernel(p.type, TransposeKernels{}),
+                      dim3(ceil_div(pixels, 32), ceil_div(channels, 32), p.batch), kHelperThreads,
+                      0, stream, TransposeArgs{a.data.input, a.data.workspace, channels, pixels});
     a.data.input = a.data.workspace;
     p.input = {channels * pixels, 1, channels};
   }
@@ -198,20 +224,19 @@ cudaError_t launch_part(ConvArgs a, const ConvTile& tile, cudaStream_t stream) {
   status = launch_kernel(tile.kernel, gemm_grid(p, tile, a.splits.value), tile.threads,
                          tile.shared_bytes, stream, a);
   if (status || a.splits.value == 1) return status;
-  return launch_kernel(
-      p.half ? deform_conv_reduce_kernel<__half> : deform_conv_reduce_kernel<float>,
-      ceil_div(output_threads(p), kHelperThreads), kHelperThreads, 0, stream, a);
+  return launch_kernel(RealTypes::kernel(p.type, ReduceKernels{}),
+                       ceil_div(output_threads(p), kHelperThreads), kHelperThreads, 0, stream, a);
 }
 
 ConvData from_image(const ConvProblem& p, ConvData data, int64_t image) {
-  const auto skip = [&](const void* tensor, const Strides& strides, bool half) {
+  const auto skip = [&](const void* tensor, const Strides& strides, Element type) {
     return static_cast<char*>(const_cast<void*>(tensor)) +
-           image * strides.image * element_bytes(half);
+           image * strides.image * element_bytes(type);
   };
-  data.input = skip(data.input, p.input, p.half);
-  data.offset = skip(data.offset, p.offset, p.offset_half);
-  if (data.mask) data.mask = skip(data.mask, p.mask, p.offset_half);
-  data.output = skip(data.output, p.output, p.half);
+  data.input = skip(data.input, p.input, p.type);
+  data.offset = skip(data.offset, p.offset, p.offset_type);
+  if (data.mask) data.mask = skip(data.mask, p.mask, p.offset_type);
+  data.output = skip(data.output, p.output, p.type);
   return data;
 }
 
@@ -225,10 +250,11 @@ int64_t deform_conv_workspace(const ConvProblem& p) {
 }
 
 void plan_deform_conv(const ConvProblem& p, const Device& device, PlanList& plans) {
+  if (!has_kernels(p)) return;
   if (suits_gemm(p)) {
     const ConvProblem part = first_part(p);
     return for_each_tile([&](const ConvTile& tile) {
-      if (tile.half != p.half || device.arch < tile.first_arch || device.arch > tile.last_arch)
+      if (tile.type != p.type || device.arch < tile.first_arch || device.arch > tile.last_arch)
         return;
       plan_tile(part, tile, device, plans);
     });
@@ -243,14 +269,14 @@ void plan_deform_conv(const ConvProblem& p, const Device& device, PlanList& plan
 
 cudaError_t launch_deform_conv(const ConvProblem& p, const ConvData& data, const Plan& plan,
                                cudaStream_t stream) {
+  if (!has_kernels(p)) return cudaErrorNotSupported;
   if (!suits_gemm(p)) {
-    return launch_kernel(
-        p.half ? deform_conv_direct_kernel<__half> : deform_conv_direct_kernel<float>, plan.blocks,
-        plan.block_size, 0, stream, ConvArgs{p, data, 0, 1, 1, 1, 1, nullptr});
+    return launch_kernel(RealTypes::kernel(p.type, DirectKernels{}), plan.blocks, plan.block_size,
+                         0, stream, ConvArgs{p, data, 0, 1, 1, 1, 1, nullptr});
   }
   const ConvTile* chosen = nullptr;
   for_each_tile([&](const ConvTile& tile) {
-    if (tile.id == plan.variant % kSplitStride) chosen = &tile;
+    if (tile.id == plan.variant % kSplitStride && tile.type == p.type) chosen = &tile;
   });
   if (!chosen) return cudaErrorInvalidConfiguration;
 

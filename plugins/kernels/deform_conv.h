@@ -16,7 +16,7 @@ struct ConvAxis {
 };
 
 struct ConvProblem {
-  bool half, offset_half;
+  Element type, offset_type;
   bool channels_last;  // input and output are HWC8, not planar
   int batch, channels, groups, offset_groups, taps;
   int group_inputs, group_outputs, offset_inputs;  // the channels of one group of each kind

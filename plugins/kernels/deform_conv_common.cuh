@@ -20,7 +20,7 @@ struct ConvArgs {
 struct ConvTile {
   int id;
   const char* name;
-  bool half;
+  Element type;
   int first_arch, last_arch;
   int pixels, outputs, depth;  // the tile's M, N and K
   int threads, resident, shared_bytes;
@@ -75,6 +75,7 @@ TD_INLINE unsigned step_down(const ConvProblem& p) {
 template <class T>
 TD_INLINE void write_outputs(const ConvArgs& a, unsigned image, unsigned place, int group,
                              int first, float (&sums)[8]) {
+  constexpr bool kMayBeHwc8 = ElementOf<T>::kValue == Element::kHalf;
   const ConvProblem& p = a.p;
   const int channel = group * p.group_outputs + first, count = p.group_outputs - first;
 #pragma unroll
@@ -84,13 +85,13 @@ TD_INLINE void write_outputs(const ConvArgs& a, unsigned image, unsigned place, 
   }
   T* to = static_cast<T*>(a.data.output) +
           (image * p.output.image + place * p.output.pixel + channel * p.output.channel);
-  if (sizeof(T) == 2 && p.channels_last && p.group_outputs % 8 == 0) return store16(to, sums);
+  if (kMayBeHwc8 && p.channels_last && p.group_outputs % 8 == 0) return store16(to, sums);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     if (i < count) store_one(to + i * p.output.channel, sums[i]);
   }
   // The layer that follows multiplies HWC8's padding by zero, so it must not hold a NaN.
-  if (sizeof(T) == 2 && p.channels_last && count <= 8 && group == p.groups - 1) {
+  if (kMayBeHwc8 && p.channels_last && count <= 8 && group == p.groups - 1) {
 #pragma unroll 1
     for (int i = count; (channel + i) % 8; ++i) store_one(to + i, 0.f);
   }

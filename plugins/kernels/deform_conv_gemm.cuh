@@ -92,7 +92,7 @@ class ImplicitGemm {
     const int lane = fresh_thread_index() % kLanes * kVector;
     Step step{slab.begin + first / slab.taps * kK + lane, first % slab.taps};
     copy_filters(slab, step, 0);
-    if (p_.offset_half) {
+    if (is_half(p_.offset_type)) {
       fill_table<__half>(slab);
     } else {
       fill_table<float>(slab);
@@ -256,7 +256,7 @@ ConvTile conv_tile(int id, const char* name) {
       (6.0 * Math::kM + 2.0 * Math::kN) * Math::kK * sizeof(typename Math::T) / 128;
   return {id,
           name,
-          sizeof(typename Math::T) == 2,
+          ElementOf<typename Math::T>::kValue,
           kFirstArch<Math, kResident>,
           Math::kLastArch,
           Math::kM,

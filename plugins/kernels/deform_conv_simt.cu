@@ -12,10 +12,11 @@ TD_INLINE float2 load_pair(const __half* from) {
 }
 
 // Each thread sums kRows pixels by 8 outputs. A warp is 4 threads down and 8 across.
-template <class Element, int M, int N, int kRows>
+template <class Data, int M, int N, int kRows>
 struct Simt {
-  using T = Element;
-  static constexpr int kFirstArch = 0, kLastArch = sizeof(T) == 2 ? 69 : 9999;
+  using T = Data;
+  static constexpr int kFirstArch = 0,
+                       kLastArch = ElementOf<T>::kValue == Element::kHalf ? 69 : 9999;
   static constexpr int kM = M, kN = N, kK = 64 / sizeof(T), kPitch = kK + 16 / sizeof(T);
   static constexpr int kThreads = M / kRows * N / 8, kSlices = 2;
   static constexpr double kCycles = M * N * kK / 128.0 * (1.1 + 2.0 / kRows);

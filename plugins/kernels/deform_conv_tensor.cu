@@ -10,9 +10,9 @@ namespace trt_deform {
 namespace {
 
 // A block's M x N tile, divided among kDown x kAcross warps.
-template <class Element, int M, int N, int K, int kDown, int kAcross>
+template <class Data, int M, int N, int K, int kDown, int kAcross>
 struct WarpTiles {
-  using T = Element;
+  using T = Data;
   static constexpr int kRun = 16 / sizeof(T);  // elements in a row of one of ldmatrix's matrices
   static constexpr int kM = M, kN = N, kK = K, kPitch = K + kRun, kSlices = K / (2 * kRun);
   static constexpr int kThreads = 32 * kDown * kAcross, kWarpM = M / kDown, kWarpN = N / kAcross;

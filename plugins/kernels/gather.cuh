@@ -12,9 +12,9 @@
 namespace trt_deform {
 
 // A thread's share of the channels: 16 bytes of them.
-template <class Element>
+template <class Data>
 struct Vector {
-  using T = Element;
+  using T = Data;
   using Blend = Weights<T>;
   static constexpr int kCount = 16 / sizeof(T);
 
@@ -28,9 +28,9 @@ struct Vector {
 };
 
 // Or a single one, for sizes that leave 16-byte loads unaligned.
-template <class Element>
+template <class Data>
 struct Scalar {
-  using T = Element;
+  using T = Data;
   using Blend = Weights<float>;
   static constexpr int kCount = 1;
 
@@ -118,21 +118,26 @@ struct ChannelSplit {
   int lanes;
   int slices;  // teams for each head, when one has too few lanes for its channels
 
-  ChannelSplit(int channels, bool half) : vector(channels % vector_width(half) == 0) {
-    const int pieces = vector ? channels / vector_width(half) : channels;
+  ChannelSplit(int channels, Element type) : vector(channels % vector_width(type) == 0) {
+    const int pieces = vector ? channels / vector_width(type) : channels;
     lanes = !vector || pieces > 4 ? 8 : pieces > 2 ? 4 : 2;
     slices = ceil_div(pieces, lanes);
   }
 };
 
-// Family::kernel<Channels, kLanes>() for a split.
-template <class Family, class T>
-auto gather_kernel(const ChannelSplit& split) {
-  if (!split.vector) return Family::template kernel<Scalar<T>, 8>();
-  if (split.lanes == 2) return Family::template kernel<Vector<T>, 2>();
-  if (split.lanes == 4) return Family::template kernel<Vector<T>, 4>();
-  return Family::template kernel<Vector<T>, 8>();
-}
+// Picks Family::kernel<Channels, kLanes>() for a split.
+template <class Family>
+struct GatherKernels {
+  ChannelSplit split;
+
+  template <class T>
+  auto kernel() const {
+    if (!split.vector) return Family::template kernel<Scalar<T>, 8>();
+    if (split.lanes == 2) return Family::template kernel<Vector<T>, 2>();
+    if (split.lanes == 4) return Family::template kernel<Vector<T>, 4>();
+    return Family::template kernel<Vector<T>, 8>();
+  }
+};
 
 constexpr int kGatherRegisters = register_bound(1024, 1);
 

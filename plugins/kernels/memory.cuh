@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "element.h"
+
 #ifdef __CUDA_ARCH__
 #define TD_ARCH (__CUDA_ARCH__ / 10)
 #else
@@ -47,18 +49,21 @@ TD_INLINE void store16(__half* to, const float* v) {
                                              pack_halves(v[4], v[5]), pack_halves(v[6], v[7]));
 }
 
+// For one of RealTypes, which a launcher checks before a kernel can ask.
+TD_INLINE bool is_half(Element real) { return real != Element::kFloat; }
+
 // A tensor that is FP32 or FP16 as decided at run time. Loading and converting are separate, so
 // that a load can be issued long before its value is needed.
 struct Reals {
   const void* data;
-  bool half;
+  Element type;
 
   TD_INLINE unsigned bits(unsigned i) const {
-    return half ? __ldg(static_cast<const unsigned short*>(data) + i)
-                : __ldg(static_cast<const unsigned*>(data) + i);
+    return is_half(type) ? __ldg(static_cast<const unsigned short*>(data) + i)
+                         : __ldg(static_cast<const unsigned*>(data) + i);
   }
   TD_INLINE float value(unsigned bits) const {
-    return half ? __low2float(as_half2(bits)) : __uint_as_float(bits);
+    return is_half(type) ? __low2float(as_half2(bits)) : __uint_as_float(bits);
   }
   TD_INLINE float operator[](unsigned i) const { return value(bits(i)); }
 };
@@ -91,6 +96,7 @@ TD_INLINE void finish_copies() {
 template <class Args>
 cudaError_t launch_kernel(void (*kernel)(Args), dim3 grid, int threads, int shared_bytes,
                           cudaStream_t stream, Args args) {
+  if (!kernel) return cudaErrorNotSupported;
   const void* function = reinterpret_cast<const void*>(kernel);
   if (shared_bytes > 48 * 1024) {
     // The limit belongs to the context. It is raised to the device's, not to this launch's, so

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
+
+#include "element.h"
 
 #ifdef __CUDACC__
 #define TD_HOST_DEVICE __host__ __device__
@@ -36,8 +39,15 @@ constexpr int kSplitStride = 1000;
 // Of fixed capacity, because plans are also listed in enqueue, which must not allocate.
 class PlanList {
  public:
+  static constexpr int kCapacity = 64;
+
   void add(const Plan& plan) {
-    if (size_ < kCapacity) plans_[size_++] = plan;
+    if (size_ == kCapacity) {
+      throw std::length_error(
+          "The kernels offer more plans than PlanList::kCapacity.\nThis is a fault in trt-deform: "
+          "please report it.");
+    }
+    plans_[size_++] = plan;
   }
   Plan* begin() { return plans_; }
   Plan* end() { return plans_ + size_; }
@@ -46,7 +56,6 @@ class PlanList {
   int size() const { return size_; }
 
  private:
-  static constexpr int kCapacity = 64;
   Plan plans_[kCapacity];
   int size_ = 0;
 };
@@ -81,10 +90,5 @@ struct Divisor {
 };
 
 constexpr int log2_of(int power) { return power > 1 ? 1 + log2_of(power / 2) : 0; }
-
-constexpr int element_bytes(bool half) { return half ? 2 : 4; }
-
-// The number of channels in a 16-byte load.
-constexpr int vector_width(bool half) { return half ? 8 : 4; }
 
 }  // namespace trt_deform

@@ -80,8 +80,8 @@ class DeformAggregate : public Operator {
  private:
   AggregateProblem problem(Inputs in) const {
     AggregateProblem p = p_;
-    p.half = is_half(in[0]);
-    p.offset_half = is_half(in[1]);
+    p.type = element_of(in[0]);
+    p.offset_type = element_of(in[1]);
     p.batch = in[0].dims[0];
     p.y.size = in[0].dims[1];
     p.x.size = in[0].dims[2];

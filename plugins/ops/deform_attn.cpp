@@ -137,9 +137,9 @@ class DeformAttn : public Operator {
 
   AttnProblem problem(Inputs in) const {
     AttnProblem p = p_;
-    p.half = is_half(in[0]);
-    p.locations_half = is_half(in[2]);
-    p.weights_half = is_half(in[weights()]);
+    p.type = element_of(in[0]);
+    p.locations_type = element_of(in[2]);
+    p.weights_type = element_of(in[weights()]);
     p.batch = in[0].dims[0];
     p.pixels = in[0].dims[1];
     p.heads = in[0].dims[2];

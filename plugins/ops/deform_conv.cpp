@@ -39,7 +39,7 @@ class DeformConv : public Operator {
 
   bool supports(const TdTensor* in, int position) const override {
     const TdTensor& t = in[position];
-    const bool hwc8 = is_half(t) && t.format == TD_HWC8;
+    const bool hwc8 = t.type == TD_HALF && t.format == TD_HWC8;
     if (position == 0) return hwc8 || is_linear_real(t);
     if (position == 1) return (hwc8 && in[0].format == TD_HWC8) || is_linear_real(t);
     if (position < weight_) return t.type == in[1].type && t.format == in[1].format;
@@ -84,7 +84,7 @@ class DeformConv : public Operator {
     const void* mask = mask_mode_ == kSeparateMask ? b.inputs[2] : nullptr;
     if (mask_mode_ == kPackedMask) {
       mask = static_cast<const char*>(b.inputs[1]) +
-             in[1].dims[1] / 3 * 2 * p.offset.channel * element_bytes(p.offset_half);
+             in[1].dims[1] / 3 * 2 * p.offset.channel * element_bytes(p.offset_type);
     }
     const void* bias = in.count > weight_ + 1 ? b.inputs[weight_ + 1] : nullptr;
     return launch_deform_conv(p,
@@ -109,8 +109,8 @@ class DeformConv : public Operator {
                       dilation_[i]};
     };
     ConvProblem p{};
-    p.half = is_half(x);
-    p.offset_half = is_half(offset);
+    p.type = element_of(x);
+    p.offset_type = element_of(offset);
     p.channels_last = x.format == TD_HWC8;
     p.batch = x.dims[0];
     p.channels = x.dims[1];

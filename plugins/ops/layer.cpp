@@ -157,6 +157,11 @@ TdTensor Layer::output(Inputs inputs) const {
 PlanList Layer::plans(Inputs inputs, const Device& device) const {
   PlanList offered, usable;
   op_->plan(inputs, device, offered);
+  if (offered.size() == 0) {
+    throw Error(TD_NO_PLAN,
+                text("No kernel takes this layer's types (", element_name(element_of(inputs[0])),
+                     " data) on sm_", device.arch, ".\nCheck the node against docs/plugins.md."));
+  }
   for (const Plan& plan : offered) {
     if (fits(plan, device) && (choice_.request <= 0 || plan.block_size == choice_.request))
       usable.add(plan);

@@ -12,6 +12,19 @@ std::ostream& operator<<(std::ostream& out, const TdTensor& tensor) {
 
 namespace trt_deform {
 
+Element element_of(const TdTensor& tensor) {
+  switch (tensor.type) {
+    case TD_FLOAT:
+      return Element::kFloat;
+    case TD_HALF:
+      return Element::kHalf;
+    case TD_INT32:
+      return Element::kInt32;
+  }
+  throw Error(TD_INVALID,
+              "A tensor has a type that no plugin takes.\nCheck the node against docs/plugins.md.");
+}
+
 int64_t stored_elements(const TdTensor& tensor) {
   int64_t count = 1;
   for (int i = 0; i < tensor.rank; ++i) {
@@ -25,7 +38,7 @@ int64_t stored_elements(const TdTensor& tensor) {
 }
 
 int64_t stored_bytes(const TdTensor& tensor) {
-  return stored_elements(tensor) * element_bytes(is_half(tensor));
+  return stored_elements(tensor) * element_bytes(element_of(tensor));
 }
 
 void expect_shape(const TdTensor& tensor, const char* name, std::initializer_list<int64_t> shape) {

@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <ostream>
 
+#include "kernels/element.h"
 #include "trt_deform.h"
 
 std::ostream& operator<<(std::ostream& out, const TdTensor& tensor);  // as 1x3x8x8
@@ -23,8 +24,12 @@ struct Inputs {
   const TdTensor& operator[](int i) const { return tensors[i]; }
 };
 
-inline bool is_half(const TdTensor& tensor) { return tensor.type == TD_HALF; }
-inline bool is_real(const TdTensor& tensor) { return tensor.type == TD_FLOAT || is_half(tensor); }
+// Throws for a type that the library does not know.
+Element element_of(const TdTensor& tensor);
+
+inline bool is_real(const TdTensor& tensor) {
+  return tensor.type == TD_FLOAT || tensor.type == TD_HALF;
+}
 inline bool is_linear(const TdTensor& tensor, int type) {
   return tensor.type == type && tensor.format == TD_LINEAR;
 }

@@ -31,18 +31,27 @@ struct Owned {
 using Memory = Owned<void*, cudaFree>;
 using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
-std::vector<char> encode(const std::vector<float>& values, int type) {
-  const size_t size = element_bytes(type == TD_HALF);
-  std::vector<char> bytes(values.size() * size);
-  const auto put = [&](size_t i, auto value) {
-    std::memcpy(&bytes[i * size], &value, sizeof value);
-  };
+template <class T>
+std::vector<char> encode_as(const std::vector<float>& values) {
+  std::vector<char> bytes(values.size() * sizeof(T));
   for (size_t i = 0; i < values.size(); ++i) {
-    if (type == TD_FLOAT) put(i, values[i]);
-    if (type == TD_HALF) put(i, __float2half(values[i]));
-    if (type == TD_INT32) put(i, static_cast<int32_t>(values[i]));
+    const T value = static_cast<T>(values[i]);
+    std::memcpy(&bytes[i * sizeof value], &value, sizeof value);
   }
   return bytes;
+}
+
+std::vector<char> encode(const std::vector<float>& values, Element type) {
+  switch (type) {
+    case Element::kFloat:
+      return encode_as<float>(values);
+    case Element::kHalf:
+      return encode_as<__half>(values);
+    case Element::kInt32:
+      return encode_as<int32_t>(values);
+    default:
+      throw Error(TD_INTERNAL, text("The tuner cannot make ", element_name(type), " inputs."));
+  }
 }
 
 class Bench {
@@ -93,7 +102,8 @@ class Bench {
 
  private:
   void fill(int input, int64_t bytes) {
-    const std::vector<char> pattern = encode(op_.typical(inputs_, input), inputs_[input].type);
+    const std::vector<char> pattern =
+        encode(op_.typical(inputs_, input), element_of(inputs_[input]));
     char* to = static_cast<char*>(memory_[input].handle);
     int64_t done = std::min<int64_t>(pattern.size(), bytes);
     check_cuda(cudaMemcpyAsync(to, pattern.data(), done, cudaMemcpyHostToDevice, stream_.handle),
