@@ -1,4 +1,11 @@
 // DCNv3 and DCNv4: the plans of the window kernel, and a gathering kernel for every other shape.
+//
+// The gathering kernel gives a team (gather.cuh) to each slice of each group of each output pixel:
+//
+//            |<---------- pixel 0 ---------->|<-- pixel 1 ...     pixels in strip order
+//            |    group 0    |    group 1    |
+//   teams    | slice | slice | slice | slice | slice | ...        grid: (blocks, 1, images)
+//            |<------- block 0 ----->|<----- block 1 ...
 #include "deform_aggregate.h"
 
 #include <algorithm>
@@ -84,28 +91,37 @@ struct Family {
   }
 };
 
-dim3 gather_grid(const AggregateProblem& p, const ChannelSplit& split, int threads) {
-  const int64_t teams = int64_t{p.y.out_size} * p.x.out_size * p.groups * split.slices;
-  return dim3(ceil_div(teams, threads / split.lanes), 1, p.batch);
+dim3 gather_grid(const AggregateProblem& p, const Slicing& slicing, int threads) {
+  const int64_t teams = int64_t{p.y.out_size} * p.x.out_size * p.groups * slicing.slices;
+  return dim3(ceil_div(teams, threads / slicing.lanes), 1, p.batch);
 }
 
-// A variant is 100 * its tile's id + log2(threads); id 0 is the gathering kernel.
-struct Tile {
-  int id, height, width, margin;  // the margin is for offsets, in pixels
+constexpr int kGatherTiling = 0;
+
+struct WindowTile {
+  int tiling;         // the variant's
+  int height, width;  // at most, in output pixels: tiles shrink to cover a map evenly
+  int margin;         // the part of the halo that is for offsets, in pixels
   const char* name;
 };
-constexpr Tile kTiles[] = {{1, 8, 8, 3, "window 8x8"},        {2, 8, 16, 3, "window 8x16"},
-                           {3, 16, 16, 3, "window 16x16"},    {4, 16, 32, 4, "window 16x32"},
-                           {5, 16, 16, 4, "window 16x16 m4"}, {6, 8, 16, 5, "window 8x16 m5"},
-                           {7, 16, 13, 4, "window 16x13 m4"}};
+
+constexpr WindowTile kWindowTiles[] = {
+    {1, 8, 8, 3, "window 8x8"},        {2, 8, 16, 3, "window 8x16"},
+    {3, 16, 16, 3, "window 16x16"},    {4, 16, 32, 4, "window 16x32"},
+    {5, 16, 16, 4, "window 16x16 m4"}, {6, 8, 16, 5, "window 8x16 m5"},
+    {7, 16, 13, 4, "window 16x13 m4"},
+};
 
 WindowAxis window_axis(const AggregateAxis& axis, int longest, int margin, float scale) {
   const int tiles = ceil_div(axis.out_size, longest), tile = ceil_div(axis.out_size, tiles);
-  const int halo = int(std::min(std::ceil(std::fabs(scale) * axis.half_extent()), 1e4f)) + margin;
+  constexpr float kMostReach = 1e4f;  // keeps a huge offset_scale within an int
+  const int halo =
+      int(std::min(std::ceil(std::fabs(scale) * axis.half_extent()), kMostReach)) + margin;
   return {tile, tiles, halo, std::min((tile - 1) * axis.stride + 1 + 2 * halo, axis.size)};
 }
 
-WindowArgs window_args(const AggregateProblem& p, const AggregateData& data, const Tile& tile) {
+WindowArgs window_args(const AggregateProblem& p, const AggregateData& data,
+                       const WindowTile& tile) {
   const int group_bytes = p.group_size * element_bytes(p.type);
   const bool aligned = kSlabBytes % group_bytes == 0 || group_bytes % kSlabBytes == 0;
   const int groups = std::min(ceil_div(kSlabBytes, group_bytes) + !aligned, p.groups);
@@ -147,25 +163,56 @@ dim3 window_grid(const WindowArgs& a) {
   return dim3(a.y.tiles * a.x.tiles, ceil_div(bytes, kSlabBytes), a.p.batch);
 }
 
-void plan_window(const AggregateProblem& p, const Tile& tile, const Device& device,
-                 PlanList& plans) {
+// Both kernels' costs are in cycles of an SM's L1, which moves 128 bytes in one.
+
+double gather_cost(const AggregateProblem& p, const Slicing& slicing, int threads, int64_t blocks,
+                   const Device& device) {
+  constexpr double kSampleCycles = 3.0;  // locating a sample, and its scattered loads: empirical
+  constexpr double kLaneCycles = 4 * 16 / 128.0;  // a lane loads 16 bytes of four corners
+  // Block sizes differ little, so near ties go to the one closest to this: empirical.
+  constexpr int kBestThreads = 512;
+  constexpr double kLossPerDoubling = 0.02;
+
+  const int lanes = slicing.lanes;
+  const double work =
+      threads / lanes * round_up(p.taps, lanes) * (kSampleCycles + kLaneCycles * lanes);
+  const double stalls = 1 + std::abs(log2_of(threads) - log2_of(kBestThreads)) * kLossPerDoubling;
+  return ceil_div(blocks, device.sm_count) * work * stalls;
+}
+
+double window_cost(const WindowArgs& a, int threads, int64_t shared, int64_t blocks,
+                   const Device& device) {
+  constexpr double kSampleCycles = 6.0;    // 4 to read a slab of each corner; the other 2 empirical
+  constexpr double kCopyCycles = 3.0;      // 1 to store a slab of the window; the other 2 empirical
+  constexpr double kHalfSpeedWarps = 4.0;  // few warps hide little latency: empirical
+  constexpr double kAloneLoss = 1.2;  // no other block works while a window is copied: empirical
+  constexpr int kSmThreads = 1024;    // at 64 registers each, they take all of an SM's
+  constexpr int kWarpPixels = 32 / kPieces;
+
+  const int pixels = a.y.tile * a.x.tile;
+  const int64_t held = int64_t{a.y.extent} * a.x.extent;
+  const int resident = std::min<int>(device.shared_per_block / shared, kSmThreads / threads);
+  const int warps = resident * std::min(threads, round_up(pixels * kPieces, 32)) / 32;
+  const double stalls = (1 + kHalfSpeedWarps / warps) * (resident == 1 ? kAloneLoss : 1.0);
+  const double work = round_up(pixels, kWarpPixels) * a.p.taps * kSampleCycles + held * kCopyCycles;
+  return ceil_div(blocks, device.sm_count) * work * stalls;
+}
+
+void add_window_plans(const AggregateProblem& p, const WindowTile& tile, const Device& device,
+                      PlanList& plans) {
   const WindowArgs a = window_args(p, {}, tile);
   const dim3 grid = window_grid(a);
   const int64_t blocks = int64_t{grid.x} * grid.y * grid.z, held = int64_t{a.y.extent} * a.x.extent;
   if (int64_t{grid.x} * a.x.tiles >= int64_t{1} << 31) return;  // too many tiles for a Divisor
-  const int pixels = a.y.tile * a.x.tile;
   const int registers = register_bound(window_threads(device.arch), window_resident(device.arch));
   for (const int threads : kBlockSizes) {
     const int64_t shared =
         held * kSlabBytes + threads / kPieces * a.row_bytes + kMostWindowTaps * sizeof(float2);
     if (threads > window_threads(device.arch)) continue;
     if (shared > device.shared_per_block || threads / kPieces > tile.height * tile.width) continue;
-    const int resident = std::min<int>(device.shared_per_block / shared, 1024 / threads);
-    const int warps = resident * std::min(threads, round_up(pixels * kPieces, 32)) / 32;
-    const double stalls = (1 + 4.0 / warps) * (resident == 1 ? 1.2 : 1.0);
-    const double work = round_up(pixels, 8) * p.taps * 6.0 + held * 3.0;
-    plans.add({tile.name, tile.id * 100 + log2_of(threads), threads, registers, int(shared), blocks,
-               0, ceil_div(blocks, device.sm_count) * work * stalls});
+    const Variant variant{1, tile.tiling, log2_of(threads)};
+    plans.add({tile.name, variant, threads, registers, int(shared), blocks, 0,
+               window_cost(a, threads, shared, blocks, device)});
   }
 }
 
@@ -175,36 +222,34 @@ bool has_kernels(const AggregateProblem& p) {
 
 }  // namespace
 
-void plan_deform_aggregate(const AggregateProblem& p, const Device& device, PlanList& plans) {
+void list_deform_aggregate_plans(const AggregateProblem& p, const Device& device, PlanList& plans) {
   if (!has_kernels(p)) return;
-  const ChannelSplit split(p.group_size, p.type);
+  const Slicing slicing(p.group_size, p.type);
   for (const int threads : kBlockSizes) {
-    const dim3 grid = gather_grid(p, split, threads);
+    const dim3 grid = gather_grid(p, slicing, threads);
     const int64_t blocks = int64_t{grid.x} * grid.z;
-    const double work =
-        threads / split.lanes * round_up(p.taps, split.lanes) * (3.0 + 0.5 * split.lanes);
-    const double stalls = 1 + std::abs(log2_of(threads) - 9) * 0.02;
-    plans.add({"gather", log2_of(threads), threads, kGatherRegisters, int(p.taps * sizeof(float2)),
-               blocks, 0, ceil_div(blocks, device.sm_count) * work * stalls});
+    const Variant variant{1, kGatherTiling, log2_of(threads)};
+    plans.add({"gather", variant, threads, kGatherRegisters, int(p.taps * sizeof(float2)), blocks,
+               0, gather_cost(p, slicing, threads, blocks, device)});
   }
   if (p.group_size * element_bytes(p.type) % kPieceBytes || p.y.size < 2 || p.x.size < 2) return;
   if (p.taps > kMostWindowTaps || !window_kernel(p)) return;
-  for (const Tile& tile : kTiles) plan_window(p, tile, device, plans);
+  for (const WindowTile& tile : kWindowTiles) add_window_plans(p, tile, device, plans);
 }
 
 cudaError_t launch_deform_aggregate(const AggregateProblem& p, const AggregateData& data,
                                     const Plan& plan, cudaStream_t stream) {
   if (!has_kernels(p)) return cudaErrorNotSupported;
-  for (const Tile& tile : kTiles) {
-    if (tile.id != plan.variant / 100) continue;
+  for (const WindowTile& tile : kWindowTiles) {
+    if (tile.tiling != plan.variant.tiling) continue;
     const WindowArgs args = window_args(p, data, tile);
     return launch_kernel(window_kernel(p), window_grid(args), plan.block_size, plan.shared_bytes,
                          stream, args);
   }
-  const ChannelSplit split(p.group_size, p.type);
-  return launch_kernel(RealTypes::kernel(p.type, GatherKernels<Family>{split}),
-                       gather_grid(p, split, plan.block_size), plan.block_size, plan.shared_bytes,
-                       stream, GatherArgs{p, data, split.slices});
+  const Slicing slicing(p.group_size, p.type);
+  return launch_kernel(RealTypes::kernel(p.type, GatherKernels<Family>{slicing}),
+                       gather_grid(p, slicing, plan.block_size), plan.block_size, plan.shared_bytes,
+                       stream, GatherArgs{p, data, slicing.slices});
 }
 
 }  // namespace trt_deform

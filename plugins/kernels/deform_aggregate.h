@@ -32,7 +32,9 @@ struct AggregateData {
   void* output;        // [N, Ho, Wo, G * D]
 };
 
-void plan_deform_aggregate(const AggregateProblem& problem, const Device& device, PlanList& plans);
+// Adds none for types that the kernels lack, which the launch refuses too.
+void list_deform_aggregate_plans(const AggregateProblem& problem, const Device& device,
+                                 PlanList& plans);
 cudaError_t launch_deform_aggregate(const AggregateProblem& problem, const AggregateData& data,
                                     const Plan& plan, cudaStream_t stream);
 

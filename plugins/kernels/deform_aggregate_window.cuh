@@ -2,7 +2,21 @@
 //
 // A group is often only 32 bytes wide, and L1 serves few such scattered pieces in a cycle, where
 // shared memory serves four. A block takes a tile of output pixels and a 128-byte slab of channels.
-// Four threads share a pixel, 32 bytes each. A sample that leaves the window reads global memory.
+//
+//   the input map                            one pixel's slab
+//   +------------------------------+         +---------+---------+---------+---------+
+//   |   window, in shared memory   |         | piece 0 | piece 1 | piece 2 | piece 3 |
+//   |   +------------------+       |         +---------+---------+---------+---------+
+//   |   |       halo       |       |         a thread each: 32 bytes, or two vectors
+//   |   |   +----------+   |   x   |
+//   |   | o | the tile |   |       |         shared memory
+//   |   |   +----------+   |       |         +------+--------+-------------------------+
+//   |   +------------------+       |         | taps | window | a staging row per pixel |
+//   +------------------------------+         +------+--------+-------------------------+
+//
+// The block copies the window once, and takes its tile in passes of threads / 4 pixels. A pass
+// stages its pixels' offsets and weights, sums the samples inside the window (o), and then those
+// that left it (x), from global memory.
 #pragma once
 
 #include "deform_aggregate.h"
@@ -11,7 +25,7 @@
 namespace trt_deform {
 
 constexpr int kSlabBytes = 128;
-constexpr int kSlabChunks = kSlabBytes / 16;
+constexpr int kSlabVectors = kSlabBytes / 16;
 constexpr int kPieceBytes = 32;
 constexpr int kPieces = kSlabBytes / kPieceBytes;
 constexpr int kMostWindowTaps = 32;  // one bit each
@@ -30,7 +44,8 @@ TD_INLINE void fill_taps(const AggregateProblem& p, float2* taps) {
 }
 
 struct WindowAxis {
-  int tile, tiles, halo, extent;
+  int tile, tiles;   // a tile's side in output pixels, and how many cover the output
+  int halo, extent;  // in input pixels: the window's border around a tile, and its whole side
 };
 
 struct WindowArgs {
@@ -101,19 +116,19 @@ class Window {
   TD_INLINE float2* taps() const { return reinterpret_cast<float2*>(shared_); }
   TD_INLINE uint4* window() const { return reinterpret_cast<uint4*>(taps() + kMostWindowTaps); }
   TD_INLINE char* rows() const {
-    return reinterpret_cast<char*>(window() + a_.y.extent * a_.x.extent * kSlabChunks);
+    return reinterpret_cast<char*>(window() + a_.y.extent * a_.x.extent * kSlabVectors);
   }
 
   TD_INLINE void copy_window() const {
-    const int channel = slab() + threadIdx.x % kSlabChunks * kVector;
+    const int channel = slab() + threadIdx.x % kSlabVectors * kVector;
     if (channel >= p_.channels) return;
-    for (int i = threadIdx.x; i < a_.y.extent * a_.x.extent * kSlabChunks; i += blockDim.x) {
-      const int at = unsigned(i) / kSlabChunks, y = small_quotient(at, a_.x.extent);
+    for (int i = threadIdx.x; i < a_.y.extent * a_.x.extent * kSlabVectors; i += blockDim.x) {
+      const int at = unsigned(i) / kSlabVectors, y = small_quotient(at, a_.x.extent);
       copy16(window() + i, input_at(top_ + y, left_ + at - y * a_.x.extent, channel));
     }
   }
 
-  // Copies `count` elements from tensor[first] in aligned 16-byte chunks, shared among a pixel's
+  // Copies `count` elements from tensor[first] in aligned vectors, shared among a pixel's
   // threads, and returns where the first one lands. Loading them one by one would cost more L1
   // cycles than the sampling does.
   static TD_INLINE const O* stage(unsigned thread, char* row, const void* tensor, unsigned first,
@@ -164,7 +179,7 @@ class Window {
     };
 
     float sums[2][kVector] = {};
-    const unsigned chunk = unsigned(piece.channel) % kSlab / kVector + piece.swap;
+    const unsigned vector = unsigned(piece.channel) % kSlab / kVector + piece.swap;
     unsigned missed = 0;  // the taps that left the window
 #pragma unroll 1
     for (int k = 0; k < p_.taps; ++k) {
@@ -174,11 +189,11 @@ class Window {
       const bool held = row < a_.y.extent - 1 && column < a_.x.extent - 1;
       if (!held) missed |= 1u << k;
       const auto w = Weights<T>::of(y, x, held ? weight : 0.f);
-      const unsigned at = (held ? row * a_.x.extent + column : 0) * kSlabChunks + chunk;
+      const unsigned at = (held ? row * a_.x.extent + column : 0) * kSlabVectors + vector;
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        const uint4 *upper = window() + (at ^ h), *lower = upper + a_.x.extent * kSlabChunks;
-        add_sample(sums[h], w, {upper[0], upper[kSlabChunks], lower[0], lower[kSlabChunks]});
+        const uint4 *upper = window() + (at ^ h), *lower = upper + a_.x.extent * kSlabVectors;
+        add_sample(sums[h], w, {upper[0], upper[kSlabVectors], lower[0], lower[kSlabVectors]});
       }
     }
 #pragma unroll 1
@@ -188,8 +203,8 @@ class Window {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         uint4 corners[4];
-        load_window(corners, input_at(y.first, x.first, piece.channel), (h ^ piece.swap) * kVector,
-                    p_.channels, p_.x.size * p_.channels);
+        load_corners(corners, input_at(y.first, x.first, piece.channel), (h ^ piece.swap) * kVector,
+                     p_.channels, p_.x.size * p_.channels);
         add_sample(sums[h], w, corners);
       }
     }

@@ -1,4 +1,14 @@
 // Multi-scale deformable attention. A block takes neighbouring queries of a few heads.
+//
+//                  head 0            head 1
+//             slice 0  slice 1  slice 0  slice 1   ...    a column is one slice of one head
+//           +--------+--------+--------+--------+
+//   query 0 |  team     team  |                 |         a team (gather.cuh) sums the P points
+//   query 1 |  team     team  |     block       |         of one query in one column
+//           +-----------------+-----------------+
+//   query 2 |      block      |     block       |         grid: (queries, columns, images)
+//
+// A block first fills two tables in shared memory: each point's level, and each row's query.
 #include "deform_attn.h"
 
 #include <algorithm>
@@ -9,16 +19,14 @@
 namespace trt_deform {
 namespace {
 
-// A plan's variant spells these three in decimal digits.
+// How a block's threads are dealt to queries and columns.
 struct Layout {
-  int splits, columns, threads;  // a column is one slice of one head
+  int splits;   // a team's sets of lanes, which share the points between them
+  int columns;  // of a block
+  int threads;
 
-  int variant() const {
-    return (splits - 1) * kSplitStride + log2_of(columns) * 100 + log2_of(threads);
-  }
-  static Layout of(int variant) {
-    return {variant / kSplitStride + 1, 1 << variant / 100 % 10, 1 << variant % 100};
-  }
+  Variant variant() const { return {splits, log2_of(columns), log2_of(threads)}; }
+  static Layout of(const Variant& v) { return {v.splits, 1 << v.tiling, 1 << v.block}; }
 };
 
 struct Args {
@@ -192,24 +200,34 @@ struct Family {
   }
 };
 
-int block_queries(const ChannelSplit& split, const Layout& layout) {
-  return layout.threads / (split.lanes * layout.splits * layout.columns);
+int block_queries(const Slicing& slicing, const Layout& layout) {
+  return layout.threads / (slicing.lanes * layout.splits * layout.columns);
 }
 
-dim3 grid_of(const AttnProblem& p, const ChannelSplit& split, const Layout& layout) {
-  return dim3(ceil_div(p.queries, block_queries(split, layout)),
-              ceil_div(p.heads * split.slices, layout.columns), p.batch);
+dim3 grid_of(const AttnProblem& p, const Slicing& slicing, const Layout& layout) {
+  return dim3(ceil_div(p.queries, block_queries(slicing, layout)),
+              ceil_div(p.heads * slicing.slices, layout.columns), p.batch);
 }
 
-double estimate(const AttnProblem& p, const ChannelSplit& split, const Layout& layout,
-                int64_t blocks, const Device& device) {
-  const int rounds = ceil_div(p.points, split.lanes * layout.splits);
+// In units of the time that a warp takes to add one sample to each of its threads' sums.
+double cost(const AttnProblem& p, const Slicing& slicing, const Layout& layout, int64_t blocks,
+            const Device& device) {
+  constexpr int kWarpOverhead = 2;  // the tables, the sum across a team and the store: empirical
+  // Rounds follow one another, however idle the SM, which is what splits are for: empirical.
+  constexpr double kRoundLatency = 40.0;
+  constexpr int kLineLanes = 128 / 16;   // the lanes whose vectors fill a cache line
+  constexpr double kPartLineLoss = 1.1;  // narrower columns use part of each line: empirical
+  // A block of 1,024 has an SM to itself, which idles while it starts and ends: empirical.
+  constexpr double kAloneLoss = 1.1;
+
+  const int rounds = ceil_div(p.points, slicing.lanes * layout.splits);
   const double warps = double(ceil_div(blocks, device.sm_count)) * layout.threads / 32;
-  // More queries in a block share more cache lines; a lone head uses half of each line.
-  const double misses = 1 + 1 / std::sqrt(double(block_queries(split, layout)));
-  const double banks = layout.columns * split.lanes < 8 ? 1.1 : 1.0;
-  const double bubbles = layout.threads == 1024 ? 1.1 : 1.0;
-  return warps * (rounds * split.lanes + 2) * misses * banks * bubbles + 40.0 * rounds;
+  // More queries in a block share more cache lines. The square root is empirical.
+  const double misses = 1 + 1 / std::sqrt(double(block_queries(slicing, layout)));
+  const double lines = layout.columns * slicing.lanes < kLineLanes ? kPartLineLoss : 1.0;
+  const double bubbles = layout.threads == 1024 ? kAloneLoss : 1.0;
+  return warps * (rounds * slicing.lanes + kWarpOverhead) * misses * lines * bubbles +
+         kRoundLatency * rounds;
 }
 
 bool has_kernels(const AttnProblem& p) {
@@ -219,23 +237,24 @@ bool has_kernels(const AttnProblem& p) {
 
 }  // namespace
 
-void plan_deform_attn(const AttnProblem& p, const Device& device, PlanList& plans) {
+void list_deform_attn_plans(const AttnProblem& p, const Device& device, PlanList& plans) {
   if (!has_kernels(p)) return;
-  const ChannelSplit split(p.head_size, p.type);
+  const Slicing slicing(p.head_size, p.type);
   for (const int threads : kBlockSizes) {
     for (const int splits : {1, 2, 4}) {
-      if (splits > 1 && split.lanes * splits / 2 >= p.points) continue;
+      if (splits > 1 && slicing.lanes * splits / 2 >= p.points) continue;
       for (const int columns : {1, 2, 8}) {
         const Layout layout{splits, columns, threads};
-        if (columns / 2 >= p.heads * split.slices || block_queries(split, layout) == 0) continue;
-        const dim3 grid = grid_of(p, split, layout);
+        if (columns / 2 >= p.heads * slicing.slices || block_queries(slicing, layout) == 0)
+          continue;
+        const dim3 grid = grid_of(p, slicing, layout);
         const int64_t blocks = int64_t{grid.x} * grid.y * grid.z;
-        const int shared = p.points * sizeof(Point) + block_queries(split, layout) * sizeof(int);
+        const int shared = p.points * sizeof(Point) + block_queries(slicing, layout) * sizeof(int);
         const char* name = columns == 1   ? "gather, 1 head"
                            : columns == 2 ? "gather, 2 heads"
                                           : "gather, 8 heads";
         plans.add({name, layout.variant(), threads, kGatherRegisters, shared, blocks, 0,
-                   estimate(p, split, layout, blocks, device)});
+                   cost(p, slicing, layout, blocks, device)});
       }
     }
   }
@@ -244,16 +263,16 @@ void plan_deform_attn(const AttnProblem& p, const Device& device, PlanList& plan
 cudaError_t launch_deform_attn(const AttnProblem& p, const AttnData& data, const Plan& plan,
                                cudaStream_t stream) {
   if (!has_kernels(p)) return cudaErrorNotSupported;
-  const ChannelSplit split(p.head_size, p.type);
+  const Slicing slicing(p.head_size, p.type);
   const Layout layout = Layout::of(plan.variant);
-  const Args args{p, data, split.slices, log2_of(split.lanes * layout.splits),
+  const Args args{p, data, slicing.slices, log2_of(slicing.lanes * layout.splits),
                   log2_of(layout.columns)};
-  const bool lean = p.type == Element::kFloat && split.vector && split.lanes == 8 &&
+  const bool lean = p.type == Element::kFloat && slicing.vector && slicing.lanes == 8 &&
                     layout.threads <= kLeanThreads;
   const auto kernel =
-      lean ? &deform_attn_lean_kernel : RealTypes::kernel(p.type, GatherKernels<Family>{split});
-  return launch_kernel(kernel, grid_of(p, split, layout), layout.threads, plan.shared_bytes, stream,
-                       args);
+      lean ? &deform_attn_lean_kernel : RealTypes::kernel(p.type, GatherKernels<Family>{slicing});
+  return launch_kernel(kernel, grid_of(p, slicing, layout), layout.threads, plan.shared_bytes,
+                       stream, args);
 }
 
 }  // namespace trt_deform

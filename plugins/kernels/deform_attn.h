@@ -32,7 +32,8 @@ struct AttnData {
   void* output;            // [N, Q, M * D]
 };
 
-void plan_deform_attn(const AttnProblem& problem, const Device& device, PlanList& plans);
+// Adds none for types that the kernels lack, which the launch refuses too.
+void list_deform_attn_plans(const AttnProblem& problem, const Device& device, PlanList& plans);
 cudaError_t launch_deform_attn(const AttnProblem& problem, const AttnData& data, const Plan& plan,
                                cudaStream_t stream);
 

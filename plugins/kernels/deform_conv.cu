@@ -1,4 +1,8 @@
 // DCNv1 and DCNv2: the plans, the implicit GEMM's two helpers, and a direct kernel for odd shapes.
+//
+//   groups of whole vectors?
+//     yes   x -> [transpose, if planar] -> implicit GEMM -> [reduce, if K is split] -> output
+//     no    x -> direct -> output
 #include "deform_conv.h"
 
 #include <algorithm>
@@ -8,7 +12,7 @@
 namespace trt_deform {
 namespace {
 
-constexpr int kSplits[] = {1, 2, 4, 9};
+constexpr int kSplits[] = {1, 2, 4, 9};  // 9 divides the steps of any 3x3 kernel
 constexpr int kMostSplits = 9;
 constexpr int64_t kPartialsLimit = 18 << 20;    // splitting is for problems with few pixels
 constexpr int64_t kTransposedLimit = 32 << 20;  // a larger planar batch is taken in parts
@@ -33,6 +37,10 @@ TD_HOST_DEVICE int output_pixels(const ConvProblem& p) {
 }
 int64_t output_threads(const ConvProblem& p) { return int64_t{output_pixels(p)} * output_runs(p); }
 
+// A thread makes one run of one pixel, and samples its group's channels one at a time.
+//
+//   threads   | pixel 0 | pixel 1 | ... | pixel 0 | pixel 1 | ...
+//             |<------- run 0 --------->|<------- run 1 ------ ...
 template <class T>
 __global__ void __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 : 2)
     deform_conv_direct_kernel(const ConvArgs a) {
@@ -40,7 +48,7 @@ __global__ void __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 
   const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, pixels = output_pixels(p);
   if (thread / pixels >= output_runs(p)) return;
   const Outputs out(p, thread % pixels, thread / pixels);
-  const int width = p.group_inputs, span = p.offset_inputs;
+  const int width = p.group_inputs, offset_width = p.offset_inputs;
   const int outputs = p.group_outputs, taps = p.taps;
   const T* input = static_cast<const T*>(a.data.input);
   const T* filters =
@@ -48,21 +56,21 @@ __global__ void __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 
 
   float sums[8] = {};
   for (int begin = out.group * width, end; begin < (out.group + 1) * width; begin = end) {
-    end = min((begin / span + 1) * span, (out.group + 1) * width);
+    end = min((begin / offset_width + 1) * offset_width, (out.group + 1) * width);
 #pragma unroll 1
     for (int tap = 0; tap < taps; ++tap) {
-      const unsigned sample = begin / span * taps + tap;
+      const unsigned sample = begin / offset_width * taps + tap;
       const TapInputs in = is_half(p.offset_type)
                                ? load_tap<__half>(a, out.image, out.place, sample)
                                : load_tap<float>(a, out.image, out.place, sample);
       Weights<float> weights;
-      const unsigned window =
+      const unsigned origin =
           locate_tap(p, out.image, out.place / p.x.out_size, out.place % p.x.out_size,
                      tap / p.x.kernel, tap % p.x.kernel, in, weights);
 #pragma unroll 1
       for (int c = begin; c < end; ++c) {
         const float value =
-            sample_one(weights, input, window + c * p.input.channel, step_right(p), step_down(p));
+            sample_one(weights, input, origin + c * p.input.channel, step_right(p), step_down(p));
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           if (out.first + i >= outputs) break;
@@ -74,6 +82,12 @@ __global__ void __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 
   write_outputs<T>(a, out.image, out.place, out.group, out.first, sums);
 }
 
+// A thread adds up one run's partial sums, in a fixed order, and finishes it as the GEMM would.
+//
+//   partials   split 0   | run | run | ...
+//              split 1   | run | run | ...
+//                           +
+//                           '-> bias, ReLU -> output
 template <class T>
 __global__ void __launch_bounds__(kHelperThreads, 2) deform_conv_reduce_kernel(const ConvArgs a) {
   const unsigned thread = blockIdx.x * kHelperThreads + threadIdx.x, runs = output_runs(a.p);
@@ -97,6 +111,12 @@ struct TransposeArgs {
   unsigned channels, pixels;
 };
 
+// A block turns 32 channels of 32 pixels, so that its loads and its stores are both contiguous.
+//
+//   planar     pixels ->                       channels last   channels ->
+//   channels   a b c      ->  shared tile  ->  pixels          a d
+//              d e f                                           b e
+//                                                              c f
 template <class T>
 __global__ void __launch_bounds__(kHelperThreads, 2)
     deform_conv_transpose_kernel(const TransposeArgs a) {
@@ -179,25 +199,45 @@ dim3 gemm_grid(const ConvProblem& part, const ConvTile& tile, int splits) {
               part.groups * ceil_div(part.group_outputs, tile.outputs), splits);
 }
 
-void plan_tile(const ConvProblem& part, const ConvTile& tile, const Device& device,
-               PlanList& plans) {
-  const int width = std::min(part.group_inputs, part.offset_inputs << set_shift(part, tile));
-  const int steps = part.taps * ceil_div(width, tile.depth) * ceil_div(part.group_inputs, width);
+// In cycles of the SM with the most blocks. They share its throughput, and hide each other's
+// latency while they are resident together.
+double gemm_cost(const ConvTile& tile, int steps, int splits, int64_t blocks, int64_t partials,
+                 const Device& device) {
+  constexpr int kOverheadSteps = 3;       // the table, the first samples and the output: empirical
+  constexpr double kStepLatency = 400.0;  // a step waits for loads and a barrier: empirical
+  constexpr double kReduceCycles = 4000.0;        // launching the reducing kernel: empirical
+  constexpr double kPartialBytesPerCycle = 12.0;  // for an SM to write and read back: empirical
+
   const int resident =
       std::max(std::min(tile.resident, device.shared_per_block / tile.shared_bytes), 1);
+  const int64_t queue = ceil_div(blocks, device.sm_count);
+  const double length = ceil_div(steps, splits) + kOverheadSteps;
+  const double reduce = kReduceCycles + partials / (kPartialBytesPerCycle * device.sm_count);
+  return length * (queue * tile.step_cycles + ceil_div(queue, resident) * kStepLatency) +
+         (splits > 1 ? reduce : 0);
+}
+
+// In threads of the SM with the most.
+double direct_cost(int threads, int64_t blocks, const Device& device) {
+  // Block sizes differ little, so near ties go to this one: empirical.
+  constexpr int kBestThreads = 256;
+  constexpr double kOtherLoss = 1.05;
+  return ceil_div(blocks, device.sm_count) * threads * (threads == kBestThreads ? 1.0 : kOtherLoss);
+}
+
+void add_tile_plans(const ConvProblem& part, const ConvTile& tile, const Device& device,
+                    PlanList& plans) {
+  const int width = std::min(part.group_inputs, part.offset_inputs << set_shift(part, tile));
+  const int steps = part.taps * ceil_div(width, tile.depth) * ceil_div(part.group_inputs, width);
   for (const int splits : kSplits) {
     const int64_t partials = partial_bytes(part, splits);
     if (partials > kPartialsLimit || (splits > 1 && steps < 2 * splits)) continue;
     const dim3 grid = gemm_grid(part, tile, splits);
-    const int64_t blocks = int64_t{grid.x} * grid.y * grid.z,
-                  queue = ceil_div(blocks, device.sm_count);
-    // Blocks on one SM share its throughput, and hide each other's latency while resident together.
-    const double length = ceil_div(steps, splits) + 3;
-    const double cycles = length * (queue * tile.step_cycles + ceil_div(queue, resident) * 400.0) +
-                          (splits > 1 ? 4000 + partials / (12.0 * device.sm_count) : 0);
-    plans.add({tile.name, tile.id + (splits - 1) * kSplitStride, tile.threads,
-               register_bound(tile.threads, tile.resident), tile.shared_bytes, blocks,
-               transposed_bytes(part) + partials, cycles});
+    const int64_t blocks = int64_t{grid.x} * grid.y * grid.z;
+    const Variant variant{splits, 0, tile.id};
+    plans.add({tile.name, variant, tile.threads, register_bound(tile.threads, tile.resident),
+               tile.shared_bytes, blocks, transposed_bytes(part) + partials,
+               gemm_cost(tile, steps, splits, blocks, partials, device)});
   }
 }
 
@@ -249,21 +289,22 @@ int64_t deform_conv_workspace(const ConvProblem& p) {
   return transposed + std::min(partial_bytes(p, kMostSplits), kPartialsLimit);
 }
 
-void plan_deform_conv(const ConvProblem& p, const Device& device, PlanList& plans) {
+void list_deform_conv_plans(const ConvProblem& p, const Device& device, PlanList& plans) {
   if (!has_kernels(p)) return;
   if (suits_gemm(p)) {
     const ConvProblem part = first_part(p);
     return for_each_tile([&](const ConvTile& tile) {
       if (tile.type != p.type || device.arch < tile.first_arch || device.arch > tile.last_arch)
         return;
-      plan_tile(part, tile, device, plans);
+      add_tile_plans(part, tile, device, plans);
     });
   }
-  int variant = 0;
+  int id = 0;
   for (const int threads : kBlockSizes) {
     const int64_t blocks = ceil_div(output_threads(p), threads);
-    plans.add({"direct", ++variant, threads, register_bound(1024, 1), 0, blocks, 0,
-               ceil_div(blocks, device.sm_count) * threads * (threads == 256 ? 1.0 : 1.05)});
+    const Variant variant{1, 0, ++id};
+    plans.add({"direct", variant, threads, register_bound(1024, 1), 0, blocks, 0,
+               direct_cost(threads, blocks, device)});
   }
 }
 
@@ -276,7 +317,7 @@ cudaError_t launch_deform_conv(const ConvProblem& p, const ConvData& data, const
   }
   const ConvTile* chosen = nullptr;
   for_each_tile([&](const ConvTile& tile) {
-    if (tile.id == plan.variant % kSplitStride && tile.type == p.type) chosen = &tile;
+    if (tile.id == plan.variant.block && tile.type == p.type) chosen = &tile;
   });
   if (!chosen) return cudaErrorInvalidConfiguration;
 
@@ -288,7 +329,7 @@ cudaError_t launch_deform_conv(const ConvProblem& p, const ConvData& data, const
     const ConvArgs args{part,
                         from_image(p, data, image),
                         set_shift(p, *chosen),
-                        plan.variant / kSplitStride + 1,
+                        plan.variant.splits,
                         ceil_div(p.group_outputs, chosen->outputs),
                         p.offset_inputs,
                         p.x.kernel,

@@ -37,7 +37,8 @@ struct ConvData {
 
 // Enough for any plan of this problem, and of one with a smaller batch or map.
 int64_t deform_conv_workspace(const ConvProblem& problem);
-void plan_deform_conv(const ConvProblem& problem, const Device& device, PlanList& plans);
+// Adds none for types that the kernels lack, which the launch refuses too.
+void list_deform_conv_plans(const ConvProblem& problem, const Device& device, PlanList& plans);
 cudaError_t launch_deform_conv(const ConvProblem& problem, const ConvData& data, const Plan& plan,
                                cudaStream_t stream);
 

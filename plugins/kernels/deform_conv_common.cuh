@@ -18,13 +18,13 @@ struct ConvArgs {
 
 // A compiled tile of the implicit GEMM.
 struct ConvTile {
-  int id;
-  const char* name;
+  int id;  // the variant's `block`
+  char name[24];
   Element type;
   int first_arch, last_arch;
-  int pixels, outputs, depth;  // the tile's M, N and K
-  int threads, resident, shared_bytes;
-  double step_cycles;  // an estimate for one step along K
+  int pixels, outputs, depth;           // the tile's M, N and K
+  int threads, resident, shared_bytes;  // `resident` blocks share an SM's registers
+  double step_cycles;                   // an estimate for one step along K
   void (*kernel)(ConvArgs);
 };
 
@@ -54,7 +54,7 @@ TD_INLINE TapInputs load_tap(const ConvArgs& a, unsigned image, unsigned place, 
   return {to_float(dy), to_float(dx), to_float(scale)};
 }
 
-// Returns the index of the window's top left pixel in channel 0.
+// Returns the index of the sample's origin in channel 0.
 template <class W>
 TD_INLINE unsigned locate_tap(const ConvProblem& p, unsigned image, int oy, int ox, int i, int j,
                               const TapInputs& in, Weights<W>& weights) {

@@ -1,10 +1,27 @@
-// Deformable convolution as one implicit GEMM: [pixels, taps * channels] x [taps * channels,
-// outputs].
+// Deformable convolution as one implicit GEMM, whose left factor is sampled as it is needed.
 //
-// A block locates its pixels' taps once, in a table. Each step then samples one tap of one chunk of
-// channels into shared memory while the previous step is multiplied. Taps are the inner loop, so
-// that the lines which one tap loads are still in L1 for the next.
+//                                            filters       kN outputs
+//                                                        +------------+
+//                                                     kK |############|  copy_filters
+//                                                        |            |
+//               K = taps * channels                      +------------+
+//             +------+------+------+------+              +------------+
+//   kM pixels |######|      |      |      |   samples    |    sums    |  in registers (Math)
+//             +------+------+------+------+              +------------+
+//              a step: one tap of one chunk (kK channels)
+//
+//   grid: (tiles of pixels, groups * tiles of outputs, splits of K)
+//
+// K is taken in segments. For each, a block locates its pixels' taps once, in a table. Each step is
+// then sampled into one buffer of shared memory while the step before is multiplied from the other:
+//
+//   buffer 0   sample 0 | multiply 0 | sample 2   | multiply 2 |
+//   buffer 1            | sample 1   | multiply 1 | sample 3   | ...
+//
+// Taps are the inner loop, so that the lines which one tap loads are still in L1 for the next.
 #pragma once
+
+#include <cstdio>
 
 #include "deform_conv_common.cuh"
 
@@ -12,9 +29,30 @@ namespace trt_deform {
 
 constexpr int kTableSlots = 9;  // for each pixel: a whole 3x3 kernel
 
-// Math multiplies the tiles. It gives the type T, the sizes kM, kN, kK, kThreads and kSlices, and
+// A tile's parameters have types of their own, so that a table of tiles says which is which.
+
+// A block makes M pixels by N outputs, and a step takes K channels.
+template <int M, int N, int K>
+struct Shape {
+  static constexpr int kM = M, kN = N, kK = K;
+};
+
+// The samples that a thread keeps in flight. Each holds 16 registers of corners.
+template <int kCount>
+struct Ahead {
+  static constexpr int kSamples = kCount;
+};
+
+// The blocks that must fit an SM together, which bounds a thread's registers.
+template <int kCount>
+struct Resident {
+  static constexpr int kBlocks = kCount;
+};
+
+// Math multiplies the tiles. It gives the type T; the sizes kM, kN, kK, kThreads, kSubsteps and
+// kPitch (of a row in shared memory); kFirstArch and kLastArch; kCycles for a step's product; and
 //   source_row(r)        the output channel whose weights belong in row r of the shared tile,
-//   multiply(a, b, i)    adds slice i of the product,
+//   multiply(a, b, i)    adds substep i of the product,
 //   visit(scratch, f)    calls f(row, column, sums) for each run of 8 output channels.
 // kAhead is how many 16-byte samples a thread keeps in flight.
 template <class Math, int kAhead>
@@ -30,7 +68,7 @@ class ImplicitGemm {
     T samples[2][kM * Math::kPitch];
     T filters[2][kN * Math::kPitch];
     Weights<T> weights[kM * kTableSlots];
-    unsigned windows[kM * kTableSlots];
+    unsigned origins[kM * kTableSlots];
     int4 pixels[kM];  // ox, oy, image, oy * Wo + ox
   };
 
@@ -51,14 +89,14 @@ class ImplicitGemm {
     __syncthreads();
 
     // The table holds one offset group, or several narrow ones that make up a chunk between them.
-    const int width = p_.group_inputs, span = p_.offset_inputs;
+    const int width = p_.group_inputs, offset_width = p_.offset_inputs;
     const int taps = p_.taps;
-    const int slab_taps = kTableSlots >> a_.set_shift;
+    const int segment_taps = kTableSlots >> a_.set_shift;
     for (int begin = group_ * width, end; begin < (group_ + 1) * width; begin = end) {
-      end = min((a_.offset_inputs.quotient(begin) + (1 << a_.set_shift)) * span,
+      end = min((a_.offset_inputs.quotient(begin) + (1 << a_.set_shift)) * offset_width,
                 (group_ + 1) * width);
-      for (int tap = 0; tap < taps; tap += slab_taps) {
-        run_slab({begin, end, tap, min(slab_taps, taps - tap)});
+      for (int tap = 0; tap < taps; tap += segment_taps) {
+        run_segment({begin, end, tap, min(segment_taps, taps - tap)});
       }
     }
     write();
@@ -66,7 +104,7 @@ class ImplicitGemm {
 
  private:
   // The channels and taps that one filling of the table serves.
-  struct Slab {
+  struct Segment {
     int begin, end, first_tap, taps;
   };
 
@@ -74,28 +112,28 @@ class ImplicitGemm {
   struct Step {
     int channel, tap;
 
-    TD_INLINE Step next(const Slab& slab) const {
-      return tap + 1 < slab.taps ? Step{channel, tap + 1} : Step{channel + kK, 0};
+    TD_INLINE Step next(const Segment& segment) const {
+      return tap + 1 < segment.taps ? Step{channel, tap + 1} : Step{channel + kK, 0};
     }
   };
 
   struct Pending {
-    uint4 window[4];
+    uint4 corners[4];
     Weights<T> weights;
   };
 
-  TD_INLINE void run_slab(const Slab& slab) {
-    const int steps = ceil_div(slab.end - slab.begin, kK) * slab.taps;
+  TD_INLINE void run_segment(const Segment& segment) {
+    const int steps = ceil_div(segment.end - segment.begin, kK) * segment.taps;
     const int first = a_.splits.quotient(steps * blockIdx.z);
     const int count = a_.splits.quotient(steps * (blockIdx.z + 1)) - first;
     if (count == 0) return;
     const int lane = fresh_thread_index() % kLanes * kVector;
-    Step step{slab.begin + first / slab.taps * kK + lane, first % slab.taps};
-    copy_filters(slab, step, 0);
+    Step step{segment.begin + first / segment.taps * kK + lane, first % segment.taps};
+    copy_filters(segment, step, 0);
     if (is_half(p_.offset_type)) {
-      fill_table<__half>(slab);
+      fill_table<__half>(segment);
     } else {
-      fill_table<float>(slab);
+      fill_table<float>(segment);
     }
     __syncthreads();
 
@@ -103,43 +141,43 @@ class ImplicitGemm {
     const int entry = threadIdx.x / kLanes * kTableSlots + set;
     Pending pending[kAhead];
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) fetch(slab, step, entry, i, pending[i]);
+    for (int i = 0; i < kAhead; ++i) fetch(segment, step, entry, i, pending[i]);
 #pragma unroll
-    for (int i = 0; i < kSamples; ++i) advance(slab, step, entry, i, 0, pending);
+    for (int i = 0; i < kSamples; ++i) advance(segment, step, entry, i, 0, pending);
     finish_copies();
     __syncthreads();
 
     int buffer = 0;
 #pragma unroll 1
     for (int left = count - 1; left > 0; --left, buffer ^= 1) {
-      step = step.next(slab);
-      copy_filters(slab, step, buffer ^ 1);
+      step = step.next(segment);
+      copy_filters(segment, step, buffer ^ 1);
 #pragma unroll
-      for (int slice = 0; slice < Math::kSlices; ++slice) {
-        math_.multiply(s_.samples[buffer], s_.filters[buffer], slice);
+      for (int substep = 0; substep < Math::kSubsteps; ++substep) {
+        math_.multiply(s_.samples[buffer], s_.filters[buffer], substep);
 #pragma unroll
         for (int i = 0; i < kSamples; ++i) {
-          if (i * Math::kSlices / kSamples == slice)
-            advance(slab, step, entry, i, buffer ^ 1, pending);
+          if (i * Math::kSubsteps / kSamples == substep)
+            advance(segment, step, entry, i, buffer ^ 1, pending);
         }
       }
       finish_copies();
       __syncthreads();
     }
 #pragma unroll
-    for (int slice = 0; slice < Math::kSlices; ++slice) {
-      math_.multiply(s_.samples[buffer], s_.filters[buffer], slice);
+    for (int substep = 0; substep < Math::kSubsteps; ++substep) {
+      math_.multiply(s_.samples[buffer], s_.filters[buffer], substep);
     }
     __syncthreads();
   }
 
   template <class O>
-  TD_INLINE void fill_table(const Slab& slab) {
+  TD_INLINE void fill_table(const Segment& segment) {
     constexpr int kEntries = kM * kTableSlots, kEach = ceil_div(kEntries, kThreads);
     // Loads in flight together: fewer where the sums leave few registers.
     constexpr int kMost = kM * kN > 128 * 128 ? 2 : 5, kBatch = kEach < kMost ? kEach : kMost;
     const int taps = p_.taps;
-    const int first_group = a_.offset_inputs.quotient(slab.begin);
+    const int first_group = a_.offset_inputs.quotient(segment.begin);
     // Neighbouring threads read neighbouring offsets: a pixel's if channels are last, else a tap's.
     const auto place = [&](int e) {
       e = min(e, kEntries - 1);
@@ -147,7 +185,7 @@ class ImplicitGemm {
                                     : make_int2(e % kM, e / kM);
     };
     const auto tap_of = [&](int slot) {
-      return min(slab.first_tap + (slot >> a_.set_shift), taps - 1);
+      return min(segment.first_tap + (slot >> a_.set_shift), taps - 1);
     };
 #pragma unroll 1
     for (int start = fresh_thread_index(); start < kEntries; start += kBatch * kThreads) {
@@ -166,38 +204,39 @@ class ImplicitGemm {
         const int4 pixel = s_.pixels[e.x];
         const int tap = tap_of(e.y), row = a_.kernel_width.quotient(tap),
                   at = e.x * kTableSlots + e.y;
-        s_.windows[at] = locate_tap(p_, pixel.z, pixel.y, pixel.x, row, tap - row * p_.x.kernel,
+        s_.origins[at] = locate_tap(p_, pixel.z, pixel.y, pixel.x, row, tap - row * p_.x.kernel,
                                     inputs[i], s_.weights[at]);
       }
     }
   }
 
-  // A lane beyond the slab's channels samples its last ones again; their filters are zero.
-  TD_INLINE void fetch(const Slab& slab, Step step, int entry, int i, Pending& pending) const {
+  // A lane beyond the segment's channels samples its last ones again; their filters are zero.
+  TD_INLINE void fetch(const Segment& segment, Step step, int entry, int i,
+                       Pending& pending) const {
     entry += i * kRows * kTableSlots + (step.tap << a_.set_shift);
     pending.weights = s_.weights[entry];
-    load_window(pending.window, static_cast<const T*>(a_.data.input),
-                s_.windows[entry] + min(step.channel, slab.end - kVector), step_right(p_),
-                step_down(p_));
+    load_corners(pending.corners, static_cast<const T*>(a_.data.input),
+                 s_.origins[entry] + min(step.channel, segment.end - kVector), step_right(p_),
+                 step_down(p_));
   }
 
   // Stores sample i of a step, and starts the loads of the one kAhead later.
-  TD_INLINE void advance(const Slab& slab, Step step, int entry, int i, int buffer,
+  TD_INLINE void advance(const Segment& segment, Step step, int entry, int i, int buffer,
                          Pending (&pending)[kAhead]) {
     Pending& slot = pending[i % kAhead];
     *reinterpret_cast<uint4*>(s_.samples[buffer] + tile_index(i)) =
-        blend(slot.weights, slot.window);
-    fetch(slab, i + kAhead < kSamples ? step : step.next(slab), entry, (i + kAhead) % kSamples,
-          slot);
+        blend(slot.weights, slot.corners);
+    fetch(segment, i + kAhead < kSamples ? step : step.next(segment), entry,
+          (i + kAhead) % kSamples, slot);
   }
 
-  TD_INLINE void copy_filters(const Slab& slab, Step step, int buffer) {
+  TD_INLINE void copy_filters(const Segment& segment, Step step, int buffer) {
     const int width = p_.group_inputs, outputs = p_.group_outputs;
     const unsigned pitch = p_.taps * width, row = threadIdx.x / kLanes;
     const int output = first_output_ + Math::source_row(row);
-    const int rows_left = step.channel < slab.end ? outputs - output : 0;
+    const int rows_left = step.channel < segment.end ? outputs - output : 0;
     const unsigned first = (group_ * outputs + output) * pitch +
-                           (slab.first_tap + step.tap - group_) * width + step.channel;
+                           (segment.first_tap + step.tap - group_) * width + step.channel;
 #pragma unroll
     for (int i = 0; i < ceil_div(kN, kRows); ++i) {
       if (kN < kRows && row >= kN) break;
@@ -249,24 +288,35 @@ __global__ void __launch_bounds__(Math::kThreads, kResident)
     Gemm(args, *reinterpret_cast<typename Gemm::Shared*>(gemm_shared)).run();
 }
 
-template <class Math, int kAhead, int kResident>
-ConvTile conv_tile(int id, const char* name) {
-  // L1 moves 128 bytes a cycle: four corners and a store for each sample, and the filters.
-  const double moves =
-      (6.0 * Math::kM + 2.0 * Math::kN) * Math::kK * sizeof(typename Math::T) / 128;
-  return {id,
-          name,
-          ElementOf<typename Math::T>::kValue,
-          kFirstArch<Math, kResident>,
-          Math::kLastArch,
-          Math::kM,
-          Math::kN,
-          Math::kK,
-          Math::kThreads,
-          kResident,
-          sizeof(typename ImplicitGemm<Math, kAhead>::Shared),
-          moves + Math::kCycles,
-          deform_conv_gemm_kernel<Math, kAhead, kResident>};
+// In cycles of an SM's L1, which moves 128 bytes in one.
+template <class Math>
+double step_cycles() {
+  constexpr double kSampleMoves = 6.0;  // four corners and a store; the sixth is empirical
+  constexpr double kFilterMoves = 2.0;  // a load and a store
+  const double moves = (kSampleMoves * Math::kM + kFilterMoves * Math::kN) * Math::kK *
+                       sizeof(typename Math::T) / 128;
+  return moves + Math::kCycles;
+}
+
+template <class Math, class SamplesAhead, class ResidentBlocks>
+ConvTile conv_tile(int id, const char* method) {
+  constexpr int kAhead = SamplesAhead::kSamples, kResident = ResidentBlocks::kBlocks;
+  ConvTile tile{id,
+                {},
+                ElementOf<typename Math::T>::kValue,
+                kFirstArch<Math, kResident>,
+                Math::kLastArch,
+                Math::kM,
+                Math::kN,
+                Math::kK,
+                Math::kThreads,
+                kResident,
+                sizeof(typename ImplicitGemm<Math, kAhead>::Shared),
+                step_cycles<Math>(),
+                deform_conv_gemm_kernel<Math, kAhead, kResident>};
+  std::snprintf(tile.name, sizeof tile.name, "%s %dx%dx%d", method, tile.pixels, tile.outputs,
+                tile.depth);
+  return tile;
 }
 
 }  // namespace trt_deform

@@ -1,5 +1,13 @@
 // The implicit GEMM on tensor cores: wmma for Xavier, mma.sync with ldmatrix from Orin on.
 // The latter also serves FP32, by splitting each factor into two TF32 numbers.
+//
+//   a block's tile, Warps<2, 2>        a warp's part: kRows x kColumns fragments
+//   +----------+----------+            +----+----+----+----+
+//   |  warp 0  |  warp 1  | kWarpM     |    |    |    |    |   a fragment is 16 pixels by
+//   +----------+----------+            +----+----+----+----+   8 outputs (mma) or 16 (wmma)
+//   |  warp 2  |  warp 3  |            |    |    |    |    |
+//   +----------+----------+            +----+----+----+----+   a substep adds two vectors
+//      kWarpN                                                  of channels to each
 #include <mma.h>
 
 #include <iterator>
@@ -9,15 +17,37 @@
 namespace trt_deform {
 namespace {
 
-// A block's M x N tile, divided among kDown x kAcross warps.
-template <class Data, int M, int N, int K, int kDown, int kAcross>
+// The warps among which a tile is divided: down its pixels, and across its outputs.
+template <int kWarpsDown, int kWarpsAcross>
+struct Warps {
+  static constexpr int kDown = kWarpsDown, kAcross = kWarpsAcross;
+};
+
+// The products that add one cycle to a step. Empirical, and the same for every GPU: these are not
+// the rates of any one's tensor cores.
+template <class T>
+struct TensorRate;
+template <>
+struct TensorRate<__half> {
+  static constexpr double kProducts = 4096.0;
+};
+template <>
+struct TensorRate<float> {
+  static constexpr double kProducts = 256.0;  // three TF32 products, and splitting their factors
+};
+
+template <class Data, class Tile, class Grid>
 struct WarpTiles {
   using T = Data;
-  static constexpr int kRun = 16 / sizeof(T);  // elements in a row of one of ldmatrix's matrices
-  static constexpr int kM = M, kN = N, kK = K, kPitch = K + kRun, kSlices = K / (2 * kRun);
-  static constexpr int kThreads = 32 * kDown * kAcross, kWarpM = M / kDown, kWarpN = N / kAcross;
-  static constexpr double kCycles = kDown * kAcross * (kWarpM + kWarpN) * K / (8.0 * kRun) +
-                                    M * N * K / (sizeof(T) == 2 ? 4096.0 : 256.0);
+  static constexpr int kVector = 16 / sizeof(T);  // a row of one of ldmatrix's matrices
+  static constexpr int kM = Tile::kM, kN = Tile::kN, kK = Tile::kK;
+  static constexpr int kDown = Grid::kDown, kAcross = Grid::kAcross;
+  static constexpr int kPitch = kK + kVector;  // a spare vector spreads rows over the banks
+  static constexpr int kSubsteps = kK / (2 * kVector);
+  static constexpr int kThreads = 32 * kDown * kAcross, kWarpM = kM / kDown, kWarpN = kN / kAcross;
+  // Each warp reads its rows of both factors from shared memory, which gives 8 vectors a cycle.
+  static constexpr double kCycles = kDown * kAcross * (kWarpM + kWarpN) * kK / (8.0 * kVector) +
+                                    kM * kN * kK / TensorRate<T>::kProducts;
 
   static TD_INLINE int warp_row() { return threadIdx.x / 32 / kAcross * kWarpM; }
   static TD_INLINE int warp_column() { return threadIdx.x / 32 % kAcross * kWarpN; }
@@ -70,9 +100,9 @@ TD_INLINE void mma(float, float (&d)[4], const unsigned (&a)[4], unsigned b0, un
   for (int i = 0; i < 4; ++i) d[i] += product[i];
 }
 
-template <class T, int M, int N, int K, int kDown, int kAcross>
-struct Mma : WarpTiles<T, M, N, K, kDown, kAcross> {
-  using Tiles = WarpTiles<T, M, N, K, kDown, kAcross>;
+template <class T, class Tile, class Grid>
+struct Mma : WarpTiles<T, Tile, Grid> {
+  using Tiles = WarpTiles<T, Tile, Grid>;
   static constexpr int kFirstArch = 80, kLastArch = 9999;
   static constexpr int kRows = Tiles::kWarpM / 16, kColumns = Tiles::kWarpN / 8;
   static_assert(kColumns % 4 == 0, "a thread's 8 outputs come from 4 fragments");
@@ -85,17 +115,18 @@ struct Mma : WarpTiles<T, M, N, K, kDown, kAcross> {
     return row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2;
   }
 
-  TD_INLINE void multiply(const T* a, const T* b, int slice) {
-    const unsigned lane = threadIdx.x % 32, pitch = Tiles::kPitch, run = Tiles::kRun;
-    a += (Tiles::warp_row() + lane % 16) * pitch + lane / 16 * run;
-    b += (Tiles::warp_column() + lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * run;
+  TD_INLINE void multiply(const T* a, const T* b, int substep) {
+    const unsigned lane = threadIdx.x % 32, pitch = Tiles::kPitch, vector = Tiles::kVector;
+    a += (Tiles::warp_row() + lane % 16) * pitch + lane / 16 * vector;
+    b += (Tiles::warp_column() + lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * vector;
     unsigned samples[kRows][4];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) load_matrices(samples[i], a, 16 * i * pitch + 2 * run * slice);
+    for (int i = 0; i < kRows; ++i)
+      load_matrices(samples[i], a, 16 * i * pitch + 2 * vector * substep);
 #pragma unroll
     for (int j = 0; j < kColumns; j += 2) {
       unsigned filters[4];
-      load_matrices(filters, b, 8 * j * pitch + 2 * run * slice);
+      load_matrices(filters, b, 8 * j * pitch + 2 * vector * substep);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         mma(T(), sums[i][j], samples[i], filters[0], filters[1]);
@@ -121,9 +152,9 @@ struct Mma : WarpTiles<T, M, N, K, kDown, kAcross> {
   }
 };
 
-template <int M, int N, int K, int kDown, int kAcross>
-struct Wmma : WarpTiles<__half, M, N, K, kDown, kAcross> {
-  using Tiles = WarpTiles<__half, M, N, K, kDown, kAcross>;
+template <class Tile, class Grid>
+struct Wmma : WarpTiles<__half, Tile, Grid> {
+  using Tiles = WarpTiles<__half, Tile, Grid>;
   static constexpr int kFirstArch = 70, kLastArch = 79;
   static constexpr int kRows = Tiles::kWarpM / 16, kColumns = Tiles::kWarpN / 16;
 
@@ -138,18 +169,18 @@ struct Wmma : WarpTiles<__half, M, N, K, kDown, kAcross> {
       nvcuda::wmma::fill_fragment(sums[i / kColumns][i % kColumns], 0.f);
   }
 
-  TD_INLINE void multiply(const __half* a, const __half* b, int slice) {
+  TD_INLINE void multiply(const __half* a, const __half* b, int substep) {
     using namespace nvcuda::wmma;
     const int pitch = Tiles::kPitch;
     fragment<matrix_a, 16, 16, 16, __half, row_major> samples[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      load_matrix_sync(samples[i], a + (Tiles::warp_row() + 16 * i) * pitch + slice * 16, pitch);
+      load_matrix_sync(samples[i], a + (Tiles::warp_row() + 16 * i) * pitch + substep * 16, pitch);
     }
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
       fragment<matrix_b, 16, 16, 16, __half, col_major> filters;
-      load_matrix_sync(filters, b + (Tiles::warp_column() + 16 * j) * pitch + slice * 16, pitch);
+      load_matrix_sync(filters, b + (Tiles::warp_column() + 16 * j) * pitch + substep * 16, pitch);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) mma_sync(sums[i][j], samples[i], filters, sums[i][j]);
     }
@@ -184,21 +215,21 @@ struct Wmma : WarpTiles<__half, M, N, K, kDown, kAcross> {
 
 ConvTiles tensor_core_tiles() {
   static const ConvTile tiles[] = {
-      conv_tile<Wmma<32, 64, 32, 1, 2>, 1, 6>(30, "wmma 32x64x32"),
-      conv_tile<Wmma<64, 64, 32, 2, 2>, 1, 3>(31, "wmma 64x64x32"),
-      conv_tile<Wmma<128, 128, 32, 4, 2>, 1, 1>(32, "wmma 128x128x32"),
-      conv_tile<Wmma<128, 128, 32, 4, 4>, 1, 1>(33, "wmma 128x128x32"),
-      conv_tile<Mma<__half, 32, 32, 32, 2, 1>, 2, 8>(40, "mma 32x32x32"),
-      conv_tile<Mma<__half, 64, 64, 64, 2, 2>, 2, 3>(41, "mma 64x64x64"),
-      conv_tile<Mma<__half, 128, 64, 64, 4, 2>, 2, 2>(43, "mma 128x64x64"),
-      conv_tile<Mma<__half, 128, 64, 64, 8, 2>, 2, 1>(44, "mma 128x64x64"),
-      conv_tile<Mma<__half, 64, 128, 64, 2, 4>, 2, 2>(45, "mma 64x128x64"),
-      conv_tile<Mma<__half, 128, 128, 64, 4, 4>, 2, 1>(46, "mma 128x128x64"),
-      conv_tile<Mma<__half, 64, 256, 64, 2, 8>, 1, 1>(48, "mma 64x256x64"),
-      conv_tile<Mma<__half, 128, 256, 64, 2, 4>, 2, 1>(49, "mma 128x256x64"),
-      conv_tile<Mma<float, 64, 64, 32, 2, 2>, 2, 2>(50, "3xtf32 64x64x32"),
-      conv_tile<Mma<float, 128, 64, 32, 4, 2>, 2, 1>(51, "3xtf32 128x64x32"),
-      conv_tile<Mma<float, 64, 128, 32, 2, 4>, 2, 1>(52, "3xtf32 64x128x32"),
+      conv_tile<Wmma<Shape<32, 64, 32>, Warps<1, 2>>, Ahead<1>, Resident<6>>(30, "wmma"),
+      conv_tile<Wmma<Shape<64, 64, 32>, Warps<2, 2>>, Ahead<1>, Resident<3>>(31, "wmma"),
+      conv_tile<Wmma<Shape<128, 128, 32>, Warps<4, 2>>, Ahead<1>, Resident<1>>(32, "wmma"),
+      conv_tile<Wmma<Shape<128, 128, 32>, Warps<4, 4>>, Ahead<1>, Resident<1>>(33, "wmma"),
+      conv_tile<Mma<__half, Shape<32, 32, 32>, Warps<2, 1>>, Ahead<2>, Resident<8>>(40, "mma"),
+      conv_tile<Mma<__half, Shape<64, 64, 64>, Warps<2, 2>>, Ahead<2>, Resident<3>>(41, "mma"),
+      conv_tile<Mma<__half, Shape<128, 64, 64>, Warps<4, 2>>, Ahead<2>, Resident<2>>(43, "mma"),
+      conv_tile<Mma<__half, Shape<128, 64, 64>, Warps<8, 2>>, Ahead<2>, Resident<1>>(44, "mma"),
+      conv_tile<Mma<__half, Shape<64, 128, 64>, Warps<2, 4>>, Ahead<2>, Resident<2>>(45, "mma"),
+      conv_tile<Mma<__half, Shape<128, 128, 64>, Warps<4, 4>>, Ahead<2>, Resident<1>>(46, "mma"),
+      conv_tile<Mma<__half, Shape<64, 256, 64>, Warps<2, 8>>, Ahead<1>, Resident<1>>(48, "mma"),
+      conv_tile<Mma<__half, Shape<128, 256, 64>, Warps<2, 4>>, Ahead<2>, Resident<1>>(49, "mma"),
+      conv_tile<Mma<float, Shape<64, 64, 32>, Warps<2, 2>>, Ahead<2>, Resident<2>>(50, "3xtf32"),
+      conv_tile<Mma<float, Shape<128, 64, 32>, Warps<4, 2>>, Ahead<2>, Resident<1>>(51, "3xtf32"),
+      conv_tile<Mma<float, Shape<64, 128, 32>, Warps<2, 4>>, Ahead<2>, Resident<1>>(52, "3xtf32"),
   };
   return {std::begin(tiles), std::end(tiles)};
 }

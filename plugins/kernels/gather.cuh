@@ -1,7 +1,15 @@
 // A weighted sum of samples, computed by a team of threads: the core of attention and aggregation.
 //
-// A team has `splits` groups of kLanes threads. Each thread locates one sample and hands it round
-// its group, whose threads load neighbouring channels of it.
+// A team is `splits` sets of kLanes threads, and makes one slice of one output. With 2 sets of 4:
+//
+//   member                  0     1     2     3   |   4     5     6     7
+//   locates, each round     s0    s1    s2    s3  |   s4    s5    s6    s7     one sample each
+//                            \____ shuffle ____/  |    \____ shuffle ____/
+//   loads and sums vector   v0    v1    v2    v3  |   v0    v1    v2    v3     of its set's samples
+//                           ^---------------- + ------'                        after the last round
+//   stores                  v0    v1    v2    v3
+//
+// So a sample is located once, and its corners are loaded by neighbouring threads together.
 #pragma once
 
 #include <math_constants.h>
@@ -20,9 +28,9 @@ struct Vector {
 
   static TD_INLINE void add(float (&sum)[kCount], const Blend& w, const T* base, unsigned index,
                             uint2 step) {
-    uint4 window[4];
-    load_window(window, base, index, step.x, step.y);
-    add_sample(sum, w, window);
+    uint4 corners[4];
+    load_corners(corners, base, index, step.x, step.y);
+    add_sample(sum, w, corners);
   }
   static TD_INLINE void store(T* to, const float* sum) { store16(to, sum); }
 };
@@ -47,7 +55,7 @@ struct RawSample {
 };
 
 struct Sample {
-  unsigned index;  // of the window's top left pixel, in elements
+  unsigned index;  // of its origin, in elements
   Span y, x;
 };
 
@@ -113,28 +121,28 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
 }
 
 // How the channels of one head or group are dealt to threads.
-struct ChannelSplit {
+struct Slicing {
   bool vector;
   int lanes;
   int slices;  // teams for each head, when one has too few lanes for its channels
 
-  ChannelSplit(int channels, Element type) : vector(channels % vector_width(type) == 0) {
+  Slicing(int channels, Element type) : vector(channels % vector_width(type) == 0) {
     const int pieces = vector ? channels / vector_width(type) : channels;
     lanes = !vector || pieces > 4 ? 8 : pieces > 2 ? 4 : 2;
     slices = ceil_div(pieces, lanes);
   }
 };
 
-// Picks Family::kernel<Channels, kLanes>() for a split.
+// Picks Family::kernel<Channels, kLanes>() for a slicing.
 template <class Family>
 struct GatherKernels {
-  ChannelSplit split;
+  Slicing slicing;
 
   template <class T>
   auto kernel() const {
-    if (!split.vector) return Family::template kernel<Scalar<T>, 8>();
-    if (split.lanes == 2) return Family::template kernel<Vector<T>, 2>();
-    if (split.lanes == 4) return Family::template kernel<Vector<T>, 4>();
+    if (!slicing.vector) return Family::template kernel<Scalar<T>, 8>();
+    if (slicing.lanes == 2) return Family::template kernel<Vector<T>, 2>();
+    if (slicing.lanes == 4) return Family::template kernel<Vector<T>, 4>();
     return Family::template kernel<Vector<T>, 8>();
   }
 };

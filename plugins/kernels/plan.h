@@ -1,4 +1,5 @@
-// Launch plans: what a kernel family offers for a problem, before any GPU is involved.
+// Plans: the ways to launch an operator for a problem, listed before any GPU is involved.
+// docs/kernels.md has a glossary of the words that this folder uses.
 #pragma once
 
 #include <cstdint>
@@ -22,9 +23,33 @@ struct Device {
   int shared_per_block;
 };
 
+// What tells a plan from the others of its operator. Engines store it as one decimal number, so a
+// number is never given a second meaning. 3108 is splits = 4, tiling = 1, block = 8.
+//
+//                 splits share   tiling                             block
+//   convolution   the steps      0                                  direct: 1 to 5; a ConvTile's id
+//   aggregation   nothing: 1     gather: 0; a WindowTile's tiling   log2(threads)
+//   attention     the points     log2(columns)                      log2(threads)
+struct Variant {
+  int splits;  // into how many parts a sum is split; the thousands hold one less
+  int tiling;  // how the outputs are dealt to blocks; the hundreds
+  int block;   // what one block is; the last two digits, never 0, since number 0 means no plan
+
+  constexpr int number() const { return (splits - 1) * 1000 + tiling * 100 + block; }
+  static constexpr Variant of(int number) {
+    return {number / 1000 + 1, number / 100 % 10, number % 100};
+  }
+  constexpr bool has_number() const {
+    return splits >= 1 && tiling >= 0 && tiling <= 9 && block >= 1 && block <= 99;
+  }
+  constexpr bool same_but_for_splits(const Variant& other) const {
+    return tiling == other.tiling && block == other.block;
+  }
+};
+
 struct Plan {
-  const char* kernel;
-  int variant;  // Engines store it, so a number is never given a second meaning.
+  const char* kernel;  // its name, for people
+  Variant variant;
   int block_size;
   int registers;
   int shared_bytes;
@@ -32,9 +57,6 @@ struct Plan {
   int64_t workspace_bytes;
   double cost;  // Estimated time, comparable only among the plans of one problem.
 };
-
-// Variants that are equal modulo this number differ only in how they split a sum.
-constexpr int kSplitStride = 1000;
 
 // Of fixed capacity, because plans are also listed in enqueue, which must not allocate.
 class PlanList {
@@ -45,6 +67,11 @@ class PlanList {
     if (size_ == kCapacity) {
       throw std::length_error(
           "The kernels offer more plans than PlanList::kCapacity.\nThis is a fault in trt-deform: "
+          "please report it.");
+    }
+    if (!plan.variant.has_number()) {
+      throw std::out_of_range(
+          "A plan's variant does not fit the digits of its number.\nThis is a fault in trt-deform: "
           "please report it.");
     }
     plans_[size_++] = plan;

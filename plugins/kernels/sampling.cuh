@@ -1,21 +1,27 @@
 // Bilinear sampling, for every operator.
 //
-// A sample's 2x2 window is moved inside the map, and each pixel in it is weighted by the tent
-// function of its distance from the sample. Pixels that the sample does not touch get zero, so no
-// load needs a bounds test, and far, infinite and NaN coordinates need no case of their own.
+//              x.first   x.first + 1
+//   y.first       c[0] ------- c[1]    y.near      c[0] is the origin. The others lie `right`
+//                  |    *       |                  and `down` elements from it.
+//   y.first + 1   c[2] ------- c[3]    y.far
+//                x.near       x.far
+//
+// A sample's four corners are moved inside the map, and each is weighted by the tent function of
+// its distance from the sample. Corners that the sample does not touch get zero, so no load needs
+// a bounds test, and far, infinite and NaN coordinates need no case of their own.
 #pragma once
 
 #include "memory.cuh"
 
 namespace trt_deform {
 
-// One axis of a window: its first pixel, and the weights of that pixel and the next.
+// One axis of a sample's corners: the first pixel, and the weights of that pixel and the next.
 struct Span {
   int first;
   float near, far;
 };
 
-TD_INLINE float window_start(float position, float size) {
+TD_INLINE float first_corner(float position, float size) {
   return fmaxf(fminf(floorf(position), size - 2.f), 0.f);
 }
 
@@ -27,13 +33,13 @@ TD_INLINE Span make_span(float start, float distance, float size) {
 // At pixel + offset. The whole numbers cancel before the offset is added, which keeps its digits
 // on large maps.
 TD_INLINE Span span_at_pixel(float pixel, float offset, float size) {
-  const float start = window_start(pixel + offset, size);
+  const float start = first_corner(pixel + offset, size);
   return make_span(start, (pixel - start) + offset, size);
 }
 
 // At fraction * size - 0.5 + offset, with the same care.
 TD_INLINE Span span_at_fraction(float fraction, float offset, float size) {
-  const float start = window_start(fmaf(fraction, size, offset - 0.5f), size);
+  const float start = first_corner(fmaf(fraction, size, offset - 0.5f), size);
   return make_span(start, fmaf(fraction, size, -0.5f - start) + offset, size);
 }
 
@@ -114,10 +120,10 @@ TD_INLINE void add_sample(float (&sum)[8], const Weights<__half>& w, const uint4
   add_scaled(sum, 1.f, blend(w, c));
 }
 
-// The window whose top left pixel is base[index]. Steps are in elements.
+// The corners whose origin is base[index]. `right` and `down` are in elements.
 template <class T>
-TD_INLINE void load_window(uint4 (&c)[4], const T* base, unsigned index, unsigned right,
-                           unsigned down) {
+TD_INLINE void load_corners(uint4 (&c)[4], const T* base, unsigned index, unsigned right,
+                            unsigned down) {
   const T *top = base + index, *bottom = top + down;
   c[0] = load16(top);
   c[1] = load16(top + right);

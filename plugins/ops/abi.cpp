@@ -186,7 +186,7 @@ TdStatus td_plans(const TdOp* op, const TdTensor* inputs, int32_t input_count, c
     for (const Plan& plan : op->layer.plans({inputs, input_count}, device)) {
       if (*count >= capacity) break;
       TdPlan& out = plans[(*count)++];
-      out = {{},          plan.variant,        plan.block_size, plan.registers, plan.shared_bytes,
+      out = {{},          plan.variant.number(), plan.block_size, plan.registers, plan.shared_bytes,
              plan.blocks, plan.workspace_bytes};
       describe(plan, out.kernel);
     }

@@ -59,8 +59,8 @@ class DeformAggregate : public Operator {
     }
   }
 
-  void plan(Inputs in, const Device& device, PlanList& plans) const override {
-    plan_deform_aggregate(problem(in), device, plans);
+  void list_plans(Inputs in, const Device& device, PlanList& plans) const override {
+    list_deform_aggregate_plans(problem(in), device, plans);
   }
 
   cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan,

@@ -111,8 +111,8 @@ class DeformAttn : public Operator {
                   p_.reference == Reference::kBoxes ? 4 : 2 * pairs});
   }
 
-  void plan(Inputs in, const Device& device, PlanList& plans) const override {
-    plan_deform_attn(problem(in), device, plans);
+  void list_plans(Inputs in, const Device& device, PlanList& plans) const override {
+    list_deform_attn_plans(problem(in), device, plans);
   }
 
   cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan,

@@ -72,8 +72,8 @@ class DeformConv : public Operator {
 
   int64_t workspace(Inputs in) const override { return deform_conv_workspace(problem(in)); }
 
-  void plan(Inputs in, const Device& device, PlanList& plans) const override {
-    plan_deform_conv(problem(in), device, plans);
+  void list_plans(Inputs in, const Device& device, PlanList& plans) const override {
+    list_deform_conv_plans(problem(in), device, plans);
   }
 
   cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan,

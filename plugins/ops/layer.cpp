@@ -58,8 +58,8 @@ int64_t launch_count(int type) {
 
 void describe(const Plan& plan, char (&kernel)[48]) {
   std::memset(kernel, 0, sizeof kernel);
-  std::snprintf(kernel, sizeof kernel, plan.variant < kSplitStride ? "%s" : "%s, split %d",
-                plan.kernel, plan.variant / kSplitStride + 1);
+  std::snprintf(kernel, sizeof kernel, plan.variant.splits == 1 ? "%s" : "%s, split %d",
+                plan.kernel, plan.variant.splits);
 }
 
 Layer::Layer(const OperatorType& type, std::string name, const TdField* fields, int field_count,
@@ -156,7 +156,7 @@ TdTensor Layer::output(Inputs inputs) const {
 
 PlanList Layer::plans(Inputs inputs, const Device& device) const {
   PlanList offered, usable;
-  op_->plan(inputs, device, offered);
+  op_->list_plans(inputs, device, offered);
   if (offered.size() == 0) {
     throw Error(TD_NO_PLAN,
                 text("No kernel takes this layer's types (", element_name(element_of(inputs[0])),
@@ -180,7 +180,7 @@ PlanList Layer::plans(Inputs inputs, const Device& device) const {
              " bytes of shared memory a block).\nUse auto or one of ", names, "."));
   }
   std::sort(usable.begin(), usable.end(), [](const Plan& a, const Plan& b) {
-    return a.cost != b.cost ? a.cost < b.cost : a.variant < b.variant;
+    return a.cost != b.cost ? a.cost < b.cost : a.variant.number() < b.variant.number();
   });
   return usable;
 }
@@ -189,10 +189,10 @@ PlanList Layer::plans(Inputs inputs, const Device& device) const {
 // another split serves, or else the default.
 const Plan& Layer::preferred(const PlanList& plans) const {
   const int winner = choice_.variant;
-  const Plan* plan = find_plan(plans, [&](const Plan& p) { return p.variant == winner; });
+  const Plan* plan = find_plan(plans, [&](const Plan& p) { return p.variant.number() == winner; });
   if (!plan)
     plan = find_plan(
-        plans, [&](const Plan& p) { return p.variant % kSplitStride == winner % kSplitStride; });
+        plans, [&](const Plan& p) { return p.variant.same_but_for_splits(Variant::of(winner)); });
   return plan ? *plan : *plans.begin();
 }
 
@@ -220,9 +220,9 @@ void Layer::configure(const ShapeRange& shapes) {
 void Layer::enqueue(Inputs inputs, const Buffers& buffers, int variant, cudaStream_t stream) const {
   if (stored_elements(output(inputs)) == 0) return;
   const PlanList usable = plans(inputs, current_device());
-  const Plan* plan = variant
-                         ? find_plan(usable, [&](const Plan& p) { return p.variant == variant; })
-                         : &preferred(usable);
+  const Plan* plan =
+      variant ? find_plan(usable, [&](const Plan& p) { return p.variant.number() == variant; })
+              : &preferred(usable);
   require(plan != nullptr, "Variant ", variant,
           " is not among the plans for these inputs on this GPU.");
   expect_aligned(buffers.output, "output");

@@ -33,7 +33,7 @@ class Operator {
 
   // The rest take checked inputs.
   virtual int64_t workspace(Inputs) const { return 0; }
-  virtual void plan(Inputs inputs, const Device& device, PlanList& plans) const = 0;
+  virtual void list_plans(Inputs inputs, const Device& device, PlanList& plans) const = 0;
   virtual cudaError_t launch(Inputs inputs, const Buffers& buffers, const Plan& plan,
                              cudaStream_t stream) const = 0;
 

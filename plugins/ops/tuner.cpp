@@ -157,7 +157,7 @@ int race(Bench& bench, const PlanList& plans) {
   for (int i = 0; i < plans.size(); ++i) {
     if (first[i] > 1.5f * best + 0.01f) continue;
     finalists.push_back(
-        {plans.begin()[i].variant, bench.capture(plans.begin()[i], launches), 1e30f});
+        {plans.begin()[i].variant.number(), bench.capture(plans.begin()[i], launches), 1e30f});
   }
   // In turns, so that a clock which is still rising favours none.
   for (int round = 0; round < kRounds; ++round) {

@@ -33,7 +33,7 @@ BUILDS = {
     if board.arch in target.archs and not target.arm
 }
 # The one exception: it uses all 255 registers, and CUDA 11.2 needs six more.
-LARGEST_TILE = "deform_conv_gemm_kernel<Mma<__half, 128, 256, 64, 2, 4>, 2, 1>"
+LARGEST_TILE = "deform_conv_gemm_kernel<Mma<__half, Shape<128, 256, 64>, Warps<2, 4> >, 2, 1>"
 KNOWN_FRAMES = {"sm_86, jetpack5": {LARGEST_TILE: 24}}
 REPOSITORY = Path(__file__).parents[2]
 ADDRESS = 1 << 20  # never read
