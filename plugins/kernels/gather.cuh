@@ -127,9 +127,9 @@ struct Slicing {
   int slices;  // teams for each head, when one has too few lanes for its channels
 
   Slicing(int channels, Element type) : vector(channels % vector_width(type) == 0) {
-    const int pieces = vector ? channels / vector_width(type) : channels;
-    lanes = !vector || pieces > 4 ? 8 : pieces > 2 ? 4 : 2;
-    slices = ceil_div(pieces, lanes);
+    const int loads = vector ? channels / vector_width(type) : channels;
+    lanes = !vector || loads > 4 ? 8 : loads > 2 ? 4 : 2;
+    slices = ceil_div(loads, lanes);
   }
 };
 
