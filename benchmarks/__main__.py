@@ -14,8 +14,11 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from trt_deform import Error, InputError, VerificationError, abi, driver, native, nodes
+from trt_deform import Error, InputError, VerificationError
 from trt_deform.files import write_bytes
+from trt_deform.library import abi, native
+from trt_deform.operators import nodes
+from trt_deform.system import driver
 
 from .gpu import Node, new_stream, relative_error
 from .green import enter_green_context

@@ -14,9 +14,10 @@ from typing import Dict, Sequence
 
 import numpy as np
 
-from trt_deform import Engine, engine_file, examples
-from trt_deform.compare import FP16_TOLERANCE, FP32_TOLERANCE, compare_case
-from trt_deform.examples import Case
+from trt_deform import Engine
+from trt_deform.comparison.compare import FP16_TOLERANCE, FP32_TOLERANCE, compare_case
+from trt_deform.formats import engine_file, examples
+from trt_deform.formats.examples import Case
 
 from . import corruptions
 from .detectors import bccd, decoding

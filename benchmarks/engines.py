@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from trt_deform import Engine, bench, build_engine, examples, precision
-from trt_deform.compare import FP16_TOLERANCE, compare_case
+from trt_deform import Engine, build_engine
+from trt_deform.building import precision
+from trt_deform.cli import bench
+from trt_deform.comparison.compare import FP16_TOLERANCE, compare_case
+from trt_deform.formats import examples
 
 
 def build(source: Path, kind: str) -> Path:

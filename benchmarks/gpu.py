@@ -1,6 +1,6 @@
 """Runs and times one node through the C ABI, with nothing but the CUDA driver.
 
-A context must be current, as inside `with trt_deform.driver.primary_context(0)`.
+A context must be current, as inside `with driver.primary_context(0)`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,9 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from trt_deform import abi, driver, nodes
+from trt_deform.library import abi
+from trt_deform.operators import nodes
+from trt_deform.system import driver
 
 from .workloads import Case
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from ctypes import byref, c_uint, c_void_p
 
-from trt_deform import driver
+from trt_deform.system import driver
 
 _SM_RESOURCE = _DEFAULT_STREAM = 1
 _SM_COUNT_WORD = 24  # of a CUdevResource, after its type and 92 bytes of padding

@@ -15,7 +15,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from trt_deform import driver
+from trt_deform.system import driver
 
 from .gpu import relative_error
 from .workloads import WORKLOADS

@@ -7,7 +7,9 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
-from trt_deform import backend, build_engine, nodes
+from trt_deform import build_engine
+from trt_deform.library import backend
+from trt_deform.operators import nodes
 
 from .gpu import Buffer, new_stream, time_graph
 from .peer import Candidate

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator
 
 import torch
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 from .gpu import time_graph, time_loop
 from .peer import Candidate

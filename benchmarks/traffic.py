@@ -11,7 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trt_deform import driver, native
+from trt_deform.library import native
+from trt_deform.system import driver
 
 from .gpu import Node
 from .workloads import WORKLOADS

@@ -9,7 +9,8 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from trt_deform import nodes, reference
+from trt_deform import reference
+from trt_deform.operators import nodes
 
 OFFSET_DEVIATION = 2.0  # pixels, as in the deeper layers of a trained ALIKED
 HEADS, HEAD_SIZE, POINTS = 8, 32, 4

@@ -20,8 +20,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
-from trt_deform import compiler, toolchain
 from trt_deform.errors import Error, InputError
+from trt_deform.library import compiler
+from trt_deform.system import toolchain
 
 from . import installers, ptxas, toolchains
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
-from trt_deform import compiler
 from trt_deform.errors import SetupError
+from trt_deform.library import compiler
 
 BUILD = Path(__file__).resolve().parent.parent / "build"
 FOLDER = BUILD / "toolchains"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Sequence
 
-from trt_deform import toolchain
-from trt_deform.compiler import locked
 from trt_deform.errors import SetupError
-from trt_deform.toolchain import Nvcc
+from trt_deform.library.compiler import locked
+from trt_deform.system import toolchain
+from trt_deform.system.toolchain import Nvcc
 
 from .installers import conda, debs, once, program, run, unpack, wheels
 

@@ -1,7 +1,7 @@
 """TensorRT plugins for deformable convolution and attention: the device side."""
 
-from .builder import build_engine
-from .engine import Engine
+from .building.builder import build_engine
+from .building.verification import verify
 from .errors import (
     BuildError,
     EngineError,
@@ -14,8 +14,8 @@ from .errors import (
     StaleError,
     VerificationError,
 )
-from .memory import DeviceArray
-from .verification import verify
+from .runtime.engine import Engine
+from .runtime.memory import DeviceArray
 
 __all__ = [
     "BuildError",

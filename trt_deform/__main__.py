@@ -1,5 +1,5 @@
 import sys
 
-from .cli import main
+from trt_deform.cli import main
 
 sys.exit(main())

@@ -7,7 +7,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
-from . import nodes
+from .operators import nodes
 
 
 def compute(op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> np.ndarray:

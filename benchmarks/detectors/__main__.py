@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from trt_deform import Error
-from trt_deform.images import SUFFIXES
+from trt_deform.formats.images import SUFFIXES
 from trt_deform_export import export
 
 from . import bccd, models

@@ -12,7 +12,7 @@ from typing import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_deform.images import IMAGENET, Preprocessing
+from trt_deform.formats.images import IMAGENET, Preprocessing
 
 CLASSES = ("RBC", "WBC", "Platelets")
 HEIGHT, WIDTH = 240, 320

@@ -14,8 +14,8 @@ import onnx
 import torch
 from torch import Tensor
 
-from trt_deform import nodes
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
+from trt_deform.operators import nodes
 
 from . import huggingface, registry, swap, tracing
 from .axes import Axes

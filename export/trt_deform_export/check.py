@@ -7,9 +7,9 @@ from typing import Callable
 
 import onnx
 
-from trt_deform import nodes
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
-from trt_deform.examples import Case
+from trt_deform.formats.examples import Case
+from trt_deform.operators import nodes
 
 from .graph.checking import Checker, Verdict
 

@@ -9,7 +9,7 @@ from typing import Iterator, Sequence
 import onnx
 import torch
 
-from trt_deform.compare import compare
+from trt_deform.comparison.compare import compare
 from trt_deform.errors import ExportError, raise_if_exhausted
 
 from . import check, frozen, graph

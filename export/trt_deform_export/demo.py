@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 import trt_deform
-from trt_deform import driver, examples, toolchain
-from trt_deform.compare import FP16_TOLERANCE, FP32_TOLERANCE, compare
+from trt_deform.comparison.compare import FP16_TOLERANCE, FP32_TOLERANCE, compare
 from trt_deform.errors import InputError, SetupError, VerificationError
 from trt_deform.files import PathLike, write_bytes
+from trt_deform.formats import examples
+from trt_deform.system import driver, toolchain
 
 _MODEL = "resnet18_dcn.onnx"
 _ABOUT = "resnet18_dcn.labels.json"

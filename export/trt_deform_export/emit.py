@@ -9,7 +9,7 @@ from typing import Any, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 from . import eager
 

@@ -11,8 +11,8 @@ from typing import Any, Sequence, Union
 import torch
 from torch import Tensor
 
-from trt_deform import nodes
 from trt_deform.errors import InputError
+from trt_deform.operators import nodes
 
 from . import emit
 from .tracing import tensor_of_sizes

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trt_deform import feeds
 from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
 from trt_deform.files import PathLike
-from trt_deform.images import Preprocessing
-from trt_deform.shapes import MAX_ELEMENTS, Shape, spell
+from trt_deform.formats import feeds
+from trt_deform.formats.images import Preprocessing
+from trt_deform.formats.shapes import MAX_ELEMENTS, Shape, spell
 
 from .exporter import Report, export
 from .extensions import without_extensions

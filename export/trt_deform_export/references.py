@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trt_deform.compare import FP32_MOST, compare_case
+from trt_deform.comparison.compare import FP32_MOST, compare_case
 from trt_deform.errors import ExportError
-from trt_deform.examples import Case
+from trt_deform.formats.examples import Case
 
 from . import axes as dynamic
 from .check import describe

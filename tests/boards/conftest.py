@@ -1,6 +1,6 @@
 import pytest
 
-from trt_deform import toolchain
+from trt_deform.system import toolchain
 
 from .machine import Machine
 from .shell import Shell

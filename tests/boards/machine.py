@@ -5,8 +5,9 @@ import shutil
 import sys
 import types
 
-from trt_deform import compiler, driver, toolchain
 from trt_deform.errors import SetupError
+from trt_deform.library import compiler
+from trt_deform.system import driver, toolchain
 
 ARCHS = {
     "10": (53, 62, 72, 75),

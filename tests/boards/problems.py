@@ -3,8 +3,9 @@
 import random
 from dataclasses import dataclass
 
-from trt_deform import abi, nodes
-from trt_deform.abi import Tensor
+from trt_deform.library import abi
+from trt_deform.library.abi import Tensor
+from trt_deform.operators import nodes
 
 ENCODER = ((100, 167), (50, 84), (25, 42), (13, 21))
 DECODER = ((80, 80), (40, 40), (20, 20))

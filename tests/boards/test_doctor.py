@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from trt_deform import doctor, native, nodes, selftest
+from trt_deform.cli import doctor, selftest
+from trt_deform.library import native
+from trt_deform.operators import nodes
 
 
 @dataclass

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from tools import cross_compile, installers, ptxas, toolchains
-from trt_deform import abi, nodes
 from trt_deform.errors import PluginError
+from trt_deform.library import abi
+from trt_deform.operators import nodes
 
 from . import problems
 

@@ -10,7 +10,9 @@ import pytest
 
 from tests.device.models import MODELS, conv_inputs, convolve, relative_error
 from tools import installers, toolchains
-from trt_deform import build_engine, native, toolchain
+from trt_deform import build_engine
+from trt_deform.library import native
+from trt_deform.system import toolchain
 
 INFER = Path(__file__).parents[2] / "jetson/jetpack4/infer.py"
 

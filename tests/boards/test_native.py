@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from trt_deform import native
 from trt_deform.errors import InputError, SetupError
+from trt_deform.library import native
 
 REPOSITORY = Path(__file__).parents[2]
 LOADER_PATH = os.environ.get("LD_LIBRARY_PATH", "")

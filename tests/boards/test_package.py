@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tools import installers, toolchains
-from trt_deform import compiler, native
+from trt_deform.library import compiler, native
 
 REPOSITORY = Path(__file__).parents[2]
 PIP = (sys.executable, "-m", "pip")
@@ -60,7 +60,8 @@ def test_an_install_runs_the_demo(request, clone, tmp_path, monkeypatch, source)
     run(python, "-m", "pip", "install", *options, requirement, cwd=tmp_path)
 
     script = (
-        "import trt_deform_export; from trt_deform import compiler as c; "
+        "import trt_deform_export; "
+        "from trt_deform.library import compiler as c; "
         "print(trt_deform_export.__file__, c.sources_folder(), c.sources_id(c.read_sources()), "
         "sep='\\n')"
     )

@@ -7,7 +7,11 @@ import json
 import numpy as np
 import pytest
 
-from trt_deform import abi, doctor, driver, native, nodes, reference, selftest
+from trt_deform import reference
+from trt_deform.cli import doctor, selftest
+from trt_deform.library import abi, native
+from trt_deform.operators import nodes
+from trt_deform.system import driver
 
 CASES = [(op, dtype) for op in nodes.DEFAULTS for dtype in selftest.TOLERANCES]
 

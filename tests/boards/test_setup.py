@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tools import installers, toolchains
-from trt_deform.board import Board
+from trt_deform.system.board import Board
 
 from .shell import JETSON
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from trt_deform import toolchain
 from trt_deform.errors import SetupError
+from trt_deform.system import toolchain
 
 
 def test_nvcc_is_found_off_the_path(machine):

@@ -5,7 +5,8 @@ import pytest
 
 from tests.device import fake_tensorrt
 from tests.device.models import MODELS, conv_inputs
-from trt_deform import build_engine, examples
+from trt_deform import build_engine
+from trt_deform.formats import examples
 
 
 def _build(folder, name):

@@ -12,8 +12,12 @@ import numpy as np
 from tests.device import fake_cuda
 from tests.device.fake_cuda import array_at
 from tests.device.models import MODELS
-from trt_deform import backend, builder, engine_file, memory, nodes
-from trt_deform import driver as real_driver
+from trt_deform.building import builder
+from trt_deform.formats import engine_file
+from trt_deform.library import backend
+from trt_deform.operators import nodes
+from trt_deform.runtime import memory
+from trt_deform.system import driver as real_driver
 
 
 def _named(name):

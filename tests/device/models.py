@@ -6,7 +6,9 @@ import numpy as np
 
 from tests.device import onnx_writer
 from tests.device.onnx_writer import node
-from trt_deform import examples, nodes, reference
+from trt_deform import reference
+from trt_deform.formats import examples
+from trt_deform.operators import nodes
 
 ATTRIBUTES = {"padding": (1, 1, 1, 1)}
 WEIGHT = np.random.default_rng(0).standard_normal((8, 3, 3, 8)).astype(np.float32) / 8

@@ -7,7 +7,7 @@ import struct
 
 import numpy as np
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 TYPES = {"float32": 1, "uint8": 2, "int32": 6, "int64": 7, "bool": 9, "float16": 10}
 

@@ -15,20 +15,12 @@ import pytest
 from tests.device import onnx_writer
 from tests.device.models import MODELS, OPERATORS, conv_inputs, relative_error
 from tests.device.onnx_writer import node
-from trt_deform import (
-    BuildError,
-    Engine,
-    InputError,
-    SetupError,
-    backend,
-    build_engine,
-    builder,
-    driver,
-    engine_file,
-    examples,
-    nodes,
-    reference,
-)
+from trt_deform import BuildError, Engine, InputError, SetupError, build_engine, reference
+from trt_deform.building import builder
+from trt_deform.formats import engine_file, examples
+from trt_deform.library import backend
+from trt_deform.operators import nodes
+from trt_deform.system import driver
 
 
 @pytest.fixture(autouse=True)

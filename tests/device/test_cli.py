@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from tests.device.models import MODELS, conv_inputs, convolve, relative_error
-from trt_deform import VerificationError, builder, cli, examples, verification, verify
+from trt_deform import VerificationError, cli, verify
+from trt_deform.building import builder, verification
+from trt_deform.formats import examples
 
 ROOT = Path(__file__).parents[2]
 

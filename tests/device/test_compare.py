@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from trt_deform import InputError
-from trt_deform.compare import compare
-from trt_deform.orders import Order
+from trt_deform.comparison.compare import compare
+from trt_deform.formats.orders import Order
 
 FP16 = 2e-2
 

@@ -10,9 +10,12 @@ import pytest
 
 from tests.device import fake_tensorrt
 from tests.device.models import conv_inputs, convolve, relative_error
-from trt_deform import DeviceArray, Engine, EngineError, InputError, backend, driver, memory
+from trt_deform import DeviceArray, Engine, EngineError, InputError
 from trt_deform.errors import ResourceError
-from trt_deform.session import WARM_RUNS
+from trt_deform.library import backend
+from trt_deform.runtime import memory
+from trt_deform.runtime.session import WARM_RUNS
+from trt_deform.system import driver
 
 
 def check(outputs, inputs):

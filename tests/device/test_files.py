@@ -12,18 +12,9 @@ import pytest
 
 from tests.device import onnx_writer
 from tests.device.models import MODELS, conv_inputs
-from trt_deform import (
-    BuildError,
-    Engine,
-    EngineError,
-    InputError,
-    arrays,
-    build_engine,
-    builder,
-    engine_file,
-    examples,
-    onnx_file,
-)
+from trt_deform import BuildError, Engine, EngineError, InputError, build_engine
+from trt_deform.building import builder
+from trt_deform.formats import arrays, engine_file, examples, onnx_file
 
 
 def damaged(data, count, seed=0):

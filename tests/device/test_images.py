@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from trt_deform import InputError, images
+from trt_deform import InputError
+from trt_deform.formats import images
 
 Image = pytest.importorskip("PIL.Image")
 RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from trt_deform import Error, driver
+from trt_deform import Error
+from trt_deform.system import driver
 
 PRELUDE = """
 import atexit, gc, os, sys, threading, time

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 from tests.device.models import OPERATORS, relative_error
-from trt_deform import PluginError, SetupError, backend, driver, native, nodes, plugin_v3, reference
+from trt_deform import PluginError, SetupError, reference
+from trt_deform.library import backend, native, plugin_v3
+from trt_deform.operators import nodes
+from trt_deform.system import driver
 
 TYPES = {"float32": "FLOAT", "float16": "HALF", "int32": "INT32"}
 

@@ -8,8 +8,10 @@ import pytest
 from tests.device import onnx_writer
 from tests.device.models import relative_error
 from tests.device.onnx_writer import node
-from trt_deform import Engine, build_engine, onnx_file, precision
-from trt_deform.onnx_file import Graph, Node
+from trt_deform import Engine, build_engine
+from trt_deform.building import precision
+from trt_deform.formats import onnx_file
+from trt_deform.formats.onnx_file import Graph, Node
 
 FLAGS = SimpleNamespace(FP16="fp16", PREFER_PRECISION_CONSTRAINTS="prefer")
 TRT = SimpleNamespace(float32="float32", float16="float16", BuilderFlag=FLAGS)

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from tests.device.models import conv_inputs
-from trt_deform import Engine, driver
+from trt_deform import Engine
+from trt_deform.system import driver
 
 pytestmark = pytest.mark.gpu
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from trt_deform import InputError, examples, shapes
+from trt_deform import InputError
+from trt_deform.formats import examples, shapes
 
 DECLARED = {"x": (-1, 3, -1, -1), "scale": (2,)}
 

@@ -14,8 +14,11 @@ from tests.device import onnx_writer
 from tests.device.fake_cuda import NOT_READY
 from tests.device.models import conv_inputs, convolve
 from tests.device.test_engine import altered, check, new_stream, upload
-from trt_deform import Engine, InputError, build_engine, driver, memory, nodes
-from trt_deform.session import WARM_RUNS
+from trt_deform import Engine, InputError, build_engine
+from trt_deform.operators import nodes
+from trt_deform.runtime import memory
+from trt_deform.runtime.session import WARM_RUNS
+from trt_deform.system import driver
 
 HOLD_MICROSECONDS = 300_000
 FIRST, SECOND = conv_inputs(2, seed=1), conv_inputs(2, seed=2)

@@ -11,20 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from trt_deform import (
-    EngineError,
-    InputError,
-    arrays,
-    backend,
-    compiler,
-    destinations,
-    engine_file,
-    errors,
-    examples,
-    feeds,
-    files,
-)
-from trt_deform.orders import Order
+from trt_deform import EngineError, InputError, errors, files
+from trt_deform.formats import arrays, destinations, engine_file, examples, feeds
+from trt_deform.formats.orders import Order
+from trt_deform.library import backend, compiler
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT.parent / "shared" / "released" / "f4288ae"

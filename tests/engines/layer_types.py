@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from trt_deform import Engine, backend
+from trt_deform import Engine
+from trt_deform.library import backend
 
 
 def assert_plugins_ran_in_fp16(engine_path):

@@ -13,17 +13,10 @@ from tests.device import onnx_writer
 from tests.device.onnx_writer import node
 from tests.engines.layer_types import assert_plugins_ran_in_fp16
 from tests.kernels import cases
-from trt_deform import (
-    BuildError,
-    Engine,
-    backend,
-    build_engine,
-    engine_file,
-    examples,
-    nodes,
-    reference,
-    verify,
-)
+from trt_deform import BuildError, Engine, build_engine, reference, verify
+from trt_deform.formats import engine_file, examples
+from trt_deform.library import backend
+from trt_deform.operators import nodes
 
 pytestmark = pytest.mark.gpu
 each_type = pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -197,9 +190,10 @@ def test_a_new_process_reports_the_tuned_plan_and_times_nothing(tmp_path):
     path = build_case(tmp_path, cases.conv("float16", (3, 32, 31, 29)))
     assert backend.load_plugins(0).tuning_count() > before
     program = (
+        "from trt_deform.library import backend; "
         "import json, sys, numpy, trt_deform; engine = trt_deform.Engine(sys.argv[1]); "
         "engine({name: numpy.ones(spec.shape) for name, spec in engine.inputs.items()}); "
-        "print(json.dumps([engine.plans, trt_deform.backend.load_plugins(0).tuning_count()]))"
+        "print(json.dumps([engine.plans, backend.load_plugins(0).tuning_count()]))"
     )
     (plan,), tunings = json.loads(subprocess.check_output([sys.executable, "-c", program, path]))
     assert plan["tuned"] and plan["block_size"] > 0 and plan["kernel"]

@@ -8,7 +8,8 @@ import pytest
 
 from benchmarks.detectors import bccd, decoding
 from tests.data import BCCD
-from trt_deform import Engine, build_engine, examples
+from trt_deform import Engine, build_engine
+from trt_deform.formats import examples
 
 from .layer_types import assert_plugins_ran_in_fp16
 

@@ -5,7 +5,10 @@ import shutil
 
 import pytest
 
-from trt_deform import BuildError, backend, driver, onnx_file, toolchain, verify
+from trt_deform import BuildError, verify
+from trt_deform.formats import onnx_file
+from trt_deform.library import backend
+from trt_deform.system import driver, toolchain
 
 from ..released import each
 

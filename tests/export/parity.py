@@ -7,8 +7,9 @@ import onnx
 import torch
 from torch import nn
 
-from trt_deform import examples, nodes
-from trt_deform.compare import compare
+from trt_deform.comparison.compare import compare
+from trt_deform.formats import examples
+from trt_deform.operators import nodes
 from trt_deform_export import export, graph
 
 TARGET = {"tracing": "jetpack5", "dynamo": "jetpack6"}

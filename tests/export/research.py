@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.autograd import Function
 
-from trt_deform import nodes, reference
+from trt_deform import reference
+from trt_deform.operators import nodes
 
 
 def missing_extension():

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torchvision.ops import nms
 
-from trt_deform import ExportError, InputError, VerificationError, examples, verify
+from trt_deform import ExportError, InputError, VerificationError, verify
 from trt_deform.cli import main
+from trt_deform.formats import examples
 from trt_deform_export import export, graph, rewrite
 
 from .parity import Calls

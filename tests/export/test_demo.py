@@ -3,7 +3,8 @@ import re
 import pytest
 import timm
 
-from trt_deform import driver, nodes
+from trt_deform.operators import nodes
+from trt_deform.system import driver
 from trt_deform_export import demo, demo_model
 
 from .parity import operators

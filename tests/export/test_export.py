@@ -9,8 +9,9 @@ import torch
 import torchvision
 from torch import nn
 
-from trt_deform import examples, nodes
 from trt_deform.errors import ExportError, InputError
+from trt_deform.formats import examples
+from trt_deform.operators import nodes
 from trt_deform_export import export, register, registry, swap
 from trt_deform_export.functional import deform_conv
 

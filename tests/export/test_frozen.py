@@ -9,8 +9,8 @@ import torch
 from torch import nn, randn
 from torch.nn import functional
 
-from trt_deform import examples
 from trt_deform.errors import ExportError, InputError, ResourceError
+from trt_deform.formats import examples
 from trt_deform_export import export, graph
 from trt_deform_export.functional import deform_attn, deform_conv
 from trt_deform_export.samples import Samples

@@ -8,8 +8,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from trt_deform import cli, examples, nodes
+from trt_deform import cli
 from trt_deform.errors import InputError, ResourceError
+from trt_deform.formats import examples
+from trt_deform.operators import nodes
 from trt_deform_export.loading import export_named, load_weights
 
 from . import detectors

@@ -9,8 +9,8 @@ from torch import nn
 from torchvision.ops import DeformConv2d
 from torchvision.ops import deform_conv2d as renamed
 
-from trt_deform import nodes
 from trt_deform.errors import ExportError
+from trt_deform.operators import nodes
 from trt_deform_export import export, without_extensions
 from trt_deform_export.demo_model import photograph
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from trt_deform import nodes
 from trt_deform.errors import ExportError
+from trt_deform.operators import nodes
 from trt_deform_export import without_extensions
 from trt_deform_export.functional import deform_attn
 

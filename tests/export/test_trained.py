@@ -12,8 +12,8 @@ from benchmarks import checks
 from benchmarks.detectors import __main__ as command
 from benchmarks.detectors import bccd, decoding, models, train
 from tests.data import BCCD
-from trt_deform import examples
-from trt_deform.compare import FP16_TOLERANCE
+from trt_deform.comparison.compare import FP16_TOLERANCE
+from trt_deform.formats import examples
 from trt_deform_export import graph
 
 pytestmark = pytest.mark.skipif(not BCCD.exists(), reason=f"needs {BCCD}")

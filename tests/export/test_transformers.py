@@ -6,8 +6,9 @@ import pytest
 import torch
 import transformers
 
-from trt_deform import examples, nodes
 from trt_deform.errors import ExportError
+from trt_deform.formats import examples
+from trt_deform.operators import nodes
 from trt_deform_export import catalog, export
 from trt_deform_export.demo_model import photograph
 

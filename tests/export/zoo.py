@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trt_deform.images import IMAGENET, Preprocessing
+from trt_deform.formats.images import IMAGENET, Preprocessing
 from trt_deform_export import demo_model, export
 from trt_deform_export.demo_model import photograph
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 HEADS, SIZE, WIDTH = 2, 4, 8
 

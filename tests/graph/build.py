@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 
 class Net:

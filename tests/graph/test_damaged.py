@@ -9,8 +9,10 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from trt_deform import Error, examples, nodes
+from trt_deform import Error
 from trt_deform.errors import InputError
+from trt_deform.formats import examples
+from trt_deform.operators import nodes
 from trt_deform_export import graph
 from trt_deform_export.graph import storage
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 from trt_deform_export import graph
 
 from . import attention

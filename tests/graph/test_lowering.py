@@ -2,7 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
-from trt_deform import Error, nodes, reference
+from trt_deform import Error, reference
+from trt_deform.operators import nodes
 from trt_deform_export import graph
 
 from .build import Net, error, marked, ops, run

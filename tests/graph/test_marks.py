@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 from trt_deform_export import graph
 from trt_deform_export.graph import ranges, rewriting
 

@@ -5,7 +5,8 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from trt_deform import nodes, onnx_file
+from trt_deform.formats import onnx_file
+from trt_deform.operators import nodes
 from trt_deform_export import graph
 from trt_deform_export.graph import pipeline
 

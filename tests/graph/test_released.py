@@ -10,7 +10,11 @@ import numpy as np
 import onnx
 import pytest
 
-from trt_deform import build_engine, cli, engine_file, examples, native, nodes, toolchain
+from trt_deform import build_engine, cli
+from trt_deform.formats import engine_file, examples
+from trt_deform.library import native
+from trt_deform.operators import nodes
+from trt_deform.system import toolchain
 from trt_deform_export import graph
 
 from ..released import each

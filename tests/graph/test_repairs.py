@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from trt_deform.repairs import repaired
+from trt_deform.formats.repairs import repaired
 
 from ..released import each
 from .build import attributes, run

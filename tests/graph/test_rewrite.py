@@ -5,7 +5,10 @@ import numpy as np
 import onnx
 import pytest
 
-from trt_deform import Error, builder, examples, nodes
+from trt_deform import Error
+from trt_deform.building import builder
+from trt_deform.formats import examples
+from trt_deform.operators import nodes
 from trt_deform_export import graph
 from trt_deform_export.graph.foreign import OPS
 

@@ -4,7 +4,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 from trt_deform_export import graph
 
 from .build import attributes, error, ops

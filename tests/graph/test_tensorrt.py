@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from trt_deform import toolchain
+from trt_deform.system import toolchain
 from trt_deform_export import graph
 
 from .test_flaws import RESTATED

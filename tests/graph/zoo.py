@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from trt_deform import examples
+from trt_deform.formats import examples
 from trt_deform_export import rewrite
 
 from . import foreign

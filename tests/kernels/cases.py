@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.workloads import Case
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 TOLERANCE = {np.dtype("float32"): 1e-5, np.dtype("float16"): 1e-3}
 

@@ -1,6 +1,7 @@
 import pytest
 
-from trt_deform import driver, native
+from trt_deform.library import native
+from trt_deform.system import driver
 
 
 @pytest.fixture(scope="session")

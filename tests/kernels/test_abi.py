@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu import describe
-from trt_deform import PluginError, abi, nodes
+from trt_deform import PluginError
+from trt_deform.library import abi
+from trt_deform.operators import nodes
 
 from . import cases
 

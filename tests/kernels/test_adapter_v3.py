@@ -13,7 +13,9 @@ import pytest
 
 from benchmarks.gpu import Node, relative_error
 from tests.device import onnx_writer
-from trt_deform import abi, driver, nodes, toolchain
+from trt_deform.library import abi
+from trt_deform.operators import nodes
+from trt_deform.system import driver, toolchain
 
 from . import cases
 

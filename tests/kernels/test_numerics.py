@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import workloads
 from benchmarks.gpu import Node, relative_error
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 from . import cases
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu import relative_error
-from trt_deform import nodes, reference
+from trt_deform import reference
+from trt_deform.operators import nodes
 
 from . import cases
 

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu import Node
-from trt_deform import abi, driver, nodes
+from trt_deform.library import abi
+from trt_deform.operators import nodes
+from trt_deform.system import driver
 
 from . import cases
 

@@ -8,9 +8,16 @@ from typing import Callable, Sequence
 
 import onnx
 
-from trt_deform import examples, nodes
-from trt_deform.compare import FP16_TOLERANCE, FP32_MOST, FP32_TOLERANCE, compare, compare_case
-from trt_deform.examples import Case, Examples
+from trt_deform.comparison.compare import (
+    FP16_TOLERANCE,
+    FP32_MOST,
+    FP32_TOLERANCE,
+    compare,
+    compare_case,
+)
+from trt_deform.formats import examples
+from trt_deform.formats.examples import Case, Examples
+from trt_deform.operators import nodes
 
 from . import choices
 from .ordering import Orders

@@ -9,10 +9,10 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 import onnx
 
-from trt_deform import examples
 from trt_deform.errors import Error, ExportError, InputError, raise_if_exhausted
-from trt_deform.examples import Case
 from trt_deform.files import PathLike
+from trt_deform.formats import examples
+from trt_deform.formats.examples import Case
 
 from . import foreign, kinds, targets
 from .checking import Checker, Verdict, examples_for

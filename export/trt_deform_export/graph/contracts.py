@@ -8,8 +8,8 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes
 from trt_deform.errors import InputError
+from trt_deform.operators import nodes
 
 from .editor import Editor, unmarked
 from .sizes import quotient

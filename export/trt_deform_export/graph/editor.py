@@ -10,8 +10,8 @@ import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes
 from trt_deform.errors import InputError
+from trt_deform.operators import nodes
 
 from . import kinds
 from .facts import Facts, has_subgraphs, is_standard

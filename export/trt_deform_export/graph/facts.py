@@ -15,8 +15,8 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
-from trt_deform import nodes
 from trt_deform.errors import raise_if_exhausted
+from trt_deform.operators import nodes
 
 from . import kinds, shape_rules, value_rules
 from .runtime import node_proto, run_node, type_proto

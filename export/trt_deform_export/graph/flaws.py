@@ -2,7 +2,7 @@
 
 Read in the importers of onnx-tensorrt 8.2, 8.5 and 10.2 and in TensorRT's headers. A file must
 work on later targets too, so a flaw counts for every version before the one whose changelog ends
-it. Attributes that only need another spelling are in `trt_deform.repairs`.
+it. Attributes that only need another spelling are in `trt_deform.formats.repairs`.
 """
 
 from __future__ import annotations

@@ -7,8 +7,8 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes
 from trt_deform.errors import ExportError, InputError
+from trt_deform.operators import nodes
 
 from .contracts import add_plugin
 from .editor import Editor

@@ -9,7 +9,7 @@ from typing import Any, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 from . import kinds
 from .contracts import Plugin

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Optional, Sequence
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 from . import fuse_attn, fuse_conv
 from .contracts import Plugin, plugins

@@ -13,8 +13,9 @@ from typing import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes, reference
+from trt_deform import reference
 from trt_deform.errors import ExportError
+from trt_deform.operators import nodes
 
 from . import kinds
 from .contracts import Plugin, add_plugin

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trt_deform.float_types import names as names
+from trt_deform.formats.float_types import names as names
 
 #: These keep the order of their first input's elements.
 RESHAPES = names("Flatten Identity Reshape Squeeze Unsqueeze")

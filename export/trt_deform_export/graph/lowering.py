@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes
 from trt_deform.errors import ExportError
+from trt_deform.operators import nodes
 
 from .contracts import Plugin, plugins
 from .editor import Editor, all_nodes

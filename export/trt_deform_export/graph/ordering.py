@@ -9,9 +9,9 @@ from typing import Mapping, Sequence
 import numpy as np
 import onnx
 
-from trt_deform.compare import FP16_TOLERANCE
-from trt_deform.examples import Case
-from trt_deform.orders import Order, best_rows, loose_edge
+from trt_deform.comparison.compare import FP16_TOLERANCE
+from trt_deform.formats.examples import Case
+from trt_deform.formats.orders import Order, best_rows, loose_edge
 
 from . import choices, kinds
 from .pipeline import run_model

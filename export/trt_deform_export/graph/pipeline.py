@@ -7,8 +7,8 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import onnx
 
-from trt_deform import float_types
 from trt_deform.errors import InputError
+from trt_deform.formats import float_types
 
 from . import lowering, precision, targets
 from .contracts import plugins

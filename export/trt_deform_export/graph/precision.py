@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes
-from trt_deform.float_types import TYPE_ATTRIBUTES
+from trt_deform.formats.float_types import TYPE_ATTRIBUTES
+from trt_deform.operators import nodes
 
 from . import kinds
 from .contracts import plugins

@@ -7,8 +7,8 @@ from typing import Sequence
 
 import onnx
 
-from trt_deform import nodes
 from trt_deform.errors import ExportError
+from trt_deform.operators import nodes
 
 from . import foreign, grid_attention, targets
 from .editor import Editor, all_nodes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 from . import kinds
 from .editor import Editor

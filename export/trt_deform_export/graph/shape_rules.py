@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Callable, List, Optional, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes
+from trt_deform.operators import nodes
 
 from .sizes import Size, never_negative, product, quotient
 from .value_rules import elements

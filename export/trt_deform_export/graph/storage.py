@@ -11,11 +11,12 @@ from typing import Iterator
 import onnx
 from onnx import numpy_helper
 
-from trt_deform import destinations, examples, files, onnx_file
-from trt_deform.arrays import write_archive
+from trt_deform import files
 from trt_deform.errors import InputError, raise_if_exhausted
-from trt_deform.feeds import Slot
 from trt_deform.files import PathLike
+from trt_deform.formats import destinations, examples, onnx_file
+from trt_deform.formats.arrays import write_archive
+from trt_deform.formats.feeds import Slot
 
 _INLINE_LIMIT = onnx_file.MAX_BYTES - (128 << 20)
 # Shape inference reads small tensors, and cannot read external ones.

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import onnx_graphsurgeon as gs
 
-from trt_deform import nodes, repairs
 from trt_deform.errors import ExportError, InputError
+from trt_deform.formats import repairs
+from trt_deform.operators import nodes
 
 from . import decompose, flaws, restatements
 from .editor import Editor, all_nodes, unmarked

@@ -1,0 +1,1 @@
+"""Building an engine, and checking it against the saved examples."""

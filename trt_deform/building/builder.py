@@ -1,0 +1,308 @@
+"""From an ONNX file to a TensorRT engine."""
+
+from __future__ import annotations
+
+import logging
+import os
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from trt_deform import files
+from trt_deform.errors import BuildError, InputError, raise_if_exhausted
+from trt_deform.files import PathLike, quoted
+from trt_deform.formats import destinations, engine_file, onnx_file, repairs
+from trt_deform.formats import shapes as shape_rules
+from trt_deform.library import abi, backend
+from trt_deform.system import driver
+
+from . import precision
+from .progress import Progress
+
+#: Nodes that other projects export for these operators, and that `rewrite` converts.
+FOREIGN_OPS = (
+    "DCNv4_Plugin",
+    "DeformConv",
+    "MMCVDeformConv2d",
+    "MMCVModulatedDeformConv2d",
+    "MMCVMultiScaleDeformableAttention",
+    "ModulatedDeformConv2d",
+    "ModulatedDeformableConv2dTRT",
+    "ModulatedDeformableConv2dTRT2",
+    "MultiScaleDeformableAttentionPlugin",
+    "MultiScaleDeformableAttnTRT",
+    "MultiScaleDeformableAttnTRT2",
+    "MultiscaleDeformableAttnPlugin_TRT",
+    "TRTDCNv3",
+)
+LIBRARY_TACTICS = ("cublas", "cublas_lt", "cudnn")
+_MAX_DEFAULT_WORKSPACE = 4 << 30
+_log = logging.getLogger("trt_deform")
+
+
+@dataclass
+class Options:
+    """`build_engine`'s arguments, and the inner tensors that `verify` wants to see."""
+
+    fp16: bool = False
+    block_size: int | str | None = None
+    device: int = 0
+    shapes: Mapping[str, Any] = field(default_factory=dict)
+    tf32: bool = False
+    workspace: int | None = None
+    timing_cache: Path | None = None
+    tactic_sources: Sequence[str] = ()
+    progress: bool = True
+    extra_outputs: Sequence[str] = ()
+
+
+def build_engine(
+    onnx_path: PathLike,
+    engine_path: PathLike | None = None,
+    *,
+    fp16: bool = False,
+    block_size: int | str | None = None,
+    device: int = 0,
+    shapes: Mapping[str, Any] | None = None,
+    tf32: bool = False,
+    workspace: int | None = None,
+    timing_cache: PathLike | None = None,
+    tactic_sources: Sequence[str] = (),
+    progress: bool = True,
+) -> Path:
+    """Build an engine for this machine, and return its path.
+
+    Args:
+        engine_path: by default the ONNX file's, with the suffix `.engine`.
+        fp16: compute in FP16, except for coordinates and normalisation.
+        block_size: "auto", "default" or a number of threads. None means the environment
+            variable TRT_DEFORM_BLOCK_SIZE, or else "auto".
+        shapes: for each dynamic input, one shape or (smallest, usual, largest). By default the
+            range that spans the examples saved by the exporter.
+        tf32: let TensorRT round the factors of FP32 products to 10 bits of mantissa.
+        workspace: the most scratch memory that a layer may use, in bytes. By default a quarter
+            of the GPU's memory, up to 4 GiB.
+        timing_cache: a file of layer timings to reuse and extend; by default `<engine>.timing`.
+        tactic_sources: which of "cublas", "cublas_lt" and "cudnn" TensorRT 8 may use. Each costs
+            hundreds of megabytes when the engine is loaded.
+        progress: show a line on stderr while building.
+    """
+    source = Path(onnx_path)
+    target = Path(engine_path) if engine_path else source.parent / f"{source.stem}.engine"
+    options = Options(
+        fp16=bool(fp16),
+        block_size=block_size,
+        device=device,
+        shapes=shapes or {},
+        tf32=bool(tf32),
+        workspace=workspace,
+        timing_cache=Path(timing_cache) if timing_cache else timing_cache_for(target),
+        tactic_sources=tactic_sources,
+        progress=progress,
+    )
+    build(source, target, options)
+    return target
+
+
+def timing_cache_for(engine_path: Path) -> Path:
+    return files.side_path(engine_path, ".timing")
+
+
+def build(source: Path, target: Path, options: Options) -> None:
+    _check_request(source, target, options)
+    try:
+        _build(source, target, options)
+    except MemoryError as error:
+        raise_if_exhausted(error, f"Cannot build {source}")
+
+
+def _build(source: Path, target: Path, options: Options) -> None:
+    graph, digest = onnx_file.read(files.beside_weights(source)), files.digest(source)
+    _refuse_foreign_nodes(source, graph)
+    trt = backend.tensorrt()
+    if options.fp16 and not graph.fp16 and not hasattr(trt.BuilderFlag, "FP16"):
+        raise BuildError(
+            f"{source} is an FP32 graph, and {backend.version()} is strongly typed: "
+            "it cannot build that in FP16.",
+            "Export with `fp16=True` (`trt-deform export --fp16`), or build without FP16.",
+        )
+    # Only TensorRT-RTX builds without a GPU, and its engines run on any that it supports.
+    portable = backend.is_rtx(trt)
+    gpu = None if portable and not driver.device_count() else driver.device(options.device)
+    library = backend.load_plugins(options.device)
+    with driver.primary_context(options.device) if gpu else nullcontext():
+        if gpu:
+            library.check_device()
+        plan, ranges, timings = _serialize(source, graph, library, gpu, options)
+    engine_file.write(
+        target,
+        memoryview(plan),
+        timings,
+        onnx=os.path.relpath(source.resolve(), target.resolve().parent),
+        onnx_sha256=digest,
+        tensorrt=backend.version(),
+        gpu=gpu.name if gpu else "",
+        arch=gpu.arch if gpu and not portable else 0,
+        fp16=options.fp16 or graph.fp16,
+        tf32=options.tf32,
+        block_size=str(options.block_size or ""),
+        shapes=ranges,
+    )
+
+
+def _check_request(source: Path, target: Path, options: Options) -> None:
+    """Refuse now what would otherwise fail after minutes of building."""
+    abi.block_size_code(options.block_size)
+    if not set(options.tactic_sources) <= set(LIBRARY_TACTICS):
+        raise InputError(
+            f"Unknown tactic sources: {options.tactic_sources!r}.",
+            f"Give a list of any of {', '.join(LIBRARY_TACTICS)}.",
+        )
+    workspace = options.workspace
+    if workspace is not None and not (isinstance(workspace, int) and 0 <= workspace < 2**63):
+        raise InputError(f"{workspace!r} is not a workspace limit.", "Give a number of bytes.")
+    engine_file.check_destination(target)
+    paths = [source, target, engine_file.record_path(target)]
+    if options.timing_cache:
+        destinations.check(options.timing_cache, destinations.TIMING_CACHE)
+        paths.append(options.timing_cache)
+    if len(set(map(os.path.realpath, paths))) < len(paths):
+        raise InputError(
+            f"The build would overwrite one of its own files: {', '.join(map(str, paths))}.",
+            "Give the model, the engine and the timing cache different names.",
+        )
+
+
+def _refuse_foreign_nodes(source: Path, graph: onnx_file.Graph) -> None:
+    foreign = sorted({node.op for node in graph.nodes if node.op in FOREIGN_OPS})
+    if foreign:
+        raise BuildError(
+            f"{source} has another project's deformable nodes: {', '.join(foreign)}.",
+            f"Convert them with `trt-deform rewrite {quoted(source)} -o rewritten.onnx`, "
+            "and build that.",
+        )
+
+
+def _serialize(
+    source: Path,
+    graph: onnx_file.Graph,
+    library: abi.Library,
+    gpu: driver.Device | None,
+    options: Options,
+) -> tuple[Any, dict[str, shape_rules.Range], dict[Path, bytes]]:
+    """The plan, its shapes, and the timing cache to write with it."""
+    trt, start = backend.tensorrt(), backend.mark()
+    builder = trt.Builder(backend.logger())
+    network = _network(trt, builder)
+    parser = trt.OnnxParser(network, backend.logger())  # owns the weights until the build ends
+    with Progress(f"Building {source.name}", options.progress) as progress:
+        with library.block_size(options.block_size):
+            _parse(parser, source, graph)
+        _mark_outputs(network, options.extra_outputs)
+        config = _configure(trt, builder, gpu, options)
+        ranges = _add_profile(builder, network, config, source, options.shapes)
+        precision.configure(trt, network, config, graph, options.fp16)
+        if hasattr(trt, "IProgressMonitor"):
+            monitor = progress.monitor(trt)
+            config.progress_monitor = monitor
+        # TensorRT-RTX times nothing while building.
+        cache_path = None if backend.is_rtx(trt) else options.timing_cache
+        cache = _attach_timing_cache(config, cache_path) if cache_path else None
+        plan = builder.build_serialized_network(network, config)
+        if plan is None:
+            raise BuildError(
+                *backend.explain(
+                    f"TensorRT could not build {source}",
+                    backend.errors_since(start),
+                    "Check the shapes and --workspace. `--verbose` shows TensorRT's log.",
+                )
+            )
+    if cache_path and cache is not None:
+        return plan, ranges, {cache_path: bytes(memoryview(config.get_timing_cache().serialize()))}
+    return plan, ranges, {}
+
+
+def _network(trt: Any, builder: Any) -> Any:
+    explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
+    return builder.create_network(0 if explicit_batch is None else 1 << int(explicit_batch))
+
+
+def _parse(parser: Any, source: Path, graph: onnx_file.Graph) -> None:
+    start = backend.mark()
+    data = repairs.repaired(source.read_bytes())
+    if parser.parse(data, str(files.beside_weights(source).absolute())):
+        return
+    found = []
+    for error in map(parser.get_error, range(parser.num_errors)):
+        known = 0 <= error.node() < len(graph.outer_ops)  # TensorRT 8 gives only its number
+        found.append(f"{graph.outer_ops[error.node()]}: {error}" if known else str(error))
+    logged = backend.errors_since(start)
+    raise BuildError(
+        *backend.explain(
+            f"{backend.version()} could not parse {source}",
+            found + [text for text in logged if backend.PLUGIN_PREFIX in text] or logged,
+            "Export for the target that matches this TensorRT, such as `--target jetpack5`.",
+        )
+    )
+
+
+def _mark_outputs(network: Any, names: Sequence[str]) -> None:
+    for index in range(network.num_layers if names else 0):
+        layer = network.get_layer(index)
+        for tensor in map(layer.get_output, range(layer.num_outputs)):
+            if tensor.name in names and not tensor.is_network_output:
+                network.mark_output(tensor)
+
+
+def _configure(trt: Any, builder: Any, gpu: driver.Device | None, options: Options) -> Any:
+    config = builder.create_builder_config()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    default = min(gpu.memory // 4, _MAX_DEFAULT_WORKSPACE) if gpu else _MAX_DEFAULT_WORKSPACE
+    workspace = default if options.workspace is None else options.workspace
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
+    (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    sources = config.get_tactic_sources()
+    for name in LIBRARY_TACTICS:
+        if hasattr(trt.TacticSource, name.upper()):
+            bit = 1 << int(getattr(trt.TacticSource, name.upper()))
+            sources = sources | bit if name in options.tactic_sources else sources & ~bit
+    config.set_tactic_sources(sources)
+    return config
+
+
+def _add_profile(
+    builder: Any, network: Any, config: Any, source: Path, given: Mapping[str, Any]
+) -> dict[str, shape_rules.Range]:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    ranges = shape_rules.profile(source, {t.name: tuple(t.shape) for t in inputs}, given)
+    profile = builder.create_optimization_profile()
+    for tensor in inputs:
+        if tensor.is_shape_tensor:  # its values decide shapes, so it is they that have a range
+            values = shape_rules.span(source, tensor.name, np.ravel)
+            profile.set_shape_input(tensor.name, *map(list, values))
+        else:
+            profile.set_shape(tensor.name, *ranges[tensor.name])
+    # Even with fixed inputs, TensorRT 8 needs one for shapes that depend on values (NonZero).
+    config.add_optimization_profile(profile)
+    return ranges
+
+
+def _attach_timing_cache(config: Any, path: Path) -> Any:
+    if path.is_file():
+        start = backend.mark()
+        cache = config.create_timing_cache(path.read_bytes())
+        readable = cache is not None and not backend.errors_since(start)
+        if readable and config.set_timing_cache(cache, False):
+            return cache
+        if not readable and path.stat().st_size and not destinations.TIMING_CACHE.is_named(path):
+            raise InputError(  # from TensorRT 10 on, its first bytes may as well be an engine's
+                f"TensorRT cannot read {path} as a timing cache, so it is not replaced.",
+                "Name another timing cache, or move that file away first.",
+            )
+        _log.warning("Replacing the timing cache %s: it is damaged or from another machine.", path)
+    cache = config.create_timing_cache(b"")
+    config.set_timing_cache(cache, False)
+    return cache

@@ -1,0 +1,210 @@
+"""The command line's arguments and exit statuses; commands.py does the work."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Sequence
+
+from trt_deform.building.builder import LIBRARY_TACTICS
+from trt_deform.errors import Error, shortage
+
+from . import commands
+
+_UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+_FP16_GRAPH = "write an FP16 graph, for strongly typed TensorRT"
+_INPUTS = ".npy, .npz, image, folder, or NAME=FILE"
+_SHAPES = "such as x:1x3x640x640"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    # Known first, so that files may come after options as well as before them.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "files") or any(a.startswith("-") for a in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.files += rest
+    if arguments.command is None:
+        parser.print_help()
+        return 2
+    if arguments.verbose:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("trt_deform").setLevel(logging.DEBUG)
+    if hasattr(sys.stdout, "reconfigure"):  # a file's name need not be valid in the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = getattr(commands, arguments.command)(arguments)
+        sys.stdout.flush()
+        return int(status or 0)
+    except BrokenPipeError:  # as in `trt-deform bench m.engine | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Error as error:
+        print(f"Error: {error}", file=sys.stderr)
+    except Exception as error:
+        lacking = shortage(error)
+        if not lacking and not isinstance(error, OSError):
+            raise
+        failure = Error(f"Cannot go on: {lacking[0]}.", lacking[1]) if lacking else error
+        print(f"Error: {failure}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 1
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMG])(?:I?B)?)?", text.upper())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512 (MiB) or 2G")
+    return int(float(match[1]) * _UNITS[match[2] or "M"])
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not numbers with commas between") from None
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^,;\s]+", text.lower())
+
+
+def _version() -> str:
+    try:
+        return metadata.version("trt-deform")
+    except metadata.PackageNotFoundError:
+        return "from a checkout"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trt-deform",
+        description="Deformable convolution and attention, from PyTorch to TensorRT.",
+    )
+    parser.add_argument("--version", action="version", version=f"trt-deform {_version()}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, device: bool = True) -> Any:
+        sub = subparsers.add_parser(name, help=summary, description=summary)
+        sub.add_argument("-v", "--verbose", action="store_true", help="show TensorRT's log")
+        if device:
+            sub.add_argument("--device", type=int, default=0, metavar="N", help="the GPU (0)")
+        return sub.add_argument
+
+    _workstation_commands(command)
+    _build_commands(command)
+    _engine_commands(command)
+    return parser
+
+
+def _workstation_commands(command: Any) -> None:
+    add = command("demo", "export, build and run a DCNv2 ResNet-18 on a photograph", False)
+    add("-o", "--output", type=Path, default=Path("trt-deform-demo"), help="a folder for its files")
+    add("--fp16", action="store_true", help="run in FP16")
+
+    add = command("export", "export a PyTorch model to ONNX with plugin nodes", False)
+    add("model", help="module:callable, file.py:callable, or a Hugging Face name or folder")
+    add("-o", "--output", type=Path, default=Path("model.onnx"), help="the ONNX file (model.onnx)")
+    add("--weights", type=Path, help="a safetensors file or a state dict")
+    add("--shapes", action="append", help=f"the inputs' shapes, {_SHAPES},ids:1x16:int64")
+    _example_options(add)
+    add("--dynamic", action="append", metavar="AXES", help="axes that may vary, such as x:0,2,3")
+    add("--target", default="jetpack5", help="jetpack4, jetpack5 (default), jetpack6 or jetpack7")
+    add("--fp16", action="store_true", help=_FP16_GRAPH)
+    add("--strict", action="store_true", help="fail on any warning, and write nothing")
+
+    add = _conversion(command, "rewrite", "turn other projects' deformable nodes into plugin nodes")
+    add("--target", help="the JetPack to fit the file to (the oldest possible from jetpack5 on)")
+    add("--fp16", action="store_true", help=_FP16_GRAPH)
+    add("--shapes", action="append", help=f"what images are resized to, {_SHAPES}")
+    _example_options(add)
+
+    _conversion(command, "lower", "turn plugin nodes into standard ONNX")
+
+
+def _example_options(add: Any) -> None:
+    add("--inputs", nargs="+", action="extend", metavar="INPUT", help=f"real examples: {_INPUTS}")
+    _image_options(add)
+
+
+def _image_options(add: Any) -> None:
+    add("--mean", type=_numbers, help="subtracted from pixels in [0, 1], such as 0.5,0.5,0.5 (0)")
+    add("--std", type=_numbers, help="divides pixels after that (1)")
+    add("--imagenet", action="store_true", help="use ImageNet's mean and std")
+    add("--bgr", action="store_true", help="blue first")
+
+
+def _conversion(command: Any, name: str, summary: str) -> Any:
+    add = command(name, summary, False)
+    add("onnx", type=Path, help="the ONNX file")
+    add("-o", "--output", type=Path, help="the new ONNX file (beside the old one)")
+    return add
+
+
+def _block_size_option(add: Any, default: str) -> None:
+    add("--block-size", metavar="SIZE", help=f"auto, default, or 64 to 1024 threads ({default})")
+
+
+def _build_commands(command: Any) -> None:
+    add = command("plugins", "compile the plugin library and print its path")
+    add("--arch", type=_words, action="extend", help="such as 87 or 72,87 (this machine's GPU)")
+    add("-o", "--output", type=Path, help="also copy the library here")
+
+    add = command("build", "build a TensorRT engine from an ONNX file")
+    add("onnx", type=Path, help="the ONNX file")
+    add("-o", "--output", type=Path, help="the engine file (beside the ONNX file)")
+    add("--fp16", action="store_true", help="compute in FP16, but for coordinates and norms")
+    add("--tf32", action="store_true", help="allow TF32 in FP32 products")
+    _block_size_option(add, "auto")
+    add("--shapes", "--opt-shapes", "--optShapes", action="append", help=f"the usual, {_SHAPES}")
+    add("--min-shapes", "--minShapes", action="append", metavar="SHAPES", help="the smallest")
+    add("--max-shapes", "--maxShapes", action="append", metavar="SHAPES", help="the largest")
+    add("--workspace", type=_size, metavar="MIB", help="a layer's scratch memory limit")
+    add("--timing-cache", type=Path, metavar="FILE", help="layer timings (beside the engine)")
+    add(
+        "--tactic-sources",
+        type=_words,
+        default=[],
+        metavar="LIST",
+        help=f"allow any of {','.join(LIBRARY_TACTICS)}",
+    )
+    add("-q", "--quiet", action="store_true", help="show no progress")
+
+
+def _engine_commands(command: Any) -> None:
+    add = command("run", "run an engine on arrays or images")
+    add("engine", type=Path, help="the engine file")
+    add("files", nargs="*", metavar="INPUT", help=_INPUTS)
+    add("-o", "--output", type=Path, help="a .npz or .npy file; for several runs, a folder")
+    add("--shapes", action="append", help=f"what images are resized to, {_SHAPES}")
+    _image_options(add)
+    _block_size_option(add, "as built")
+
+    add = command("verify", "check an engine against PyTorch's saved outputs")
+    add("files", nargs="+", metavar="FILE", help="the ONNX file, the engine, or both")
+    add(
+        "--outputs", type=Path, metavar="FILE", help="check these outputs (.npz, .npy), with no GPU"
+    )
+    add("--fp16", action="store_true", help="build in FP16; or say that what is checked is FP16")
+    add("--tolerance", type=float, help="in place of the usual limit for the relative error")
+    add("--layers", action="store_true", help="on failure, name the first diverging plugin layer")
+
+    add = command("bench", "measure an engine's latency, memory and layers")
+    add("engine", type=Path, help="the engine file")
+    add("--shapes", action="append", help=f"{_SHAPES} (the engine's usual)")
+    add("--runs", type=int, default=200, help="timed calls (200)")
+    _block_size_option(add, "as built")
+    add("--sweep", action="store_true", help="also time every block size")
+    add("--no-cuda-graph", action="store_true", help="launch each kernel separately")
+    add("--json", nargs="?", const="-", metavar="FILE", help="JSON, to a file or to stdout")
+
+    add = command("doctor", "check this machine, and say how to fix it")
+    add("--json", action="store_true", help="print JSON")

@@ -1,0 +1,201 @@
+"""What each command of the CLI does. A function's name is its command's."""
+
+from __future__ import annotations
+
+import importlib
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+
+from trt_deform.building import builder, verification
+from trt_deform.errors import InputError, SetupError
+from trt_deform.files import write_bytes
+from trt_deform.formats import destinations, engine_file, feeds, images, shapes
+from trt_deform.library import native
+from trt_deform.runtime.engine import Engine
+
+from . import bench as benchmark
+from . import run_files
+
+
+def _workstation(module: str, extra: str) -> Any:
+    """Import from the workstation side, whose packages a board does not have."""
+    try:
+        return importlib.import_module(f"trt_deform_export.{module}")
+    except ImportError as error:
+        raise SetupError(
+            f"This command needs a package that cannot be imported: {error}.",
+            f"On a workstation, run `pip install '.[{extra}]'` in trt-deform's repository.",
+        ) from error
+
+
+def _shapes(texts: Sequence[str] | None) -> dict[str, shapes.Shape]:
+    return _merged(list(map(shapes.parse, texts or ())))
+
+
+def _merged(options: Sequence[dict[str, shapes.Shape]]) -> dict[str, shapes.Shape]:
+    """The shapes of an option that is given several times."""
+    if len({option[""] for option in options if "" in option}) > 1:
+        raise InputError("Several shapes have no name.", "Write NAME:1x3x640x640 for each input.")
+    return {name: shape for option in options for name, shape in option.items()}
+
+
+def _preprocessing(arguments: Namespace) -> images.Preprocessing:
+    mean, std = images.IMAGENET if arguments.imagenet else ((0,), (1,))
+    return images.Preprocessing(arguments.mean or mean, arguments.std or std, arguments.bgr)
+
+
+def _need_inputs(arguments: Namespace, *options: str) -> None:
+    for option in ("mean", "std", "imagenet", "bgr", *options):
+        if getattr(arguments, option) and not arguments.inputs:
+            raise InputError(f"--{option} is for images, and none is given.", "Add --inputs.")
+
+
+def demo(arguments: Namespace) -> int:
+    return int(_workstation("demo", "demo").main(arguments.output, arguments.fp16))
+
+
+def export(arguments: Namespace) -> None:
+    _need_inputs(arguments)
+    typed = list(map(shapes.parse_typed, arguments.shapes or ()))
+    dynamic: dict[str, list[int]] = {}
+    for option in map(shapes.parse, arguments.dynamic or ()):
+        for name, axes in option.items():
+            dynamic[name] = sorted({*dynamic.get(name, ()), *axes})
+    _workstation("loading", "export").export_named(
+        arguments.model,
+        arguments.output,
+        weights=arguments.weights,
+        shapes=_merged([sizes for sizes, _ in typed]),
+        types={name: kind for _, types in typed for name, kind in types.items()},
+        dynamic=dynamic,
+        target=arguments.target,
+        fp16=arguments.fp16,
+        inputs=arguments.inputs or (),
+        preprocessing=_preprocessing(arguments),
+        strict=arguments.strict,
+    )
+
+
+def _converted_path(arguments: Namespace, suffix: str) -> Path:
+    source = arguments.onnx
+    output: Path = arguments.output or source.parent / f"{source.stem}.{suffix}.onnx"
+    _workstation("graph", "graph").storage.check_destination(output)
+    return output
+
+
+def _examples(arguments: Namespace) -> list[dict[str, np.ndarray]]:
+    slots = _workstation("graph", "graph").storage.declared_inputs(arguments.onnx)
+    pictures = [name for name, slot in slots.items() if images.fits(slot.shape or ())]
+    for name, shape in shapes.by_name(_shapes(arguments.shapes), list(slots), pictures).items():
+        slots[name] = feeds.Slot(shape, slots[name].dtype)
+    return feeds.Reader(slots, _preprocessing(arguments)).examples(arguments.inputs)
+
+
+def rewrite(arguments: Namespace) -> None:
+    _need_inputs(arguments, "shapes")
+    output = _converted_path(arguments, "rewritten")
+    inputs = _examples(arguments) if arguments.inputs else None
+    _workstation("graph", "graph").rewrite(
+        arguments.onnx, output, target=arguments.target, fp16=arguments.fp16, inputs=inputs
+    )
+    print(f"Wrote {output}")
+
+
+def lower(arguments: Namespace) -> None:
+    output = _converted_path(arguments, "lowered")
+    _workstation("graph", "graph").lower(arguments.onnx, output)
+    print(f"Wrote {output}")
+
+
+def plugins(arguments: Namespace) -> None:
+    print(native.compile_library(arguments.arch, arguments.output, arguments.device))
+
+
+def build(arguments: Namespace) -> None:
+    low, usual, high = map(_shapes, (arguments.min_shapes, arguments.shapes, arguments.max_shapes))
+    path = builder.build_engine(
+        arguments.onnx,
+        arguments.output,
+        fp16=arguments.fp16,
+        block_size=arguments.block_size,
+        device=arguments.device,
+        shapes=shapes.Bounds(low, usual, high),
+        tf32=arguments.tf32,
+        workspace=arguments.workspace,
+        timing_cache=arguments.timing_cache,
+        tactic_sources=arguments.tactic_sources,
+        progress=not arguments.quiet,
+    )
+    print(f"Wrote {path} ({path.stat().st_size / 2**20:.1f} MiB)")
+
+
+def run(arguments: Namespace) -> None:
+    preprocessing, sizes = _preprocessing(arguments), _shapes(arguments.shapes)
+    with Engine(arguments.engine, arguments.device, block_size=arguments.block_size) as engine:
+        run_files.run(engine, arguments.files, arguments.output, preprocessing, sizes)
+
+
+def verify(arguments: Namespace) -> None:
+    files = list(map(Path, arguments.files))
+    report = _verify_outputs(arguments, files) if arguments.outputs else _verify(arguments, files)
+    print(f"{report}\nPassed.")
+
+
+def _verify(arguments: Namespace, files: Sequence[Path]) -> verification.Report:
+    models = [file for file in files if destinations.ONNX.is_named(file)]
+    engines = [file for file in files if file not in models]
+    if len(models) > 1 or len(engines) > 1:
+        raise InputError("verify takes one .onnx file, one engine, or one of each.")
+    return verification.verify(
+        models[0] if models else _model_of(engines[0]),
+        engines[0] if engines else None,
+        fp16=arguments.fp16,
+        tolerance=arguments.tolerance,
+        device=arguments.device,
+        layers=arguments.layers,
+    )
+
+
+def _verify_outputs(arguments: Namespace, files: Sequence[Path]) -> verification.Report:
+    if len(files) > 1 or destinations.ENGINE.is_named(files[0]) or arguments.layers:
+        raise InputError(
+            "With --outputs, verify runs no engine and cannot look at --layers.",
+            "Name the ONNX file alone, and add --fp16 if the outputs are an FP16 engine's.",
+        )
+    return verification.verify(
+        files[0], outputs=arguments.outputs, fp16=arguments.fp16, tolerance=arguments.tolerance
+    )
+
+
+def _model_of(engine: Path) -> Path:
+    _, record = engine_file.read(engine)
+    return engine.resolve().parent / record.onnx if record else engine.with_suffix(".onnx")
+
+
+def bench(arguments: Namespace) -> None:
+    to_file = arguments.json not in (None, "-")
+    if to_file:
+        destinations.check(arguments.json, destinations.REPORT)
+    report = benchmark.measure(
+        arguments.engine,
+        _shapes(arguments.shapes),
+        runs=arguments.runs,
+        device=arguments.device,
+        block_size=arguments.block_size,
+        cuda_graph=not arguments.no_cuda_graph,
+        sweep=arguments.sweep,
+    )
+    text = json.dumps(report, indent=1)
+    print(text if arguments.json == "-" else benchmark.table(report))
+    if to_file:
+        write_bytes(arguments.json, f"{text}\n".encode())
+
+
+def doctor(arguments: Namespace) -> int:
+    from .doctor import main
+
+    return main(arguments.json, arguments.device)

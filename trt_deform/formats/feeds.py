@@ -1,0 +1,163 @@
+"""A model's inputs from the files, folders and `NAME=FILE` arguments of a command line."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from trt_deform.errors import InputError
+
+from . import arrays, destinations, examples, images
+from .shapes import Shape, by_name, spell
+
+#: Each example is run several times on the CPU and stored, so a larger folder is sampled.
+MAX_FROM_FOLDER = 32
+MAX_EXAMPLE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Slot:
+    """What is known of an input. A size of -1 is open, and so is a shape or type of None."""
+
+    shape: Shape | None = None
+    dtype: np.dtype | None = None
+
+
+@dataclass
+class Sources:
+    """The files for each input, and under "" those that were given without a name."""
+
+    files: dict[str, list[Path]] = field(default_factory=dict)
+    folders: bool = False
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str], names: Sequence[str]) -> Sources:
+        sources = cls()
+        for argument in arguments:
+            name, _, path = argument.partition("=")
+            if os.path.exists(argument) or not (path and (name in names or os.path.exists(path))):
+                name, path = "", argument
+            sources.files.setdefault(name, []).extend(_expand(Path(path)))
+            sources.folders |= os.path.isdir(path)
+        counts = {name or "no name": len(found) for name, found in sources.files.items()}
+        if len(set(counts.values()) - {1}) > 1:
+            raise InputError(
+                "The files cannot be paired: "
+                f"{', '.join(f'{count} with {name}' for name, count in counts.items())}.",
+                "Give each input one file for all runs, or one for each.",
+            )
+        return sources
+
+    def sampled(self, most: int) -> Sources:
+        """At most that many runs, evenly spaced, if folders give more."""
+        count = len(self.leading)
+        if not self.folders or count <= most:
+            return self
+        print(f"Using {most} of the {count} examples, evenly spaced")
+        kept = [index * count // most for index in range(most)]
+        files = {n: [f[i] for i in kept] if len(f) > 1 else f for n, f in self.files.items()}
+        return Sources(files, True)
+
+    @property
+    def leading(self) -> list[Path]:
+        """One file for each run, to call the run by."""
+        return max([self.files.get("", []), *self.files.values()], key=len)
+
+
+def _expand(path: Path) -> list[Path]:
+    if not os.path.exists(path):
+        raise InputError(f"There is no file {path}.", "Name a .npy, .npz or image, or a folder.")
+    if not path.is_dir():
+        return [path]
+    found = [
+        file
+        for file in sorted(path.iterdir())
+        if file.suffix.lower() in images.SUFFIXES + arrays.SUFFIXES
+        and file.is_file()
+        and not file.name.startswith(".")
+        and not destinations.EXAMPLES.is_named(file)
+    ]
+    if not found:
+        raise InputError(f"The folder {path} has no image, .npy or .npz file.")
+    return found
+
+
+class Reader:
+    """Reads files as the inputs `slots`. Images get their slot's shape and type."""
+
+    def __init__(self, slots: Mapping[str, Slot], preprocessing: images.Preprocessing) -> None:
+        self._slots, self._preprocessing = slots, preprocessing
+        self._image_shapes: dict[str, Shape] = {}
+
+    def runs(self, sources: Sources) -> Iterator[dict[str, np.ndarray]]:
+        """The inputs of each run. A name with a single file has it in all of them."""
+        named = by_name({n: found for n, found in sources.files.items() if n}, list(self._slots))
+        fixed: dict[str, np.ndarray] = {}
+        for name, found in named.items():
+            fixed.update(self._read(found[0], [name]) if len(found) == 1 else {})
+        unnamed = sources.files.get("", [])
+        free = [name for name in self._slots if name not in named and name not in fixed]
+        if unnamed and not free:
+            raise InputError(f"No input is left for {unnamed[0]}: each has been given by name.")
+        for index in range(len(sources.leading) or 1):
+            inputs = self._read(unnamed[index % len(unnamed)], free) if unnamed else {}
+            for name, found in named.items():
+                inputs.update(self._read(found[index], [name]) if len(found) > 1 else {})
+            yield {**inputs, **fixed}
+
+    def examples(self, arguments: Sequence[str]) -> list[dict[str, np.ndarray]]:
+        """Examples for export and rewrite. An examples file gives all of its own."""
+        stored = [a for a in arguments if destinations.EXAMPLES.is_named(Path(a))]
+        found = [case.inputs for path in stored for case in examples.read(Path(path))[0].cases]
+        rest = [argument for argument in arguments if argument not in stored]
+        size = 0
+        sources = Sources.parse(rest, list(self._slots)).sampled(MAX_FROM_FOLDER)
+        for inputs in self.runs(sources) if rest else ():
+            found.append(inputs)
+            size += sum(array.nbytes for array in inputs.values())
+            if size > MAX_EXAMPLE_BYTES:
+                raise InputError(
+                    f"The example inputs exceed the limit of {MAX_EXAMPLE_BYTES:,} bytes.",
+                    "Give fewer files, or smaller shapes.",
+                )
+        return [{name: self._typed(name, a) for name, a in inputs.items()} for inputs in found]
+
+    def _typed(self, name: str, array: np.ndarray) -> np.ndarray:
+        dtype = self._slots.get(name, Slot()).dtype
+        with np.errstate(invalid="ignore"):
+            typed = np.array(array, dtype, order="C")
+        if typed.dtype.kind != "f" and not np.array_equal(typed, array):
+            raise InputError(
+                f"The input {name!r} is {typed.dtype}, which cannot hold the given {array.dtype} "
+                "values.",
+                "Save the array in the input's type.",
+            )
+        return typed
+
+    def _read(self, path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """The first of `names` that suits the file; or, from a .npz file, those that it names."""
+        if path.suffix.lower() not in arrays.SUFFIXES:
+            name = next((n for n in names if images.fits(self._slots[n].shape or ())), names[0])
+            return {name: self._image(path, name)}
+        found = arrays.load_arrays(path)
+        if len(found) == 1 and not found.keys() <= self._slots.keys():
+            return {names[0]: next(iter(found.values()))}
+        return found
+
+    def _image(self, path: Path, name: str) -> np.ndarray:
+        slot = self._slots[name]
+        dtype = np.dtype(np.float32) if slot.dtype is None else slot.dtype
+        if name not in self._image_shapes:
+            shape = images.completed((-1,) * 4 if slot.shape is None else slot.shape, path)
+            if np.prod(shape, dtype=float) * dtype.itemsize > arrays.MAX_BYTES:
+                raise InputError(
+                    f"An input of {spell(shape)} exceeds the limit of {arrays.MAX_BYTES:,} bytes.",
+                    "Use a smaller batch or image.",
+                )
+            print(f"Images for {name}: {self._preprocessing.describe(shape, dtype)}")
+            self._image_shapes[name] = shape
+        return self._preprocessing.load(path, self._image_shapes[name], dtype)

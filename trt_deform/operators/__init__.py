@@ -1,0 +1,1 @@
+"""What each plugin node takes and computes, in NumPy alone."""

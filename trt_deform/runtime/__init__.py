@@ -1,0 +1,1 @@
+"""Running an engine, and the memory and streams that takes."""

@@ -1,0 +1,254 @@
+"""Running a TensorRT engine."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trt_deform.errors import EngineError, InputError
+from trt_deform.files import PathLike
+from trt_deform.formats import engine_file
+from trt_deform.formats.shapes import by_name
+from trt_deform.library import abi, backend
+from trt_deform.system import driver
+
+from . import memory
+from .memory import DeviceArray
+from .session import Session
+from .tensors import GpuArray, TensorSpec
+
+
+class Engine:
+    """A loaded engine. Call it with its inputs, from any thread; close it, or use `with`.
+
+    Args:
+        device: the GPU's number. The caller's current device and context are left as they are.
+        block_size: replaces the plugins' stored choice.
+        cuda_graph: replay a CUDA graph while shapes and addresses stay the same.
+        mapped: let the GPU use pinned host memory in place. By default, where it shares the RAM.
+
+    Attributes:
+        inputs, outputs: a TensorSpec for each name, in the engine's order.
+        plans: the stored launch plan of each plugin layer.
+        activation_bytes: the GPU memory that one run needs besides weights, inputs and outputs.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        device: int = 0,
+        *,
+        block_size: int | str | None = None,
+        cuda_graph: bool = True,
+        mapped: bool | None = None,
+    ) -> None:
+        self.path, self.device = Path(path), device
+        abi.block_size_code(block_size)
+        try:
+            self._load(block_size, cuda_graph, mapped)
+        except MemoryError as error:
+            raise memory.out_of_memory("host", f"loading {self.path}") from error
+
+    def _load(self, block_size: int | str | None, cuda_graph: bool, mapped: bool | None) -> None:
+        plan, record = engine_file.read(self.path)
+        self._gpu = gpu = memory.gpu(self.device)
+        gpu.current.check_process()
+        if record:
+            engine_file.check_origin(
+                self.path, record, backend.version(), gpu.info.name, gpu.info.arch
+            )
+        if mapped is None:
+            mapped = gpu.info.integrated
+        mapped = mapped and gpu.info.can_map
+        library = backend.load_plugins(self.device)
+        with gpu.current, library.block_size(block_size):
+            library.check_device()
+            library.take_loaded()
+            engine = _deserialize(self.path, plan)
+            self.plans: list[dict[str, Any]] = library.take_loaded()
+            self.inputs, self.outputs = _specs(engine, "INPUT"), _specs(engine, "OUTPUT")
+            self.activation_bytes: int = (
+                engine.device_memory_size_v2
+                if hasattr(engine, "device_memory_size_v2")
+                else engine.device_memory_size
+            )
+            self._session = Session(gpu, engine, self.inputs, self.outputs, cuda_graph, mapped)
+            del engine
+            self._key = gpu.current.adopt(self, self._session.close, at_exit=True)
+        # Taken inside `gpu.current`: in a forked child, a thread that is gone may hold it.
+        self._lock = threading.Lock()
+
+    def __call__(
+        self,
+        /,
+        *arrays: Any,
+        out: Mapping[str, Any] | None = None,
+        stream: Any = None,
+        on_device: bool | None = None,
+        **named: Any,
+    ) -> dict[str, Any]:
+        """Run once, and return {name: array}. The arrays stay valid after later calls.
+
+        Inputs are given by name, in order, or as one dict. Each is anything that NumPy reads, or a
+        GPU array with `__cuda_array_interface__`.
+
+        Args:
+            out: arrays on the host or the GPU to fill and return, for some or all outputs.
+                They may overlap inputs, but not each other.
+            stream: a CUDA stream, as a handle or as pycuda's, torch's or CuPy's. If every output
+                stays on the GPU, the call then returns without waiting for it.
+            on_device: return DeviceArrays rather than NumPy arrays. By default, if every input
+                is on the GPU.
+        """
+        try:
+            inputs, all_on_gpu = self._gather(arrays, named)
+            targets = self._targets(out) if out is not None else {}
+            handle = None if stream is None else _stream_handle(stream)
+            with self._gpu.current, self._lock:
+                self._check_open()
+                results = self._session.run(
+                    inputs, targets, all_on_gpu if on_device is None else on_device, handle, stream
+                )
+        except driver.DriverError as error:
+            memory.raise_if_logged(f"{self.path} failed", [error.cause])
+            raise EngineError(f"{self.path} failed: {error.cause}", error.remedy) from error
+        except MemoryError as error:
+            raise memory.out_of_memory("host", f"running {self.path}") from error
+        if out:
+            results.update(out)
+        return results
+
+    def _gather(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[list[Any], bool]:
+        """The inputs in the engine's order, and whether all of them are on the GPU."""
+        if arrays:
+            is_dict = len(arrays) == 1 and isinstance(arrays[0], Mapping)
+            first = dict(arrays[0] if is_dict else zip(self.inputs, arrays))
+            if first.keys() & named.keys() or (not is_dict and len(arrays) > len(self.inputs)):
+                raise InputError(
+                    f"Too many inputs, or one given twice: the inputs are {', '.join(self.inputs)}."
+                )
+            named = {**first, **named}
+        if named.keys() != self.inputs.keys():
+            named = by_name(named, list(self.inputs))
+            missing = [name for name in self.inputs if name not in named]
+            if missing:
+                raise InputError(
+                    f"No array for {', '.join(missing)}: the inputs are {', '.join(self.inputs)}.",
+                    "Give every input.",
+                )
+        inputs, all_on_gpu = [], bool(named)
+        for name, spec in self.inputs.items():
+            array = None if name in self._session.host_inputs else spec.gpu_array(named[name])
+            all_on_gpu &= array is not None
+            inputs.append(spec.host_array(named[name]) if array is None else array)
+        return inputs, all_on_gpu
+
+    def _targets(self, out: Mapping[str, Any]) -> dict[str, GpuArray | np.ndarray]:
+        if not isinstance(out, Mapping) or not out.keys() <= self.outputs.keys():
+            given = ", ".join(map(str, out)) if isinstance(out, Mapping) else type(out).__name__
+            raise InputError(
+                f"`out` must be a dict with keys among {', '.join(self.outputs)}; got {given}."
+            )
+        return {name: self.outputs[name].destination(array) for name, array in out.items()}
+
+    def _check_open(self) -> None:
+        if not self._gpu.current.holds(self._key):
+            raise EngineError(f"The engine {self.path} is closed.", "Load it again.")
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the last call replayed a CUDA graph."""
+        return self._session.graph is not None
+
+    def to_device(self, name: str, array: Any) -> DeviceArray:
+        """A copy of `array` on the GPU, in the type of the input `name`."""
+        spec = self.inputs[next(iter(by_name({name: array}, list(self.inputs))))]
+        try:
+            array = spec.host_array(array).astype(spec.dtype, copy=False)
+            return DeviceArray.upload(self._gpu, array)
+        except MemoryError as error:
+            raise memory.out_of_memory("host", f"converting the input {name!r}") from error
+
+    def layers(self) -> list[Any]:
+        """The engine inspector's description of each layer: its type, formats and tactic."""
+        with self._gpu.current, self._lock:
+            self._check_open()
+            inspector = self._session.engine.create_engine_inspector()
+            text = inspector.get_engine_information(backend.tensorrt().LayerInformationFormat.JSON)
+            del inspector  # before another thread can close the engine
+        return list(json.loads(text)["Layers"])
+
+    def profile(self, inputs: Mapping[str, Any], runs: int = 20) -> dict[str, float]:
+        """Each layer's median time in microseconds, in the order that the layers run."""
+        times = defaultdict(list)
+
+        class Profiler(backend.tensorrt().IProfiler):  # type: ignore[misc]
+            def report_layer_time(self, layer: str, milliseconds: float) -> None:
+                times[layer].append(1000 * milliseconds)
+
+        arrays, _ = self._gather((inputs,), {})
+        with self._gpu.current, self._lock:
+            self._check_open()
+            self._session.profile(arrays, Profiler(), runs)
+        return {layer: float(np.median(values)) for layer, values in times.items()}
+
+    def close(self) -> None:
+        """Free the engine's memory. Arrays that it returned stay valid."""
+        if not self._gpu.current.abandoned:
+            with self._lock:
+                self._gpu.current.release(self._key)
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _deserialize(path: Path, plan: bytes) -> Any:
+    start = backend.mark()
+    # The bindings keep the runtime alive for as long as the engine.
+    engine = backend.tensorrt().Runtime(backend.logger()).deserialize_cuda_engine(plan)
+    if engine is None or backend.plugin_failed(start):
+        messages = backend.errors_since(start)
+        memory.raise_if_logged(f"Cannot load the engine {path}", messages)
+        what = f"The engine {path} {engine_file.diagnose(messages)}"
+        raise EngineError(*backend.explain(what, messages, engine_file.REBUILD))
+    return engine
+
+
+def _specs(engine: Any, mode: str) -> dict[str, TensorSpec]:
+    specs = {}
+    for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+        if engine.get_tensor_mode(name).name != mode:
+            continue
+        if engine.get_tensor_format(name).name != "LINEAR":
+            raise EngineError(
+                f"The engine's tensor {name!r} has the format {engine.get_tensor_format(name).name}"
+                "; expected LINEAR.",
+                engine_file.REBUILD,
+            )
+        shape = tuple(engine.get_tensor_shape(name))
+        bounds: Any = ()
+        if mode == "INPUT":
+            bounds = engine.get_tensor_profile_shape(name, 0) if -1 in shape else [shape] * 3
+        dtype = backend.numpy_dtype(engine.get_tensor_dtype(name), name)
+        specs[name] = TensorSpec(name, dtype, shape, tuple(map(tuple, bounds)))
+    return specs
+
+
+def _stream_handle(stream: Any) -> int:
+    for attribute in ("cuda_stream", "ptr", "handle"):  # torch, CuPy, pycuda
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if isinstance(stream, int) and stream >= 0:
+        return stream
+    raise InputError(
+        f"{stream!r} is not a CUDA stream.", "Pass a stream of pycuda, torch or CuPy, or a handle."
+    )

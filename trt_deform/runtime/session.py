@@ -1,0 +1,326 @@
+"""One TensorRT execution context, with its buffers, streams and CUDA graph."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from itertools import combinations
+from typing import Any, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from trt_deform.errors import EngineError, InputError
+from trt_deform.formats.shapes import spell
+from trt_deform.library import backend
+from trt_deform.system import driver
+
+from .fences import Fence, Timeline, Uses
+from .memory import Gpu, raise_if_logged
+from .ports import Port
+from .tensors import GpuArray, TensorSpec, overlap
+
+#: Plain runs before a capture: TensorRT needs one, and capturing only pays if calls stay alike.
+WARM_RUNS = 2
+_NON_BLOCKING = 1
+_HOST = object()  # the destination of an output that is returned as a new NumPy array
+
+
+class Session:
+    """Not thread-safe. Every method needs the GPU's context to be current."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        engine: Any,
+        inputs: Mapping[str, TensorSpec],
+        outputs: Mapping[str, TensorSpec],
+        cuda_graph: bool,
+        mapped: bool,
+    ) -> None:
+        self.gpu, self.engine = gpu, engine
+        self.context = self._create_context()
+
+        def port(spec: TensorSpec) -> Port:
+            return Port(gpu, spec, mapped, engine.get_tensor_location(spec.name).name == "HOST")
+
+        self._inputs = [port(spec) for spec in inputs.values()]
+        self._outputs = [port(spec) for spec in outputs.values()]
+        self._shape_inputs = [i for i, port in enumerate(self._inputs) if port.on_host]
+        self.host_inputs = {port.spec.name for port in self._inputs if port.on_host}
+        self._allocators: dict[Port, Any] = {}
+        with gpu.owning():
+            # The first waits for the default stream, on which torch and CuPy fill arrays unless
+            # told otherwise. The second does not, or a capture would break other threads' work.
+            self._streams = [gpu.cuda.Stream(), gpu.cuda.Stream(_NON_BLOCKING)]
+        self._stream, self._capture_stream = (stream.handle for stream in self._streams)
+        self._timeline = Timeline(gpu.current)
+        self._ready = self._timeline.event()
+        self._pending: Fence | None = None  # the last run, unless it is known to have finished
+        self._reads: list[Uses] = []  # the DeviceArrays among the bound inputs
+        self._writes: list[Uses] = []  # and among the bound `out`
+        self._shapes: list[Any] | None = None
+        self._addresses: list[int] = []
+        self._call: Any = None  # the last call's arguments, if all its arrays were on the GPU
+        self._several_gpus = driver.device_count() > 1
+        self._may_capture = cuda_graph and not any(
+            port.on_host for port in self._inputs + self._outputs
+        )
+        self._runs = 0
+        self.graph: driver.Graph | None = None
+
+    def _create_context(self) -> Any:
+        """Keep it in `self.context` alone: until it is destroyed, no other gets the profile."""
+        start = backend.mark()
+        context = self.engine.create_execution_context()
+        # Only an engine's first context is promised the profile.
+        if context is not None and context.active_optimization_profile < 0:
+            try:
+                context.set_optimization_profile_async(0, 0)
+            except RuntimeError:
+                context = None
+            driver.synchronize(0)
+        if context is None:
+            raise self._failure("TensorRT could not create an execution context", start)
+        return context
+
+    def profile(self, arrays: Sequence[Any], profiler: Any, runs: int) -> None:
+        """A profiler cannot be taken off a context, so the next call makes a new one."""
+        self.run(arrays, {}, False, None)
+        self._drop_graph()
+        may_capture, self._may_capture = self._may_capture, False
+        try:
+            self.context.profiler = profiler
+            for _ in range(runs):
+                self.run(arrays, {}, False, None)
+        finally:
+            self.context = self._shapes = self._call = None
+            self._allocators.clear()
+            self._may_capture = may_capture
+
+    def run(
+        self,
+        arrays: Sequence[Any],
+        out: Mapping[str, Any],
+        on_device: bool,
+        handle: int | None,
+        stream: object = None,
+    ) -> dict[str, Any]:
+        """`arrays` has a GpuArray or an ndarray for each input, and `out` for some outputs.
+
+        `handle` is that of the caller's `stream`.
+        """
+        if self.context is None:
+            self.context = self._create_context()
+        queue = self._stream if handle is None else handle
+        given = [*arrays, *out.values()]
+        on_gpu = [array for array in given if type(array) is GpuArray]
+        call = None
+        if len(on_gpu) == len(given):
+            call = on_gpu, list(out), on_device, self.gpu.allocations
+        # With a second GPU, the same address may since have been freed and handed out there.
+        if call is None or call != self._call or self._several_gpus:
+            self._call = None
+            self._bind(arrays, out, on_device)
+            self._call = call
+        if call is None:
+            self._settle()  # the CPU is about to use the pinned buffers
+        self._wait_for_others(on_gpu, queue)
+        try:
+            for port, array, address in zip(self._inputs, arrays, self._addresses):
+                port.send(array, address, queue)
+            self._execute(queue)
+            if out and self._allocators:
+                self._check_targets(out)
+            return self._collect(out, on_device, queue, stream)
+        except BaseException:
+            # Nothing may still be using the buffers when the next call fills them.
+            with suppress(driver.DriverError):
+                driver.synchronize(queue)
+            raise
+
+    def _bind(self, arrays: Sequence[Any], out: Mapping[str, Any], on_device: bool) -> None:
+        """Tell TensorRT whichever shapes and addresses differ from the last call's."""
+        shapes: list[Any] = [array.shape for array in arrays]
+        shapes += [np.asarray(arrays[index]).tobytes() for index in self._shape_inputs]
+        if shapes != self._shapes:
+            self._set_shapes(arrays)
+            self._shapes = shapes
+        if out and not self._allocators:
+            self._check_targets(out)
+        for (first, one), (second, other) in combinations(out.items(), 2):
+            if overlap(one, other):
+                raise InputError(
+                    f"out[{first!r}] and out[{second!r}] share memory, so one would overwrite the "
+                    "other.",
+                    "Give each output an array of its own.",
+                )
+        sources = [array for array in arrays if type(array) is GpuArray]
+        targets = {name: array for name, array in out.items() if type(array) is GpuArray}
+        # A layer would write over values that it or a later one has yet to read.
+        aliased = [name for name in targets if any(overlap(targets[name], s) for s in sources)]
+        default = None if on_device else _HOST
+        addresses = [port.address(array) for port, array in zip(self._inputs, arrays)]
+        addresses += [
+            0
+            if port in self._allocators
+            else port.address(out.get(port.spec.name, default), port.spec.name not in aliased)
+            for port in self._outputs
+        ]
+        if addresses != self._addresses:
+            self._set_addresses(addresses)
+        self._reads, self._writes = self._uses(sources), self._uses(targets.values())
+
+    def _uses(self, arrays: Iterable[GpuArray]) -> list[Uses]:
+        found = [self.gpu.uses_at(array.address) for array in arrays if array.size]
+        return [uses for uses in found if uses]
+
+    def _set_shapes(self, arrays: Sequence[Any]) -> None:
+        for port, array in zip(self._inputs, arrays):
+            port.spec.check_shape(array.shape)
+        self._settle()
+        self._drop_graph()
+        self._shapes, self._addresses = None, []
+        accepted, start = True, backend.mark()
+        for port, array in zip(self._inputs, arrays):
+            port.resize(array.shape)
+            if -1 in port.spec.shape:
+                accepted &= self.context.set_input_shape(port.spec.name, array.shape)
+            if port.on_host:
+                np.copyto(port.staged(), array, casting="unsafe")
+                self.context.set_tensor_address(port.spec.name, port.address(array))
+        try:
+            found = [tuple(self.context.get_tensor_shape(p.spec.name)) for p in self._outputs]
+        except (ValueError, OverflowError):  # the length of a shape that cannot be computed
+            accepted, found = False, []
+        if not accepted or any(len(s) != len(p.spec.shape) for p, s in zip(self._outputs, found)):
+            given = ", ".join(f"{p.spec.name} {spell(p.shape)}" for p in self._inputs)
+            raise InputError(
+                *backend.explain(
+                    f"The model cannot take these inputs together ({given})",
+                    backend.errors_since(start),
+                    "Give all inputs the same batch size, and sizes that the model accepts.",
+                )
+            )
+        for port, shape in zip(self._outputs, found):
+            if -1 not in shape:
+                port.resize(shape)
+            elif port not in self._allocators:
+                self._allocators[port] = port.allocator(backend.tensorrt())
+                self.context.set_output_allocator(port.spec.name, self._allocators[port])
+                self._may_capture = False  # TensorRT waits for the GPU to learn such a shape
+
+    def _check_targets(self, out: Mapping[str, Any]) -> None:
+        for port in self._outputs:
+            name = port.spec.name
+            if name in out and out[name].shape != port.shape:
+                raise InputError(
+                    f"out[{name!r}] has shape {spell(out[name].shape)}; "
+                    f"expected {spell(port.shape)}."
+                )
+
+    def _set_addresses(self, addresses: list[int]) -> None:
+        self._drop_graph()
+        self._addresses, start = [], backend.mark()
+        for port, address in zip(self._inputs + self._outputs, addresses):
+            if address and not self.context.set_tensor_address(port.spec.name, address):
+                raise self._failure(f"TensorRT refused the memory of {port.spec.name!r}", start)
+        self._addresses = addresses
+
+    def _wait_for_others(self, arrays: Sequence[GpuArray], queue: int) -> None:
+        for array in arrays:
+            if array.stream is not None and array.stream != queue:
+                driver.record(self._ready, array.stream)
+                driver.wait(queue, self._ready)
+        if self._pending:
+            driver.wait(queue, self._pending.event)
+        for uses in self._reads:
+            writer = uses.writer
+            if writer and writer.timeline is not self._timeline:
+                driver.wait(queue, writer.event)
+        for uses in self._writes:
+            uses.before_write(queue, self._timeline)
+
+    def _settle(self) -> None:
+        if self._pending:
+            driver.synchronize_event(self._pending.event)
+            self._pending = None
+
+    def _execute(self, queue: int) -> None:
+        if self.graph is None and self._may_capture and self._runs >= WARM_RUNS:
+            side = self._capture_stream
+            if getattr(self.context, "is_stream_capturable", lambda _: True)(side):
+                self.graph = driver.Graph.capture(side, lambda: self.context.execute_async_v3(side))
+            self._may_capture = self.graph is not None
+        if self.graph is not None:
+            self.graph.launch(queue)
+            return
+        start = backend.mark()
+        # TensorRT 8 can report success after a plugin has failed.
+        launched = self.context.execute_async_v3(queue)
+        for port in self._allocators:
+            failure, port.failure = port.failure, None
+            if failure:
+                raise failure
+        if not launched or (backend.mark() != start and backend.plugin_failed(start)):
+            raise self._failure("The engine failed to run", start)
+        self._runs += 1
+
+    def _collect(
+        self, out: Mapping[str, Any], on_device: bool, queue: int, stream: object
+    ) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        on_host, written = [], list(self._writes)
+        for port, address in zip(self._outputs, self._addresses[len(self._inputs) :]):
+            target = out.get(port.spec.name, None if on_device else _HOST)
+            address = address or port.buffer().address
+            if port.on_host:
+                driver.synchronize(queue)
+            if target is None:
+                results[port.spec.name], buffer = port.lend()
+                buffer.uses.before_write(queue, self._timeline)  # another engine may be reading it
+                driver.copy(buffer.address, address, port.size, queue)
+                written.append(buffer.uses)
+                continue
+            port.fetch(target, address, queue)
+            results[port.spec.name] = target
+            if type(target) is not GpuArray:
+                on_host.append((port, target))
+        if stream is None or on_host:
+            driver.synchronize(queue)
+            self._pending = None
+        else:
+            self._pending = Fence(self._timeline, self._timeline.event(), queue)
+            for uses in self._reads:
+                uses.readers[self._timeline] = self._pending
+        for uses in written:
+            uses.written(self._pending, stream)
+        for port, target in on_host:
+            if target is _HOST:
+                results[port.spec.name] = port.staged().copy()
+            else:
+                np.copyto(target, port.staged())
+        return results
+
+    def _drop_graph(self) -> None:
+        if self.graph is not None:
+            self.graph.destroy()
+        self.graph, self._runs = None, 0
+
+    @staticmethod
+    def _failure(what: str, start: int) -> EngineError:
+        messages = backend.errors_since(start)
+        raise_if_logged(what, messages)
+        return EngineError(*backend.explain(what, messages, "Run `trt-deform doctor`."))
+
+    def close(self) -> None:
+        with suppress(driver.DriverError):
+            try:
+                self._settle()
+            finally:
+                self._drop_graph()
+                self.context = self.engine = self._pending = None
+                for port in self._inputs + self._outputs:
+                    port.release()
+                with self.gpu.owning():
+                    self._streams.clear()
+                # The events go with the last array that a run on a caller's stream has used.
+                del self._timeline, self._reads, self._writes

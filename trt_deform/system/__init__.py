@@ -1,0 +1,1 @@
+"""What this machine has: the CUDA driver, compilers, TensorRT and the board."""
