@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 from trt_deform.errors import SetupError
 
 if TYPE_CHECKING:
+    from .adapt.extensions import without_extensions
+    from .adapt.registry import register
     from .exporter import export
-    from .extensions import without_extensions
     from .graph import lower, rewrite
-    from .registry import register
 
 __all__ = ["export", "lower", "register", "rewrite", "without_extensions"]
 
 # Each name is imported on first use, so that lower and rewrite work without torch.
 _HOMES = {
     "export": ("exporter", "export"),
-    "register": ("registry", "export"),
-    "without_extensions": ("extensions", "export"),
+    "register": ("adapt.registry", "export"),
+    "without_extensions": ("adapt.extensions", "export"),
     "lower": ("graph", "graph"),
     "rewrite": ("graph", "graph"),
 }

@@ -17,12 +17,15 @@ from torch import nn
 from trt_deform.errors import ExportError, InputError
 from trt_deform.files import PathLike
 
-from . import check, graph, swap
-from .capture import EXPORTERS
-from .conversion import Conversion, Unconvertible
-from .graph import checking, storage
-from .references import References
-from .wrapper import FlatModel
+from . import graph
+from .adapt import swap
+from .capture import check
+from .capture.capture import EXPORTERS
+from .capture.conversion import Conversion, Unconvertible
+from .capture.references import References
+from .capture.wrapper import FlatModel
+from .graph.checks import checking
+from .graph.core import storage
 
 # Swaps and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()

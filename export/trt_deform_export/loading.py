@@ -22,9 +22,9 @@ from trt_deform.formats import feeds
 from trt_deform.formats.images import Preprocessing
 from trt_deform.formats.shapes import MAX_ELEMENTS, Shape, spell
 
+from .adapt.extensions import without_extensions
 from .exporter import Report, export
-from .extensions import without_extensions
-from .graph import storage
+from .graph.core import storage
 
 
 def export_named(

@@ -12,8 +12,9 @@ from torch import nn
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import export, register, registry, swap
-from trt_deform_export.functional import deform_conv
+from trt_deform_export import export, register
+from trt_deform_export.adapt import registry, swap
+from trt_deform_export.ops.functional import deform_conv
 
 from . import research
 from .parity import Calls, assert_computes, assert_exports, operators

@@ -12,8 +12,8 @@ from torch.nn import functional
 from trt_deform.errors import ExportError, InputError, ResourceError
 from trt_deform.formats import examples
 from trt_deform_export import export, graph
-from trt_deform_export.functional import deform_attn, deform_conv
-from trt_deform_export.samples import Samples
+from trt_deform_export.capture.samples import Samples
+from trt_deform_export.ops.functional import deform_attn, deform_conv
 
 from .parity import Calls, assert_computes
 

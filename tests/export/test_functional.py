@@ -5,7 +5,7 @@ import torchvision
 
 from trt_deform.errors import InputError
 from trt_deform.operators import nodes
-from trt_deform_export.functional import deform_aggregate, deform_attn, deform_conv
+from trt_deform_export.ops.functional import deform_aggregate, deform_attn, deform_conv
 
 from .parity import Calls, assert_computes, assert_exports
 from .research import truth

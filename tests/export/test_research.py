@@ -10,7 +10,7 @@ from torch import nn
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform_export import without_extensions
-from trt_deform_export.functional import deform_attn
+from trt_deform_export.ops.functional import deform_attn
 
 from . import research
 from .detectors import seeded

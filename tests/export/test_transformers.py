@@ -9,7 +9,8 @@ import transformers
 from trt_deform.errors import ExportError
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import catalog, export
+from trt_deform_export import export
+from trt_deform_export.adapt import catalog
 from trt_deform_export.demo_model import photograph
 
 from . import detectors

@@ -14,7 +14,7 @@ from trt_deform.errors import InputError
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import graph
-from trt_deform_export.graph import storage
+from trt_deform_export.graph.core import storage
 
 from . import attention, foreign, zoo
 from .build import Net

@@ -7,8 +7,8 @@ from onnx import helper
 
 from trt_deform import ExportError
 from trt_deform_export import graph
-from trt_deform_export.graph import flaws, targets
-from trt_deform_export.graph.editor import Editor
+from trt_deform_export.graph.core.editor import Editor
+from trt_deform_export.graph.fitting import flaws, targets
 
 from .build import Net, attributes, error, input_types, ops, run
 from .test_lowering import FORMS, single_node

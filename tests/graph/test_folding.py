@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from trt_deform_export import graph
-from trt_deform_export.graph.sizes import quotient, symbol
+from trt_deform_export.graph.core.sizes import quotient, symbol
 
 from .build import Net, ops, run
 

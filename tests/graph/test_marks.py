@@ -7,7 +7,8 @@ from onnx.reference import ReferenceEvaluator
 
 from trt_deform.operators import nodes
 from trt_deform_export import graph
-from trt_deform_export.graph import ranges, rewriting
+from trt_deform_export.graph import rewriting
+from trt_deform_export.graph.marking import ranges
 
 from .build import Net, error, input_types, marked, run
 

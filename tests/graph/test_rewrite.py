@@ -10,7 +10,7 @@ from trt_deform.building import builder
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import graph
-from trt_deform_export.graph.foreign import OPS
+from trt_deform_export.graph.importers.foreign import OPS
 
 from . import attention, foreign, zoo
 from .build import Net, attributes, error, input_types, ops, run

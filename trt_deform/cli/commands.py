@@ -83,12 +83,12 @@ def export(arguments: Namespace) -> None:
 def _converted_path(arguments: Namespace, suffix: str) -> Path:
     source = arguments.onnx
     output: Path = arguments.output or source.parent / f"{source.stem}.{suffix}.onnx"
-    _workstation("graph", "graph").storage.check_destination(output)
+    _workstation("graph.core.storage", "graph").check_destination(output)
     return output
 
 
 def _examples(arguments: Namespace) -> list[dict[str, np.ndarray]]:
-    slots = _workstation("graph", "graph").storage.declared_inputs(arguments.onnx)
+    slots = _workstation("graph.core.storage", "graph").declared_inputs(arguments.onnx)
     pictures = [name for name, slot in slots.items() if images.fits(slot.shape or ())]
     for name, shape in shapes.by_name(_shapes(arguments.shapes), list(slots), pictures).items():
         slots[name] = feeds.Slot(shape, slots[name].dtype)

@@ -1,6 +1,8 @@
 """Everything that works on ONNX graphs. Nothing here imports torch."""
 
 from .commands import lower, rewrite
+from .core.storage import load_model, save_model
+from .fitting.targets import TARGETS, Target
 from .pipeline import (
     fit_target,
     fold_constants,
@@ -12,8 +14,6 @@ from .pipeline import (
     to_fp16,
     unordered_outputs,
 )
-from .storage import load_model, save_model
-from .targets import TARGETS, Target
 
 __all__ = [
     "TARGETS",

@@ -14,14 +14,16 @@ from trt_deform.files import PathLike
 from trt_deform.formats import examples
 from trt_deform.formats.examples import Case
 
-from . import foreign, kinds, targets
-from .checking import Checker, Verdict, examples_for
+from .checks.checking import Checker, Verdict, examples_for
+from .core import kinds
+from .core.probes import Example
+from .core.runtime import standard_runner, typed_inputs
+from .core.storage import DAMAGED_REMEDY, check_destination, read, save_with_examples
+from .fitting import targets
+from .importers import foreign
+from .passes.precision import in_fp32
 from .pipeline import lower_model
-from .precision import in_fp32
-from .probes import Example
 from .rewriting import Report, rewrite_model
-from .runtime import standard_runner, typed_inputs
-from .storage import DAMAGED_REMEDY, check_destination, read, save_with_examples
 
 _NO_EXAMPLES = "No examples file was written for verify, and the new graph was not checked"
 

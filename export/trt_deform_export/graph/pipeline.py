@@ -10,16 +10,17 @@ import onnx
 from trt_deform.errors import InputError
 from trt_deform.formats import float_types
 
-from . import lowering, precision, targets
-from .contracts import plugins
-from .editor import Editor, is_marked
-from .folding import fold
-from .fusion import fuse_plugins
-from .marks import mark, mark_constants, set_marks
-from .probes import make_probes
-from .rounding import round_fp16
-from .runtime import Runner, standard_runner
-from .speedups import speed_up
+from .core.contracts import plugins
+from .core.editor import Editor, is_marked
+from .core.probes import make_probes
+from .core.runtime import Runner, standard_runner
+from .fitting import targets
+from .fusion.fusion import fuse_plugins
+from .marking.marks import mark, mark_constants, set_marks
+from .passes import lowering, precision
+from .passes.folding import fold
+from .passes.rounding import round_fp16
+from .passes.speedups import speed_up
 
 Inputs = Sequence[Mapping[str, Any]]
 

@@ -10,15 +10,16 @@ import onnx
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 
-from . import foreign, grid_attention, targets
-from .editor import Editor, all_nodes
-from .facts import is_standard
-from .folding import fold
-from .fusion import fuse_plugins
-from .opsets import raised
+from .core.editor import Editor, all_nodes
+from .core.facts import is_standard
+from .core.probes import Example, Probe, make_probes
+from .fitting import targets
+from .fusion.fusion import fuse_plugins
+from .importers import foreign, grid_attention
+from .passes.folding import fold
+from .passes.opsets import raised
+from .passes.precision import narrow_float64
 from .pipeline import finish
-from .precision import narrow_float64
-from .probes import Example, Probe, make_probes
 
 # Slice, Clip and Resize take inputs rather than attributes from here on.
 _OLDEST_OPSET = 11

@@ -1,0 +1,1 @@
+"""Making an unedited model exportable, for the length of an export."""

@@ -1,0 +1,264 @@
+"""The deformable calls that export knows, each restated with the functions of `functional`.
+
+A call is recognised by its name and the names of its parameters, in whichever file it has been
+copied to. The restatements therefore keep their originals' parameter names.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, Callable, TypeVar
+
+import torch
+from torch import Tensor
+
+from trt_deform.errors import ExportError
+from trt_deform_export.ops.functional import deform_aggregate, deform_attn, deform_conv
+
+_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+
+#: Several restatements under one name are variants; the one that computes the same is used.
+RESTATEMENTS: dict[str, list[Callable[..., Tensor]]] = defaultdict(list)
+
+
+def _restates(*names: str) -> Callable[[_Function], _Function]:
+    def add(restatement: _Function) -> _Function:
+        for name in names:
+            RESTATEMENTS[name].append(restatement)
+        return restatement
+
+    return add
+
+
+@_restates("deform_conv2d")  # torchvision, kornia
+def _torchvision(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    mask: Tensor | None,
+) -> Tensor:
+    return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+def torchvision_operator(
+    x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Any
+) -> Tensor:
+    """torch.ops.torchvision.deform_conv2d, whose mask is a dummy unless its last option is set."""
+    geometry = options[0:2], options[2:4], options[4:6]
+    return deform_conv(x, offset, weight, bias, *geometry, mask if options[8] else None)
+
+
+@_restates("DeformConv2dFunction")  # mmcv
+def _mmcv_v1(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    deform_groups: int,
+    bias: bool,
+    im2col_step: int,
+) -> Tensor:
+    _check_offset_groups(offset, weight, deform_groups)
+    return deform_conv(input, offset, weight, None, stride, padding, dilation)
+
+
+@_restates("ModulatedDeformConv2dFunction")  # mmcv
+def _mmcv_v2(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    deform_groups: int,
+) -> Tensor:
+    _check_offset_groups(offset, weight, deform_groups)
+    return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+@_restates("_DCNv2")  # the DCNv2 repository that CenterNet's users build
+def _dcnv2(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    deformable_groups: int,
+) -> Tensor:
+    _check_offset_groups(offset, weight, deformable_groups)
+    return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+@_restates("DCNv2Function")  # CenterNet's own copy, whose Function is called as an instance
+def _centernet(
+    self: Any, input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor
+) -> Tensor:
+    geometry = self.stride, self.padding, self.dilation
+    return _dcnv2(input, offset, mask, weight, bias, *geometry, self.deformable_groups)
+
+
+def _check_offset_groups(offset: Tensor, weight: Tensor, groups: int) -> None:
+    """Some extensions read whatever channels they are given; `deform_conv` counts them."""
+    expected = 2 * groups * int(weight.shape[2]) * int(weight.shape[3])
+    if int(offset.shape[1]) != expected:
+        raise ExportError(
+            f"{groups} offset groups need {expected} offset channels, got {int(offset.shape[1])}."
+        )
+
+
+@_restates("DCNv3Function", "dcnv3_core_pytorch")  # InternImage
+def _dcnv3(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    kernel_h: int,
+    kernel_w: int,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    group: int,
+    group_channels: int,
+    offset_scale: float,
+    im2col_step: int = 0,
+    remove_center: int = 0,
+) -> Tensor:
+    return deform_aggregate(
+        input,
+        offset,
+        mask,
+        kernel_size=(kernel_h, kernel_w),
+        stride=(stride_h, stride_w),
+        padding=(pad_h, pad_w),
+        dilation=(dilation_h, dilation_w),
+        groups=group,
+        offset_scale=offset_scale,
+        remove_center=bool(remove_center),
+    )
+
+
+@_restates("DCNv4Function")
+def _dcnv4(
+    input: Tensor,
+    offset_mask: Tensor,
+    kernel_h: int,
+    kernel_w: int,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    group: int,
+    group_channels: int,
+    offset_scale: float,
+    im2col_step: int,
+    remove_center: int,
+) -> Tensor:
+    geometry = kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w
+    options = group, group_channels, offset_scale, im2col_step, remove_center
+    return _dcnv3(input, offset_mask, None, *geometry, *options)
+
+
+@_restates(
+    "MSDeformAttnFunction",  # Deformable-DETR
+    "ms_deform_attn_core_pytorch",
+    "MultiScaleDeformableAttnFunction",  # mmcv
+    "multi_scale_deformable_attn_pytorch",  # mmcv, ultralytics
+    "MultiScaleDeformableAttnFunction_fp16",  # BEVFormer
+    "MultiScaleDeformableAttnFunction_fp32",
+    "MultiScaleDeformableAttention.forward",  # transformers
+    "multi_scale_deformable_attention",
+    "_deformable_attention_kernel",  # kornia
+    "deformable_attention_core_func",  # RT-DETR's authors
+)
+def _attention(
+    value: Tensor,
+    value_spatial_shapes: Any,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    self: Any = None,
+    value_spatial_shapes_list: Any = None,
+    value_level_start_index: Any = None,
+    level_start_index: Any = None,
+    im2col_step: Any = None,
+) -> Tensor:
+    shapes = value_spatial_shapes_list or value_spatial_shapes
+    return deform_attn(value, shapes, sampling_locations, attention_weights)
+
+
+@_restates("ms_deform_attn_core_pytorch")  # rfdetr, whose value is [N, M, D, S]
+def _attention_pixels_last(
+    value: Tensor,
+    value_spatial_shapes: Any,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    value_spatial_shapes_hw: Any = None,
+) -> Tensor:
+    return deform_attn(
+        value.permute(0, 3, 1, 2),
+        value_spatial_shapes_hw or value_spatial_shapes,
+        sampling_locations,
+        attention_weights.reshape(sampling_locations.shape[:-1]),
+    )
+
+
+def _attention_v2(discrete: int) -> Callable[..., Tensor]:
+    def restatement(
+        value: Any,
+        value_spatial_shapes: Any,
+        sampling_locations: Tensor,
+        attention_weights: Tensor,
+        num_points_list: list[int],
+        method: str,
+    ) -> Tensor:
+        modes = {"default": 0, "discrete": discrete}
+        if method not in modes:
+            raise ExportError(f"The sampling method {method!r} is not supported.")
+        if not isinstance(value, Tensor):  # D-FINE's authors pass [N, M, D, h·w] for each level
+            value = torch.cat(list(value), 3).permute(0, 3, 1, 2)
+        return deform_attn(
+            value,
+            value_spatial_shapes,
+            sampling_locations,
+            attention_weights,
+            points=num_points_list,
+            discrete=modes[method],
+        )
+
+    return restatement
+
+
+_restates("multi_scale_deformable_attention_v2")(_attention_v2(1))  # transformers
+_restates("deformable_attention_core_func_v2")(_attention_v2(2))  # RT-DETRv2's and D-FINE's authors
+_restates("deformable_attention_core_func_v2")(_attention_v2(1))  # copies that fixed its clamp
+
+
+@_restates("FlashDeformAttnFunction")
+def _flash_attention(
+    value: Tensor,
+    value_spatial_shapes: Tensor,
+    value_level_start_index: Tensor,
+    sampling_loc_attn: Tensor,
+    im2col_step: int,
+    K: int,
+) -> Tensor:
+    points = [K] * int(value_spatial_shapes.shape[0])
+    packed = sampling_loc_attn
+    packed = packed if packed.dtype == value.dtype else packed.to(value.dtype)
+    return deform_attn(value, value_spatial_shapes, packed, points=points, softmax=True)

@@ -1,0 +1,164 @@
+"""Turns the model into an ONNX graph with plugin nodes, by either of torch's exporters."""
+
+from __future__ import annotations
+
+import io
+import logging
+import tempfile
+import warnings
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+import onnx
+import torch
+from torch import Tensor
+
+from trt_deform.errors import Error, ExportError, raise_if_exhausted
+from trt_deform.operators import nodes
+from trt_deform_export.adapt import huggingface, registry, swap, tracing
+from trt_deform_export.adapt.axes import Axes
+from trt_deform_export.adapt.registry import Site
+from trt_deform_export.freezing.watch import Watch
+
+from .wrapper import FlatModel
+
+EXPORTERS = ("tracing", "dynamo")
+
+
+def capture(
+    flat: FlatModel,
+    sites: list[Site],
+    inputs: Mapping[str, Tensor],
+    axes: Axes,
+    opset: int,
+    exporter: str,
+    watch: Watch,
+) -> onnx.ModelProto:
+    """`watch` sees the run, if the exporter is the tracing one."""
+    tracer = exporter == "tracing"
+    with _adapted(flat, sites, axes, opset, watch if tracer else None):
+        try:
+            graph = (_trace if tracer else _dynamo)(flat, inputs, axes, opset)
+        except Exception as error:
+            raise_if_exhausted(error)
+            raise ExportError(_reason(error)) from error
+
+    written = next(entry.version for entry in graph.opset_import if entry.domain in ("", "ai.onnx"))
+    if written != opset:
+        raise ExportError(f"It wrote opset {written}, not {opset}.")
+    return graph
+
+
+def rehearse(
+    flat: FlatModel,
+    sites: list[Site],
+    inputs: Mapping[str, Tensor],
+    axes: Axes,
+    opset: int,
+    watch: Watch,
+) -> None:
+    """Trace the model for `watch` alone, as far as it gets. No ONNX is written."""
+    exporting = swap.member(torch.onnx, "is_in_onnx_export", lambda _: True)
+    with _adapted(flat, sites, axes, opset, watch), exporting:
+        try:
+            torch.jit._get_trace_graph(flat, tuple(tensor.clone() for tensor in inputs.values()))
+        except Exception as error:
+            raise_if_exhausted(error)
+
+
+@contextmanager
+def _adapted(
+    flat: FlatModel, sites: list[Site], axes: Axes, opset: int, watch: Watch | None
+) -> Iterator[None]:
+    resizable = any(axis > 1 for labels in axes.values() for axis in labels)
+    with ExitStack() as stack:
+        for context in (
+            _quiet(),
+            torch.no_grad(),
+            swap.attributes_kept(flat.model),
+            registry.swapped(flat.model, sites, _replace),
+            huggingface.simplified(flat.model, resizable),
+            tracing.exportable(flat.model, opset, watch is not None),
+        ):
+            stack.enter_context(context)
+        if watch:
+            stack.enter_context(swap.member(flat, "forward", watch.run))
+        yield
+
+
+def _replace(site: Site, _: Any, *args: Any, **kwargs: Any) -> Any:
+    return site.variants[0](*args, **kwargs)
+
+
+def _trace(
+    flat: FlatModel, inputs: Mapping[str, Tensor], axes: Axes, opset: int
+) -> onnx.ModelProto:
+    # Only with a file can it put the weights of a model above 2 GB beside it.
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "traced.onnx"))
+        torch.onnx.export(
+            flat,
+            tuple(tensor.clone() for tensor in inputs.values()),
+            path,
+            dynamo=False,
+            opset_version=opset,
+            input_names=list(inputs),
+            output_names=flat.output_names,
+            dynamic_axes=axes,
+            autograd_inlining=False,
+        )
+        graph = onnx.load(path)
+    # Told the version itself, it complains on the terminal of a model that has no plugin node.
+    for entry in graph.opset_import:
+        if entry.domain == nodes.DOMAIN:
+            entry.version = nodes.DOMAIN_VERSION
+    # It invents names for the outputs' unknown sizes, and may give one to sizes that differ.
+    labels = {label for named in axes.values() for label in named.values()}
+    for value in (*graph.graph.output, *graph.graph.value_info):
+        for size in value.type.tensor_type.shape.dim:
+            if size.dim_param and size.dim_param not in labels:
+                size.ClearField("dim_param")
+    return graph
+
+
+def _dynamo(
+    flat: FlatModel, inputs: Mapping[str, Tensor], axes: Axes, opset: int
+) -> onnx.ModelProto:
+    program = torch.onnx.export(
+        flat,
+        tuple(tensor.clone() for tensor in inputs.values()),
+        dynamo=True,
+        verbose=False,
+        opset_version=opset,
+        input_names=list(inputs),
+        output_names=flat.output_names,
+        dynamic_shapes=(tuple(axes.get(name, {}) for name in inputs),) if axes else None,
+    )
+    assert program is not None
+    return program.model_proto
+
+
+def _reason(error: BaseException) -> str:
+    """The first lines of the innermost error: the exporters wrap it in pages of advice."""
+    while error.__cause__ is not None and not isinstance(error, Error):
+        error = error.__cause__
+    if isinstance(error, Error):
+        return error.cause
+    return f"{type(error).__name__}: {' '.join(str(error).strip().splitlines()[:2])[:400]}"
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of all that might be wrong; the watch and the self-check find what is."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            # On failure the tracer prints its whole graph, from C++.
+            silent = swap.attribute(torch._C, "_jit_onnx_log", lambda *_: None)
+            with redirect_stderr(io.StringIO()), silent:
+                yield
+    finally:
+        logging.disable(before)

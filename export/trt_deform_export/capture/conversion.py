@@ -1,0 +1,236 @@
+"""Tries torch's exporters in turn until one gives a graph that computes what the model does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Iterator, Sequence
+
+import onnx
+import torch
+
+from trt_deform.comparison.compare import compare
+from trt_deform.errors import ExportError, raise_if_exhausted
+from trt_deform_export import graph
+from trt_deform_export.freezing import frozen
+from trt_deform_export.freezing.following import Line
+from trt_deform_export.freezing.frozen import Frozen
+from trt_deform_export.freezing.watch import Log, Watch
+from trt_deform_export.graph.checks.checking import Verdict
+
+from . import check
+from .capture import capture, rehearse
+from .references import Reference, References, Role
+
+#: Following one line can expose the next, as in `n = x.item()` and then `int(n)`.
+_MAX_TRACES = 4
+_MAX_REHEARSALS = 5
+
+
+@dataclass
+class Result:
+    model: onnx.ModelProto
+    exporter: str
+    #: Of the cases to save, all of which it passed.
+    verdicts: list[Verdict] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    #: The made-up inputs at which it is wrong.
+    wrong_at: list[Reference] = field(default_factory=list)
+
+
+@dataclass
+class _Draft:
+    """A graph as an exporter wrote it."""
+
+    model: onnx.ModelProto
+    frozen: list[Frozen]
+
+
+class Unconvertible(Exception):
+    """No exporter gave a correct graph. It holds each one's error."""
+
+    def __init__(self, errors: dict[str, ExportError]) -> None:
+        self.errors = errors
+
+
+class Conversion:
+    """A model with its reference outputs, ready to be converted for any target."""
+
+    def __init__(self, references: References, fp16: bool, exporters: Sequence[str]) -> None:
+        self.references, self.fp16, self.exporters = references, fp16, exporters
+        self.flat, self.sites = references.flat, references.probe.sites
+
+    def convert(self, target: str) -> Result:
+        """The first graph that is right at the second shape, or else one that says why not."""
+        errors, results = {}, []
+        for exporter in self.exporters:
+            try:
+                results.append(self._convert(target, exporter))
+            except ExportError as error:
+                raise_if_exhausted(error)
+                errors[exporter] = error
+                continue
+            if all(reference.role is Role.EXTRA for reference in results[-1].wrong_at):
+                return results[-1]
+        if not results:
+            raise Unconvertible(errors)
+        return results[0]
+
+    def _convert(self, target: str, exporter: str) -> Result:
+        """The graph that follows the most Python, among those that pass."""
+        drafts = list(self._drafts(target, exporter))
+        while True:
+            try:
+                return self._finish(drafts.pop(), target, exporter)
+            except ExportError as error:
+                raise_if_exhausted(error)
+                if not drafts:
+                    raise
+
+    def _drafts(self, target: str, exporter: str) -> Iterator[_Draft]:
+        """A graph, and then others that follow what the one before froze."""
+        saved = [each.case for each in self.references.all if each.role is not Role.EXTRA]
+        # Dynamo takes a size of 1 for a constant; the second shape has none on a dynamic axis.
+        axes, opset = self.references.axes, graph.TARGETS[target].opset
+        case = saved[0]
+        if exporter == "dynamo":
+            case = min(
+                saved, key=lambda c: sum(c.inputs[n].shape[a] == 1 for n in axes for a in axes[n])
+            )
+        inputs = {name: torch.from_numpy(array) for name, array in case.inputs.items()}
+        followed: set[Line] = set()
+        for _ in range(_MAX_TRACES):
+            watch = Watch(frozenset(followed))
+            try:
+                model = capture(self.flat, self.sites, inputs, axes, opset, exporter, watch)
+            except ExportError:
+                if followed:
+                    return
+                raise
+            if exporter == "dynamo":
+                # It follows numbers or fails, but takes one side of a branch on sizes silently.
+                rehearse(self.flat, self.sites, inputs, axes, opset, watch)
+                found = self._frozen(watch, opset)
+                yield _Draft(model, [f for f in found if f.is_branch and not f.line.chooses])
+                return
+            found = self._frozen(watch, opset)
+            yield _Draft(model, found)
+            if not (more := {each.line for each in found if each.line.followable} - followed):
+                return
+            followed |= more
+
+    def _frozen(self, watch: Watch, opset: int) -> list[Frozen]:
+        """Tracing the model at the other inputs shows which of the sizes it read are dynamic."""
+        logs: dict[str, Log] = {}
+        if any(self.references.axes or read.origin.values for read in watch.log.reads.values()):
+            shapes = {check.describe(each.case): each for each in self.references.all[1:]}
+            for reference in list(shapes.values())[-_MAX_REHEARSALS:]:
+                inputs = {name: torch.from_numpy(a) for name, a in reference.case.inputs.items()}
+                other = Watch(watch.followed)
+                rehearse(self.flat, self.sites, inputs, self.references.axes, opset, other)
+                logs[reference.label] = other.log
+        return frozen.find(watch.log, logs)
+
+    def _finish(self, draft: _Draft, target: str, exporter: str) -> Result:
+        check.check_structure(draft.model)
+        self._check_unused_inputs(draft)
+        suspect = {label for each in draft.frozen for label in each.differs_at}
+        feeds = [
+            {value.name: each.case.inputs[value.name] for value in draft.model.graph.input}
+            for each in self.references.all
+            if each.role is Role.GIVEN or (each.role is Role.SECOND and each.label not in suspect)
+        ]
+        result = Result(graph.prepare(draft.model, target, self.fp16, feeds), exporter)
+        check.check_structure(result.model)
+        exact = lru_cache(partial(graph.prepare, draft.model, target, False, feeds))
+        judge = check.Judge(result.model, exact if self.fp16 else None)
+
+        right_at, unexplained = [], []
+        for reference in self.references.all:
+            verdict = self._judge(judge, reference, reference.label in suspect)
+            if verdict is None:
+                continue
+            if not verdict.failure:
+                right_at.append(reference.label)
+                if reference.role is not Role.EXTRA:
+                    result.verdicts.append(verdict)
+                if verdict.warning and reference.role is Role.GIVEN:
+                    result.warnings.append(f"At {reference.label}: {verdict.warning}")
+                continue
+            fault = f"At {reference.label}, the graph differs from PyTorch: {verdict.failure}"
+            named = reference.label in suspect
+            if reference.role is Role.GIVEN or (reference.role is Role.SECOND and not named):
+                lines = frozen.warnings(draft.frozen, (), [reference.label])
+                if reference is self.references.all[0]:
+                    lines = []
+                raise ExportError("\n  ".join([fault, *lines]), self._remedy(judge, reference))
+            result.wrong_at.append(reference)
+            if not named:
+                unexplained.append(f"{fault.rstrip('. ')}. {check.UNLOCATED}")
+        wrong_at = [reference.label for reference in result.wrong_at]
+        result.warnings += frozen.warnings(draft.frozen, right_at, wrong_at) + unexplained
+        return result
+
+    def _judge(self, judge: check.Judge, reference: Reference, suspect: bool) -> Verdict | None:
+        """None for made-up inputs at which a mismatch says nothing about the graph."""
+        verdict = judge(reference.case)
+        if not verdict.failure or reference.role is Role.GIVEN or suspect:
+            return verdict
+        extra = reference.role is Role.EXTRA
+        if extra and judge.passes_in_fp32(reference.case):
+            return None
+        runs = not verdict.failure.startswith(check.DOES_NOT_RUN)
+        if not (runs and self.references.is_unstable(reference.case, verdict.case)):
+            return verdict
+        other = None if extra else self.references.with_fresh_values(reference.case)
+        if other is None:
+            return None
+        verdict = judge(other)
+        return (
+            None
+            if verdict.failure and self.references.is_unstable(other, verdict.case)
+            else verdict
+        )
+
+    def _remedy(self, judge: check.Judge, reference: Reference) -> str:
+        if judge.passes_in_fp32(reference.case):
+            return check.FP16
+        first = self.references.all[0].case
+        if check.describe(reference.case) != check.describe(first):
+            return check.FROZEN
+        return check.UNTRACEABLE
+
+    def _check_unused_inputs(self, draft: _Draft) -> None:
+        """An input that the graph ignores must not matter to the model either."""
+        example = self.references.all[0].case
+        for name in set(self.flat.input_names) - check.used_tensors(draft.model.graph):
+            inputs = self.references.tensors(example)
+            tensor = inputs[name]
+            inputs[name] = ~tensor if tensor.dtype == torch.bool else tensor + 1
+            try:
+                outputs = self.references.run(list(inputs.values())).outputs
+                matters = not all(r.passed for r in compare(outputs, example.outputs, 1e-6))
+            except ExportError:
+                matters = True
+            if matters:
+                cause = f"The model reads the input {name} in Python, which froze its values."
+                raise ExportError(
+                    "\n  ".join([cause, *frozen.warnings(draft.frozen, (), ())]),
+                    "If they never change, supply them from a wrapping module instead.",
+                )
+
+    def refusal(self, target: str, failure: Unconvertible) -> ExportError:
+        """The error to raise; it names the oldest newer target that does work, if one does."""
+        reasons = "".join(
+            f"\n  {exporter} exporter: {error.cause}" for exporter, error in failure.errors.items()
+        )
+        cause = f"The model cannot be exported for {target}.{reasons}"
+        targets = list(graph.TARGETS)
+        for newer in targets[targets.index(target) + 1 :]:
+            try:
+                self.convert(newer)
+            except Unconvertible:
+                continue
+            return ExportError(cause, f"It needs target={newer!r}, for which it exports.")
+        remedies = [error.remedy for error in failure.errors.values() if error.remedy]
+        return ExportError(cause, remedies[0] if remedies else "Restate the operation named above.")

@@ -1,0 +1,177 @@
+"""Runs the model as its author wrote it: for the outputs to match, and to vet each replacement."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from trt_deform.errors import Error, ExportError, raise_if_exhausted
+from trt_deform_export.adapt import registry, swap
+from trt_deform_export.adapt.registry import Site
+from trt_deform_export.ops import emit
+
+_DEFORMABLE = re.compile(r"deform(able)?_?(attn|attention|conv)|^dcn", re.IGNORECASE)
+_SAMPLERS = ("grid_sample", "gather")
+_RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin")
+#: What FP32 sums in another order differ by.
+_ROUNDING = 1e-6
+_REGISTER = "Restate it with trt_deform_export.register; docs/export.md shows how."
+#: Rounding stays far below this, and any change of meaning far above.
+_TOLERANCE = 1e-3
+
+
+@dataclass
+class _Running:
+    """A module whose forward has not returned yet."""
+
+    label: str
+    operators: int
+    samples: int
+
+
+class Probe(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.sites = registry.find_sites(model)
+        #: The layers that made each site's calls in the last run, by the site's name.
+        self.replaced: dict[str, list[str]] = {}
+        self._stack: list[_Running] = []
+        self._samples = 0
+        self._inside_site = self._vet = False
+
+    def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], vet: bool) -> Any:
+        """With `vet`, each replacement is compared with its original, and dropped if it differs."""
+        self.replaced, self._stack, self._vet = {}, [], vet
+        with swap.attributes_kept(self.model), warnings.catch_warnings(), ExitStack() as stack:
+            warnings.simplefilter("ignore")
+            for name, module in self.model.named_modules():
+                for hook in self._watch(name, module):
+                    stack.callback(hook.remove)
+            stack.enter_context(registry.swapped(self.model, self.sites, self._call))
+            try:
+                with self, torch.no_grad():
+                    return call(*(tensor.clone() for tensor in inputs))
+            except Error as error:
+                raise_if_exhausted(error)
+                if not self._stack:  # not from the model
+                    raise
+                raise ExportError(f"In {self._where()}: {error.cause}", error.remedy) from error
+            except Exception as error:
+                raise_if_exhausted(error)
+                shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs)
+                raise ModelFailure(
+                    f"The model does not run on a CPU with inputs {shapes}. In {self._where()}: "
+                    f"{type(error).__name__}: {error}",
+                    f"Check the example inputs. If that layer needs a GPU: {_REGISTER}",
+                ) from error
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self._samples += getattr(func, "__name__", "") in _SAMPLERS
+        return func(*args, **(kwargs or {}))
+
+    def _where(self) -> str:
+        return self._stack[-1].label if self._stack else type(self.model).__name__
+
+    def _watch(self, name: str, module: nn.Module) -> list[Any]:
+        kind = type(module).__name__
+        label = f"{name} ({kind})" if name else kind
+
+        def enter(*_: Any) -> None:
+            self._stack.append(_Running(label, emit.calls.get(), self._samples))
+
+        def leave(*_: Any) -> None:
+            began = self._stack[-1]
+            if registry.is_left_alone(module):
+                self._samples = began.samples
+            unconverted = self._samples > began.samples and emit.calls.get() == began.operators
+            if unconverted and not self._inside_site and _DEFORMABLE.search(kind):
+                raise ExportError(
+                    "this deformable layer samples in a way that export does not know.",
+                    f"{_REGISTER} To keep it as standard ONNX, call register({kind}, None); "
+                    "`trt-deform rewrite` may then convert its GridSample nodes.",
+                )
+            self._stack.pop()
+
+        return [module.register_forward_pre_hook(enter), module.register_forward_hook(leave)]
+
+    def _call(self, site: Site, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._inside_site:  # reached from another site, which answers for it
+            return (original if site.runnable else site.variants[0])(*args, **kwargs)
+        self.replaced.setdefault(site.name, []).append(self._where())
+        self._inside_site = True
+        try:
+            if not site.runnable:
+                return site.variants[0](*args, **kwargs)
+            if not self._vet:
+                emit.calls.set(emit.calls.get() + 1)
+                return original(*args, **kwargs)
+            attempts = [_attempt(variant, args, kwargs) for variant in site.variants]
+            expected = original(*args, **kwargs)
+        finally:
+            self._inside_site = False
+        faults = [_fault(attempt, expected) for attempt in attempts]
+        site.variants = [variant for variant, fault in zip(site.variants, faults) if not fault]
+        if not site.variants:
+            raise ExportError(
+                f"{site.name} does not compute what its replacement does: {faults[0]}", _REGISTER
+            )
+        return expected
+
+
+class ModelFailure(ExportError):
+    """The model's own code raised."""
+
+
+@contextmanager
+def jittered(seed: int) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Within it, scores are ranked as other rounding might rank them. Gives the disturbance."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def shake(tensor: Tensor, floor: float = 0) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        noise = _ROUNDING * torch.randn(tensor.shape, generator=generator)
+        if floor:
+            return tensor * (1 + noise) + floor * noise
+        return torch.where(tensor == tensor.round(), tensor, tensor * (1 + noise))  # spares masks
+
+    class Ranking(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        ) -> Any:
+            if args and getattr(func, "__name__", "") in _RANKINGS and torch.is_tensor(args[0]):
+                args = (shake(args[0], floor=1e-6), *args[1:])
+            return func(*args, **(kwargs or {}))
+
+    with Ranking():
+        yield shake
+
+
+def _attempt(variant: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        return variant(*args, **kwargs)
+    except (Error, RuntimeError) as error:
+        raise_if_exhausted(error)
+        return error
+
+
+def _fault(actual: Any, expected: Any) -> str:
+    if isinstance(actual, Exception):
+        return getattr(actual, "cause", str(actual))
+    if not isinstance(expected, Tensor) or not isinstance(actual, Tensor):
+        return ""  # left to the check of the whole graph
+    if actual.shape != expected.shape:
+        return f"the shapes are {list(expected.shape)} and {list(actual.shape)}."
+    finite = expected.isfinite()  # where an original gives NaN, the plugins add nothing
+    error, scale = (actual - expected)[finite].norm(), expected[finite].norm()
+    return "" if error <= _TOLERANCE * scale else f"the relative error is {error / scale:.2g}."

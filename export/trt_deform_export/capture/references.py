@@ -1,0 +1,227 @@
+"""What PyTorch computes, at the user's examples and at inputs made from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from itertools import combinations
+from typing import Any, Iterable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trt_deform.comparison.compare import FP32_MOST, compare_case
+from trt_deform.errors import ExportError
+from trt_deform.formats.examples import Case
+from trt_deform_export.adapt import axes as dynamic
+
+from .check import describe
+from .probe import ModelFailure, Probe, jittered
+from .samples import Samples, Sizes
+from .wrapper import FlatModel
+
+_JITTERS = 3
+# Each group of inputs that is tried with a batch size of its own costs up to one run.
+_MAX_GROUPS = 16
+
+
+class Role(Enum):
+    GIVEN = "the user's: the graph must be right, and it is saved"
+    SECOND = "made up, to be saved as the second shape"
+    EXTRA = "made up, and only checked"
+
+
+@dataclass(frozen=True)
+class Reference:
+    label: str
+    role: Role
+    case: Case
+
+
+class References:
+    def __init__(
+        self,
+        flat: FlatModel,
+        examples: Sequence[Any],
+        dynamic_axes: Mapping[str, Any] | None,
+        second_inputs: Any,
+    ) -> None:
+        self.flat, self.probe = flat, Probe(flat.model)
+        self.all: list[Reference] = []
+        self._add("example 1", Role.GIVEN, self.run(flat.example, vet=True))
+        self.replaced = self.probe.replaced
+
+        inputs = dict(zip(flat.input_names, flat.example))
+        further = {f"example {number}": each for number, each in enumerate(examples, 2)}
+        if second_inputs is not None:
+            further["second_inputs"] = second_inputs
+        given = {label: flat.tensors_of(each, label) for label, each in further.items()}
+        self.axes = dynamic.normalise(dynamic_axes, inputs, flat.output_names)
+        guessed = dynamic.guessed_batches(dynamic_axes, self.axes)
+        for label, tensors in given.items():
+            dynamic.admit(self.axes, guessed, inputs, dict(zip(inputs, tensors)), label)
+        for label, tensors in given.items():
+            try:
+                self._add(label, Role.GIVEN, self.run(tensors, vet=label == "second_inputs"))
+            except ExportError as error:
+                raise ExportError(f"At {label}: {error.cause}", error.remedy) from error
+
+        broadcast = self._separate_batches(inputs, guessed)
+        self._samples = Samples(inputs, {name: dict(named) for name, named in self.axes.items()})
+        if self.axes and second_inputs is None and not self._covers_the_axes():
+            self._add_second_shape()
+        self._add_extras()
+        for name in broadcast:
+            self.axes[name][0] = f"{name}_0"
+        self.axes.update(flat.text_masks.axes(self.axes))
+
+    def run(self, inputs: Sequence[Tensor], vet: bool = False) -> Case:
+        outputs = self.probe.run(self.flat, inputs, vet)
+        named = {**dict(zip(self.flat.input_names, inputs)), **self.flat.text_masks.made}
+        return Case(
+            {name: tensor.numpy() for name, tensor in named.items()},
+            {
+                name: out.detach().numpy().copy()
+                for name, out in zip(self.flat.output_names, outputs)
+            },
+        )
+
+    def tensors(self, case: Case) -> dict[str, Tensor]:
+        """The model's own inputs in a case."""
+        return {name: torch.from_numpy(case.inputs[name]) for name in self.flat.input_names}
+
+    def is_unstable(self, case: Case, checked: Case) -> bool:
+        """Whether rounding alone changes PyTorch's outputs here, as where top-k scores tie.
+
+        `checked` is the same case from a verdict, which knows the rows whose order is free.
+        """
+        for seed in range(_JITTERS):
+            with jittered(seed) as shake:
+                other = self._attempt([shake(tensor) for tensor in self.tensors(case).values()])
+            if other is None:
+                return True
+            if not all(r.passed for r in compare_case(other.outputs, checked, FP32_MOST)):
+                return True
+        return False
+
+    def with_fresh_values(self, case: Case) -> Case | None:
+        """A made-up case at the same sizes, without the repeats that tie scores."""
+        sizes = {
+            label: case.inputs[name].shape[axis]
+            for name, labels in self._samples.axes.items()
+            for axis, label in labels.items()
+        }
+        return self._attempt(self._samples.fresh(sizes))
+
+    def warnings(self) -> list[str]:
+        """For the outputs that a wrong graph could match as well."""
+        found = []
+        given = [each.case.outputs for each in self.all if each.role is Role.GIVEN]
+        for name in self.flat.output_names:
+            values = [outputs[name] for outputs in given if outputs[name].size]
+            first = values[0].flat[0] if values else None
+            lone = sum(array.size for array in values) == 1 and first != 0
+            if first is None:
+                state = "is empty"
+            elif not lone and all((array == first).all() for array in values):
+                state = f"is {first} throughout"
+            elif self._ignores_inputs(name):
+                state = "is the same at other input values as"
+            else:
+                continue
+            found.append(
+                f"The output {name} {state} at the example, so checking it proves little. "
+                "Export with trained weights and a real input."
+            )
+        return found
+
+    def _ignores_inputs(self, name: str) -> bool:
+        """Only if no output moves: beside others, a fixed one may be a table of anchors."""
+        first, *others = (each.case for each in self.all)
+        changed = [case for case in others if not _same(case.inputs, first.inputs)]
+        real = first.outputs[name].dtype.kind == "f"
+        return real and bool(changed) and all(_same(c.outputs, first.outputs) for c in changed)
+
+    def _add(self, name: str, role: Role, case: Case) -> None:
+        self.all.append(Reference(f"{name} ({describe(case)})", role, case))
+
+    def _attempt(self, inputs: Sequence[Tensor]) -> Case | None:
+        """None for made-up inputs that the model does not take."""
+        try:
+            case = self.run(inputs)
+        except ExportError:
+            return None
+        return None if _has_nan(case) else case
+
+    def _covers_the_axes(self) -> bool:
+        """Whether the user's examples already vary every dynamic axis."""
+        return all(
+            len({each.case.inputs[name].shape[axis] for each in self.all}) > 1
+            for name, labels in self.axes.items()
+            for axis in labels
+        )
+
+    def _add_second_shape(self) -> None:
+        failures, ran = [], False
+        for sizes in self._samples.larger():
+            try:
+                case = self.run(self._samples.at(sizes), vet=True)
+            except ModelFailure as failure:
+                failures.append(failure)
+                continue
+            ran = True
+            if not _has_nan(case):
+                return self._add("the second shape", Role.SECOND, case)
+        if not ran:
+            raise ExportError(
+                f"The dynamic axes cannot be checked. {failures[0].cause}",
+                "Leave out of dynamic_axes what the model cannot vary, or pass second_inputs.",
+            ) from failures[0]
+
+    def _add_extras(self) -> None:
+        def add_first(name: str, candidates: Iterable[Sizes]) -> bool:
+            for sizes in candidates:
+                inputs = self._samples.fresh(sizes)
+                same = all(map(torch.equal, inputs, self.flat.example))
+                if not same and (case := self._attempt(inputs)):
+                    self._add(name, Role.EXTRA, case)
+                    return True
+            return False
+
+        odd = self.axes and add_first("fresh values at an odd size", self._samples.odd())
+        turned = add_first("fresh values in another shape", self._samples.turned())
+        if not (odd or turned):
+            add_first("fresh values", [{}])
+
+    def _separate_batches(self, inputs: Mapping[str, Tensor], guessed: list[str]) -> list[str]:
+        """Unnamed first axes are one batch only where the model needs them equal.
+
+        Returns the inputs that must be as large as that batch, or else 1.
+        """
+        tied = [name for name in guessed if self.axes[name][0] == dynamic.BATCH]
+        shared = [name for name, labels in self.axes.items() if labels.get(0) == dynamic.BATCH]
+
+        def runs(group: Sequence[str], size: int) -> bool:
+            axes = {name: dict(labels) for name, labels in self.axes.items()}
+            for name in group:
+                axes[name][0] = ""
+            return self._attempt(Samples(inputs, axes).at({dynamic.BATCH: 2, "": size})) is not None
+
+        if len(shared) < 2:
+            return []
+        groups = [g for count in range(len(shared) // 2) for g in combinations(tied, count + 1)]
+        for group in groups[:_MAX_GROUPS]:
+            if set(group) < set(shared) and runs(group, 3):
+                for name in group:
+                    self.axes[name][0] = f"{group[0]}_0"
+                    shared.remove(name)
+        return [name for name in tied if name in shared and len(shared) > 1 and runs([name], 1)]
+
+
+def _has_nan(case: Case) -> bool:
+    return any(np.isnan(array).any() for array in case.outputs.values())
+
+
+def _same(one: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> bool:
+    return all(np.array_equal(one[name], other[name]) for name in one)

@@ -1,0 +1,1 @@
+"""Following, or else naming, the Python that a trace would freeze."""

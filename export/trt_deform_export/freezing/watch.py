@@ -1,0 +1,264 @@
+"""Notes, during a trace, each place where Python reads a tensor: the graph keeps what it got.
+
+Under the tracer a size is a tensor too. So one record of what each tensor derives from tells a
+read of the inputs' values from a read of sizes, and both from a read of constants.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any, Callable, Collection, Iterator, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trt_deform_export.ops.emit import untraced
+
+from . import following, source
+from .following import Line
+
+#: A file, a line, and how many events it has had before in this run.
+Key = Tuple[str, int, int]
+
+_TESTS = {"__bool__", "is_nonzero", "equal", "allclose", "__contains__"}
+_NUMBERS = {"__int__", "__float__", "__index__", "__complex__", "item", "tolist"}
+_NUMBERS |= {"__format__", "__repr__"}
+_MEASURES = {"shape", "size", "numel", "nelement"}
+_PARTS = {"unbind", "split", "chunk"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+#: Their result has as many rows as the values decide.
+_SELECTIONS = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
+#: They take only a type or a shape from their second argument.
+_IMITATIONS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+_UNSIGNED = {"add", "radd", "mul", "rmul", "floordiv", "floor_divide", "remainder", "mod"}
+_UNSIGNED |= {"maximum", "minimum", "stack", "getitem", "unbind", "to", "prod", "arange"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a tensor derives from."""
+
+    #: The values of an input.
+    values: bool = False
+    #: If not, these sizes and comparisons of sizes.
+    events: frozenset[Key] = frozenset()
+    #: The sizes on its way that values decided.
+    counts: frozenset[int] = frozenset()
+    #: Whether it may be negative at other sizes.
+    signed: bool = False
+    #: Whether a remainder is on its way, so that it comes back to zero as sizes grow.
+    cyclic: bool = False
+    #: How often it was rounded to FP32, where Python would have computed in FP64.
+    roundings: int = 0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    operator: str
+    sides: tuple[float, float]
+    origins: tuple[Origin, Origin]
+
+
+@dataclass(frozen=True)
+class Read:
+    line: Line
+    origin: Origin
+    #: A bool for a branch, and a digest for an array.
+    result: object
+
+
+@dataclass
+class Log:
+    #: The sizes of all inputs, one after another.
+    input_sizes: list[int] = field(default_factory=list)
+    sizes: dict[Key, int] = field(default_factory=dict)
+    comparisons: dict[Key, Comparison] = field(default_factory=dict)
+    reads: dict[Key, Read] = field(default_factory=dict)
+
+
+class Watch(TorchFunctionMode):
+    """Fills `log` over one traced run. On the `followed` lines, numbers stay tensors."""
+
+    def __init__(self, followed: Collection[Line] = ()) -> None:
+        super().__init__()
+        self.followed = followed
+        self.log = Log()
+        self._origins = WeakIdKeyDictionary()
+        self._seen: Counter[tuple[str, int]] = Counter()
+
+    def run(self, forward: Callable[..., Any], *inputs: Tensor) -> Any:
+        for tensor in inputs:
+            self._origins[tensor] = Origin(values=True)
+            with untraced():
+                self.log.input_sizes += tensor.shape
+        with following.shadowed(self.followed, self._rounds_alike), self:
+            return forward(*inputs)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name in _MEASURES:
+            return self._measured(args[0], func(*args, **kwargs))
+        origin = self._origin(_operands(name, args, kwargs))
+        if not torch._C._get_tracing_state():
+            result = func(*args, **kwargs)
+        elif name in ("item", "tolist") and following.caller_line() in self.followed:
+            result = following.entries(args[0], name == "tolist")
+        else:
+            result = following.restated(name, args, kwargs, origin.values or origin.signed)
+            result = func(*args, **kwargs) if result is None else result
+            origin = self._note(name, args, kwargs, result, origin)
+        if origin.values or origin.events:
+            written = args[0] if name == "__setitem__" else result
+            for tensor in _tensors([written]):
+                self._origins[tensor] = origin
+                if tensor._base is not None and (name == "__setitem__" or name.endswith("_")):
+                    self._origins[tensor._base] = self._origin([tensor, tensor._base])
+        return result
+
+    def _origin(self, operands: Sequence[Any]) -> Origin:
+        found = [
+            origin
+            for tensor in _tensors(operands)
+            for holder in (tensor, tensor._base)
+            if holder is not None and (origin := self._origins.get(holder))
+        ]
+        if len(found) < 2:
+            return found[0] if found else _CONSTANT
+        counts = frozenset().union(*(origin.counts for origin in found))
+        if any(origin.values for origin in found):
+            return Origin(True, counts=counts)
+        return Origin(
+            events=frozenset().union(*(origin.events for origin in found)),
+            signed=any(origin.signed for origin in found),
+            cyclic=any(origin.cyclic for origin in found),
+            roundings=max(origin.roundings for origin in found),
+        )
+
+    def _rounds_alike(self, tensor: Tensor) -> bool:
+        """One FP32 operation on sizes lands on the same side of an integer as in FP64."""
+        return self._origin([tensor]).roundings < 2
+
+    def _key(self) -> Key:
+        frame = following.caller()
+        place = frame.f_code.co_filename, frame.f_lineno
+        self._seen[place] += 1
+        return (*place, self._seen[place])
+
+    def _size(self, of: Tensor, size: int) -> Origin:
+        if size in self._origin([of]).counts:
+            return Origin(values=True)
+        key = self._key()
+        self.log.sizes[key] = size
+        return Origin(events=frozenset([key]))
+
+    def _measured(self, tensor: Tensor, sizes: Any) -> Any:
+        for size in _tensors([sizes]):
+            self._origins[size] = self._size(tensor, int(_number(size)))
+        return sizes
+
+    def _note(self, name: str, args: Any, kwargs: Any, result: Any, origin: Origin) -> Origin:
+        """Log the call if it reads or compares, and give its result's origin."""
+        if name == "__bool__" and origin.events and args[0].dtype != torch.bool:
+            self._read(self._compared("ne", args[0], 0), result)
+        elif isinstance(result, np.ndarray):
+            self._read(origin, hashlib.sha256(result.tobytes()).digest())
+        elif name in _TESTS or name in _NUMBERS:
+            self._read(origin, result)
+        elif name == "__len__" or name in _PARTS:
+            count = int(result) if name == "__len__" else len(result)
+            # A split into listed sizes has as many parts as the list.
+            if not any(isinstance(arg, (list, tuple)) for arg in (*args, *kwargs.values())):
+                self._read(self._size(args[0], count), count)
+        if origin.values:
+            if _selects(name, args):
+                with untraced():
+                    counts = _new_sizes(name, args[0], next(_tensors([result])))
+                return replace(origin, counts=origin.counts | counts)
+            return origin
+        if not origin.events or not isinstance(result, Tensor):
+            return origin
+        operator = name.strip("_")
+        if operator in _COMPARISONS and len(args) == 2 and not result.dim():
+            return self._compared(operator, *args)
+        scalars = [arg for arg in args if isinstance(arg, (int, float))]
+        signed = operator not in _UNSIGNED or min(scalars, default=0) < 0
+        roundings = result.is_floating_point() and operator not in ("to", "float")
+        inexact = operator in ("rdiv", "rtruediv") or any(
+            abs(scalar) < 1e30 and float(np.float32(scalar)) != scalar for scalar in scalars
+        )
+        return replace(
+            origin,
+            signed=origin.signed or signed,
+            cyclic=origin.cyclic or operator in ("remainder", "mod", "fmod", "and"),
+            roundings=origin.roundings + roundings + inexact,
+        )
+
+    def _compared(self, operator: str, left: Tensor, right: Tensor | float) -> Origin:
+        key = self._key()
+        origins = self._origin([left]), self._origin([right])
+        self.log.comparisons[key] = Comparison(operator, (_number(left), _number(right)), origins)
+        return Origin(events=frozenset([key]))
+
+    def _read(self, origin: Origin, result: object) -> None:
+        if not (origin.values or origin.events):
+            return
+        caller = following.caller()
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not Watch.run.__code__:
+            ours = frame.f_globals is globals()
+            if not ours and source.only_checks(frame, assignments=frame is caller):
+                return
+            frame = frame.f_back
+        self.log.reads[self._key()] = Read(following.caller_line(), origin, result)
+
+
+_CONSTANT = Origin()
+
+
+def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    """The arguments whose values reach the result."""
+    if name in _IMITATIONS:
+        return args[:1]
+    blank = name.startswith("new_") or name.endswith("_like")
+    return [*args[blank:], *kwargs.values()]
+
+
+def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _tensors(value)
+        elif isinstance(value, slice):
+            yield from _tensors((value.start, value.stop, value.step))
+
+
+def _number(value: Tensor | float) -> float:
+    with untraced():
+        return float(value)
+
+
+def _selects(name: str, args: Sequence[Any]) -> bool:
+    if name == "__getitem__":
+        return any(index.dtype == torch.bool for index in _tensors(args[1:]))
+    return name in _SELECTIONS or (name == "where" and len(args) == 1)
+
+
+def _new_sizes(name: str, before: Tensor, after: Tensor) -> set[int]:
+    """The number of rows that a selection gave."""
+    if name == "__getitem__":
+        changed = [new for old, new in zip(before.shape, after.shape) if old != new]
+        return set(changed[:1] or after.shape[:1])
+    return set(after.shape[:1])

@@ -1,0 +1,1 @@
+"""Holding a finished graph against reference outputs."""

@@ -1,0 +1,120 @@
+"""Holding a finished graph against reference outputs, for `export` and `rewrite` alike."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Callable, Sequence
+
+import onnx
+
+from trt_deform.comparison.compare import (
+    FP16_TOLERANCE,
+    FP32_MOST,
+    FP32_TOLERANCE,
+    compare,
+    compare_case,
+)
+from trt_deform.formats import examples
+from trt_deform.formats.examples import Case, Examples
+from trt_deform.operators import nodes
+from trt_deform_export.graph.core.runtime import typed_inputs
+from trt_deform_export.graph.pipeline import is_fp16, run_model, runner, unordered_outputs
+
+from . import choices
+from .ordering import Orders
+
+#: An engine sums in another order than the CPU does, so its error may be a few times the graph's.
+_HEADROOM = 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a graph did on one case."""
+
+    #: The case as the device will see it.
+    case: Case
+    error: float
+    #: Which output differs, where and by how much; empty if the graph is right.
+    failure: str = ""
+    #: Set if the graph differs only by how it breaks tied scores.
+    warning: str = ""
+    #: The limit that a right engine will keep to.
+    tolerance: float = FP32_TOLERANCE
+
+
+class Checker:
+    """Runs one graph on case after case.
+
+    Args:
+        exact: makes a graph in FP32 that breaks ties as the reference did. It is called only on
+            a mismatch.
+        fp16: whether the graph was asked to be FP16; by default, whether `exact` is given.
+    """
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        exact: Callable[[], onnx.ModelProto] | None = None,
+        fp16: bool | None = None,
+    ) -> None:
+        self._model = model
+        self._exact = exact and functools.lru_cache(maxsize=None)(exact)
+        self._fp16 = (exact is not None if fp16 is None else fp16) or is_fp16(model)
+        self._limit = FP16_TOLERANCE if self._fp16 else FP32_MOST
+        self._layers = [node.output[0] for node in model.graph.node if node.domain == nodes.DOMAIN]
+        self._orders = Orders(model)
+        self._run = runner(model, self._layers + self._orders.needs)
+
+    def __call__(self, case: Case) -> Verdict:
+        """Raises ExportError or InputError if the graph cannot run on the case's inputs."""
+        seen = Case(typed_inputs(self._model, case.inputs), case.outputs)
+        actual = self._run(seen.inputs)
+        seen.layers = {name: examples.sample(actual[name]) for name in self._layers}
+        seen.orders = self._orders.of(seen, actual)
+        results = compare_case(actual, seen, self._limit)
+        worst = max(results, key=lambda result: result.error)
+        needed = min(max(FP32_TOLERANCE, _HEADROOM * worst.error), FP32_MOST)
+        tolerance = FP16_TOLERANCE if self._fp16 else needed
+        if worst.passed:
+            return Verdict(seen, worst.error, tolerance=tolerance)
+        failure = f"the output {worst}"
+        if (error := self._error_without_ties(seen)) is None:
+            return Verdict(seen, worst.error, failure)
+        warning = (
+            f"Rounding breaks tied scores differently, so {failure}. Given the same choices the "
+            "graph is right, but verify may fail here: use trained weights and real inputs."
+        )
+        return Verdict(seen, error, warning=warning, tolerance=tolerance)
+
+    def _error_without_ties(self, case: Case) -> float | None:
+        """The error when the graph is given the exact one's choices; None if it still differs."""
+        ours = choices.find(self._model, choices.CHOOSING)
+        if not (self._exact and ours):
+            return None
+        exact = self._exact()
+        theirs = choices.find(exact, choices.CHOOSING)
+        shared = [name for name in ours if name in theirs]
+        constants = {t.name for model in (exact, self._model) for t in model.graph.initializer}
+        # What each choice is made from must agree too, or it was no tie.
+        scores = {
+            mine: other
+            for name in shared
+            for mine, other in zip(ours[name].input, theirs[name].input)
+            if mine and not {mine, other} & constants
+        }
+        truth = run_model(exact, case.inputs, [*shared, *scores.values()])
+        steered = choices.forced(self._model, {name: truth[name] for name in shared}, scores)
+        actual = run_model(steered, case.inputs)
+        results = compare_case(actual, case, self._limit)
+        inner = compare(actual, {mine: truth[other] for mine, other in scores.items()}, self._limit)
+        passed = all(result.passed for result in results + inner)
+        return max(result.error for result in results) if passed else None
+
+
+def examples_for(
+    model: onnx.ModelProto, verdicts: Sequence[Verdict], target: str | None
+) -> Examples:
+    """What to save beside the model, from the cases that it passed."""
+    cases = [verdict.case for verdict in verdicts]
+    return Examples(cases, unordered_outputs(model), target, max(v.tolerance for v in verdicts))

@@ -1,0 +1,155 @@
+"""Finding which axes of a graph's outputs follow a top-k, sort, NMS or threshold."""
+
+from __future__ import annotations
+
+import math
+from itertools import combinations
+from typing import Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from trt_deform.comparison.compare import FP16_TOLERANCE
+from trt_deform.formats.examples import Case
+from trt_deform.formats.orders import Order, best_rows, loose_edge
+from trt_deform_export.graph.core import kinds
+from trt_deform_export.graph.pipeline import run_model
+
+from . import choices
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class Orders:
+    """Gives the orders of each run of one model, from its outputs and the tensors in `needs`."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+        self._nodes = choices.find(model, choices.RANKING)
+        #: For each tensor, the choices that it depends on.
+        self._behind: dict[str, frozenset[str]] = {}
+        for node in model.graph.node if self._nodes else ():
+            if node.op_type not in kinds.MEASURES:
+                own = frozenset(node.output[-1:]) & self._nodes.keys()
+                found = frozenset(own).union(*(self._behind.get(name, ()) for name in node.input))
+                self._behind.update(dict.fromkeys(node.output, found))
+        #: The outputs, by the choices that are the last before them.
+        self._groups: dict[tuple[str, ...], list[str]] = {}
+        for output in model.graph.output:
+            found = self._behind.get(output.name, frozenset())
+            earlier = {other for name in found for other in self._behind[name] - {name}}
+            if found:
+                self._groups.setdefault(tuple(sorted(found - earlier)), []).append(output.name)
+        self._fixed = {
+            output.name: [dim.dim_value > 0 for dim in output.type.tensor_type.shape.dim]
+            for output in model.graph.output
+        }
+        self._settled: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+        self.needs = [name for node in self._nodes.values() for name in node.output]
+        self.needs += [node.input[0] for node in self._nodes.values() if node.op_type == "TopK"]
+
+    def of(self, case: Case, tensors: Arrays) -> list[Order]:
+        orders = []
+        for last, outputs in self._groups.items():
+            by_rows: dict[int, dict[str, list[int]]] = {}
+            for name in outputs:
+                want = case.outputs.get(name)
+                if want is not None and want.ndim == tensors[name].ndim:
+                    axes = self._row_axes(name, last, case, tensors)
+                    if len({want.shape[axis] for axis in axes}) == 1:
+                        by_rows.setdefault(want.shape[axes[0]], {})[name] = axes
+            orders += [self._order(last, axes, case, tensors) for axes in by_rows.values()]
+        return orders
+
+    def _axis(self, choice: str, tensors: Arrays) -> int:
+        """The axis of the choice's own tensor along which its rows lie."""
+        node = self._nodes[choice]
+        if node.op_type == "TopK":
+            return choices.attribute(node, "axis", -1) % tensors[choice].ndim
+        return int(node.op_type == "NonZero")
+
+    def _is_ragged(self, output: str) -> bool:
+        return any(self._nodes[name].op_type != "TopK" for name in self._behind[output])
+
+    def _row_axes(self, name: str, last: Sequence[str], case: Case, tensors: Arrays) -> list[int]:
+        shape = tensors[name].shape
+        counts = [tensors[choice].shape[self._axis(choice, tensors)] for choice in last]
+        axes = [axis for axis, size in enumerate(shape) if size in (*counts, sum(counts))]
+        if self._is_ragged(name):  # the number of rows may be another axis's size by chance
+            fixed = self._fixed[name] or [False] * len(shape)
+            axes = [axis for axis in axes if not fixed[axis]] or axes
+        elif max(counts) < 2:
+            return []
+        if len(axes) == 1 or max(counts) < 2:
+            return axes[-1:] if shape[:1] == (1,) and len(shape) > 2 else axes[:1]
+        if (name, shape) not in self._settled:
+            self._settled[name, shape] = self._reordered(name, last, case, tensors) or axes[:1]
+        return self._settled[name, shape]
+
+    def _reordered(self, name: str, last: Sequence[str], case: Case, tensors: Arrays) -> list[int]:
+        """Where sizes do not tell: the axes along which reversed choices permute the output."""
+        backwards = {one: np.flip(tensors[one], self._axis(one, tensors)) for one in last}
+        before = tensors[name].astype(np.float64)
+        after = run_model(choices.forced(self._model, backwards), case.inputs)[name]
+        slack = FP16_TOLERANCE * abs(before[np.isfinite(before)]).max(initial=0)
+        if after.shape != before.shape or np.allclose(after, before, 0, slack):
+            return []
+        for axes in (*combinations(range(before.ndim), 1), *combinations(range(before.ndim), 2)):
+            if np.allclose(np.flip(after, axes), before, 0, slack):
+                return list(axes)
+        for axis in range(before.ndim):  # several choices, one after another along the axis
+            if np.allclose(np.sort(after, axis), np.sort(before, axis), 0, slack):
+                return [axis]
+        return []
+
+    def _order(
+        self, last: Sequence[str], axes: dict[str, list[int]], case: Case, tensors: Arrays
+    ) -> Order:
+        first = next(iter(axes))
+        rows, ragged = case.outputs[first].shape[axes[first][0]], self._is_ragged(first)
+        node, choice = self._nodes[last[0]], tensors[last[0]]
+        axis, is_top_k = self._axis(last[0], tensors), node.op_type == "TopK"
+        sizes = [size for at, size in enumerate(choice.shape) if at != axis and is_top_k]
+        found = {name: _lists(case.outputs[name].shape, axes[name], sizes) for name in axes}
+        apart = None not in found.values()
+        lists = {name: (apart and own) or [] for name, own in found.items()}
+        count = math.prod(sizes) if apart else 1
+
+        ranked = node.op_type != "NonZero" or len(self._behind[last[0]]) > 1
+        single = len(last) == 1 and apart and (ragged or choice.shape[axis] == rows)
+        edge, spare = loose_edge(rows)
+        if not (ranked and single and choices.attribute(node, "sorted", 1)):
+            edge = rows
+        edges, spares = [edge] * count, [max(spare, ragged)] * count
+        if is_top_k and single and choice.shape[axis] == rows > 0 and edge < rows:
+            scores = np.moveaxis(tensors[node.output[0]], axis, -1).reshape(count, rows)
+            cuts = tensors[node.input[0]].shape[axis] > rows
+            tied = [_edge(row.astype(np.float64)) if cuts else (0, 0) for row in scores]
+            if len(self._behind[last[0]]) > 1:
+                tied = [(max(edge, own), max(spare, more)) for own, more in tied]
+            edges, spares = (list(numbers) for numbers in zip(*tied))
+        return Order(axes, lists, edges, spares, ragged)
+
+
+def _lists(shape: Sequence[int], rows: Sequence[int], sizes: Sequence[int]) -> list[int] | None:
+    """The output's axes that have these sizes, in order; None if it has no such."""
+    free, found = (axis for axis in range(len(shape)) if axis not in rows), []
+    for size in (size for size in sizes if size != 1):
+        if (axis := next((axis for axis in free if shape[axis] == size), None)) is None:
+            return None
+        found.append(axis)
+    return found
+
+
+def _edge(scores: np.ndarray) -> tuple[int, int]:
+    """How many of a top-k's rows have scores that FP16 may put beyond it, and how many at once."""
+    rows, last = len(scores), scores[-1]
+    usual = scores[abs(scores) < np.finfo(np.float16).max]
+    # A probability's error shrinks with it, and a logit's does not.
+    probable = ((scores >= 0) & (scores <= 1)).all()
+    scale = 2 * last if probable else np.sqrt((usual**2).sum() / max(len(usual), 1))
+    with np.errstate(invalid="ignore"):
+        gaps = np.where(scores == last, 0, abs(scores - last))
+    near, equal = (int((gaps <= share * scale).sum()) for share in (FP16_TOLERANCE, 2**-11))
+    edge = min(max(near, rows // 20), rows - best_rows(rows))
+    return edge, min(edge, max(equal, math.ceil(rows / 10)))

@@ -1,0 +1,1 @@
+"""A graph opened for editing, what is known of its tensors, and running parts of it."""

@@ -1,0 +1,1 @@
+"""Fitting a graph to the TensorRT of a JetPack."""

@@ -1,0 +1,1 @@
+"""Folding into each plugin node what surrounds it."""

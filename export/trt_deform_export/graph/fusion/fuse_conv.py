@@ -1,0 +1,153 @@
+"""Folding into TrtDeformConv what comes before and after it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trt_deform_export.graph.core import kinds
+from trt_deform_export.graph.core.contracts import Plugin
+from trt_deform_export.graph.core.editor import made_by
+from trt_deform_export.graph.core.probes import (
+    Probe,
+    ancestors,
+    find_source,
+    moves,
+    moves_or_rescales,
+)
+
+# A slope measured over a long step is not lost in the rounding of the shift.
+_STEP = 1024.0
+
+
+def sigmoid(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
+    """The mask's sigmoid. A factor on it, as in 2·sigmoid(x), goes into the weights."""
+    mask = plugin.inputs.get("mask")
+    if mask is None or plugin.attrs["mask_sigmoid"] or not probes:
+        return None
+    weight = plugin.editor.facts[plugin.inputs["weight"]].value
+    for tensor in ancestors(mask, moves_or_rescales):
+        if (node := made_by(tensor, "Sigmoid")) is None:
+            continue
+        ones = np.ones(probes[0].shape(tensor), np.float32)
+        top = probes[0].evaluate(mask, [(tensor, ones)])
+        if top is None or not top.size or (top.flat[0] != 1 and weight is None):
+            continue
+        factor = float(top.flat[0])
+        candidates = ancestors(node.inputs[0], moves)
+        logits = find_source(probes, mask, candidates, 4, partial(_sigmoid, factor))
+        if logits is not None:
+            plugin.inputs["mask"], plugin.attrs["mask_sigmoid"] = logits, 1
+            if factor != 1:
+                _set_constant(plugin, "weight", weight * factor)
+            return "the mask's sigmoid"
+    return None
+
+
+def _sigmoid(factor: float, logits: np.ndarray) -> np.ndarray:
+    return factor / (1 + np.exp(-logits))
+
+
+def split(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
+    """One tensor that is cut into the offset and the mask."""
+    if plugin.attrs["mask_mode"] != 1:
+        return None
+    of_mask = {tensor.name for tensor in ancestors(plugin.inputs["mask"], moves)}
+    for whole in ancestors(plugin.inputs["offset"], moves):
+        if whole.name in of_mask and _holds_both(plugin, probes, whole, whole):
+            _pack(plugin, whole)
+            return "the offset/mask split"
+    return None
+
+
+def twin_convolutions(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
+    """Two convolutions of one input, for the offset and the mask, become one."""
+    editor = plugin.editor
+    if plugin.attrs["mask_mode"] != 1:
+        return None
+    one, other = (made_by(plugin.inputs[role], "Conv") for role in ("offset", "mask"))
+    if one is None or other is None or one is other or one.inputs[0] is not other.inputs[0]:
+        return None
+    weights, biases = [], []
+    for node in (one, other):
+        arrays = [editor.facts[tensor].value for tensor in node.inputs[1:]]
+        if any(a is None for a in arrays) or editor.only_reader(node.outputs[0]) is None:
+            return None
+        weights.append(arrays[0])
+        biases.append(arrays[1] if arrays[1:] else np.zeros(len(arrays[0]), arrays[0].dtype))
+    if one.attrs != other.attrs or weights[0].shape[1:] != weights[1].shape[1:]:
+        return None
+    both = editor.op("Conv", one.inputs[0], *map(np.concatenate, (weights, biases)), **one.attrs)
+    if not _holds_both(plugin, probes, both, one.inputs[0]):
+        return None
+    _pack(plugin, both)
+    return "the offset's and the mask's convolutions, as one"
+
+
+def _holds_both(plugin: Plugin, probes: Sequence[Probe], whole: gs.Tensor, fed: gs.Tensor) -> bool:
+    for probe in probes:
+        feeds = [(fed, probe.random(fed))]
+        offset, mask = (probe.evaluate(plugin.inputs[role], feeds) for role in ("offset", "mask"))
+        if offset is None or mask is None or offset.shape[2:] != mask.shape[2:]:
+            return False
+        if not probe.agree(probe.evaluate(whole, feeds), np.concatenate([offset, mask], 1)):
+            return False
+    return bool(probes)
+
+
+def _pack(plugin: Plugin, whole: gs.Tensor) -> None:
+    plugin.inputs["offset"], plugin.attrs["mask_mode"] = whole, 2
+    del plugin.inputs["mask"]
+
+
+def normalisation(plugin: Plugin, _: Sequence[Probe]) -> str | None:
+    """BatchNorm, or any other scale and shift of each channel, goes into the weights and bias."""
+    editor, probe = plugin.editor, Probe(plugin.editor)
+    weight = editor.facts[plugin.inputs["weight"]].value
+    bias = editor.facts[plugin.inputs["bias"]].value if "bias" in plugin.inputs else 0
+    if plugin.attrs["relu"] or weight is None or bias is None:
+        return None
+    points = np.zeros((3, len(weight), 1, 1), np.float32)
+    points[1], points[2] = _STEP, probe.rng.standard_normal(points.shape[1:])
+    best, tensor = None, plugin.output
+    while (node := editor.only_reader(tensor)) and len(node.outputs) == 1:
+        if node.op not in kinds.ARITHMETIC | {"BatchNormalization"}:
+            break
+        tensor = node.outputs[0]
+        values = probe.evaluate(tensor, [(plugin.output, points)])
+        if values is None or values.shape != points.shape:
+            break
+        shift = values[0].astype(np.float64)
+        scale = (values[1] - shift) / _STEP
+        scaled = weight * scale[..., None]
+        fits = (abs(scaled) <= np.finfo(weight.dtype).max).all()
+        if not fits or not probe.agree(values[2], points[2] * scale + shift):
+            break
+        best = tensor, scaled, bias * scale.ravel() + shift.ravel()
+    if best is None:
+        return None
+    _set_constant(plugin, "weight", best[1].astype(weight.dtype))
+    _set_constant(plugin, "bias", best[2].astype(np.float32))
+    editor.replace(best[0], plugin.output)
+    return "BatchNorm"
+
+
+def relu(plugin: Plugin, _: Sequence[Probe]) -> str | None:
+    editor, probe = plugin.editor, Probe(plugin.editor)
+    node = editor.only_reader(plugin.output)
+    if node is None or node.op not in ("Relu", "Max", "Clip") or plugin.attrs["relu"]:
+        return None
+    points = np.array([-1e30, -1, -1e-3, 0, 1e-3, 1, 1e30], np.float32).reshape(-1, 1, 1, 1)
+    values = probe.evaluate(node.outputs[0], [(plugin.output, points)])
+    if values is None or not np.array_equal(values, np.maximum(points, 0)):
+        return None
+    plugin.attrs["relu"] = 1
+    editor.replace(node.outputs[0], plugin.output)
+    return "ReLU"
+
+
+def _set_constant(plugin: Plugin, role: str, values: np.ndarray) -> None:
+    plugin.inputs[role] = plugin.editor.constant(values, f"{plugin.scope}/{role}")

@@ -1,0 +1,44 @@
+"""Folding into each plugin node what surrounds it."""
+
+from __future__ import annotations
+
+from typing import Callable, Optional, Sequence
+
+from trt_deform.operators import nodes
+from trt_deform_export.graph.core.contracts import Plugin, plugins
+from trt_deform_export.graph.core.editor import Editor
+from trt_deform_export.graph.core.probes import Probe, confirming
+from trt_deform_export.graph.passes.folding import fold
+
+from . import fuse_attn, fuse_conv
+
+#: Edits the plugin and says what it took in, or gives None and leaves it.
+_Fusion = Callable[[Plugin, Sequence[Probe]], Optional[str]]
+_FUSIONS: dict[str, tuple[_Fusion, ...]] = {
+    nodes.CONV: (
+        fuse_conv.sigmoid,
+        fuse_conv.split,
+        fuse_conv.twin_convolutions,
+        fuse_conv.normalisation,
+        fuse_conv.relu,
+    ),
+    nodes.AGGREGATE: (fuse_attn.softmax,),
+    nodes.ATTN: (fuse_attn.detours, fuse_attn.softmax, fuse_attn.locations),
+}
+
+
+def fuse_plugins(editor: Editor, probes: Sequence[Probe]) -> dict[str, list[str]]:
+    """Fuse a folded graph. Returns what each node took in, by its name."""
+    fused: dict[str, list[str]] = {}
+    for plugin in plugins(editor):
+        probes = confirming(editor, probes)
+        plugin.store()
+        for fusion in _FUSIONS[plugin.node.op]:
+            with editor.naming(plugin.scope):
+                what = fusion(plugin, probes)
+            if what:
+                fused.setdefault(plugin.node.name, []).append(what)
+                plugin.store()
+                editor.tidy()
+    fold(editor)
+    return fused

@@ -1,0 +1,1 @@
+"""Other projects' forms of the operators, as plugin nodes."""

@@ -1,0 +1,179 @@
+"""Finding deformable attention that was exported as GridSample.
+
+Exporters and simplifiers all spell it differently, but each has a weighted sum of GridSamples.
+A plugin node is built from the GridSamples' own inputs and the sum's weights, and replaces the
+sum only if both give the same numbers. Fusion then removes the layout changes around it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trt_deform import reference
+from trt_deform.errors import ExportError
+from trt_deform.operators import nodes
+from trt_deform_export.graph.core import kinds
+from trt_deform_export.graph.core.contracts import Plugin, add_plugin
+from trt_deform_export.graph.core.editor import Editor, made_by, unmarked
+from trt_deform_export.graph.core.probes import Probe, ancestors, confirming, moves_or_rescales
+
+_BETWEEN = (*kinds.RESHAPES, "Cast", "Concat", "Transpose")
+_CHECKED_QUERIES = 64
+
+
+@dataclass
+class Match:
+    """`total` is a sum of terms: the samples of some levels, times their weights."""
+
+    total: gs.Tensor
+    terms: list[tuple[list[gs.Node], gs.Tensor]]
+
+    @property
+    def samplers(self) -> list[gs.Node]:
+        return [node for samplers, _ in self.terms for node in samplers]
+
+
+def find(editor: Editor, sampler: gs.Node) -> Match | None:
+    """The weighted sum that a GridSample node is part of."""
+    match, tensor = None, sampler.outputs[0]
+    while (node := editor.only_reader(tensor)) and node.op in (
+        *_BETWEEN,
+        "Mul",
+        "ReduceSum",
+        "Add",
+    ):
+        tensor = node.outputs[0]
+        if node.op in ("ReduceSum", "Add"):
+            if not (terms := _terms(tensor)):
+                break
+            match = Match(tensor, terms)
+    return match if match and any(node is sampler for node in match.samplers) else None
+
+
+def _terms(total: gs.Tensor) -> list[tuple[list[gs.Node], gs.Tensor]]:
+    if add := made_by(total, "Add"):
+        one, other = map(_terms, add.inputs)
+        return one + other if one and other else []
+    if made_by(total, "ReduceSum") is None:
+        return []
+    while node := made_by(total, "ReduceSum", "Cast", *kinds.RESHAPES):
+        total = node.inputs[0]
+    if (product := made_by(total, "Mul")) is None:
+        return []
+    for samples, weights in (product.inputs, product.inputs[::-1]):
+        if samplers := _samplers(samples):
+            return [(samplers, weights)]
+    return []
+
+
+def _samplers(samples: gs.Tensor) -> list[gs.Node]:
+    node = made_by(samples, "GridSample", *_BETWEEN)
+    if node is None or node.op == "GridSample":
+        return [node] if node else []
+    parts = [_samplers(tensor) for tensor in node.inputs[: None if node.op == "Concat" else 1]]
+    return [sampler for part in parts for sampler in part] if all(parts) else []
+
+
+def convert(editor: Editor, match: Match, probes: Sequence[Probe]) -> None:
+    """Replace the sum by a plugin node. ExportError gives the reason why it has to stay."""
+    for node in match.samplers:
+        allowed = {
+            "mode": ("bilinear", "linear"),
+            "padding_mode": ("zeros",),
+            "align_corners": (0,),
+        }
+        for name, values in allowed.items():
+            if node.attrs.get(name, values[0]) not in values:
+                raise ExportError(f"deformable attention does not use {name}={node.attrs[name]}")
+    probes = confirming(editor, probes)
+    operands = [tensor for node in match.samplers for tensor in node.inputs]
+    operands += [match.total, *(weights for _, weights in match.terms)]
+    if not probes or not all(probe.shape(tensor) for probe in probes for tensor in operands):
+        raise ExportError("its shapes are not known; give rewrite example inputs")
+    grids = {tuple(probe.shape(node.inputs[1])[2:] for node in match.samplers) for probe in probes}
+    channels = {probe.shape(node.inputs[0])[1] for probe in probes for node in match.samplers}
+    if len(grids) > 1 or len(channels) > 1 or any(len(tail) != 2 for tail in next(iter(grids))):
+        raise ExportError("it does not take a fixed number of points from two-dimensional maps")
+
+    with editor.naming(unmarked(match.samplers[0].name).rpartition("/")[0] or "attention"):
+        plugin, total = _build(editor, match, probes)
+    if not all(_confirmed(match, plugin, total, probe) for probe in probes):
+        raise ExportError("its sum does not give the same numbers as deformable attention")
+    editor.replace(match.total, total)
+
+
+def _heads(editor: Editor, match: Match, probes: Sequence[Probe]) -> int:
+    """GridSample's batch is N·M. Any divisor is right, and the model's own needs no transpose."""
+    grid, tensor = match.samplers[0].inputs[1], match.total
+    around = [(each, 1) for each in ancestors(grid, moves_or_rescales)]
+    while (node := editor.only_reader(tensor)) and node.op in _BETWEEN:
+        tensor = node.outputs[0]
+        around.append((tensor, 0))
+    for each, per_query in around:
+        found = set()
+        for probe in probes:
+            (batch, queries, *_), shape = probe.shape(grid), probe.shape(each)
+            fits = len(shape) > 2 and (not per_query or shape[1] == queries) and shape[0] > 0
+            heads = batch // shape[0] if fits and batch % shape[0] == 0 else 0
+            found.add(heads if heads and (not per_query or shape[2] == heads) else 0)
+        if len(found) == 1 and min(found) > 1:
+            return min(found)
+    return 1
+
+
+def _build(e: Editor, match: Match, probes: Sequence[Probe]) -> tuple[Plugin, gs.Tensor]:
+    probe, heads = probes[0], _heads(e, match, probes)
+    maps, grids = zip(*(node.inputs for node in match.samplers))
+    size, points = probe.shape(maps[0])[1], [probe.shape(grid)[2] for grid in grids]
+    queries = e.size(grids[0], 1)
+
+    pixels = e.op("Concat", *(e.reshape(level, 0, 0, -1) for level in maps), axis=2)
+    value = e.transpose(e.reshape(pixels, -1, heads, size, e.size(pixels, 2)), 0, 3, 1, 2)
+    shapes = e.reshape(e.join(*(e.size(level, axis) for level in maps for axis in (2, 3))), -1, 2)
+    grid = e.cast(e.op("Concat", *grids, axis=2), np.float32)
+    places = e.reshape(e.op("Add", e.op("Mul", grid, 0.5), 0.5), -1, heads, queries, sum(points), 2)
+    weights = [
+        e.reshape(tensor, -1, heads, queries, sum(probe.shape(n.inputs[1])[2] for n in samplers))
+        for samplers, tensor in match.terms
+    ]
+    inputs = {
+        "value": value,
+        "shapes": shapes,
+        "locations": e.transpose(places, 0, 2, 1, 3, 4),
+        "weights": e.transpose(e.op("Concat", *weights, axis=3), 0, 2, 1, 3),
+    }
+    for each in probes:
+        rows = each.shape(inputs["locations"])[:4]
+        if not rows or each.shape(inputs["weights"]) != rows:
+            raise ExportError("its weights are not one for each query, head and point")
+    plugin = add_plugin(e, nodes.ATTN, inputs, points=points)
+    ones = [1] * (len(probe.shape(match.total)) - 3)
+    total = e.reshape(
+        e.transpose(plugin.output, 0, 2, 1), -1, size, e.size(plugin.output, 1), *ones
+    )
+    return plugin, e.cast(total, e.facts[match.total].dtype or plugin.dtype)
+
+
+def _confirmed(match: Match, plugin: Plugin, total: gs.Tensor, probe: Probe) -> bool:
+    feeds = [(tensor, probe.random(tensor)) for node in match.samplers for tensor in node.inputs]
+    feeds += [(weights, probe.random(weights)) for _, weights in match.terms]
+    original = probe.evaluate(match.total, feeds)
+    inputs = [probe.evaluate(tensor, feeds) for tensor in plugin.node.inputs]
+    if original is None or any(array is None for array in inputs):
+        return False
+    # The float64 reference is slow, so it computes some queries; the rest are marked with NaN.
+    output = np.full(probe.shape(plugin.output), np.nan, np.float32)
+    chosen = probe.rng.permutation(output.shape[1])[:_CHECKED_QUERIES]
+    rows = [array[:, chosen] for array in inputs[2:] if array is not None]
+    output[:, chosen] = reference.compute(nodes.ATTN, inputs[:2] + rows, plugin.attrs)
+    ours = probe.evaluate(total, [(plugin.output, output)])
+    if ours is None or ours.shape != original.shape:
+        return False
+    checked = ~np.isnan(ours)
+    # FP32 places a sample in a large map only to about 1e-4 of a pixel.
+    error = np.linalg.norm(ours[checked] - original[checked])
+    return bool(error < 1e-3 * np.linalg.norm(original[checked]))

@@ -1,0 +1,1 @@
+"""Finding the nodes that must stay FP32."""

@@ -1,0 +1,121 @@
+"""Standard ops in the forms that TensorRT 8 runs fastest.
+
+Its fusing compiler seldom takes the layers around a plugin. Its own rules fuse far less, and each
+layer that they leave is a launch and a pass over memory.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trt_deform_export.graph.core import kinds
+from trt_deform_export.graph.core.editor import Editor, is_marked, made_by, producer, unmarked
+from trt_deform_export.graph.core.sizes import is_unknown
+
+_MAX_DENSE_WEIGHTS = 1 << 22
+
+
+def speed_up(editor: Editor) -> None:
+    """The graph must have its FP32 marks, so that no marked node is fused with a linear layer."""
+    for op, rule in (
+        ("MatMul", _linear),
+        ("Mul", _scale),
+        ("ReduceMean", _mean_square),
+        ("ConvTranspose", _grouped_upsampling),
+    ):
+        for node in editor.find(op):
+            with editor.naming(unmarked(node.name)):
+                rule(editor, node)
+        editor.tidy()
+
+
+def _linear(e: Editor, product: gs.Node) -> None:
+    """A bias, and then a ReLU or a residual, are fused only with a product of two matrices."""
+    x, weight = product.inputs
+    shape, add = e.facts[x].shape, _next(e, product)
+    # Reshape cannot be given a size of zero, which one that depends on values may be.
+    if shape is None or len(shape) < 3 or 0 in shape or any(map(is_unknown, shape)):
+        return
+    if not _is_weight(e, weight, 2) or add is None or add.op != "Add":
+        return
+    bias, (inputs, outputs) = _other(add, product), weight.shape
+    if not _is_weight(e, bias, 1) or bias.shape[0] != outputs:
+        return
+    y, last = e.op("Gemm", e.reshape(x, -1, inputs), weight, bias), add
+    after, result = _next(e, add), (*shape[:-1], outputs)
+    if after and after.op == "Relu":
+        y, last = e.op("Relu", y), after
+    elif after and after.op == "Add" and e.facts[_other(after, add)].shape == result:
+        y, last = e.op("Add", y, e.reshape(_other(after, add), -1, outputs)), after
+    sizes = [e.size(x, axis) for axis in range(len(shape) - 1)]
+    e.replace(last.outputs[0], e.reshape(y, *sizes, outputs))
+    e.tidy()
+
+
+def _scale(e: Editor, node: gs.Node) -> None:
+    """A constant factor, such as attention's, goes into the linear layer before it."""
+    x, factor = node.inputs
+    if not _is_weight(e, factor, 0) or factor.dtype != np.float32 or not 0 < factor.values <= 1:
+        return
+    source = producer(x)
+    while source and _next(e, source) and source.op in kinds.REORDERS:
+        source = producer(source.inputs[0])
+    if source is None or source.op != "Gemm" or _next(e, source) is None:
+        return
+    rows, *weights = source.inputs
+    if all(isinstance(tensor, gs.Constant) for tensor in weights):
+        source.inputs = [rows, *(e.constant(t.values * factor.values, t.name) for t in weights)]
+        e.replace(node.outputs[0], x)
+
+
+def _mean_square(e: Editor, mean: gs.Node) -> None:
+    """A square is fused with its reduction only if they are a Mul and a ReduceSum."""
+    square, axes = made_by(mean.inputs[0], "Pow"), mean.attrs.get("axes")
+    if square is None or not axes:
+        return
+    x, exponent = square.inputs
+    fact = e.facts[x]
+    if fact.dtype != np.float32 or fact.shape is None or not _is_weight(e, exponent, 0):
+        return
+    sizes = [fact.shape[axis] for axis in axes]
+    if exponent.values == 2 and all(isinstance(size, int) and size for size in sizes):
+        keep = mean.attrs.get("keepdims", 1)
+        total = e.along("ReduceSum", e.op("Mul", x, x), axes, keepdims=keep)
+        e.replace(mean.outputs[0], e.op("Mul", total, 1 / math.prod(sizes)))
+
+
+def _grouped_upsampling(e: Editor, node: gs.Node) -> None:
+    """Without cuDNN each group is a launch of its own, so zeros join the groups into one."""
+    groups, weight = node.attrs.get("group", 1), node.inputs[1]
+    if groups == 1 or not isinstance(weight, gs.Constant):
+        return
+    if weight.values.size * groups <= _MAX_DENSE_WEIGHTS:
+        inputs, outputs, *kernel = weight.shape
+        dense = np.zeros((groups, inputs // groups, groups, outputs, *kernel), weight.values.dtype)
+        dense[range(groups), :, range(groups)] = weight.values.reshape(groups, -1, outputs, *kernel)
+        node.inputs[1] = e.constant(dense.reshape(inputs, groups * outputs, *kernel), weight.name)
+        node.attrs["group"] = 1
+
+
+def _is_weight(e: Editor, tensor: gs.Tensor, rank: int) -> bool:
+    constant = isinstance(tensor, gs.Constant)
+    return constant and e.facts[tensor].is_float and len(tensor.shape) == rank
+
+
+def _next(e: Editor, node: gs.Node) -> gs.Node | None:
+    """The one node that reads the node's output, if both may be fused."""
+    # Not `only_reader`: a Shape that reads the output would keep the unfused node alive.
+    readers = node.outputs[0].outputs
+    if len(readers) != 1 or e.is_output(node.outputs[0]):
+        return None
+    outer = any(other is readers[0] for other in e.graph.nodes)
+    plain = not any(n.domain or is_marked(n) for n in (node, readers[0]))
+    return readers[0] if outer and plain else None
+
+
+def _other(node: gs.Node, source: gs.Node) -> gs.Tensor:
+    """The operand of `node` that `source` does not make."""
+    return next(tensor for tensor in node.inputs if tensor is not source.outputs[0])

@@ -1,0 +1,1 @@
+"""The operators in PyTorch, and their export as plugin nodes."""

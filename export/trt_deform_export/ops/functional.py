@@ -1,0 +1,257 @@
+"""The three operators as plain PyTorch functions.
+
+They run and train on any device with no compiled extension, and each call becomes one plugin node
+under either of torch's ONNX exporters.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Sequence, Union
+
+import torch
+from torch import Tensor
+
+from trt_deform.errors import InputError
+from trt_deform.operators import nodes
+
+from . import emit
+from .traced_sizes import tensor_of_sizes
+
+__all__ = ["deform_aggregate", "deform_attn", "deform_conv"]
+
+_Pair = Union[int, Sequence[int]]
+_BLOCK_SIZES: dict[Any, int] = {None: 0, "auto": -1, "default": -2}
+_BLOCK_SIZES.update((threads, threads) for threads in (64, 128, 256, 512, 1024))
+
+
+def deform_conv(
+    x: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: _Pair = 1,
+    padding: _Pair = 0,
+    dilation: _Pair = 1,
+    mask: Tensor | None = None,
+    *,
+    block_size: int | str | None = None,
+) -> Tensor:
+    """DCNv1, or DCNv2 with a mask. The arguments are torchvision's; K = kh·kw.
+
+    Args:
+        x: [N, C, H, W].
+        offset: [N, 2GK, Ho, Wo] for G offset groups: (dy, dx) in pixels, taps row-major.
+        weight: [Co, C / groups, kh, kw].
+        bias: [Co].
+        mask: [N, GK, Ho, Wo].
+
+    Returns:
+        [N, Co, Ho, Wo].
+    """
+    stride, padding, dilation = _pair(stride), _pair(padding), _pair(dilation)
+    batch, channels, *size = _shape("x", x, "N", "C", "H", "W")
+    outputs, group_channels, *kernel = _shape("weight", weight, "Co", "C/groups", "kh", "kw")
+    size = _output_size(size, kernel, stride, padding, dilation)
+    pairs = _shape("offset", offset, batch, "2GK", *size)[1]
+    offset_groups = _divide("offset's channels", pairs, 2 * kernel[0] * kernel[1])
+    groups = _divide("x's channels", channels, group_channels)
+    _divide("x's channels", channels, offset_groups)
+    _divide("weight's output channels", outputs, groups)
+
+    inputs = [x, offset, weight.permute(0, 2, 3, 1)]
+    if mask is not None:
+        _shape("mask", mask, batch, pairs // 2, *size)
+        inputs.insert(2, mask)
+    if bias is not None:
+        _shape("bias", bias, outputs)
+        inputs.append(bias)
+    attributes = {
+        "stride": stride,
+        "padding": [*padding, *padding],
+        "dilation": dilation,
+        "groups": groups,
+        "offset_groups": offset_groups,
+        "mask_mode": int(mask is not None),
+    }
+    return _node(nodes.CONV, inputs, attributes, block_size)
+
+
+def deform_aggregate(
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor | None = None,
+    *,
+    kernel_size: _Pair = 3,
+    stride: _Pair = 1,
+    padding: _Pair = 0,
+    dilation: _Pair = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+    softmax: bool = False,
+    block_size: int | str | None = None,
+) -> Tensor:
+    """DCNv3, or DCNv4 without a mask. G = groups, and K = kh·kw − remove_center.
+
+    Args:
+        x: [N, H, W, G·D].
+        offset: [N, Ho, Wo, 2GK]: (dx, dy) in pixels, taps column-major. Without a mask it is
+            [N, Ho, Wo, 3GK or more]: for each group, K pairs and then K weights.
+        mask: [N, Ho, Wo, GK].
+        softmax: the weights are logits, normalised over a group's taps.
+
+    Returns:
+        [N, Ho, Wo, G·D].
+    """
+    kernel, stride = _pair(kernel_size), _pair(stride)
+    padding, dilation = _pair(padding), _pair(dilation)
+    if remove_center and not (kernel[0] % 2 and kernel[1] % 2):
+        raise InputError(f"remove_center needs odd kernel sizes, got {kernel}.")
+    batch, *size, channels = _shape("x", x, "N", "H", "W", "G·D")
+    _divide("x's channels", channels, groups)
+    size = _output_size(size, kernel, stride, padding, dilation)
+    samples = groups * (kernel[0] * kernel[1] - bool(remove_center))
+    if mask is None:
+        row = _shape("offset", offset, batch, *size, "3GK")[3]
+        if row < 3 * samples:
+            raise InputError(f"Without a mask, offset needs {3 * samples} channels, got {row}.")
+    else:
+        _shape("offset", offset, batch, *size, 2 * samples)
+        _shape("mask", mask, batch, *size, samples)
+    attributes = {
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": int(groups),
+        "offset_scale": float(offset_scale),
+        "remove_center": int(bool(remove_center)),
+        "packed": int(mask is None),
+        "softmax": int(softmax),
+    }
+    inputs = [x, offset] if mask is None else [x, offset, mask]
+    return _node(nodes.AGGREGATE, inputs, attributes, block_size)
+
+
+def deform_attn(
+    value: Tensor,
+    shapes: Tensor | Sequence[Sequence[int]],
+    locations: Tensor,
+    weights: Tensor | None = None,
+    *,
+    points: Sequence[int] | None = None,
+    reference_points: Tensor | None = None,
+    reference_boxes: Tensor | None = None,
+    box_scale: float = 0.5,
+    softmax: bool = False,
+    discrete: int = 0,
+    block_size: int | str | None = None,
+) -> Tensor:
+    """Multi-scale deformable attention with M heads over L levels, and P points in all.
+
+    Args:
+        value: [N, S, M, D]: the levels' pixels, one level after another.
+        shapes: [L, 2]: each level's (h, w).
+        locations: [N, Q, M, P, 2] or [N, Q, M, L, P/L, 2]: (x, y) in [0, 1], or raw offsets from
+            a reference. Without weights it is [N, Q, M, 3P]: P pairs and then P weights.
+        weights: as locations, without the last axis.
+        points: each level's number of points, if they differ.
+        reference_points: [N or 1, Q, L or 1, 2R]; point p lies at pair p mod R + offset / (w, h).
+        reference_boxes: [N or 1, Q, L or 1, 4]; a point lies at
+            (cx, cy) + offset · (box w, box h) · box_scale / (its level's points).
+        softmax: the weights are logits, normalised over P.
+        discrete: 1 reads the nearest pixel; 2 also clamps x to h − 1, as RT-DETRv2's authors do.
+
+    Returns:
+        [N, Q, M·D].
+    """
+    batch, pixels, heads, _ = _shape("value", value, "N", "S", "M", "D")
+    table = tensor_of_sizes(shapes).to(torch.int32)
+    levels = int(_shape("shapes", table, "L", 2)[0])
+    if not torch.compiler.is_compiling():  # there the table has no values
+        with emit.untraced():
+            if int(table.prod(1).sum()) != pixels:
+                raise InputError(
+                    f"The levels {table.tolist()} do not have value's {pixels} pixels."
+                )
+
+    if weights is None:
+        _, queries, _, row = _shape("locations", locations, batch, "Q", heads, "3P")
+        total = _divide("The last size of packed locations", row, 3)
+        inputs = [value, table, locations]
+    else:
+        if locations.dim() == 6:
+            sizes = _shape("locations", locations, batch, "Q", heads, levels, "P/L", 2)
+            _shape("weights", weights, *sizes[:-1])
+            merged = (*locations.shape[:2], int(heads), levels * int(sizes[4]))
+            locations, weights = locations.reshape(*merged, 2), weights.reshape(merged)
+        _, queries, _, total, _ = _shape("locations", locations, batch, "Q", heads, "P", 2)
+        _shape("weights", weights, batch, queries, heads, total)
+        inputs = [value, table, locations, weights]
+
+    if points is None:
+        points = [_divide("The number of points", total, levels)] * levels
+    if len(points) != levels or sum(points) != total:
+        raise InputError(f"points must be {levels} counts that sum to {total}, got {points}.")
+    if discrete not in (0, 1, 2):
+        raise InputError(f"discrete must be 0, 1 or 2, got {discrete!r}.")
+    if reference_points is not None and reference_boxes is not None:
+        raise InputError("Give reference_points or reference_boxes, not both.")
+    mode = 1 if reference_points is not None else 2 if reference_boxes is not None else 0
+    reference = reference_boxes if reference_points is None else reference_points
+    if reference is not None:
+        sizes = _shape("The reference", reference, "N", queries, "L", "2R" if mode == 1 else 4)
+        if sizes[0] not in (batch, 1) or sizes[2] not in (levels, 1) or sizes[3] % 2:
+            raise InputError(
+                f"The reference must be [{batch} or 1, {queries}, {levels} or 1, an even size], "
+                f"got {sizes}."
+            )
+        inputs.append(reference)
+    attributes = {
+        "points": [int(count) for count in points],
+        "reference_mode": mode,
+        "box_scale": float(box_scale),
+        "softmax": int(softmax),
+        "packed": int(weights is None),
+        "discrete": int(discrete),
+    }
+    return _node(nodes.ATTN, inputs, attributes, block_size)
+
+
+def _node(op: str, inputs: list[Tensor], attributes: dict[str, Any], block_size: Any) -> Tensor:
+    if block_size not in _BLOCK_SIZES:
+        raise InputError(f"block_size must be one of {list(_BLOCK_SIZES)}, got {block_size!r}.")
+    return emit.node(op, inputs, {**attributes, "block_size": _BLOCK_SIZES[block_size]})
+
+
+def _pair(value: _Pair) -> list[int]:
+    pair = list(value) if isinstance(value, Sequence) else [value]
+    if len(pair) not in (1, 2) or isinstance(value, str):
+        raise InputError(f"Expected a number or an (h, w) pair, got {value!r}.")
+    return [int(pair[0]), int(pair[-1])]
+
+
+def _shape(name: str, tensor: Tensor, *expected: int | str) -> list[int]:
+    """The sizes of `tensor`, which must be those expected; a string stands for any size."""
+    with emit.untraced():
+        sizes = list(tensor.shape)
+    # Comparing symbolic sizes would tie dynamo's dynamic axes down.
+    if len(sizes) != len(expected) or any(
+        isinstance(size, int) and isinstance(want, int) and size != want
+        for size, want in zip(sizes, expected)
+    ):
+        raise InputError(f"{name} must be [{', '.join(map(str, expected))}], got {sizes}.")
+    return sizes
+
+
+def _divide(name: str, count: int, divisor: int) -> int:
+    if divisor < 1 or count < divisor or count % divisor:
+        raise InputError(f"{name} must be a multiple of {divisor}, got {count}.")
+    return int(count // divisor)
+
+
+def _output_size(*geometry: Sequence[int]) -> list[int]:
+    return [
+        (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+        for size, kernel, stride, padding, dilation in zip(*geometry)
+    ]

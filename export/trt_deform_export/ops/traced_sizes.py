@@ -1,0 +1,25 @@
+"""Tensors made of sizes that a trace follows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def tensor_of_sizes(sizes: Any) -> Tensor:
+    """A tensor from nested lists whose traced sizes stay connected to the graph."""
+    if isinstance(sizes, Tensor):
+        return sizes
+    if holds_tensor(sizes):
+        rows = [tensor_of_sizes(row) for row in sizes]
+        dtype = next((row.dtype for row in rows if row.is_floating_point()), rows[0].dtype)
+        return torch.stack([row if row.dtype == dtype else row.to(dtype) for row in rows])
+    return torch.tensor(sizes)
+
+
+def holds_tensor(data: Any) -> bool:
+    return isinstance(data, (list, tuple)) and any(
+        (isinstance(entry, Tensor) and entry.dim() == 0) or holds_tensor(entry) for entry in data
+    )
