@@ -31,9 +31,9 @@ models: $(VENV)/test.installed
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val
 
 test-gpu: models
-	$(BIN)/pytest --gpu tests/kernels tests/device/test_plugin_v3_gpu.py
-	$(TENSORRT_PYTHON) -m pytest --gpu tests/engines tests/device --ignore tests/device/test_plugin_v3_gpu.py
-	$(TENSORRT_PYTHON) -m pytest --gpu -m gpu tests/boards/test_selftest.py tests/boards/test_jetpack4.py
+	$(BIN)/pytest --gpu tests/kernels tests/device/library/test_plugin_v3_gpu.py
+	$(TENSORRT_PYTHON) -m pytest --gpu tests/engines tests/device --ignore tests/device/library/test_plugin_v3_gpu.py
+	$(TENSORRT_PYTHON) -m pytest --gpu -m gpu tests/boards/test_jetpack4.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,8 @@
-"""Public data that is not in the repository. A test that needs it skips without it."""
+"""Where the repository is, and data that is not in it. A test skips without the data it needs."""
 
 import os
 from pathlib import Path
 
-BCCD = Path(os.environ.get("TRT_DEFORM_BCCD", Path(__file__).parents[2] / "shared/data/bccd"))
+REPOSITORY = Path(__file__).parents[1]
+SHARED = REPOSITORY.parent / "shared"
+BCCD = Path(os.environ.get("TRT_DEFORM_BCCD", SHARED / "data/bccd"))

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-_BESIDE = Path(__file__).parents[2] / "shared/released"
+from tests.data import SHARED
+
+_BESIDE = SHARED / "released"
 FOLDER = Path(os.environ.get("TRT_DEFORM_RELEASED", _BESIDE))
 
 

@@ -3,9 +3,10 @@
 import os
 import shlex
 import subprocess
-from pathlib import Path
 
-JETSON = Path(__file__).parents[2] / "jetson"
+from tests.data import REPOSITORY
+
+JETSON = REPOSITORY / "jetson"
 
 
 class Shell:

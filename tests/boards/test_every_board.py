@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.data import REPOSITORY
 from tools import cross_compile, installers, ptxas, toolchains
 from trt_deform.errors import PluginError
 from trt_deform.library import abi
@@ -36,7 +37,6 @@ BUILDS = {
 # The one exception: it uses all 255 registers, and CUDA 11.2 needs six more.
 LARGEST_TILE = "deform_conv_gemm_kernel<Mma<__half, Shape<128, 256, 64>, Warps<2, 4> >, 2, 1>"
 KNOWN_FRAMES = {"sm_86, jetpack5": {LARGEST_TILE: 24}}
-REPOSITORY = Path(__file__).parents[2]
 ADDRESS = 1 << 20  # never read
 
 

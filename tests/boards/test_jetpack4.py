@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.data import REPOSITORY
 from tests.device.models import MODELS, conv_inputs, convolve, relative_error
 from tools import installers, toolchains
 from trt_deform import build_engine
 from trt_deform.library import native
 from trt_deform.system import toolchain
 
-INFER = Path(__file__).parents[2] / "jetson/jetpack4/infer.py"
+INFER = REPOSITORY / "jetson/jetpack4/infer.py"
 
 DRIVER = """
 #include <stdlib.h>

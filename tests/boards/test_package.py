@@ -5,14 +5,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 
+from tests.data import REPOSITORY
 from tools import installers, toolchains
 from trt_deform.library import compiler, native
 
-REPOSITORY = Path(__file__).parents[2]
 PIP = (sys.executable, "-m", "pip")
 
 
@@ -91,7 +90,6 @@ def test_the_device_side_passes_its_tests_on_jetpack_5s_python(clone, wheel, tmp
 
     shutil.copytree(clone / "tests", tmp_path / "tests")
     shutil.copy(clone / "pyproject.toml", tmp_path)
-    boards = [f"tests/boards/test_{name}.py" for name in ("doctor", "native", "selftest")]
     library = native.load_library(tensorrt=False).path
-    command = (python, "-m", "pytest", "-q", "-m", "not gpu", "tests/device", *boards)
+    command = (python, "-m", "pytest", "-q", "-m", "not gpu", "tests/device")
     run(*command, cwd=tmp_path, TRT_DEFORM_LIBRARY=library)

@@ -4,9 +4,11 @@ import gc
 import pytest
 
 from tests.device import fake_tensorrt
+from tests.device.machine import Machine
 from tests.device.models import MODELS, conv_inputs
 from trt_deform import build_engine
 from trt_deform.formats import examples
+from trt_deform.system import toolchain
 
 
 def _build(folder, name):
@@ -47,3 +49,9 @@ def real_engine(tmp_path_factory):
 def engine_of(request):
     """Runs a test twice: on the fakes, and on the GPU."""
     return request.getfixturevalue(f"{request.param}_engine")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    yield Machine(tmp_path, monkeypatch)
+    toolchain.import_tensorrt.cache_clear()

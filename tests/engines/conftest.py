@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
-MODELS = Path(os.environ.get("TRT_DEFORM_TEST_MODELS", Path(__file__).parents[2] / "build/models"))
+from tests.data import REPOSITORY
+
+MODELS = Path(os.environ.get("TRT_DEFORM_TEST_MODELS", REPOSITORY / "build/models"))
 
 
 @pytest.fixture

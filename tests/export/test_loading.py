@@ -15,10 +15,10 @@ from trt_deform.operators import nodes
 from trt_deform_export.loading import export_named, load_weights
 
 from . import detectors
+from .capture.test_export import Net
 from .parity import operators
-from .test_export import Net
 
-NET = "tests.export.test_export:Net"
+NET = "tests.export.capture.test_export:Net"
 SHAPES = {"x": (1, 4, 6, 8)}
 
 

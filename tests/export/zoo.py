@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tests.data import SHARED
 from trt_deform.formats.images import IMAGENET, Preprocessing
 from trt_deform_export import demo_model, export
 from trt_deform_export.demo_model import photograph
@@ -18,7 +19,7 @@ from . import detectors, research
 from .centernet import on_dla34, on_resnet18
 from .detectors import seeded
 
-ALIKED_WEIGHTS = Path(__file__).parents[3] / "shared" / "data" / "aliked-t16.pth"
+ALIKED_WEIGHTS = SHARED / "data" / "aliked-t16.pth"
 BATCH = {0: "batch"}
 SIZES = {0: "batch", 2: "height", 3: "width"}
 

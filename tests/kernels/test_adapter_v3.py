@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu import Node, relative_error
+from tests.data import REPOSITORY
 from tests.device import onnx_writer
 from trt_deform.library import abi
 from trt_deform.operators import nodes
@@ -19,7 +20,7 @@ from trt_deform.system import driver, toolchain
 
 from . import cases
 
-PLUGINS = Path(__file__).parents[2] / "plugins"
+PLUGINS = REPOSITORY / "plugins"
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,12 @@
 """PlanList and the numbers of variants, compiled from their header alone."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 
-PLUGINS = Path(__file__).parents[2] / "plugins"
+from tests.data import REPOSITORY
+
+PLUGINS = REPOSITORY / "plugins"
 # Adds a plan for each "splits tiling block" that it reads, then prints what the list holds.
 PROGRAM = """
 #include <iostream>
