@@ -171,7 +171,7 @@ def time_loop(launch: Callable[[], Any], stream: int) -> float:
 def time_graph(launch: Callable[[], Any], stream: int, poison: Callable[[], Any]) -> float:
     """As `time_loop`, but replaying a CUDA graph, after `poison` has spoilt the output."""
     batch, count = _batch(launch, stream)
-    graph = driver.Graph.capture(stream, batch)
+    graph = driver.CudaGraph.capture(stream, batch)
     if graph is None:
         raise RuntimeError("The launch cannot be captured in a CUDA graph.")
     poison()

@@ -36,7 +36,7 @@ _NO_PLUGIN = (
 
 
 @dataclass(frozen=True)
-class Report:
+class ExportReport:
     """What an export did; as a string, what it printed."""
 
     path: Path
@@ -78,7 +78,7 @@ def export(
     exporter: str | None = None,
     examples: Sequence[Any] | None = None,
     strict: bool = False,
-) -> Report:
+) -> ExportReport:
     """Write `model` to `path` with a plugin node for each deformable layer, and print a report.
 
     Nothing is written unless the graph computes what PyTorch does. The model is left as it was.
@@ -129,7 +129,7 @@ def export(
     for verdict in result.verdicts:
         shapes = check.describe(verdict.case)
         errors[shapes] = max(verdict.error, errors.get(shapes, 0))
-    report = Report(
+    report = ExportReport(
         Path(path), target, result.exporter, references.replaced, dict(plugins), errors, warnings
     )
     print(report)

@@ -23,7 +23,7 @@ from trt_deform.formats.images import Preprocessing
 from trt_deform.formats.shapes import MAX_ELEMENTS, Shape, spell
 
 from .adapt.extensions import without_extensions
-from .exporter import Report, export
+from .exporter import ExportReport, export
 from .graph.core import storage
 
 
@@ -40,7 +40,7 @@ def export_named(
     inputs: Sequence[str] = (),
     preprocessing: Preprocessing | None = None,
     strict: bool = False,
-) -> Report:
+) -> ExportReport:
     """Export on the files `inputs`, and on seeded values for the `shapes` that those leave out.
 
     `dynamic` gives the dynamic axes of each input. The name "" stands for every input there, and

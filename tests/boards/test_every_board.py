@@ -19,18 +19,18 @@ from . import problems
 
 KIB = 1024
 BOARDS = {
-    "Nano": abi.Device(53, 1, 1024, 32768, 48 * KIB),
-    "TX2": abi.Device(62, 2, 1024, 32768, 48 * KIB),
-    "Xavier NX": abi.Device(72, 6, 1024, 65536, 96 * KIB),
-    "AGX Xavier": abi.Device(72, 8, 1024, 65536, 96 * KIB),
-    "Orin Nano": abi.Device(87, 4, 1024, 65536, 163 * KIB),
-    "AGX Orin": abi.Device(87, 16, 1024, 65536, 163 * KIB),
-    "Thor": abi.Device(110, 20, 1024, 65536, 227 * KIB),
+    "Nano": abi.DeviceLimits(53, 1, 1024, 32768, 48 * KIB),
+    "TX2": abi.DeviceLimits(62, 2, 1024, 32768, 48 * KIB),
+    "Xavier NX": abi.DeviceLimits(72, 6, 1024, 65536, 96 * KIB),
+    "AGX Xavier": abi.DeviceLimits(72, 8, 1024, 65536, 96 * KIB),
+    "Orin Nano": abi.DeviceLimits(87, 4, 1024, 65536, 163 * KIB),
+    "AGX Orin": abi.DeviceLimits(87, 16, 1024, 65536, 163 * KIB),
+    "Thor": abi.DeviceLimits(110, 20, 1024, 65536, 227 * KIB),
 }
 # Each board with each build that serves it. CUDA 11.2 has only a near relative of Orin's sm_87.
 BUILDS = {
     f"{name}, {build}": (board, build)
-    for name, board in {**BOARDS, "sm_86": abi.Device(86, 16, 1024, 65536, 99 * KIB)}.items()
+    for name, board in {**BOARDS, "sm_86": abi.DeviceLimits(86, 16, 1024, 65536, 99 * KIB)}.items()
     for build, target in cross_compile.TARGETS.items()
     if board.arch in target.archs and not target.arm
 }

@@ -12,9 +12,9 @@ from trt_deform.operators import nodes
 
 from . import cases
 
-TX2 = abi.Device(62, 2, 1024, 32768, 48 << 10)
-XAVIER = abi.Device(72, 8, 1024, 65536, 96 << 10)
-ORIN = abi.Device(87, 8, 1024, 65536, 163 << 10)
+TX2 = abi.DeviceLimits(62, 2, 1024, 32768, 48 << 10)
+XAVIER = abi.DeviceLimits(72, 8, 1024, 65536, 96 << 10)
+ORIN = abi.DeviceLimits(87, 8, 1024, 65536, 163 << 10)
 CONV = {"padding": (1, 1, 1, 1)}
 
 

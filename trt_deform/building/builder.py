@@ -176,7 +176,7 @@ def _check_request(source: Path, target: Path, options: Options) -> None:
         )
 
 
-def _refuse_foreign_nodes(source: Path, graph: onnx_file.Graph) -> None:
+def _refuse_foreign_nodes(source: Path, graph: onnx_file.Outline) -> None:
     foreign = sorted({node.op for node in graph.nodes if node.op in FOREIGN_OPS})
     if foreign:
         raise BuildError(
@@ -188,7 +188,7 @@ def _refuse_foreign_nodes(source: Path, graph: onnx_file.Graph) -> None:
 
 def _serialize(
     source: Path,
-    graph: onnx_file.Graph,
+    graph: onnx_file.Outline,
     library: abi.Library,
     gpu: driver.Device | None,
     options: Options,
@@ -230,7 +230,7 @@ def _network(trt: Any, builder: Any) -> Any:
     return builder.create_network(0 if explicit_batch is None else 1 << int(explicit_batch))
 
 
-def _parse(parser: Any, source: Path, graph: onnx_file.Graph) -> None:
+def _parse(parser: Any, source: Path, graph: onnx_file.Outline) -> None:
     start = backend.mark()
     data = repairs.repaired(source.read_bytes())
     if parser.parse(data, str(files.beside_weights(source).absolute())):

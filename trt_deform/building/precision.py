@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from trt_deform.formats.onnx_file import Graph
+from trt_deform.formats.onnx_file import Outline
 from trt_deform.operators.nodes import FP32_PREFIX
 
 
-def configure(trt: Any, network: Any, config: Any, graph: Graph, fp16: bool) -> None:
+def configure(trt: Any, network: Any, config: Any, graph: Outline, fp16: bool) -> None:
     """Set the precision flags, and pin layers. `fp16` is whether the user asked for it."""
     if not hasattr(trt.BuilderFlag, "FP16"):  # strongly typed: the graph's own types hold
         return
@@ -24,7 +24,7 @@ def configure(trt: Any, network: Any, config: Any, graph: Graph, fp16: bool) -> 
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
 
 
-def pin_fp32(trt: Any, network: Any, graph: Graph) -> int:
+def pin_fp32(trt: Any, network: Any, graph: Outline) -> int:
     """Pin the layers that the marked nodes became, and return how many there are."""
     return _pin(trt, _marked_layers(network, graph))
 
@@ -60,7 +60,7 @@ def _outputs(layer: Any) -> list[Any]:
     return [layer.get_output(index) for index in range(layer.num_outputs)]
 
 
-def _marked_layers(network: Any, graph: Graph) -> list[Any]:
+def _marked_layers(network: Any, graph: Outline) -> list[Any]:
     """The marked nodes' own layers, and the helpers that the parser puts around them.
 
     The parser names one layer after a node. The constants, broadcasts and casts that it adds are

@@ -33,7 +33,7 @@ _MOST_SHOWN = 8
 
 
 @dataclass
-class Report:
+class VerifyReport:
     """The results of each example, by its shapes, and the examples that the engine cannot take."""
 
     tolerance: float
@@ -66,7 +66,7 @@ def verify(
     device: int = 0,
     layers: bool = False,
     outputs: Mapping[str, ArrayLike] | PathLike | None = None,
-) -> Report:
+) -> VerifyReport:
     """Run every saved example that the engine can take; raise VerificationError on a mismatch.
 
     Args:
@@ -132,12 +132,12 @@ def _usual_tolerance(source: Path, saved: examples.Examples, fp16: bool) -> floa
 
 def _verify_outputs(
     outputs: Mapping[str, ArrayLike] | PathLike, saved: examples.Examples, tolerance: float
-) -> Report:
+) -> VerifyReport:
     case = saved.cases[0]
     if not case.outputs:
         raise VerificationError("Nothing could be checked: the first example has no outputs.")
     results = compare_case(host_outputs.read(outputs, case), case, tolerance, saved.unordered)
-    report = Report(tolerance, [(_describe(1, case.inputs), results)])
+    report = VerifyReport(tolerance, [(_describe(1, case.inputs), results)])
     if not report.passed:
         raise VerificationError(
             f"The outputs differ from PyTorch's.\n{report}",
@@ -165,9 +165,9 @@ def _inputs(engine: Engine, case: examples.Case) -> dict[str, np.ndarray]:
 
 def _check(
     path: Path, saved: examples.Examples, tolerance: float, device: int
-) -> tuple[Report, examples.Case | None]:
+) -> tuple[VerifyReport, examples.Case | None]:
     """The report, and the first example that fails."""
-    report, failed = Report(tolerance), None
+    report, failed = VerifyReport(tolerance), None
     with Engine(path, device) as engine:
         for number, case in enumerate(saved.cases, 1):
             inputs = _inputs(engine, case)

@@ -145,7 +145,7 @@ def verify(arguments: Namespace) -> None:
     print(f"{report}\nPassed.")
 
 
-def _verify(arguments: Namespace, files: Sequence[Path]) -> verification.Report:
+def _verify(arguments: Namespace, files: Sequence[Path]) -> verification.VerifyReport:
     models = [file for file in files if destinations.ONNX.is_named(file)]
     engines = [file for file in files if file not in models]
     if len(models) > 1 or len(engines) > 1:
@@ -160,7 +160,7 @@ def _verify(arguments: Namespace, files: Sequence[Path]) -> verification.Report:
     )
 
 
-def _verify_outputs(arguments: Namespace, files: Sequence[Path]) -> verification.Report:
+def _verify_outputs(arguments: Namespace, files: Sequence[Path]) -> verification.VerifyReport:
     if len(files) > 1 or destinations.ENGINE.is_named(files[0]) or arguments.layers:
         raise InputError(
             "With --outputs, verify runs no engine and cannot look at --layers.",

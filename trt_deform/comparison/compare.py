@@ -11,7 +11,7 @@ import numpy as np
 from trt_deform.errors import InputError
 from trt_deform.formats.orders import Order, along_axis_1
 
-from .judging import Reference
+from .judging import Expected
 from .matching import align
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def compare(
         elif not want[name].size and not got[name].size:
             results[name] = Result(name, 0.0, True)
         elif name not in order_of:
-            reference = Reference(want[name], _image_axis(want[name], batch, []))
+            reference = Expected(want[name], _image_axis(want[name], batch, []))
             results[name] = _result(name, reference, got[name], tolerance)
     for order in orders:
         if sound := {name: axes for name, axes in order.axes.items() if name not in results}:
@@ -124,7 +124,7 @@ def _image_axis(want: np.ndarray, batch: int | None, rows: list[int]) -> int | N
 
 def _result(
     name: str,
-    reference: Reference,
+    reference: Expected,
     got: np.ndarray,
     tolerance: float,
     best: np.ndarray | None = None,
@@ -152,7 +152,7 @@ def _compare_rows(
         return [Result(name, 0.0 if passed else math.inf, passed, detail) for name in order.axes]
 
     references = {
-        name: Reference(want[name], _image_axis(want[name], batch, axes), axes)
+        name: Expected(want[name], _image_axis(want[name], batch, axes), axes)
         for name, axes in order.axes.items()
     }
     aligned = align(order, got, want, references, tolerance)

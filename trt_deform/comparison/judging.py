@@ -34,7 +34,7 @@ class Finding(NamedTuple):
     where: str
 
 
-class Reference:
+class Expected:
     """An output's expected values, and the scale of each.
 
     Its arrays have the images along a new first axis, followed by the output's other axes.

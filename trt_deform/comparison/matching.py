@@ -10,7 +10,7 @@ import numpy as np
 
 from trt_deform.formats.orders import Order, best_rows
 
-from .judging import NARROW, Reference
+from .judging import NARROW, Expected
 
 #: Rows are paired this many at a time, since every two of them have a distance.
 _BLOCK = 2048
@@ -43,7 +43,7 @@ def align(
     order: Order,
     got: Mapping[str, np.ndarray],
     want: Mapping[str, np.ndarray],
-    references: Mapping[str, Reference],
+    references: Mapping[str, Expected],
     tolerance: float,
 ) -> Alignment:
     """Match the rows of the order's outputs one to one, jointly, and each list by itself."""

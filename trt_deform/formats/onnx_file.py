@@ -21,7 +21,7 @@ _EXPORT_AGAIN = "Copy the file again, or export the model again."
 
 
 @dataclass
-class Graph:
+class Outline:
     """The nodes in order, those of subgraphs too, and whether they compute mainly in FP16."""
 
     nodes: list[Node]
@@ -61,8 +61,8 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
-def read(path: Path) -> Graph:
-    data, graph = read_bytes(path), Graph([])
+def read(path: Path) -> Outline:
+    data, graph = read_bytes(path), Outline([])
     try:
         model = _message(memoryview(data))
         if not model[7] or not model[8]:
@@ -125,7 +125,7 @@ def _integers(values: list[Any]) -> Iterator[int]:
             yield number
 
 
-def _read_graph(data: memoryview, outer: set[str], graph: Graph, path: Path) -> None:
+def _read_graph(data: memoryview, outer: set[str], graph: Outline, path: Path) -> None:
     fields = _message(data)
     defined = {"", *outer}
     for value in map(_message, fields[11]):

@@ -45,7 +45,7 @@ class Tensor(ctypes.Structure):
         return tuple(self.dims[: self.rank])
 
 
-class Device(ctypes.Structure):
+class DeviceLimits(ctypes.Structure):
     """The limits that launch plans must fit."""
 
     _fields_ = (
@@ -136,8 +136,8 @@ class Library:
             cause, _, remedy = self.dll.td_last_error().decode(errors="replace").partition("\n")
             raise PluginError(cause, remedy)
 
-    def current_device(self) -> Device:
-        device = Device()
+    def current_device(self) -> DeviceLimits:
+        device = DeviceLimits()
         self.check(self.dll.td_current_device(byref(device)))
         return device
 
@@ -223,7 +223,7 @@ class Op:
         self._call("td_workspace", _array(largest), len(largest), byref(size))
         return size.value
 
-    def plans(self, inputs: Sequence[Tensor], device: Device) -> list[Plan]:
+    def plans(self, inputs: Sequence[Tensor], device: DeviceLimits) -> list[Plan]:
         """The plans that fit `device`, the default first."""
         plans, count = (Plan * _MAX_PLANS)(), c_int32()
         self._call(

@@ -16,7 +16,7 @@ from trt_deform.operators import nodes
 
 from . import abi
 
-Report = Callable[[str], None]
+OnError = Callable[[str], None]
 
 _TYPES = {"FLOAT": abi.FLOAT, "HALF": abi.HALF, "INT32": abi.INT32}
 _FORMATS = {"LINEAR": abi.LINEAR, "HWC8": abi.HWC8}
@@ -26,7 +26,7 @@ _PARSER_FIELDS = ("plugin_version", "plugin_namespace")
 _registered: list[Any] = []
 
 
-def register(trt: Any, library: abi.Library, report: Report) -> None:
+def register(trt: Any, library: abi.Library, report: OnError) -> None:
     """Register a creator for each operator that has none yet."""
     if not hasattr(trt, "IPluginV3"):
         raise SetupError(
@@ -42,7 +42,7 @@ def register(trt: Any, library: abi.Library, report: Report) -> None:
         registry.register_creator(_registered[-1], nodes.PLUGIN_NAMESPACE)
 
 
-def creator(trt: Any, library: abi.Library, op: str, report: Report) -> Any:
+def creator(trt: Any, library: abi.Library, op: str, report: OnError) -> Any:
     """An IPluginCreatorV3One. `report` gets the cause and remedy of a failure, on two lines."""
     return _classes(trt)[0](trt, library, op, report)
 
@@ -81,7 +81,7 @@ class Fields:
 
 
 class _Creator:
-    def __init__(self, trt: Any, library: abi.Library, op: str, report: Report) -> None:
+    def __init__(self, trt: Any, library: abi.Library, op: str, report: OnError) -> None:
         trt.IPluginCreatorV3One.__init__(self)
         self.trt, self.library, self.report = trt, library, report
         self.name = op

@@ -65,7 +65,7 @@ class Session:
             port.on_host for port in self._inputs + self._outputs
         )
         self._runs = 0
-        self.graph: driver.Graph | None = None
+        self.graph: driver.CudaGraph | None = None
 
     def _create_context(self) -> Any:
         """Keep it in `self.context` alone: until it is destroyed, no other gets the profile."""
@@ -248,7 +248,9 @@ class Session:
         if self.graph is None and self._may_capture and self._runs >= WARM_RUNS:
             side = self._capture_stream
             if getattr(self.context, "is_stream_capturable", lambda _: True)(side):
-                self.graph = driver.Graph.capture(side, lambda: self.context.execute_async_v3(side))
+                self.graph = driver.CudaGraph.capture(
+                    side, lambda: self.context.execute_async_v3(side)
+                )
             self._may_capture = self.graph is not None
         if self.graph is not None:
             self.graph.launch(queue)

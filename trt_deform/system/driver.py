@@ -228,14 +228,14 @@ def copy(destination: int, source: int, size: int, stream: int) -> None:
         call("cuMemcpyAsync", *arguments)
 
 
-class Graph:
+class CudaGraph:
     """Captured GPU work that one launch replays."""
 
     def __init__(self, executable: c_void_p) -> None:
         self._executable = executable
 
     @classmethod
-    def capture(cls, stream: int, enqueue: Callable[[], bool]) -> Graph | None:
+    def capture(cls, stream: int, enqueue: Callable[[], bool]) -> CudaGraph | None:
         """Record, without running it, what `enqueue` puts on `stream`. None if that fails."""
         library = _library()
         graph, executable = c_void_p(), c_void_p()

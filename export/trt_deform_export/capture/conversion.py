@@ -28,7 +28,7 @@ _MAX_REHEARSALS = 5
 
 
 @dataclass
-class Result:
+class Converted:
     model: onnx.ModelProto
     exporter: str
     #: Of the cases to save, all of which it passed.
@@ -58,9 +58,9 @@ class Conversion:
 
     def __init__(self, references: References, fp16: bool, exporters: Sequence[str]) -> None:
         self.references, self.fp16, self.exporters = references, fp16, exporters
-        self.flat, self.sites = references.flat, references.probe.sites
+        self.flat, self.sites = references.flat, references.observer.sites
 
-    def convert(self, target: str) -> Result:
+    def convert(self, target: str) -> Converted:
         """The first graph that is right at the second shape, or else one that says why not."""
         errors, results = {}, []
         for exporter in self.exporters:
@@ -76,7 +76,7 @@ class Conversion:
             raise Unconvertible(errors)
         return results[0]
 
-    def _convert(self, target: str, exporter: str) -> Result:
+    def _convert(self, target: str, exporter: str) -> Converted:
         """The graph that follows the most Python, among those that pass."""
         drafts = list(self._drafts(target, exporter))
         while True:
@@ -131,7 +131,7 @@ class Conversion:
                 logs[reference.label] = other.log
         return frozen.find(watch.log, logs)
 
-    def _finish(self, draft: _Draft, target: str, exporter: str) -> Result:
+    def _finish(self, draft: _Draft, target: str, exporter: str) -> Converted:
         check.check_structure(draft.model)
         self._check_unused_inputs(draft)
         suspect = {label for each in draft.frozen for label in each.differs_at}
@@ -140,7 +140,7 @@ class Conversion:
             for each in self.references.all
             if each.role is Role.GIVEN or (each.role is Role.SECOND and each.label not in suspect)
         ]
-        result = Result(graph.prepare(draft.model, target, self.fp16, feeds), exporter)
+        result = Converted(graph.prepare(draft.model, target, self.fp16, feeds), exporter)
         check.check_structure(result.model)
         exact = lru_cache(partial(graph.prepare, draft.model, target, False, feeds))
         judge = check.Judge(result.model, exact if self.fp16 else None)

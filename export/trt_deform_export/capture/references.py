@@ -17,7 +17,7 @@ from trt_deform.formats.examples import Case
 from trt_deform_export.adapt import axes as dynamic
 
 from .check import describe
-from .probe import ModelFailure, Probe, jittered
+from .observer import ModelFailure, Observer, jittered
 from .samples import Samples, Sizes
 from .wrapper import FlatModel
 
@@ -47,10 +47,10 @@ class References:
         dynamic_axes: Mapping[str, Any] | None,
         second_inputs: Any,
     ) -> None:
-        self.flat, self.probe = flat, Probe(flat.model)
+        self.flat, self.observer = flat, Observer(flat.model)
         self.all: list[Reference] = []
         self._add("example 1", Role.GIVEN, self.run(flat.example, vet=True))
-        self.replaced = self.probe.replaced
+        self.replaced = self.observer.replaced
 
         inputs = dict(zip(flat.input_names, flat.example))
         further = {f"example {number}": each for number, each in enumerate(examples, 2)}
@@ -77,7 +77,7 @@ class References:
         self.axes.update(flat.text_masks.axes(self.axes))
 
     def run(self, inputs: Sequence[Tensor], vet: bool = False) -> Case:
-        outputs = self.probe.run(self.flat, inputs, vet)
+        outputs = self.observer.run(self.flat, inputs, vet)
         named = {**dict(zip(self.flat.input_names, inputs)), **self.flat.text_masks.made}
         return Case(
             {name: tensor.numpy() for name, tensor in named.items()},

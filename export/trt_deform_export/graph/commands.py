@@ -23,7 +23,7 @@ from .fitting import targets
 from .importers import foreign
 from .passes.precision import in_fp32
 from .pipeline import lower_model
-from .rewriting import Report, rewrite_model
+from .rewriting import RewriteReport, rewrite_model
 
 _NO_EXAMPLES = "No examples file was written for verify, and the new graph was not checked"
 
@@ -55,7 +55,7 @@ def rewrite(
     target: str | None = None,
     fp16: bool = False,
     inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
-) -> Report:
+) -> RewriteReport:
     """Write `src` to `dst` with plugin nodes for its foreign nodes and GridSample attention.
 
     Prints and returns a report of what was changed, and what was left and why. Nothing is written
@@ -91,7 +91,10 @@ def rewrite(
 
 
 def _original_cases(
-    model: onnx.ModelProto, given: Sequence[Example], tried: Sequence[Example], report: Report
+    model: onnx.ModelProto,
+    given: Sequence[Example],
+    tried: Sequence[Example],
+    report: RewriteReport,
 ) -> list[Case]:
     """What the original gives on the user's examples, and on the other shapes that were tried."""
 
@@ -123,7 +126,7 @@ def _original_cases(
     return sound
 
 
-def _check(checker: Checker, cases: Sequence[Case], report: Report) -> list[Verdict]:
+def _check(checker: Checker, cases: Sequence[Case], report: RewriteReport) -> list[Verdict]:
     verdicts = []
     for number, case in enumerate(cases, 1):
         verdicts.append(verdict := checker(case))

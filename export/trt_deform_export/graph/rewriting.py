@@ -27,7 +27,7 @@ _DEFAULT_TARGETS = ("jetpack5", "jetpack6", "jetpack7")
 
 
 @dataclass
-class Report:
+class RewriteReport:
     """What `rewrite` did, as lines of text. `target` is None if the file fits no target."""
 
     changed: list[str] = field(default_factory=list)
@@ -46,9 +46,9 @@ class Report:
 
 def rewrite_model(
     model: onnx.ModelProto, examples: Sequence[Example], target: str | None, fp16: bool
-) -> tuple[onnx.ModelProto, Report, list[Example]]:
+) -> tuple[onnx.ModelProto, RewriteReport, list[Example]]:
     """The new model, the report, and the inputs at whose shapes the changes were confirmed."""
-    report = Report()
+    report = RewriteReport()
     editor = Editor(raised(model, _OLDEST_OPSET))
     narrow_float64(editor)
     _convert_foreign(editor, report)
@@ -66,7 +66,7 @@ def rewrite_model(
     return editor.model(), report, tried
 
 
-def _convert_foreign(editor: Editor, report: Report) -> None:
+def _convert_foreign(editor: Editor, report: RewriteReport) -> None:
     outer = {id(node) for node in editor.graph.nodes}
     for node in all_nodes(editor.graph):
         if node.op in foreign.OPS or (node.op == "GridSample" and id(node) not in outer):
@@ -84,7 +84,7 @@ def _convert_foreign(editor: Editor, report: Report) -> None:
     editor.refresh()
 
 
-def _convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: Report) -> None:
+def _convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: RewriteReport) -> None:
     handled: set[int] = set()
     for node in editor.find("GridSample"):
         if id(node) in handled:
@@ -103,7 +103,7 @@ def _convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: Repor
         editor.tidy()
 
 
-def _fitted(model: onnx.ModelProto, target: str | None, report: Report) -> Editor:
+def _fitted(model: onnx.ModelProto, target: str | None, report: RewriteReport) -> Editor:
     """Fitted to the target that was asked for, or else to the oldest default that it can be."""
     refusals = []
     for name in [target] if target else _DEFAULT_TARGETS:

@@ -11,7 +11,7 @@ from tests.device.onnx_writer import node
 from trt_deform import Engine, build_engine
 from trt_deform.building import precision
 from trt_deform.formats import onnx_file
-from trt_deform.formats.onnx_file import Graph, Node
+from trt_deform.formats.onnx_file import Node, Outline
 
 FLAGS = SimpleNamespace(FP16="fp16", PREFER_PRECISION_CONSTRAINTS="prefer")
 TRT = SimpleNamespace(float32="float32", float16="float16", BuilderFlag=FLAGS)
@@ -47,7 +47,7 @@ def test_marked_layers_and_their_helpers_are_pinned_and_nothing_else():
     locations = add("tail of add", "SHUFFLE", [total, shape], "locations")
     add("fp32/greater", "ELEMENTWISE", [locations], "inside", "bool")
     add("fp32/attention", "PLUGIN_V2", [locations], "y")
-    graph = Graph(
+    graph = Outline(
         [
             Node("linear", "Gemm", ("offsets",)),
             Node("fp32/add", "Add", ("locations",)),

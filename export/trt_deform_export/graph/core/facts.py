@@ -7,7 +7,6 @@ two dynamic sizes are equal. Here it handles one node at a time, between rules t
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -19,34 +18,12 @@ from trt_deform.errors import raise_if_exhausted
 from trt_deform.operators import nodes
 
 from . import kinds, shape_rules, value_rules
+from .fact import Fact
 from .runtime import node_proto, run_node, type_proto
 from .sizes import UNKNOWN, Dim, symbol
 
 # Larger results are left for run time.
 _MAX_ELEMENTS = 1 << 26
-
-
-@dataclass
-class Fact:
-    """Each field is None where it is not known."""
-
-    dtype: Any = None
-    shape: Any = None  # a tuple of Dim
-    value: Any = None
-    #: For a small integer tensor that is not constant: an object array of Dim or None.
-    sizes: Any = None
-    #: The one number that every element holds.
-    fill: Any = None
-    #: The value at batch size 1, if only axis 0 is dynamic and every item holds the same.
-    item: Any = None
-
-    @property
-    def static(self) -> bool:
-        return self.shape is not None and all(isinstance(dim, int) for dim in self.shape)
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype is not None and self.dtype.kind == "f"
 
 
 class Facts:

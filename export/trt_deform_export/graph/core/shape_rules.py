@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, List, Optional, Sequence
+from typing import Any, Callable, List, Optional, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.operators import nodes
 
+from .fact import Fact
 from .sizes import Size, never_negative, product, quotient
 from .value_rules import elements
-
-if TYPE_CHECKING:
-    from .facts import Fact
 
 #: A shape for each output, in which None is an unknown size; empty if the rule does not apply.
 _Shapes = List[List[Any]]

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from . import kinds
+from .fact import Fact
 from .runtime import run_node
 from .sizes import Size, never_negative, product, quotient
-
-if TYPE_CHECKING:
-    from .facts import Fact
 
 #: No shape, or table of level sizes, has more elements than this.
 MAX_SIZES = 64

@@ -36,7 +36,7 @@ class _Running:
     samples: int
 
 
-class Probe(TorchFunctionMode):
+class Observer(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
