@@ -20,15 +20,15 @@ from trt_deform.library import abi, native
 from trt_deform.operators import nodes
 from trt_deform.system import driver
 
-from .gpu import Node, new_stream, relative_error
+from .gpu import GpuNode, new_stream, relative_error
 from .green import enter_green_context
-from .workloads import WORKLOADS, Case
+from .workloads import WORKLOADS, Workload
 
 TOLERANCE = {"float16": 1e-3, "float32": 1e-5}
 BYTES_PER_MICROSECOND = 4.3e6  # an H200's memory, for the floor of rows that have no dense twin
 
 
-def prepare(folder: Path) -> Case:
+def prepare(folder: Path) -> Workload:
     """Write what the peers' processes need. The folder is named WORKLOAD.DTYPE."""
     case = WORKLOADS[folder.stem](folder.suffix[1:])
     folder.mkdir()
@@ -36,7 +36,7 @@ def prepare(folder: Path) -> Case:
     return case
 
 
-def write_lowered(case: Case, path: Path) -> None:
+def write_lowered(case: Workload, path: Path) -> None:
     """The attention node as standard ONNX, if the exporter's packages are installed."""
     try:
         from onnx import helper, numpy_helper
@@ -63,8 +63,8 @@ def write_lowered(case: Case, path: Path) -> None:
     graph.save_model(graph.lower_model(model), path)
 
 
-def time_ours(library: abi.Library, case: Case, folder: Path, stream: int) -> dict[str, Any]:
-    node = Node(library, case)
+def time_ours(library: abi.Library, case: Workload, folder: Path, stream: int) -> dict[str, Any]:
+    node = GpuNode(library, case)
     plans = node.plans()
     times = [node.time(stream, plan) for plan in plans]
     best = plans[int(np.argmin(times))]

@@ -16,7 +16,7 @@ from trt_deform.library import abi
 from trt_deform.operators import nodes
 from trt_deform.system import driver
 
-from .workloads import Case
+from .workloads import Workload
 
 BATCHES = 7
 BATCH_MICROSECONDS = 2000
@@ -37,7 +37,7 @@ def new_stream() -> int:
     return _handle("cuStreamCreate", 0).value or 0
 
 
-class Buffer:
+class ExactBuffer:
     """Device memory of an exact size, so that a memory checker sees any access beyond it."""
 
     def __init__(self, size: int) -> None:
@@ -46,7 +46,7 @@ class Buffer:
         weakref.finalize(self, driver.call, "cuMemFree_v2", c_uint64(self.address)).atexit = False
 
     @classmethod
-    def of(cls, array: np.ndarray) -> Buffer:
+    def of(cls, array: np.ndarray) -> ExactBuffer:
         array = np.ascontiguousarray(array)
         buffer = cls(array.nbytes)
         driver.copy(buffer.address, array.ctypes.data, array.nbytes, 0)
@@ -66,7 +66,7 @@ class Buffer:
         return array
 
 
-def describe(case: Case, hwc8: bool = True) -> list[abi.Tensor]:
+def describe(case: Workload, hwc8: bool = True) -> list[abi.Tensor]:
     """The inputs' descriptions. With `hwc8`, a convolution's FP16 maps are channels last."""
     maps = 3 if case.attributes.get("mask_mode") == 1 else 2
     hwc8 = hwc8 and case.op == nodes.CONV and case.inputs[0].dtype == np.float16
@@ -86,14 +86,14 @@ def to_hwc8(array: np.ndarray) -> np.ndarray:
     return np.pad(array.transpose(0, 2, 3, 1), padding, constant_values=np.nan)
 
 
-class Node:
+class GpuNode:
     """A case whose inputs are on the GPU."""
 
-    def __init__(self, library: abi.Library, case: Case, hwc8: bool = True) -> None:
+    def __init__(self, library: abi.Library, case: Workload, hwc8: bool = True) -> None:
         self.op = library.create(case.op, case.attributes)
         self.tensors = describe(case, hwc8)
         self.inputs = [
-            Buffer.of(to_hwc8(x) if tensor.format == abi.HWC8 else x)
+            ExactBuffer.of(to_hwc8(x) if tensor.format == abi.HWC8 else x)
             for x, tensor in zip(case.inputs, self.tensors)
         ]
         self.result = self.op.output(self.tensors)
@@ -101,8 +101,8 @@ class Node:
         if self.result.format == abi.HWC8:
             batch, channels, height, width = self.result.shape
             self._stored = (batch, height, width, channels + -channels % 8)
-        self.output = Buffer(int(np.prod(self._stored)) * self._dtype.itemsize)
-        self.workspace = Buffer(self.op.workspace(self.tensors))
+        self.output = ExactBuffer(int(np.prod(self._stored)) * self._dtype.itemsize)
+        self.workspace = ExactBuffer(self.op.workspace(self.tensors))
 
     def plans(self) -> list[abi.Plan]:
         return self.op.plans(self.tensors, self.op.library.current_device())

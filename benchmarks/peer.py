@@ -1,6 +1,6 @@
 """Times other implementations, in a process of their own: some hang, and some need another Python.
 
-A module of peers has PEERS, a dict from a name to a function. That takes a Case and the folder of
+A module of peers has PEERS, a dict from a name to a function. That takes a Workload and the folder of
 the row's files, and yields a Candidate for each of the peer's settings; the fastest one counts.
 """
 

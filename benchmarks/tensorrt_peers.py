@@ -11,9 +11,9 @@ from trt_deform import build_engine
 from trt_deform.library import backend
 from trt_deform.operators import nodes
 
-from .gpu import Buffer, new_stream, time_graph
+from .gpu import ExactBuffer, new_stream, time_graph
 from .peer import Candidate
-from .workloads import POINTS, Case
+from .workloads import POINTS, Workload
 
 trt = backend.tensorrt()
 trt.init_libnvinfer_plugins(backend.logger(), "")
@@ -25,7 +25,7 @@ def candidate(plan: Any, inputs: Sequence[np.ndarray]) -> Candidate:
     context, stream = engine.create_execution_context(), new_stream()
     *names, result = map(engine.get_tensor_name, range(engine.num_io_tensors))
     shape, dtype = tuple(engine.get_tensor_shape(result)), inputs[0].dtype
-    buffers = [*map(Buffer.of, inputs), Buffer(int(np.prod(shape)) * dtype.itemsize)]
+    buffers = [*map(ExactBuffer.of, inputs), ExactBuffer(int(np.prod(shape)) * dtype.itemsize)]
     for name, buffer in zip([*names, result], buffers):
         context.set_tensor_address(name, buffer.address)
 
@@ -64,7 +64,7 @@ def _plugin_engine(
     return [candidate(builder.build_serialized_network(network, config), inputs)]
 
 
-def nvidia(case: Case, _: Path) -> Iterator[Candidate]:
+def nvidia(case: Workload, _: Path) -> Iterator[Candidate]:
     if case.op == nodes.ATTN:
         value, shapes, locations, weights = case.inputs
         sizes, rows = shapes.prod(1, dtype=np.int32), (*weights.shape[:3], len(shapes), POINTS)
@@ -80,7 +80,7 @@ def nvidia(case: Case, _: Path) -> Iterator[Candidate]:
         )
 
 
-def lowered(case: Case, folder: Path) -> Iterator[Candidate]:
+def lowered(case: Workload, folder: Path) -> Iterator[Candidate]:
     if (folder / "lowered.onnx").exists():
         engine = build_engine(folder / "lowered.onnx", progress=False)
         yield candidate(engine.read_bytes(), [x for x in case.inputs if x.dtype.kind == "f"])

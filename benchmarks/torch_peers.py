@@ -12,7 +12,7 @@ from trt_deform.operators import nodes
 
 from .gpu import time_graph, time_loop
 from .peer import Candidate
-from .workloads import POINTS, Case
+from .workloads import POINTS, Workload
 
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.benchmark = True
@@ -43,11 +43,11 @@ def candidate(
     return Candidate(time, lambda: layout(last[0]).float().cpu().numpy())
 
 
-def on_gpu(case: Case) -> list[Any]:
+def on_gpu(case: Workload) -> list[Any]:
     return [torch.from_numpy(array).cuda() for array in case.inputs]
 
 
-def torchvision(case: Case, _: Path) -> Iterator[Candidate]:
+def torchvision(case: Workload, _: Path) -> Iterator[Candidate]:
     from torchvision.ops import deform_conv2d
 
     if case.op == nodes.CONV:
@@ -58,7 +58,7 @@ def torchvision(case: Case, _: Path) -> Iterator[Candidate]:
         yield Candidate(partial(time_loop, call, 0), lambda: call().float().cpu().numpy())
 
 
-def dense(case: Case, _: Path) -> Iterator[Candidate]:
+def dense(case: Workload, _: Path) -> Iterator[Candidate]:
     """An ordinary convolution of the same shape."""
     if case.op == nodes.CONV:
         x, *_rest, weight = on_gpu(case)
@@ -72,7 +72,7 @@ def _levels(shapes: Any) -> tuple[Any, Any]:
     return shapes.long(), sizes.cumsum(0) - sizes
 
 
-def deformops(case: Case, _: Path) -> Iterator[Candidate]:
+def deformops(case: Workload, _: Path) -> Iterator[Candidate]:
     from deformops.registry import attn, msda
 
     if case.op == nodes.ATTN:
@@ -87,7 +87,7 @@ def deformops(case: Case, _: Path) -> Iterator[Candidate]:
         yield candidate(partial(attn, x, triples.flatten(3), **options))
 
 
-def deformops_conv(case: Case, _: Path) -> Iterator[Candidate]:
+def deformops_conv(case: Workload, _: Path) -> Iterator[Candidate]:
     from deformops.registry import conv
 
     if case.op == nodes.CONV:
@@ -107,7 +107,7 @@ def _settings(places: int, channels: int) -> Iterator[tuple[int, int]]:
                 yield each, count * channels // each
 
 
-def dcnv4(case: Case, _: Path) -> Iterator[Candidate]:
+def dcnv4(case: Workload, _: Path) -> Iterator[Candidate]:
     """The DCNv4 package: its own operator, and FlashDeformAttn."""
     from DCNv4 import ext
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from trt_deform.library import native
 from trt_deform.system import driver
 
-from .gpu import Node
+from .gpu import GpuNode
 from .workloads import WORKLOADS
 
 
@@ -22,7 +22,7 @@ def launch(rows: list[dict]) -> None:
     library = native.load_library(tensorrt=False)
     with driver.primary_context(0):
         for row in rows:
-            node = Node(library, WORKLOADS[row["workload"]]("float16"))
+            node = GpuNode(library, WORKLOADS[row["workload"]]("float16"))
             node.run(next(plan for plan in node.plans() if plan.variant == row["best_variant"]))
 
 

@@ -19,14 +19,14 @@ DECODER = ((80, 80), (40, 40), (20, 20))
 
 
 @dataclass(frozen=True)
-class Case:
+class Workload:
     """One plugin node with its inputs, in the contract's order and logical layout."""
 
     op: str
     inputs: list[np.ndarray]
     attributes: dict[str, Any]
 
-    def image(self, index: int) -> Case:
+    def image(self, index: int) -> Workload:
         """The same node on one image of the batch."""
         weight = 3 if self.attributes.get("mask_mode") == 1 else 2
         shared = {nodes.CONV: (weight, weight + 1), nodes.ATTN: (1,)}.get(self.op, ())
@@ -48,7 +48,7 @@ def _normal(rng: np.random.Generator, shape: Sequence[int], deviation: float = 1
     return rng.standard_normal(shape, np.float32) * np.float32(deviation)
 
 
-def conv(batch: int, channels: int, height: int, width: int, dtype: Any) -> Case:
+def conv(batch: int, channels: int, height: int, width: int, dtype: Any) -> Workload:
     rng = np.random.default_rng(0)
     inputs = [
         _normal(rng, (batch, channels, height, width)),
@@ -57,12 +57,12 @@ def conv(batch: int, channels: int, height: int, width: int, dtype: Any) -> Case
         _normal(rng, (channels, 3, 3, channels), (9 * channels) ** -0.5),
     ]
     attributes = {"padding": (1, 1, 1, 1), "mask_mode": 1}
-    return Case(nodes.CONV, [x.astype(dtype) for x in inputs], attributes)
+    return Workload(nodes.CONV, [x.astype(dtype) for x in inputs], attributes)
 
 
 def attention(
     batch: int, levels: Sequence[tuple[int, int]], queries: int | None, dtype: Any
-) -> Case:
+) -> Workload:
     """With `queries` at random places, or if None, with one at each pixel."""
     rng = np.random.default_rng(0)
     shapes = np.array(levels, np.int32)
@@ -81,10 +81,10 @@ def attention(
         locations.astype(np.float32),
         (weights / weights.sum(-1, keepdims=True)).astype(dtype),
     ]
-    return Case(nodes.ATTN, inputs, {"points": (POINTS,) * len(levels)})
+    return Workload(nodes.ATTN, inputs, {"points": (POINTS,) * len(levels)})
 
 
-def aggregate(batch: int, side: int, groups: int, group_size: int, dtype: Any) -> Case:
+def aggregate(batch: int, side: int, groups: int, group_size: int, dtype: Any) -> Workload:
     rng = np.random.default_rng(0)
     rows = (batch, side, side, groups)
     blocks = [_normal(rng, (*rows, 18), OFFSET_DEVIATION), rng.random((*rows, 9), np.float32)]
@@ -92,11 +92,11 @@ def aggregate(batch: int, side: int, groups: int, group_size: int, dtype: Any) -
     packed = np.pad(packed, [(0, 0)] * 3 + [(0, -packed.shape[-1] % 8)])
     inputs = [_normal(rng, (batch, side, side, groups * group_size)), packed]
     attributes = {"padding": (1, 1), "groups": groups, "packed": 1}
-    return Case(nodes.AGGREGATE, [x.astype(dtype) for x in inputs], attributes)
+    return Workload(nodes.AGGREGATE, [x.astype(dtype) for x in inputs], attributes)
 
 
 #: Each takes the data type.
-WORKLOADS: dict[str, Callable[[Any], Case]] = {
+WORKLOADS: dict[str, Callable[[Any], Workload]] = {
     "conv-centernet-1": partial(conv, 1, 64, 128, 128),
     "conv-centernet-8": partial(conv, 8, 64, 128, 128),
     "conv-resnet-1": partial(conv, 1, 256, 50, 84),

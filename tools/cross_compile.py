@@ -30,7 +30,7 @@ FOLDER = installers.BUILD / "boards"
 
 
 @dataclass(frozen=True)
-class Target:
+class CrossTarget:
     archs: tuple[int, ...]
     cuda: str  # installed if no nvcc here knows the architectures; 11.2 always is
     cmake: str | None = None  # by default, the machine's
@@ -45,19 +45,19 @@ class Target:
 
 #: The older boards are compiled by the CMake that their JetPack has.
 TARGETS = {
-    "nano-tx2": Target((53, 62), "12.6", "3.10.3"),
-    "xavier-orin": Target((72, 87), "12.6", "3.16.3.post1"),
+    "nano-tx2": CrossTarget((53, 62), "12.6", "3.10.3"),
+    "xavier-orin": CrossTarget((72, 87), "12.6", "3.16.3.post1"),
     # JetPack 5's generation of compilers. CUDA 11.2 predates Orin, so sm_86 stands in for it.
-    "jetpack5": Target((72, 86), "11.2", "3.16.3.post1", gcc="9.4"),
-    "thor": Target((110,), "13.0"),
-    "arm": Target((87,), "13.0", arm=True),
+    "jetpack5": CrossTarget((72, 86), "11.2", "3.16.3.post1", gcc="9.4"),
+    "thor": CrossTarget((110,), "13.0"),
+    "arm": CrossTarget((87,), "13.0", arm=True),
 }
 
 
 class Job:
     """One CMake build folder. Making a Job installs the toolchain that it needs."""
 
-    def __init__(self, name: str, target: Target, sources: Mapping[str, bytes]) -> None:
+    def __init__(self, name: str, target: CrossTarget, sources: Mapping[str, bytes]) -> None:
         self.name, self.target, self.sources = name, target, sources
         self.folder = FOLDER / name
         self.log = self.folder / "build.log"

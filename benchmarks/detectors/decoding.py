@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from .bccd import Boxes
 
 KEPT = 100
-Outputs = Mapping[str, NDArray[np.float32]]
+Heads = Mapping[str, NDArray[np.float32]]
 
 
-def centernet(outputs: Outputs) -> Boxes:
+def centernet(outputs: Heads) -> Boxes:
     """The peaks of the heat map, each with the size and shift that its cell predicts."""
     heat, size, shift = (outputs[name][0] for name in ("heatmap", "size", "shift"))
     padded = np.pad(heat, ((0, 0), (1, 1), (1, 1)), constant_values=-np.inf)
@@ -24,7 +24,7 @@ def centernet(outputs: Outputs) -> Boxes:
     return Boxes((boxes / (heat.shape[:0:-1] * 2)).astype(np.float32), labels, scores)
 
 
-def rtdetr(outputs: Outputs) -> Boxes:
+def rtdetr(outputs: Heads) -> Boxes:
     """The best pairs of a query and a class."""
     (queries, labels), scores = _best(_sigmoid(outputs["logits"][0]))
     return Boxes(outputs["pred_boxes"][0, queries], labels, scores)

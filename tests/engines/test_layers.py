@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu import relative_error
-from benchmarks.workloads import Case
+from benchmarks.workloads import Workload
 from tests.device import onnx_writer
 from tests.device.onnx_writer import node
 from tests.engines.layer_types import assert_plugins_ran_in_fp16
@@ -52,7 +52,7 @@ def test_one_node(tmp_path, op, seed, dtype):
     case = cases.RANDOM[op](dtype, seed)
     if dtype == "float32":
         inputs = [x.astype(dtype) if x.dtype == np.float16 else x for x in case.inputs]
-        case = Case(case.op, inputs, case.attributes)
+        case = Workload(case.op, inputs, case.attributes)
     # The builder may take FP32 offsets down to FP16, so give it values that both types hold.
     elif op != "attn" or case.attributes["reference_mode"]:
         for array in case.inputs[1:4]:
@@ -165,7 +165,7 @@ def test_builds_in_a_small_workspace(tmp_path, dtype):
 @pytest.mark.parametrize("block_size", [64, 512])
 def test_block_size_of_the_build_and_of_the_node(tmp_path, block_size):
     case = cases.conv("float16")
-    own = Case(case.op, case.inputs, {**case.attributes, "block_size": 128})
+    own = Workload(case.op, case.inputs, {**case.attributes, "block_size": 128})
     for node_case, expected in ((case, block_size), (own, 128)):
         with Engine(build_case(tmp_path, node_case, block_size=block_size)) as engine:
             assert [plan["block_size"] for plan in engine.plans] == [expected]

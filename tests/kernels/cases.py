@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.workloads import Case
+from benchmarks.workloads import Workload
 from trt_deform.operators import nodes
 
 TOLERANCE = {np.dtype("float32"): 1e-5, np.dtype("float16"): 1e-3}
@@ -39,7 +39,7 @@ def conv(
     inputs.append(rng.normal(0, 0.1, (outputs, *kernel, shape[1] // a["groups"])).astype(dtype))
     if bias:
         inputs.append(rng.normal(0, 0.1, outputs).astype(np.float32))
-    return Case(nodes.CONV, inputs, attributes)
+    return Workload(nodes.CONV, inputs, attributes)
 
 
 def aggregate(dtype, shape=(2, 9, 11, 64), offset_dtype=None, seed=0, **attributes):
@@ -53,7 +53,7 @@ def aggregate(dtype, shape=(2, 9, 11, 64), offset_dtype=None, seed=0, **attribut
     samples = a["groups"] * (a["kernel"][0] * a["kernel"][1] - a["remove_center"])
     rows = [3 * samples + -3 * samples % 8] if a["packed"] else [2 * samples, samples]
     inputs = [rng.normal(0, 2, (shape[0], *size, n)).astype(offset_dtype or dtype) for n in rows]
-    return Case(nodes.AGGREGATE, [rng.normal(size=shape).astype(dtype), *inputs], attributes)
+    return Workload(nodes.AGGREGATE, [rng.normal(size=shape).astype(dtype), *inputs], attributes)
 
 
 def attn(
@@ -88,7 +88,7 @@ def attn(
         width = 4 if a["reference_mode"] == 2 else 2 * anchors[2]
         shape = (batch if anchors[0] else 1, rows[1], len(levels) if anchors[1] else 1, width)
         inputs.append(rng.random(shape, np.float32))
-    return Case(nodes.ATTN, inputs, attributes)
+    return Workload(nodes.ATTN, inputs, attributes)
 
 
 class _Dice:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu import Node, relative_error
+from benchmarks.gpu import GpuNode, relative_error
 from tests.data import REPOSITORY
 from tests.device import onnx_writer
 from trt_deform.library import abi
@@ -131,7 +131,7 @@ def test_adapter_gives_the_numbers_of_the_reference(gpu, built, cached):
     library, caller = abi.Library(built / "libtrt_deform.so"), ctypes.CDLL(str(built / "drive.so"))
     assert library.info["adapter"] == "v3"
     for case in (f(t, s) for f in cases.RANDOM.values() for t in cases.TOLERANCE for s in range(4)):
-        node = Node(gpu, case)
+        node = GpuNode(gpu, case)
         node.output.poison()
         fields, _alive = abi.fields_of(case.attributes)
         addresses = [buffer.address for buffer in (*node.inputs, node.output)]

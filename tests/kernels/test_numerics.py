@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks import workloads
-from benchmarks.gpu import Node, relative_error
+from benchmarks.gpu import GpuNode, relative_error
 from trt_deform.operators import nodes
 
 from . import cases
@@ -17,7 +17,7 @@ def check_every_plan(library, case, record_property):
     expected, dtype = case.expected(), case.inputs[0].dtype
     errors = {}
     for hwc8 in (True, False) if case.op == nodes.CONV and dtype == np.float16 else (False,):
-        node = Node(library, case, hwc8)
+        node = GpuNode(library, case, hwc8)
         for plan in node.plans():
             errors[plan.kernel, plan.block_size, hwc8] = relative_error(node.run(plan), expected)
     record_property(f"worst {dtype} error of {case.op}", max(errors.values()))
@@ -54,7 +54,7 @@ def test_large_batch_needs_no_column_buffer(gpu, dtype):
     signs = np.resize([1, -1, 0.5, 2, -0.25], 24).astype(dtype)[:, None, None, None]
     x, offset, mask, weight = one.inputs
     inputs = [x * signs, offset.repeat(24, 0), mask.repeat(24, 0), weight]
-    node = Node(gpu, workloads.Case(one.op, inputs, one.attributes))
+    node = GpuNode(gpu, workloads.Workload(one.op, inputs, one.attributes))
     assert node.workspace.size <= 64 << 20
     expected = one.expected()[0]
     for image, sign in zip(node.run(), signs):
@@ -67,8 +67,9 @@ def test_large_batch_needs_no_column_buffer(gpu, dtype):
 def test_a_level_that_does_not_fit_adds_nothing(gpu, shapes):
     case = cases.attn("float32", queries=None)
     value, _, locations, weights = case.inputs
-    node = Node(
-        gpu, workloads.Case(case.op, [value, np.int32(shapes), locations, weights], case.attributes)
+    node = GpuNode(
+        gpu,
+        workloads.Workload(case.op, [value, np.int32(shapes), locations, weights], case.attributes),
     )
     weights[..., 4:] = 0
     assert relative_error(node.run(), case.expected()) <= 1e-5

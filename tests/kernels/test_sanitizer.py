@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.gpu import Node
+from benchmarks.gpu import GpuNode
 from trt_deform.library import abi
 from trt_deform.operators import nodes
 from trt_deform.system import driver
@@ -54,7 +54,7 @@ def launch_everything(library_path, tool, op):
                 older = case.op == nodes.CONV and dtype == "float16"
                 for path in ("", "simt", "wmma") if older else ("",):
                     patch.setenv("TRT_DEFORM_FORCE_PATH", path)
-                    node = Node(library, case, hwc8=i % 3 > 0)
+                    node = GpuNode(library, case, hwc8=i % 3 > 0)
                     for plan in node.plans():
                         node.enqueue(plan)
                         launches += 1

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.gpu import Node, relative_error
+from benchmarks.gpu import GpuNode, relative_error
 from trt_deform import PluginError
 
 from . import cases
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("name", cases.RANDOM)
 def test_winner_is_shared_by_clones_and_stored(gpu, name, seed):
     case = cases.RANDOM[name]("float16", seed)
-    node, before = Node(gpu, case), gpu.tuning_count()
+    node, before = GpuNode(gpu, case), gpu.tuning_count()
     clone = node.op.clone()
     node.tune()
     clone.configure(node.tensors, node.tensors, node.tensors)
@@ -33,7 +33,7 @@ def test_winner_is_shared_by_clones_and_stored(gpu, name, seed):
 
 
 def test_an_unaligned_input_is_refused(gpu):
-    node = Node(gpu, cases.conv("float16"))
+    node = GpuNode(gpu, cases.conv("float16"))
     node.inputs[0].address += 2
     with pytest.raises(PluginError, match="multiple of 16 bytes"):
         node.run()
