@@ -163,9 +163,12 @@ def test_a_wrong_request_is_refused_at_once(tmp_path, monkeypatch, options, mess
 PARSE_DAMAGED = """
 import sys
 from pathlib import Path
+from tests.device.formats.test_files import damaged
 from tests.device.models import MODELS
-from tests.device.test_files import damaged
-from trt_deform import Error, backend, builder, onnx_file
+from trt_deform import Error
+from trt_deform.building import builder
+from trt_deform.formats import onnx_file
+from trt_deform.library import backend
 
 path, trt, refused = Path(sys.argv[1]), backend.tensorrt(), 0
 backend.load_plugins(0)
@@ -174,9 +177,9 @@ whole = MODELS["layers"].write(path).read_bytes()
 for data in damaged(whole, 3000):
     path.write_bytes(data)
     try:
-        onnx_file.read(path)
+        graph = onnx_file.read(path)
         network = builder._network(trt, maker)
-        builder._parse(trt.OnnxParser(network, backend.logger()), path)
+        builder._parse(trt.OnnxParser(network, backend.logger()), path, graph)
     except Error:
         refused += 1
 print(refused)

@@ -77,7 +77,7 @@ print("done")
     "daemon_that_loads": "in_a_daemon(lambda: load()(inputs)); print('done')",
     "exit_during_a_call": LOADED
     + """
-from trt_deform.session import Session
+from trt_deform.runtime.session import Session
 execute, started, finished = Session._execute, threading.Event(), []
 
 def slowly(session, queue):

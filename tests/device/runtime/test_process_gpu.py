@@ -57,7 +57,7 @@ thread.start(); thread.join()
 check(engines[0])
 """,
     "library loaded twice": """
-from trt_deform import backend
+from trt_deform.library import backend
 first = load()
 path = backend.load_plugins(0).path
 ctypes.CDLL(path), ctypes.CDLL(shutil.copy(path, sys.argv[3]))
