@@ -9,12 +9,13 @@ This file stands alone, and needs only what JetPack has: numpy, tensorrt and, fo
 import argparse
 import ctypes
 import os
+import shutil
 import sys
 import time
 import zipfile
 from contextlib import suppress
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
-from typing import Any, Dict, Sequence
+from typing import Dict, Sequence, Union
 
 import numpy as np
 
@@ -50,7 +51,7 @@ class Engine:
             self._engine = self._runtime.deserialize_cuda_engine(file.read())
         if self._engine is None:
             raise Error(f"Cannot load {path}. Build it on this board, with build.sh.")
-        self._context: Any = self._engine.create_execution_context()
+        self._context = self._engine.create_execution_context()
         if self._context is None:
             raise Error(f"There is not enough memory to run {path}.")
 
@@ -62,7 +63,9 @@ class Engine:
         self._addresses = [0] * self._engine.num_bindings
         self._sizes = [0] * self._engine.num_bindings
 
-    def _cuda(self, function: str, *arguments: Any) -> None:
+    def _cuda(
+        self, function: str, *arguments: "Union[int, ctypes._CData, ctypes._CArgObject]"
+    ) -> None:
         status = getattr(self._driver, function)(*arguments)
         if status:
             raise Error(f"{function} failed with CUDA error {status}.")
@@ -160,11 +163,33 @@ def read_inputs(engine: Engine, files: Sequence[str], imagenet: bool) -> Arrays:
     }
 
 
-def save(path: str, arrays: Any) -> None:
-    scratch = f"{path}.{os.getpid()}.npz"
+def check_output(path: str) -> None:
+    """Only an empty file or other arrays are replaced: a slip after -o must not cost a model."""
+    if not os.path.exists(path):
+        return
+    if os.path.isfile(path):
+        if not os.path.getsize(path):
+            return
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            # The exporter's examples are a .npz file too.
+            is_examples = os.path.realpath(path).lower().endswith(".examples.npz")
+            if all(name.endswith(".npy") for name in names) and not is_examples:
+                return
+    raise Error(f"{path} is not a .npz file of outputs, so it is not replaced. Name another file.")
+
+
+def save(path: str, arrays: Arrays) -> None:
+    """Whole or not at all. A link keeps leading to the file, and the file keeps its mode."""
+    check_output(path)
+    target = os.path.realpath(path)
+    scratch = f"{target}.{os.getpid()}.npz"
     try:
-        np.savez(scratch, **arrays)
-        os.replace(scratch, path)
+        with open(scratch, "wb") as file:
+            with suppress(OSError):  # a new file has no mode to keep, nor has one on FAT
+                shutil.copymode(target, scratch)
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+        os.replace(scratch, target)
     finally:
         with suppress(OSError):
             os.remove(scratch)
@@ -180,6 +205,8 @@ def main() -> None:
     options = parser.parse_args()
     library = options.library or os.path.join(os.path.dirname(options.engine), "libtrt_deform.so")
     try:
+        if options.output:
+            check_output(options.output)
         with Engine(options.engine, library) as engine:
             inputs = read_inputs(engine, options.inputs, options.imagenet)
             engine(inputs)  # the first call loads the kernels

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -88,8 +89,8 @@ def infer(stack, tmp_path, monkeypatch):
     Path("libtrt_deform.so").symlink_to(fakes / "libcuda.so.1")
     environment = {**os.environ, "PYTHONPATH": str(fakes), "LD_LIBRARY_PATH": str(fakes)}
 
-    def infer(*arguments):
-        command = [python, INFER, *arguments, "-o", "out.npz"]
+    def infer(*arguments, output="out.npz"):
+        command = [python, INFER, *arguments, "-o", output]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
     return infer
@@ -128,6 +129,33 @@ def test_bad_input_gets_one_line(infer, arguments, message):
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert message in done.stderr
     assert not Path("out.npz").exists()
+
+
+def test_the_output_keeps_its_link_and_its_mode(infer):
+    np.save("x.npy", np.ones((1, 3, 4, 6)))
+    real = Path("kept/real.npz")
+    real.parent.mkdir()
+    np.savez(real, old=np.zeros(1))
+    real.chmod(0o640)
+    Path("out.npz").symlink_to(real)
+    assert infer("m.engine", "x.npy").returncode == 0
+    assert Path("out.npz").is_symlink()
+    assert list(np.load(real)) == ["y"]
+    assert real.stat().st_mode & 0o777 == 0o640
+    assert os.listdir("kept") == ["real.npz"]
+
+
+@pytest.mark.parametrize("other", ["m.engine", "x.npy", "weights.pt", "m.onnx.examples.npz"])
+def test_a_file_of_another_kind_is_not_replaced(infer, other):
+    np.save("x.npy", np.ones((1, 3, 4, 6)))
+    np.savez("m.onnx.examples.npz", manifest=np.zeros(1))
+    with zipfile.ZipFile("weights.pt", "w") as archive:
+        archive.writestr("weights/data.pkl", "weights")
+    before = Path(other).read_bytes()
+    done = infer("m.engine", "x.npy", output=other)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert f"{other} is not a .npz file of outputs" in done.stderr
+    assert Path(other).read_bytes() == before
 
 
 @pytest.mark.gpu
