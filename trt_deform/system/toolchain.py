@@ -14,9 +14,11 @@ import sysconfig
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Iterable, Iterator, Sequence
 
 from trt_deform.errors import SetupError
+from trt_deform.files import quoted
 
 ROOT = Path("/")  # tests put a made-up tree in its place
 _LIBRARY_NAME = re.compile(r"lib(nvinfer|tensorrt_rtx)\.so(\.\d+)*")
@@ -211,7 +213,7 @@ def _mapped(stem: str) -> Path:
 
 
 @functools.lru_cache(maxsize=None)
-def import_tensorrt() -> Any:
+def import_tensorrt() -> ModuleType:
     """The `tensorrt` module or, failing that, `tensorrt_rtx`."""
     broken = ""
     for name in ("tensorrt", "tensorrt_rtx"):
@@ -258,8 +260,8 @@ def _alias_rtx_library() -> None:
             try:
                 ctypes.CDLL(alias)
             except OSError as error:
+                command = f"ln -s {quoted(real)} {quoted(real.parent / name)}"
                 raise SetupError(
                     f"TensorRT-RTX needs {name}, and gcc could not make a stand-in for it.",
-                    f"Install gcc, or run `ln -s {real} {real.parent / name}` and add that folder "
-                    "to LD_LIBRARY_PATH.",
+                    f"Install gcc, or run `{command}` and add that folder to LD_LIBRARY_PATH.",
                 ) from error

@@ -1,4 +1,5 @@
 import ctypes
+import shlex
 import sys
 
 import pytest
@@ -70,3 +71,18 @@ def test_the_rtx_parser_can_open_its_library():
     real = ctypes.CDLL(str(toolchain.bound_tensorrt().path))
     functions = (dll.getPluginRegistry for dll in (real, ctypes.CDLL("libtensorrt_rtx.so")))
     assert len({ctypes.cast(function, ctypes.c_void_p).value for function in functions}) == 1
+
+
+def test_the_suggested_link_survives_a_shell(monkeypatch, tmp_path):
+    real = tmp_path / "Ann's $HOME; libs" / "libtensorrt_rtx.so.1"
+
+    def cannot_load(name):
+        raise OSError(name)
+
+    monkeypatch.setattr(ctypes, "CDLL", cannot_load)
+    monkeypatch.setattr(toolchain, "_mapped", lambda stem: real)
+    monkeypatch.setattr(toolchain, "_output", lambda *command: "")
+    with pytest.raises(SetupError) as caught:
+        toolchain._alias_rtx_library()
+    command = shlex.split(caught.value.remedy.split("`")[1])
+    assert command == ["ln", "-s", str(real), str(real.with_suffix(""))]
