@@ -10,7 +10,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from trt_deform.system import driver
 
 from .gpu import GpuNode, new_stream, relative_error
 from .green import enter_green_context
+from .results import Measurement, PeerTime, WorkloadRow
 from .workloads import WORKLOADS, Workload
 
 TOLERANCE = {"float16": 1e-3, "float32": 1e-5}
@@ -63,7 +64,7 @@ def write_lowered(case: Workload, path: Path) -> None:
     graph.save_model(graph.lower_model(model), path)
 
 
-def time_ours(library: abi.Library, case: Workload, folder: Path, stream: int) -> dict[str, Any]:
+def time_ours(library: abi.Library, case: Workload, folder: Path, stream: int) -> Measurement:
     node = GpuNode(library, case)
     plans = node.plans()
     times = [node.time(stream, plan) for plan in plans]
@@ -91,7 +92,7 @@ def time_ours(library: abi.Library, case: Workload, folder: Path, stream: int) -
     }
 
 
-def time_peers(python: str, module: str, folders: list[Path], limit: float) -> Iterator[Any]:
+def time_peers(python: str, module: str, folders: list[Path], limit: float) -> Iterator[PeerTime]:
     command = [python, "-m", "benchmarks.peer", module, *map(str, folders)]
     try:
         printed = subprocess.run(command, stdout=subprocess.PIPE, timeout=limit).stdout
@@ -101,7 +102,7 @@ def time_peers(python: str, module: str, folders: list[Path], limit: float) -> I
     return (json.loads(line) for line in printed.splitlines() if line.startswith(b'{"row"'))
 
 
-def measure(options: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
+def measure(options: argparse.Namespace, scratch: Path) -> list[WorkloadRow]:
     driver.require_gpu()
     library = native.load_library(tensorrt=False)
     names = [name for name in WORKLOADS if any(part in name for part in options.rows)]
@@ -137,7 +138,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[dict[str, Any]]:
     ]
 
 
-def show(name: str, row: dict[str, Any]) -> None:
+def show(name: str, row: Measurement) -> None:
     peers = sorted(row["peers"].items(), key=lambda peer: peer[1])
     ratio = f"{peers[0][1] / row['us']:4.1f}x " if peers else ""
     print(

@@ -79,8 +79,8 @@ def rows_parted_from_their_other_outputs(v: Victim) -> None:
 
 def suited(shape: tuple[int, ...], ranked: bool) -> list[Callable[[Victim], None]]:
     """The corruptions that change an output of this shape, given as [image, column, …]."""
-    kinds = [emptied, from_another_image, scaled_by_5_percent, one_nan, one_infinity]
-    kinds += [column_zeroed, column_scaled_by_20_percent]
+    kinds: list[Callable[[Victim], None]] = [emptied, from_another_image, scaled_by_5_percent]
+    kinds += [one_nan, one_infinity, column_zeroed, column_scaled_by_20_percent]
     kinds += [columns_off_by_one] if shape[1] > 1 else []
     if ranked:
         kinds += [best_row_lost, middle_rows_from_another_image]

@@ -10,7 +10,7 @@ import json
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 from unittest import mock
 
 from trt_deform import Engine, build_engine
@@ -18,6 +18,17 @@ from trt_deform.building import precision
 from trt_deform.cli import bench
 from trt_deform.comparison.compare import FP16_TOLERANCE, compare_case
 from trt_deform.formats import examples
+
+
+class EngineRow(TypedDict):
+    engine: str
+    gpu: str
+    us: float
+    cuda_graph: bool
+    activation_bytes: int
+    error: float
+    plugin_share: float
+    layers: list[bench.LayerTime]
 
 
 def build(source: Path, kind: str) -> Path:
@@ -30,7 +41,7 @@ def build(source: Path, kind: str) -> Path:
     return path
 
 
-def measure(path: Path, saved: examples.Examples) -> dict[str, Any]:
+def measure(path: Path, saved: examples.Examples) -> EngineRow:
     case = saved.cases[0]
     with Engine(path) as engine:
         results = compare_case(engine(case.inputs), case, FP16_TOLERANCE, saved.unordered)

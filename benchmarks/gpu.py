@@ -8,7 +8,7 @@ from __future__ import annotations
 import statistics
 import weakref
 from ctypes import byref, c_float, c_size_t, c_uint64, c_void_p
-from typing import Any, Callable, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from trt_deform.operators import nodes
 from trt_deform.system import driver
 
 from .workloads import Workload
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 BATCHES = 7
 BATCH_MICROSECONDS = 2000
@@ -27,7 +30,7 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(difference / (np.linalg.norm(expected) or 1))
 
 
-def _handle(function: str, *arguments: Any) -> c_void_p:
+def _handle(function: str, *arguments: driver.Argument) -> c_void_p:
     handle = c_void_p()
     driver.call(function, byref(handle), *arguments)
     return handle
@@ -58,7 +61,7 @@ class ExactBuffer:
         driver.call("cuMemsetD8_v2", c_uint64(self.address), 0xFF, c_size_t(self.size))
         driver.synchronize(0)
 
-    def read(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
+    def read(self, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
         array = np.empty(shape, dtype)
         driver.call("cuCtxSynchronize")
         driver.copy(array.ctypes.data, self.address, array.nbytes, 0)
@@ -87,7 +90,7 @@ def to_hwc8(array: np.ndarray) -> np.ndarray:
 
 
 class GpuNode:
-    """A case whose inputs are on the GPU."""
+    """A workload whose inputs are on the GPU."""
 
     def __init__(self, library: abi.Library, case: Workload, hwc8: bool = True) -> None:
         self.op = library.create(case.op, case.attributes)
@@ -136,7 +139,7 @@ class GpuNode:
         return time_graph(lambda: self.enqueue(plan, stream), stream, self.output.poison)
 
 
-def elapsed(work: Callable[[], Any], stream: int) -> float:
+def elapsed(work: Callable[[], object], stream: int) -> float:
     """The GPU's microseconds for what `work` puts on the stream."""
     start, stop = (_handle("cuEventCreate", 0).value or 0 for _ in range(2))
     driver.record(start, stream)
@@ -150,25 +153,25 @@ def elapsed(work: Callable[[], Any], stream: int) -> float:
     return 1000 * milliseconds.value
 
 
-def _batch(launch: Callable[[], Any], stream: int) -> tuple[Callable[[], bool], int]:
+def _batch(launch: Callable[[], object], stream: int) -> tuple[Callable[[], bool], int]:
     """A function that launches for about BATCH_MICROSECONDS, and how often it does."""
     launch()
     count = int(np.clip(BATCH_MICROSECONDS / elapsed(launch, stream), 2, 100))
     return (lambda: bool([launch() for _ in range(count)])), count
 
 
-def _median(work: Callable[[], Any], stream: int) -> float:
+def _median(work: Callable[[], object], stream: int) -> float:
     work()
     return statistics.median(elapsed(work, stream) for _ in range(BATCHES))
 
 
-def time_loop(launch: Callable[[], Any], stream: int) -> float:
+def time_loop(launch: Callable[[], object], stream: int) -> float:
     """Microseconds for one launch, from the median batch of launches."""
     batch, count = _batch(launch, stream)
     return _median(batch, stream) / count
 
 
-def time_graph(launch: Callable[[], Any], stream: int, poison: Callable[[], Any]) -> float:
+def time_graph(launch: Callable[[], object], stream: int, poison: Callable[[], object]) -> float:
     """As `time_loop`, but replaying a CUDA graph, after `poison` has spoilt the output."""
     batch, count = _batch(launch, stream)
     graph = driver.CudaGraph.capture(stream, batch)

@@ -1,7 +1,7 @@
 """Times other implementations, in a process of their own: some hang, and some need another Python.
 
-A module of peers has PEERS, a dict from a name to a function. That takes a Workload and the folder of
-the row's files, and yields a Candidate for each of the peer's settings; the fastest one counts.
+A module of peers has PEERS, a dict from a name to a function. That takes a Workload and the folder
+of the row's files, and yields a Candidate for each of the peer's settings; the fastest one counts.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable, Iterable
 
 import numpy as np
 
@@ -53,7 +53,7 @@ def main(module: str, *folders: str) -> None:
                     print(json.dumps({"row": folder.name, "peer": name, **result}), flush=True)
 
 
-def _fastest(candidates: Any, folder: Path) -> dict[str, float] | None:
+def _fastest(candidates: Iterable[Candidate], folder: Path) -> dict[str, float] | None:
     best: dict[str, float] | None = None
     for candidate in candidates:
         microseconds = candidate.time()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 import numpy as np
 
@@ -15,11 +15,14 @@ from .gpu import ExactBuffer, new_stream, time_graph
 from .peer import Candidate
 from .workloads import POINTS, Workload
 
+if TYPE_CHECKING:
+    from tensorrt import IHostMemory
+
 trt = backend.tensorrt()
 trt.init_libnvinfer_plugins(backend.logger(), "")
 
 
-def candidate(plan: Any, inputs: Sequence[np.ndarray]) -> Candidate:
+def candidate(plan: bytes | IHostMemory, inputs: Sequence[np.ndarray]) -> Candidate:
     """`inputs` are in the engine's order."""
     engine = trt.Runtime(backend.logger()).deserialize_cuda_engine(plan)
     context, stream = engine.create_execution_context(), new_stream()
@@ -36,7 +39,7 @@ def candidate(plan: Any, inputs: Sequence[np.ndarray]) -> Candidate:
 
 
 def _plugin_engine(
-    name: str, inputs: Sequence[np.ndarray], cublas: bool = False, **attributes: Any
+    name: str, inputs: Sequence[np.ndarray], cublas: bool = False, **attributes: int | Sequence[int]
 ) -> list[Candidate]:
     """Nothing if this TensorRT lacks the plugin."""
     registry = trt.get_plugin_registry()

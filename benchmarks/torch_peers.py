@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator
 
 import torch
+from torch import Tensor
 
 from trt_deform.operators import nodes
 
@@ -20,17 +21,18 @@ _IM2COL_STEP = 64
 
 
 def candidate(
-    call: Callable[[], Any], graph: bool = True, layout: Callable[[Any], Any] = lambda y: y
+    call: Callable[[], Tensor], graph: bool = True, layout: Callable[[Tensor], Tensor] = lambda y: y
 ) -> Candidate:
     """`layout` brings the output into the contract's order, outside the timing."""
-    stream, last = torch.cuda.Stream(), [None]
+    stream = torch.cuda.Stream()
+    last: list[Tensor] = []
 
     def launch() -> None:
-        last[0] = None  # so that the allocator reuses the block, and a capture allocates nothing
-        last[0] = call()
+        last.clear()  # so that the allocator reuses the block, and a capture allocates nothing
+        last.append(call())
 
     def poison() -> None:
-        last[0].fill_(torch.nan)  # type: ignore[attr-defined]
+        last[0].fill_(torch.nan)
 
     def time() -> float:
         torch.cuda.synchronize()
@@ -43,7 +45,7 @@ def candidate(
     return Candidate(time, lambda: layout(last[0]).float().cpu().numpy())
 
 
-def on_gpu(case: Workload) -> list[Any]:
+def on_gpu(case: Workload) -> list[Tensor]:
     return [torch.from_numpy(array).cuda() for array in case.inputs]
 
 
@@ -67,7 +69,7 @@ def dense(case: Workload, _: Path) -> Iterator[Candidate]:
         yield Candidate(candidate(call).time, None)
 
 
-def _levels(shapes: Any) -> tuple[Any, Any]:
+def _levels(shapes: Tensor) -> tuple[Tensor, Tensor]:
     sizes = shapes.long().prod(1)
     return shapes.long(), sizes.cumsum(0) - sizes
 

@@ -15,10 +15,11 @@ from trt_deform.library import native
 from trt_deform.system import driver
 
 from .gpu import GpuNode
+from .results import WorkloadRow
 from .workloads import WORKLOADS
 
 
-def launch(rows: list[dict]) -> None:
+def launch(rows: list[WorkloadRow]) -> None:
     library = native.load_library(tensorrt=False)
     with driver.primary_context(0):
         for row in rows:

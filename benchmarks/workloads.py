@@ -5,12 +5,15 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 import numpy as np
 
 from trt_deform import reference
 from trt_deform.operators import nodes
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 OFFSET_DEVIATION = 2.0  # pixels, as in the deeper layers of a trained ALIKED
 HEADS, HEAD_SIZE, POINTS = 8, 32, 4
@@ -48,7 +51,7 @@ def _normal(rng: np.random.Generator, shape: Sequence[int], deviation: float = 1
     return rng.standard_normal(shape, np.float32) * np.float32(deviation)
 
 
-def conv(batch: int, channels: int, height: int, width: int, dtype: Any) -> Workload:
+def conv(batch: int, channels: int, height: int, width: int, dtype: DTypeLike) -> Workload:
     rng = np.random.default_rng(0)
     inputs = [
         _normal(rng, (batch, channels, height, width)),
@@ -61,7 +64,7 @@ def conv(batch: int, channels: int, height: int, width: int, dtype: Any) -> Work
 
 
 def attention(
-    batch: int, levels: Sequence[tuple[int, int]], queries: int | None, dtype: Any
+    batch: int, levels: Sequence[tuple[int, int]], queries: int | None, dtype: DTypeLike
 ) -> Workload:
     """With `queries` at random places, or if None, with one at each pixel."""
     rng = np.random.default_rng(0)
@@ -84,7 +87,7 @@ def attention(
     return Workload(nodes.ATTN, inputs, {"points": (POINTS,) * len(levels)})
 
 
-def aggregate(batch: int, side: int, groups: int, group_size: int, dtype: Any) -> Workload:
+def aggregate(batch: int, side: int, groups: int, group_size: int, dtype: DTypeLike) -> Workload:
     rng = np.random.default_rng(0)
     rows = (batch, side, side, groups)
     blocks = [_normal(rng, (*rows, 18), OFFSET_DEVIATION), rng.random((*rows, 9), np.float32)]
@@ -96,7 +99,7 @@ def aggregate(batch: int, side: int, groups: int, group_size: int, dtype: Any) -
 
 
 #: Each takes the data type.
-WORKLOADS: dict[str, Callable[[Any], Workload]] = {
+WORKLOADS: dict[str, Callable[[DTypeLike], Workload]] = {
     "conv-centernet-1": partial(conv, 1, 64, 128, 128),
     "conv-centernet-8": partial(conv, 8, 64, 128, 128),
     "conv-resnet-1": partial(conv, 1, 256, 50, 84),

@@ -17,7 +17,8 @@ _NECK = 64
 
 
 def _backbone(stages: list[int]) -> transformers.ResNetConfig:
-    return transformers.ResNetConfig(
+    # It reads `out_indices` from keywords that its signature does not declare.
+    return transformers.ResNetConfig(  # type: ignore[call-arg]
         hidden_sizes=_CHANNELS, depths=[2, 2, 1], layer_type="basic", out_indices=stages
     )
 

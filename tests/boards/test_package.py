@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 
 import pytest
 
@@ -13,6 +14,30 @@ from tools import installers, toolchains
 from trt_deform.library import compiler, native
 
 PIP = (sys.executable, "-m", "pip")
+# Strict mypy also reports an `ignore` that is not needed, so each marked line must be an error.
+PROGRAM = """
+from pathlib import Path
+
+import numpy as np
+from typing_extensions import assert_type
+
+from trt_deform import DeviceArray, Engine, build_engine, verify
+
+path = build_engine("m.onnx", fp16=True, shapes={"x": ((1, 3), (2, 3), (4, 3)), "y": "1x3"})
+assert_type(path, Path)
+assert_type(verify("m.onnx", path).cases[0][1][0].error, float)
+with Engine(path) as engine:
+    x = np.zeros(engine.inputs["x"].range[1], np.float32)
+    assert_type(engine(x), dict[str, np.ndarray])
+    assert_type(engine({"x": x}, out={"y": x}), dict[str, np.ndarray])
+    assert_type(engine(x=[1.0], on_device=False), dict[str, np.ndarray])
+    assert_type(engine(x, on_device=True), dict[str, DeviceArray])
+    assert_type(engine(engine.to_device("x", x), stream=0), dict[str, DeviceArray])
+    assert_type(engine.plans[0]["block_size"], int)
+    engine(x, stream="default")  # type: ignore[call-overload]
+    engine(Path("x.npy"))  # type: ignore[call-overload]
+build_engine("m.onnx", shapes={"x": 3})  # type: ignore[dict-item]
+"""
 
 
 def run(*command, cwd=None, **variables):
@@ -44,6 +69,17 @@ def wheel(clone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     run(*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, clone)
     return next(folder.glob("trt_deform-*-py3-none-any.whl"))
+
+
+def test_a_users_type_checker_sees_real_types(wheel, tmp_path):
+    pytest.importorskip("mypy")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {"trt_deform/py.typed", "trt_deform_export/py.typed"} <= set(archive.namelist())
+        archive.extractall(tmp_path / "site")
+    (tmp_path / "program.py").write_text(PROGRAM)
+    # mypy takes what is on PYTHONPATH as installed, and so reads it only if it has py.typed.
+    command = (sys.executable, "-m", "mypy", "--strict", "program.py")
+    run(*command, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -7,7 +7,7 @@ import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 import numpy as np
 
@@ -21,6 +21,18 @@ from trt_deform.system import driver
 
 from . import precision
 from .progress import Progress
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    from tensorrt import (
+        Builder,
+        IBuilderConfig,
+        IHostMemory,
+        INetworkDefinition,
+        ITimingCache,
+        OnnxParser,
+    )
 
 #: Nodes that other projects export for these operators, and that `rewrite` converts.
 FOREIGN_OPS = (
@@ -50,7 +62,7 @@ class Options:
     fp16: bool = False
     block_size: int | str | None = None
     device: int = 0
-    shapes: Mapping[str, Any] = field(default_factory=dict)
+    shapes: Mapping[str, shape_rules.RangeLike] = field(default_factory=dict)
     tf32: bool = False
     workspace: int | None = None
     timing_cache: Path | None = None
@@ -66,7 +78,7 @@ def build_engine(
     fp16: bool = False,
     block_size: int | str | None = None,
     device: int = 0,
-    shapes: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, shape_rules.RangeLike] | None = None,
     tf32: bool = False,
     workspace: int | None = None,
     timing_cache: PathLike | None = None,
@@ -192,7 +204,7 @@ def _serialize(
     library: abi.Library,
     gpu: driver.Device | None,
     options: Options,
-) -> tuple[Any, dict[str, shape_rules.Range], dict[Path, bytes]]:
+) -> tuple[IHostMemory, dict[str, shape_rules.Range], dict[Path, bytes]]:
     """The plan, its shapes, and the timing cache to write with it."""
     trt, start = backend.tensorrt(), backend.mark()
     builder = trt.Builder(backend.logger())
@@ -225,12 +237,12 @@ def _serialize(
     return plan, ranges, {}
 
 
-def _network(trt: Any, builder: Any) -> Any:
+def _network(trt: ModuleType, builder: Builder) -> INetworkDefinition:
     explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
     return builder.create_network(0 if explicit_batch is None else 1 << int(explicit_batch))
 
 
-def _parse(parser: Any, source: Path, graph: onnx_file.Outline) -> None:
+def _parse(parser: OnnxParser, source: Path, graph: onnx_file.Outline) -> None:
     start = backend.mark()
     data = repairs.repaired(source.read_bytes())
     if parser.parse(data, str(files.beside_weights(source).absolute())):
@@ -249,7 +261,7 @@ def _parse(parser: Any, source: Path, graph: onnx_file.Outline) -> None:
     )
 
 
-def _mark_outputs(network: Any, names: Sequence[str]) -> None:
+def _mark_outputs(network: INetworkDefinition, names: Sequence[str]) -> None:
     for index in range(network.num_layers if names else 0):
         layer = network.get_layer(index)
         for tensor in map(layer.get_output, range(layer.num_outputs)):
@@ -257,7 +269,9 @@ def _mark_outputs(network: Any, names: Sequence[str]) -> None:
                 network.mark_output(tensor)
 
 
-def _configure(trt: Any, builder: Any, gpu: driver.Device | None, options: Options) -> Any:
+def _configure(
+    trt: ModuleType, builder: Builder, gpu: driver.Device | None, options: Options
+) -> IBuilderConfig:
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     default = min(gpu.memory // 4, _MAX_DEFAULT_WORKSPACE) if gpu else _MAX_DEFAULT_WORKSPACE
@@ -274,7 +288,11 @@ def _configure(trt: Any, builder: Any, gpu: driver.Device | None, options: Optio
 
 
 def _add_profile(
-    builder: Any, network: Any, config: Any, source: Path, given: Mapping[str, Any]
+    builder: Builder,
+    network: INetworkDefinition,
+    config: IBuilderConfig,
+    source: Path,
+    given: Mapping[str, shape_rules.RangeLike],
 ) -> dict[str, shape_rules.Range]:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     ranges = shape_rules.profile(source, {t.name: tuple(t.shape) for t in inputs}, given)
@@ -290,7 +308,7 @@ def _add_profile(
     return ranges
 
 
-def _attach_timing_cache(config: Any, path: Path) -> Any:
+def _attach_timing_cache(config: IBuilderConfig, path: Path) -> ITimingCache:
     if path.is_file():
         start = backend.mark()
         cache = config.create_timing_cache(path.read_bytes())

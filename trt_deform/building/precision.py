@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trt_deform.formats.onnx_file import Outline
 from trt_deform.operators.nodes import FP32_PREFIX
 
+if TYPE_CHECKING:
+    from types import ModuleType
 
-def configure(trt: Any, network: Any, config: Any, graph: Outline, fp16: bool) -> None:
+    from tensorrt import IBuilderConfig, ILayer, INetworkDefinition, ITensor
+
+
+def configure(
+    trt: ModuleType, network: INetworkDefinition, config: IBuilderConfig, graph: Outline, fp16: bool
+) -> None:
     """Set the precision flags, and pin layers. `fp16` is whether the user asked for it."""
     if not hasattr(trt.BuilderFlag, "FP16"):  # strongly typed: the graph's own types hold
         return
@@ -24,12 +31,12 @@ def configure(trt: Any, network: Any, config: Any, graph: Outline, fp16: bool) -
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
 
 
-def pin_fp32(trt: Any, network: Any, graph: Outline) -> int:
+def pin_fp32(trt: ModuleType, network: INetworkDefinition, graph: Outline) -> int:
     """Pin the layers that the marked nodes became, and return how many there are."""
     return _pin(trt, _marked_layers(network, graph))
 
 
-def _pin(trt: Any, layers: list[Any]) -> int:
+def _pin(trt: ModuleType, layers: list[ILayer]) -> int:
     # Decide first: after every change, TensorRT analyses the whole network to answer a question.
     pins = []
     for layer in layers:
@@ -47,20 +54,20 @@ def _pin(trt: Any, layers: list[Any]) -> int:
     return len(pins)
 
 
-def _is_float(trt: Any, tensor: Any) -> bool:
+def _is_float(trt: ModuleType, tensor: ITensor) -> bool:
     return tensor.dtype == trt.float32 and not tensor.is_shape_tensor
 
 
-def _inputs(layer: Any) -> list[Any]:
+def _inputs(layer: ILayer) -> list[ITensor]:
     tensors = (layer.get_input(index) for index in range(layer.num_inputs))
     return [tensor for tensor in tensors if tensor is not None]
 
 
-def _outputs(layer: Any) -> list[Any]:
+def _outputs(layer: ILayer) -> list[ITensor]:
     return [layer.get_output(index) for index in range(layer.num_outputs)]
 
 
-def _marked_layers(network: Any, graph: Outline) -> list[Any]:
+def _marked_layers(network: INetworkDefinition, graph: Outline) -> list[ILayer]:
     """The marked nodes' own layers, and the helpers that the parser puts around them.
 
     The parser names one layer after a node. The constants, broadcasts and casts that it adds are

@@ -6,7 +6,12 @@ import signal
 import sys
 import threading
 import time
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    import tensorrt
 
 _TERMINAL_SECONDS, _LOG_SECONDS = 1, 30
 
@@ -22,13 +27,13 @@ class Progress:
         self._done = threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
 
-    def monitor(self, trt: Any) -> Any:
-        """An IProgressMonitor, for TensorRT 10 and later."""
+    def monitor(self, trt: ModuleType) -> tensorrt.IProgressMonitor:
+        """For TensorRT 10 and later."""
         progress = self
         phases: dict[str, int] = {}
 
-        class Monitor(trt.IProgressMonitor):
-            def phase_start(self, name: str, _: Any, steps: int) -> None:
+        class Monitor(trt.IProgressMonitor):  # type: ignore[name-defined]
+            def phase_start(self, name: str, _: str | None, steps: int) -> None:
                 phases[name] = steps
 
             def step_complete(self, name: str, step: int) -> bool:
@@ -53,7 +58,7 @@ class Progress:
             signal.signal(signal.SIGINT, self._interrupt)
         return self
 
-    def __exit__(self, failure: Any, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if self._catching:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         self._done.set()

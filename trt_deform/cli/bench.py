@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Callable, Mapping, TypedDict
 
 import numpy as np
 
@@ -14,11 +14,57 @@ from trt_deform.formats import engine_file, examples
 from trt_deform.formats.shapes import Shape, by_name, spell
 from trt_deform.library import abi, backend
 from trt_deform.runtime.engine import Engine
+from trt_deform.runtime.interfaces import LayerPlan
 from trt_deform.system import driver
 
 VERSION = 1
 _WARM_UP = 10
 _SHOWN_LAYERS = 15
+
+
+class Latency(TypedDict):
+    median: float
+    p99: float
+    mean: float
+
+
+class LayerTime(TypedDict):
+    name: str
+    us: float
+    plugin: bool
+
+
+class SweepRow(TypedDict, total=False):
+    """A block size with its Latency, or with the reason it was refused."""
+
+    block_size: int | str
+    median: float
+    p99: float
+    mean: float
+    refused: str
+
+
+class _Sweep(TypedDict, total=False):
+    sweep: list[SweepRow]
+
+
+class BenchReport(_Sweep):
+    """docs/formats.md describes it. Times are in microseconds."""
+
+    version: int
+    engine: str
+    gpu: str
+    tensorrt: str
+    inputs: dict[str, list[int]]
+    input_values: str
+    runs: int
+    cuda_graph: bool
+    latency_us: dict[str, Latency]
+    throughput: dict[str, float]
+    memory_bytes: dict[str, int]
+    layers: list[LayerTime]
+    plugin_share: float
+    plans: list[LayerPlan]
 
 
 def measure(
@@ -29,8 +75,7 @@ def measure(
     block_size: int | str | None = None,
     cuda_graph: bool = True,
     sweep: bool = False,
-) -> dict[str, Any]:
-    """The report that docs/formats.md describes. Times are in microseconds."""
+) -> BenchReport:
     if runs < 1:
         raise InputError(f"Cannot time {runs} runs.", "Ask for one or more.")
     with Engine(path, device, block_size=block_size, cuda_graph=cuda_graph) as engine:
@@ -43,7 +88,7 @@ def measure(
     plugins = {plan["layer"] for plan in engine.plans}
     plugin_time = sum(us for name, us in times.items() if name in plugins)
     batch = next((len(array) for array in inputs.values() if array.ndim), 1)
-    report = {
+    report: BenchReport = {
         "version": VERSION,
         "engine": str(path),
         "gpu": driver.device(device).name,
@@ -90,12 +135,14 @@ def _inputs(engine: Engine, shapes: Mapping[str, Shape]) -> tuple[dict[str, np.n
     random = np.random.default_rng(0)
     inputs = {}
     for name, spec in engine.inputs.items():
-        make: Any = random.standard_normal if spec.dtype.kind == "f" else np.ones
+        make: Callable[[Shape], np.ndarray] = (
+            random.standard_normal if spec.dtype.kind == "f" else np.ones
+        )
         inputs[name] = np.asarray(known[name] if name in known else make(wanted[name]), spec.dtype)
     return inputs, "example" if len(known) == len(wanted) else "random"
 
 
-def _time(call: Callable[[], Any], runs: int) -> dict[str, float]:
+def _time(call: Callable[[], object], runs: int) -> Latency:
     times = []
     for _ in range(_WARM_UP + runs):
         start = time.perf_counter()
@@ -105,7 +152,7 @@ def _time(call: Callable[[], Any], runs: int) -> dict[str, float]:
     return {"median": float(median), "p99": float(p99), "mean": float(np.mean(times[_WARM_UP:]))}
 
 
-def _time_on_gpu(engine: Engine, inputs: Mapping[str, np.ndarray], runs: int) -> dict[str, float]:
+def _time_on_gpu(engine: Engine, inputs: Mapping[str, np.ndarray], runs: int) -> Latency:
     uploaded = {name: engine.to_device(name, array) for name, array in inputs.items()}
     out = engine(uploaded, on_device=True)
     return _time(lambda: engine(uploaded, out=out), runs)
@@ -118,8 +165,8 @@ def _try(
     cuda_graph: bool,
     inputs: Mapping[str, np.ndarray],
     runs: int,
-) -> dict[str, Any]:
-    row = {"block_size": block_size or "stored"}
+) -> SweepRow:
+    row: SweepRow = {"block_size": block_size or "stored"}
     try:
         with Engine(path, device, block_size=block_size, cuda_graph=cuda_graph) as engine:
             return {**row, **_time_on_gpu(engine, inputs, runs)}
@@ -127,7 +174,7 @@ def _try(
         return {**row, "refused": error.cause}
 
 
-def table(report: Mapping[str, Any]) -> str:
+def table(report: BenchReport) -> str:
     """The report for people."""
     shapes = ", ".join(f"{name} {spell(shape)}" for name, shape in report["inputs"].items())
     rate = report["throughput"]
@@ -155,13 +202,13 @@ def table(report: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _row(title: str, row: Mapping[str, Any]) -> str:
+def _row(title: str, row: Latency | SweepRow) -> str:
     if "refused" in row:
-        return f"  {title:22}{row['refused']}"
+        return f"  {title:22}{row.get('refused')}"
     return f"  {title:22}{row['median']:10.1f}{row['p99']:10.1f}"
 
 
-def _layer_lines(report: Mapping[str, Any]) -> list[str]:
+def _layer_lines(report: BenchReport) -> list[str]:
     """Every plugin layer, and the slowest of the others."""
     layers = sorted(report["layers"], key=lambda layer: -layer["us"])
     total = sum(layer["us"] for layer in layers) or 1

@@ -27,7 +27,7 @@ _MASK_LEAST, _MASK_GAP = 50.0, 16.0
 _FP16_MAX = 65504.0
 
 
-class Finding(NamedTuple):
+class Deviation(NamedTuple):
     """An error, weighted so that the tolerance is its limit, and where it is."""
 
     error: float
@@ -72,7 +72,7 @@ class Expected:
         scale = np.where(self._whole & (got == np.rint(got)), 1, self._scale)
         return self._restored(abs(self._difference(got)) / scale)
 
-    def judge(self, got: np.ndarray, tolerance: float, best: np.ndarray | None = None) -> Finding:
+    def judge(self, got: np.ndarray, tolerance: float, best: np.ndarray | None = None) -> Deviation:
         """The worst finding. `best` is true for the values of the best rows."""
         got = self._arranged(got)
         difference = self._difference(got)
@@ -80,13 +80,13 @@ class Expected:
         if not (finite := np.isfinite(difference)).all():
             return self._worst(np.where(finite, 0, np.inf), "is infinite in only one of them")
         counted = self._whole & self._is_whole(np.where(self._masked, 0, got)) & ~self._masked
-        findings = [self._worst(abs(difference) * self._masked / self._scale / _BEST_SLACK)]
-        findings += self._mismatches(difference * counted, tolerance, best)
-        findings += self._measures(difference * ~counted, best)
+        deviations = [self._worst(abs(difference) * self._masked / self._scale / _BEST_SLACK)]
+        deviations += self._mismatches(difference * counted, tolerance, best)
+        deviations += self._measures(difference * ~counted, best)
         # The largest error, at the failure that says most about where.
-        failures = [finding for finding in findings if finding.error > tolerance] or findings
+        failures = [finding for finding in deviations if finding.error > tolerance] or deviations
         place = max(failures, key=lambda f: ("image" in f.where, "column" in f.where, f.error))
-        return Finding(max(finding.error for finding in findings), place.where)
+        return Deviation(max(deviation.error for deviation in deviations), place.where)
 
     def _difference(self, got: np.ndarray) -> np.ndarray:
         """A masked value's is relative to itself, and given on the scale of its column."""
@@ -102,7 +102,7 @@ class Expected:
                 difference[self._masked] = np.where(agreed, 0, error * scale)
         return difference
 
-    def _measures(self, difference: np.ndarray, best: np.ndarray) -> Iterator[Finding]:
+    def _measures(self, difference: np.ndarray, best: np.ndarray) -> Iterator[Deviation]:
         squares = difference**2
         for keep, slack in self._slices():
             errors = np.sqrt(self._mean(squares, keep)) / self._scales(keep)
@@ -132,7 +132,7 @@ class Expected:
 
     def _mismatches(
         self, difference: np.ndarray, tolerance: float, best: np.ndarray
-    ) -> Iterator[Finding]:
+    ) -> Iterator[Deviation]:
         tolerance = max(tolerance, 1e-12)
         coarse = 0 if self._integers else min(tolerance, 2**-11) * abs(self._values)  # FP16's step
         wrong = abs(difference) > coarse
@@ -201,7 +201,7 @@ class Expected:
 
     def _worst(
         self, errors: np.ndarray, what: str = "", keep: Sequence[int] | None = None
-    ) -> Finding:
+    ) -> Deviation:
         index = np.unravel_index(errors.argmax(), errors.shape)
         parts = []
         for axis in sorted(range(errors.ndim) if keep is None else keep):
@@ -212,7 +212,7 @@ class Expected:
             else:
                 noun = "column" if axis == self._column else "index"
                 parts.append(f"{noun} {index[axis]} of axis {self._axes[axis]}")
-        return Finding(float(errors[index]), f"{', '.join(parts)} {what}".rstrip())
+        return Deviation(float(errors[index]), f"{', '.join(parts)} {what}".rstrip())
 
     def _arranged(self, array: np.ndarray) -> np.ndarray:
         array = np.asarray(array, np.float64)

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 from trt_deform.errors import InputError
 
@@ -88,12 +88,12 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
 
 
 def _message(data: memoryview) -> dict[int, list[Any]]:
-    """The values of each field number: integers, or views of bytes."""
+    """The values of each field number: integers or views of bytes, as onnx.proto has it."""
     fields = defaultdict(list)
     at = 0
     while at < len(data):
         tag, at = _varint(data, at)
-        value: Any
+        value: int | memoryview
         if tag & 7 == 0:
             value, at = _varint(data, at)
         else:
@@ -105,15 +105,15 @@ def _message(data: memoryview) -> dict[int, list[Any]]:
     return fields
 
 
-def _texts(values: list[Any]) -> list[str]:
+def _texts(values: list[memoryview]) -> list[str]:
     return [str(value, "utf-8") for value in values]
 
 
-def _text(values: list[Any]) -> str:
+def _text(values: list[memoryview]) -> str:
     return "".join(_texts(values[-1:]))
 
 
-def _integers(values: list[Any]) -> Iterator[int]:
+def _integers(values: Sequence[int | memoryview]) -> Iterator[int]:
     """A repeated integer field, packed or not."""
     for value in values:
         if isinstance(value, int):

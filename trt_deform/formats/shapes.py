@@ -6,7 +6,7 @@ import logging
 import operator
 import re
 import shlex
-from typing import Any, Dict, Mapping, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterable, Mapping, Sequence, Tuple, TypeVar, Union
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from . import examples
 
 Shape = Tuple[int, ...]
 Range = Tuple[Shape, ...]  # smallest, usual, largest
+ShapeLike = Union[str, Sequence[int]]  # "1x3x8x8" or (1, 3, 8, 8)
+RangeLike = Union[ShapeLike, Sequence[ShapeLike]]  # one shape, or three
+_Value = TypeVar("_Value")
 
 MAX_ELEMENTS = 2**31 - 1
 TYPES = ("bool", "uint8", "int8", "int32", "int64", "float32")
@@ -62,8 +65,8 @@ def parse_typed(text: str) -> tuple[dict[str, Shape], dict[str, str]]:
 
 
 def by_name(
-    given: Mapping[str, Any], names: Sequence[str], likely: Sequence[str] = ()
-) -> dict[str, Any]:
+    given: Mapping[str, _Value], names: Sequence[str], likely: Sequence[str] = ()
+) -> dict[str, _Value]:
     """`given`, with the name "" resolved; unknown names are refused.
 
     "" is the only input that is not named, or else the only such one among `likely`.
@@ -100,7 +103,7 @@ class Bounds(Dict[str, Range]):
 
 
 def profile(
-    onnx_path: PathLike, declared: Mapping[str, Shape], given: Mapping[str, Any]
+    onnx_path: PathLike, declared: Mapping[str, Shape], given: Mapping[str, RangeLike]
 ) -> dict[str, Range]:
     """The range of each input: as given, or fixed by the model, or spanning its examples."""
     names = list(declared)
@@ -120,7 +123,7 @@ def profile(
     return ranges
 
 
-def span(onnx_path: PathLike, name: str, measure: Any) -> Range:
+def span(onnx_path: PathLike, name: str, measure: Callable[[np.ndarray], Iterable[int]]) -> Range:
     """The least, the first and the greatest `measure(array)` of an input among the examples."""
     saved, stale = examples.load_if_current(onnx_path)
     found = [measure(c.inputs[name]) for c in saved.cases if name in c.inputs] if saved else []
@@ -141,7 +144,9 @@ def spell_range(shapes: Range) -> str:
 
 
 def _as_range(name: str, value: Any) -> Range:
-    def shape(item: Any) -> Shape:
+    """`value` should be a RangeLike, but is whatever the user gave."""
+
+    def shape(item: ShapeLike) -> Shape:
         return parse(item)[""] if isinstance(item, str) else tuple(map(operator.index, item))
 
     try:

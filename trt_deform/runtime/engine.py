@@ -7,7 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, Sequence, TypeVar, cast, overload
 
 import numpy as np
 
@@ -21,7 +21,15 @@ from trt_deform.system import driver
 from . import memory
 from .memory import DeviceArray
 from .session import Session
-from .tensors import GpuArray, TensorSpec
+from .tensors import Checked, TensorSpec
+
+if TYPE_CHECKING:
+    import tensorrt
+    from numpy.typing import ArrayLike
+
+    from .interfaces import Destination, Input, LayerPlan, Stream
+
+_Given = TypeVar("_Given", bound="Destination")
 
 
 class Engine:
@@ -71,7 +79,7 @@ class Engine:
             library.check_device()
             library.take_loaded()
             engine = _deserialize(self.path, plan)
-            self.plans: list[dict[str, Any]] = library.take_loaded()
+            self.plans = cast("list[LayerPlan]", library.take_loaded())
             self.inputs, self.outputs = _specs(engine, "INPUT"), _specs(engine, "OUTPUT")
             self.activation_bytes: int = (
                 engine.device_memory_size_v2
@@ -84,14 +92,69 @@ class Engine:
         # Taken inside `gpu.current`: in a forked child, a thread that is gone may hold it.
         self._lock = threading.Lock()
 
+    @overload
     def __call__(
         self,
         /,
-        *arrays: Any,
-        out: Mapping[str, Any] | None = None,
-        stream: Any = None,
+        *arrays: Input | Mapping[str, Input],
+        out: Mapping[str, np.ndarray] | None = None,
+        stream: Stream | None = None,
+        on_device: Literal[False],
+        **named: Input,
+    ) -> dict[str, np.ndarray]: ...
+
+    @overload
+    def __call__(
+        self,
+        /,
+        *arrays: Input | Mapping[str, Input],
+        out: Mapping[str, DeviceArray] | None = None,
+        stream: Stream | None = None,
+        on_device: Literal[True],
+        **named: Input,
+    ) -> dict[str, DeviceArray]: ...
+
+    @overload
+    def __call__(
+        self,
+        /,
+        *arrays: np.ndarray | Mapping[str, np.ndarray],
+        out: Mapping[str, np.ndarray] | None = None,
+        stream: Stream | None = None,
+        on_device: None = None,
+        **named: np.ndarray,
+    ) -> dict[str, np.ndarray]: ...
+
+    @overload
+    def __call__(
+        self,
+        /,
+        *arrays: DeviceArray | Mapping[str, DeviceArray],
+        out: Mapping[str, DeviceArray] | None = None,
+        stream: Stream | None = None,
+        on_device: None = None,
+        **named: DeviceArray,
+    ) -> dict[str, DeviceArray]: ...
+
+    @overload
+    def __call__(
+        self,
+        /,
+        *arrays: Input | Mapping[str, Input],
+        out: Mapping[str, _Given] | None = None,
+        stream: Stream | None = None,
         on_device: bool | None = None,
-        **named: Any,
+        **named: Input,
+    ) -> dict[str, np.ndarray | DeviceArray | _Given]: ...
+
+    def __call__(
+        self,
+        /,
+        *arrays: Input | Mapping[str, Input],
+        out: Mapping[str, Destination] | None = None,
+        stream: Stream | None = None,
+        on_device: bool | None = None,
+        **named: Input,
     ) -> dict[str, Any]:
         """Run once, and return {name: array}. The arrays stay valid after later calls.
 
@@ -124,7 +187,9 @@ class Engine:
             results.update(out)
         return results
 
-    def _gather(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[list[Any], bool]:
+    def _gather(
+        self, arrays: tuple[Any, ...], named: dict[str, Input]
+    ) -> tuple[list[Checked], bool]:
         """The inputs in the engine's order, and whether all of them are on the GPU."""
         if arrays:
             is_dict = len(arrays) == 1 and isinstance(arrays[0], Mapping)
@@ -149,7 +214,7 @@ class Engine:
             inputs.append(spec.host_array(named[name]) if array is None else array)
         return inputs, all_on_gpu
 
-    def _targets(self, out: Mapping[str, Any]) -> dict[str, GpuArray | np.ndarray]:
+    def _targets(self, out: Mapping[str, Destination]) -> dict[str, Checked]:
         if not isinstance(out, Mapping) or not out.keys() <= self.outputs.keys():
             given = ", ".join(map(str, out)) if isinstance(out, Mapping) else type(out).__name__
             raise InputError(
@@ -166,7 +231,7 @@ class Engine:
         """Whether the last call replayed a CUDA graph."""
         return self._session.graph is not None
 
-    def to_device(self, name: str, array: Any) -> DeviceArray:
+    def to_device(self, name: str, array: ArrayLike) -> DeviceArray:
         """A copy of `array` on the GPU, in the type of the input `name`."""
         spec = self.inputs[next(iter(by_name({name: array}, list(self.inputs))))]
         try:
@@ -175,7 +240,7 @@ class Engine:
         except MemoryError as error:
             raise memory.out_of_memory("host", f"converting the input {name!r}") from error
 
-    def layers(self) -> list[Any]:
+    def layers(self) -> list[dict[str, Any] | str]:
         """The engine inspector's description of each layer: its type, formats and tactic."""
         with self._gpu.current, self._lock:
             self._check_open()
@@ -184,7 +249,7 @@ class Engine:
             del inspector  # before another thread can close the engine
         return list(json.loads(text)["Layers"])
 
-    def profile(self, inputs: Mapping[str, Any], runs: int = 20) -> dict[str, float]:
+    def profile(self, inputs: Mapping[str, Input], runs: int = 20) -> dict[str, float]:
         """Each layer's median time in microseconds, in the order that the layers run."""
         times = defaultdict(list)
 
@@ -211,7 +276,7 @@ class Engine:
         self.close()
 
 
-def _deserialize(path: Path, plan: bytes) -> Any:
+def _deserialize(path: Path, plan: bytes) -> tensorrt.ICudaEngine:
     start = backend.mark()
     # The bindings keep the runtime alive for as long as the engine.
     engine = backend.tensorrt().Runtime(backend.logger()).deserialize_cuda_engine(plan)
@@ -223,7 +288,7 @@ def _deserialize(path: Path, plan: bytes) -> Any:
     return engine
 
 
-def _specs(engine: Any, mode: str) -> dict[str, TensorSpec]:
+def _specs(engine: tensorrt.ICudaEngine, mode: str) -> dict[str, TensorSpec]:
     specs = {}
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
         if engine.get_tensor_mode(name).name != mode:
@@ -235,7 +300,7 @@ def _specs(engine: Any, mode: str) -> dict[str, TensorSpec]:
                 engine_file.REBUILD,
             )
         shape = tuple(engine.get_tensor_shape(name))
-        bounds: Any = ()
+        bounds: Sequence[Sequence[int]] = ()
         if mode == "INPUT":
             bounds = engine.get_tensor_profile_shape(name, 0) if -1 in shape else [shape] * 3
         dtype = backend.numpy_dtype(engine.get_tensor_dtype(name), name)
@@ -243,7 +308,7 @@ def _specs(engine: Any, mode: str) -> dict[str, TensorSpec]:
     return specs
 
 
-def _stream_handle(stream: Any) -> int:
+def _stream_handle(stream: Stream) -> int:
     for attribute in ("cuda_stream", "ptr", "handle"):  # torch, CuPy, pycuda
         if hasattr(stream, attribute):
             return int(getattr(stream, attribute))

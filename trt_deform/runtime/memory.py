@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import contextmanager, suppress
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Iterator
 
 import numpy as np
 
@@ -13,6 +13,11 @@ from trt_deform.system import driver
 
 from .fences import Uses
 from .lifetime import Guard
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from .interfaces import ArrayInterface
 
 #: TensorRT needs this of every tensor's address.
 ALIGNMENT = 256
@@ -137,7 +142,7 @@ class DeviceArray:
         self._gpu, self._buffer, self._pool, self._stream = gpu, buffer, pool, stream
         self.shape, self.dtype = shape, dtype
         #: The array interface for an engine, which waits for other runs through the buffer's uses.
-        self.layout = {
+        self.layout: ArrayInterface = {
             "version": 3,
             "shape": shape,
             "typestr": dtype.str,
@@ -147,7 +152,7 @@ class DeviceArray:
         }
 
     @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
+    def __cuda_array_interface__(self) -> ArrayInterface:
         self._gpu.current.check_process()
         fence = self._buffer.uses.writer
         if fence and isinstance(self._buffer.uses.stream, int):
@@ -180,7 +185,7 @@ class DeviceArray:
             driver.synchronize(self._stream or 0)
         return array
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def __repr__(self) -> str:

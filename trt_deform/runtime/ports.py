@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from enum import Enum
+from typing import TYPE_CHECKING, Sequence
 
 import numpy as np
 
@@ -12,7 +13,18 @@ from trt_deform.formats.shapes import Shape
 from trt_deform.system import driver
 
 from .memory import ALIGNMENT, Buffer, DeviceArray, Gpu
-from .tensors import GpuArray, TensorSpec
+from .tensors import Checked, GpuArray, TensorSpec
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    import tensorrt
+
+
+class Fresh(Enum):
+    """Stands in for a destination that the caller did not give."""
+
+    HOST = "a new NumPy array"
 
 
 class Port:
@@ -46,7 +58,7 @@ class Port:
     def staged(self) -> np.ndarray:
         return self.buffer(pinned=True).view(self.shape, self.spec.dtype)
 
-    def address(self, array: Any, direct: bool = True) -> int:
+    def address(self, array: Checked | Fresh | None, direct: bool = True) -> int:
         """Where TensorRT finds this tensor, if the caller's `array` is its source or destination.
 
         None stands for an output that stays on the GPU. It is computed in this port's buffer and
@@ -73,7 +85,7 @@ class Port:
                 f"Move it to GPU {own}, or load the engine with another `device`.",
             )
 
-    def send(self, array: Any, address: int, stream: int) -> None:
+    def send(self, array: Checked, address: int, stream: int) -> None:
         if type(array) is not GpuArray:
             np.copyto(self.staged(), array, casting="unsafe")
             if not self._in_place:
@@ -81,7 +93,7 @@ class Port:
         elif array.address != address:
             driver.copy(address, array.address, self.size, stream)
 
-    def fetch(self, array: Any, address: int, stream: int) -> None:
+    def fetch(self, array: Checked | Fresh, address: int, stream: int) -> None:
         """Queue the copy to a caller's GPU array, or else to the pinned buffer."""
         if type(array) is GpuArray:
             target = array.address
@@ -100,11 +112,11 @@ class Port:
             self._pooled.add(buffer)
         return DeviceArray(self.gpu, buffer, self.shape, self.spec.dtype, self._pool), buffer
 
-    def allocator(self, trt: Any) -> Any:
-        """An IOutputAllocator, for an output whose shape is only known once it is computed."""
+    def allocator(self, trt: ModuleType) -> tensorrt.IOutputAllocator:
+        """For an output whose shape is only known once it is computed."""
         port = self
 
-        class Allocator(trt.IOutputAllocator):
+        class Allocator(trt.IOutputAllocator):  # type: ignore[name-defined]
             def reallocate_output(self, _name: str, _memory: int, size: int, *_: int) -> int:
                 port.size = size
                 try:
@@ -115,7 +127,7 @@ class Port:
 
             reallocate_output_async = reallocate_output
 
-            def notify_shape(self, _name: str, shape: Any) -> None:
+            def notify_shape(self, _name: str, shape: Sequence[int]) -> None:
                 port.resize(tuple(shape))
 
         return Allocator()

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 from contextlib import suppress
 from itertools import combinations
-from typing import Any, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Final, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from trt_deform.errors import EngineError, InputError
-from trt_deform.formats.shapes import spell
+from trt_deform.formats.shapes import Shape, spell
 from trt_deform.library import backend
 from trt_deform.system import driver
 
 from .fences import Fence, Timeline, Uses
 from .memory import Gpu, raise_if_logged
-from .ports import Port
-from .tensors import GpuArray, TensorSpec, overlap
+from .ports import Fresh, Port
+from .tensors import Checked, GpuArray, TensorSpec, overlap
+
+if TYPE_CHECKING:
+    import tensorrt
+
+    from .interfaces import Stream
 
 #: Plain runs before a capture: TensorRT needs one, and capturing only pays if calls stay alike.
 WARM_RUNS = 2
 _NON_BLOCKING = 1
-_HOST = object()  # the destination of an output that is returned as a new NumPy array
+_HOST: Final = Fresh.HOST
 
 
 class Session:
@@ -30,7 +35,7 @@ class Session:
     def __init__(
         self,
         gpu: Gpu,
-        engine: Any,
+        engine: tensorrt.ICudaEngine,
         inputs: Mapping[str, TensorSpec],
         outputs: Mapping[str, TensorSpec],
         cuda_graph: bool,
@@ -46,7 +51,7 @@ class Session:
         self._outputs = [port(spec) for spec in outputs.values()]
         self._shape_inputs = [i for i, port in enumerate(self._inputs) if port.on_host]
         self.host_inputs = {port.spec.name for port in self._inputs if port.on_host}
-        self._allocators: dict[Port, Any] = {}
+        self._allocators: dict[Port, tensorrt.IOutputAllocator] = {}
         with gpu.owning():
             # The first waits for the default stream, on which torch and CuPy fill arrays unless
             # told otherwise. The second does not, or a capture would break other threads' work.
@@ -57,9 +62,10 @@ class Session:
         self._pending: Fence | None = None  # the last run, unless it is known to have finished
         self._reads: list[Uses] = []  # the DeviceArrays among the bound inputs
         self._writes: list[Uses] = []  # and among the bound `out`
-        self._shapes: list[Any] | None = None
+        self._shapes: list[Shape | bytes] | None = None
         self._addresses: list[int] = []
-        self._call: Any = None  # the last call's arguments, if all its arrays were on the GPU
+        # The last call's arguments, if all its arrays were on the GPU.
+        self._call: tuple[list[GpuArray], list[str], bool, int] | None = None
         self._several_gpus = driver.device_count() > 1
         self._may_capture = cuda_graph and not any(
             port.on_host for port in self._inputs + self._outputs
@@ -67,7 +73,7 @@ class Session:
         self._runs = 0
         self.graph: driver.CudaGraph | None = None
 
-    def _create_context(self) -> Any:
+    def _create_context(self) -> tensorrt.IExecutionContext:
         """Keep it in `self.context` alone: until it is destroyed, no other gets the profile."""
         start = backend.mark()
         context = self.engine.create_execution_context()
@@ -82,7 +88,7 @@ class Session:
             raise self._failure("TensorRT could not create an execution context", start)
         return context
 
-    def profile(self, arrays: Sequence[Any], profiler: Any, runs: int) -> None:
+    def profile(self, arrays: Sequence[Checked], profiler: tensorrt.IProfiler, runs: int) -> None:
         """A profiler cannot be taken off a context, so the next call makes a new one."""
         self.run(arrays, {}, False, None)
         self._drop_graph()
@@ -98,13 +104,13 @@ class Session:
 
     def run(
         self,
-        arrays: Sequence[Any],
-        out: Mapping[str, Any],
+        arrays: Sequence[Checked],
+        out: Mapping[str, Checked],
         on_device: bool,
         handle: int | None,
-        stream: object = None,
+        stream: Stream | None = None,
     ) -> dict[str, Any]:
-        """`arrays` has a GpuArray or an ndarray for each input, and `out` for some outputs.
+        """`arrays` has an array for each input, and `out` for some outputs.
 
         `handle` is that of the caller's `stream`.
         """
@@ -137,9 +143,9 @@ class Session:
                 driver.synchronize(queue)
             raise
 
-    def _bind(self, arrays: Sequence[Any], out: Mapping[str, Any], on_device: bool) -> None:
+    def _bind(self, arrays: Sequence[Checked], out: Mapping[str, Checked], on_device: bool) -> None:
         """Tell TensorRT whichever shapes and addresses differ from the last call's."""
-        shapes: list[Any] = [array.shape for array in arrays]
+        shapes: list[Shape | bytes] = [array.shape for array in arrays]
         shapes += [np.asarray(arrays[index]).tobytes() for index in self._shape_inputs]
         if shapes != self._shapes:
             self._set_shapes(arrays)
@@ -173,7 +179,7 @@ class Session:
         found = [self.gpu.uses_at(array.address) for array in arrays if array.size]
         return [uses for uses in found if uses]
 
-    def _set_shapes(self, arrays: Sequence[Any]) -> None:
+    def _set_shapes(self, arrays: Sequence[Checked]) -> None:
         for port, array in zip(self._inputs, arrays):
             port.spec.check_shape(array.shape)
         self._settle()
@@ -185,7 +191,7 @@ class Session:
             if -1 in port.spec.shape:
                 accepted &= self.context.set_input_shape(port.spec.name, array.shape)
             if port.on_host:
-                np.copyto(port.staged(), array, casting="unsafe")
+                np.copyto(port.staged(), np.asarray(array), casting="unsafe")
                 self.context.set_tensor_address(port.spec.name, port.address(array))
         try:
             found = [tuple(self.context.get_tensor_shape(p.spec.name)) for p in self._outputs]
@@ -208,7 +214,7 @@ class Session:
                 self.context.set_output_allocator(port.spec.name, self._allocators[port])
                 self._may_capture = False  # TensorRT waits for the GPU to learn such a shape
 
-    def _check_targets(self, out: Mapping[str, Any]) -> None:
+    def _check_targets(self, out: Mapping[str, Checked]) -> None:
         for port in self._outputs:
             name = port.spec.name
             if name in out and out[name].shape != port.shape:
@@ -267,7 +273,7 @@ class Session:
         self._runs += 1
 
     def _collect(
-        self, out: Mapping[str, Any], on_device: bool, queue: int, stream: object
+        self, out: Mapping[str, Checked], on_device: bool, queue: int, stream: Stream | None
     ) -> dict[str, Any]:
         results: dict[str, Any] = {}
         on_host, written = [], list(self._writes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Union, final
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from trt_deform.errors import InputError
 from trt_deform.formats.shapes import Range, Shape, spell, spell_range
 
 from .memory import DeviceArray
+
+if TYPE_CHECKING:
+    from .interfaces import ArrayInterface, Destination, Input
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,9 @@ class TensorSpec:
     shape: Shape
     range: Range = ()
     # The last array interface that passed the checks, and its GpuArray: a loop repeats them.
-    _last: list[Any] = field(default_factory=lambda: [(None, None)], repr=False, compare=False)
+    _last: list[tuple[object, GpuArray | None]] = field(
+        default_factory=lambda: [(None, None)], repr=False, compare=False
+    )
 
     def fits(self, shape: Shape) -> bool:
         smallest, _, largest = self.range
@@ -46,7 +51,7 @@ class TensorSpec:
             "Resize it, or build the engine for a range of shapes that includes it.",
         )
 
-    def host_array(self, value: Any) -> np.ndarray:
+    def host_array(self, value: Input) -> np.ndarray:
         """`value` as an array that can be cast to this type: floats round, others must be exact."""
         try:
             array = np.asarray(value)
@@ -71,11 +76,14 @@ class TensorSpec:
             )
         return converted
 
-    def gpu_array(self, value: Any, writable: bool = False) -> GpuArray | None:
+    def gpu_array(self, value: Input, writable: bool = False) -> GpuArray | None:
         """Where `value` is on the GPU, or None if it is not. Such arrays are never converted."""
         try:
-            own = type(value) is DeviceArray
-            interface = value.layout if own else getattr(value, "__cuda_array_interface__", None)
+            interface: ArrayInterface | None = (
+                value.layout
+                if type(value) is DeviceArray
+                else getattr(value, "__cuda_array_interface__", None)
+            )
         except (RuntimeError, TypeError) as error:  # such as torch's, for a tensor with a gradient
             raise InputError(f"Cannot use the GPU array for {self.name!r}: {error}") from error
         if interface is None:
@@ -86,7 +94,7 @@ class TensorSpec:
             self._last[0] = dict(interface), array
         return array
 
-    def _check_interface(self, interface: dict[str, Any], writable: bool) -> GpuArray:
+    def _check_interface(self, interface: ArrayInterface, writable: bool) -> GpuArray:
         shape, strides = tuple(interface["shape"]), interface.get("strides")
         address, read_only = interface["data"]
         dtype = np.dtype(interface["typestr"])
@@ -106,7 +114,7 @@ class TensorSpec:
         size = math.prod(shape) * dtype.itemsize
         return GpuArray(int(address), size, shape, interface.get("stream"))
 
-    def destination(self, value: Any) -> GpuArray | np.ndarray:
+    def destination(self, value: Destination) -> Checked:
         """An array given in `out=`."""
         array = self.gpu_array(value, writable=True)
         if array is not None:
@@ -119,6 +127,7 @@ class TensorSpec:
         )
 
 
+@final
 class GpuArray(NamedTuple):
     """A caller's array on the GPU, and the stream that may still be using it."""
 
@@ -128,7 +137,11 @@ class GpuArray(NamedTuple):
     stream: int | None
 
 
-def overlap(first: GpuArray | np.ndarray, second: GpuArray | np.ndarray) -> bool:
+#: A caller's array that has passed a TensorSpec's checks.
+Checked = Union[GpuArray, np.ndarray]
+
+
+def overlap(first: Checked, second: Checked) -> bool:
     if isinstance(first, GpuArray) and isinstance(second, GpuArray):
         end = min(first.address + first.size, second.address + second.size)
         return max(first.address, second.address) < end

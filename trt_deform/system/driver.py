@@ -6,9 +6,12 @@ import ctypes
 import functools
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_ulonglong, c_void_p
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Callable, Union
 
 from trt_deform.errors import Error, InputError, SetupError
+
+if TYPE_CHECKING:
+    Argument = Union[None, int, ctypes._CData, ctypes._CArgObject]  # the last is `byref`'s
 
 # CUdevice_attribute, CUpointer_attribute, CUstreamCaptureMode and CUevent_flags in cuda.h
 _SM_COUNT, _INTEGRATED, _CAN_MAP, _MAJOR, _MINOR = 16, 18, 19, 75, 76
@@ -49,7 +52,7 @@ class Device:
 
 
 @functools.lru_cache(maxsize=None)
-def _library() -> Any:
+def _library() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -67,13 +70,13 @@ def _library() -> Any:
     return library
 
 
-def _describe(library: Any, status: int) -> str:
+def _describe(library: ctypes.CDLL, status: int) -> str:
     text = c_char_p()
     library.cuGetErrorString(status, byref(text))
     return f"{(text.value or b'unknown error').decode()} (CUDA error {status})"
 
 
-def call(function: str, *arguments: Any) -> None:
+def call(function: str, *arguments: Argument) -> None:
     """Call a driver function. Pointers and sizes must be ctypes values, not plain integers."""
     status = getattr(_library(), function)(*arguments)
     if status:
@@ -87,7 +90,7 @@ def _failure(function: str, status: int) -> DriverError:
     )
 
 
-def _get(kind: Any, function: str, *arguments: Any) -> int:
+def _get(kind: type[c_int | c_size_t | c_void_p], function: str, *arguments: Argument) -> int:
     """Call a function whose first parameter receives its result."""
     result = kind()
     call(function, byref(result), *arguments)
