@@ -1,5 +1,4 @@
 """The operators as plain PyTorch functions, each of which exports as one plugin node."""
 
-from .ops.functional import deform_aggregate, deform_attn, deform_conv
-
-__all__ = ["deform_aggregate", "deform_attn", "deform_conv"]
+from .ops.functional import *  # noqa: F403
+from .ops.functional import __all__ as __all__

@@ -16,7 +16,7 @@ import numpy as np
 
 from trt_deform.errors import Error, SetupError
 from trt_deform.library import abi, native
-from trt_deform.operators import nodes
+from trt_deform.operators import SPECS
 from trt_deform.system import board, driver, toolchain
 from trt_deform.system.toolchain import Found, numbers, sm
 
@@ -93,7 +93,7 @@ class _Examination:
             "tensorrt headers": self.check_headers,
             "pycuda": self.check_pycuda,
             "plugin library": self.check_library,
-            **{op: functools.partial(self.check_launch, op) for op in nodes.DEFAULTS},
+            **{op: functools.partial(self.check_launch, op) for op in SPECS},
         }
         for name, check in checks.items():
             try:

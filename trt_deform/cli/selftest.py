@@ -4,36 +4,17 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from ctypes import byref, c_size_t, c_uint64, c_void_p
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from trt_deform import reference
 from trt_deform.library import abi
-from trt_deform.operators import nodes
+from trt_deform.operators import spec_of
 from trt_deform.system import driver
 
 #: The limits on the relative error, by the type of the data.
 TOLERANCES = {"float32": 1e-5, "float16": 1e-3}
-
-
-def make_case(op: str, dtype: str) -> tuple[dict[str, Any], list[np.ndarray]]:
-    """Attributes and inputs, of shapes that take the tuned kernels."""
-    random = np.random.RandomState(0)
-
-    def normal(*shape: int, dtype: str = dtype) -> np.ndarray:
-        return random.standard_normal(shape).astype(dtype)
-
-    if op == nodes.CONV:
-        offset, mask, bias = normal(2, 18, 9, 11), normal(2, 9, 9, 11), normal(64, dtype="float32")
-        inputs = [normal(2, 64, 9, 11), offset, mask, normal(64, 3, 3, 64), bias]
-        return {"padding": (1, 1, 1, 1), "mask_mode": 1}, inputs
-    if op == nodes.AGGREGATE:
-        inputs = [normal(2, 9, 11, 64), normal(2, 9, 11, 72), normal(2, 9, 11, 36)]
-        return {"padding": (1, 1), "groups": 4}, inputs
-    levels = np.array([[8, 10], [4, 5]], np.int32)
-    locations = random.uniform(-0.1, 1.1, (2, 30, 8, 8, 2)).astype(np.float32)
-    return {"points": (4, 4)}, [normal(2, 100, 8, 32), levels, locations, normal(2, 30, 8, 8)]
 
 
 def describe(op: abi.Op, arrays: Sequence[np.ndarray]) -> list[abi.Tensor]:
@@ -48,7 +29,7 @@ def describe(op: abi.Op, arrays: Sequence[np.ndarray]) -> list[abi.Tensor]:
 
 def measure(library: abi.Library, name: str, dtype: str, device: int) -> float:
     """The relative error of one launch of the operator `name`; NaN if it left any output unset."""
-    attributes, arrays = make_case(name, dtype)
+    attributes, arrays = spec_of(name).self_test(dtype)
     op = library.create(name, {**attributes, "block_size": abi.block_size_code("default")})
     tensors = describe(op, arrays)
     stored = [_channels_last(a) if t.format == abi.HWC8 else a for a, t in zip(arrays, tensors)]

@@ -14,6 +14,7 @@ import numpy as np
 
 from trt_deform.errors import InputError, PluginError, SetupError
 from trt_deform.files import PathLike
+from trt_deform.operators.limits import BLOCK_MODES, BLOCK_SIZES
 
 ABI_VERSION = 1
 MAX_RANK = 8
@@ -21,8 +22,6 @@ FLOAT, HALF, INT32, OTHER_TYPE = range(4)
 LINEAR, HWC8, OTHER_FORMAT = range(3)
 TYPES = {np.dtype("float32"): FLOAT, np.dtype("float16"): HALF, np.dtype("int32"): INT32}
 DTYPES: dict[int, Any] = {code: dtype for dtype, code in TYPES.items()}
-BLOCK_SIZES = (64, 128, 256, 512, 1024)
-_BLOCK_MODES = {None: 0, "auto": -1, "default": -2}
 _MAX_PLANS = 64
 
 
@@ -91,8 +90,8 @@ def block_size_code(block_size: int | str | None) -> int:
         block_size = int(block_size)
     if block_size in BLOCK_SIZES:
         return int(block_size)  # type: ignore[arg-type]
-    if block_size in tuple(_BLOCK_MODES):
-        return _BLOCK_MODES[block_size]  # type: ignore[index]
+    if block_size in tuple(BLOCK_MODES):
+        return BLOCK_MODES[block_size]  # type: ignore[index]
     raise InputError(
         f"{block_size!r} is not a block size.",
         f"Use auto, default or one of {', '.join(map(str, BLOCK_SIZES))}.",

@@ -9,7 +9,7 @@ import numpy as np
 
 from .limits import LimitError, NodeError
 
-AttributeValue = Union[int, float, str, Sequence[int]]
+AttributeValue = Union[int, float, str, Sequence[float]]
 _Default = TypeVar("_Default", bound=AttributeValue)
 
 

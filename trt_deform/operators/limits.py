@@ -29,6 +29,10 @@ class NodeError(InputError):
         self.reason = reason
         self.args = reason, remedy, subject  # what a pickle makes it from
 
+    def about(self, subject: str, remedy: str = "") -> NodeError:
+        """The same error, with the layer or node named."""
+        return type(self)(self.reason, remedy, subject)
+
 
 class LimitError(NodeError):
     """A node has a meaning, but is more than the kernels take."""

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from itertools import product
-from typing import Any, Callable, Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from trt_deform.operators import nodes
+from trt_deform.operators.deform_aggregate import DeformAggregate
+from trt_deform.operators.deform_attn import DeformAttn
+from trt_deform.operators.deform_conv import DeformConv
+from trt_deform.operators.spec import Operator
 
 
-def compute(op: str, inputs: Sequence[Tensor], attributes: Mapping[str, Any]) -> Tensor:
+def compute(operator: Operator, inputs: Sequence[Tensor]) -> Tensor:
     # Coordinates need at least FP32, whatever the data's type.
     wide = torch.promote_types(inputs[0].dtype, torch.float32)
     tensors = [tensor.to(wide) if tensor.is_floating_point() else tensor for tensor in inputs]
-    return _OPERATORS[op](tensors, nodes.with_defaults(op, attributes)).to(inputs[0].dtype)
+    return _RULES[operator.op](operator.by_role(tensors), operator).to(inputs[0].dtype)
 
 
 def _sample(maps: Tensor, y: Tensor, x: Tensor) -> Tensor:
@@ -26,59 +29,63 @@ def _sample(maps: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return torch.nn.functional.grid_sample(maps, grid, align_corners=False)
 
 
-def _origins(offset: Tensor, size: Sequence[int], a: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+def _origins(
+    offset: Tensor, size: Sequence[int], a: DeformConv | DeformAggregate
+) -> tuple[Tensor, Tensor]:
     """The row [Ho, 1] and the column [Wo] of each output pixel's first tap."""
     rows, columns = (
-        torch.arange(size[axis], device=offset.device) * a["stride"][axis] - a["padding"][axis]
+        torch.arange(size[axis], device=offset.device) * a.stride[axis] - a.padding[axis]
         for axis in (0, 1)
     )
     return rows[:, None], columns
 
 
-def _conv(inputs: list[Tensor], a: Mapping[str, Any]) -> Tensor:
-    x, offset = inputs.pop(0), inputs.pop(0)
-    mask = inputs.pop(0) if a["mask_mode"] else None
-    weight = inputs.pop(0)
+def _conv(inputs: Mapping[str, Tensor], a: DeformConv) -> Tensor:
+    x, offset, mask, weight = inputs["x"], inputs["offset"], inputs.get("mask"), inputs["weight"]
+    if a.mask_mode == 2:
+        offset, mask = offset.split(offset.shape[1] // 3 * 2, 1)
+    if mask is not None and a.mask_sigmoid:
+        mask = mask.sigmoid()
     batch, channels = x.shape[:2]
     kh, kw = weight.shape[1:3]
-    size, maps = offset.shape[2:], batch * a["offset_groups"]
+    size, maps = offset.shape[2:], batch * a.offset_groups
 
     x = x.reshape(maps, -1, *x.shape[2:])
     offset = offset.reshape(maps, kh, kw, 2, *size)
     rows, columns = _origins(offset, size, a)
-    total = inputs[0][:, None, None] if inputs else x.new_zeros(())
+    total = inputs["bias"][:, None, None] if "bias" in inputs else x.new_zeros(())
     for i, j in product(range(kh), range(kw)):
         tap = _sample(
             x,
-            rows + i * a["dilation"][0] + offset[:, i, j, 0],
-            columns + j * a["dilation"][1] + offset[:, i, j, 1],
+            rows + i * a.dilation[0] + offset[:, i, j, 0],
+            columns + j * a.dilation[1] + offset[:, i, j, 1],
         )
         if mask is not None:
             tap = tap * mask.reshape(maps, 1, kh, kw, *size)[:, :, i, j]
         total = total + torch.nn.functional.conv2d(
-            tap.reshape(batch, channels, *size), weight[:, i, j, :, None, None], groups=a["groups"]
+            tap.reshape(batch, channels, *size), weight[:, i, j, :, None, None], groups=a.groups
         )
-    return total
+    return total.relu() if a.relu else total
 
 
-def _aggregate(inputs: list[Tensor], a: Mapping[str, Any]) -> Tensor:
-    x, offset = inputs[:2]
+def _aggregate(inputs: Mapping[str, Tensor], a: DeformAggregate) -> Tensor:
+    x, offset = inputs["x"], inputs["offset"]
     batch, _, _, channels = x.shape
-    size, groups, scale = offset.shape[1:3], a["groups"], a["offset_scale"]
-    (kh, kw), (dh, dw) = a["kernel"], a["dilation"]
+    size, groups, scale = offset.shape[1:3], a.groups, a.offset_scale
+    (kh, kw), (dh, dw) = a.kernel, a.dilation
     taps = [(i, j) for j in range(kw) for i in range(kh)]
-    if a["remove_center"]:
+    if a.remove_center:
         taps.remove((kh // 2, kw // 2))
 
     def by_group(tensor: Tensor) -> Tensor:
         return tensor.unflatten(3, (groups, -1)).permute(0, 3, 4, 1, 2).flatten(0, 1)
 
     count = len(taps)
-    if a["packed"]:
+    if a.packed:
         offset, mask = by_group(offset[..., : 3 * groups * count]).split([2 * count, count], 1)
     else:
-        offset, mask = by_group(offset), by_group(inputs[2])
-    if a["softmax"]:
+        offset, mask = by_group(offset), by_group(inputs["mask"])
+    if a.softmax:
         mask = mask.softmax(1)
 
     maps = by_group(x)
@@ -92,16 +99,16 @@ def _aggregate(inputs: list[Tensor], a: Mapping[str, Any]) -> Tensor:
     return total.reshape(batch, channels, *size).permute(0, 2, 3, 1).contiguous()
 
 
-def _attn(inputs: list[Tensor], a: Mapping[str, Any]) -> Tensor:
-    value, shapes, locations = inputs[:3]
+def _attn(inputs: Mapping[str, Tensor], a: DeformAttn) -> Tensor:
+    value, shapes, locations = inputs["value"], inputs["shapes"], inputs["locations"]
     batch, _, heads, size = value.shape
-    points = list(a["points"])
-    if a["packed"]:
+    points = list(a.points)
+    if a.packed:
         locations, weights = locations.split([2 * sum(points), sum(points)], -1)
         locations = locations.unflatten(-1, (-1, 2))
     else:
-        weights = inputs[3]
-    if a["softmax"]:
+        weights = inputs["weights"]
+    if a.softmax:
         weights = weights.softmax(-1)
 
     levels = shapes.tolist()
@@ -112,16 +119,16 @@ def _attn(inputs: list[Tensor], a: Mapping[str, Any]) -> Tensor:
     ):
         (h, w), count = levels[level], points[level]
         extent = value.new_tensor([w, h])
-        if a["reference_mode"]:
-            anchor = inputs[-1][:, :, None, level % inputs[-1].shape[2]]
-            if a["reference_mode"] == 1:
+        if a.reference_mode:
+            anchor = inputs["reference"][:, :, None, level % inputs["reference"].shape[2]]
+            if a.reference_mode == 1:
                 pairs = anchor.unflatten(-1, (-1, 2))
                 place = pairs[..., torch.arange(count) % pairs.shape[-2], :] + place / extent
             else:
                 box = anchor[..., None, :]
-                place = box[..., :2] + place * box[..., 2:] * a["box_scale"] / count
-        if a["discrete"]:
-            last = value.new_tensor([min(w, h) if a["discrete"] == 2 else w, h]) - 1
+                place = box[..., :2] + place * box[..., 2:] * a.box_scale / count
+        if a.discrete:
+            last = value.new_tensor([min(w, h) if a.discrete == 2 else w, h]) - 1
             nearest = (place * extent + 0.5).trunc().clamp(min=0).minimum(last)
             pixel = nearest.masked_fill(~place.isfinite(), torch.nan)
         else:
@@ -132,8 +139,8 @@ def _attn(inputs: list[Tensor], a: Mapping[str, Any]) -> Tensor:
     return total.reshape(batch, heads * size, -1).transpose(1, 2).contiguous()
 
 
-_OPERATORS: dict[str, Callable[[list[Tensor], Mapping[str, Any]], Tensor]] = {
-    nodes.CONV: _conv,
-    nodes.AGGREGATE: _aggregate,
-    nodes.ATTN: _attn,
+_RULES: dict[str, Callable[..., Tensor]] = {
+    DeformConv.op: _conv,
+    DeformAggregate.op: _aggregate,
+    DeformAttn.op: _attn,
 }

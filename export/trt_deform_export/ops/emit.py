@@ -4,20 +4,35 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from trt_deform.operators import nodes
+from trt_deform.operators import nodes, spec_of
+from trt_deform.operators.attributes import AttributeValue
+from trt_deform.operators.limits import NodeError
+from trt_deform.operators.spec import Operator
 
 from . import eager
+
+if TYPE_CHECKING:
+    from torch.onnx._internal.torchscript_exporter.jit_utils import GraphContext
 
 #: How many operators this thread has run; it tells which layers turn into plugin nodes.
 calls: ContextVar[int] = ContextVar("calls", default=0)
 
 
-def node(op: str, inputs: Sequence[Tensor], attributes: dict[str, Any]) -> Tensor:
+def node(op: str, inputs: Sequence[Tensor], attributes: Mapping[str, AttributeValue]) -> Tensor:
+    """Raises InputError for a node that the plugin would refuse, also outside an export."""
+    with untraced():
+        shapes = [tensor.shape for tensor in inputs]
+    try:
+        operator = spec_of(op).of(attributes)
+        operator.check(shapes)
+    except NodeError as error:
+        raise error.about(f"{op} layer") from None
     calls.set(calls.get() + 1)
     if torch.onnx.is_in_onnx_export():
         fields = {
@@ -26,17 +41,17 @@ def node(op: str, inputs: Sequence[Tensor], attributes: dict[str, Any]) -> Tenso
             "plugin_namespace": nodes.PLUGIN_NAMESPACE,
         }
         if torch.jit.is_tracing():
-            return _TracedNode.apply(op, fields, *inputs)
+            return _TracedNode.apply(_Call(operator, fields), *inputs)
         if torch.compiler.is_compiling():
             return torch.onnx.ops.symbolic(
                 f"{nodes.DOMAIN}::{op}",
                 inputs,
                 fields,
                 dtype=inputs[0].dtype,
-                shape=_output_shape(op, [tensor.shape for tensor in inputs]),
+                shape=operator.output_shape(shapes),
                 version=nodes.DOMAIN_VERSION,
             )
-    return eager.compute(op, inputs, attributes)
+    return eager.compute(operator, inputs)
 
 
 @contextmanager
@@ -51,44 +66,32 @@ def untraced() -> Iterator[None]:
         set_state(state)
 
 
-def _output_shape(op: str, shapes: Sequence[Sequence[Any]]) -> list[Any]:
-    """Sizes may be integers, symbols or None."""
-    data, second = shapes[:2]
-    if op == nodes.CONV:
-        weight = shapes[-2] if len(shapes[-1]) == 1 else shapes[-1]
-        return [data[0], weight[0], second[2], second[3]]
-    if op == nodes.AGGREGATE:
-        return [data[0], second[1], second[2], data[3]]
-    return [
-        data[0],
-        shapes[2][1],
-        None if data[2] is None or data[3] is None else data[2] * data[3],
-    ]
+@dataclass
+class _Call:
+    """What the tracer carries from running a node to writing it."""
+
+    operator: Operator
+    fields: Mapping[str, AttributeValue]
+    channels: int = 0
 
 
 class _TracedNode(torch.autograd.Function):
     @staticmethod
-    def forward(_: Any, op: str, fields: dict[str, Any], *inputs: Tensor) -> Tensor:
+    def forward(_: torch.autograd.function.FunctionCtx, call: _Call, *inputs: Tensor) -> Tensor:
         with untraced():
-            output = eager.compute(op, inputs, fields)
-            fields[_CHANNELS] = output.shape[1 if op == nodes.CONV else -1]
+            output = eager.compute(call.operator, inputs)
+            call.channels = output.shape[call.operator.channel_axis]
         return output
 
     @staticmethod
-    def symbolic(graph: Any, op: str, fields: dict[str, Any], *inputs: Any) -> Any:
-        suffixes = {str: "s", float: "f"}
+    def symbolic(graph: GraphContext, call: _Call, *inputs: torch.Value) -> torch.Value:
+        operator, suffixes = call.operator, {str: "s", float: "f"}
         typed = {
-            f"{name}_{suffixes.get(type(value), 'i')}": value
-            for name, value in fields.items()
-            if name != _CHANNELS
+            f"{name}_{suffixes.get(type(value), 'i')}": value for name, value in call.fields.items()
         }
-        output = graph.op(f"{nodes.DOMAIN}::{op}", *inputs, **typed)
+        output = graph.op(f"{nodes.DOMAIN}::{operator.op}", *inputs, **typed)
         # Later symbolics need the rank and the channels. ONNX knows no shape for a custom node.
-        shapes = [value.type().varyingSizes() or [None] * 4 for value in inputs]
-        shape = _output_shape(op, shapes)
-        shape[1 if op == nodes.CONV else -1] = fields[_CHANNELS]
+        shape = operator.output_shape([value.type().varyingSizes() for value in inputs])
+        shape[operator.channel_axis] = call.channels
         output.setType(inputs[0].type().with_sizes(shape))
         return output
-
-
-_CHANNELS = "output channels"

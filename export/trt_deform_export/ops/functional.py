@@ -1,18 +1,20 @@
-"""The three operators as plain PyTorch functions.
+"""The operators as plain PyTorch functions.
 
 They run and train on any device with no compiled extension, and each call becomes one plugin node
-under either of torch's ONNX exporters.
+under either of torch's ONNX exporters. A call that the plugin would refuse raises InputError.
 """
 
 from __future__ import annotations
 
-from typing import Any, Sequence, Union
+from typing import Sequence, Union
 
 import torch
 from torch import Tensor
 
 from trt_deform.errors import InputError
 from trt_deform.operators import nodes
+from trt_deform.operators.attributes import AttributeValue
+from trt_deform.operators.limits import BLOCK_MODES, BLOCK_SIZES
 
 from . import emit
 from .traced_sizes import tensor_of_sizes
@@ -20,8 +22,8 @@ from .traced_sizes import tensor_of_sizes
 __all__ = ["deform_aggregate", "deform_attn", "deform_conv"]
 
 _Pair = Union[int, Sequence[int]]
-_BLOCK_SIZES: dict[Any, int] = {None: 0, "auto": -1, "default": -2}
-_BLOCK_SIZES.update((threads, threads) for threads in (64, 128, 256, 512, 1024))
+_BLOCK_SIZES: dict[int | str | None, int] = dict(BLOCK_MODES)
+_BLOCK_SIZES.update((threads, threads) for threads in BLOCK_SIZES)
 
 
 def deform_conv(
@@ -49,23 +51,14 @@ def deform_conv(
         [N, Co, Ho, Wo].
     """
     stride, padding, dilation = _pair(stride), _pair(padding), _pair(dilation)
-    batch, channels, *size = _shape("x", x, "N", "C", "H", "W")
-    outputs, group_channels, *kernel = _shape("weight", weight, "Co", "C/groups", "kh", "kw")
-    size = _output_size(size, kernel, stride, padding, dilation)
-    pairs = _shape("offset", offset, batch, "2GK", *size)[1]
+    channels = _shape("x", x, "N", "C", "H", "W")[1]
+    _, group_channels, *kernel = _shape("weight", weight, "Co", "C/groups", "kh", "kw")
+    pairs = _shape("offset", offset, "N", "2GK", "Ho", "Wo")[1]
     offset_groups = _divide("offset's channels", pairs, 2 * kernel[0] * kernel[1])
     groups = _divide("x's channels", channels, group_channels)
-    _divide("x's channels", channels, offset_groups)
-    _divide("weight's output channels", outputs, groups)
-
-    inputs = [x, offset, weight.permute(0, 2, 3, 1)]
-    if mask is not None:
-        _shape("mask", mask, batch, pairs // 2, *size)
-        inputs.insert(2, mask)
-    if bias is not None:
-        _shape("bias", bias, outputs)
-        inputs.append(bias)
-    attributes = {
+    given = [x, offset, mask, weight.permute(0, 2, 3, 1), bias]
+    inputs = [tensor for tensor in given if tensor is not None]
+    attributes: dict[str, AttributeValue] = {
         "stride": stride,
         "padding": [*padding, *padding],
         "dilation": dilation,
@@ -103,26 +96,11 @@ def deform_aggregate(
     Returns:
         [N, Ho, Wo, G·D].
     """
-    kernel, stride = _pair(kernel_size), _pair(stride)
-    padding, dilation = _pair(padding), _pair(dilation)
-    if remove_center and not (kernel[0] % 2 and kernel[1] % 2):
-        raise InputError(f"remove_center needs odd kernel sizes, got {kernel}.")
-    batch, *size, channels = _shape("x", x, "N", "H", "W", "G·D")
-    _divide("x's channels", channels, groups)
-    size = _output_size(size, kernel, stride, padding, dilation)
-    samples = groups * (kernel[0] * kernel[1] - bool(remove_center))
-    if mask is None:
-        row = _shape("offset", offset, batch, *size, "3GK")[3]
-        if row < 3 * samples:
-            raise InputError(f"Without a mask, offset needs {3 * samples} channels, got {row}.")
-    else:
-        _shape("offset", offset, batch, *size, 2 * samples)
-        _shape("mask", mask, batch, *size, samples)
-    attributes = {
-        "kernel": kernel,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
+    attributes: dict[str, AttributeValue] = {
+        "kernel": _pair(kernel_size),
+        "stride": _pair(stride),
+        "padding": _pair(padding),
+        "dilation": _pair(dilation),
         "groups": int(groups),
         "offset_scale": float(offset_scale),
         "remove_center": int(bool(remove_center)),
@@ -176,7 +154,7 @@ def deform_attn(
                 )
 
     if weights is None:
-        _, queries, _, row = _shape("locations", locations, batch, "Q", heads, "3P")
+        row = _shape("locations", locations, batch, "Q", heads, "3P")[3]
         total = _divide("The last size of packed locations", row, 3)
         inputs = [value, table, locations]
     else:
@@ -185,8 +163,7 @@ def deform_attn(
             _shape("weights", weights, *sizes[:-1])
             merged = (*locations.shape[:2], int(heads), levels * int(sizes[4]))
             locations, weights = locations.reshape(*merged, 2), weights.reshape(merged)
-        _, queries, _, total, _ = _shape("locations", locations, batch, "Q", heads, "P", 2)
-        _shape("weights", weights, batch, queries, heads, total)
+        total = _shape("locations", locations, batch, "Q", heads, "P", 2)[3]
         inputs = [value, table, locations, weights]
 
     if points is None:
@@ -200,14 +177,8 @@ def deform_attn(
     mode = 1 if reference_points is not None else 2 if reference_boxes is not None else 0
     reference = reference_boxes if reference_points is None else reference_points
     if reference is not None:
-        sizes = _shape("The reference", reference, "N", queries, "L", "2R" if mode == 1 else 4)
-        if sizes[0] not in (batch, 1) or sizes[2] not in (levels, 1) or sizes[3] % 2:
-            raise InputError(
-                f"The reference must be [{batch} or 1, {queries}, {levels} or 1, an even size], "
-                f"got {sizes}."
-            )
         inputs.append(reference)
-    attributes = {
+    attributes: dict[str, AttributeValue] = {
         "points": [int(count) for count in points],
         "reference_mode": mode,
         "box_scale": float(box_scale),
@@ -218,7 +189,12 @@ def deform_attn(
     return _node(nodes.ATTN, inputs, attributes, block_size)
 
 
-def _node(op: str, inputs: list[Tensor], attributes: dict[str, Any], block_size: Any) -> Tensor:
+def _node(
+    op: str,
+    inputs: list[Tensor],
+    attributes: dict[str, AttributeValue],
+    block_size: int | str | None,
+) -> Tensor:
     if block_size not in _BLOCK_SIZES:
         raise InputError(f"block_size must be one of {list(_BLOCK_SIZES)}, got {block_size!r}.")
     return emit.node(op, inputs, {**attributes, "block_size": _BLOCK_SIZES[block_size]})
@@ -248,10 +224,3 @@ def _divide(name: str, count: int, divisor: int) -> int:
     if divisor < 1 or count < divisor or count % divisor:
         raise InputError(f"{name} must be a multiple of {divisor}, got {count}.")
     return int(count // divisor)
-
-
-def _output_size(*geometry: Sequence[int]) -> list[int]:
-    return [
-        (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
-        for size, kernel, stride, padding, dilation in zip(*geometry)
-    ]

@@ -69,7 +69,7 @@ def test_the_error_of_a_launch_is_measured(library, memory, monkeypatch, op, dty
 
     def launch(self, tensors, data, output, _):
         inputs = list(map(view, tensors, data))
-        result = reference.compute(op, inputs, selftest.make_case(op, dtype)[0])
+        result = reference.compute(op, inputs, nodes.spec_of(op).self_test(dtype)[0])
         view(self.output(tensors), output)[...] = 1.25 * result
 
     monkeypatch.setattr(abi.Op, "enqueue", launch)

@@ -125,7 +125,7 @@ def test_attn_exports(path, exporter):
 def test_wrong_shapes_are_refused_with_expected_and_actual():
     x, offset, mask = conv_inputs()
     weight = torch.randn(4, 3, 3, 5)
-    with pytest.raises(InputError, match=r"offset must be \[2, 2GK, 7, 8\], got \[2, 90, 5, 8\]"):
+    with pytest.raises(InputError, match=r"offset must be \[2, 90, 7, 8\], got \[2, 90, 5, 8\]"):
         deform_conv(x, offset, weight)
     with pytest.raises(InputError, match=r"mask must be \[2, 45, 5, 8\], got \[2, 9, 5, 8\]"):
         deform_conv(x, offset, weight, mask=mask[:, :9], **GEOMETRY)

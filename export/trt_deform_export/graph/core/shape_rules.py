@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, List, Optional, Sequence
+from typing import Callable, List, Optional, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform.operators import nodes
+from trt_deform.operators import SPECS, spec_of
+from trt_deform.operators.limits import NodeError
 
 from .fact import Fact
-from .sizes import Size, never_negative, product, quotient
+from .sizes import Dim, Size, never_negative, product, quotient
 from .value_rules import elements
 
 #: A shape for each output, in which None is an unknown size; empty if the rule does not apply.
-_Shapes = List[List[Any]]
+_Shapes = List[List[Optional[Dim]]]
 _Rule = Callable[[gs.Node, Sequence["Fact"]], Optional[_Shapes]]
 _END = (1 << 31) - 1
 
@@ -31,7 +32,7 @@ def check_divisors(node: gs.Node) -> None:
             raise ValueError(f"{name} must be positive")
 
 
-def _listed(inputs: Sequence[Fact], index: int) -> list[Any] | None:
+def _listed(inputs: Sequence[Fact], index: int) -> list[Dim | None] | None:
     array = elements(inputs[index]) if index < len(inputs) else None
     return None if array is None else array.reshape(-1).tolist()
 
@@ -66,7 +67,7 @@ def _expand(_: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     return [[_broadcast(a, b) for a, b in pairs]]
 
 
-def _broadcast(a: Any, b: Any) -> Any:
+def _broadcast(a: Dim | None, b: Dim | None) -> Dim | None:
     if a == 1 or (isinstance(b, int) and b != 1):
         return b
     return a if b in (1, a) or isinstance(a, int) else None
@@ -159,17 +160,10 @@ def _window(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
 
 
 def _plugin(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
-    def dim(index: int, axis: int) -> Any:
-        shape = inputs[index].shape if index < len(inputs) else None
-        return shape[axis] if shape and axis < len(shape) else None
-
-    if node.op == nodes.CONV:
-        weight = 3 if node.attrs.get("mask_mode") == 1 else 2
-        return [[dim(0, 0), dim(weight, 0), dim(1, 2), dim(1, 3)]]
-    if node.op == nodes.AGGREGATE:
-        return [[dim(0, 0), dim(1, 1), dim(1, 2), dim(0, 3)]]
-    heads, size = dim(0, 2), dim(0, 3)
-    return [[dim(0, 0), dim(2, 1), heads and size and heads * size]]
+    try:
+        return [spec_of(node.op).of(node.attrs).output_shape([fact.shape for fact in inputs])]
+    except NodeError:  # `Plugin` reports it, with the node's name
+        return None
 
 
 _RULES: dict[str, _Rule] = {
@@ -186,5 +180,5 @@ _RULES: dict[str, _Rule] = {
     "Slice": _slice,
     "Split": _split,
     "Tile": _tile,
-    **dict.fromkeys(nodes.DEFAULTS, _plugin),
+    **dict.fromkeys(SPECS, _plugin),
 }

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.operators import nodes
+from trt_deform.operators.attributes import AttributeValue
 from trt_deform_export.graph.core.contracts import add_plugin
 from trt_deform_export.graph.core.editor import Editor
 from trt_deform_export.graph.core.storage import DAMAGED_REMEDY
@@ -37,14 +38,14 @@ class _Node:
             raise self.fault(f"it must have one output, and has {len(self.node.outputs)}")
         return found
 
-    def number(self, name: str, default: Any = None) -> Any:
+    def number(self, name: str, default: int | None = None) -> float:
         value = self.node.attrs.get(name, default)
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if not isinstance(value, (int, float)):
             raise self.fault(f"{name} must be a number, got {value!r}")
         return value
 
-    def pair(self, name: str, default: int) -> Any:
+    def pair(self, name: str, default: int) -> list[int]:
         value = self.node.attrs.get(name, default)
         value = value if isinstance(value, list) else [value]
         return value * 2 if len(value) == 1 else value
@@ -59,18 +60,23 @@ class _Node:
         for tensor, axis in places:
             shape = self.editor.facts[tensor].shape
             if shape and isinstance(shape[axis], int):
-                if not 0 < shape[axis] <= 1 << 16:
+                if shape[axis] < 1:
                     raise self.fault(f"the number of {what} is {shape[axis]}")
+                if shape[axis] > 1 << 16:  # not even worth listing for the spec to refuse
+                    raise ExportError(f"it is beyond the plugin's limits: {shape[axis]} {what}")
                 return shape[axis]
         raise ExportError(f"its number of {what} is not static")
 
-    def add(self, op: str, inputs: dict[str, gs.Tensor], **attrs: Any) -> gs.Tensor:
+    def add(self, op: str, inputs: dict[str, gs.Tensor], **attrs: AttributeValue) -> gs.Tensor:
         return add_plugin(self.editor, op, inputs, describe(self.node), **attrs).output
 
-    def conv(self, inputs: dict[str, gs.Tensor], **attrs: Any) -> gs.Tensor:
+    def conv(self, inputs: dict[str, gs.Tensor], **attrs: AttributeValue) -> gs.Tensor:
         self.rank("weight", inputs["weight"], 4)
         inputs["weight"] = self.editor.transpose(inputs["weight"], 0, 2, 3, 1)
         return self.add(nodes.CONV, inputs, mask_mode=int("mask" in inputs), **attrs)
+
+
+_Converter = Callable[[_Node], gs.Tensor]
 
 
 def _standard_conv(node: _Node) -> gs.Tensor:
@@ -87,7 +93,9 @@ def _standard_conv(node: _Node) -> gs.Tensor:
     )
 
 
-def _mmcv_conv(roles: str, groups: str = "groups", offset_groups: str = "deform_groups") -> Any:
+def _mmcv_conv(
+    roles: str, groups: str = "groups", offset_groups: str = "deform_groups"
+) -> _Converter:
     def convert(node: _Node) -> gs.Tensor:
         pads = node.pair("padding", 0)
         return node.conv(
@@ -103,7 +111,7 @@ def _mmcv_conv(roles: str, groups: str = "groups", offset_groups: str = "deform_
     return convert
 
 
-def _aggregate(roles: str, geometry: Sequence[str], scale: str) -> Any:
+def _aggregate(roles: str, geometry: Sequence[str], scale: str) -> _Converter:
     def convert(node: _Node) -> gs.Tensor:
         inputs, groups = node.inputs(roles), node.number("group")
         shape = node.editor.facts[inputs["x"]].shape
@@ -151,7 +159,7 @@ def _bevformer_attention(node: _Node) -> gs.Tensor:
     return node.add(nodes.ATTN, inputs, points=[points] * levels, reference_mode=1, softmax=1)
 
 
-def _by_head(convert: Callable[[_Node], gs.Tensor]) -> Any:
+def _by_head(convert: _Converter) -> _Converter:
     """For the nodes whose output is [N, Q, M, D]."""
 
     def split(node: _Node) -> gs.Tensor:
@@ -163,7 +171,7 @@ def _by_head(convert: Callable[[_Node], gs.Tensor]) -> Any:
 
 _MODULATED = "x offset mask weight"
 #: By op name alone: TensorRT ignores the domain, so files have all sorts.
-_CONVERTERS: dict[str, Callable[[_Node], gs.Tensor]] = {
+_CONVERTERS: dict[str, _Converter] = {
     "DeformConv": _standard_conv,
     "MMCVDeformConv2d": _mmcv_conv("x offset weight"),
     "MMCVModulatedDeformConv2d": _mmcv_conv(_MODULATED),

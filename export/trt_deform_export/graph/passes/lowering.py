@@ -5,7 +5,7 @@ Coordinates are FP32, and so is GridSample, which takes one type for its data an
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 import onnx
@@ -13,6 +13,9 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
+from trt_deform.operators.deform_aggregate import DeformAggregate
+from trt_deform.operators.deform_attn import DeformAttn
+from trt_deform.operators.deform_conv import DeformConv
 from trt_deform_export.graph.core.contracts import Plugin, plugins
 from trt_deform_export.graph.core.editor import Editor, all_nodes
 
@@ -31,11 +34,10 @@ def opened(model: onnx.ModelProto) -> Editor:
 
 
 def lower_plugins(editor: Editor) -> None:
-    rules = {nodes.CONV: _conv, nodes.AGGREGATE: _aggregate, nodes.ATTN: _attn}
     for plugin in plugins(editor):
         name = plugin.output.name
         with editor.naming(plugin.scope):
-            result = rules[plugin.node.op](editor, plugin)
+            result = _RULES[plugin.node.op](editor, plugin, plugin.operator)
         # The result keeps the plugin output's name, by which a layer's values are looked up.
         is_output = editor.is_output(plugin.output)
         editor.replace(plugin.output, result)
@@ -50,21 +52,21 @@ def lower_plugins(editor: Editor) -> None:
             )
 
 
-def _conv(e: Editor, plugin: Plugin) -> gs.Tensor:
-    a, x, offset = plugin.attrs, plugin.inputs["x"], plugin.inputs["offset"]
+def _conv(e: Editor, plugin: Plugin, a: DeformConv) -> gs.Tensor:
+    x, offset = plugin.inputs["x"], plugin.inputs["offset"]
     weight, mask = plugin.inputs["weight"], plugin.inputs.get("mask")
-    groups, kernel = a["offset_groups"], [e.size(weight, 1), e.size(weight, 2)]
+    groups, kernel = a.offset_groups, [e.size(weight, 1), e.size(weight, 2)]
     taps = e.op("Mul", *kernel)
     out_size = [e.size(offset, 2), e.size(offset, 3)]
-    if a["mask_mode"] == 2:
+    if a.mask_mode == 2:
         middle = e.op("Mul", taps, [2 * groups])
         mask = e.slice(offset, 1, middle, e.size(offset, 1))
         offset = e.slice(offset, 1, 0, middle)
 
     pairs = e.reshape(e.cast(offset, _F32), -1, *kernel, 2, *out_size)
     pairs = e.op("Gather", e.transpose(pairs, 0, 1, 2, 4, 5, 3), [1, 0], axis=5)
-    tap_places = _lattice(e, kernel, a["dilation"], (0, 0))
-    origins = _lattice(e, out_size, a["stride"], [-pad for pad in a["padding"][:2]])
+    tap_places = _lattice(e, kernel, a.dilation, (0, 0))
+    origins = _lattice(e, out_size, a.stride, [-pad for pad in a.padding[:2]])
     places = e.op("Add", pairs, e.op("Add", e.reshape(tap_places, 0, 0, 1, 1, 2), origins))
     places = e.reshape(places, 0, taps, -1, 2)  # [N·G, K, Ho·Wo, 2]
 
@@ -72,35 +74,35 @@ def _conv(e: Editor, plugin: Plugin) -> gs.Tensor:
     maps = e.reshape(x, -1, e.op("Div", e.size(x, 1), [groups]), *size)
     columns = _sample(e, maps, _normalised(e, places, size), plugin.dtype)
     if mask is not None:
-        mask = e.op("Sigmoid", mask) if a["mask_sigmoid"] else mask
+        mask = e.op("Sigmoid", mask) if a.mask_sigmoid else mask
         mask = e.reshape(e.cast(mask, plugin.dtype), -1, 1, taps, e.op("Mul", *out_size))
         columns = e.op("Mul", columns, mask)
     columns = e.reshape(columns, -1, e.op("Mul", e.size(x, 1), taps), *out_size)
     filters = [e.reshape(e.transpose(weight, 0, 3, 1, 2), 0, -1, 1, 1)]
     if "bias" in plugin.inputs:
         filters.append(e.cast(plugin.inputs["bias"], plugin.dtype))
-    result = e.op("Conv", columns, *filters, group=a["groups"], kernel_shape=[1, 1])
-    return e.op("Relu", result) if a["relu"] else result
+    result = e.op("Conv", columns, *filters, group=a.groups, kernel_shape=[1, 1])
+    return e.op("Relu", result) if a.relu else result
 
 
-def _aggregate(e: Editor, plugin: Plugin) -> gs.Tensor:
-    a, x, offset = plugin.attrs, plugin.inputs["x"], plugin.inputs["offset"]
-    (kh, kw), (dh, dw), groups = a["kernel"], a["dilation"], a["groups"]
+def _aggregate(e: Editor, plugin: Plugin, a: DeformAggregate) -> gs.Tensor:
+    x, offset = plugin.inputs["x"], plugin.inputs["offset"]
+    (kh, kw), (dh, dw), groups = a.kernel, a.dilation, a.groups
     centre = np.array([dw * (kw - 1) // 2, dh * (kh - 1) // 2])
     taps = np.stack(np.meshgrid(np.arange(kw) * dw, np.arange(kh) * dh, indexing="ij"), -1)
-    taps = np.delete(taps.reshape(-1, 2), [kh * kw // 2] * a["remove_center"], 0)
+    taps = np.delete(taps.reshape(-1, 2), [kh * kw // 2] * a.remove_center, 0)
     count, out_size = len(taps), [e.size(offset, 1), e.size(offset, 2)]
-    if a["packed"]:
+    if a.packed:
         blocks = e.reshape(e.slice(offset, 3, 0, 3 * groups * count), 0, 0, 0, groups, 3 * count)
         offset, mask = e.slice(blocks, 4, 0, 2 * count), e.slice(blocks, 4, 2 * count, 3 * count)
     else:
         mask = plugin.inputs["mask"]
     mask = e.reshape(mask, 0, -1, groups, count)
-    mask = e.op("Softmax", mask, axis=3) if a["softmax"] else mask
+    mask = e.op("Softmax", mask, axis=3) if a.softmax else mask
 
-    scale = _F32(a["offset_scale"])
+    scale = _F32(a.offset_scale)
     pairs = e.op("Mul", e.reshape(e.cast(offset, _F32), 0, -1, groups, count, 2), scale)
-    origins = _lattice(e, out_size, a["stride"], [-pad for pad in a["padding"]])
+    origins = _lattice(e, out_size, a.stride, [-pad for pad in a.padding])
     tap_places = (centre + scale * (taps - centre)).astype(_F32)
     places = e.op("Add", pairs, e.op("Add", e.reshape(origins, -1, 1, 1, 2), tap_places))
     size = [e.size(x, 1), e.size(x, 2)]
@@ -110,25 +112,25 @@ def _aggregate(e: Editor, plugin: Plugin) -> gs.Tensor:
     return e.transpose(e.reshape(total, -1, e.size(x, 3), *out_size), 0, 2, 3, 1)
 
 
-def _attn(e: Editor, plugin: Plugin) -> gs.Tensor:
-    a, value, locations = plugin.attrs, plugin.inputs["value"], plugin.inputs["locations"]
-    total = sum(a["points"])
-    if a["packed"]:
+def _attn(e: Editor, plugin: Plugin, a: DeformAttn) -> gs.Tensor:
+    value, locations = plugin.inputs["value"], plugin.inputs["locations"]
+    total = sum(a.points)
+    if a.packed:
         weights = e.slice(locations, 3, 2 * total, 3 * total)
         locations = e.reshape(e.slice(locations, 3, 0, 2 * total), 0, 0, 0, total, 2)
     else:
         weights = plugin.inputs["weights"]
-    weights = e.op("Softmax", weights, axis=3) if a["softmax"] else weights
+    weights = e.op("Softmax", weights, axis=3) if a.softmax else weights
 
     shapes = e.cast(plugin.inputs["shapes"], np.int64)
-    level_of = np.repeat(np.arange(len(a["points"])), a["points"])
+    level_of = np.repeat(np.arange(len(a.points)), a.points)
     extents = e.op("Gather", e.op("Gather", e.cast(shapes, _F32), level_of), [1, 0], axis=1)
     locations = e.cast(locations, _F32)
-    if a["reference_mode"]:
-        locations = _located(e, plugin, locations, extents, level_of)
-    if a["discrete"]:
+    if a.reference_mode:
+        locations = _located(e, a, plugin.inputs["reference"], locations, extents, level_of)
+    if a.discrete:
         last = e.op("Sub", extents, 1.0)
-        if a["discrete"] == 2:
+        if a.discrete == 2:
             last = e.op("Min", last, e.slice(last, 1, 1, 2))
         pixels = e.op("Floor", e.op("Add", e.op("Mul", locations, extents), 0.5))
         pixels = e.op("Min", e.op("Max", pixels, 0.0), last)
@@ -137,13 +139,13 @@ def _attn(e: Editor, plugin: Plugin) -> gs.Tensor:
 
     table, samples, first = e.reshape(shapes, -1), [], 0
     start: gs.Tensor = e.constant([0])
-    for level, count in enumerate(a["points"]):
+    for level, count in enumerate(a.points):
         size = [e.op("Gather", table, [2 * level + axis]) for axis in (0, 1)]
         end = e.op("Add", start, e.op("Mul", *size))
         maps = e.transpose(e.slice(value, 1, start, end), 0, 2, 3, 1)
         maps = e.reshape(maps, -1, e.size(value, 3), *size)
         grid = _heads_first(e, e.slice(grids, 3, first, first + count), count)
-        mode = {"mode": "nearest"} if a["discrete"] else {}
+        mode = {"mode": "nearest"} if a.discrete else {}
         samples.append(_sample(e, maps, grid, plugin.dtype, **mode))
         start, first = end, first + count
     summed = _weighted_sum(e, e.op("Concat", *samples, axis=3), weights, plugin.dtype)
@@ -152,18 +154,23 @@ def _attn(e: Editor, plugin: Plugin) -> gs.Tensor:
 
 
 def _located(
-    e: Editor, plugin: Plugin, offsets: gs.Tensor, extents: gs.Tensor, level_of: np.ndarray
+    e: Editor,
+    a: DeformAttn,
+    reference: gs.Tensor,
+    offsets: gs.Tensor,
+    extents: gs.Tensor,
+    level_of: np.ndarray,
 ) -> gs.Tensor:
     """Locations [N, Q, M, P, 2] from raw offsets and the reference."""
-    a, reference = plugin.attrs, e.cast(plugin.inputs["reference"], _F32)
+    reference = e.cast(reference, _F32)
     rows = e.op("Min", level_of, e.op("Sub", e.size(reference, 2), [1]))
-    if a["reference_mode"] == 2:
+    if a.reference_mode == 2:
         boxes = e.op("Gather", e.reshape(reference, 0, 0, 1, -1, 4), rows, axis=3)
-        scales = (a["box_scale"] / np.array(a["points"])[level_of, None]).astype(_F32)
+        scales = (a.box_scale / np.array(a.points)[level_of, None]).astype(_F32)
         steps = e.op("Mul", offsets, e.op("Mul", e.slice(boxes, 4, 2, 4), scales))
         return e.op("Add", e.slice(boxes, 4, 0, 2), steps)
     pairs = e.op("Div", e.size(reference, 3), [2])
-    in_level = np.concatenate([np.arange(count) for count in a["points"]])
+    in_level = np.concatenate([np.arange(count) for count in a.points])
     index = e.op("Add", e.op("Mul", rows, pairs), e.op("Mod", in_level, pairs))
     anchors = e.op("Gather", e.reshape(reference, 0, 0, 1, -1, 2), index, axis=3)
     return e.op("Add", anchors, e.op("Div", offsets, extents))
@@ -193,12 +200,19 @@ def _heads_first(e: Editor, grid: gs.Tensor, points: int) -> gs.Tensor:
     return e.reshape(e.transpose(grid, 0, 2, 1, 3, 4), -1, e.size(grid, 1), points, 2)
 
 
-def _sample(e: Editor, maps: gs.Tensor, grid: gs.Tensor, dtype: Any, **mode: Any) -> gs.Tensor:
+def _sample(e: Editor, maps: gs.Tensor, grid: gs.Tensor, dtype: np.dtype, **mode: str) -> gs.Tensor:
     return e.cast(e.op("GridSample", e.cast(maps, _F32), grid, **mode), dtype)
 
 
-def _weighted_sum(e: Editor, samples: gs.Tensor, weights: gs.Tensor, dtype: Any) -> gs.Tensor:
+def _weighted_sum(e: Editor, samples: gs.Tensor, weights: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
     """[N·M, D, Q] from samples [N·M, D, Q, P] and weights [N, Q, M, P]."""
     moved = e.transpose(e.cast(weights, dtype), 0, 2, 1, 3)
     moved = e.reshape(moved, -1, 1, e.size(weights, 1), e.size(weights, 3))
     return e.along("ReduceSum", e.op("Mul", samples, moved), [3], keepdims=0)
+
+
+_RULES: dict[str, Callable[..., gs.Tensor]] = {
+    DeformConv.op: _conv,
+    DeformAggregate.op: _aggregate,
+    DeformAttn.op: _attn,
+}
