@@ -83,6 +83,7 @@ class Expected:
         deviations = [self._worst(abs(difference) * self._masked / self._scale / _BEST_SLACK)]
         deviations += self._mismatches(difference * counted, tolerance, best)
         deviations += self._measures(difference * ~counted, best)
+        deviations += self._vanished(np.where(self._masked, 0, got))
         # The largest error, at the failure that says most about where.
         failures = [finding for finding in deviations if finding.error > tolerance] or deviations
         place = max(failures, key=lambda f: ("image" in f.where, "column" in f.where, f.error))
@@ -116,6 +117,14 @@ class Expected:
             keep = (*self._cell, axis) if self._narrow else (0, axis)
             slacks = np.where(self._mean(best, keep) == 1, _BEST_SLACK, _ROW_SLACK)
             yield self._worst(np.sqrt(self._mean(squares, keep)) / slacks, keep=keep)
+
+    def _vanished(self, got: np.ndarray) -> Iterator[Deviation]:
+        """Under the floor a column may drown in noise, but noise does not take its values away."""
+        own = self._rms(self._cell)
+        dense = self._mean(abs(self._values) > _TINY / 10, self._cell) > 0.5
+        lost = dense & (self._mean(got**2, self._cell) < (own / 100) ** 2) & ~self._whole
+        if lost.any() and got.size >= _FEW**2 * own.size:
+            yield self._worst(lost * 1.0, "has vanished", self._cell)
 
     def _slices(self) -> Iterator[tuple[tuple[int, ...], float]]:
         """The axes to keep for each set of slices that is judged on its own scales, and a slack."""

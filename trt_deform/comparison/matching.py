@@ -88,6 +88,10 @@ def align(
             lacking[rows - edge :] |= ~(_row_errors(errors) <= tolerance)
         strays = np.setdiff1d(np.arange(len(part(got, voters[0], index))), partner[~lacking])
         fault = _fault(lacking, strays, edge, spare)
+        # Indices with no scores beside them say something only by their order.
+        if not fault and rows > edge and all(wholes[name].all() for name in voters):
+            moves = abs(partner - np.arange(rows))[: rows - edge]
+            fault = "has its rows in another order" if moves.mean() > 1 + rows / 10 else ""
         for name, axes in order.axes.items():
             aligned, expected = part(result.arrays, name, index), part(want, name, index)
             masked = (abs(expected) >= references[name].mask_level).any(0)

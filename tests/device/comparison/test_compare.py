@@ -227,3 +227,16 @@ def test_a_long_sort_is_matched_in_blocks():
 def test_an_order_that_does_not_fit_is_refused():
     with pytest.raises(InputError, match="does not fit"):
         only(table(), table(), FP16, top_k(images=3))
+
+
+def test_a_channel_under_the_floor_may_not_vanish():
+    want = changed(normal(1, 32, 16, 16), np.s_[:, 3], lambda x: 1e-3 * x)
+    assert only(want + 1e-3 * normal(*want.shape, seed=1), want, FP16).passed
+    result = only(changed(want, np.s_[:, 3], 0), want, FP16)
+    assert not result.passed and "column 3 of axis 1 has vanished" in result.detail
+
+
+def test_indices_alone_keep_their_order():
+    want, order = np.argsort(normal(1, 300)), top_k(1, 0, 0)
+    assert only(want.reshape(1, -1, 3)[..., ::-1].reshape(1, -1), want, FP16, order).passed
+    assert "another order" in only(want[:, ::-1], want, FP16, order).detail
