@@ -10,7 +10,7 @@ import platform
 import sys
 import warnings
 from dataclasses import asdict, dataclass, field
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Finding:
     status: str
     detail: str
     fix: str = ""
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Mapping[str, object] = field(default_factory=dict)
 
 
 def main(as_json: bool = False, device: int = 0) -> int:

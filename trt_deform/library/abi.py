@@ -8,21 +8,27 @@ import os
 import weakref
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_void_p
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterator, Mapping, Sequence, TypedDict, Union
 
 import numpy as np
 
 from trt_deform.errors import InputError, PluginError, SetupError
 from trt_deform.files import PathLike
+from trt_deform.operators.attributes import AttributeValue
 from trt_deform.operators.limits import BLOCK_MODES, BLOCK_SIZES
 
 ABI_VERSION = 1
 MAX_RANK = 8
 FLOAT, HALF, INT32, OTHER_TYPE = range(4)
 LINEAR, HWC8, OTHER_FORMAT = range(3)
-TYPES = {np.dtype("float32"): FLOAT, np.dtype("float16"): HALF, np.dtype("int32"): INT32}
-DTYPES: dict[int, Any] = {code: dtype for dtype, code in TYPES.items()}
+TYPES: dict[np.dtype, int] = {
+    np.dtype("float32"): FLOAT,
+    np.dtype("float16"): HALF,
+    np.dtype("int32"): INT32,
+}
+DTYPES = {code: dtype for dtype, code in TYPES.items()}
 _MAX_PLANS = 64
+_Attributes = Mapping[str, Union[AttributeValue, np.ndarray]]
 
 
 class Tensor(ctypes.Structure):
@@ -84,6 +90,17 @@ class _Field(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("type", c_int32), ("count", c_int32), ("data", c_void_p))
 
 
+class BuildInfo(TypedDict):
+    """What a library was compiled from and for. The last two are None without a C++ adapter."""
+
+    abi: int
+    sources: str
+    archs: list[int]
+    cuda: str
+    tensorrt: str | None
+    adapter: str | None
+
+
 def block_size_code(block_size: int | str | None) -> int:
     """The ABI's number for a block size as a user gives it."""
     if isinstance(block_size, str) and block_size.isdecimal():
@@ -98,7 +115,7 @@ def block_size_code(block_size: int | str | None) -> int:
     )
 
 
-def fields_of(attributes: Mapping[str, Any]) -> tuple[Any, dict[str, np.ndarray]]:
+def fields_of(attributes: _Attributes) -> tuple[ctypes.Array[_Field], dict[str, np.ndarray]]:
     """An array of TdField, and the values that it points to, which the caller must keep."""
     arrays = {}
     for name, value in attributes.items():
@@ -108,7 +125,7 @@ def fields_of(attributes: Mapping[str, Any]) -> tuple[Any, dict[str, np.ndarray]
     return (_Field * len(fields))(*fields), arrays
 
 
-def _array(tensors: Sequence[Tensor]) -> Any:
+def _array(tensors: Sequence[Tensor]) -> ctypes.Array[Tensor]:
     return (Tensor * len(tensors))(*tensors)
 
 
@@ -127,7 +144,7 @@ class Library:
                 "Compile one for this machine with `trt-deform plugins`.",
             ) from error
         self.dll.td_tuning_count.restype = c_int64
-        self.info: dict[str, Any] = json.loads(self.dll.td_build_info())
+        self.info: BuildInfo = json.loads(self.dll.td_build_info())
         self.schemas: dict[str, dict[str, str]] = json.loads(self.dll.td_schemas())
 
     def check(self, status: int) -> None:
@@ -153,7 +170,7 @@ class Library:
         finally:
             self.dll.td_set_block_size(0)
 
-    def take_loaded(self) -> list[dict[str, Any]]:
+    def take_loaded(self) -> list[dict[str, str | int]]:
         """The stored plan of each plugin layer that this thread has loaded since the last call."""
         return list(json.loads(self.dll.td_take_loaded().decode(errors="replace")))
 
@@ -166,7 +183,7 @@ class Library:
         return int(self.dll.td_launch_count(TYPES[np.dtype(dtype)]))
 
     def create(
-        self, op: str, attributes: Mapping[str, Any], layer: str = "", building: bool = True
+        self, op: str, attributes: _Attributes, layer: str = "", building: bool = True
     ) -> Op:
         fields, _alive = fields_of(attributes)
         handle = c_void_p()
@@ -187,7 +204,7 @@ class Op:
         self._handle = handle
         weakref.finalize(self, library.dll.td_destroy, handle).atexit = False
 
-    def _call(self, function: str, *arguments: Any) -> None:
+    def _call(self, function: str, *arguments: object) -> None:
         self.library.check(getattr(self.library.dll, function)(self._handle, *arguments))
 
     def clone(self) -> Op:

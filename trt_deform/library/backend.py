@@ -6,7 +6,8 @@ import functools
 import logging
 import threading
 from collections import deque
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from trt_deform.errors import EngineError, SetupError, shortage
 from trt_deform.system import toolchain
 
 from . import abi, native, plugin_v3
+
+if TYPE_CHECKING:
+    from tensorrt import DataType, ILogger
 
 PLUGIN_PREFIX = "trt_deform: "
 _OLDEST = (8, 5)
@@ -28,7 +32,7 @@ _errors: deque[tuple[int, int, str]] = deque([(0, 0, "")], maxlen=256)
 
 
 @functools.lru_cache(maxsize=None)
-def tensorrt() -> Any:
+def tensorrt() -> ModuleType:
     trt = toolchain.import_tensorrt()
     if not is_rtx(trt) and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
         raise SetupError(
@@ -38,7 +42,7 @@ def tensorrt() -> Any:
     return trt
 
 
-def is_rtx(trt: Any) -> bool:
+def is_rtx(trt: ModuleType) -> bool:
     return "rtx" in trt.__name__
 
 
@@ -48,7 +52,7 @@ def version() -> str:
     return f"TensorRT{'-RTX' * is_rtx(trt)} {trt.__version__}"
 
 
-def numpy_dtype(data_type: Any, name: str) -> np.dtype:
+def numpy_dtype(data_type: DataType, name: str) -> np.dtype:
     """Stands in for trt.nptype, which in 8.5 crashes with NumPy 1.24."""
     try:
         return np.dtype(_DTYPES.get(data_type.name, data_type.name.lower()))
@@ -64,13 +68,13 @@ def _record(message: str) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def logger() -> Any:
+def logger() -> ILogger:
     """Keeps errors for `explain`; everything goes to the `trt_deform.tensorrt` Python logger."""
     trt = tensorrt()
     error, warning = int(trt.ILogger.Severity.ERROR), int(trt.ILogger.Severity.WARNING)
 
     class Logger(trt.ILogger):  # type: ignore[name-defined]
-        def log(self, severity: Any, message: str) -> None:
+        def log(self, severity: ILogger.Severity, message: str) -> None:
             if int(severity) <= error:
                 _record(message)
             _log.log(logging.INFO if int(severity) <= warning else logging.DEBUG, "%s", message)

@@ -8,7 +8,7 @@ import re
 import struct
 import warnings
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Sequence
 
 from trt_deform import files
 from trt_deform.errors import InputError, SetupError
@@ -161,7 +161,7 @@ def _runs_on(archs: Sequence[int], gpu: driver.Device) -> bool:
 
 
 def _check_shipped(
-    info: Mapping[str, Any], path: Path, gpu: driver.Device | None, tensorrt: Found | None
+    info: abi.BuildInfo, path: Path, gpu: driver.Device | None, tensorrt: Found | None
 ) -> None:
     remedy = _RECOMPILE.format("trt-deform plugins" + (f" --arch {gpu.arch}" if gpu else ""))
     cuda, fault = driver.version(), ""

@@ -7,7 +7,8 @@ import hashlib
 import json
 import os
 from contextlib import contextmanager, suppress
-from typing import Any, Callable, Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,6 +17,12 @@ from trt_deform.operators import nodes
 
 from . import abi
 
+if TYPE_CHECKING:
+    import tensorrt
+
+    _Descriptions = Sequence[tensorrt.PluginTensorDesc]
+    _Ranges = Sequence[tensorrt.DynamicPluginTensorDesc]
+
 OnError = Callable[[str], None]
 
 _TYPES = {"FLOAT": abi.FLOAT, "HALF": abi.HALF, "INT32": abi.INT32}
@@ -23,10 +30,10 @@ _FORMATS = {"LINEAR": abi.LINEAR, "HWC8": abi.HWC8}
 _PARSER_FIELDS = ("plugin_version", "plugin_namespace")
 
 # TensorRT's registry does not own its creators.
-_registered: list[Any] = []
+_registered: list[_Creator] = []
 
 
-def register(trt: Any, library: abi.Library, report: OnError) -> None:
+def register(trt: ModuleType, library: abi.Library, report: OnError) -> None:
     """Register a creator for each operator that has none yet."""
     if not hasattr(trt, "IPluginV3"):
         raise SetupError(
@@ -42,13 +49,13 @@ def register(trt: Any, library: abi.Library, report: OnError) -> None:
         registry.register_creator(_registered[-1], nodes.PLUGIN_NAMESPACE)
 
 
-def creator(trt: Any, library: abi.Library, op: str, report: OnError) -> Any:
+def creator(trt: ModuleType, library: abi.Library, op: str, report: OnError) -> _Creator:
     """An IPluginCreatorV3One. `report` gets the cause and remedy of a failure, on two lines."""
     return _classes(trt)[0](trt, library, op, report)
 
 
 @functools.lru_cache(maxsize=None)
-def _classes(trt: Any) -> tuple[Any, Any]:
+def _classes(trt: ModuleType) -> tuple[type[_Creator], type[_Plugin]]:
     """The creator's and the plugin's class, which can only be derived once TensorRT is imported."""
     capabilities = trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime
     return (
@@ -57,7 +64,7 @@ def _classes(trt: Any) -> tuple[Any, Any]:
     )
 
 
-def _tensor(desc: Any, dims: Any = None) -> abi.Tensor:
+def _tensor(desc: tensorrt.PluginTensorDesc, dims: tensorrt.Dims | None = None) -> abi.Tensor:
     return abi.Tensor.of(
         tuple(desc.dims if dims is None else dims),
         _TYPES.get(desc.type.name, abi.OTHER_TYPE),
@@ -65,14 +72,14 @@ def _tensor(desc: Any, dims: Any = None) -> abi.Tensor:
     )
 
 
-def _bound(descs: Sequence[Any], which: str) -> list[abi.Tensor]:
+def _bound(descs: _Ranges, which: str) -> list[abi.Tensor]:
     return [_tensor(dynamic.desc, getattr(dynamic, which)) for dynamic in descs]
 
 
 class Fields:
     """A PluginFieldCollection, and the names and values that it only points to."""
 
-    def __init__(self, trt: Any, arrays: dict[str, np.ndarray]) -> None:
+    def __init__(self, trt: ModuleType, arrays: dict[str, np.ndarray]) -> None:
         self._fields = [
             trt.PluginField(name, array, getattr(trt.PluginFieldType, array.dtype.name.upper()))
             for name, array in arrays.items()
@@ -81,7 +88,7 @@ class Fields:
 
 
 class _Creator:
-    def __init__(self, trt: Any, library: abi.Library, op: str, report: OnError) -> None:
+    def __init__(self, trt: ModuleType, library: abi.Library, op: str, report: OnError) -> None:
         trt.IPluginCreatorV3One.__init__(self)
         self.trt, self.library, self.report = trt, library, report
         self.name = op
@@ -100,7 +107,12 @@ class _Creator:
             self.report(f"{error.cause}\n{error.remedy}")
             raise
 
-    def create_plugin(self, name: str, field_collection: Any, phase: Any) -> Any:
+    def create_plugin(
+        self,
+        name: str,
+        field_collection: tensorrt.PluginFieldCollection,
+        phase: tensorrt.TensorRTPhase,
+    ) -> _Plugin | None:
         building = phase == self.trt.TensorRTPhase.BUILD
         try:
             with self.reporting():
@@ -122,7 +134,7 @@ def _timing_cache_id(op: abi.Op) -> str:
     return hashlib.sha256(facts.encode()).hexdigest()
 
 
-def _values(layer: str, fields: Any) -> dict[str, np.ndarray]:
+def _values(layer: str, fields: tensorrt.PluginFieldCollection) -> dict[str, np.ndarray]:
     values = {}
     for field in fields:
         if field.name in _PARSER_FIELDS or not field.size:
@@ -148,19 +160,26 @@ class _Plugin:
         self.plugin_version = nodes.PLUGIN_VERSION
         self.plugin_namespace = nodes.PLUGIN_NAMESPACE
 
-    def get_capability_interface(self, _: Any) -> _Plugin:
+    def get_capability_interface(self, _: tensorrt.PluginCapabilityType) -> _Plugin:
         return self
 
     def clone(self) -> _Plugin:
         return type(self)(self.creator, self.op.clone(), self.timing_cache_id)
 
-    def attach_to_context(self, _: Any) -> _Plugin:
+    def attach_to_context(self, _: tensorrt.IPluginResourceContext) -> _Plugin:
         return self.clone()
 
-    def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
+    def get_output_data_types(
+        self, input_types: Sequence[tensorrt.DataType]
+    ) -> list[tensorrt.DataType]:
         return [input_types[0]]
 
-    def get_output_shapes(self, inputs: Sequence[Any], _: Any, builder: Any) -> list[Any] | None:
+    def get_output_shapes(
+        self,
+        inputs: Sequence[tensorrt.DimsExprs],
+        _: Sequence[tensorrt.DimsExprs],
+        builder: tensorrt.IExprBuilder,
+    ) -> list[tensorrt.DimsExprs] | None:
         trt, rules = self.creator.trt, self.op.output_rules()
         if any(r.input >= len(inputs) or r.axis + r.count > len(inputs[r.input]) for r in rules):
             self.creator.report(
@@ -178,13 +197,13 @@ class _Plugin:
             output[position] = size
         return [output]
 
-    def supports_format_combination(self, pos: int, in_out: Sequence[Any], num_inputs: int) -> bool:
+    def supports_format_combination(self, pos: int, in_out: _Ranges, num_inputs: int) -> bool:
         # The descriptions after `pos` are not initialised yet.
         tensors = [_tensor(dynamic.desc) for dynamic in in_out[: pos + 1]]
         tensors += [abi.Tensor() for _ in in_out[pos + 1 :]]
         return self.op.supports(tensors, num_inputs, pos)
 
-    def configure_plugin(self, inputs: Sequence[Any], _: Any) -> None:
+    def configure_plugin(self, inputs: _Ranges, _: _Ranges) -> None:
         # The bindings print a traceback for an exception, so fail in the next call instead.
         self._configured = False
         with suppress(PluginError), self.creator.reporting():
@@ -194,26 +213,26 @@ class _Plugin:
     def get_valid_tactics(self) -> list[int] | None:
         return [] if self._configured else None
 
-    def get_workspace_size(self, inputs: Sequence[Any], _: Any) -> int:
+    def get_workspace_size(self, inputs: _Ranges, _: _Ranges) -> int:
         with suppress(PluginError), self.creator.reporting():
             return self.op.workspace(_bound(inputs, "max"))
         return 0
 
-    def get_fields_to_serialize(self) -> Any:
+    def get_fields_to_serialize(self) -> tensorrt.PluginFieldCollection:
         self._stored = Fields(self.creator.trt, self.op.stored_fields())
         return self._stored.collection
 
     def set_tactic(self, _: int) -> None:
         """There is one tactic: the library tunes the block size itself."""
 
-    def on_shape_change(self, inputs: Sequence[Any], _: Any) -> None:
+    def on_shape_change(self, inputs: _Descriptions, _: _Descriptions) -> None:
         with self.creator.reporting():
             self.op.output([_tensor(desc) for desc in inputs])
 
     def enqueue(
         self,
-        input_desc: Sequence[Any],
-        _: Any,
+        input_desc: _Descriptions,
+        _: _Descriptions,
         inputs: Sequence[int],
         outputs: Sequence[int],
         workspace: int,

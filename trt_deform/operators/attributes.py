@@ -35,12 +35,12 @@ class Attribute:
             return default
         count = (len(default) or len(listed) or 1) if isinstance(default, tuple) else 1
         kinds = (int, np.integer, float, np.floating) if real else (int, np.integer)
-        numbers = [number for number in listed if isinstance(number, kinds)]
+        numbers = [float(number) for number in listed if isinstance(number, kinds)]
         formed = len(numbers) == len(listed) == count
         if formed and all(self.least <= number <= self.most for number in numbers):
             if isinstance(default, tuple):
                 return tuple(int(number) for number in numbers)
-            return float(numbers[0]) if real else int(numbers[0])
+            return numbers[0] if real else int(numbers[0])
 
         wanted = "a float" if real else "an integer"
         if isinstance(default, tuple):

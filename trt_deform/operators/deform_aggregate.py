@@ -11,7 +11,7 @@ from .arithmetic import noise, pixel_grid, sample, softmax
 from .attributes import AttributeValue, attribute, mode
 from .limits import MAX_CHANNELS, MAX_PADDING, MAX_SCALE, MAX_STEP, MAX_TAPS, NodeError, within
 from .shapes import InputShapes, divide, output_size
-from .spec import Input, Operator, OutputAxis
+from .spec import InputSpec, Operator, OutputAxis
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,12 @@ class DeformAggregate(Operator):
     def taps(self) -> int:
         return self.kernel[0] * self.kernel[1] - self.remove_center
 
-    def inputs(self) -> list[Input]:
-        return [Input("x"), Input("offset"), *[Input("mask", like="offset")] * (not self.packed)]
+    def inputs(self) -> list[InputSpec]:
+        return [
+            InputSpec("x"),
+            InputSpec("offset"),
+            *[InputSpec("mask", like="offset")] * (not self.packed),
+        ]
 
     def output_axes(self) -> list[OutputAxis]:
         return [("x", 0), ("offset", 1), ("offset", 2), ("x", 3)]

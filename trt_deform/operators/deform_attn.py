@@ -11,7 +11,7 @@ from .arithmetic import noise, sample, softmax
 from .attributes import AttributeValue, attribute, mode
 from .limits import MAX_CHANNELS, MAX_SCALE, NodeError, within
 from .shapes import InputShapes, times
-from .spec import FP32, INT32, Input, Operator, OutputAxis
+from .spec import FP32, INT32, InputSpec, Operator, OutputAxis
 
 MAX_LEVELS = 32
 MAX_POINTS = 1024
@@ -33,13 +33,13 @@ class DeformAttn(Operator):
     #: 0: bilinear; 1: the nearest pixel; 2: the same, with x also clamped to h − 1.
     discrete: int = mode(2)
 
-    def inputs(self) -> list[Input]:
-        maps = [Input("value"), Input("shapes", INT32)]
-        weights = [Input("weights")] * (not self.packed)
+    def inputs(self) -> list[InputSpec]:
+        maps = [InputSpec("value"), InputSpec("shapes", INT32)]
+        weights = [InputSpec("weights")] * (not self.packed)
         if self.reference_mode:
-            reference = Input("reference", FP32, is_coordinate=True)
-            return [*maps, Input("locations"), *weights, reference]
-        return [*maps, Input("locations", FP32, is_coordinate=True), *weights]
+            reference = InputSpec("reference", FP32, is_coordinate=True)
+            return [*maps, InputSpec("locations"), *weights, reference]
+        return [*maps, InputSpec("locations", FP32, is_coordinate=True), *weights]
 
     def output_axes(self) -> list[OutputAxis]:
         return [("value", 0), ("locations", 1), ("value", slice(2, 4))]

@@ -12,7 +12,7 @@ from .arithmetic import noise, pixel_grid, sample
 from .attributes import AttributeValue, attribute, mode
 from .limits import MAX_CHANNELS, MAX_PADDING, MAX_STEP, MAX_TAPS, within
 from .shapes import InputShapes, divide, output_size, times
-from .spec import FP32, Input, Operator, OutputAxis
+from .spec import FP32, InputSpec, Operator, OutputAxis
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class DeformConv(Operator):
     mask_sigmoid: int = mode()
     relu: int = mode()
 
-    def inputs(self) -> list[Input]:
-        mask = [Input("mask", like="offset")] * (self.mask_mode == 1)
-        filters = [Input("weight", like="x"), Input("bias", FP32, is_optional=True)]
-        return [Input("x"), Input("offset"), *mask, *filters]
+    def inputs(self) -> list[InputSpec]:
+        mask = [InputSpec("mask", like="offset")] * (self.mask_mode == 1)
+        filters = [InputSpec("weight", like="x"), InputSpec("bias", FP32, is_optional=True)]
+        return [InputSpec("x"), InputSpec("offset"), *mask, *filters]
 
     def output_axes(self) -> list[OutputAxis]:
         return [("x", 0), ("weight", 0), ("offset", 2), ("offset", 3)]

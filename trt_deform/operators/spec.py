@@ -27,7 +27,7 @@ class Factor(Protocol):
     def __mul__(self: _Size, other: _Size, /) -> _Size: ...
 
 
-class Input(NamedTuple):
+class InputSpec(NamedTuple):
     role: str
     types: tuple[str, ...] = REAL
     #: The role of an earlier input whose type it must have.
@@ -53,7 +53,7 @@ class Operator(ABC):
     block_size: int = mode(max(BLOCK_SIZES), least=min(BLOCK_MODES.values()))
 
     @abstractmethod
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[InputSpec]:
         """In the node's order."""
 
     @abstractmethod

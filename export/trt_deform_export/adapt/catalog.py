@@ -7,15 +7,16 @@ copied to. The restatements therefore keep their originals' parameter names.
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, Callable, TypeVar
+from typing import Callable, Protocol, Sequence, TypeVar, Union
 
 import torch
 from torch import Tensor
 
 from trt_deform.errors import ExportError
-from trt_deform_export.ops.functional import deform_aggregate, deform_attn, deform_conv
+from trt_deform_export.ops.functional import Pair, deform_aggregate, deform_attn, deform_conv
 
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
+_Levels = Union[Tensor, Sequence[Sequence[int]]]
 
 #: Several restatements under one name are variants; the one that computes the same is used.
 RESTATEMENTS: dict[str, list[Callable[..., Tensor]]] = defaultdict(list)
@@ -36,16 +37,16 @@ def _torchvision(
     offset: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
     mask: Tensor | None,
 ) -> Tensor:
     return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
 def torchvision_operator(
-    x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Any
+    x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: int
 ) -> Tensor:
     """torch.ops.torchvision.deform_conv2d, whose mask is a dummy unless its last option is set."""
     geometry = options[0:2], options[2:4], options[4:6]
@@ -57,9 +58,9 @@ def _mmcv_v1(
     input: Tensor,
     offset: Tensor,
     weight: Tensor,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
     groups: int,
     deform_groups: int,
     bias: bool,
@@ -76,9 +77,9 @@ def _mmcv_v2(
     mask: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
     groups: int,
     deform_groups: int,
 ) -> Tensor:
@@ -93,18 +94,30 @@ def _dcnv2(
     mask: Tensor,
     weight: Tensor,
     bias: Tensor,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
     deformable_groups: int,
 ) -> Tensor:
     _check_offset_groups(offset, weight, deformable_groups)
     return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
+class _CenterNetFunction(Protocol):
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    deformable_groups: int
+
+
 @_restates("DCNv2Function")  # CenterNet's own copy, whose Function is called as an instance
 def _centernet(
-    self: Any, input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor
+    self: _CenterNetFunction,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor,
 ) -> Tensor:
     geometry = self.stride, self.padding, self.dilation
     return _dcnv2(input, offset, mask, weight, bias, *geometry, self.deformable_groups)
@@ -189,14 +202,14 @@ def _dcnv4(
 )
 def _attention(
     value: Tensor,
-    value_spatial_shapes: Any,
+    value_spatial_shapes: _Levels,
     sampling_locations: Tensor,
     attention_weights: Tensor,
-    self: Any = None,
-    value_spatial_shapes_list: Any = None,
-    value_level_start_index: Any = None,
-    level_start_index: Any = None,
-    im2col_step: Any = None,
+    self: torch.nn.Module | None = None,
+    value_spatial_shapes_list: _Levels | None = None,
+    value_level_start_index: Tensor | None = None,
+    level_start_index: Tensor | None = None,
+    im2col_step: int | None = None,
 ) -> Tensor:
     shapes = value_spatial_shapes_list or value_spatial_shapes
     return deform_attn(value, shapes, sampling_locations, attention_weights)
@@ -205,10 +218,10 @@ def _attention(
 @_restates("ms_deform_attn_core_pytorch")  # rfdetr, whose value is [N, M, D, S]
 def _attention_pixels_last(
     value: Tensor,
-    value_spatial_shapes: Any,
+    value_spatial_shapes: _Levels,
     sampling_locations: Tensor,
     attention_weights: Tensor,
-    value_spatial_shapes_hw: Any = None,
+    value_spatial_shapes_hw: _Levels | None = None,
 ) -> Tensor:
     return deform_attn(
         value.permute(0, 3, 1, 2),
@@ -220,8 +233,8 @@ def _attention_pixels_last(
 
 def _attention_v2(discrete: int) -> Callable[..., Tensor]:
     def restatement(
-        value: Any,
-        value_spatial_shapes: Any,
+        value: Tensor | Sequence[Tensor],
+        value_spatial_shapes: _Levels,
         sampling_locations: Tensor,
         attention_weights: Tensor,
         num_points_list: list[int],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence, cast
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ def node(op: str, inputs: Sequence[Tensor], attributes: Mapping[str, AttributeVa
         raise error.about(f"{op} layer") from None
     calls.set(calls.get() + 1)
     if torch.onnx.is_in_onnx_export():
-        fields = {
+        fields: dict[str, AttributeValue] = {
             **attributes,
             "plugin_version": nodes.PLUGIN_VERSION,
             "plugin_namespace": nodes.PLUGIN_NAMESPACE,
@@ -43,12 +43,13 @@ def node(op: str, inputs: Sequence[Tensor], attributes: Mapping[str, AttributeVa
         if torch.jit.is_tracing():
             return _TracedNode.apply(_Call(operator, fields), *inputs)
         if torch.compiler.is_compiling():
+            shape = cast("list[int]", operator.output_shape(shapes))  # here no size is unknown
             return torch.onnx.ops.symbolic(
                 f"{nodes.DOMAIN}::{op}",
                 inputs,
-                fields,
+                {**fields},
                 dtype=inputs[0].dtype,
-                shape=operator.output_shape(shapes),
+                shape=shape,
                 version=nodes.DOMAIN_VERSION,
             )
     return eager.compute(operator, inputs)
@@ -86,12 +87,13 @@ class _TracedNode(torch.autograd.Function):
     @staticmethod
     def symbolic(graph: GraphContext, call: _Call, *inputs: torch.Value) -> torch.Value:
         operator, suffixes = call.operator, {str: "s", float: "f"}
-        typed = {
+        typed: dict[str, Any] = {
             f"{name}_{suffixes.get(type(value), 'i')}": value for name, value in call.fields.items()
         }
         output = graph.op(f"{nodes.DOMAIN}::{operator.op}", *inputs, **typed)
         # Later symbolics need the rank and the channels. ONNX knows no shape for a custom node.
-        shape = operator.output_shape([value.type().varyingSizes() for value in inputs])
+        types = cast("list[torch.TensorType]", [value.type() for value in inputs])
+        shape = operator.output_shape([each.varyingSizes() for each in types])
         shape[operator.channel_axis] = call.channels
-        output.setType(inputs[0].type().with_sizes(shape))
+        output.setType(types[0].with_sizes(shape))
         return output

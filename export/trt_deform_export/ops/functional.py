@@ -21,9 +21,9 @@ from .traced_sizes import tensor_of_sizes
 
 __all__ = ["deform_aggregate", "deform_attn", "deform_conv"]
 
-_Pair = Union[int, Sequence[int]]
-_BLOCK_SIZES: dict[int | str | None, int] = dict(BLOCK_MODES)
-_BLOCK_SIZES.update((threads, threads) for threads in BLOCK_SIZES)
+Pair = Union[int, Sequence[int]]
+_BLOCK_SIZES: dict[int | str | None, int] = {threads: threads for threads in BLOCK_SIZES}
+_BLOCK_SIZES.update(BLOCK_MODES.items())
 
 
 def deform_conv(
@@ -31,9 +31,9 @@ def deform_conv(
     offset: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: _Pair = 1,
-    padding: _Pair = 0,
-    dilation: _Pair = 1,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
     mask: Tensor | None = None,
     *,
     block_size: int | str | None = None,
@@ -74,10 +74,10 @@ def deform_aggregate(
     offset: Tensor,
     mask: Tensor | None = None,
     *,
-    kernel_size: _Pair = 3,
-    stride: _Pair = 1,
-    padding: _Pair = 0,
-    dilation: _Pair = 1,
+    kernel_size: Pair = 3,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
     groups: int = 1,
     offset_scale: float = 1.0,
     remove_center: bool = False,
@@ -200,7 +200,7 @@ def _node(
     return emit.node(op, inputs, {**attributes, "block_size": _BLOCK_SIZES[block_size]})
 
 
-def _pair(value: _Pair) -> list[int]:
+def _pair(value: Pair) -> list[int]:
     pair = list(value) if isinstance(value, Sequence) else [value]
     if len(pair) not in (1, 2) or isinstance(value, str):
         raise InputError(f"Expected a number or an (h, w) pair, got {value!r}.")

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Sequence, Union
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from typing import TypeGuard
 
-def tensor_of_sizes(sizes: Any) -> Tensor:
+Nested = Union[Tensor, float, Sequence["Nested"]]
+
+
+def tensor_of_sizes(sizes: Nested) -> Tensor:
     """A tensor from nested lists whose traced sizes stay connected to the graph."""
     if isinstance(sizes, Tensor):
         return sizes
@@ -19,7 +24,7 @@ def tensor_of_sizes(sizes: Any) -> Tensor:
     return torch.tensor(sizes)
 
 
-def holds_tensor(data: Any) -> bool:
+def holds_tensor(data: object) -> TypeGuard[Sequence[Nested]]:
     return isinstance(data, (list, tuple)) and any(
         (isinstance(entry, Tensor) and entry.dim() == 0) or holds_tensor(entry) for entry in data
     )

@@ -118,13 +118,16 @@ def _slice(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
         return None
     axes = axes if given[3] else list(range(len(starts)))
     steps = steps if given[4] else [1] * len(starts)
-    shape = list(inputs[0].shape)
-    if axes is None or steps is None or not all(a in range(-len(shape), len(shape)) for a in axes):
+    shape: list[Dim | None] = list(inputs[0].shape)
+    if axes is None or steps is None:
         return None
     for start, end, axis, step in zip(starts, ends, axes, steps):
+        if not isinstance(axis, int) or axis not in range(-len(shape), len(shape)):
+            return None
         dim = shape[axis]
-        if step and all(isinstance(number, int) for number in (dim, start, end, step)):
-            shape[axis] = len(range(dim)[start:end:step])
+        bounds = [number for number in (start, end, step) if isinstance(number, int)]
+        if step and isinstance(dim, int) and len(bounds) == 3:
+            shape[axis] = len(range(dim)[slice(*bounds)])
         elif (start, step) != (0, 1) or not (end == dim or (isinstance(end, int) and end >= _END)):
             shape[axis] = None
     return [shape]

@@ -1,0 +1,167 @@
+"""For each operator, the input shapes that go with its attributes, and the nodes at its limits.
+
+Written from docs/plugins.md, with the limits spelled out, so as to depend on neither side's checks.
+"""
+
+from trt_deform.operators import nodes
+
+CONV, AGGREGATE, ATTN = nodes.CONV, nodes.AGGREGATE, nodes.ATTN
+
+
+def _out(*geometry):
+    return [
+        max((n + pad - d * (k - 1) - 1) // max(s, 1) + 1, 0) for n, k, s, pad, d in zip(*geometry)
+    ]
+
+
+def conv(a, batch=2, size=(9, 11), channels=12, outputs=6, taps=(2, 3), bias=True):
+    pads = [sum(a["padding"][axis::2]) for axis in (0, 1)]
+    out = _out(size, taps, a["stride"], pads, a["dilation"])
+    samples = a["offset_groups"] * taps[0] * taps[1]
+    return [
+        (batch, channels, *size),
+        (batch, (3 if a["mask_mode"] == 2 else 2) * samples, *out),
+        *[(batch, samples, *out)] * (a["mask_mode"] == 1),
+        (outputs, *taps, channels // max(a["groups"], 1)),
+        *[(outputs,)] * bias,
+    ]
+
+
+def aggregate(a, batch=2, size=(9, 11), channels=12, spare=2):
+    out = _out(size, a["kernel"], a["stride"], [2 * pad for pad in a["padding"]], a["dilation"])
+    samples = a["groups"] * (a["kernel"][0] * a["kernel"][1] - a["remove_center"])
+    rows = [3 * samples + spare] if a["packed"] else [2 * samples, samples]
+    return [(batch, *size, channels), *((batch, *out, row) for row in rows)]
+
+
+def attn(a, batch=2, pixels=47, heads=2, channels=3, queries=5, anchors=(None, None, 4)):
+    levels, points, rows = len(a["points"]), sum(a["points"]), (batch, queries, heads)
+    samples = [(*rows, 3 * points)] if a["packed"] else [(*rows, points, 2), (*rows, points)]
+    reference = (anchors[0] or batch, queries, anchors[1] or levels, anchors[2])
+    value = (batch, pixels, heads, channels)
+    return [value, (levels, 2), *samples, *[reference] * bool(a["reference_mode"])]
+
+
+SHAPES = {CONV: conv, AGGREGATE: aggregate, ATTN: attn}
+
+#: Usual values of the attributes that are not modes. The first is the one to start from.
+VALUES = {
+    CONV: {
+        "stride": [(1, 1), (2, 1), (1, 3)],
+        "padding": [(0, 0, 0, 0), (1, 2, 0, 3)],
+        "dilation": [(1, 1), (1, 2), (3, 1)],
+        "groups": [1, 2, 3],
+        "offset_groups": [1, 2, 4],
+    },
+    AGGREGATE: {
+        "kernel": [(3, 3), (3, 5), (2, 3)],
+        "stride": [(1, 1), (2, 1), (1, 3)],
+        "padding": [(0, 0), (1, 2)],
+        "dilation": [(1, 1), (1, 2), (3, 1)],
+        "groups": [1, 3],
+        "offset_scale": [1.0, -1.5],
+    },
+    ATTN: {"points": [(3, 3), (2, 4)], "box_scale": [0.5, 0.75]},
+}
+
+
+def choices(op):
+    """The usual values of every attribute, and all the values of each mode."""
+    attributes = nodes.spec_of(op).attributes()
+    modes = {name: range(int(a.most) + 1) for name, a in attributes.items() if a.is_mode}
+    found = {**modes, **VALUES[op], "block_size": [0, -1, -2, 64, 1024]}
+    assert found.keys() == attributes.keys(), f"give VALUES for each attribute of {op}"
+    return found
+
+
+def node(op, **settings):
+    """Attributes and input shapes. `settings` are attributes, or parameters of SHAPES[op]."""
+    attributes = {name: settings.pop(name, values[0]) for name, values in choices(op).items()}
+    return attributes, SHAPES[op](attributes, **settings)
+
+
+def _maps(op):
+    """The limits that convolution and aggregation share."""
+    sides = 4 if op == CONV else 2
+    taps, one = ("taps", {"outputs": 1}) if op == CONV else ("kernel", {})
+
+    def at(axis, value, rest, count=2):
+        return tuple(value if i == axis else rest for i in range(count))
+
+    for axis in (0, 1):
+        yield 1024, +1, lambda n, i=axis: {"stride": at(i, n, 1)}
+        yield 1, -1, lambda n, i=axis: {"stride": at(i, n, 1)}
+        yield 1024, +1, lambda n, i=axis: {"dilation": at(i, n, 1), taps: (1, 1)}
+        yield 1, -1, lambda n, i=axis: {"dilation": at(i, n, 1)}
+        yield 1 << 22, +1, lambda n, i=axis: {"size": at(i, n, 3)}
+        yield 1, -1, lambda n, i=axis: {"size": at(i, n, 3), "padding": (2,) * sides}
+        yield 5, -1, lambda n, i=axis: {"size": at(i, n, 9), taps: (3, 3), "dilation": (2, 2)}
+        yield 1024, +1, lambda n, i=axis: {taps: at(i, n, 1), "size": at(i, 1025, 1)}
+        yield 1, -1, lambda n, i=axis: {taps: at(i, n, 1)}
+    for side in range(sides):
+        yield 65535, +1, lambda n, i=side: {"padding": at(i, n, 0, sides)}
+        yield 0, -1, lambda n, i=side: {"padding": at(i, n, 0, sides)}
+    yield 32, +1, lambda n: {taps: (32, n), "size": (33, 33)}
+    yield 32768, +1, lambda n: {"channels": n}
+    yield 1, -1, lambda n: {"channels": n}
+    yield 1, -1, lambda n: {"groups": n}
+    huge = {"batch": 1, "channels": 512, "stride": (1024, 1024), **one}
+    yield 2047, +1, lambda n: {"size": (2048, n), **huge}
+
+
+#: (the last value that is taken, the step to one that is not, the settings for a value)
+LIMITS = {
+    CONV: [
+        *_maps(CONV),
+        (32768, +1, lambda n: {"outputs": n}),
+        (1, -1, lambda n: {"outputs": n}),
+        (32768, +1, lambda n: {"groups": n, "channels": n, "outputs": n}),
+        (32768, +1, lambda n: {"offset_groups": n, "channels": n}),
+        (1, -1, lambda n: {"offset_groups": n}),
+        (12, +1, lambda n: {"groups": 2, "channels": n}),
+        (12, +1, lambda n: {"groups": 2, "outputs": n}),
+        (12, +1, lambda n: {"offset_groups": 2, "channels": n}),
+        (255, +1, lambda n: {"batch": 1, "outputs": 32768, "size": (256, n), "taps": (1, 1)}),
+    ],
+    AGGREGATE: [
+        *_maps(AGGREGATE),
+        (32768, +1, lambda n: {"groups": n, "channels": n}),
+        (12, +1, lambda n: {"groups": 2, "channels": n}),
+        (25, +2, lambda n: {"kernel": (41, n), "remove_center": 1, "size": (41, 41)}),
+        (1023, +2, lambda n: {"kernel": (n, 1), "remove_center": 1, "size": (1025, 1)}),
+        (3, -2, lambda n: {"kernel": (1, n), "remove_center": 1}),
+        (3, +1, lambda n: {"kernel": (3, n), "remove_center": 1}),
+        (0, -1, lambda n: {"packed": 1, "spare": n}),
+        (1e6, +0.0625, lambda n: {"offset_scale": n}),  # FP32's next number
+        (-1e6, -0.0625, lambda n: {"offset_scale": n}),
+    ],
+    ATTN: [
+        (32, +1, lambda n: {"points": (1,) * n}),
+        (1, -1, lambda n: {"points": (1,) * n}),
+        (1024, +1, lambda n: {"points": (n,)}),
+        (24, +1, lambda n: {"points": (1000, n)}),
+        (1, -1, lambda n: {"points": (2, n)}),
+        (1 << 24, +1, lambda n: {"pixels": n}),
+        (1, -1, lambda n: {"pixels": n}),
+        (32768, +1, lambda n: {"heads": 1, "channels": n}),
+        (128, +1, lambda n: {"heads": n, "channels": 256}),
+        (1, -1, lambda n: {"heads": n}),
+        (0, -1, lambda n: {"queries": n}),
+        (65535, +1, lambda n: {"batch": 1, "queries": n, "heads": 1, "channels": 32768}),
+        (2, +1, lambda n: {"reference_mode": 1, "anchors": (n, 1, 2)}),
+        (2, +1, lambda n: {"reference_mode": 1, "anchors": (1, n, 2)}),
+        (6, +1, lambda n: {"reference_mode": 1, "anchors": (1, 1, n)}),
+        (2, -2, lambda n: {"reference_mode": 1, "anchors": (1, 1, n)}),
+        (4, +2, lambda n: {"reference_mode": 2, "anchors": (1, 1, n)}),
+        (1e6, +0.0625, lambda n: {"box_scale": n}),
+        (-1e6, -0.0625, lambda n: {"box_scale": n}),
+    ],
+}
+#: Those of every operator.
+COMMON_LIMITS = [
+    (65535, +1, lambda n: {"batch": n}),
+    (0, -1, lambda n: {"batch": n}),
+    (-2, -1, lambda n: {"block_size": n}),
+    (64, -1, lambda n: {"block_size": n}),
+    (1024, +1024, lambda n: {"block_size": n}),
+]
