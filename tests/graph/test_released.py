@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 import pytest
 
-from trt_deform import build_engine, cli
+from trt_deform import build_engine
+from trt_deform.cli import arguments
 from trt_deform.formats import engine_file, examples
 from trt_deform.library import native
 from trt_deform.operators import nodes
@@ -95,7 +96,9 @@ def test_every_name_keeps_its_parameters(path):
 
 @each("interface.json")
 def test_every_command_keeps_its_flags(path):
-    (commands,) = [a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction)]
+    (commands,) = [
+        a for a in arguments._parser()._actions if isinstance(a, argparse._SubParsersAction)
+    ]
     for command, flags in json.loads(path.read_text())["commands"].items():
         assert set(flags) <= set(commands.choices[command]._option_string_actions), command
 

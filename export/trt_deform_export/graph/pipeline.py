@@ -1,113 +1,254 @@
-"""The passes as functions from one model to a new one."""
+"""The list of passes, and the functions from one model to a new one that go through it."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
-from trt_deform.errors import InputError
+from trt_deform.errors import ExportError, InputError
 from trt_deform.formats import float_types
 
+from .core import bare, driver
 from .core.contracts import plugins
+from .core.driver import Pass, State
 from .core.editor import Editor, is_marked
-from .core.probes import make_probes
-from .core.runtime import Runner, standard_runner
+from .core.probes import Example, Probe, make_probes
+from .core.runtime import Runner, standard_runner, typed_inputs
+from .core.sizes import Dim
 from .fitting import targets
 from .fusion.fusion import fuse_plugins
+from .importers import converting
 from .marking.marks import mark, mark_constants, set_marks
 from .passes import lowering, precision
 from .passes.folding import fold
 from .passes.rounding import round_fp16
 from .passes.speedups import speed_up
 
-Inputs = Sequence[Mapping[str, Any]]
+_DEFAULT_TARGETS = ("jetpack5", "jetpack6", "jetpack7")
 
 
-def _apply(model: onnx.ModelProto, *passes: Callable[[Editor], Any]) -> onnx.ModelProto:
-    editor = Editor(model)
-    for step in passes:
-        step(editor)
-    return editor.model()
+class Task(Enum):
+    PREPARE = auto()
+    REWRITE = auto()
+    LOWER = auto()
 
 
-def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Fold constants and static sizes, and remove what provably changes nothing."""
-    return _apply(model, fold)
+@dataclass
+class Job:
+    """What the passes work on. With no `target`, rewriting chooses one and lowering needs none."""
+
+    task: Task
+    editor: Editor
+    target: str | None = None
+    fp16: bool = False
+    examples: Sequence[Example] = ()
+    probes: Sequence[Probe] = ()
+    #: The probes' inputs.
+    tried: list[Example] = field(default_factory=list)
+    report: converting.RewriteReport = field(default_factory=converting.RewriteReport)
 
 
-def fit_target(model: onnx.ModelProto, target: str) -> onnx.ModelProto:
-    """Rewrite what the target's TensorRT lacks, or raise ExportError naming it."""
-    return _apply(model, lambda editor: targets.fit(editor, target))
+def _fold(job: Job) -> None:
+    fold(job.editor)
 
 
-def mark_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Prefix the names of the nodes that must stay FP32 in an FP16 engine."""
-    return _apply(model, mark)
+def _mark(job: Job) -> None:
+    mark(job.editor)
 
 
-def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
-    """An FP16 graph with the same input and output types, and the marked nodes in FP32."""
-    return _apply(model, mark, precision.halve, fold)
+def _narrow(job: Job) -> None:
+    precision.narrow_float64(job.editor)
 
 
-def fuse(model: onnx.ModelProto, inputs: Inputs | None = None) -> onnx.ModelProto:
-    """Fold into each plugin node what surrounds it. `inputs` give the shapes to confirm at."""
-    return _apply(model, fold, lambda editor: _fuse(editor, inputs))
+def _convert_foreign(job: Job) -> None:
+    converting.convert_foreign(job.editor, job.report)
 
 
-def _fuse(editor: Editor, inputs: Inputs | None) -> None:
-    if any(plugins(editor)):
-        fuse_plugins(editor, make_probes(editor, inputs))
+def _probe(job: Job) -> None:
+    if job.task is Task.REWRITE or any(plugins(job.editor)):
+        job.probes = make_probes(job.editor, job.examples)
+    job.tried = [probe.example for probe in job.probes]
+
+
+def _convert_grid_samples(job: Job) -> None:
+    converting.convert_grid_samples(job.editor, job.probes, job.report)
+
+
+def _fuse(job: Job) -> None:
+    for name, parts in fuse_plugins(job.editor, job.probes).items():
+        job.report.fused.append(f"{name}: {'; '.join(parts)}")
+    if not job.probes:
+        job.report.notes.append(
+            "Fusions that depend on shapes were not tried: give example inputs."
+        )
+    job.probes = ()
+
+
+def _infer_again(job: Job) -> None:
+    """Folding has made sizes constant that the first inference could not follow."""
+    job.editor.refresh()
+
+
+def _restate(job: Job) -> None:
+    targets.restate(job.editor, job.target)
+
+
+def _fit(job: Job) -> None:
+    targets.fit(job.editor, job.target)
+
+
+def _fit_oldest(job: Job) -> None:
+    """Fit copies to the target that was asked for, or else to the defaults until one takes it."""
+    model, shared = job.editor.bare()
+    job.editor.discard()
+    refusals = []
+    for name in [job.target] if job.target else [*_DEFAULT_TARGETS, None]:
+        trial = replace(job, editor=Editor(model, shared), target=name)
+        try:
+            driver.run(trial, (_NARROW, _RESTATE, _FIT) if name else (_READABLE, _FIT), UPKEEP)
+            break
+        except ExportError as refusal:
+            if job.target or not name:
+                raise
+            refusals.append(refusal.cause)
+            trial.editor.discard()
+    job.editor, job.target, job.report.target = trial.editor, name, name
+    if name:
+        job.report.notes += [f"The file is for {name} and later.", *refusals[-1:]]
+    else:
+        job.report.notes.append(f"The file fits no target without other plugins: {refusals[-1]}")
+
+
+def _lower(job: Job) -> None:
+    editor = job.editor
+    scopes = {plugin.scope for plugin in plugins(editor) if is_marked(plugin.node)}
+    lowering.lower_plugins(editor)
+    set_marks(editor, [node for node in editor.graph.nodes if _is_within(node.name, scopes)])
+
+
+def _is_within(name: str, scopes: set[str]) -> bool:
+    return any(name[:end] in scopes for end, letter in enumerate(name) if letter == "/")
+
+
+def _measure(job: Job) -> None:
+    # An invented shape repeats the given values, so it would measure nothing new.
+    mark(job.editor, job.examples or (job.tried if job.task is Task.REWRITE else ()))
+
+
+def _speed_up(job: Job) -> None:
+    if job.target and targets.named(job.target).version < (10,):
+        speed_up(job.editor)
+
+
+def _retype(job: Job) -> None:
+    (precision.halve if job.fp16 else precision.widen_marked)(job.editor)
+
+
+def _mark_constants(job: Job) -> None:
+    mark_constants(job.editor)
+
+
+def _during(*tasks: Task) -> Callable[[Job], bool]:
+    return lambda job: job.task in tasks
+
+
+def _may_be_tensorrt_8(job: Job) -> bool:
+    return targets.named(job.target).version < (10,) if job.target else job.task is Task.REWRITE
+
+
+_PREPARING, _REWRITING, _LOWERING = map(_during, Task)
+_BUILDING = _during(Task.PREPARE, Task.REWRITE)
+_FOLDED, _MARKED, _NOTHING = State.FOLDED, State.MARKED, State.NOTHING
+
+_FOLD = Pass(_fold, leaves=_FOLDED)
+_NARROW = Pass(_narrow, leaves=State.NARROWED)
+_PROBE = Pass(_probe, needs=_FOLDED, leaves=State.PROBED, spoils=_NOTHING)
+_FUSE = Pass(_fuse, needs=State.PROBED, spoils=_FOLDED | _MARKED | State.PROBED)
+_RESTATE = Pass(_restate, needs=State.NARROWED | _FOLDED, leaves=State.RESTATED)
+_READABLE = Pass(_restate, leaves=State.RESTATED)
+_FIT = Pass(_fit, needs=State.RESTATED | _FOLDED, leaves=State.FITTED)
+
+#: The driver puts these in wherever a pass needs what they leave.
+UPKEEP = (_FOLD, Pass(_mark, needs=_FOLDED, leaves=_MARKED, spoils=_NOTHING))
+PASSES = (
+    replace(_NARROW, when=_BUILDING),
+    Pass(_convert_foreign, needs=State.NARROWED, when=_REWRITING),
+    replace(_PROBE, when=_BUILDING),
+    Pass(_convert_grid_samples, needs=State.PROBED | _FOLDED, when=_REWRITING),
+    replace(_FUSE, when=_BUILDING),
+    Pass(_infer_again, needs=_FOLDED, when=_PREPARING),
+    replace(_RESTATE, when=_PREPARING),
+    replace(_READABLE, when=_LOWERING),
+    replace(_FIT, when=_during(Task.PREPARE, Task.LOWER)),
+    Pass(_fit_oldest, needs=_FOLDED, leaves=State.FITTED, when=_REWRITING),
+    Pass(_lower, needs=State.FITTED, when=_LOWERING),
+    Pass(_measure, needs=State.FITTED | _FOLDED, leaves=State.MEASURED | _MARKED, spoils=_NOTHING),
+    Pass(_speed_up, needs=State.MEASURED | _MARKED, when=_may_be_tensorrt_8),
+    Pass(_retype, needs=State.MEASURED | _FOLDED | _MARKED, leaves=State.TYPED),
+    Pass(_mark_constants, needs=State.TYPED | _FOLDED | _MARKED),
+)
+
+
+def run_passes(job: Job, passes: Iterable[Pass[Job]] = PASSES) -> onnx.ModelProto:
+    with driver.uncollected():
+        driver.run(job, passes, UPKEEP)
+        return job.editor.close()
 
 
 def prepare(
-    model: onnx.ModelProto, target: str, fp16: bool = False, inputs: Inputs | None = None
+    model: onnx.ModelProto,
+    target: str,
+    fp16: bool = False,
+    inputs: Sequence[Example] | None = None,
 ) -> onnx.ModelProto:
     """Make an exported graph ready for the target: fold, fuse, fit, mark, and halve if asked.
 
     `inputs` give the shapes at which fusions are confirmed, and the values that marks go by.
     """
     targets.named(target)
-    editor = Editor(model)
-    precision.narrow_float64(editor)
-    fold(editor)
-    _fuse(editor, inputs)
-    targets.fit(editor, target)
-    finish(editor, fp16, target, inputs or ())
-    return editor.model()
-
-
-def finish(
-    editor: Editor, fp16: bool = False, target: str | None = None, inputs: Inputs = ()
-) -> None:
-    """Mark the nodes that need FP32, and give the graph its fastest form and its final types."""
-    fold(editor)
-    mark(editor, inputs)
-    if target and targets.named(target).version < (10,):
-        speed_up(editor)
-        fold(editor)
-        mark(editor)
-    (precision.halve if fp16 else precision.widen_marked)(editor)
-    fold(editor)
-    mark(editor)
-    mark_constants(editor)
+    return run_passes(Job(Task.PREPARE, Editor(model), target, fp16, inputs or ()))
 
 
 def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with standard ONNX in place of its plugin nodes."""
-    editor = lowering.opened(model)
-    targets.make_readable(editor)
-    scopes = tuple(f"{plugin.scope}/" for plugin in plugins(editor) if is_marked(plugin.node))
-    lowering.lower_plugins(editor)
-    set_marks(editor, [node for node in editor.graph.nodes if node.name.startswith(scopes)])
-    finish(editor)
-    return editor.model()
+    return run_passes(Job(Task.LOWER, lowering.opened(model)))
+
+
+def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Fold constants and static sizes, and remove what provably changes nothing."""
+    return run_passes(Job(Task.PREPARE, Editor(model)), [_FOLD])
+
+
+def fit_target(model: onnx.ModelProto, target: str) -> onnx.ModelProto:
+    """Rewrite what the target's TensorRT lacks, or raise ExportError naming it."""
+    targets.named(target)
+    return run_passes(Job(Task.PREPARE, Editor(model), target), [_NARROW, _RESTATE, _FIT])
+
+
+def fuse(model: onnx.ModelProto, inputs: Sequence[Example] | None = None) -> onnx.ModelProto:
+    """Fold into each plugin node what surrounds it. `inputs` give the shapes to confirm at."""
+    job = Job(Task.PREPARE, Editor(model), examples=inputs or ())
+    return run_passes(job, [_PROBE, _FUSE, _FOLD])
+
+
+def mark_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Prefix the names of the nodes that must stay FP32 in an FP16 engine."""
+    return run_passes(Job(Task.PREPARE, Editor(model)), [Pass(_mark)])
+
+
+def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+    """An FP16 graph with the same input and output types, and the marked nodes in FP32."""
+    job = Job(Task.PREPARE, Editor(model), fp16=True)
+    return run_passes(job, [Pass(_mark), Pass(_retype), _FOLD])
 
 
 def run_model(
-    model: onnx.ModelProto, inputs: Mapping[str, Any], extra_outputs: Iterable[str] = ()
+    model: onnx.ModelProto, inputs: Mapping[str, ArrayLike], extra_outputs: Iterable[str] = ()
 ) -> dict[str, np.ndarray]:
     """The model's outputs, and the tensors named in `extra_outputs`, computed on the CPU.
 
@@ -118,16 +259,21 @@ def run_model(
 
 def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = ()) -> Runner:
     """`run_model` as a function of the inputs, which lowers and loads the model only once."""
-    editor = lowering.opened(model)
+    editor = lowering.opened(bare.of(model))
     tensors = editor.graph.tensors()
+    outputs = {tensor.name: tensor for tensor in editor.graph.outputs}
     for name in extra_outputs:
         if name not in tensors:
             raise InputError(f"The graph has no tensor {name!r}.")
-        if not editor.is_output(tensors[name]):
-            editor.graph.outputs.append(tensors[name])
+        outputs[name] = tensors[name]
+    editor.set_outputs(outputs.values())
     round_fp16(editor)
     lowering.lower_plugins(editor)
-    return standard_runner(editor.model())
+    lowered, arrays = editor.close(), bare.arrays(model)
+    run = standard_runner(lowered)
+    own = onnx.ModelProto()
+    own.graph.input.extend(info for info in lowered.graph.input if info.name not in arrays)
+    return lambda inputs: run({**typed_inputs(own, inputs), **arrays})
 
 
 def is_fp16(model: onnx.ModelProto) -> bool:
@@ -151,8 +297,8 @@ def is_fp16(model: onnx.ModelProto) -> bool:
 
 def unordered_outputs(model: onnx.ModelProto) -> list[str]:
     """The outputs whose rows along axis 1 follow a top-k, and so may be reordered by rounding."""
-    editor = Editor(model)
-    counts: dict[str, set[Any]] = {}
+    editor = Editor(bare.of(model))
+    counts: dict[str, set[Dim | None]] = {}
     for node in editor.graph.nodes:
         if node.op == "Shape":
             continue

@@ -217,7 +217,8 @@ def test_misreadings_are_restated_for_the_newest_target_and_for_none(name):
     model, feeds = model_of(make, opset=20)
     assert is_readable(graph.fit_target(model, "jetpack7"))
     editor = Editor(model)
-    targets.make_readable(editor)
+    targets.restate(editor, None)
+    targets.fit(editor, None)
     assert_same(editor.model(), model, feeds)
     assert is_readable(editor.model())
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -10,12 +12,15 @@ import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
 
-from trt_deform.errors import InputError
 from trt_deform.operators import nodes
 
-from . import kinds
+from . import bare, kinds, wiring
+from .bare import Weights
 from .facts import Facts, has_subgraphs, is_standard
 from .runtime import type_code
+from .schedule import Schedule
+from .schedule import all_nodes as all_nodes
+from .schedule import reads as reads
 
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 _MIN_IR_VERSION = 7
@@ -25,14 +30,28 @@ _ONE_OPERAND = (kinds.LAYOUT | kinds.PICKERS | kinds.REDUCTIONS) | kinds.names(
 
 
 class Editor:
-    """Adds and replaces nodes. `model()` drops the unused ones and gives a new model."""
+    """Adds and replaces nodes. `model()` drops the unused ones and gives a new model.
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    It holds one copy of the weights, and nothing of the model that it was opened from. With
+    `shared`, that model is a bare one (see `bare.py`), and the editor uses these arrays.
+    """
+
+    def __init__(self, model: onnx.ModelProto, shared: Weights | None = None) -> None:
+        stored = bare.stored(model)
+        self._source = bare.of(model)
         if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        self._source = model
-        self._opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-        self.graph = gs.import_onnx(model)
+            self._source = onnx.inliner.inline_local_functions(self._source)
+        self._opsets = {_domain(e.domain): e.version for e in self._source.opset_import}
+        self.graph = gs.import_onnx(self._source)
+        values = {**bare.arrays(model), **(shared or {})}
+        for tensor in self.graph.inputs:
+            if tensor.name in values:
+                wiring.unlink_constant(tensor.to_constant(values[tensor.name]))
+            if tensor.name in stored and stored[tensor.name].HasField("data_location"):
+                tensor.data_location = stored[tensor.name].data_location
+        self.graph.inputs = [tensor for tensor in self.graph.inputs if tensor.name not in values]
+        self.set_outputs(self.graph.outputs)
+        self._schedule = Schedule(self.graph)
         self.facts = Facts(self._opsets.get("", 13))
         self._scope = ""
         everything = all_nodes(self.graph)
@@ -41,6 +60,7 @@ class Editor:
         self._node_names: set[str] = set()
         self._numbers: dict[str, int] = {}
         for node in everything:
+            wiring.adopt(node, list(node.inputs), self._schedule.changes)
             node.domain = _domain(node.domain or "")
             node.name = self._unique(node.name or node.op, self._node_names)
         self.lift_constants(self.graph.nodes)
@@ -77,7 +97,9 @@ class Editor:
         tensors = [x if isinstance(x, gs.Tensor) else self.constant(x) for x in inputs]
         output = gs.Variable(self.name(f"{self._stem}{op}_output"))
         name = self._unique(self._scope + op, self._node_names)
-        self.graph.nodes.append(gs.Node(op, name, attrs, tensors, [output], domain))
+        node = gs.Node(op, name, attrs, [], [output], domain)
+        wiring.adopt(node, tensors, self._schedule.changes)
+        self.graph.nodes.append(node)
         return output
 
     def cast(self, tensor: gs.Tensor, dtype: Any) -> gs.Tensor:
@@ -120,21 +142,28 @@ class Editor:
 
     def replace(self, old: gs.Tensor, new: gs.Tensor) -> None:
         """Make every reader of `old` read `new`."""
-        for reader in list(old.outputs):
-            for index, tensor in enumerate(reader.inputs):
-                if tensor is old:
-                    reader.inputs[index] = new
+        for (_, index), reader in list(wiring.readers(old).ports.items()):
+            reader.inputs[index] = new
         if self.is_output(old):
             source = old.inputs[0]
             spare = gs.Variable(self.name(old.name))
             source.outputs[[tensor is old for tensor in source.outputs].index(True)] = spare
+            self._schedule.changes.loose[id(source)] = source
             self.op("Identity", new).inputs[0].outputs[0] = old
 
     def is_output(self, tensor: gs.Tensor) -> bool:
-        return any(tensor is output for output in self.graph.outputs)
+        return id(tensor) in self._outputs
+
+    def set_outputs(self, tensors: Iterable[gs.Tensor]) -> None:
+        self.graph.outputs = tensors
+        self._outputs = set(map(id, self.graph.outputs))
+
+    def is_nested(self, node: gs.Node) -> bool:
+        """Whether it is inside an If or a Loop."""
+        return id(node) in self._schedule.owners
 
     def only_reader(self, tensor: gs.Tensor) -> gs.Node | None:
-        readers = [node for node in tensor.outputs if node.op != "Shape"]
+        readers = list(islice((node for node in tensor.outputs if node.op != "Shape"), 2))
         return readers[0] if len(readers) == 1 and not self.is_output(tensor) else None
 
     def find(self, *ops: str) -> list[gs.Node]:
@@ -148,34 +177,63 @@ class Editor:
                 for kind, value in node.attrs.items():
                     if kind == "value" or kind in _CONSTANT_TYPES:
                         array = getattr(value, "values", value)
-                        node.outputs.pop().to_constant(np.asarray(array, _CONSTANT_TYPES.get(kind)))
+                        array = np.asarray(array, _CONSTANT_TYPES.get(kind))
+                        wiring.unlink_constant(node.outputs.pop().to_constant(array))
+                        break
 
     def refresh(self, opset: int | None = None) -> None:
         """Forget all facts, after an edit that changed a tensor's type or shape."""
         self.facts = Facts(opset or self.opset)
 
+    @cached_property
+    def reads_fp16(self) -> bool:
+        """Whether any input or constant is FP16."""
+        sources = (t for node in self.graph.nodes for t in node.inputs if not t.inputs)
+        return any(tensor.dtype == np.float16 for tensor in sources)
+
     def tidy(self) -> None:
         """Drop the nodes that no output needs, and put the rest in an order that can run."""
-        own = {id(node) for node in self.graph.nodes}
+        self.facts.release(self._schedule.tidy())
+        vars(self).pop("reads_fp16", None)
 
-        def sources(node: gs.Node) -> list[gs.Node]:
-            return [t.inputs[0] for t in reads(node) if t.inputs and id(t.inputs[0]) in own]
+    def settle(self) -> None:
+        """`tidy` for use after each of many edits: its time does not grow with the graph.
 
-        roots = [tensor.inputs[0] for tensor in self.graph.outputs if tensor.inputs]
-        needed = _depth_first(roots, sources)
-        # Sorting from the file's own order keeps it wherever it is valid.
-        ordered = _depth_first([node for node in self.graph.nodes if id(node) in needed], sources)
-        for node in self.graph.nodes:
-            if id(node) not in needed:
-                for dead in [node, *(n for graph in node.subgraphs() for n in all_nodes(graph))]:
-                    dead.inputs.clear()
-        self.graph.nodes = list(ordered.values())
+        `graph.nodes` is out of date until the next `tidy`; each tensor's readers are not.
+        """
+        self.facts.release(self._schedule.settle(self.is_output))
 
     def model(self) -> onnx.ModelProto:
+        result, values = self._hollow()
+        bare.fill(result, values)
+        return result
+
+    def bare(self) -> tuple[onnx.ModelProto, Weights]:
+        """The model with inputs for its weights, and the editor's own arrays for those."""
+        result, values = self._hollow()
+        bare.strip(result, values)
+        return result, values
+
+    def close(self) -> onnx.ModelProto:
+        """`model()` as the editor's last act, which frees each weight once it has been copied."""
+        result, values = self._hollow()
+        self.discard()
+        bare.fill(result, values)
+        return result
+
+    def discard(self) -> None:
+        """Free the weights now. The nodes refer to one another, and so outlive the editor."""
+        self.set_outputs([])
+        for node in all_nodes(self.graph):
+            node.inputs.clear()
+        self.facts.release(self.graph.nodes)
+        self.graph.nodes = []
+
+    def _hollow(self) -> tuple[onnx.ModelProto, Weights]:
         self.tidy()
         self._declare_shapes()
         self._drop_final_identities()
-        result = gs.export_onnx(self.graph)
+        result, values = bare.hollow(self.graph)
         result.ir_version = max(self._source.ir_version, _MIN_IR_VERSION)
         result.doc_string = self._source.doc_string
         del result.metadata_props[:], result.opset_import[:]
@@ -183,7 +241,7 @@ class Editor:
         versions = {**self._opsets, "": self.opset, nodes.DOMAIN: nodes.DOMAIN_VERSION}
         for domain in sorted({"", *(node.domain for node in all_nodes(self.graph))}):
             result.opset_import.add(domain=domain, version=versions.get(domain, 1))
-        return result
+        return result, values
 
     @property
     def _stem(self) -> str:
@@ -238,19 +296,6 @@ def made_by(tensor: gs.Tensor, *ops: str) -> gs.Node | None:
     return node if node is not None and node.op in ops and not node.domain else None
 
 
-def all_nodes(graph: gs.Graph) -> list[gs.Node]:
-    """The nodes of a graph and of its subgraphs."""
-    return [node for part in (graph, *graph.subgraphs(recursive=True)) for node in part.nodes]
-
-
-def reads(node: gs.Node) -> list[gs.Tensor]:
-    """A node's inputs, with those that its subgraphs use."""
-    tensors = list(node.inputs)
-    for graph in node.subgraphs():
-        tensors += [tensor for inner in graph.nodes for tensor in reads(inner)]
-    return tensors
-
-
 def operands(node: gs.Node) -> list[gs.Tensor]:
     """The inputs whose values a node computes with: not indices, sizes, bounds or coordinates."""
     if node.op in kinds.MEASURES or node.op == "ConstantOfShape":
@@ -292,22 +337,3 @@ def convert(values: np.ndarray, dtype: Any) -> np.ndarray:
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
-
-
-def _depth_first(
-    roots: Sequence[gs.Node], sources: Callable[[gs.Node], list[gs.Node]]
-) -> dict[int, gs.Node]:
-    """Nodes after their sources, by id. graphsurgeon's own sort overflows Python's stack."""
-    done: dict[int, gs.Node] = {}
-    entered: set[int] = set()
-    stack = [(node, False) for node in reversed(roots)]
-    while stack:
-        node, leaving = stack.pop()
-        if leaving:
-            done[id(node)] = node
-        elif id(node) not in done:
-            if id(node) in entered:
-                raise InputError(f"The graph has a cycle through the node {node.name!r}.")
-            entered.add(id(node))
-            stack += [(node, True), *((source, False) for source in reversed(sources(node)))]
-    return done

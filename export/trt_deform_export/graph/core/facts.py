@@ -7,7 +7,7 @@ two dynamic sizes are equal. Here it handles one node at a time, between rules t
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -18,9 +18,10 @@ from trt_deform.errors import raise_if_exhausted
 from trt_deform.operators import nodes
 
 from . import kinds, shape_rules, value_rules
+from .bare import LARGE, is_large
 from .fact import Fact
 from .runtime import node_proto, run_node, type_proto
-from .sizes import UNKNOWN, Dim, symbol
+from .sizes import UNKNOWN, Dim, is_unwieldy, symbol
 
 # Larger results are left for run time.
 _MAX_ELEMENTS = 1 << 26
@@ -40,6 +41,10 @@ class Facts:
         self._known: dict[str, Fact] = {"": Fact()}
 
     def __getitem__(self, tensor: gs.Tensor) -> Fact:
+        if known := self._known.get(tensor.name):
+            return known
+        if is_large(tensor):  # not kept here, so that it is freed with its last reader
+            return _constant(tensor.values)
         stack = [tensor]
         while stack:
             top = stack[-1]
@@ -47,11 +52,21 @@ class Facts:
                 stack.pop()
             elif not top.inputs:
                 self._known[top.name] = self._source(top)
-            elif missing := [t for t in top.inputs[0].inputs if t.name not in self._known]:
+            elif missing := [t for t in top.inputs[0].inputs if self._is_missing(t)]:
                 stack += missing
             else:
                 self._visit(top.inputs[0])
         return self._known[tensor.name]
+
+    def release(self, dropped: Iterable[gs.Node]) -> None:
+        """Forget the large values of nodes that have left the graph."""
+        for name in [tensor.name for node in dropped for tensor in node.outputs]:
+            fact = self._known.get(name)
+            if fact and any(a is not None and a.size >= LARGE for a in (fact.value, fact.item)):
+                del self._known[name]
+
+    def _is_missing(self, tensor: gs.Tensor) -> bool:
+        return tensor.name not in self._known and not is_large(tensor)
 
     def _source(self, tensor: gs.Tensor) -> Fact:
         if isinstance(tensor, gs.Constant):
@@ -65,7 +80,7 @@ class Facts:
         return fact
 
     def _visit(self, node: gs.Node) -> None:
-        inputs = [self._known[tensor.name] for tensor in node.inputs]
+        inputs = [self[tensor] for tensor in node.inputs]
         standard = is_standard(node, self.opset) and not has_subgraphs(node)
         results = self._infer(node, inputs) if standard else self._opaque(node, inputs)
         sound = node.name not in self.faults and (standard or node.domain == nodes.DOMAIN)
@@ -75,7 +90,9 @@ class Facts:
         for tensor, result in zip(node.outputs, results):
             if result.shape is not None:
                 result.shape = tuple(
-                    symbol(f"{UNKNOWN}{tensor.name}:{axis}") if dim is None else dim
+                    symbol(f"{UNKNOWN}{tensor.name}:{axis}")
+                    if dim is None or is_unwieldy(dim)
+                    else dim
                     for axis, dim in enumerate(result.shape)
                 )
         if sound and standard and node.op not in kinds.RANDOM | kinds.QUANTIZERS:

@@ -7,8 +7,7 @@ large or hold ops that onnxruntime lacks.
 from __future__ import annotations
 
 import math
-from collections import Counter
-from functools import cached_property
+from collections import Counter, defaultdict, deque
 from itertools import islice
 from typing import Any, Callable, Mapping, Sequence
 
@@ -16,7 +15,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from . import kinds, trial_shapes
-from .editor import Editor, producer
+from .editor import Editor, producer, walk
 from .facts import Facts, compute
 from .value_rules import MAX_SIZES
 
@@ -25,6 +24,8 @@ _GUESSES = ((2, 96, 192, 256), (3, 160, 256, 192))
 _MAX_ELEMENTS = 1 << 30
 #: Each probe infers every shape again, so of many examples only some confirm a fusion.
 _MAX_EXAMPLES = 3
+#: How far back a fusion looks. Exporters put up to about 15 nodes between a layer and a plugin.
+_MAX_DEPTH = 40
 
 Example = Mapping[str, Any]
 Feeds = Sequence[Sequence[Any]]  # pairs of a tensor and its array
@@ -41,11 +42,10 @@ class Probe:
         #: For the first of a list of probes: see `confirming`.
         self.panel: list[Probe] = []
 
-    @cached_property
+    @property
     def tolerance(self) -> float:
         """Everything runs in FP32 here, but an FP16 graph's constants were rounded."""
-        constants = (t for node in self._editor.graph.nodes for t in node.inputs if not t.inputs)
-        return 2e-3 if any(t.dtype == np.float16 for t in constants) else 2e-5
+        return 2e-3 if self._editor.reads_fp16 else 2e-5
 
     def shape(self, tensor: gs.Tensor) -> tuple[int, ...]:
         """Empty if it is not known."""
@@ -87,12 +87,9 @@ class Probe:
 
     def _plan(self, target: gs.Tensor, fed: list[gs.Tensor]) -> list[gs.Node] | None:
         """The nodes to run. A known value does not count where it derives from a fed tensor."""
-        names, derived, stack = {tensor.name for tensor in fed}, set(), list(fed)
-        while stack:
-            for node in stack.pop().outputs:
-                if node.op not in kinds.MEASURES and id(node) not in derived:
-                    derived.add(id(node))
-                    stack += node.outputs
+        names, derived = {tensor.name for tensor in fed}, self._derived(target, fed)
+        if derived is None:
+            return None
         order: dict[int, gs.Node] = {}
         pending = [(target, False)]
         while pending:
@@ -108,6 +105,33 @@ class Probe:
             else:
                 pending += [(tensor, True), *((each, False) for each in source.inputs)]
         return list(order.values())
+
+    def _derived(self, target: gs.Tensor, fed: list[gs.Tensor]) -> set[int] | None:
+        """The ids of the nodes between `fed` and `target`; None if those cannot be enough.
+
+        The search goes back from the target, nearest first, so that where it misses the fed
+        tensors it ends at the previous plugin node, and not at the graph's inputs.
+        """
+        names, facts = {tensor.name for tensor in fed}, [self.facts[tensor] for tensor in fed]
+        taints = any(part is not None for f in facts for part in (f.value, f.fill, f.item))
+        readers: dict[str, list[gs.Node]] = defaultdict(list)
+        seen: set[int] = set()
+        queue = deque([(target, True)])
+        while queue:
+            tensor, needed = queue.popleft()
+            source, known = producer(tensor), self.facts[tensor].value is not None
+            if not tensor.name or tensor.name in names or (known and not taints):
+                continue
+            if source is None or source.domain or source.op in kinds.MEASURES:
+                if needed and not known:
+                    return None
+            elif id(source) not in seen:
+                seen.add(id(source))
+                for each in source.inputs:
+                    readers[each.name].append(source)
+                    queue.append((each, needed and not known))
+        starts = [node for name in names for node in readers[name]]
+        return set(map(id, walk(starts, lambda n: [r for t in n.outputs for r in readers[t.name]])))
 
 
 def make_probes(editor: Editor, examples: Sequence[Example] | None = None) -> list[Probe]:
@@ -191,7 +215,7 @@ def ancestors(tensor: gs.Tensor, through: Callable[[gs.Node], bool]) -> list[gs.
     """`tensor` and the data that it is made from by such nodes, farthest first."""
     found: dict[str, gs.Tensor] = {}
     layer = [tensor]
-    while layer:
+    for _ in range(_MAX_DEPTH):
         for each in layer:
             found.pop(each.name, None)
             found[each.name] = each

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import Counter
 from dataclasses import dataclass
 from typing import Iterable, Mapping, Tuple, Union
@@ -10,6 +11,9 @@ _Product = Tuple[str, ...]
 
 #: Starts the name of a size that nothing is known about. It may be zero, as after NonZero.
 UNKNOWN = "?"
+#: The batch times the area of a pyramid of eight levels has 64 symbols.
+_MAX_SYMBOLS = 128
+_MAX_NAME = 512
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,15 @@ def is_unknown(dim: Dim) -> bool:
     return UNKNOWN in str(dim)
 
 
+def is_unwieldy(dim: Dim) -> bool:
+    """Whether it is better taken as unknown, since each step from it would cost more."""
+    terms = dim.terms if isinstance(dim, Size) else ()
+    return sum(len(symbols) for symbols, _ in terms) > _MAX_SYMBOLS
+
+
 def symbol(name: str) -> Size:
+    if len(name) > _MAX_NAME:  # A quotient's name holds those of its parts.
+        name = UNKNOWN * (UNKNOWN in name) + hashlib.sha256(name.encode()).hexdigest()
     return Size((((name,), 1),))
 
 

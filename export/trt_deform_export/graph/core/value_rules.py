@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Optional, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -11,13 +11,16 @@ import onnx_graphsurgeon as gs
 from . import kinds
 from .fact import Fact
 from .runtime import run_node
-from .sizes import Size, never_negative, product, quotient
+from .sizes import Dim, Size, is_unwieldy, never_negative, product, quotient
 
 #: No shape, or table of level sizes, has more elements than this.
 MAX_SIZES = 64
 _MAX_ITEM = 1 << 24
 _SHAPED = kinds.names("ConstantOfShape Expand Reshape Resize Tile")
 _PER_ITEM = kinds.LAYOUT | kinds.ELEMENTWISE | kinds.REDUCTIONS | _SHAPED | {"CumSum"}
+
+#: One number of a small integer tensor, or None if it is not known.
+Element = Optional[Dim]
 
 
 def deduce(node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int) -> None:
@@ -101,7 +104,7 @@ def _moved(
 ) -> list[np.ndarray]:
     """Run a layout op on the elements' numbers, then look the elements up."""
     count = len(arrays) if node.op == "Concat" else 1
-    table: list[Any] = []
+    table: list[Element] = []
     numbered = []
     for array in arrays[:count]:
         numbered.append(np.arange(len(table), len(table) + array.size).reshape(array.shape))
@@ -113,21 +116,25 @@ def _moved(
     return [np.array(np.array(table, object)[numbers], object) for numbers in moved]
 
 
-def _known(rule: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: None if a is None or b is None else rule(a, b)
+def _known(rule: Callable[[Dim, Dim], Element]) -> Callable[[Element, Element], Element]:
+    def apply(a: Element, b: Element) -> Element:
+        result = None if a is None or b is None else rule(a, b)
+        return None if result is None or is_unwieldy(result) else result
+
+    return apply
 
 
-def _equal(a: Any, b: Any) -> bool | None:
+def _equal(a: Dim, b: Dim) -> bool | None:
     if a == b or not (isinstance(a, Size) or isinstance(b, Size)):
         return bool(a == b)
     return False if never_negative(a - b - 1) or never_negative(b - a - 1) else None
 
 
-def _divide(a: Any, b: Any) -> Any:
+def _divide(a: Dim, b: Dim) -> Element:
     return quotient(a, b) if b != 0 and never_negative(a) and never_negative(b) else None
 
 
-_SCALAR_RULES: dict[str, Callable[..., Any]] = {
+_SCALAR_RULES: dict[str, Callable[..., Element]] = {
     "Add": _known(lambda a, b: a + b),
     "Sub": _known(lambda a, b: a - b),
     "Mul": _known(lambda a, b: a * b),

@@ -12,9 +12,7 @@ from trt_deform.operators import nodes
 from trt_deform_export.graph.core.editor import Editor, all_nodes, unmarked
 from trt_deform_export.graph.core.facts import is_standard
 from trt_deform_export.graph.core.kinds import names
-from trt_deform_export.graph.passes.folding import fold
 from trt_deform_export.graph.passes.opsets import reduce_opset
-from trt_deform_export.graph.passes.precision import narrow_float64
 
 from . import decompose, flaws, restatements
 from .uint8 import Carriers
@@ -70,13 +68,28 @@ def named(name: str) -> Target:
     return TARGETS[name]
 
 
-def fit(editor: Editor, name: str) -> None:
-    """Restate what the target lacks or misreads, or raise ExportError naming it."""
-    target = named(name)
-    narrow_float64(editor)
-    fold(editor)
-    target = _with_cubic_warps(editor, target)
-    _restate(editor, target)
+def restate(editor: Editor, name: str | None) -> None:
+    """Write in another way what the target lacks or misreads; with none, what TensorRT 10 does."""
+    if name or editor.opset >= 11:  # the first with all that the rules write
+        _restate(editor, _goal(editor, name))
+
+
+def fit(editor: Editor, name: str | None) -> None:
+    """Give a restated graph the target's opset and spellings, or raise ExportError naming what
+    the target lacks. With no target, nothing is refused.
+    """
+    target = _goal(editor, name)
+    if name:
+        _demand(editor, name, target)
+    else:
+        standard = [node for node in all_nodes(editor.graph) if not node.domain]
+        # Nothing is lost between opsets 20 and 19 but whole ops.
+        if editor.opset == 20 and all(is_standard(node, target.opset) for node in standard):
+            reduce_opset(editor, target.opset)
+    _respell(editor)
+
+
+def _demand(editor: Editor, name: str, target: Target) -> None:
     needs = [
         (node, flaw, _oldest(editor, node, target, 0))
         for node in all_nodes(editor.graph)
@@ -90,23 +103,11 @@ def fit(editor: Editor, name: str) -> None:
         ]
     if needs:
         raise _refusal(name, needs)
-    _respell(editor)
 
 
-def make_readable(editor: Editor) -> None:
-    """For a graph with no target: restate what TensorRT 10 would misread, and refuse nothing."""
-    target = _with_cubic_warps(editor, replace(TARGETS["jetpack6"], opset=editor.opset))
-    if editor.opset >= 11:  # the first with all that the rules write
-        _restate(editor, target)
-    standard = [node for node in all_nodes(editor.graph) if not node.domain]
-    # Nothing is lost between opsets 20 and 19 but whole ops.
-    if editor.opset == 20 and all(is_standard(node, target.opset) for node in standard):
-        reduce_opset(editor, target.opset)
-    _respell(editor)
-
-
-def _with_cubic_warps(editor: Editor, target: Target) -> Target:
-    """Opset 20 has no name for a cubic GridSample that the parser knows; opset 19 has."""
+def _goal(editor: Editor, name: str | None) -> Target:
+    target = named(name) if name else replace(TARGETS["jetpack6"], opset=editor.opset)
+    # Opset 20 has no name for a cubic GridSample that the parser knows; opset 19 has.
     modes = (n.attrs.get("mode") for n in all_nodes(editor.graph) if n.op == "GridSample")
     if target.opset < 20 or "cubic" not in modes:
         return target
@@ -137,7 +138,6 @@ def _restate(editor: Editor, target: Target) -> None:
         graph.nodes = done
     editor.refresh()
     editor.tidy()
-    fold(editor)
 
 
 def _restate_node(editor: Editor, node: gs.Node, target: Target, carriers: Carriers) -> None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from itertools import product
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform.operators import nodes
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.contracts import Plugin
 from trt_deform_export.graph.core.editor import made_by
@@ -51,9 +50,18 @@ def detours(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
     return "layout changes that cancel" if found else None
 
 
-def softmax(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
-    is_attn = plugin.node.op == nodes.ATTN
-    role, lead, groups = ("weights", 2, 1) if is_attn else ("mask", 3, plugin.attrs["groups"])
+def weights_softmax(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
+    return _softmax(plugin, probes, "weights", 2, 1)
+
+
+def mask_softmax(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
+    return _softmax(plugin, probes, "mask", 3, plugin.attrs["groups"])
+
+
+def _softmax(
+    plugin: Plugin, probes: Sequence[Probe], role: str, lead: int, groups: int
+) -> str | None:
+    """Over each of `groups` parts of the last axis. The first `lead` axes may be dynamic."""
     if role not in plugin.inputs or plugin.attrs["softmax"]:
         return None
 
@@ -112,7 +120,7 @@ def _form(
     """The reference mode, the reference's last two sizes and the box scale that fit every probe."""
     points = np.array(plugin.attrs["points"])
     row = math.prod(probes[0].shape(reference)[2:])
-    forms: list[Any] = [
+    forms: list[tuple[int, int, int, float | None]] = [
         (mode, levels, row // levels, None)
         for levels in dict.fromkeys((len(points), 1))
         for mode in (1, 2)

@@ -112,14 +112,14 @@ def normalisation(plugin: Plugin, _: Sequence[Probe]) -> str | None:
         return None
     points = np.zeros((3, len(weight), 1, 1), np.float32)
     points[1], points[2] = _STEP, probe.rng.standard_normal(points.shape[1:])
-    best, tensor = None, plugin.output
+    best, tensor, values = None, plugin.output, points
     while (node := editor.only_reader(tensor)) and len(node.outputs) == 1:
         if node.op not in kinds.ARITHMETIC | {"BatchNormalization"}:
             break
-        tensor = node.outputs[0]
-        values = probe.evaluate(tensor, [(plugin.output, points)])
-        if values is None or values.shape != points.shape:
+        found = probe.evaluate(node.outputs[0], [(tensor, values)])
+        if found is None or found.shape != points.shape:
             break
+        tensor, values = node.outputs[0], found
         shift = values[0].astype(np.float64)
         scale = (values[1] - shift) / _STEP
         scaled = weight * scale[..., None]

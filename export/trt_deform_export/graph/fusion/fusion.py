@@ -8,12 +8,12 @@ from trt_deform.operators import nodes
 from trt_deform_export.graph.core.contracts import Plugin, plugins
 from trt_deform_export.graph.core.editor import Editor
 from trt_deform_export.graph.core.probes import Probe, confirming
-from trt_deform_export.graph.passes.folding import fold
 
 from . import fuse_attn, fuse_conv
 
 #: Edits the plugin and says what it took in, or gives None and leaves it.
 _Fusion = Callable[[Plugin, Sequence[Probe]], Optional[str]]
+#: An operator that is not here has none.
 _FUSIONS: dict[str, tuple[_Fusion, ...]] = {
     nodes.CONV: (
         fuse_conv.sigmoid,
@@ -22,23 +22,23 @@ _FUSIONS: dict[str, tuple[_Fusion, ...]] = {
         fuse_conv.normalisation,
         fuse_conv.relu,
     ),
-    nodes.AGGREGATE: (fuse_attn.softmax,),
-    nodes.ATTN: (fuse_attn.detours, fuse_attn.softmax, fuse_attn.locations),
+    nodes.AGGREGATE: (fuse_attn.mask_softmax,),
+    nodes.ATTN: (fuse_attn.detours, fuse_attn.weights_softmax, fuse_attn.locations),
 }
 
 
 def fuse_plugins(editor: Editor, probes: Sequence[Probe]) -> dict[str, list[str]]:
-    """Fuse a folded graph. Returns what each node took in, by its name."""
+    """Returns what each node took in, by its name."""
     fused: dict[str, list[str]] = {}
     for plugin in plugins(editor):
         probes = confirming(editor, probes)
         plugin.store()
-        for fusion in _FUSIONS[plugin.node.op]:
+        for fusion in _FUSIONS.get(plugin.node.op, ()):
             with editor.naming(plugin.scope):
                 what = fusion(plugin, probes)
             if what:
                 fused.setdefault(plugin.node.name, []).append(what)
                 plugin.store()
-                editor.tidy()
-    fold(editor)
+                editor.settle()
+    editor.tidy()
     return fused

@@ -16,6 +16,7 @@ import onnx_graphsurgeon as gs
 from trt_deform import reference
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
+from trt_deform.operators.deform_attn import MAX_LEVELS
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.contracts import Plugin, add_plugin
 from trt_deform_export.graph.core.editor import Editor, made_by, unmarked
@@ -23,6 +24,8 @@ from trt_deform_export.graph.core.probes import Probe, ancestors, confirming, mo
 
 _BETWEEN = (*kinds.RESHAPES, "Cast", "Concat", "Transpose")
 _CHECKED_QUERIES = 64
+#: A term has one level at least, and a level takes a few nodes to join the others.
+_MAX_TERMS, _MAX_STEPS = MAX_LEVELS, 16 * MAX_LEVELS
 
 
 @dataclass
@@ -55,27 +58,44 @@ def find(editor: Editor, sampler: gs.Node) -> Match | None:
 
 
 def _terms(total: gs.Tensor) -> list[tuple[list[gs.Node], gs.Tensor]]:
-    if add := made_by(total, "Add"):
-        one, other = map(_terms, add.inputs)
-        return one + other if one and other else []
+    """Empty unless each summand is a term. The last comes first: in a residual it is the nearer."""
+    terms, waiting = [], [total]
+    while waiting and len(terms) + len(waiting) <= _MAX_TERMS:
+        if add := made_by(tensor := waiting.pop(), "Add"):
+            waiting += add.inputs
+        elif term := _term(tensor):
+            terms.append(term)
+        else:
+            return []
+    return [] if waiting else terms[::-1]
+
+
+def _term(total: gs.Tensor) -> tuple[list[gs.Node], gs.Tensor] | None:
     if made_by(total, "ReduceSum") is None:
-        return []
+        return None
     while node := made_by(total, "ReduceSum", "Cast", *kinds.RESHAPES):
         total = node.inputs[0]
     if (product := made_by(total, "Mul")) is None:
-        return []
+        return None
     for samples, weights in (product.inputs, product.inputs[::-1]):
         if samplers := _samplers(samples):
-            return [(samplers, weights)]
-    return []
+            return samplers, weights
+    return None
 
 
 def _samplers(samples: gs.Tensor) -> list[gs.Node]:
-    node = made_by(samples, "GridSample", *_BETWEEN)
-    if node is None or node.op == "GridSample":
-        return [node] if node else []
-    parts = [_samplers(tensor) for tensor in node.inputs[: None if node.op == "Concat" else 1]]
-    return [sampler for part in parts for sampler in part] if all(parts) else []
+    found, waiting = [], [samples]
+    for _ in range(_MAX_STEPS):
+        node = made_by(waiting.pop(), "GridSample", *_BETWEEN)
+        if node is None:
+            break
+        if node.op == "GridSample":
+            found.append(node)
+        else:
+            waiting += node.inputs[: None if node.op == "Concat" else 1][::-1]
+        if not waiting:
+            return found
+    return []
 
 
 def convert(editor: Editor, match: Match, probes: Sequence[Probe]) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Iterable, Sequence
+from typing import Dict, Iterable, Optional, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform.operators import nodes
+from trt_deform.operators import nodes, spec_of
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.contracts import plugins
 from trt_deform_export.graph.core.editor import (
@@ -36,6 +36,9 @@ _LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _BROADCASTING = kinds.ARITHMETIC | kinds.names("Max Min Mod Pow Sum Where")
 #: Homogeneous coordinates in space have four components.
 _MAX_COMPONENTS = 4
+
+#: By the id of a node that only reorders values, the node that computed them.
+_Origins = Dict[int, Optional[gs.Node]]
 
 
 def mark(editor: Editor, examples: Sequence[Example] = ()) -> None:
@@ -68,7 +71,7 @@ def mark_constants(editor: Editor) -> None:
         shape = editor.facts[node.outputs[0]].shape if node.op in _BROADCASTING else None
         for index, tensor in enumerate(node.inputs):
             if isinstance(tensor, gs.Constant) and tensor.name in data and tensor.dtype == "f4":
-                values = np.array(tensor.values, ndmin=len(shape or ()))
+                values = tensor.values[(None,) * (len(shape or ()) - tensor.values.ndim) + (...,)]
                 key = tensor.name, values.ndim
                 if tensor.name.startswith(nodes.FP32_PREFIX) and values.ndim == tensor.values.ndim:
                     continue
@@ -83,15 +86,17 @@ def _marked_name(name: str) -> str:
 
 
 def _coordinates(editor: Editor) -> list[gs.Node]:
-    facts = editor.facts
+    facts, origins = editor.facts, _origins(editor)
 
     def arithmetic(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
         sources = [made_by(t, *_COORDINATE, *_LINEAR) for t in tensors if facts[t].is_float]
-        return [node for node in sources if node and not _finishes_layer(editor, node)]
+        return [node for node in sources if node and not _finishes_layer(editor, origins, node)]
 
     ends = [
-        plugin.inputs["reference" if plugin.attrs["reference_mode"] else "locations"]
-        for plugin in plugins(editor, nodes.ATTN)
+        plugin.inputs[role]
+        for plugin in plugins(editor)
+        for role in spec_of(plugin.node.op).coordinates(plugin.attrs)
+        if role in plugin.inputs
     ]
     samplers = editor.find("GridSample")
     ends += [node.inputs[1] for node in samplers]
@@ -107,27 +112,30 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
     return samplers + walk(arithmetic(ends), lambda node: arithmetic(node.inputs))
 
 
-def _finishes_layer(editor: Editor, node: gs.Node) -> bool:
+def _finishes_layer(editor: Editor, origins: _Origins, node: gs.Node) -> bool:
     """Whether it is a linear layer, its bias, or only moves its output. These fuse with it."""
-    source = _unmoved(node)
+    source = origins.get(id(node), node)
     if source and source.op == "Add":
         variables = [tensor for tensor in source.inputs if not isinstance(tensor, gs.Constant)]
         vector = all(t.values.ndim == 1 for t in source.inputs if isinstance(t, gs.Constant))
         source = producer(variables[0]) if len(variables) == 1 and vector else None
-    return source is not None and source.op in _LINEAR and not _is_projection(editor, source)
+    linear = source is not None and source.op in _LINEAR
+    return linear and not _is_projection(editor, origins, source)
 
 
-def _unmoved(node: gs.Node | None) -> gs.Node | None:
-    while node and node.op in kinds.REORDERS:
-        node = producer(node.inputs[0])
-    return node
+def _origins(editor: Editor) -> _Origins:
+    found: _Origins = {}
+    for node in editor.find(*kinds.REORDERS):
+        source = producer(node.inputs[0])
+        found[id(node)] = found.get(id(source), source)
+    return found
 
 
-def _is_projection(editor: Editor, product: gs.Node) -> bool:
+def _is_projection(editor: Editor, origins: _Origins, product: gs.Node) -> bool:
     """Whether a product maps points by a camera's or another small matrix, or joins two such."""
     factors = product.inputs if product.op == "Einsum" else product.inputs[:2]
     shapes = [editor.facts[tensor].shape for tensor in factors]
-    sources = [_unmoved(producer(tensor)) for tensor in factors]
+    sources = [origins.get(id(node), node) for node in map(producer, factors)]
     attends = any(node and node.op == "Softmax" for node in sources)
     if product.op.startswith("Conv") or attends or not all(shapes):
         return False
@@ -165,7 +173,7 @@ def _contracted(product: gs.Node, shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
 
 def _normalisation(editor: Editor) -> list[gs.Node]:
     """From the mean to the division, around each sum of squares."""
-    found = []
+    found, reductions, means = [], [], {}
     for reduction in editor.find("ReduceMean", "ReduceSum", "ReduceL2", "ReduceSumSquare"):
         data = reduction.inputs[0]
         if reduction.op in ("ReduceMean", "ReduceSum"):
@@ -177,6 +185,8 @@ def _normalisation(editor: Editor) -> list[gs.Node]:
         # LayerNorm written by hand may subtract the mean once for each use.
         centring = made_by(data, "Sub")
         if centring and (mean := made_by(centring.inputs[1], "ReduceMean")):
-            found += [mean, *(node for node in mean.outputs[0].outputs if node.op == "Sub")]
-        found += walk([reduction], lambda node: after_statistic(editor, node))
-    return found
+            means[id(mean)] = mean
+        reductions.append(reduction)
+    for mean in means.values():
+        found += [mean, *(node for node in mean.outputs[0].outputs if node.op == "Sub")]
+    return found + walk(reductions, lambda node: after_statistic(editor, node))

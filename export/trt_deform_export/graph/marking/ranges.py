@@ -41,7 +41,8 @@ def measure(editor: Editor, examples: Sequence[Example], watched: Collection[str
     """
     if not examples:
         return Ranges()
-    model, examples = editor.model(), _spread(examples)
+    model, weights = editor.bare()
+    examples = [{**example, **weights} for example in _spread(examples)]
     tensors = editor.graph.inputs + [t for node in editor.graph.nodes for t in node.outputs]
     floats = [tensor for tensor in tensors if editor.facts[tensor].is_float]
     requests = [(t.name, _largest) for t in floats if not made_by(t, *_COPIES)]
@@ -109,7 +110,7 @@ def _instrument(
         after = place.get(id(producer(tensors[name])), -2) + 1
         place.update((id(node), after) for node in graph.nodes[first:])
     graph.nodes = sorted(graph.nodes, key=lambda node: place[id(node)])
-    graph.outputs = [editor.op("Concat", *results, axis=0)]
+    editor.set_outputs([editor.op("Concat", *results, axis=0)])
     return requests
 
 

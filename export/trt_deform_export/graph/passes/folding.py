@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Hashable
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -44,7 +44,10 @@ class _Folder:
     def __init__(self, editor: Editor) -> None:
         self.editor, self.facts = editor, editor.facts
         self.changed = False
-        self.seen: dict[Any, gs.Node] = {}
+        #: With its inputs, whose ids are in the key and must not be used again.
+        self.seen: dict[Hashable, tuple[gs.Node, list[gs.Tensor]]] = {}
+        #: By a Concat's id, whether it stacks single items.
+        self.stacks: dict[int, bool] = {}
         #: The first axis that has each dynamic size.
         self.origins: dict[Size, tuple[gs.Tensor, int]] = {}
         for tensor in editor.graph.inputs:
@@ -61,6 +64,10 @@ class _Folder:
                 for old, new in zip(outputs, replacements):
                     self._replace(old, new)
             if replacements:
+                if all(isinstance(tensor, gs.Constant) for tensor in replacements):
+                    # At once, or every weight that is transposed or cast would be held twice.
+                    node.inputs.clear()
+                    self.facts.release([node])
                 return
         for tensor in outputs:
             self._note_sizes(tensor)
@@ -111,7 +118,7 @@ class _Folder:
                     return [simpler]
         self._skip_expansion(node)
         key = (node.op, _key(node.attrs), len(results), *(_key(t) for t in node.inputs))
-        first = self.seen.setdefault(key, node)
+        first, _ = self.seen.setdefault(key, (node, list(node.inputs)))
         return [] if first is node else list(first.outputs)
 
     def _no_op(self, node: gs.Node) -> gs.Tensor | None:
@@ -192,8 +199,10 @@ class _Folder:
         if not shape or index is None or index.ndim:
             return None
         axis, count = stack.attrs["axis"] % len(shape), len(stack.inputs)
-        shapes = [self.facts[tensor].shape for tensor in stack.inputs]
-        stacked = all(part and part[axis] == 1 for part in shapes)
+        if id(stack) not in self.stacks:
+            shapes = [self.facts[tensor].shape or () for tensor in stack.inputs]
+            self.stacks[id(stack)] = all(part[axis : axis + 1] == (1,) for part in shapes)
+        stacked = self.stacks[id(stack)]
         if stacked and node.attrs.get("axis", 0) % len(shape) == axis and -count <= index < count:
             return self.editor.along("Squeeze", stack.inputs[int(index)], [axis])
         return None
@@ -237,7 +246,7 @@ class _Folder:
         return self.editor.transpose(inner.inputs[0], *(inner.attrs["perm"][i] for i in order))
 
 
-def _key(part: Any) -> Any:
+def _key(part: object) -> Hashable:
     """Equal for attributes or tensors that are interchangeable."""
     if isinstance(part, dict):
         return tuple((name, _key(value)) for name, value in sorted(part.items()))

@@ -27,7 +27,7 @@ def raised(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
             if node.op == "RoiAlign" and own < 16 <= opset:
                 node.attrs["coordinate_transformation_mode"] = "output_half_pixel"
         editor.refresh(opset)
-        return editor.model()
+        return editor.close()
     try:
         return onnx.version_converter.convert_version(model, opset)
     except Exception as error:  # from C++: RuntimeError, ConvertError, InferenceError, …

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Callable
 
 import numpy as np
 import onnx
@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.formats.float_types import TYPE_ATTRIBUTES
 from trt_deform.operators import nodes
-from trt_deform_export.graph.core import kinds
+from trt_deform_export.graph.core import bare, kinds
 from trt_deform_export.graph.core.contracts import plugins
 from trt_deform_export.graph.core.editor import (
     Editor,
@@ -75,11 +75,11 @@ def widen_all(editor: Editor) -> None:
 
 def in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
     """`model` itself if all its floats are FP32; else a copy that computes in FP32."""
-    editor = Editor(model)
-    if _all_fp32(editor):
+    if _all_fp32(Editor(bare.of(model))):
         return model
+    editor = Editor(model)
     widen_all(editor)
-    return editor.model()
+    return editor.close()
 
 
 def _all_fp32(editor: Editor) -> bool:
@@ -101,12 +101,12 @@ def _compares_fp32(editor: Editor, node: gs.Node) -> bool:
     return compares and any(facts[t].is_float and needs_fp32(t) for t in node.inputs)
 
 
-def _set_values(constant: gs.Constant, dtype: Any) -> None:
+def _set_values(constant: gs.Constant, dtype: np.dtype) -> None:
     constant.values = convert(constant.values, dtype)
     constant.export_dtype = None
 
 
-def _retype(editor: Editor, choose: Callable[[gs.Node], Any]) -> None:
+def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> None:
     """Run each node in the type chosen for it, or for None in its present types."""
     editor.tidy()
     order = list(editor.graph.nodes)
@@ -117,9 +117,9 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], Any]) -> None:
         if editor.facts[tensor].is_float
     }
     now = dict(before)
-    casts: dict[tuple[str, Any], gs.Tensor] = {}
+    casts: dict[tuple[str, np.dtype], gs.Tensor] = {}
 
-    def as_type(tensor: gs.Tensor, dtype: Any) -> gs.Tensor:
+    def as_type(tensor: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
         if now.get(tensor.name, dtype) == dtype:
             return tensor
         if (tensor.name, dtype) not in casts:
@@ -152,20 +152,22 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], Any]) -> None:
             _set_output_type(node, dtype)
             now.update((t.name, dtype) for t in node.outputs if t.name in before)
 
-    for position, output in enumerate(editor.graph.outputs):
+    outputs = list(editor.graph.outputs)
+    for position, output in enumerate(outputs):
         if now.get(output.name) != before.get(output.name):
             name, output.name = output.name, editor.name(output.name)
             with editor.naming(unmarked(output.inputs[0].name)):
                 final = editor.op("Cast", output, to=type_code(before[name]))
             final.name, final.dtype, final.shape = name, before[name], output.shape
-            editor.graph.outputs[position] = final
+            outputs[position] = final
+    editor.set_outputs(outputs)
     editor.refresh()
     for plugin in plugins(editor):
         plugin.store()
     editor.tidy()
 
 
-def _set_output_type(node: gs.Node, dtype: Any) -> None:
+def _set_output_type(node: gs.Node, dtype: np.dtype) -> None:
     if node.op == "Cast":
         node.attrs["to"] = type_code(dtype)
     elif node.op in kinds.RANDOM or node.op == "EyeLike":

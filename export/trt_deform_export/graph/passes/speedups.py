@@ -52,7 +52,7 @@ def _linear(e: Editor, product: gs.Node) -> None:
         y, last = e.op("Add", y, e.reshape(_other(after, add), -1, outputs)), after
     sizes = [e.size(x, axis) for axis in range(len(shape) - 1)]
     e.replace(last.outputs[0], e.reshape(y, *sizes, outputs))
-    e.tidy()
+    e.settle()
 
 
 def _scale(e: Editor, node: gs.Node) -> None:
@@ -111,9 +111,9 @@ def _next(e: Editor, node: gs.Node) -> gs.Node | None:
     readers = node.outputs[0].outputs
     if len(readers) != 1 or e.is_output(node.outputs[0]):
         return None
-    outer = any(other is readers[0] for other in e.graph.nodes)
-    plain = not any(n.domain or is_marked(n) for n in (node, readers[0]))
-    return readers[0] if outer and plain else None
+    (reader,) = readers
+    plain = not any(n.domain or is_marked(n) for n in (node, reader))
+    return reader if plain and not e.is_nested(reader) else None
 
 
 def _other(node: gs.Node, source: gs.Node) -> gs.Tensor:
