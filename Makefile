@@ -9,7 +9,7 @@ TENSORRT_PYTHON ?= $(BIN)/python
 BCCD ?= ../shared/data/bccd
 export TRT_DEFORM_BCCD := $(BCCD)
 
-.PHONY: demo test lint models test-gpu
+.PHONY: demo check test lint hooks models test-gpu
 
 # With a GPU the demo runs on TensorRT; without one it builds with TensorRT-RTX.
 DEMO_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),tensorrt,rtx)
@@ -17,13 +17,25 @@ DEMO_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),tensorrt,rtx
 demo: $(VENV)/demo.$(DEMO_EXTRA).installed
 	$(BIN)/trt-deform demo
 
+# The tests that compile nothing and export no large model.
+QUICK := tests/test_layout.py tests/graph/fitting/test_targets.py tests/graph/fusion \
+	tests/graph/marking tests/graph/passes tests/export/capture/test_checks.py \
+	$(addprefix tests/device/,comparison formats runtime system cli/test_cli.py)
+
+check: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not gpu" $(QUICK)
+
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	find plugins tests -regex '.*\.\(cpp\|cu\|cuh\|h\)' -exec $(BIN)/clang-format --dry-run -Werror {} +
 	$(BIN)/mypy
+
+hooks: $(VENV)/test.installed
+	$(BIN)/pre-commit install
 
 models: $(VENV)/test.installed
 	$(BIN)/python -m tests.engines.models build/models

@@ -1,10 +1,12 @@
-"""The failures that a user can cause or cure."""
+"""The failures that a user can cause or cure, and the one that is trt-deform's own."""
 
 from __future__ import annotations
 
 import errno
 import os
 import re
+from contextlib import contextmanager
+from typing import Iterator
 
 _DISK = "Free some space there, or write to another disk; TMPDIR names the temporary folder."
 _HOST = "Close other programs, use smaller shapes, or add swap."
@@ -77,6 +79,10 @@ class ResourceError(Error):
     """Memory or disk space ran out."""
 
 
+class InternalError(Error):
+    """A fault in trt-deform itself. Its `__cause__` is the exception that was not expected."""
+
+
 def shortage(failure: BaseException | str) -> tuple[str, str] | None:
     """What ran out, and the remedy, if that is what an exception or a log tells of."""
     if isinstance(failure, str):
@@ -100,3 +106,25 @@ def raise_if_exhausted(error: BaseException, what: str = "Cannot go on") -> None
         raise error
     if found := shortage(error):
         raise ResourceError(f"{what}: {found[0]}.", found[1]) from error
+
+
+@contextmanager
+def own_faults(what: str = "Cannot go on") -> Iterator[None]:
+    """Raise InternalError for whatever is no Error, no shortage and no refusal by the system."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise_if_exhausted(error, what)
+        if isinstance(error, OSError):
+            raise
+        raise internal(error, what) from error
+
+
+def internal(error: BaseException, what: str = "Cannot go on") -> InternalError:
+    return InternalError(
+        f"{what}, because of a fault in trt-deform ({type(error).__name__}: {error}).",
+        "Please report it in trt-deform's issue tracker, with the traceback and the output of "
+        "`trt-deform doctor`. On the command line, --verbose shows the traceback.",
+    )

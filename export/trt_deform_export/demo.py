@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -22,6 +22,12 @@ _MODEL = "resnet18_dcn.onnx"
 _ABOUT = "resnet18_dcn.labels.json"
 _ABOUT_VERSION = 1
 _RUNS = 200
+
+
+class _About(TypedDict):
+    version: int
+    trained: bool
+    labels: list[str]
 
 
 def main(output_dir: PathLike, fp16: bool = False) -> int:
@@ -74,8 +80,8 @@ def export_model(folder: Path, fp16: bool = False) -> None:
         ) from error
 
     model, trained = demo_model.make_model()
-    names: dict[str, Any] = {"input_names": ["image"], "output_names": ["logits"]}
-    export(model, demo_model.photograph(), folder / _MODEL, fp16=fp16, **names)
+    image = demo_model.photograph()
+    export(model, image, folder / _MODEL, fp16=fp16, input_names=["image"], output_names=["logits"])
     about = {"version": _ABOUT_VERSION, "trained": trained, "labels": demo_model.labels()}
     write_bytes(folder / _ABOUT, json.dumps(about).encode())
 
@@ -85,7 +91,7 @@ def _is_strongly_typed() -> bool:
     return trt.__name__ == "tensorrt_rtx" or not hasattr(trt.BuilderFlag, "FP16")
 
 
-def _read(folder: Path) -> tuple[examples.Examples, dict[str, Any]]:
+def _read(folder: Path) -> tuple[examples.Examples, _About]:
     saved = examples.load(folder / _MODEL)
     with suppress(OSError, ValueError, KeyError, TypeError):
         about = json.loads((folder / _ABOUT).read_bytes())
@@ -97,7 +103,7 @@ def _read(folder: Path) -> tuple[examples.Examples, dict[str, Any]]:
     )
 
 
-def _run(engine_path: Path, inputs: dict[str, np.ndarray]) -> tuple[dict[str, Any], float]:
+def _run(engine_path: Path, inputs: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], float]:
     """The outputs, and the median time of a call in milliseconds."""
     times = []
     with trt_deform.Engine(engine_path) as engine:

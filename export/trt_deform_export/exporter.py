@@ -9,23 +9,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
 import torch
 from torch import nn
 
-from trt_deform.errors import ExportError, InputError
+from trt_deform.errors import ExportError, InputError, own_faults, raise_if_exhausted
 from trt_deform.files import PathLike
 
 from . import graph
 from .adapt import swap
-from .capture import check
+from .adapt.axes import DynamicAxes
+from .capture import blame, check
 from .capture.capture import EXPORTERS
 from .capture.conversion import Conversion, Unconvertible
 from .capture.references import References
-from .capture.wrapper import FlatModel
+from .capture.wrapper import ExampleInputs, FlatModel
 from .graph.checks import checking
-from .graph.core import storage
+from .graph.core import storage, stubs
 
 # Swaps and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -66,17 +67,17 @@ class ExportReport:
 
 def export(
     model: nn.Module,
-    example_inputs: Any,
+    example_inputs: ExampleInputs,
     path: PathLike,
     target: str = "jetpack5",
     fp16: bool = False,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
-    dynamic_axes: Mapping[str, Any] | None = None,
+    dynamic_axes: DynamicAxes | None = None,
     *,
-    second_inputs: Any = None,
+    second_inputs: ExampleInputs | None = None,
     exporter: str | None = None,
-    examples: Sequence[Any] | None = None,
+    examples: Sequence[ExampleInputs] | None = None,
     strict: bool = False,
 ) -> ExportReport:
     """Write `model` to `path` with a plugin node for each deformable layer, and print a report.
@@ -106,25 +107,32 @@ def export(
             "Pass examples=[inputs, ...], each in the form of example_inputs.",
         )
     storage.check_destination(path)
-    with _ONE_AT_A_TIME, _for_inference(model) as module:
-        flat = FlatModel(module, example_inputs, input_names, output_names)
-        exporters = [exporter] if exporter else EXPORTERS
-        references = References(flat, examples or (), dynamic_axes, second_inputs)
-        job = Conversion(references, fp16, exporters)
-        try:
-            result = job.convert(target)
-        except Unconvertible as failure:
-            raise job.refusal(target, failure) from failure
-    plugins = Counter(node.op_type for node in check.plugin_nodes(result.model))
-    warnings = result.warnings + references.warnings() + ([] if plugins else [_NO_PLUGIN])
-    if strict and warnings:
-        raise ExportError(
-            "With strict set, these warnings are errors:\n  " + "\n  ".join(warnings),
-            "Change what they name, or export without strict.",
-        )
+    with own_faults("Cannot export the model"), stubs.set_aside():
+        with _ONE_AT_A_TIME, _for_inference(model) as module:
+            flat = FlatModel(module, example_inputs, input_names, output_names)
+            exporters = [exporter] if exporter else EXPORTERS
+            try:
+                references = References(flat, examples or (), dynamic_axes, second_inputs)
+            except ExportError as error:
+                blame.raise_if_ours(error)
+                raise
+            job = Conversion(references, fp16, exporters)
+            try:
+                result = job.convert(target)
+            except Unconvertible as failure:
+                for reason in failure.errors.values():
+                    blame.raise_if_ours(reason)
+                raise job.refusal(target, failure) from failure
+        plugins = Counter(node.op_type for node in check.plugin_nodes(result.model))
+        warnings = result.warnings + references.warnings() + ([] if plugins else [_NO_PLUGIN])
+        if strict and warnings:
+            raise ExportError(
+                "With strict set, these warnings are errors:\n  " + "\n  ".join(warnings),
+                "Change what they name, or export without strict.",
+            )
 
-    record = checking.examples_for(result.model, result.verdicts, target)
-    storage.save_with_examples(result.model, path, record)
+        record = checking.examples_for(result.model, result.verdicts, target)
+        storage.save_with_examples(result.model, path, record)
     errors: dict[str, float] = {}
     for verdict in result.verdicts:
         shapes = check.describe(verdict.case)
@@ -153,7 +161,19 @@ def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
         tensor.device.type != "cpu" or (tensor.is_floating_point() and tensor.dtype != torch.float)
         for tensor in chain(model.parameters(), model.buffers())
     ):
-        model = copy.deepcopy(model).cpu().float()
+        with _models_own("be copied to the CPU in FP32", "Pass model.cpu().float()."):
+            model = copy.deepcopy(model).cpu().float()
     with swap.attributes_kept(model):
-        model.eval()
+        with _models_own("be put in evaluation mode", "Make model.eval() work."):
+            model.eval()
         yield model
+
+
+@contextmanager
+def _models_own(action: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # from the user's code
+        raise_if_exhausted(error)
+        cause = f"The model cannot {action}: {type(error).__name__}: {error}"
+        raise ExportError(cause, remedy) from error

@@ -7,12 +7,13 @@ import logging
 import os
 import re
 import sys
+import traceback
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Callable, Sequence
 
 from trt_deform.building.builder import LIBRARY_TACTICS
-from trt_deform.errors import Error, shortage
+from trt_deform.errors import Error, InternalError, own_faults
 
 from . import commands
 
@@ -20,6 +21,12 @@ _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _FP16_GRAPH = "write an FP16 graph, for strongly typed TensorRT"
 _INPUTS = ".npy, .npz, image, folder, or NAME=FILE"
 _SHAPES = "such as x:1x3x640x640"
+_VERBOSE = "show TensorRT's log, and the traceback of a fault in trt-deform"
+
+#: Adds an argument to one command.
+_Add = Callable[..., argparse.Action]
+#: Adds a command.
+_Command = Callable[..., _Add]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,20 +46,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):  # a file's name need not be valid in the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = getattr(commands, arguments.command)(arguments)
-        sys.stdout.flush()
+        with own_faults():
+            status = getattr(commands, arguments.command)(arguments)
+            sys.stdout.flush()
         return int(status or 0)
     except BrokenPipeError:  # as in `trt-deform bench m.engine | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except Error as error:
+    except (Error, OSError) as error:
+        if arguments.verbose and isinstance(error, InternalError):
+            fault = error.__cause__ or error
+            traceback.print_exception(type(fault), fault, fault.__traceback__)
         print(f"Error: {error}", file=sys.stderr)
-    except Exception as error:
-        lacking = shortage(error)
-        if not lacking and not isinstance(error, OSError):
-            raise
-        failure = Error(f"Cannot go on: {lacking[0]}.", lacking[1]) if lacking else error
-        print(f"Error: {failure}", file=sys.stderr)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
@@ -92,9 +97,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"trt-deform {_version()}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
 
-    def command(name: str, summary: str, device: bool = True) -> Any:
+    def command(name: str, summary: str, device: bool = True) -> _Add:
         sub = subparsers.add_parser(name, help=summary, description=summary)
-        sub.add_argument("-v", "--verbose", action="store_true", help="show TensorRT's log")
+        sub.add_argument("-v", "--verbose", action="store_true", help=_VERBOSE)
         if device:
             sub.add_argument("--device", type=int, default=0, metavar="N", help="the GPU (0)")
         return sub.add_argument
@@ -105,7 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _workstation_commands(command: Any) -> None:
+def _workstation_commands(command: _Command) -> None:
     add = command("demo", "export, build and run a DCNv2 ResNet-18 on a photograph", False)
     add("-o", "--output", type=Path, default=Path("trt-deform-demo"), help="a folder for its files")
     add("--fp16", action="store_true", help="run in FP16")
@@ -130,30 +135,30 @@ def _workstation_commands(command: Any) -> None:
     _conversion(command, "lower", "turn plugin nodes into standard ONNX")
 
 
-def _example_options(add: Any) -> None:
+def _example_options(add: _Add) -> None:
     add("--inputs", nargs="+", action="extend", metavar="INPUT", help=f"real examples: {_INPUTS}")
     _image_options(add)
 
 
-def _image_options(add: Any) -> None:
+def _image_options(add: _Add) -> None:
     add("--mean", type=_numbers, help="subtracted from pixels in [0, 1], such as 0.5,0.5,0.5 (0)")
     add("--std", type=_numbers, help="divides pixels after that (1)")
     add("--imagenet", action="store_true", help="use ImageNet's mean and std")
     add("--bgr", action="store_true", help="blue first")
 
 
-def _conversion(command: Any, name: str, summary: str) -> Any:
+def _conversion(command: _Command, name: str, summary: str) -> _Add:
     add = command(name, summary, False)
     add("onnx", type=Path, help="the ONNX file")
     add("-o", "--output", type=Path, help="the new ONNX file (beside the old one)")
     return add
 
 
-def _block_size_option(add: Any, default: str) -> None:
+def _block_size_option(add: _Add, default: str) -> None:
     add("--block-size", metavar="SIZE", help=f"auto, default, or 64 to 1024 threads ({default})")
 
 
-def _build_commands(command: Any) -> None:
+def _build_commands(command: _Command) -> None:
     add = command("plugins", "compile the plugin library and print its path")
     add("--arch", type=_words, action="extend", help="such as 87 or 72,87 (this machine's GPU)")
     add("-o", "--output", type=Path, help="also copy the library here")
@@ -179,7 +184,7 @@ def _build_commands(command: Any) -> None:
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
-def _engine_commands(command: Any) -> None:
+def _engine_commands(command: _Command) -> None:
     add = command("run", "run an engine on arrays or images")
     add("engine", type=Path, help="the engine file")
     add("files", nargs="*", metavar="INPUT", help=_INPUTS)

@@ -6,7 +6,8 @@ import importlib
 import json
 from argparse import Namespace
 from pathlib import Path
-from typing import Any, Sequence
+from types import ModuleType
+from typing import Sequence
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from . import bench as benchmark
 from . import run_files
 
 
-def _workstation(module: str, extra: str) -> Any:
+def _workstation(module: str, extra: str) -> ModuleType:
     """Import from the workstation side, whose packages a board does not have."""
     try:
         return importlib.import_module(f"trt_deform_export.{module}")

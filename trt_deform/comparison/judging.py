@@ -120,11 +120,12 @@ class Expected:
 
     def _vanished(self, got: np.ndarray) -> Iterator[Deviation]:
         """Under the floor a column may drown in noise, but noise does not take its values away."""
-        own = self._rms(self._cell)
-        dense = self._mean(abs(self._values) > _TINY / 10, self._cell) > 0.5
-        lost = dense & (self._mean(got**2, self._cell) < (own / 100) ** 2) & ~self._whole
-        if lost.any() and got.size >= _FEW**2 * own.size:
-            yield self._worst(lost * 1.0, "has vanished", self._cell)
+        for keep in {self._cell, *((0, axis) for axis in self._free[:1])}:
+            own = self._rms(keep)
+            dense = self._mean(abs(self._values) > _TINY / 10, keep) > 0.5
+            lost = dense & (self._mean(got**2, keep) < (own / 100) ** 2)
+            if lost.any() and got.size >= _FEW**2 * own.size:
+                yield self._worst(lost * 1.0, "has vanished", keep)
 
     def _slices(self) -> Iterator[tuple[tuple[int, ...], float]]:
         """The axes to keep for each set of slices that is judged on its own scales, and a slack."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from typing import ClassVar, Mapping, NamedTuple, Protocol, Sequence, Tuple, TypeVar, Union
+from typing import Any, ClassVar, Mapping, NamedTuple, Protocol, Sequence, Tuple, TypeVar, Union
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _Size = TypeVar("_Size", bound="Factor")
 class Factor(Protocol):
     """A size: an integer, or a symbol of torch's or of the graph passes'."""
 
-    def __mul__(self: _Size, other: _Size, /) -> _Size: ...
+    def __mul__(self, other: Any, /) -> Any: ...
 
 
 class InputSpec(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Mapping, Sequence
+from typing import Dict, Iterable, Mapping, Sequence, Union
 
 from torch import Tensor
 
@@ -10,13 +10,18 @@ from trt_deform.errors import InputError
 
 #: For each input, the name of each dynamic axis. Axes of one name have one size.
 Axes = Dict[str, Dict[int, str]]
+#: As the user gives them: for each input an axis, a list of axes, or their names by axis.
+DynamicAxes = Mapping[str, Union[int, Iterable[int], Mapping[int, str]]]
 BATCH = "batch"
+_FORMS = 'Write {"x": {0: "batch"}} or {"x": [0, 2, 3]}.'
 
 
 def normalise(
-    dynamic_axes: Mapping[str, Any] | None, inputs: Mapping[str, Tensor], outputs: Sequence[str]
+    dynamic_axes: DynamicAxes | None, inputs: Mapping[str, Tensor], outputs: Sequence[str]
 ) -> Axes:
     """Outputs may be named, as torch.onnx.export demands, but their axes follow from the inputs."""
+    if not isinstance(dynamic_axes or {}, Mapping):
+        raise InputError(f"dynamic_axes must be a dict, got {dynamic_axes!r}.", _FORMS)
     axes: Axes = {}
     sizes: dict[str, int] = {}
     for name, given in (dynamic_axes or {}).items():
@@ -25,13 +30,15 @@ def normalise(
         if name not in inputs:
             raise InputError(f"dynamic_axes names {name!r}, but the inputs are {list(inputs)}.")
         rank = inputs[name].dim()
-        for axis in [given] if isinstance(given, int) else given:
+        for axis in given if isinstance(given, Iterable) else [given]:
             if not isinstance(axis, int) or not -rank <= axis < rank:
                 raise InputError(f"{name} has {rank} axes; dynamic_axes names axis {axis!r}.")
             size = inputs[name].shape[axis]
             label = f"{name}_{axis % rank}"
             if isinstance(given, Mapping):
                 label = given[axis]
+                if not isinstance(label, str):
+                    raise InputError(f"The name of {name}'s axis {axis} is {label!r}.", _FORMS)
             elif axis % rank == 0 and sizes.get(BATCH, size) == size:
                 label = BATCH
             if sizes.setdefault(label, size) != size:
@@ -43,7 +50,7 @@ def normalise(
     return axes
 
 
-def guessed_batches(dynamic_axes: Mapping[str, Any] | None, axes: Axes) -> list[str]:
+def guessed_batches(dynamic_axes: DynamicAxes | None, axes: Axes) -> list[str]:
     """The inputs whose first axis is called the batch for its size alone."""
     return [
         name

@@ -7,8 +7,8 @@ import sys
 from contextlib import ExitStack, contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
-from typing import Any, Iterator
+from types import FrameType, ModuleType, SimpleNamespace
+from typing import Iterator, Sequence
 
 import torch
 
@@ -43,22 +43,22 @@ def without_extensions(*names: str) -> Iterator[None]:
 
 
 def _asked_by(*file_names: str) -> bool:
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame and not frame.f_code.co_filename.endswith(file_names):
         frame = frame.f_back
     return frame is not None
 
 
-def _properties(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _properties(original: swap.Call, *args: object, **kwargs: object) -> object:
     """DCNv4 looks the GPU up in a table of shared-memory sizes while it is imported."""
     if _asked_by("flash_deform_attn_func.py"):
         return SimpleNamespace(major=8, minor=0)
     return original(*args, **kwargs)
 
 
-def _distribution(original: Any, name: str) -> Any:
+def _distribution(original: swap.Call | None, name: str) -> object:
     """InternImage reads its extension's version while it is imported."""
-    return SimpleNamespace(version="1.1") if name == "DCNv3" else original(name)
+    return SimpleNamespace(version="1.1") if name == "DCNv3" or original is None else original(name)
 
 
 class _Finder(MetaPathFinder, Loader):
@@ -66,7 +66,9 @@ class _Finder(MetaPathFinder, Loader):
         self.names = names
         self._made: list[str] = []
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name == "pkg_resources" and not _asked_by("dcnv3_func.py"):
             return None
         if any(f".{name}".endswith(f".{known}") for known in self.names):
@@ -87,12 +89,12 @@ class _Finder(MetaPathFinder, Loader):
 
 
 class _StandIn(ModuleType):
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
         return _StandIn(f"{self.__name__}.{name}")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         raise ExportError(
             f"{self.__name__} belongs to a compiled extension that is not installed.",
             "Export replaces the calls that docs/models.md lists. Restate any other with "

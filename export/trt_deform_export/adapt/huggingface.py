@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -26,11 +26,11 @@ def is_harmless(module: str, code: str) -> bool:
     return module.startswith("transformers.") and any(part in code for part in _HARMLESS)
 
 
-def _is_theirs(value: Any) -> bool:
+def _is_theirs(value: object) -> bool:
     return type(value).__module__.startswith("transformers.")
 
 
-def predictions(result: Any, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+def predictions(result: object, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Drop the hidden states and training aids that a task model returns with its predictions."""
     if not (_is_theirs(result) and isinstance(result, dict)):
         return outputs
@@ -68,7 +68,7 @@ class TextMasks:
 
     @contextmanager
     def given(self, masks: list[Tensor]) -> Iterator[None]:
-        def make(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def make(original: swap.Call, *args: object, **kwargs: object) -> object:
             if masks:
                 return tuple(masks)
             attention, positions = original(*args, **kwargs)
@@ -98,18 +98,18 @@ def simplified(model: nn.Module, resizable: bool) -> Iterator[None]:
         yield
 
 
-def _swin_padding(module: Any) -> swap.Handler | None:
+def _swin_padding(module: nn.Module) -> swap.Handler | None:
     """Swin pads and crops only where a size needs it. Doing so always, if by 0, suits any size."""
 
-    def image(_: Any, pixels: Tensor, height: int, width: int) -> Tensor:
-        rows, columns = module.patch_size
+    def image(_: object, pixels: Tensor, height: int, width: int) -> Tensor:
+        rows, columns = vars(module)["patch_size"]
         right, below = (columns - width % columns) % columns, (rows - height % rows) % rows
         return nn.functional.pad(pixels, (0, right, 0, below))
 
-    def merged(_: Any, features: Tensor, height: int, width: int) -> Tensor:
+    def merged(_: object, features: Tensor, height: int, width: int) -> Tensor:
         return nn.functional.pad(features, (0, 0, 0, width % 2, 0, height % 2))
 
-    def windows(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def windows(original: swap.Call, *args: object, **kwargs: object) -> object:
         """The layer uses the amounts only to decide whether to crop."""
         return original(*args, **kwargs)[0], (0, 0, 0, 1, 0, 1)
 
@@ -123,14 +123,14 @@ def _swin_padding(module: Any) -> swap.Handler | None:
     return handlers.get(type(module).__name__.partition("Swin")[2])
 
 
-def _without_scatter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _without_scatter(original: swap.Call, *args: object, **kwargs: object) -> object:
     """Its box head computes `boxes[..., :2] += centres`, which exports as two ScatterND nodes."""
 
-    def add(add_in_place: Any, tensor: Tensor, other: Any) -> Tensor:
+    def add(add_in_place: swap.Call, tensor: Tensor, other: Tensor | float) -> Tensor:
         is_centres = tensor.dim() == 3 and tensor.shape[-1] == 2
         return tensor + other if is_centres else add_in_place(tensor, other)
 
-    def assign(set_item: Any, tensor: Tensor, index: Any, value: Any) -> None:
+    def assign(set_item: swap.Call, tensor: Tensor, index: object, value: Tensor) -> None:
         if isinstance(index, tuple) and index[0] is ... and index[1:] == (slice(2),):
             tensor.copy_(torch.cat([value, tensor[..., 2:]], -1))
         else:
@@ -149,7 +149,7 @@ def _unpadded(root: nn.Module) -> swap.Handler:
     cumulative sums, which cannot be folded under a dynamic axis.
     """
 
-    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def forward(original: swap.Call, *args: object, **kwargs: object) -> object:
         if _arguments(original, args, kwargs).arguments.get("pixel_mask") is not None:
             return original(*args, **kwargs)
         with ExitStack() as stack:
@@ -169,11 +169,11 @@ def _unpadded(root: nn.Module) -> swap.Handler:
     return forward
 
 
-def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> inspect.BoundArguments:
+def _arguments(function: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> inspect.BoundArguments:
     return inspect.signature(function).bind(*args, **kwargs)
 
 
-def _one_embedding(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _one_embedding(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
     """One position embedding for the whole batch, from the map's size alone."""
     call = _arguments(original, args, kwargs)
     if "shape" in call.arguments:
@@ -182,7 +182,7 @@ def _one_embedding(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -
     return original(*call.args, **call.kwargs)
 
 
-def _unmasked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _unmasked(original: swap.Call, *args: object, **kwargs: object) -> object:
     call = _arguments(original, args, kwargs)
     if "attention_mask" in call.arguments:
         call.arguments["attention_mask"] = None

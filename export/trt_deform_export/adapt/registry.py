@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from typing import Any, Callable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +19,17 @@ from trt_deform.errors import InputError
 from . import catalog, swap
 from .tracing import source_namespaces
 
-Replacement = Callable[..., Any]
+if TYPE_CHECKING:
+    from typing_extensions import TypeGuard
 
-_REGISTERED: dict[Any, tuple[Replacement | None, bool]] = {}
+Replacement = swap.Call
+#: A function, a module's or an autograd Function's class, or one of torch's operators.
+Swappable = swap.Call
+
+_REGISTERED: dict[Swappable, tuple[Replacement | None, bool]] = {}
 
 
-def register(target: Any, replacement: Replacement | None, *, check: bool = True) -> None:
+def register(target: Swappable, replacement: Replacement | None, *, check: bool = True) -> None:
     """Have `export` call `replacement` wherever a model calls `target`.
 
     Args:
@@ -58,7 +63,7 @@ class Site:
     """One function or class to swap."""
 
     name: str
-    target: Any
+    target: Swappable
     #: The replacements that may still be right; the first is used.
     variants: list[Replacement]
     #: Whether the original can run here, to be compared with.
@@ -66,7 +71,7 @@ class Site:
 
 
 def find_sites(model: nn.Module) -> list[Site]:
-    sites: dict[Any, Site] = {}
+    sites: dict[Swappable | str, Site] = {}
     for name, target in _candidates(model):
         forward = target.forward if _is_function_class(target) else target
         variants = [_fit(forward, target, new) for new in catalog.RESTATEMENTS.get(name, ())]
@@ -116,13 +121,13 @@ def swapped(model: nn.Module, sites: list[Site], handler: swap.Handler) -> Itera
         yield
 
 
-def _without_half(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _without_half(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
     """FlashDeformAttn rounds its locations to FP16, which only its own kernel needs."""
     with swap.member(Tensor, "half", lambda _, tensor: tensor):
         return original(*args, **kwargs)
 
 
-def _namespaces(model: nn.Module) -> list[dict[str, Any]]:
+def _namespaces(model: nn.Module) -> list[swap.Namespace]:
     # object's own lookup does not wake lazily loaded modules.
     loaded = [
         object.__getattribute__(module, "__dict__")
@@ -132,7 +137,7 @@ def _namespaces(model: nn.Module) -> list[dict[str, Any]]:
     return loaded + source_namespaces(model)
 
 
-def _candidates(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def _candidates(model: nn.Module) -> Iterator[tuple[str, Swappable]]:
     """Everything loaded that has one of the catalog's names."""
     for namespace in _namespaces(model):
         for name in catalog.RESTATEMENTS.keys() & namespace.keys():
@@ -150,7 +155,7 @@ def _candidates(model: nn.Module) -> Iterator[tuple[str, Any]]:
             yield kind.__name__, kind
 
 
-def _fit(forward: Any, target: Any, restatement: Replacement) -> Replacement | None:
+def _fit(forward: swap.Call, target: Swappable, restatement: Replacement) -> Replacement | None:
     """`restatement` behind the original's signature, if their parameters have the same names."""
     parameters = list(inspect.signature(forward).parameters.values())
     if _is_function_class(target) and not _is_called_as_instance(target):
@@ -161,7 +166,7 @@ def _fit(forward: Any, target: Any, restatement: Replacement) -> Replacement | N
         return None
     signature = inspect.Signature(parameters)
 
-    def replacement(*args: Any, **kwargs: Any) -> Any:
+    def replacement(*args: object, **kwargs: object) -> object:
         arguments = signature.bind(*args, **kwargs)
         arguments.apply_defaults()
         return restatement(**arguments.arguments)
@@ -169,7 +174,7 @@ def _fit(forward: Any, target: Any, restatement: Replacement) -> Replacement | N
     return replacement
 
 
-def _is_function_class(target: Any) -> bool:
+def _is_function_class(target: Swappable) -> TypeGuard[type[Function]]:
     return inspect.isclass(target) and issubclass(target, Function)
 
 

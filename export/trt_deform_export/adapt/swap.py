@@ -6,18 +6,25 @@ import inspect
 import threading
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+#: A function of the model's or of torch's, whose arguments and result are only passed on.
+Call = Callable[..., Any]
 #: Called as handler(original, *args, **kwargs) in the original's place.
-Handler = Callable[..., Any]
+Handler = Call
+#: The arguments of such a call, as a hook is given them.
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+#: A module's globals, or an object's attributes.
+Namespace = Dict[str, Any]
 
 _ABSENT = object()
 
 
 @contextmanager
-def attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+def attribute(owner: object, name: str, value: object) -> Iterator[None]:
     before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
@@ -30,7 +37,7 @@ def attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def item(namespace: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+def item(namespace: Namespace, name: str, value: object) -> Iterator[None]:
     before = namespace.get(name, _ABSENT)
     namespace[name] = value
     try:
@@ -56,11 +63,11 @@ def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
             attributes.update(saved)
 
 
-def bound(handler: Handler, original: Callable[..., Any]) -> Callable[..., Any]:
+def bound(handler: Handler, original: Call) -> Call:
     """A function that runs `handler` in this thread, and `original` in any other."""
     thread = threading.get_ident()
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if threading.get_ident() != thread:
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
@@ -68,7 +75,7 @@ def bound(handler: Handler, original: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def member(owner: Any, name: str, handler: Handler) -> Any:
+def member(owner: object, name: str, handler: Handler) -> ContextManager[None]:
     """Swap `owner.name` for callers that look it up there. This also suits built-in functions."""
     return attribute(owner, name, bound(handler, getattr(owner, name)))
 
@@ -98,7 +105,7 @@ def function(target: FunctionType, handler: Handler) -> Iterator[None]:
 def _forwarding_code(cells: int) -> CodeType:
     """Code that calls `_swapped_in`. Python demands as many closure cells as the old code has."""
     names = "".join(f"cell{index}, " for index in range(cells))
-    namespace: dict[str, Any] = {}
+    namespace: Namespace = {}
     exec(
         f"def outer({names}):\n"
         "    def swapped(*args, _swapped_in, **kwargs):\n"
@@ -112,7 +119,7 @@ def _forwarding_code(cells: int) -> CodeType:
 
 @contextmanager
 def autograd_function(
-    target: type[torch.autograd.Function], handler: Handler, namespaces: Iterable[dict[str, Any]]
+    target: type[torch.autograd.Function], handler: Handler, namespaces: Iterable[Namespace]
 ) -> Iterator[None]:
     """Swap `target.apply`, and each `alias = target.apply` in the namespaces."""
     apply = target.apply

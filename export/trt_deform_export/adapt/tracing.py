@@ -5,13 +5,13 @@ from __future__ import annotations
 import builtins
 import inspect
 from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sized
 
 import torch
 from torch import Tensor, nn
 
 from trt_deform_export.ops.emit import untraced
-from trt_deform_export.ops.traced_sizes import holds_tensor, tensor_of_sizes
+from trt_deform_export.ops.traced_sizes import Nested, holds_tensor, tensor_of_sizes
 
 from . import swap
 
@@ -28,7 +28,7 @@ def exportable(model: nn.Module, opset: int, tracer: bool) -> Iterator[None]:
         )
         torch.backends.mha.set_fastpath_enabled(False)
         use(swap.function(nn.functional.interpolate, _interpolate))  # type: ignore[arg-type]
-        replacements: dict[str, Any] = {"len": _len}
+        replacements: dict[str, swap.Call] = {"len": _len}
         if tracer:
             replacements["max"] = _extreme(builtins.max, torch.maximum)
             replacements["min"] = _extreme(builtins.min, torch.minimum)
@@ -46,7 +46,7 @@ def exportable(model: nn.Module, opset: int, tracer: bool) -> Iterator[None]:
         yield
 
 
-def source_namespaces(model: nn.Module) -> list[dict[str, Any]]:
+def source_namespaces(model: nn.Module) -> list[swap.Namespace]:
     """The globals of the files that define the model's layers, except torch's own."""
     found = {}
     for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
@@ -58,20 +58,26 @@ def source_namespaces(model: nn.Module) -> list[dict[str, Any]]:
     return list(found.values())
 
 
-def _tensor(original: Callable[..., Tensor], data: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _tensor(
+    original: Callable[..., Tensor], data: Nested, *args: torch.dtype, **kwargs: Any
+) -> Tensor:
     if not holds_tensor(data):
         return original(data, *args, **kwargs)
     dtype = args[0] if args else kwargs.get("dtype")
     return tensor_of_sizes(data).to(dtype) if dtype else tensor_of_sizes(data)
 
 
-def _as_tensor(original: Callable[..., Tensor], data: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _as_tensor(
+    original: Callable[..., Tensor], data: object, *args: object, **kwargs: object
+) -> Tensor:
     """Dynamo follows sizes through torch.tensor, but not through torch.as_tensor."""
-    make = torch.tensor if isinstance(data, (list, tuple)) and not args else original
+    make: Callable[..., Tensor] = (
+        torch.tensor if isinstance(data, (list, tuple)) and not args else original
+    )
     return make(data, *args, **kwargs)
 
 
-def _batched(original: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
+def _batched(original: swap.Call, images: object, *args: object, **kwargs: object) -> object:
     """DETR's descendants pad their images in a loop over the batch. One tensor needs no padding."""
     nested = original.__globals__.get("NestedTensor")
     if nested is None or not isinstance(images, Tensor) or images.dim() != 4 or args or kwargs:
@@ -79,20 +85,20 @@ def _batched(original: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
     return nested(images, torch.zeros((images.shape[0], *images.shape[2:]), dtype=torch.bool))
 
 
-def size_of_first_axis(value: Any) -> Any:
+def size_of_first_axis(value: object) -> int | Tensor | None:
     """None for what is no tensor, or has no axis."""
     return value.shape[0] if isinstance(value, Tensor) and value.dim() else None
 
 
-def _len(value: Any) -> Any:
+def _len(value: Sized) -> int | Tensor:
     size = size_of_first_axis(value)
     return builtins.len(value) if size is None else size
 
 
-def _extreme(builtin: Callable[..., Any], traced: Callable[..., Tensor]) -> Callable[..., Any]:
+def _extreme(builtin: swap.Call, traced: Callable[..., Tensor]) -> swap.Call:
     """`max` or `min` that chooses between two traced sizes at run time."""
 
-    def choose(*args: Any, **kwargs: Any) -> Any:
+    def choose(*args: object, **kwargs: object) -> object:
         if len(args) == 2 and not kwargs and all(holds_tensor([arg]) for arg in args):
             return traced(*args)
         return builtin(*args, **kwargs)
@@ -130,7 +136,7 @@ def _attention(opset: int) -> swap.Handler:
         dropout_p: float = 0.0,
         is_causal: bool = False,
         scale: float | None = None,
-        **options: Any,
+        **options: bool,
     ) -> Tensor:
         boolean = attn_mask is not None and attn_mask.dtype == torch.bool
         # Only torch's version gives zeros, not NaN, for a query whose keys are all masked.

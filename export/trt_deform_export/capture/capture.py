@@ -8,7 +8,7 @@ import tempfile
 import warnings
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Callable, Iterator, Mapping
 
 import onnx
 import torch
@@ -20,6 +20,7 @@ from trt_deform_export.adapt import huggingface, registry, swap, tracing
 from trt_deform_export.adapt.axes import Axes
 from trt_deform_export.adapt.registry import Site
 from trt_deform_export.freezing.watch import Watch
+from trt_deform_export.graph.core import stubs
 
 from .wrapper import FlatModel
 
@@ -47,7 +48,7 @@ def capture(
     written = next(entry.version for entry in graph.opset_import if entry.domain in ("", "ai.onnx"))
     if written != opset:
         raise ExportError(f"It wrote opset {written}, not {opset}.")
-    return graph
+    return stubs.lightened(graph)
 
 
 def rehearse(
@@ -87,7 +88,7 @@ def _adapted(
         yield
 
 
-def _replace(site: Site, _: Any, *args: Any, **kwargs: Any) -> Any:
+def _replace(site: Site, _: swap.Call, *args: object, **kwargs: object) -> object:
     return site.variants[0](*args, **kwargs)
 
 
@@ -95,7 +96,7 @@ def _trace(
     flat: FlatModel, inputs: Mapping[str, Tensor], axes: Axes, opset: int
 ) -> onnx.ModelProto:
     # Only with a file can it put the weights of a model above 2 GB beside it.
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _weights_withheld() as withheld:
         path = str(Path(folder, "traced.onnx"))
         torch.onnx.export(
             flat,
@@ -109,6 +110,10 @@ def _trace(
             autograd_inlining=False,
         )
         graph = onnx.load(path)
+    kept = [value for value in graph.graph.input if value.name not in withheld]
+    graph.graph.ClearField("input")
+    graph.graph.input.extend(kept)
+    graph.graph.initializer.extend(withheld.values())
     # Told the version itself, it complains on the terminal of a model that has no plugin node.
     for entry in graph.opset_import:
         if entry.domain == nodes.DOMAIN:
@@ -120,6 +125,29 @@ def _trace(
             if size.dim_param and size.dim_param not in labels:
                 size.ClearField("dim_param")
     return graph
+
+
+@contextmanager
+def _weights_withheld() -> Iterator[dict[str, onnx.TensorProto]]:
+    """Gives the large weights, which the tracer then writes as inputs.
+
+    Writing them itself, it would hold three more copies. They are taken from its last pass.
+    """
+    withheld: dict[str, onnx.TensorProto] = {}
+
+    def withhold(
+        original: Callable[..., dict[str, Tensor]], *args: torch.Graph | dict[str, Tensor] | bool
+    ) -> dict[str, Tensor]:
+        tensors = original(*args)
+        for name, tensor in tensors.items():
+            if tensor.dtype == torch.float32 and tensor.nbytes >= stubs.SMALLEST:
+                proto = withheld[name] = onnx.TensorProto(name=name, dims=tensor.shape)
+                proto.data_type = proto.FLOAT
+                stubs.fill(proto, tensor.numpy(force=True))
+        return {name: tensor for name, tensor in tensors.items() if name not in withheld}
+
+    with swap.member(torch._C, "_jit_pass_onnx_deduplicate_initializers", withhold):
+        yield withheld
 
 
 def _dynamo(

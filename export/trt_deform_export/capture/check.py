@@ -11,6 +11,7 @@ from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats.examples import Case
 from trt_deform.operators import nodes
 from trt_deform_export.graph.checks.checking import Checker, Verdict
+from trt_deform_export.graph.core import bare, storage
 
 
 def plugin_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
@@ -36,7 +37,8 @@ def check_structure(model: onnx.ModelProto) -> None:
             f"The graph has nodes that no plugin computes: {', '.join(sorted(foreign))}.",
             "Restate the code that writes them with trt_deform_export.register.",
         )
-    if sum(tensor.ByteSize() for tensor in model.graph.initializer) < 2**31 - 2**26:  # protobuf's
+    model = bare.of(model)
+    if not storage.too_large(model):
         try:
             onnx.checker.check_model(model)
         except onnx.checker.ValidationError as error:

@@ -6,13 +6,15 @@ import re
 import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
+from trt_deform.operators.limits import LimitError
 from trt_deform_export.adapt import registry, swap
 from trt_deform_export.adapt.registry import Site
 from trt_deform_export.ops import emit
@@ -47,7 +49,9 @@ class Observer(TorchFunctionMode):
         self._samples = 0
         self._inside_site = self._vet = False
 
-    def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], vet: bool) -> Any:
+    def run(
+        self, call: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], vet: bool
+    ) -> Sequence[Tensor]:
         """With `vet`, each replacement is compared with its original, and dropped if it differs."""
         self.replaced, self._stack, self._vet = {}, [], vet
         with swap.attributes_kept(self.model), warnings.catch_warnings(), ExitStack() as stack:
@@ -74,22 +78,26 @@ class Observer(TorchFunctionMode):
                 ) from error
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        func: swap.Call,
+        types: Sequence[type],
+        args: swap.Args = (),
+        kwargs: swap.Kwargs | None = None,
+    ) -> object:
         self._samples += getattr(func, "__name__", "") in _SAMPLERS
         return func(*args, **(kwargs or {}))
 
     def _where(self) -> str:
         return self._stack[-1].label if self._stack else type(self.model).__name__
 
-    def _watch(self, name: str, module: nn.Module) -> list[Any]:
+    def _watch(self, name: str, module: nn.Module) -> list[RemovableHandle]:
         kind = type(module).__name__
         label = f"{name} ({kind})" if name else kind
 
-        def enter(*_: Any) -> None:
+        def enter(*_: object) -> None:
             self._stack.append(_Running(label, emit.calls.get(), self._samples))
 
-        def leave(*_: Any) -> None:
+        def leave(*_: object) -> None:
             began = self._stack[-1]
             if registry.is_left_alone(module):
                 self._samples = began.samples
@@ -104,7 +112,7 @@ class Observer(TorchFunctionMode):
 
         return [module.register_forward_pre_hook(enter), module.register_forward_hook(leave)]
 
-    def _call(self, site: Site, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call(self, site: Site, original: swap.Call, *args: object, **kwargs: object) -> object:
         if self._inside_site:  # reached from another site, which answers for it
             return (original if site.runnable else site.variants[0])(*args, **kwargs)
         self.replaced.setdefault(site.name, []).append(self._where())
@@ -147,8 +155,12 @@ def jittered(seed: int) -> Iterator[Callable[[Tensor], Tensor]]:
 
     class Ranking(TorchFunctionMode):
         def __torch_function__(
-            self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-        ) -> Any:
+            self,
+            func: swap.Call,
+            types: Sequence[type],
+            args: swap.Args = (),
+            kwargs: swap.Kwargs | None = None,
+        ) -> object:
             if args and getattr(func, "__name__", "") in _RANKINGS and torch.is_tensor(args[0]):
                 args = (shake(args[0], floor=1e-6), *args[1:])
             return func(*args, **(kwargs or {}))
@@ -157,15 +169,17 @@ def jittered(seed: int) -> Iterator[Callable[[Tensor], Tensor]]:
         yield shake
 
 
-def _attempt(variant: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _attempt(variant: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> object:
     try:
         return variant(*args, **kwargs)
+    except LimitError:  # no other variant would fit the kernel either
+        raise
     except (Error, RuntimeError) as error:
         raise_if_exhausted(error)
         return error
 
 
-def _fault(actual: Any, expected: Any) -> str:
+def _fault(actual: object, expected: object) -> str:
     if isinstance(actual, Exception):
         return getattr(actual, "cause", str(actual))
     if not isinstance(expected, Tensor) or not isinstance(actual, Tensor):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 from itertools import combinations
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from trt_deform_export.adapt import axes as dynamic
 from .check import describe
 from .observer import ModelFailure, Observer, jittered
 from .samples import Samples, Sizes
-from .wrapper import FlatModel
+from .wrapper import ExampleInputs, FlatModel
 
 _JITTERS = 3
 # Each group of inputs that is tried with a batch size of its own costs up to one run.
@@ -43,9 +43,9 @@ class References:
     def __init__(
         self,
         flat: FlatModel,
-        examples: Sequence[Any],
-        dynamic_axes: Mapping[str, Any] | None,
-        second_inputs: Any,
+        examples: Sequence[ExampleInputs],
+        dynamic_axes: dynamic.DynamicAxes | None,
+        second_inputs: ExampleInputs | None,
     ) -> None:
         self.flat, self.observer = flat, Observer(flat.model)
         self.all: list[Reference] = []
@@ -79,12 +79,10 @@ class References:
     def run(self, inputs: Sequence[Tensor], vet: bool = False) -> Case:
         outputs = self.observer.run(self.flat, inputs, vet)
         named = {**dict(zip(self.flat.input_names, inputs)), **self.flat.text_masks.made}
+        results = zip(self.flat.output_names, outputs)
         return Case(
-            {name: tensor.numpy() for name, tensor in named.items()},
-            {
-                name: out.detach().numpy().copy()
-                for name, out in zip(self.flat.output_names, outputs)
-            },
+            {name: _array(name, tensor) for name, tensor in named.items()},
+            {name: _array(name, tensor).copy() for name, tensor in results},
         )
 
     def tensors(self, case: Case) -> dict[str, Tensor]:
@@ -217,6 +215,16 @@ class References:
                     self.axes[name][0] = f"{group[0]}_0"
                     shared.remove(name)
         return [name for name in tied if name in shared and len(shared) > 1 and runs([name], 1)]
+
+
+def _array(name: str, tensor: Tensor) -> np.ndarray:
+    try:
+        return tensor.detach().numpy()
+    except TypeError as error:
+        raise ExportError(
+            f"The tensor {name} cannot be an engine's input or output: {error}",
+            "Convert it to a dense FP32 tensor in a wrapping module.",
+        ) from None
 
 
 def _has_nan(case: Case) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterable, Iterator, Mapping, Sequence, Union
 
 import numpy as np
 import torch
@@ -14,12 +14,15 @@ from torch.utils import _pytree as pytree
 from trt_deform.errors import InputError
 from trt_deform_export.adapt import huggingface
 
+#: One tensor, or the model's arguments in order or by name. An argument may be anything.
+ExampleInputs = Union[Tensor, np.ndarray, Sequence[object], Mapping[str, object]]
+
 
 class FlatModel(nn.Module):
     def __init__(
         self,
         model: nn.Module,
-        example_inputs: Any,
+        example_inputs: ExampleInputs,
         input_names: Sequence[str] | None,
         output_names: Sequence[str] | None,
     ) -> None:
@@ -43,12 +46,12 @@ class FlatModel(nn.Module):
                 "Pass a tensor, a tuple of the model's arguments, or a dict of them by name.",
             )
         self.input_names = _named("input", names, input_names)
-        self._wanted = [output_names] if isinstance(output_names, str) else output_names
+        self._wanted = None if output_names is None else _listed(output_names)
         #: Known once the model has run.
         self.output_names: list[str] = []
         self.text_masks = huggingface.TextMasks(model)
 
-    def tensors_of(self, example_inputs: Any, label: str) -> list[Tensor]:
+    def tensors_of(self, example_inputs: ExampleInputs, label: str) -> list[Tensor]:
         """The tensors of a further example, which may differ from the first in nothing else."""
         args, kwargs = _arguments(example_inputs)
         if kwargs.keys() == set(self._keywords):
@@ -107,7 +110,7 @@ _TENSOR = object()
 _ONE_FORM = "Give every example in the form of example_inputs, differing only in its tensors."
 
 
-def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(example_inputs: ExampleInputs) -> tuple[tuple[object, ...], dict[str, object]]:
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
     if isinstance(example_inputs, (tuple, list)):
@@ -124,7 +127,7 @@ def _parameter_names(model: nn.Module, count: int) -> list[str]:
     return [names[i] if i < len(names) else f"input_{i}" for i in range(count)]
 
 
-def _leaf_names(label: str, value: Any) -> list[str]:
+def _leaf_names(label: str, value: object) -> list[str]:
     return [
         "_".join([label, *(str(key).strip("[]'.") for key in path)])
         for path, leaf in pytree.tree_flatten_with_path(value)[0]
@@ -132,20 +135,25 @@ def _leaf_names(label: str, value: Any) -> list[str]:
     ]
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, (Tensor, np.ndarray))
 
 
 def _on_cpu(array: Tensor | np.ndarray) -> Tensor:
-    tensor = array.detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(array.copy())
+    try:
+        tensor = (
+            array.detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(array.copy())
+        )
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise InputError(f"An example input cannot be a tensor on the CPU: {error}") from error
     return (tensor.float() if tensor.is_floating_point() else tensor).contiguous()
 
 
-def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+def _named_tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield name, value
         return
-    children: Any = ()
+    children: Iterable[tuple[object, object]] = ()
     if isinstance(value, Mapping):
         children = value.items()
     elif dataclasses.is_dataclass(value):
@@ -156,9 +164,14 @@ def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         yield from _named_tensors(f"{name}_{key}" if name else str(key), child)
 
 
+def _listed(names: Sequence[str]) -> list[str]:
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
 def _named(kind: str, defaults: list[str], given: Sequence[str] | None) -> list[str]:
-    names = defaults if given is None else [given] if isinstance(given, str) else list(given)
-    if len(set(names)) != len(defaults) or len(names) != len(defaults) or not all(names):
+    names = defaults if given is None else _listed(given)
+    texts = {name for name in names if isinstance(name, str) and name}
+    if len(texts) != len(defaults) or len(names) != len(defaults):
         raise InputError(
             f"The model has {len(defaults)} {kind} tensors, {defaults}; {kind}_names is {names}.",
             f"Give one distinct name for each {kind}.",

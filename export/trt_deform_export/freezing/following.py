@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from types import FrameType
-from typing import Any, Callable, Collection, Iterator, Sequence
+from typing import Callable, Collection, Iterator, List, Sequence, Union
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ _FOLLOWABLE |= {"round", "math"}
 # A longer list is data, not a few sizes, and each entry would be a node.
 _MAX_ENTRIES = 64
 
+_Entries = Union[Tensor, List["_Entries"]]
+
 
 @dataclass(frozen=True)
 class Line:
@@ -40,7 +42,7 @@ class Line:
 
     file: str
     number: int
-    namespace: dict[str, Any] = field(compare=False, repr=False)
+    namespace: swap.Namespace = field(compare=False, repr=False)
     #: Whether its function names anything that can be followed.
     followable: bool = field(compare=False)
 
@@ -77,7 +79,7 @@ def caller_line() -> Line:
     return Line(code.co_filename, frame.f_lineno, frame.f_globals, followable)
 
 
-def restated(name: str, args: Any, kwargs: dict[str, Any], signed: bool) -> Tensor | None:
+def restated(name: str, args: swap.Args, kwargs: swap.Kwargs, signed: bool) -> Tensor | None:
     """The result of a call that the tracer would write wrongly; None for any other."""
     if name == "data":
         return args[0].detach()
@@ -99,7 +101,7 @@ def restated(name: str, args: Any, kwargs: dict[str, Any], signed: bool) -> Tens
     return args[0].copy_(result) if in_place else result
 
 
-def entries(tensor: Tensor, nested: bool) -> Any:
+def entries(tensor: Tensor, nested: bool) -> _Entries:
     """`tolist` or `item`, with a tensor in place of each number."""
     if not tensor.dim():
         return tensor.clone()
@@ -117,16 +119,18 @@ def entries(tensor: Tensor, nested: bool) -> Any:
 def shadowed(lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]) -> Iterator[None]:
     """On these lines, have int, float, round, len, max, min, sorted and math give tensors."""
 
-    def whole(rounding: Callable[[Tensor], Tensor]) -> Callable[[Any], Tensor | None]:
-        def convert(value: Any) -> Tensor | None:
+    def whole(rounding: Callable[[Tensor], Tensor]) -> Callable[[object], Tensor | None]:
+        def convert(value: object) -> Tensor | None:
             if not isinstance(value, Tensor) or not rounds_alike(value):
                 return None
             return (rounding(value) if value.is_floating_point() else value).reshape(()).long()
 
         return convert
 
-    def on_lines(follow: Callable[[Any], Any], original: Any, spread: bool = False) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def on_lines(
+        follow: Callable[[object], object], original: swap.Call, spread: bool = False
+    ) -> swap.Call:
+        def call(*args: object, **kwargs: object) -> object:
             if args and not kwargs and (spread or len(args) == 1) and caller_line() in lines:
                 if len(args) == 1 and isinstance(args[0], Iterator) and original is not len:
                     args = (list(args[0]),)
@@ -136,7 +140,7 @@ def shadowed(lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]) ->
 
         return call
 
-    def rounded(value: Tensor, digits: int | None = None) -> Any:
+    def rounded(value: Tensor, digits: int | None = None) -> Tensor | float:
         """A traced size is a tensor, and those have no `round` of their own."""
         result = whole(torch.round)(value) if digits is None and caller_line() in lines else None
         return round(float(value), digits) if result is None else result
@@ -149,7 +153,7 @@ def shadowed(lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]) ->
         "min": on_lines(lambda values: _extreme(torch.minimum, values), min, spread=True),
         "sorted": on_lines(_sorted, sorted),
     }
-    functions: dict[str, Callable[[Any], Tensor | None]] = {
+    functions: dict[str, Callable[[object], Tensor | None]] = {
         "ceil": whole(torch.ceil),
         "floor": whole(torch.floor),
         "sqrt": lambda value: None if (real := _real(value)) is None else real.sqrt(),
@@ -166,7 +170,7 @@ def shadowed(lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]) ->
         yield
 
 
-def _standing_for(kind: type, call: Callable[..., Any]) -> type:
+def _standing_for(kind: type, call: swap.Call) -> type:
     """A class that is called as `call`, and serves isinstance as `kind` does."""
     methods = {
         "__call__": lambda _, *args, **kwargs: call(*args, **kwargs),
@@ -178,11 +182,11 @@ def _standing_for(kind: type, call: Callable[..., Any]) -> type:
     return type("Shadow", (type,), methods)(kind.__name__, (kind,), {})
 
 
-def _real(value: Any) -> Tensor | None:
+def _real(value: object) -> Tensor | None:
     return value.reshape(()).float() if isinstance(value, Tensor) else None
 
 
-def _scalars(values: Any) -> list[Tensor]:
+def _scalars(values: object) -> list[Tensor]:
     """Numbers, of which some are traced, as tensors of one type; otherwise nothing."""
     if not isinstance(values, Sequence) or not holds_tensor(values):
         return []
@@ -193,12 +197,12 @@ def _scalars(values: Any) -> list[Tensor]:
     return [tensor.to(dtype) for tensor in tensors]
 
 
-def _extreme(choose: Callable[[Tensor, Tensor], Tensor], values: Any) -> Tensor | None:
+def _extreme(choose: Callable[[Tensor, Tensor], Tensor], values: object) -> Tensor | None:
     tensors = _scalars(values)
     return reduce(choose, tensors) if tensors else None
 
 
-def _sorted(values: Any) -> list[Tensor] | None:
+def _sorted(values: object) -> list[Tensor] | None:
     row = _scalars(values)
     for end in range(len(row), 1, -1):
         for i in range(1, end):

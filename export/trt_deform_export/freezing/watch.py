@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, Callable, Collection, Iterator, Sequence, Tuple
+from typing import Any, Collection, Iterator, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trt_deform_export.adapt import swap
 from trt_deform_export.ops.emit import untraced
 
 from . import following, source
@@ -93,7 +94,7 @@ class Watch(TorchFunctionMode):
         self._origins = WeakIdKeyDictionary()
         self._seen: Counter[tuple[str, int]] = Counter()
 
-    def run(self, forward: Callable[..., Any], *inputs: Tensor) -> Any:
+    def run(self, forward: swap.Call, *inputs: Tensor) -> object:
         for tensor in inputs:
             self._origins[tensor] = Origin(values=True)
             with untraced():
@@ -102,12 +103,16 @@ class Watch(TorchFunctionMode):
             return forward(*inputs)
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        func: swap.Call,
+        types: Sequence[type],
+        args: swap.Args = (),
+        kwargs: swap.Kwargs | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if name == "__get__":
-            name = getattr(func.__self__, "__name__", "")
+            name = getattr(getattr(func, "__self__", None), "__name__", "")
         if name in _MEASURES:
             return self._measured(args[0], func(*args, **kwargs))
         origin = self._origin(_operands(name, args, kwargs))
@@ -127,7 +132,7 @@ class Watch(TorchFunctionMode):
                     self._origins[tensor._base] = self._origin([tensor, tensor._base])
         return result
 
-    def _origin(self, operands: Sequence[Any]) -> Origin:
+    def _origin(self, operands: Sequence[object]) -> Origin:
         found = [
             origin
             for tensor in _tensors(operands)
@@ -163,12 +168,14 @@ class Watch(TorchFunctionMode):
         self.log.sizes[key] = size
         return Origin(events=frozenset([key]))
 
-    def _measured(self, tensor: Tensor, sizes: Any) -> Any:
+    def _measured(self, tensor: Tensor, sizes: Tensor | torch.Size) -> Tensor | torch.Size:
         for size in _tensors([sizes]):
             self._origins[size] = self._size(tensor, int(_number(size)))
         return sizes
 
-    def _note(self, name: str, args: Any, kwargs: Any, result: Any, origin: Origin) -> Origin:
+    def _note(
+        self, name: str, args: swap.Args, kwargs: swap.Kwargs, result: Any, origin: Origin
+    ) -> Origin:
         """Log the call if it reads or compares, and give its result's origin."""
         if name == "__bool__" and origin.events and args[0].dtype != torch.bool:
             self._read(self._compared("ne", args[0], 0), result)
@@ -227,7 +234,7 @@ class Watch(TorchFunctionMode):
 _CONSTANT = Origin()
 
 
-def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+def _operands(name: str, args: swap.Args, kwargs: swap.Kwargs) -> Sequence[object]:
     """The arguments whose values reach the result."""
     if name in _IMITATIONS:
         return args[:1]
@@ -235,7 +242,7 @@ def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequenc
     return [*args[blank:], *kwargs.values()]
 
 
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+def _tensors(values: Sequence[object]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -250,7 +257,7 @@ def _number(value: Tensor | float) -> float:
         return float(value)
 
 
-def _selects(name: str, args: Sequence[Any]) -> bool:
+def _selects(name: str, args: swap.Args) -> bool:
     if name == "__getitem__":
         return any(index.dtype == torch.bool for index in _tensors(args[1:]))
     return name in _SELECTIONS or (name == "where" and len(args) == 1)

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
+import os
 from dataclasses import replace
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
-from trt_deform.errors import Error, ExportError, InputError, raise_if_exhausted
+from trt_deform.errors import ExportError, InputError, own_faults
 from trt_deform.files import PathLike
 from trt_deform.formats import examples
 from trt_deform.formats.examples import Case
 
 from .checks.checking import Checker, Verdict, examples_for
-from .core import kinds
+from .core import kinds, stubs
 from .core.probes import Example
 from .core.runtime import standard_runner, typed_inputs
-from .core.storage import DAMAGED_REMEDY, check_destination, read, save_with_examples
+from .core.storage import check_destination, read, save_with_examples
 from .fitting import targets
 from .importers import foreign
 from .passes.precision import in_fp32
@@ -27,25 +28,28 @@ from .rewriting import RewriteReport, rewrite_model
 
 _NO_EXAMPLES = "No examples file was written for verify, and the new graph was not checked"
 
+_Arrays = Mapping[str, ArrayLike]
+
 
 def lower(src: PathLike, dst: PathLike) -> None:
     """Write `src` to `dst` with standard ONNX in place of its plugin nodes."""
     check_destination(dst)
-    model, external = read(src)
-    known, stale = examples.load_if_current(src)
-    if stale:
-        print(stale)
-    if others := {node.op_type for node in model.graph.node} & foreign.OPS - {"DeformConv"}:
-        raise ExportError(
-            f"{src} has other projects' nodes: {', '.join(sorted(others))}.",
-            "Run trt-deform rewrite on it first.",
-        )
-    with _blaming(src):
+    with own_faults(f"Cannot convert {os.fspath(src)}"), stubs.set_aside():
+        model, external = read(src)
+        known, stale = examples.load_if_current(src)
+        if stale:
+            print(stale)
+        if others := {node.op_type for node in model.graph.node} & foreign.OPS - {"DeformConv"}:
+            raise ExportError(
+                f"{src} has other projects' nodes: {', '.join(sorted(others))}.",
+                "Run trt-deform rewrite on it first.",
+            )
         lowered = lower_model(model)
-    if known:
-        known.cases = [replace(case, layers={}) for case in known.cases]
-        known.target = "jetpack5" if known.target == "jetpack4" else known.target  # for GridSample
-    save_with_examples(lowered, dst, known, external)
+        if known:
+            known.cases = [replace(case, layers={}) for case in known.cases]
+            if known.target == "jetpack4":  # which lacks GridSample
+                known.target = "jetpack5"
+        save_with_examples(lowered, dst, known, external)
 
 
 def rewrite(
@@ -54,7 +58,7 @@ def rewrite(
     *,
     target: str | None = None,
     fp16: bool = False,
-    inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    inputs: _Arrays | Sequence[_Arrays] | None = None,
 ) -> RewriteReport:
     """Write `src` to `dst` with plugin nodes for its foreign nodes and GridSample attention.
 
@@ -70,12 +74,11 @@ def rewrite(
     if target is not None:
         targets.named(target)
     check_destination(dst)
-    original, external = read(src)
-    known, stale = examples.load_if_current(src) if inputs is None else (None, "")
-    given = [inputs] if isinstance(inputs, Mapping) else list(inputs or ())
-    given += [case.inputs for case in known.cases] if known else []
-    with _blaming(src):
-        given = [typed_inputs(original, example) for example in given]
+    with own_faults(f"Cannot convert {os.fspath(src)}"), stubs.set_aside():
+        original, external = read(src)
+        known, stale = examples.load_if_current(src) if inputs is None else (None, "")
+        given = [typed_inputs(original, example) for example in _listed(inputs)]
+        given += [typed_inputs(original, case.inputs) for case in known.cases] if known else []
         model, report, tried = rewrite_model(original, given, target, fp16)
         report.notes += [stale] if stale else []
 
@@ -84,10 +87,26 @@ def rewrite(
 
         cases = known.cases if known else _original_cases(original, given or tried, tried, report)
         record = _check(Checker(model, exact, fp16), cases, report) if cases else []
-    saved = examples_for(model, record, report.target) if record else None
-    save_with_examples(model, dst, saved, external)
+        saved = examples_for(model, record, report.target) if record else None
+        save_with_examples(model, dst, saved, external)
     print(report)
     return report
+
+
+def _listed(inputs: _Arrays | Sequence[_Arrays] | None) -> list[_Arrays]:
+    if inputs is None:
+        return []
+    found = (
+        list(inputs)
+        if isinstance(inputs, Iterable) and not isinstance(inputs, Mapping)
+        else [inputs]
+    )
+    if not all(isinstance(example, Mapping) for example in found):
+        raise InputError(
+            f"inputs must be arrays by name, or a list of such; got {type(inputs).__name__}.",
+            'Pass inputs={"name": array}.',
+        )
+    return found
 
 
 def _original_cases(
@@ -144,18 +163,3 @@ def _check(checker: Checker, cases: Sequence[Case], report: RewriteReport) -> li
         "and are saved beside the file for verify."
     )
     return verdicts
-
-
-@contextmanager
-def _blaming(path: PathLike) -> Iterator[None]:
-    """A damaged graph can break an assumption of any pass, and of onnx and graphsurgeon."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise_if_exhausted(error, f"Cannot convert {path}")
-        raise InputError(
-            f"{path} cannot be converted, and may be damaged ({type(error).__name__}: {error}).",
-            DAMAGED_REMEDY,
-        ) from error

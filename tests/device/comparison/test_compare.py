@@ -233,7 +233,7 @@ def test_a_channel_under_the_floor_may_not_vanish():
     want = changed(normal(1, 32, 16, 16), np.s_[:, 3], lambda x: 1e-3 * x)
     assert only(want + 1e-3 * normal(*want.shape, seed=1), want, FP16).passed
     result = only(changed(want, np.s_[:, 3], 0), want, FP16)
-    assert not result.passed and "column 3 of axis 1 has vanished" in result.detail
+    assert not result.passed and "3 of axis 1 has vanished" in result.detail
 
 
 def test_indices_alone_keep_their_order():

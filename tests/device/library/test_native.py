@@ -196,7 +196,7 @@ def start(orin):
     """Starts compiles in other processes. They stall halfway until the file `hold` is removed."""
     script = f"""
 import pathlib, signal
-from trt_deform import compiler, native
+from trt_deform.library import compiler, native
 signal.signal(signal.SIGINT, signal.default_int_handler)
 compiler.sources_folder = lambda: pathlib.Path({str(orin.root / "plugins")!r})
 print(native.compile_library([87], tensorrt=False))

@@ -101,13 +101,7 @@ def test_functional_takes_a_layer_at_the_limit_and_no_more():
     ("function", "cause"),
     [
         (strided, "stride must be .* to 1024"),
-        pytest.param(
-            lambda x: strided(x, convolve=torchvision.ops.deform_conv2d),
-            "stride must be .* to 1024",
-            marks=pytest.mark.xfail(
-                strict=True, reason="the remedy is that of a wrong replacement"
-            ),
-        ),
+        (lambda x: strided(x, convolve=torchvision.ops.deform_conv2d), "stride must be .* to 1024"),
         (levelled, "levels must be at most 32"),
     ],
 )

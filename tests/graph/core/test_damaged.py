@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from tests.graph import attention, foreign, zoo
 from tests.graph.build import Net
 from tests.graph.passes.test_lowering import FORMS, single_node
-from trt_deform import Error
+from trt_deform import Error, InternalError
 from trt_deform.errors import InputError
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
@@ -40,6 +40,8 @@ def convert_both_ways(data, folder):
         output.write_bytes(b"old")
         try:
             command(source, output)
+        except InternalError:
+            raise
         except Error:
             assert output.read_bytes() == b"old"
         else:
@@ -97,7 +99,7 @@ def test_damaged_bytes(tmp_path, seed):
 def test_a_wild_plugin_attribute_is_named(op):
     form = next(form for form in FORMS if form[0] == op)
     for name in nodes.DEFAULTS[op]:
-        for value in ("text", float("nan"), -3, [-3, 1], 1 << 40):
+        for value in ("text", float("nan"), -(1 << 30), [-3, 1], 1 << 40):
             model, _ = single_node(op, form[1], form[2])
             node = model.graph.node[0]
             with contextlib.suppress(StopIteration):
@@ -114,6 +116,25 @@ def test_a_foreign_node_that_contradicts_its_inputs_is_named(tmp_path):
     onnx.save(model, tmp_path / "a.onnx")
     with pytest.raises(InputError, match=r"ModulatedDeformConv2d.*offset must be \[\?, 60, 5, 8\]"):
         graph.rewrite(tmp_path / "a.onnx", tmp_path / "b.onnx")
+
+
+@pytest.mark.parametrize(
+    ("node", "flaw"),
+    [
+        (helper.make_node("Add", ["x"], ["y"]), "cannot have 1 inputs"),
+        (helper.make_node("Add", ["x", ""], ["y"]), "lacks its input B"),
+        (helper.make_node("Relu", ["x"], ["y", "z"]), "cannot have 2 outputs"),
+        (helper.make_node("Cast", ["x"], ["y"]), "lacks its attribute to"),
+        (helper.make_node("Softmax", ["x"], ["y"], axis="last"), "axis .* must be of type INT"),
+        (helper.make_node("Relu", ["x"], ["y"], "????"), "not UTF-8"),
+    ],
+)
+def test_a_node_that_breaks_its_schema_is_named_on_reading(tmp_path, node, flaw):
+    x, y = ([helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [2])] for name in "xy")
+    model = helper.make_model(helper.make_graph([node], "g", x, y))
+    (tmp_path / "a.onnx").write_bytes(model.SerializeToString().replace(b"????", b"\xff" * 4))
+    with pytest.raises(InputError, match=f"not a sound ONNX file: .*{flaw}"):
+        graph.load_model(tmp_path / "a.onnx")
 
 
 def test_files_that_are_no_model(tmp_path):

@@ -101,7 +101,7 @@ class Checker:
             mine: other
             for name in shared
             for mine, other in zip(ours[name].input, theirs[name].input)
-            if mine and not {mine, other} & constants
+            if mine and constants.isdisjoint((mine, other))
         }
         truth = run_model(exact, case.inputs, [*shared, *scores.values()])
         steered = choices.forced(self._model, {name: truth[name] for name in shared}, scores)

@@ -30,7 +30,7 @@ def forced(
     """A copy of the model that makes these choices, and has the tensors `kept` as outputs too."""
     result = onnx.ModelProto()
     result.CopyFrom(model)
-    del result.graph.node[:]
+    result.graph.ClearField("node")
     outputs = {output.name for output in model.graph.output}
     result.graph.output.extend(onnx.ValueInfoProto(name=n) for n in kept if n not in outputs)
     for node in model.graph.node:

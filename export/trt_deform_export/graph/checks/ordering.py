@@ -12,10 +12,10 @@ import onnx
 from trt_deform.comparison.compare import FP16_TOLERANCE
 from trt_deform.formats.examples import Case
 from trt_deform.formats.orders import Order, best_rows, loose_edge
-from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.pipeline import run_model
 
 from . import choices
+from .lineage import Lineage
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -26,30 +26,24 @@ class Orders:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
         self._nodes = choices.find(model, choices.RANKING)
-        #: For each tensor, the choices that it depends on.
-        self._behind: dict[str, frozenset[str]] = {}
-        for node in model.graph.node if self._nodes else ():
-            if node.op_type not in kinds.MEASURES:
-                own = frozenset(node.output[-1:]) & self._nodes.keys()
-                found = frozenset(own).union(*(self._behind.get(name, ()) for name in node.input))
-                self._behind.update(dict.fromkeys(node.output, found))
+        self._lineage = Lineage(model, self._nodes)
         #: The outputs, by the choices that are the last before them.
         self._groups: dict[tuple[str, ...], list[str]] = {}
         for output in model.graph.output:
-            found = self._behind.get(output.name, frozenset())
-            earlier = {other for name in found for other in self._behind[name] - {name}}
-            if found:
-                self._groups.setdefault(tuple(sorted(found - earlier)), []).append(output.name)
+            if last := self._lineage.last(output.name):
+                self._groups.setdefault(last, []).append(output.name)
         self._fixed = {
             output.name: [dim.dim_value > 0 for dim in output.type.tensor_type.shape.dim]
             for output in model.graph.output
         }
+        #: The outputs with the choices of the group at hand reversed.
+        self._backwards: dict[tuple[str, ...], Arrays] = {}
         self._settled: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         self.needs = [name for node in self._nodes.values() for name in node.output]
         self.needs += [node.input[0] for node in self._nodes.values() if node.op_type == "TopK"]
 
     def of(self, case: Case, tensors: Arrays) -> list[Order]:
-        orders = []
+        orders, self._backwards = [], {}
         for last, outputs in self._groups.items():
             by_rows: dict[int, dict[str, list[int]]] = {}
             for name in outputs:
@@ -69,7 +63,7 @@ class Orders:
         return int(node.op_type == "NonZero")
 
     def _is_ragged(self, output: str) -> bool:
-        return any(self._nodes[name].op_type != "TopK" for name in self._behind[output])
+        return output in self._lineage.ragged
 
     def _row_axes(self, name: str, last: Sequence[str], case: Case, tensors: Arrays) -> list[int]:
         shape = tensors[name].shape
@@ -88,9 +82,10 @@ class Orders:
 
     def _reordered(self, name: str, last: Sequence[str], case: Case, tensors: Arrays) -> list[int]:
         """Where sizes do not tell: the axes along which reversed choices permute the output."""
-        backwards = {one: np.flip(tensors[one], self._axis(one, tensors)) for one in last}
-        before = tensors[name].astype(np.float64)
-        after = run_model(choices.forced(self._model, backwards), case.inputs)[name]
+        if (key := tuple(last)) not in self._backwards:
+            flipped = {one: np.flip(tensors[one], self._axis(one, tensors)) for one in last}
+            self._backwards = {key: run_model(choices.forced(self._model, flipped), case.inputs)}
+        before, after = tensors[name].astype(np.float64), self._backwards[key][name]
         slack = FP16_TOLERANCE * abs(before[np.isfinite(before)]).max(initial=0)
         if after.shape != before.shape or np.allclose(after, before, 0, slack):
             return []
@@ -115,7 +110,7 @@ class Orders:
         lists = {name: (apart and own) or [] for name, own in found.items()}
         count = math.prod(sizes) if apart else 1
 
-        ranked = node.op_type != "NonZero" or len(self._behind[last[0]]) > 1
+        ranked = node.op_type != "NonZero" or last[0] in self._lineage.later
         single = len(last) == 1 and apart and (ragged or choice.shape[axis] == rows)
         edge, spare = loose_edge(rows)
         if not (ranked and single and choices.attribute(node, "sorted", 1)):
@@ -125,7 +120,9 @@ class Orders:
             scores = np.moveaxis(tensors[node.output[0]], axis, -1).reshape(count, rows)
             cuts = tensors[node.input[0]].shape[axis] > rows
             tied = [_edge(row.astype(np.float64)) if cuts else (0, 0) for row in scores]
-            if len(self._behind[last[0]]) > 1:
+            if not cuts:  # a sort of mostly tied scores has no order that rounding would keep
+                tied = [(rows * _mostly_tied(row.astype(np.float64)), 0) for row in scores]
+            if last[0] in self._lineage.later:
                 tied = [(max(edge, own), max(spare, more)) for own, more in tied]
             edges, spares = (list(numbers) for numbers in zip(*tied))
         return Order(axes, lists, edges, spares, ragged)
@@ -139,6 +136,14 @@ def _lists(shape: Sequence[int], rows: Sequence[int], sizes: Sequence[int]) -> l
             return None
         found.append(axis)
     return found
+
+
+def _mostly_tied(scores: np.ndarray) -> bool:
+    """Whether FP16 may move the sorted scores by a twentieth of their number, on average."""
+    scores = np.sort(scores)
+    with np.errstate(invalid="ignore"):
+        reach = np.searchsorted(scores, scores + FP16_TOLERANCE * abs(scores), "right")
+    return bool((reach - np.arange(len(scores)) - 1).mean() > 1 + len(scores) / 20)
 
 
 def _edge(scores: np.ndarray) -> tuple[int, int]:

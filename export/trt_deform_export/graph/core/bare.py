@@ -11,7 +11,9 @@ from typing import Dict, TypeVar
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx import helper, numpy_helper
+from onnx import helper
+
+from . import stubs
 
 #: Fewer elements than this cost little to copy, and shape inference may need their values.
 LARGE = 1 << 12
@@ -37,7 +39,7 @@ def stored(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
 
 def arrays(model: onnx.ModelProto) -> Weights:
     """What `of(model)` must be given besides the model's own inputs."""
-    return {name: numpy_helper.to_array(tensor) for name, tensor in stored(model).items()}
+    return {name: stubs.array(tensor) for name, tensor in stored(model).items()}
 
 
 def of(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -68,7 +70,7 @@ def hollow(graph: gs.Graph) -> tuple[onnx.ModelProto, Weights]:
     try:
         for tensor in large:
             tensor.values = np.empty(0, tensor.dtype)
-        return gs.export_onnx(graph, opset_imports=[]), values
+        return gs.export_onnx(graph, do_type_check=False, opset_imports=[]), values
     finally:
         for tensor in large:
             tensor.values = values[tensor.name]
@@ -79,7 +81,7 @@ def fill(model: onnx.ModelProto, values: Weights) -> None:
     for tensor in model.graph.initializer:
         if tensor.name in values:
             tensor.dims[:] = values[tensor.name].shape
-            tensor.raw_data = values.pop(tensor.name).tobytes()
+            stubs.fill(tensor, values.pop(tensor.name))
 
 
 def strip(model: onnx.ModelProto, values: Weights) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Callable, Iterable, Iterator, Sequence, Union
 
 import numpy as np
 import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
+from numpy.typing import ArrayLike, DTypeLike
 
 from trt_deform.operators import nodes
 
@@ -21,6 +22,12 @@ from .runtime import type_code
 from .schedule import Schedule
 from .schedule import all_nodes as all_nodes
 from .schedule import reads as reads
+
+#: A node's input: a tensor, or the values of a constant.
+Operand = Union[gs.Tensor, ArrayLike]
+#: A number, or a 1-D tensor of sizes.
+SizeOperand = Union[gs.Tensor, int]
+NodeAttribute = Union[float, str, Sequence[float], Sequence[str], gs.Constant, gs.Graph]
 
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 _MIN_IR_VERSION = 7
@@ -85,14 +92,16 @@ class Editor:
     def rename(self, node: gs.Node, name: str) -> None:
         node.name = self._unique(name, self._node_names)
 
-    def constant(self, value: Any, stem: str = "") -> gs.Constant:
+    def constant(self, value: ArrayLike, stem: str = "") -> gs.Constant:
         """Python integers become INT64, and Python floats FP32."""
         array = np.asarray(value, order="C")
         if not isinstance(value, (np.ndarray, np.generic)):
             array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
         return gs.Constant(self.name(stem or f"{self._stem}constant"), array)
 
-    def op(self, op: str, *inputs: Any, domain: str = "", **attrs: Any) -> gs.Variable:
+    def op(
+        self, op: str, *inputs: Operand, domain: str = "", **attrs: NodeAttribute
+    ) -> gs.Variable:
         """Add a node with one output. An input that is no tensor becomes a constant."""
         tensors = [x if isinstance(x, gs.Tensor) else self.constant(x) for x in inputs]
         output = gs.Variable(self.name(f"{self._stem}{op}_output"))
@@ -102,7 +111,7 @@ class Editor:
         self.graph.nodes.append(node)
         return output
 
-    def cast(self, tensor: gs.Tensor, dtype: Any) -> gs.Tensor:
+    def cast(self, tensor: gs.Tensor, dtype: DTypeLike) -> gs.Tensor:
         known = self.facts[tensor].dtype
         if known is not None and known == dtype:
             return tensor
@@ -110,11 +119,11 @@ class Editor:
             return self.constant(convert(tensor.values, dtype), tensor.name)
         return self.op("Cast", tensor, to=type_code(dtype))
 
-    def reshape(self, tensor: gs.Tensor, *dims: Any) -> gs.Variable:
+    def reshape(self, tensor: gs.Tensor, *dims: SizeOperand) -> gs.Variable:
         """Each of `dims` is a number, with Reshape's meaning, or a 1-D tensor of sizes."""
         return self.op("Reshape", tensor, self.join(*dims))
 
-    def join(self, *dims: Any) -> gs.Tensor:
+    def join(self, *dims: SizeOperand) -> gs.Tensor:
         if any(isinstance(dim, gs.Tensor) for dim in dims):
             parts = [dim if isinstance(dim, gs.Tensor) else [dim] for dim in dims]
             return self.op("Concat", *parts, axis=0)
@@ -123,22 +132,26 @@ class Editor:
     def size(self, tensor: gs.Tensor, axis: int) -> gs.Tensor:
         """The size of one axis, as a tensor of shape [1]."""
         shape = self.facts[tensor].shape
-        if shape is not None and isinstance(shape[axis], int):
-            return self.constant([shape[axis]])
+        if shape is not None and isinstance(size := shape[axis], int):
+            return self.constant([size])
         return self.op("Gather", self.op("Shape", tensor), [axis])
 
-    def slice(self, tensor: gs.Tensor, axis: int, start: Any, end: Any) -> gs.Variable:
+    def slice(
+        self, tensor: gs.Tensor, axis: int, start: SizeOperand, end: SizeOperand
+    ) -> gs.Variable:
         bounds = [x if isinstance(x, gs.Tensor) else [x] for x in (start, end)]
         return self.op("Slice", tensor, *bounds, [axis])
 
     def transpose(self, tensor: gs.Tensor, *order: int) -> gs.Variable:
         return self.op("Transpose", tensor, perm=list(order))
 
-    def along(self, op: str, tensor: gs.Tensor, axes: Sequence[int], **attrs: Any) -> gs.Variable:
+    def along(
+        self, op: str, tensor: gs.Tensor, axes: Sequence[int], **attrs: NodeAttribute
+    ) -> gs.Variable:
         """An op whose axes were an attribute in early opsets, and are an input in later ones."""
         if self.opset >= (13 if op in ("ReduceSum", "Squeeze", "Unsqueeze") else 18):
-            return self.op(op, tensor, list(axes), **attrs)
-        return self.op(op, tensor, axes=list(axes), **attrs)
+            return self.op(op, tensor, list(axes), domain="", **attrs)
+        return self.op(op, tensor, domain="", axes=list(axes), **attrs)
 
     def replace(self, old: gs.Tensor, new: gs.Tensor) -> None:
         """Make every reader of `old` read `new`."""
@@ -233,6 +246,9 @@ class Editor:
         self.tidy()
         self._declare_shapes()
         self._drop_final_identities()
+        for tensor in self.graph.inputs + self.graph.outputs:
+            if tensor.dtype is None:
+                raise self.facts.untyped(tensor)
         result, values = bare.hollow(self.graph)
         result.ir_version = max(self._source.ir_version, _MIN_IR_VERSION)
         result.doc_string = self._source.doc_string
@@ -327,7 +343,7 @@ def unmarked(name: str) -> str:
     return name[len(nodes.FP32_PREFIX) :] if name.startswith(nodes.FP32_PREFIX) else name
 
 
-def convert(values: np.ndarray, dtype: Any) -> np.ndarray:
+def convert(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """`values` as `dtype`; a finite number too large for it becomes its largest."""
     if values.dtype.kind == np.dtype(dtype).kind == "f" and np.dtype(dtype) < values.dtype:
         limit = float(np.finfo(dtype).max)

@@ -6,15 +6,14 @@ two dynamic sizes are equal. Here it handles one node at a time, between rules t
 
 from __future__ import annotations
 
-import math
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
-from trt_deform.errors import raise_if_exhausted
+from trt_deform.errors import InputError, raise_if_exhausted
 from trt_deform.operators import nodes
 
 from . import kinds, shape_rules, value_rules
@@ -25,6 +24,8 @@ from .sizes import UNKNOWN, Dim, is_unwieldy, symbol
 
 # Larger results are left for run time.
 _MAX_ELEMENTS = 1 << 26
+#: An unknown size, until it is named after its tensor.
+_FREE = symbol(UNKNOWN)
 
 
 class Facts:
@@ -58,6 +59,20 @@ class Facts:
                 self._visit(top.inputs[0])
         return self._known[tensor.name]
 
+    def dtype(self, tensor: gs.Tensor) -> np.dtype:
+        """For a caller that cannot do without it."""
+        known = self[tensor].dtype
+        if known is None:
+            raise self.untyped(tensor)
+        return known
+
+    def untyped(self, tensor: gs.Tensor) -> InputError:
+        cause = next((f" The {fault}" for fault in self.faults.values()), "")
+        return InputError(
+            f"The type of the tensor {tensor.name!r} is neither declared nor inferable.{cause}",
+            "Export the model again, with its types declared.",
+        )
+
     def release(self, dropped: Iterable[gs.Node]) -> None:
         """Forget the large values of nodes that have left the graph."""
         for name in [tensor.name for node in dropped for tensor in node.outputs]:
@@ -84,16 +99,17 @@ class Facts:
         standard = is_standard(node, self.opset) and not has_subgraphs(node)
         results = self._infer(node, inputs) if standard else self._opaque(node, inputs)
         sound = node.name not in self.faults and (standard or node.domain == nodes.DOMAIN)
+        shapes: list[Sequence[Dim | None] | None] = [result.shape for result in results]
         if sound and not all(result.static for result in results):
-            for result, shape in zip(results, shape_rules.shapes(node, inputs)):
-                result.shape = shape
-        for tensor, result in zip(node.outputs, results):
-            if result.shape is not None:
+            ruled = shape_rules.shapes(node, inputs)
+            shapes[: len(ruled)] = ruled
+        for tensor, result, shape in zip(node.outputs, results, shapes):
+            if shape is not None:
                 result.shape = tuple(
                     symbol(f"{UNKNOWN}{tensor.name}:{axis}")
-                    if dim is None or is_unwieldy(dim)
+                    if dim is None or dim is _FREE or is_unwieldy(dim)
                     else dim
-                    for axis, dim in enumerate(result.shape)
+                    for axis, dim in enumerate(shape)
                 )
         if sound and standard and node.op not in kinds.RANDOM | kinds.QUANTIZERS:
             results = self._evaluate(node, inputs, results)
@@ -106,12 +122,12 @@ class Facts:
         symbols: dict[Dim, str] = {}
         types, data = {}, {}
         for index, fact in enumerate(inputs):
-            if present[index]:
-                dims = fact.shape and [
+            if present[index] and fact.dtype is not None:
+                dims = [
                     d if isinstance(d, int) else symbols.setdefault(d, f"s{len(symbols)}")
-                    for d in fact.shape
+                    for d in fact.dims
                 ]
-                types[f"i{index}"] = type_proto(fact.dtype, dims)
+                types[f"i{index}"] = type_proto(fact.dtype, None if fact.shape is None else dims)
                 if fact.value is not None and fact.value.size <= value_rules.MAX_SIZES:
                     data[f"i{index}"] = numpy_helper.from_array(fact.value)
         try:
@@ -130,7 +146,7 @@ class Facts:
         if results[0].dtype is None and not schema.has_type_and_shape_inference_function:
             # Ops defined only by a function body; all keep their input's shape.
             dtype = np.dtype(bool) if node.op.endswith("OrEqual") else inputs[0].dtype
-            results[0] = Fact(dtype, inputs[0].shape if dtype.kind != "b" else None)
+            results[0] = Fact(dtype, inputs[0].shape if dtype != np.bool_ else None)
         return results
 
     def _opaque(self, node: gs.Node, inputs: list[Fact]) -> list[Fact]:
@@ -144,12 +160,12 @@ class Facts:
                 result.dtype = result.dtype if a.dtype is None else a.dtype
                 result.shape = None
                 if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
-                    result.shape = tuple(x if x == y else None for x, y in zip(a.shape, b.shape))
+                    result.shape = tuple(x if x == y else _FREE for x, y in zip(a.shape, b.shape))
         return results
 
     def _evaluate(self, node: gs.Node, inputs: list[Fact], results: list[Fact]) -> list[Fact]:
         if all(fact.value is not None for t, fact in zip(node.inputs, inputs) if t.name):
-            if any(r.static and math.prod(r.shape) > _MAX_ELEMENTS for r in results):
+            if any(r.static and r.count > _MAX_ELEMENTS for r in results):
                 return results
             values = compute(node, [fact.value for fact in inputs], results, self.opset)
             return results if values is None else [_constant(value) for value in values]
@@ -158,12 +174,11 @@ class Facts:
 
 
 def compute(
-    node: gs.Node, values: Sequence[Any], results: Sequence[Fact], opset: int
+    node: gs.Node, values: Sequence[np.ndarray | None], results: Sequence[Fact], opset: int
 ) -> list[np.ndarray] | None:
     """As `run_node`, and quicker where the results' shapes are known."""
-    if node.op in kinds.RESHAPES and results[0].static:
-        fits = values[0].size == math.prod(results[0].shape)
-        return [values[0].reshape(results[0].shape)] if fits else None
+    if node.op in kinds.RESHAPES and results[0].static and (data := values[0]) is not None:
+        return [data.reshape(results[0].numbers)] if data.size == results[0].count else None
     return run_node(node, values, opset)
 
 
@@ -186,7 +201,7 @@ def _declared(tensor: gs.Tensor, named: bool = False) -> Fact:
         dtype = helper.tensor_dtype_to_np_dtype(dtype) if dtype else None
     fact = Fact(None if dtype is None else np.dtype(dtype))
     if tensor.shape is not None:
-        shape: list[Dim | None] = []
+        shape: list[Dim] = []
         for axis, dim in enumerate(tensor.shape):
             if isinstance(dim, int) and dim >= 0:
                 shape.append(dim)
@@ -194,7 +209,7 @@ def _declared(tensor: gs.Tensor, named: bool = False) -> Fact:
                 is_name = isinstance(dim, str) and any(c.isalpha() for c in dim)
                 shape.append(symbol(dim if is_name else f"{tensor.name}:{axis}"))
             else:
-                shape.append(None)
+                shape.append(_FREE)
         fact.shape = tuple(shape)
     return fact
 
@@ -205,7 +220,7 @@ def _from_type(proto: onnx.TypeProto | None, sizes: Mapping[str, Dim]) -> Fact:
     fact = Fact(helper.tensor_dtype_to_np_dtype(proto.tensor_type.elem_type))
     if proto.tensor_type.HasField("shape"):
         fact.shape = tuple(
-            dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param)
+            dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param, _FREE)
             for dim in proto.tensor_type.shape.dim
         )
     return fact

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict, deque
 from itertools import islice
-from typing import Any, Callable, Mapping, Sequence
+from typing import Callable, Mapping, Sequence, Tuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -17,6 +17,7 @@ import onnx_graphsurgeon as gs
 from . import kinds, trial_shapes
 from .editor import Editor, producer, walk
 from .facts import Facts, compute
+from .sizes import Dim
 from .value_rules import MAX_SIZES
 
 #: Sizes to try for a dynamic axis, by its position. Networks with strides need multiples of 32.
@@ -27,8 +28,9 @@ _MAX_EXAMPLES = 3
 #: How far back a fusion looks. Exporters put up to about 15 nodes between a layer and a plugin.
 _MAX_DEPTH = 40
 
-Example = Mapping[str, Any]
-Feeds = Sequence[Sequence[Any]]  # pairs of a tensor and its array
+Example = Mapping[str, np.ndarray]
+Feeds = Sequence[Tuple[gs.Tensor, np.ndarray]]
+Formula = Callable[[np.ndarray], np.ndarray]
 
 
 class Probe:
@@ -50,7 +52,7 @@ class Probe:
     def shape(self, tensor: gs.Tensor) -> tuple[int, ...]:
         """Empty if it is not known."""
         fact = self.facts[tensor]
-        return fact.shape if fact.static else ()
+        return fact.numbers if fact.static else ()
 
     def random(self, tensor: gs.Tensor) -> np.ndarray:
         return self.rng.standard_normal(self.shape(tensor), np.float32)
@@ -71,8 +73,10 @@ class Probe:
             inputs = [values[t.name] if t.name in values else self._known(t) for t in node.inputs]
             results = [self.facts[tensor] for tensor in node.outputs]
             if node.op == "Cast" and results[0].is_float:
-                outputs: Any = [inputs[0].astype(np.float32)]
-            elif (outputs := compute(node, inputs, results, self.facts.opset)) is None:
+                outputs: list[np.ndarray] | None = [np.asarray(inputs[0], np.float32)]
+            else:
+                outputs = compute(node, inputs, results, self.facts.opset)
+            if outputs is None:
                 return None
             values.update((tensor.name, array) for tensor, array in zip(node.outputs, outputs))
             for tensor in node.inputs:
@@ -81,7 +85,7 @@ class Probe:
                     values.pop(tensor.name, None)
         return values[target.name] if target.name in values else self._known(target)
 
-    def _known(self, tensor: gs.Tensor) -> Any:
+    def _known(self, tensor: gs.Tensor) -> np.ndarray | None:
         value = self.facts[tensor].value
         return value.astype(np.float32) if value is not None and value.dtype == "f2" else value
 
@@ -161,8 +165,9 @@ def confirming(editor: Editor, probes: Sequence[Probe]) -> Sequence[Probe]:
         distinct = list({trial_shapes.signature(p.example): p for p in probes[::-1]}.values())
         distinct.sort(key=probes.index)
         panel = probes[0].panel = distinct[: _MAX_EXAMPLES - 1] + distinct[_MAX_EXAMPLES - 1 :][-1:]
-        declared = {tensor.name: editor.facts[tensor].shape for tensor in editor.graph.inputs}
-        if None not in declared.values() and declared.keys() <= probes[0].example.keys():
+        shapes = {tensor.name: editor.facts[tensor].shape for tensor in editor.graph.inputs}
+        declared = {name: shape for name, shape in shapes.items() if shape is not None}
+        if len(declared) == len(shapes) and declared.keys() <= probes[0].example.keys():
             for candidates in trial_shapes.trials(declared, [probe.example for probe in panel]):
                 tried = (Probe(editor, example) for example in candidates)
                 panel += islice((probe for probe in tried if _fits(editor, probe)), 1)
@@ -172,7 +177,7 @@ def confirming(editor: Editor, probes: Sequence[Probe]) -> Sequence[Probe]:
 def _invented(editor: Editor, sizes: Sequence[int], base: Example | None) -> Example | None:
     """Inputs with `sizes` on their dynamic axes; with `base`, on axis 0 alone."""
     rng = np.random.default_rng(0)
-    chosen: dict[Any, int] = {}
+    chosen: dict[Dim, int] = {}
     example = {}
     for tensor in editor.graph.inputs:
         fact = editor.facts[tensor]
@@ -255,7 +260,7 @@ def computes(
     probes: Sequence[Probe],
     source: gs.Tensor,
     target: gs.Tensor,
-    formula: Callable[[np.ndarray], np.ndarray],
+    formula: Formula,
 ) -> bool:
     """Whether `target` is `formula` of `source`, and depends on nothing else."""
     for probe in probes:
@@ -271,7 +276,7 @@ def find_source(
     target: gs.Tensor,
     candidates: Sequence[gs.Tensor],
     lead: int,
-    formula: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    formula: Formula = np.asarray,
 ) -> gs.Tensor | None:
     """The first candidate that gives `target` when it is reshaped and put through `formula`."""
     for source in candidates:
@@ -282,5 +287,5 @@ def find_source(
     return None
 
 
-def _after_reshape(formula: Callable[..., Any], lead: int, tail: Sequence[int]) -> Any:
+def _after_reshape(formula: Formula, lead: int, tail: Sequence[int]) -> Formula:
     return lambda values: formula(values.reshape(*values.shape[:lead], *tail))

@@ -6,25 +6,27 @@ import os
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
+from typing import Callable, Dict, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 import onnxruntime
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 
+from . import bare, stubs
 from .storage import save_model, too_large
 
 # Later versions add only data types, and onnxruntime refuses a version newer than its own.
 _IR_VERSION = 10
 
-Runner = Callable[[Mapping[str, Any]], Dict[str, np.ndarray]]
+Runner = Callable[[Mapping[str, ArrayLike]], Dict[str, np.ndarray]]
 
 
-def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     """The arrays that the model takes, in the types that it declares."""
     constants = {tensor.name for tensor in model.graph.initializer}
     feeds = {}
@@ -34,8 +36,13 @@ def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str,
         if info.name not in inputs:
             raise InputError(f"The input {info.name!r} is missing; got {list(inputs)}.")
         declared = info.type.tensor_type
+        if not declared.elem_type:
+            raise ExportError(f"the input {info.name!r} is no tensor.")
         dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
-        array = feeds[info.name] = np.asarray(inputs[info.name], dtype, order="C")
+        try:
+            array = feeds[info.name] = np.asarray(inputs[info.name], dtype, order="C")
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise InputError(f"The input {info.name!r} is no array of {dtype}: {error}") from error
         sizes = [dim.dim_value if dim.dim_value > 0 else "?" for dim in declared.shape.dim]
         fits = len(sizes) == array.ndim and all(a in ("?", b) for a, b in zip(sizes, array.shape))
         if declared.HasField("shape") and not fits:
@@ -44,7 +51,7 @@ def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str,
     return feeds
 
 
-def run_standard(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def run_standard(model: onnx.ModelProto, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     """Every output of a model that has no plugin node."""
     return standard_runner(model)(inputs)
 
@@ -52,16 +59,19 @@ def run_standard(model: onnx.ModelProto, inputs: Mapping[str, Any]) -> dict[str,
 def standard_runner(model: onnx.ModelProto) -> Runner:
     """`run_standard` as a function of the inputs, with one session for all calls."""
     model.ir_version = min(model.ir_version, _IR_VERSION)
+    loaded, weights = model, {}
+    if any(map(stubs.is_stub, model.graph.initializer)):
+        loaded, weights = bare.of(model), bare.arrays(model)
     threads = os.environ.get("OMP_NUM_THREADS", "")
     with _reporting(), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        if too_large(model):
-            save_model(model, path)
-        source = str(path) if path.exists() else model.SerializeToString()
+        if too_large(loaded):
+            save_model(loaded, path)
+        source = str(path) if path.exists() else loaded.SerializeToString()
         session = _session(source, int(threads) if threads.isdigit() else 0)
 
-    def run(inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        feeds = typed_inputs(model, inputs)
+    def run(inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+        feeds = {**typed_inputs(model, inputs), **weights}
         with _reporting():
             values = session.run(None, feeds)
         return {info.name: value for info, value in zip(model.graph.output, values)}
@@ -85,7 +95,7 @@ def run_node(
     node: gs.Node, inputs: Sequence[np.ndarray | None], opset: int
 ) -> list[np.ndarray] | None:
     """The outputs of a standard node, or None if it cannot be computed from these inputs."""
-    arrays: Sequence[Any] = inputs
+    arrays = [array for array in inputs if array is not None]
     try:
         # A session takes a millisecond to start, and a traced model has thousands of these nodes.
         if node.op == "Concat":
@@ -123,11 +133,11 @@ def node_proto(node: gs.Node, present: Sequence[bool]) -> onnx.NodeProto:
     return helper.make_node(node.op, inputs, outputs, **attributes)
 
 
-def type_proto(dtype: Any, shape: Sequence[int | str | None] | None) -> onnx.TypeProto:
+def type_proto(dtype: DTypeLike, shape: Sequence[int | str | None] | None) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(type_code(dtype), shape)
 
 
-def type_code(dtype: Any) -> int:
+def type_code(dtype: DTypeLike) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 

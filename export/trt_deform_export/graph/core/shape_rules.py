@@ -47,10 +47,10 @@ def _reshape(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
         elif isinstance(dim, Size) and not never_negative(dim) and dim not in (old or ()):
             new[axis] = None
     free = [axis for axis, dim in enumerate(new) if dim in (-1, None)]
-    rest = [dim for dim in new if dim not in (-1, None)]
+    rest = [dim for dim in new if dim is not None and dim != -1]
     for axis in free:
-        solvable = len(free) == 1 and old is not None and 0 not in rest
-        new[axis] = quotient(product(old), product(rest)) if solvable else None
+        solvable = len(free) == 1 and 0 not in rest
+        new[axis] = quotient(product(old), product(rest)) if solvable and old is not None else None
     return [new]
 
 
@@ -105,7 +105,7 @@ def _split(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     parts, axis = _listed(inputs, 1), node.attrs.get("axis", 0)
     if inputs[0].shape is None or len(inputs) < 2:
         return None
-    results = [list(inputs[0].shape) for _ in node.outputs]
+    results: _Shapes = [list(inputs[0].shape) for _ in node.outputs]
     for shape, part in zip(results, parts or [None] * len(results)):
         shape[axis] = part
     return results
@@ -155,7 +155,7 @@ def _window(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     count = len(kernel)
     pads = attrs.get("pads", [0] * 2 * count)
     strides, dilations = (attrs.get(name, [1] * count) for name in ("strides", "dilations"))
-    shape = [old[0], weight[0] if weight else old[1]]
+    shape: list[Dim | None] = [old[0], weight[0] if weight else old[1]]
     for i, dim in enumerate(old[2:]):
         reach = dilations[i] * (kernel[i] - 1) + 1
         shape.append(quotient(dim + pads[i] + pads[count + i] - reach + strides[i], strides[i]))

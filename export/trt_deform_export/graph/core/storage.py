@@ -6,10 +6,9 @@ import copy
 import hashlib
 import re
 from pathlib import Path
-from typing import Iterator
+from typing import BinaryIO, TypeVar
 
 import onnx
-from onnx import numpy_helper
 
 from trt_deform import files
 from trt_deform.errors import InputError, raise_if_exhausted
@@ -18,10 +17,14 @@ from trt_deform.formats import destinations, examples, onnx_file
 from trt_deform.formats.arrays import write_archive
 from trt_deform.formats.feeds import Slot
 
+from . import soundness, stubs
+
 _INLINE_LIMIT = onnx_file.MAX_BYTES - (128 << 20)
 # Shape inference reads small tensors, and cannot read external ones.
 _SMALLEST_EXTERNAL = 1024
 DAMAGED_REMEDY = "Copy the file again, with any external data beside it, or export it again."
+
+_Message = TypeVar("_Message", onnx.ModelProto, onnx.GraphProto)
 
 
 def load_model(path: PathLike) -> onnx.ModelProto:
@@ -33,23 +36,16 @@ def read(path: PathLike) -> tuple[onnx.ModelProto, bool]:
     """The model in `path`, and whether it had external data."""
     path = Path(path)
     try:
-        data = onnx_file.read_bytes(path)
-        model = onnx.load_model_from_string(data)
-        external = any(t.data_location == t.EXTERNAL for t in _tensors(model.graph))
+        model = onnx.load_model_from_string(onnx_file.read_bytes(path))
+        external = any(t.data_location == t.EXTERNAL for t in soundness.tensors(model.graph))
         onnx.load_external_data_for_model(model, str(files.beside_weights(path).absolute().parent))
-        if not model.graph.output or not model.opset_import:
-            raise ValueError("it has no graph output or no opset")
-        _check_wiring(model.graph, set())
-        for tensor in _tensors(model.graph):
-            if min(tensor.dims, default=0) < 0:
-                raise ValueError(f"the tensor {tensor.name!r} has a negative size")
-            numpy_helper.to_array(tensor)
+        soundness.check(model)
     except InputError:
         raise
     except Exception as error:  # protobuf, onnx and numpy each have their own types
         raise_if_exhausted(error, f"Cannot read {path}")
         raise InputError(f"{path} is not a sound ONNX file: {error}.", DAMAGED_REMEDY) from error
-    return model, external
+    return stubs.lightened(model), external
 
 
 def declared_inputs(path: PathLike) -> dict[str, Slot]:
@@ -93,7 +89,7 @@ def save_with_examples(
 
 
 def too_large(model: onnx.ModelProto) -> bool:
-    return sum(len(tensor.raw_data) for tensor in _tensors(model.graph)) > _INLINE_LIMIT
+    return sum(map(stubs.size, soundness.tensors(model.graph))) > _INLINE_LIMIT
 
 
 def _save(
@@ -107,18 +103,19 @@ def _save(
     tensors = []
     if external_data or too_large(model):
         model = copy.deepcopy(model)
-        tensors = [t for t in model.graph.initializer if len(t.raw_data) >= _SMALLEST_EXTERNAL]
-    weights = [_weights_path(real, tensors)] if tensors else []
+        tensors = [t for t in model.graph.initializer if stubs.size(t) >= _SMALLEST_EXTERNAL]
+    beside = [_weights_path(real, tensors)] if tensors else []
     sides = [examples.path_for(path)] if record else []
-    with files.replacing_together([path, *sides, *weights], remove) as scratches:
+    with files.replacing_together([path, *sides, *beside], remove) as scratches:
         pattern = rf"{re.escape(real.name)}\.[0-9a-f]{{12}}\.data"
         earlier = {old for old in real.parent.iterdir() if re.fullmatch(pattern, old.name)}
-        if weights:
-            _move_weights_out(tensors, scratches[-1], weights[0].name)
-        scratches[0].write_bytes(model.SerializeToString(deterministic=True))
+        if beside:
+            _move_weights_out(tensors, scratches[-1], beside[0].name)
+        with open(scratches[0], "wb") as file:
+            _write(model, file)
         if record:
             write_archive(scratches[1], examples.pack(path, record, files.digest(scratches[0])))
-    for old in earlier.difference(weights):
+    for old in earlier.difference(beside):
         old.unlink(missing_ok=True)
 
 
@@ -128,7 +125,7 @@ def _weights_path(path: Path, tensors: list[onnx.TensorProto]) -> Path:
     """
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(tensor.raw_data)
+        digest.update(stubs.whole(tensor).raw_data)
     return path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
 
 
@@ -136,42 +133,39 @@ def _move_weights_out(tensors: list[onnx.TensorProto], scratch: Path, name: str)
     with open(scratch, "wb") as file:
         for tensor in tensors:
             file.write(bytes(-file.tell() % 64))
-            offset, length = file.tell(), file.write(tensor.raw_data)
+            offset, length = file.tell(), file.write(stubs.whole(tensor).raw_data)
+            tensor.raw_data = b""  # onnx demands the field
             onnx.external_data_helper.set_external_data(tensor, name, offset, length)
             tensor.ClearField("raw_data")
 
 
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+def _write(model: onnx.ModelProto, file: BinaryIO) -> None:
+    """The bytes that protobuf would give for the whole model, with one stub's data at a time."""
+    initializers = model.graph.initializer
+    if not any(map(stubs.is_stub, initializers)):
+        file.write(model.SerializeToString(deterministic=True))
+        return
+
+    def entry(tensor: onnx.TensorProto) -> bytes:
+        return onnx.GraphProto(initializer=[stubs.whole(tensor)]).SerializeToString()
+
+    before, after = _around(model, model.GRAPH_FIELD_NUMBER)
+    nodes, rest = _around(model.graph, model.graph.INITIALIZER_FIELD_NUMBER)
+    length = len(nodes) + sum(len(entry(tensor)) for tensor in initializers) + len(rest)
+    # A field starts with its number and wire type, 2, and then its length in groups of seven bits.
+    *low, high = (length >> shift & 0x7F for shift in range(0, length.bit_length(), 7))
+    start = bytes([model.GRAPH_FIELD_NUMBER << 3 | 2, *(group | 0x80 for group in low), high])
+    file.writelines([before, start, nodes])
+    file.writelines(map(entry, initializers))
+    file.writelines([rest, after])
 
 
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for subgraph in _subgraphs(node):
-            yield from _tensors(subgraph)
-
-
-def _check_wiring(graph: onnx.GraphProto, outer: set[str]) -> None:
-    """onnx's checker would also refuse the foreign nodes that rewrite is there to replace."""
-    defined = {info.name for info in graph.input} | {t.name for t in graph.initializer}
-    for node in graph.node:
-        for name in filter(None, node.output):
-            if name in defined:
-                raise ValueError(f"the tensor {name!r} is defined twice")
-            defined.add(name)
-    defined |= outer
-    used = [name for node in graph.node for name in node.input if name]
-    for name in used + [info.name for info in graph.output]:
-        if name not in defined:
-            raise ValueError(f"the tensor {name!r} is used but never defined")
-    for node in graph.node:
-        for subgraph in _subgraphs(node):
-            _check_wiring(subgraph, defined)
-            # The main graph is sorted on loading, which finds any cycle in it.
-            later = {name for inner in subgraph.node for name in inner.output if name}
-            for inner in subgraph.node:
-                if later.intersection(inner.input):
-                    raise ValueError(f"the subgraph of {node.name!r} is out of order")
-                later.difference_update(inner.output)
+def _around(message: _Message, number: int) -> tuple[bytes, bytes]:
+    """The serialised fields that come before the field `number`, and those after it."""
+    before, after = copy.deepcopy(message), copy.deepcopy(message)
+    for field, _ in message.ListFields():
+        if field.number >= number:
+            before.ClearField(field.name)
+        if field.number <= number:
+            after.ClearField(field.name)
+    return before.SerializeToString(), after.SerializeToString()

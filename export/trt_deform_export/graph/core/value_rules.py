@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, Callable, Optional, Sequence
+from typing import Callable, Optional, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -36,27 +35,27 @@ def deduce(node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset
     for index, result in enumerate(results):
         result.item = items[index] if items else None
         result.fill = _only_value(result.item) if fill is None else fill
-        if result.fill is not None and result.static and math.prod(result.shape) <= _MAX_ITEM:
-            result.value = np.full(result.shape, result.fill)
+        if result.fill is not None and result.static and result.count <= _MAX_ITEM:
+            result.value = np.full(result.numbers, result.fill)
         elif result.fill is not None and _is_batch(result):
-            result.item = np.broadcast_to(result.fill, (1, *result.shape[1:]))
+            result.item = np.broadcast_to(result.fill, (1, *result.numbers))
 
 
-def elements(fact: Fact) -> Any:
+def elements(fact: Fact) -> np.ndarray | None:
     """A small integer tensor as an object array, with None for each unknown element."""
     if not _is_small(fact):
         return None
     if fact.value is not None:
         return fact.value.astype(object)
-    return np.full(fact.shape, None) if fact.sizes is None else fact.sizes
+    return np.full(fact.numbers, None) if fact.sizes is None else fact.sizes
 
 
-def uniform(fact: Fact) -> Any:
+def uniform(fact: Fact) -> np.generic | None:
     """The one number that every element holds, or None."""
     return _only_value(fact.value) if fact.fill is None else fact.fill
 
 
-def _only_value(array: np.ndarray | None) -> Any:
+def _only_value(array: np.ndarray | None) -> np.generic | None:
     if array is None or not array.size or array.flat[0] != array.flat[-1]:
         return None
     return array.flat[0] if (array == array.flat[0]).all() else None
@@ -64,14 +63,14 @@ def _only_value(array: np.ndarray | None) -> Any:
 
 def _is_small(fact: Fact) -> bool:
     integers = fact.dtype is not None and fact.dtype.name in ("int32", "int64", "bool")
-    return integers and fact.static and math.prod(fact.shape) <= MAX_SIZES
+    return integers and fact.static and fact.count <= MAX_SIZES
 
 
 def _is_batch(fact: Fact) -> bool:
     """Whether axis 0, and no other, is dynamic."""
     first, *rest = fact.shape or (0,)
     static = all(isinstance(dim, int) for dim in rest)
-    return isinstance(first, Size) and static and math.prod(rest) <= _MAX_ITEM
+    return isinstance(first, Size) and static and fact.count <= _MAX_ITEM
 
 
 def _sizes(
@@ -82,20 +81,20 @@ def _sizes(
         return [np.array(dims if node.op == "Shape" else product(dims), object)]
     if all(fact.sizes is None for fact in inputs) and node.op != "Concat":
         return []
-    arrays = [elements(fact) for fact in inputs]
-    if any(array is None for array in arrays):
+    arrays = [array for array in map(elements, inputs) if array is not None]
+    if len(arrays) < len(inputs):
         return []
-    if node.op in kinds.RESHAPES or (node.op == "Cast" and results[0].dtype.kind == "i"):
-        fits = arrays[0].size == math.prod(results[0].shape)
-        return [arrays[0].reshape(results[0].shape)] if fits else []
+    if node.op in kinds.RESHAPES or (node.op == "Cast" and results[0].dtype != bool):
+        fits = arrays[0].size == results[0].count
+        return [arrays[0].reshape(results[0].numbers)] if fits else []
     if node.op in kinds.LAYOUT:
         return _moved(node, inputs, arrays, opset)
     if node.op in _SCALAR_RULES:
         rule = np.frompyfunc(_SCALAR_RULES[node.op], len(arrays), 1)
         return [np.array(rule(*arrays), object)]
-    whole = node.op == "ReduceProd" and math.prod(results[0].shape) == 1
+    whole = node.op == "ReduceProd" and results[0].count == 1
     if whole and None not in arrays[0].reshape(-1).tolist():
-        return [np.full(results[0].shape, product(arrays[0].flat), object)]
+        return [np.full(results[0].numbers, product(arrays[0].flat), object)]
     return []
 
 
@@ -144,7 +143,7 @@ _SCALAR_RULES: dict[str, Callable[..., Element]] = {
 }
 
 
-def _fill(node: gs.Node, inputs: Sequence[Fact], opset: int) -> Any:
+def _fill(node: gs.Node, inputs: Sequence[Fact], opset: int) -> np.generic | None:
     if node.op == "ConstantOfShape":
         return node.attrs["value"].values.flat[0] if "value" in node.attrs else np.float32(0)
     if node.op == "Concat" or node.op in kinds.ELEMENTWISE:
@@ -168,13 +167,13 @@ def _items(
     """With one dynamic axis, leading in inputs and outputs alike, these ops keep items apart."""
     if node.op not in _PER_ITEM or not all(_is_batch(result) for result in results):
         return None
-    batch = results[0].shape[0]
+    batch = results[0].dims[0]
     values = []
     for index, (tensor, fact) in enumerate(zip(node.inputs, inputs)):
         is_shape = node.op in _SHAPED and (index > 0 or node.op == "ConstantOfShape")
         if fact.value is not None or not tensor.name:
             values.append(fact.value)
-        elif fact.item is not None and fact.shape[0] == batch:
+        elif fact.item is not None and fact.dims[0] == batch:
             values.append(fact.item)
         elif is_shape and fact.sizes is not None and fact.sizes.ndim == 1:
             dims = [1 if dim == batch else dim for dim in fact.sizes]
@@ -183,8 +182,10 @@ def _items(
             values.append(np.array(dims, fact.dtype))
         else:
             return None
-    if node.op == "CumSum" and values[1].item() % values[0].ndim == 0:
-        return None
+    if node.op == "CumSum":
+        axis, rank = values[1], len(results[0].dims)
+        if axis is None or axis.size != 1 or axis.item() % rank == 0:
+            return None
     if node.op == "Reshape" and inputs[0].item is None:
         return None
     return run_node(node, values, opset)

@@ -25,7 +25,7 @@ def _standardised(
     centred = e.op("Sub", wide, e.along("ReduceMean", wide, axes))
     variance = e.along("ReduceMean", e.op("Pow", centred, 2.0), axes)
     deviation = e.op("Sqrt", e.op("Add", variance, float(node.attrs.get("epsilon", epsilon))))
-    return e.cast(e.op("Div", centred, deviation), e.facts[x].dtype)
+    return e.cast(e.op("Div", centred, deviation), e.facts.dtype(x))
 
 
 def _affine(e: Editor, node: gs.Node, x: gs.Tensor, *shape: int) -> gs.Tensor:
@@ -37,8 +37,8 @@ def _affine(e: Editor, node: gs.Node, x: gs.Tensor, *shape: int) -> gs.Tensor:
 
 def _layer_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
     x, first = node.inputs[0], node.attrs.get("axis", -1)
-    shape = e.facts[x].shape
-    if first >= 0 and shape is None:
+    shape = e.facts[x].dims
+    if first >= 0 and first >= len(shape):
         return None
     axes = range(first - len(shape) if first >= 0 else first, 0)
     return _affine(e, node, _standardised(e, node, x, axes))
@@ -48,7 +48,7 @@ def _instance_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
     x = node.inputs[0]
     if e.facts[x].shape is None:
         return None
-    axes = range(2, len(e.facts[x].shape))
+    axes = range(2, len(e.facts[x].dims))
     return _affine(e, node, _standardised(e, node, x, axes), -1, *[1] * len(axes))
 
 
@@ -145,7 +145,7 @@ def _log_sum_exp(e: Editor, node: gs.Node) -> gs.Tensor:
     result = e.op("Add", e.op("Log", total), largest)
     if not node.attrs.get("keepdims", 1):
         result = reduced("ReduceMax", result, keepdims=0)
-    return e.cast(result, e.facts[x].dtype)
+    return e.cast(result, e.facts.dtype(x))
 
 
 #: For a target that lacks the op, or that has a flaw in it.

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from functools import partial, reduce
+from typing import Sequence
 
 import numpy as np
 import onnx
@@ -33,6 +34,11 @@ def value(e: Editor, node: gs.Node, index: int) -> np.ndarray | None:
     return None if tensor is None else e.facts[tensor].value
 
 
+def _are_axes(e: Editor, tensor: gs.Tensor, axes: Sequence[int]) -> bool:
+    rank = len(e.facts[tensor].dims)
+    return bool(rank) and all(-rank <= axis < rank for axis in axes)
+
+
 def drop_unused_ports(e: Editor, node: gs.Node, results: set[int]) -> None:
     """The parser counts inputs and outputs, empty and unused ones too. `results` holds ids."""
     schema = onnx.defs.get_schema(node.op, e.opset)
@@ -52,18 +58,18 @@ def on_floats(e: Editor, node: gs.Node) -> gs.Tensor:
         e.cast(tensor, np.float32) if tensor.name and role.type_str == data else tensor
         for tensor, role in zip(node.inputs, formal)
     ]
-    return e.cast(e.op(node.op, *inputs, **node.attrs), e.facts[node.outputs[0]].dtype)
+    return e.cast(e.op(node.op, *inputs, **node.attrs), e.facts.dtype(node.outputs[0]))
 
 
 def power(e: Editor, node: gs.Node) -> gs.Tensor:
     x, base, exponent = node.inputs[0], e.facts[node.inputs[0]], value(e, node, 1)
     if base.is_float:
-        return e.op("Pow", x, e.cast(node.inputs[1], base.dtype))
+        return e.op("Pow", x, e.cast(node.inputs[1], e.facts.dtype(x)))
     if exponent is not None and not exponent.ndim and exponent.item() in range(1, _MAX_FACTORS + 1):
         return reduce(partial(e.op, "Mul"), [x] * int(exponent))
     result = e.op("Pow", *(e.cast(tensor, np.float32) for tensor in node.inputs))
     whole = not e.facts[node.inputs[1]].is_float if exponent is None else not (exponent % 1).any()
-    return e.cast(e.op("Round", result) if whole else result, base.dtype)
+    return e.cast(e.op("Round", result) if whole else result, e.facts.dtype(x))
 
 
 def negation(e: Editor, node: gs.Node) -> gs.Tensor:
@@ -89,21 +95,21 @@ def no_axes(e: Editor, node: gs.Node) -> gs.Tensor | None:
 
 def slice_axes(e: Editor, node: gs.Node) -> None:
     starts = e.facts[node.inputs[1]]
-    if starts.static:
-        axes = e.constant(np.arange(starts.shape[0], dtype=starts.dtype))
+    if starts.static and starts.dtype is not None:
+        axes = e.constant(np.arange(starts.count, dtype=starts.dtype))
         node.inputs = [*node.inputs[:3], axes, *node.inputs[4:]]
 
 
 def padding(e: Editor, node: gs.Node) -> gs.Tensor | None:
     """Pads for every axis, and a Slice for those that are negative."""
     x, pads, axes = node.inputs[0], value(e, node, 1), value(e, node, 3)
-    if pads is None:
+    if pads is None or pads.size % 2:
         return None
     pads = pads.reshape(2, -1)
     if given(node, 3) is not None:
-        if axes is None or e.facts[x].shape is None:
+        if axes is None or axes.shape != pads.shape[1:] or not _are_axes(e, x, axes.tolist()):
             return None
-        some, pads = pads, np.zeros((2, len(e.facts[x].shape)), np.int64)
+        some, pads = pads, np.zeros((2, len(e.facts[x].dims)), np.int64)
         pads[:, axes] = some
 
     def padded(tensor: gs.Tensor) -> gs.Tensor:
@@ -122,9 +128,12 @@ def padding(e: Editor, node: gs.Node) -> gs.Tensor | None:
 def resize_axes(e: Editor, node: gs.Node) -> None:
     """Scales or sizes for every axis."""
     x, index = node.inputs[0], 2 if given(node, 3) is None else 3
-    if e.facts[x].shape is None or node.attrs.get("keep_aspect_ratio_policy") not in STRETCH:
+    if (
+        not _are_axes(e, x, node.attrs["axes"])
+        or node.attrs.get("keep_aspect_ratio_policy") not in STRETCH
+    ):
         return
-    rank = len(e.facts[x].shape)
+    rank = len(e.facts[x].dims)
     order = np.arange(rank)
     axes = node.attrs.pop("axes")
     order[axes] = rank + np.arange(len(axes))
@@ -152,7 +161,7 @@ def explicit_pads(e: Editor, node: gs.Node) -> None:
     x, weight, attrs = e.facts[node.inputs[0]], e.facts[node.inputs[1]], node.attrs
     if x.shape is None or not weight.static or not all(isinstance(d, int) for d in x.shape[2:]):
         return
-    sizes, kernel = np.array(x.shape[2:]), np.array(weight.shape[2:])
+    sizes, kernel = np.array(x.shape[2:]), np.array(weight.dims[2:])
     full = (sizes - 1) * attrs.get("strides", 1) + (kernel - 1) * attrs.get("dilations", 1) + 1
     total = full + attrs.get("output_padding", 0) - attrs["output_shape"][-len(sizes) :]
     if (total >= 0).all():
@@ -174,7 +183,7 @@ def gemm_factors(e: Editor, node: gs.Node) -> gs.Tensor:
 def zero_bias(e: Editor, node: gs.Node) -> None:
     scale = e.facts[node.inputs[1]]
     if scale.static:
-        node.inputs.append(e.constant(np.zeros(scale.shape, scale.dtype)))
+        node.inputs.append(e.constant(np.zeros(scale.numbers, scale.dtype)))
 
 
 def magnitudes(e: Editor, node: gs.Node) -> None:

@@ -61,7 +61,7 @@ class Carriers:
             node.inputs = [self._twin(e, x)]
         else:
             whole = e.cast(x, np.int32)
-            if e.facts[x].dtype.kind in "iu":
+            if e.facts.dtype(x).kind in "iu":
                 whole = e.op("Mod", whole, np.int32(256))
             node.inputs = [e.cast(whole, np.float32)]
         if is_uint8(e, result):

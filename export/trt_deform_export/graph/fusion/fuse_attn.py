@@ -102,7 +102,7 @@ def locations(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
 
 def _is_per_query(probes: Sequence[Probe], tensor: gs.Tensor, target: gs.Tensor) -> bool:
     pairs = [(probe.shape(tensor), probe.shape(target)) for probe in probes]
-    return all(len(a) > 2 and a[0] in (1, b[0]) and a[1] == b[1] for a, b in pairs)
+    return all(len(a) > 2 and len(b) > 2 and a[0] in (1, b[0]) and a[1] == b[1] for a, b in pairs)
 
 
 def _reference(plugin: Plugin, tensor: gs.Tensor, levels: int, width: int) -> gs.Tensor:

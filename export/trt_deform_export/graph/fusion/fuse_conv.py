@@ -41,7 +41,7 @@ def sigmoid(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
         logits = find_source(probes, mask, candidates, 4, partial(_sigmoid, factor))
         if logits is not None:
             plugin.inputs["mask"], plugin.attrs["mask_sigmoid"] = logits, 1
-            if factor != 1:
+            if factor != 1 and weight is not None:
                 _set_constant(plugin, "weight", weight * factor)
             return "the mask's sigmoid"
     return None
@@ -73,8 +73,9 @@ def twin_convolutions(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
         return None
     weights, biases = [], []
     for node in (one, other):
-        arrays = [editor.facts[tensor].value for tensor in node.inputs[1:]]
-        if any(a is None for a in arrays) or editor.only_reader(node.outputs[0]) is None:
+        arrays = [a for t in node.inputs[1:] if (a := editor.facts[t].value) is not None]
+        ranks = [4, 1][: len(node.inputs) - 1]
+        if [a.ndim for a in arrays] != ranks or editor.only_reader(node.outputs[0]) is None:
             return None
         weights.append(arrays[0])
         biases.append(arrays[1] if arrays[1:] else np.zeros(len(arrays[0]), arrays[0].dtype))

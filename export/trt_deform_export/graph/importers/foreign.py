@@ -59,12 +59,12 @@ class _Node:
         """The first of these sizes that is static."""
         for tensor, axis in places:
             shape = self.editor.facts[tensor].shape
-            if shape and isinstance(shape[axis], int):
-                if shape[axis] < 1:
-                    raise self.fault(f"the number of {what} is {shape[axis]}")
-                if shape[axis] > 1 << 16:  # not even worth listing for the spec to refuse
-                    raise ExportError(f"it is beyond the plugin's limits: {shape[axis]} {what}")
-                return shape[axis]
+            if shape and isinstance(size := shape[axis], int):
+                if size < 1:
+                    raise self.fault(f"the number of {what} is {size}")
+                if size > 1 << 16:  # not even worth listing for the spec to refuse
+                    raise ExportError(f"it is beyond the plugin's limits: {size} {what}")
+                return size
         raise ExportError(f"its number of {what} is not static")
 
     def add(self, op: str, inputs: dict[str, gs.Tensor], **attrs: AttributeValue) -> gs.Tensor:

@@ -59,7 +59,8 @@ def find(editor: Editor, sampler: gs.Node) -> Match | None:
 
 def _terms(total: gs.Tensor) -> list[tuple[list[gs.Node], gs.Tensor]]:
     """Empty unless each summand is a term. The last comes first: in a residual it is the nearer."""
-    terms, waiting = [], [total]
+    terms: list[tuple[list[gs.Node], gs.Tensor]] = []
+    waiting = [total]
     while waiting and len(terms) + len(waiting) <= _MAX_TERMS:
         if add := made_by(tensor := waiting.pop(), "Add"):
             waiting += add.inputs
@@ -115,8 +116,9 @@ def convert(editor: Editor, match: Match, probes: Sequence[Probe]) -> None:
     if not probes or not all(probe.shape(tensor) for probe in probes for tensor in operands):
         raise ExportError("its shapes are not known; give rewrite example inputs")
     grids = {tuple(probe.shape(node.inputs[1])[2:] for node in match.samplers) for probe in probes}
-    channels = {probe.shape(node.inputs[0])[1] for probe in probes for node in match.samplers}
-    if len(grids) > 1 or len(channels) > 1 or any(len(tail) != 2 for tail in next(iter(grids))):
+    channels = {probe.shape(node.inputs[0])[1:-2] for probe in probes for node in match.samplers}
+    planar = all(len(probes[0].shape(t)) == 4 for node in match.samplers for t in node.inputs)
+    if len(grids) > 1 or len(channels) > 1 or not planar:
         raise ExportError("it does not take a fixed number of points from two-dimensional maps")
 
     with editor.naming(unmarked(match.samplers[0].name).rpartition("/")[0] or "attention"):
@@ -182,13 +184,14 @@ def _confirmed(match: Match, plugin: Plugin, total: gs.Tensor, probe: Probe) -> 
     feeds = [(tensor, probe.random(tensor)) for node in match.samplers for tensor in node.inputs]
     feeds += [(weights, probe.random(weights)) for _, weights in match.terms]
     original = probe.evaluate(match.total, feeds)
-    inputs = [probe.evaluate(tensor, feeds) for tensor in plugin.node.inputs]
-    if original is None or any(array is None for array in inputs):
+    found = [probe.evaluate(tensor, feeds) for tensor in plugin.node.inputs]
+    inputs = [array for array in found if array is not None]
+    if original is None or len(inputs) < len(found):
         return False
     # The float64 reference is slow, so it computes some queries; the rest are marked with NaN.
     output = np.full(probe.shape(plugin.output), np.nan, np.float32)
     chosen = probe.rng.permutation(output.shape[1])[:_CHECKED_QUERIES]
-    rows = [array[:, chosen] for array in inputs[2:] if array is not None]
+    rows = [array[:, chosen] for array in inputs[2:]]
     output[:, chosen] = reference.compute(nodes.ATTN, inputs[:2] + rows, plugin.attrs)
     ours = probe.evaluate(total, [(plugin.output, output)])
     if ours is None or ours.shape != original.shape:

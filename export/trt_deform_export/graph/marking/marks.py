@@ -134,7 +134,7 @@ def _origins(editor: Editor) -> _Origins:
 def _is_projection(editor: Editor, origins: _Origins, product: gs.Node) -> bool:
     """Whether a product maps points by a camera's or another small matrix, or joins two such."""
     factors = product.inputs if product.op == "Einsum" else product.inputs[:2]
-    shapes = [editor.facts[tensor].shape for tensor in factors]
+    shapes = [editor.facts[tensor].dims for tensor in factors]
     sources = [origins.get(id(node), node) for node in map(producer, factors)]
     attends = any(node and node.op == "Softmax" for node in sources)
     if product.op.startswith("Conv") or attends or not all(shapes):

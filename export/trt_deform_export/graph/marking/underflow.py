@@ -44,7 +44,7 @@ def underflowing(editor: Editor, ranges: Ranges) -> list[gs.Node]:
     factors = [
         node
         for node in editor.find("Div", "Mul")
-        if any(_is_tiny(editor, t) and editor.facts[t].value.size == 1 for t in node.inputs)
+        if any(_is_tiny(editor, t) and editor.facts[t].count == 1 for t in node.inputs)
     ]
     inverses = [node for node in readers if _inverts(editor, node)]
     return (
@@ -66,8 +66,9 @@ def after_statistic(editor: Editor, node: gs.Node) -> list[gs.Node]:
 
 def _is_tiny(editor: Editor, tensor: gs.Tensor) -> bool:
     fact = editor.facts[tensor]
-    known = fact.is_float and fact.value is not None
-    return known and bool(0 < np.abs(fact.value).max(initial=0) < SMALLEST)
+    if not fact.is_float or fact.value is None:
+        return False
+    return bool(0 < np.abs(fact.value).max(initial=0) < SMALLEST)
 
 
 def _exponent(editor: Editor, node: gs.Node) -> float:

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.editor import Editor, made_by, unmarked
 from trt_deform_export.graph.core.facts import has_subgraphs, is_standard
-from trt_deform_export.graph.core.sizes import Size, is_unknown
+from trt_deform_export.graph.core.sizes import Dim, Size, is_unknown
 from trt_deform_export.graph.core.value_rules import MAX_SIZES, uniform
 
 # Beyond this many elements, a repeated constant is smaller as the node that repeats it.
@@ -49,13 +49,17 @@ class _Folder:
         #: By a Concat's id, whether it stacks single items.
         self.stacks: dict[int, bool] = {}
         #: The first axis that has each dynamic size.
-        self.origins: dict[Size, tuple[gs.Tensor, int]] = {}
+        self.origins: dict[Dim, tuple[gs.Tensor, int]] = {}
         for tensor in editor.graph.inputs:
             self._note_sizes(tensor)
 
     def visit(self, node: gs.Node) -> None:
-        if node.op == "If" and self.facts[node.inputs[0]].value is not None:
-            self._inline_branch(node)
+        if (
+            node.op == "If"
+            and (test := self.facts[node.inputs[0]].value) is not None
+            and test.size == 1
+        ):
+            self._inline_branch(node, "then_branch" if test.item() else "else_branch")
             return
         outputs = list(node.outputs)
         if is_standard(node, self.editor.opset) and not has_subgraphs(node):
@@ -81,8 +85,7 @@ class _Folder:
             if isinstance(dim, Size):
                 self.origins.setdefault(dim, (tensor, axis))
 
-    def _inline_branch(self, node: gs.Node) -> None:
-        taken = "then_branch" if self.facts[node.inputs[0]].value.item() else "else_branch"
+    def _inline_branch(self, node: gs.Node, taken: str) -> None:
         branch = node.attrs.pop(taken)
         # Sibling subgraphs may use the same names.
         for tensor in [tensor for inner in branch.nodes for tensor in inner.outputs if tensor.name]:
@@ -100,11 +103,12 @@ class _Folder:
         names_an_output = node.op == "Identity" and self.editor.is_output(node.outputs[0])
         if node.name in self.facts.faults or node.op in kinds.RANDOM or names_an_output:
             return []
-        if all(fact.value is not None for fact in results):
-            repeats = node.op in _REPEATERS and results[0].value.size > _MAX_REPEATED
+        values = [fact.value for fact in results if fact.value is not None]
+        if len(values) == len(results):
+            repeats = node.op in _REPEATERS and values[0].size > _MAX_REPEATED
             if repeats and all(isinstance(tensor, gs.Constant) for tensor in node.inputs):
                 return []
-            return [self.editor.constant(f.value, t.name) for f, t in zip(results, node.outputs)]
+            return [self.editor.constant(value, t.name) for value, t in zip(values, node.outputs)]
         if len(results) == 1:
             for rule in (
                 self._no_op,
@@ -157,13 +161,13 @@ class _Folder:
     def _repeated(self, node: gs.Node) -> gs.Tensor | None:
         """Compute once what is the same for each image, such as a position embedding."""
         result = self.facts[node.outputs[0]]
-        if result.item is None or result.shape[0] not in self.origins:
+        if result.item is None or result.dims[0] not in self.origins:
             return None
         if node.op == "Expand" and isinstance(node.inputs[0], gs.Constant):
             return None
         item = result.item if result.fill is None else np.full([1] * result.item.ndim, result.fill)
-        batch = self.editor.size(*self.origins[result.shape[0]])
-        return self.editor.op("Expand", item, self.editor.join(batch, *result.shape[1:]))
+        batch = self.editor.size(*self.origins[result.dims[0]])
+        return self.editor.op("Expand", item, self.editor.join(batch, *result.dims[1:]))
 
     def _skip_expansion(self, node: gs.Node) -> None:
         """Leave to broadcasting what the other operand's shape would broadcast anyway."""

@@ -111,7 +111,7 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
     editor.tidy()
     order = list(editor.graph.nodes)
     before = {
-        tensor.name: editor.facts[tensor].dtype
+        tensor.name: editor.facts.dtype(tensor)
         for node in order
         for tensor in reads(node) + node.outputs
         if editor.facts[tensor].is_float
@@ -146,8 +146,9 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
                     continue
                 if node.domain == nodes.DOMAIN and index > 0:  # Plugin.store casts the rest
                     continue
-                fixed = dtype is None or (node.op == "Resize" and index > 0)
-                reader.inputs[index] = as_type(tensor, before[tensor.name] if fixed else dtype)
+                fixed = node.op == "Resize" and index > 0
+                wanted = before[tensor.name] if dtype is None or fixed else dtype
+                reader.inputs[index] = as_type(tensor, wanted)
         if dtype is not None and node.outputs[0].name in before:
             _set_output_type(node, dtype)
             now.update((t.name, dtype) for t in node.outputs if t.name in before)

@@ -80,19 +80,25 @@ def _mean_square(e: Editor, mean: gs.Node) -> None:
     fact = e.facts[x]
     if fact.dtype != np.float32 or fact.shape is None or not _is_weight(e, exponent, 0):
         return
+    if not all(-len(fact.shape) <= axis < len(fact.shape) for axis in axes):
+        return
     sizes = [fact.shape[axis] for axis in axes]
     if exponent.values == 2 and all(isinstance(size, int) and size for size in sizes):
         keep = mean.attrs.get("keepdims", 1)
         total = e.along("ReduceSum", e.op("Mul", x, x), axes, keepdims=keep)
-        e.replace(mean.outputs[0], e.op("Mul", total, 1 / math.prod(sizes)))
+        e.replace(
+            mean.outputs[0],
+            e.op("Mul", total, 1 / math.prod(size for size in sizes if isinstance(size, int))),
+        )
 
 
 def _grouped_upsampling(e: Editor, node: gs.Node) -> None:
     """Without cuDNN each group is a launch of its own, so zeros join the groups into one."""
     groups, weight = node.attrs.get("group", 1), node.inputs[1]
-    if groups == 1 or not isinstance(weight, gs.Constant):
+    if groups < 2 or not isinstance(weight, gs.Constant):
         return
-    if weight.values.size * groups <= _MAX_DENSE_WEIGHTS:
+    sound = len(weight.shape) > 2 and weight.values.size and not weight.shape[0] % groups
+    if sound and weight.values.size * groups <= _MAX_DENSE_WEIGHTS:
         inputs, outputs, *kernel = weight.shape
         dense = np.zeros((groups, inputs // groups, groups, outputs, *kernel), weight.values.dtype)
         dense[range(groups), :, range(groups)] = weight.values.reshape(groups, -1, outputs, *kernel)

@@ -1,0 +1,35 @@
+"""Tells trt-deform's faults from the model's, where the two run inside one another."""
+
+from __future__ import annotations
+
+import dis
+
+from trt_deform.errors import Error, internal
+
+_OURS = __name__.partition(".")[0]
+#: These compute in the model's place, so they fail as it would on arguments that do not fit.
+_STAND_INS = (
+    "ops.functional",
+    "ops.eager",
+    "adapt.catalog",
+    "adapt.huggingface",
+    "adapt.extensions",
+)
+
+
+def raise_if_ours(failure: Error) -> None:
+    """Raise InternalError if `failure` comes from an exception in the code that watches a run."""
+    error: BaseException = failure
+    while error.__cause__ is not None:
+        error = error.__cause__
+    place = error.__traceback__
+    # With the last two, torch refuses an operation and `following` a line.
+    if place is None or isinstance(error, (Error, RuntimeError, ValueError)):
+        return
+    while place.tb_next is not None:
+        place = place.tb_next
+    package, _, module = str(place.tb_frame.f_globals.get("__name__")).partition(".")
+    # A built-in function has no frame, so its refusal of the model's `*args` shows in ours.
+    forwards = dis.opname[place.tb_frame.f_code.co_code[place.tb_lasti]] == "CALL_FUNCTION_EX"
+    if package == _OURS and module not in _STAND_INS and not forwards:
+        raise internal(error, "Cannot export the model") from error
