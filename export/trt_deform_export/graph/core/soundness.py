@@ -97,7 +97,8 @@ def _check_node(node: onnx.NodeProto, opset: int | None) -> None:
     for name, wanted in schema.attributes.items():
         if wanted.required and name not in given:
             raise ValueError(f"{what} lacks its attribute {name}")
-        if name in given and given[name] != getattr(onnx.AttributeProto, kind := wanted.type.name):
+        kind = wanted.type.name  # type: ignore[attr-defined]  # onnx's stubs lack it
+        if name in given and given[name] != getattr(onnx.AttributeProto, kind):
             raise ValueError(f"the attribute {name} of {what} must be of type {kind}")
 
 
