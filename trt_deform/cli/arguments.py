@@ -21,6 +21,7 @@ _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _FP16_GRAPH = "write an FP16 graph, for strongly typed TensorRT"
 _INPUTS = ".npy, .npz, image, folder, or NAME=FILE"
 _SHAPES = "such as x:1x3x640x640"
+_STRICT = "fail on any warning, and write nothing"
 _VERBOSE = "show TensorRT's log, and the traceback of a fault in trt-deform"
 
 #: Adds an argument to one command.
@@ -32,7 +33,9 @@ _Command = Callable[..., _Add]
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     # Known first, so that files may come after options as well as before them.
-    arguments, rest = parser.parse_known_args(argv)
+    arguments, rest = parser.parse_known_args(
+        _one_library_each(sys.argv[1:] if argv is None else argv)
+    )
     if rest and (not hasattr(arguments, "files") or any(a.startswith("-") for a in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
@@ -62,6 +65,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     return 1
+
+
+def _one_library_each(words: Sequence[str]) -> list[str]:
+    """`--plugins a.so b.so`, with the option repeated: as a list it would take the model too."""
+    spelled: list[str] = []
+    for word in words:
+        if spelled[-2:-1] == ["--plugins"] and re.fullmatch(r"[^-].*\.so(\.\d+)*", word):
+            spelled.append("--plugins")
+        spelled.append(word)
+    return spelled
 
 
 def _size(text: str) -> int:
@@ -124,13 +137,14 @@ def _workstation_commands(command: _Command) -> None:
     add("--dynamic", action="append", metavar="AXES", help="axes that may vary, such as x:0,2,3")
     add("--target", default="jetpack5", help="jetpack4, jetpack5 (default), jetpack6 or jetpack7")
     add("--fp16", action="store_true", help=_FP16_GRAPH)
-    add("--strict", action="store_true", help="fail on any warning, and write nothing")
+    add("--strict", action="store_true", help=_STRICT)
 
     add = _conversion(command, "rewrite", "turn other projects' deformable nodes into plugin nodes")
     add("--target", help="the JetPack to fit the file to (the oldest possible from jetpack5 on)")
     add("--fp16", action="store_true", help=_FP16_GRAPH)
-    add("--shapes", action="append", help=f"what images are resized to, {_SHAPES}")
+    add("--shapes", action="append", help=f"the shapes to check at and resize images to, {_SHAPES}")
     _example_options(add)
+    add("--strict", action="store_true", help=_STRICT)
 
     _conversion(command, "lower", "turn plugin nodes into standard ONNX")
 
@@ -158,6 +172,10 @@ def _block_size_option(add: _Add, default: str) -> None:
     add("--block-size", metavar="SIZE", help=f"auto, default, or 64 to 1024 threads ({default})")
 
 
+def _plugins_option(add: _Add) -> None:
+    add("--plugins", type=Path, action="append", metavar="LIB", help="further plugin libraries")
+
+
 def _build_commands(command: _Command) -> None:
     add = command("plugins", "compile the plugin library and print its path")
     add("--arch", type=_words, action="extend", help="such as 87 or 72,87 (this machine's GPU)")
@@ -181,6 +199,7 @@ def _build_commands(command: _Command) -> None:
         metavar="LIST",
         help=f"allow any of {','.join(LIBRARY_TACTICS)}",
     )
+    _plugins_option(add)
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
@@ -192,6 +211,7 @@ def _engine_commands(command: _Command) -> None:
     add("--shapes", action="append", help=f"what images are resized to, {_SHAPES}")
     _image_options(add)
     _block_size_option(add, "as built")
+    _plugins_option(add)
 
     add = command("verify", "check an engine against PyTorch's saved outputs")
     add("files", nargs="+", metavar="FILE", help="the ONNX file, the engine, or both")
@@ -201,6 +221,7 @@ def _engine_commands(command: _Command) -> None:
     add("--fp16", action="store_true", help="build in FP16; or say that what is checked is FP16")
     add("--tolerance", type=float, help="in place of the usual limit for the relative error")
     add("--layers", action="store_true", help="on failure, name the first diverging plugin layer")
+    _plugins_option(add)
 
     add = command("bench", "measure an engine's latency, memory and layers")
     add("engine", type=Path, help="the engine file")
@@ -210,6 +231,7 @@ def _engine_commands(command: _Command) -> None:
     add("--sweep", action="store_true", help="also time every block size")
     add("--no-cuda-graph", action="store_true", help="launch each kernel separately")
     add("--json", nargs="?", const="-", metavar="FILE", help="JSON, to a file or to stdout")
+    _plugins_option(add)
 
     add = command("doctor", "check this machine, and say how to fix it")
     add("--json", action="store_true", help="print JSON")

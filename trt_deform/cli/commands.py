@@ -7,7 +7,7 @@ import json
 from argparse import Namespace
 from pathlib import Path
 from types import ModuleType
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -49,8 +49,12 @@ def _preprocessing(arguments: Namespace) -> images.Preprocessing:
     return images.Preprocessing(arguments.mean or mean, arguments.std or std, arguments.bgr)
 
 
-def _need_inputs(arguments: Namespace, *options: str) -> None:
-    for option in ("mean", "std", "imagenet", "bgr", *options):
+def _given(**options: object) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value}
+
+
+def _need_inputs(arguments: Namespace) -> None:
+    for option in ("mean", "std", "imagenet", "bgr"):
         if getattr(arguments, option) and not arguments.inputs:
             raise InputError(f"--{option} is for images, and none is given.", "Add --inputs.")
 
@@ -88,20 +92,32 @@ def _converted_path(arguments: Namespace, suffix: str) -> Path:
     return output
 
 
-def _examples(arguments: Namespace) -> list[dict[str, np.ndarray]]:
+def _shapes_and_examples(
+    arguments: Namespace,
+) -> tuple[dict[str, shapes.Shape], list[dict[str, np.ndarray]] | None]:
+    if not arguments.shapes and not arguments.inputs:
+        return {}, None
     slots = _workstation("graph.core.storage", "graph").declared_inputs(arguments.onnx)
     pictures = [name for name, slot in slots.items() if images.fits(slot.shape or ())]
-    for name, shape in shapes.by_name(_shapes(arguments.shapes), list(slots), pictures).items():
+    sizes = shapes.by_name(_shapes(arguments.shapes), list(slots), pictures)
+    if not arguments.inputs:
+        return sizes, None
+    for name, shape in sizes.items():
         slots[name] = feeds.Slot(shape, slots[name].dtype)
-    return feeds.Reader(slots, _preprocessing(arguments)).examples(arguments.inputs)
+    return sizes, feeds.Reader(slots, _preprocessing(arguments)).examples(arguments.inputs)
 
 
 def rewrite(arguments: Namespace) -> None:
-    _need_inputs(arguments, "shapes")
+    _need_inputs(arguments)
     output = _converted_path(arguments, "rewritten")
-    inputs = _examples(arguments) if arguments.inputs else None
+    sizes, inputs = _shapes_and_examples(arguments)
     _workstation("graph", "graph").rewrite(
-        arguments.onnx, output, target=arguments.target, fp16=arguments.fp16, inputs=inputs
+        arguments.onnx,
+        output,
+        target=arguments.target,
+        fp16=arguments.fp16,
+        inputs=inputs,
+        **_given(shapes=sizes, strict=arguments.strict),
     )
     print(f"Wrote {output}")
 
@@ -130,13 +146,19 @@ def build(arguments: Namespace) -> None:
         timing_cache=arguments.timing_cache,
         tactic_sources=arguments.tactic_sources,
         progress=not arguments.quiet,
+        **_given(plugins=arguments.plugins),
     )
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.1f} MiB)")
 
 
 def run(arguments: Namespace) -> None:
     preprocessing, sizes = _preprocessing(arguments), _shapes(arguments.shapes)
-    with Engine(arguments.engine, arguments.device, block_size=arguments.block_size) as engine:
+    with Engine(
+        arguments.engine,
+        arguments.device,
+        block_size=arguments.block_size,
+        **_given(plugins=arguments.plugins),
+    ) as engine:
         run_files.run(engine, arguments.files, arguments.output, preprocessing, sizes)
 
 
@@ -158,6 +180,7 @@ def _verify(arguments: Namespace, files: Sequence[Path]) -> verification.VerifyR
         tolerance=arguments.tolerance,
         device=arguments.device,
         layers=arguments.layers,
+        **_given(plugins=arguments.plugins),
     )
 
 
@@ -189,6 +212,7 @@ def bench(arguments: Namespace) -> None:
         block_size=arguments.block_size,
         cuda_graph=not arguments.no_cuda_graph,
         sweep=arguments.sweep,
+        **_given(plugins=arguments.plugins),
     )
     text = json.dumps(report, indent=1)
     print(text if arguments.json == "-" else benchmark.table(report))
