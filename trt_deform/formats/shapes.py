@@ -84,6 +84,33 @@ def by_name(
     return named
 
 
+def resolved(
+    given: str | Mapping[str, ShapeLike] | None, declared: Mapping[str, Shape | None]
+) -> dict[str, Shape]:
+    """One shape for each input that `given` names. `declared` has -1 for a dynamic axis."""
+    if given is None:
+        return {}
+    if not isinstance(given, (str, Mapping)):
+        raise InputError(
+            f"shapes must be text, or shapes by name; got {type(given).__name__}.",
+            'Pass shapes="x:1x3x640x640" or shapes={"x": (1, 3, 640, 640)}.',
+        )
+    dynamic = [name for name, shape in declared.items() if shape is None or -1 in shape]
+    values: Mapping[str, ShapeLike] = parse(given) if isinstance(given, str) else given
+    found = {}
+    for name, value in by_name(values, list(declared), dynamic).items():
+        shapes = _as_range(name, value)
+        fixed = declared[name]
+        _check(name, (-1,) * len(shapes[0]) if fixed is None else fixed, shapes)
+        if len(set(shapes)) > 1 or 0 in shapes[0]:
+            raise InputError(
+                f"Cannot use {value!r} as the shape of {name!r}.",
+                "Give one shape, with no size of zero.",
+            )
+        found[name] = shapes[0]
+    return found
+
+
 class Bounds(Dict[str, Range]):
     """Each input's range, from the smallest, usual and largest shapes as three options give them.
 

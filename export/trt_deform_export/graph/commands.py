@@ -6,7 +6,6 @@ import os
 from dataclasses import replace
 from typing import Iterable, Mapping, Sequence
 
-import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
@@ -14,19 +13,26 @@ from trt_deform.errors import ExportError, InputError, own_faults
 from trt_deform.files import PathLike
 from trt_deform.formats import examples
 from trt_deform.formats.examples import Case
+from trt_deform.formats.shapes import ShapeLike, resolved
+from trt_deform.operators import nodes
 
 from .checks.checking import Checker, Verdict, examples_for
-from .core import kinds, stubs
-from .core.probes import Example
-from .core.runtime import standard_runner, typed_inputs
-from .core.storage import check_destination, read, save_with_examples
+from .checks.original import Original
+from .core import stubs
+from .core.guesses import Search
+from .core.runtime import typed_inputs
+from .core.storage import check_destination, input_slots, read, save_with_examples
 from .fitting import targets
 from .importers import foreign
 from .passes.precision import in_fp32
-from .pipeline import lower_model
-from .rewriting import RewriteReport, rewrite_model
+from .pipeline import RewriteReport, lower_model, spelled_out
+from .rewriting import rewrite_model
 
-_NO_EXAMPLES = "No examples file was written for verify, and the new graph was not checked"
+_NOTHING = "Nothing was converted: the new file has no deformable plugin node."
+_RESTATED = (
+    "onnxruntime lacks the original's plugin nodes, so each ran as standard ops. To check "
+    "against the model itself, put an examples file beside the original."
+)
 
 _Arrays = Mapping[str, ArrayLike]
 
@@ -59,6 +65,8 @@ def rewrite(
     target: str | None = None,
     fp16: bool = False,
     inputs: _Arrays | Sequence[_Arrays] | None = None,
+    shapes: str | Mapping[str, ShapeLike] | None = None,
+    strict: bool = False,
 ) -> RewriteReport:
     """Write `src` to `dst` with plugin nodes for its foreign nodes and GridSample attention.
 
@@ -70,6 +78,9 @@ def rewrite(
         fp16: write an FP16 graph, for strongly typed TensorRT.
         inputs: example arrays by name, or a list of such. By default those of the examples file
             beside `src`, or else random ones.
+        shapes: sizes for the dynamic inputs, as "x:1x3x640x640" or by name, at which the graph is
+            checked and its engine is built by default. The file's axes stay dynamic.
+        strict: make each warning an error, and write nothing then.
     """
     if target is not None:
         targets.named(target)
@@ -79,14 +90,33 @@ def rewrite(
         known, stale = examples.load_if_current(src) if inputs is None else (None, "")
         given = [typed_inputs(original, example) for example in _listed(inputs)]
         given += [typed_inputs(original, case.inputs) for case in known.cases] if known else []
-        model, report, tried = rewrite_model(original, given, target, fp16)
+        source = Original(original)
+        declared = {name: slot.shape for name, slot in input_slots(original).items()}
+        search = Search(resolved(shapes, declared), source.runs, not (shapes or known))
+        model, report, tried = rewrite_model(original, given, target, fp16, search)
         report.notes += [stale] if stale else []
+        if known:
+            cases = known.cases + source.further_cases(tried[len(given) :])
+        else:
+            cases = source.cases(tried, report)
+        source.release()
 
         def exact() -> onnx.ModelProto:
-            return in_fp32(rewrite_model(original, given, target, False)[0] if known else original)
+            if known:
+                return in_fp32(rewrite_model(original, given, target, False, search)[0])
+            return in_fp32(spelled_out(original))
 
-        cases = known.cases if known else _original_cases(original, given or tried, tried, report)
         record = _check(Checker(model, exact, fp16), cases, report) if cases else []
+        if record and source.restated and not known:
+            report.notes.append(_RESTATED)
+        if not report.changed and not any(n.domain == nodes.DOMAIN for n in model.graph.node):
+            report.warnings.append(_NOTHING + (" See what was left, and why." * bool(report.left)))
+        if strict and report.warnings:
+            print(replace(report, warnings=[]))
+            raise ExportError(
+                "With strict set, these warnings are errors:\n  " + "\n  ".join(report.warnings),
+                "Change what they name, or rewrite without strict.",
+            )
         saved = examples_for(model, record, report.target) if record else None
         save_with_examples(model, dst, saved, external)
     print(report)
@@ -107,42 +137,6 @@ def _listed(inputs: _Arrays | Sequence[_Arrays] | None) -> list[_Arrays]:
             'Pass inputs={"name": array}.',
         )
     return found
-
-
-def _original_cases(
-    model: onnx.ModelProto,
-    given: Sequence[Example],
-    tried: Sequence[Example],
-    report: RewriteReport,
-) -> list[Case]:
-    """What the original gives on the user's examples, and on the other shapes that were tried."""
-
-    def shapes(example: Example) -> list[tuple[int, ...]]:
-        return [np.shape(example[name]) for name in sorted(example)]
-
-    seen = [shapes(example) for example in given]
-    try:
-        if not given:
-            raise ExportError("no inputs that fit the graph were found")
-        # FP16 coordinates would make a poor reference, and onnxruntime has few float64 kernels.
-        run = standard_runner(in_fp32(model))
-        inputs = [*given, *(example for example in tried if shapes(example) not in seen)]
-        cases = [Case(dict(example), run(example)) for example in inputs]
-    except ExportError as reason:
-        report.notes.append(f"{_NO_EXAMPLES}, as the original cannot be run: {reason.cause}")
-        return []
-    if any(node.op_type in kinds.RANDOM for node in model.graph.node):
-        report.notes.append(f"{_NO_EXAMPLES}, as the original draws random numbers.")
-        return []
-    sound = [case for case in cases if not any(np.isnan(y).any() for y in case.outputs.values())]
-    if not sound:
-        report.notes.append(f"{_NO_EXAMPLES}, as the original gives NaN.")
-    elif len(sound) < len(cases):
-        report.warnings.append(
-            f"The original gives NaN on {len(cases) - len(sound)} of {len(cases)} examples, "
-            "which were left out."
-        )
-    return sound
 
 
 def _check(checker: Checker, cases: Sequence[Case], report: RewriteReport) -> list[Verdict]:

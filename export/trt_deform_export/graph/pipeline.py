@@ -12,23 +12,29 @@ from numpy.typing import ArrayLike
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats import float_types
+from trt_deform.operators import nodes
 
 from .core import bare, driver
 from .core.contracts import plugins
 from .core.driver import Pass, State
 from .core.editor import Editor, is_marked
+from .core.guesses import Search
 from .core.probes import Example, Probe, make_probes
 from .core.runtime import Runner, standard_runner, typed_inputs
 from .core.sizes import Dim
 from .fitting import targets
 from .fusion.fusion import fuse_plugins
-from .importers import converting
+from .importers import converting, foreign
+from .importers.converting import RewriteReport as RewriteReport
 from .marking.marks import mark, mark_constants, set_marks
 from .passes import lowering, precision
 from .passes.folding import fold
+from .passes.opsets import raised
 from .passes.rounding import round_fp16
 from .passes.speedups import speed_up
 
+# Slice, Clip and Resize take inputs rather than attributes from here on.
+_OLDEST_OPSET = 11
 _DEFAULT_TARGETS = ("jetpack5", "jetpack6", "jetpack7")
 
 
@@ -48,9 +54,10 @@ class Job:
     fp16: bool = False
     examples: Sequence[Example] = ()
     probes: Sequence[Probe] = ()
-    #: The probes' inputs.
+    #: The inputs that a rewritten graph is to be checked on.
     tried: list[Example] = field(default_factory=list)
-    report: converting.RewriteReport = field(default_factory=converting.RewriteReport)
+    report: RewriteReport = field(default_factory=RewriteReport)
+    search: Search = field(default_factory=Search)
 
 
 def _fold(job: Job) -> None:
@@ -70,9 +77,11 @@ def _convert_foreign(job: Job) -> None:
 
 
 def _probe(job: Job) -> None:
-    if job.task is Task.REWRITE or any(plugins(job.editor)):
+    if job.task is Task.REWRITE:
+        found, spare = job.search.probes(job.editor, job.examples)
+        job.probes, job.tried = found + spare, [probe.example for probe in found]
+    elif any(plugins(job.editor)):
         job.probes = make_probes(job.editor, job.examples)
-    job.tried = [probe.example for probe in job.probes]
 
 
 def _convert_grid_samples(job: Job) -> None:
@@ -84,7 +93,7 @@ def _fuse(job: Job) -> None:
         job.report.fused.append(f"{name}: {'; '.join(parts)}")
     if not job.probes:
         job.report.notes.append(
-            "Fusions that depend on shapes were not tried: give example inputs."
+            "Fusions that depend on shapes were not tried: give --shapes or --inputs."
         )
     job.probes = ()
 
@@ -217,6 +226,25 @@ def prepare(
 def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with standard ONNX in place of its plugin nodes."""
     return run_passes(Job(Task.LOWER, lowering.opened(model)))
+
+
+def opened_foreign(model: onnx.ModelProto) -> Editor:
+    """A model from elsewhere, at an opset in which its nodes can be converted."""
+    return Editor(raised(model, _OLDEST_OPSET))
+
+
+def spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:
+    """`model` itself, or a copy with standard ONNX for the plugin nodes that are known here.
+
+    Each node is written out by itself: nothing is folded, fused or fitted.
+    """
+    if not any(n.op_type in foreign.OPS or n.domain == nodes.DOMAIN for n in model.graph.node):
+        return model
+    job = Job(Task.REWRITE, opened_foreign(model))
+    editor = lowering.opened(run_passes(job, [_NARROW, Pass(_convert_foreign)]))
+    precision.widen_all(editor)
+    lowering.lower_plugins(editor)
+    return editor.close()
 
 
 def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:

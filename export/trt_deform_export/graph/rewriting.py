@@ -6,19 +6,19 @@ from typing import Sequence
 
 import onnx
 
-from .core.editor import Editor
+from .core.guesses import Search
 from .core.probes import Example
-from .importers.converting import RewriteReport as RewriteReport
-from .passes.opsets import raised
-from .pipeline import Job, Task, run_passes
-
-# Slice, Clip and Resize take inputs rather than attributes from here on.
-_OLDEST_OPSET = 11
+from .pipeline import Job, RewriteReport, Task, opened_foreign, run_passes
 
 
 def rewrite_model(
-    model: onnx.ModelProto, examples: Sequence[Example], target: str | None, fp16: bool
+    model: onnx.ModelProto,
+    examples: Sequence[Example],
+    target: str | None,
+    fp16: bool,
+    search: Search | None = None,
 ) -> tuple[onnx.ModelProto, RewriteReport, list[Example]]:
-    """The new model, the report, and the inputs at whose shapes the changes were confirmed."""
-    job = Job(Task.REWRITE, Editor(raised(model, _OLDEST_OPSET)), target, fp16, examples)
+    """The new model, the report, and the inputs to check it on: `examples`, then invented ones."""
+    editor = opened_foreign(model)
+    job = Job(Task.REWRITE, editor, target, fp16, examples, search=search or Search())
     return run_passes(job), job.report, job.tried

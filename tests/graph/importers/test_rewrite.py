@@ -175,7 +175,7 @@ def test_external_data(tmp_path):
         onnx.save(model, source, save_as_external_data=True, location=f"weights{seed}")
         graph.rewrite(source, output)
         assert error(graph.run_model(onnx.load(output), feeds)["y"], expected + shift) < 1e-5
-        assert sorted(path.suffix for path in output.parent.iterdir()) == [".data", ".onnx"]
+        assert sorted(p.suffix for p in output.parent.iterdir()) == [".data", ".npz", ".onnx"]
     (source.parent / "weights1").unlink()
     with pytest.raises(Error, match="weights1"):
         graph.rewrite(source, output)

@@ -21,7 +21,7 @@ from .sizes import Dim
 from .value_rules import MAX_SIZES
 
 #: Sizes to try for a dynamic axis, by its position. Networks with strides need multiples of 32.
-_GUESSES = ((2, 96, 192, 256), (3, 160, 256, 192))
+GUESSES = ((2, 96, 192, 256), (3, 160, 256, 192))
 _MAX_ELEMENTS = 1 << 30
 #: Each probe infers every shape again, so of many examples only some confirm a fusion.
 _MAX_EXAMPLES = 3
@@ -144,12 +144,12 @@ def make_probes(editor: Editor, examples: Sequence[Example] | None = None) -> li
     wanted = 1 if all(editor.facts[tensor].static for tensor in editor.graph.inputs) else 2
     known = probes[0].example if probes else None
     for base in (None, known) if known else (None,):
-        for sizes in _GUESSES:
+        for sizes in GUESSES:
             seen = [[p.shape(tensor) for tensor in editor.graph.inputs] for p in probes]
             if len({tuple(shapes) for shapes in seen}) >= wanted:
                 return probes
-            example = _invented(editor, sizes, base)
-            if example is not None and _fits(editor, probe := Probe(editor, example)):
+            example = invented(editor, sizes, base)
+            if example is not None and fits(editor, probe := Probe(editor, example)):
                 probes.append(probe)
     return probes
 
@@ -170,24 +170,34 @@ def confirming(editor: Editor, probes: Sequence[Probe]) -> Sequence[Probe]:
         if len(declared) == len(shapes) and declared.keys() <= probes[0].example.keys():
             for candidates in trial_shapes.trials(declared, [probe.example for probe in panel]):
                 tried = (Probe(editor, example) for example in candidates)
-                panel += islice((probe for probe in tried if _fits(editor, probe)), 1)
+                panel += islice((probe for probe in tried if fits(editor, probe)), 1)
     return probes[0].panel
 
 
-def _invented(editor: Editor, sizes: Sequence[int], base: Example | None) -> Example | None:
-    """Inputs with `sizes` on their dynamic axes; with `base`, on axis 0 alone."""
-    rng = np.random.default_rng(0)
+def invented(
+    editor: Editor,
+    sizes: Sequence[int],
+    base: Example | None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Example | None:
+    """Inputs with `sizes` on their dynamic axes; with `base`, on axis 0 alone.
+
+    `shapes` are taken as they are, and their sizes go to the other axes of the same name.
+    """
+    rng, shapes = np.random.default_rng(0), shapes or {}
     chosen: dict[Dim, int] = {}
+    for tensor in editor.graph.inputs:
+        chosen.update(zip(editor.facts[tensor].dims, shapes.get(tensor.name, ())))
     example = {}
     for tensor in editor.graph.inputs:
         fact = editor.facts[tensor]
-        if fact.shape is None or fact.dtype is None:
+        if fact.dtype is None or (fact.shape is None and tensor.name not in shapes):
             return None
-        guess = list(np.shape(base[tensor.name])) if base else [*sizes, *[32] * len(fact.shape)]
+        guess = list(np.shape(base[tensor.name])) if base else [*sizes, *[32] * len(fact.dims)]
         guess[:1] = sizes[:1]
-        shape = [
+        shape = shapes.get(tensor.name) or [
             dim if isinstance(dim, int) else chosen.setdefault(dim, size)
-            for dim, size in zip(fact.shape, guess)
+            for dim, size in zip(fact.dims, guess)
         ]
         if math.prod(shape) > _MAX_ELEMENTS:
             return None
@@ -201,13 +211,15 @@ def _invented(editor: Editor, sizes: Sequence[int], base: Example | None) -> Exa
     return example
 
 
-def _fits(editor: Editor, probe: Probe) -> bool:
+def fits(editor: Editor, probe: Probe) -> bool:
     """Whether the graph takes these inputs, as far as shapes can tell."""
     for node in editor.graph.nodes:
         editor.facts[node.outputs[0]]
         after = probe.shape(node.outputs[0])
         before = probe.shape(node.inputs[0]) if node.op == "Reshape" else ()
         if before and after and math.prod(before) != math.prod(after):
+            return False
+        if node.op == "GridSample" and len({probe.shape(t)[:1] for t in node.inputs} - {()}) > 1:
             return False
         if math.prod(after) > _MAX_ELEMENTS or min(after, default=0) < 0:
             return False

@@ -50,7 +50,11 @@ def read(path: PathLike) -> tuple[onnx.ModelProto, bool]:
 
 def declared_inputs(path: PathLike) -> dict[str, Slot]:
     """The shape and the type of each input that the model in `path` must be given."""
-    graph = load_model(path).graph
+    return input_slots(load_model(path))
+
+
+def input_slots(model: onnx.ModelProto) -> dict[str, Slot]:
+    graph = model.graph
     constants = {tensor.name for tensor in graph.initializer}
     known = onnx.helper.get_all_tensor_dtypes()
     slots = {}
