@@ -19,6 +19,7 @@ OFFSET_DEVIATION = 2.0  # pixels, as in the deeper layers of a trained ALIKED
 HEADS, HEAD_SIZE, POINTS = 8, 32, 4
 ENCODER = ((100, 167), (50, 84), (25, 42), (13, 21))
 DECODER = ((80, 80), (40, 40), (20, 20))
+SPARSE4D_R50 = ((64, 176), (32, 88), (16, 44), (8, 22))
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Workload:
     def image(self, index: int) -> Workload:
         """The same node on one image of the batch."""
         weight = 3 if self.attributes.get("mask_mode") == 1 else 2
-        shared = {nodes.CONV: (weight, weight + 1), nodes.ATTN: (1,)}.get(self.op, ())
+        shared = {nodes.CONV: (weight, weight + 1), nodes.ATTN: (1,), nodes.MULTIVIEW: (1, 2)}.get(
+            self.op, ()
+        )
         inputs = [
             x if i in shared or len(x) == 1 else x[index : index + 1]
             for i, x in enumerate(self.inputs)
@@ -98,6 +101,30 @@ def aggregate(batch: int, side: int, groups: int, group_size: int, dtype: DTypeL
     return Workload(nodes.AGGREGATE, [x.astype(dtype) for x in inputs], attributes)
 
 
+def multiview(batch: int, cameras: int, anchors: int, dtype: DTypeLike) -> Workload:
+    """Boxes of 13 points, within 50 m of a ring of cameras that each see 70 degrees."""
+    rng = np.random.default_rng(0)
+    shapes = np.array([SPARSE4D_R50] * cameras, np.int32)
+    areas = shapes.prod(2)
+    starts = (areas.cumsum().reshape(areas.shape) - areas).astype(np.int32)
+    centres = rng.uniform((-50, -50, -1.5), (50, 50, 0), (batch, anchors, 1, 3))
+    points = centres + _normal(rng, (batch, anchors, 13, 3)) * (1, 1, 0.4)
+    turns = np.exp(-2j * np.pi * np.arange(cameras) / cameras)
+    ground = (points[..., :1] + 1j * points[..., 1:2]) * turns  # ahead of each camera, and left
+    focal = 0.5 / np.tan(np.radians(35)) / np.maximum(ground.real, 1e-5)  # in the image's widths
+    aspect = SPARSE4D_R50[0][1] / SPARSE4D_R50[0][0]
+    locations = 0.5 - np.stack([focal * ground.imag, focal * aspect * points[..., 2:]], -1)
+    weights = np.exp(_normal(rng, (*locations.shape[:4], len(SPARSE4D_R50), HEADS)))
+    inputs = [
+        _normal(rng, (batch, areas.sum(), HEADS * HEAD_SIZE)).astype(dtype),
+        shapes,
+        starts,
+        locations.astype(np.float32),
+        (weights / weights.sum((2, 3, 4), keepdims=True)).astype(dtype),
+    ]
+    return Workload(nodes.MULTIVIEW, inputs, {})
+
+
 #: Each takes the data type.
 WORKLOADS: dict[str, Callable[[DTypeLike], Workload]] = {
     "conv-centernet-1": partial(conv, 1, 64, 128, 128),
@@ -112,4 +139,5 @@ WORKLOADS: dict[str, Callable[[DTypeLike], Workload]] = {
     "aggregate-stage1-64": partial(aggregate, 64, 56, 4, 16),
     "aggregate-stage3-64": partial(aggregate, 64, 14, 16, 16),
     "aggregate-large-8": partial(aggregate, 8, 200, 4, 32),
+    "multiview-sparse4d-1": partial(multiview, 1, 6, 900),
 }

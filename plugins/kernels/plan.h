@@ -30,6 +30,7 @@ struct Device {
 //   convolution   the steps      0                                  direct: 1 to 5; a ConvTile's id
 //   aggregation   nothing: 1     gather: 0; a WindowTile's tiling   log2(threads)
 //   attention     the points     log2(columns)                      log2(threads)
+//   multiview     nothing: 1     0                                  log2(threads)
 struct Variant {
   int splits;  // into how many parts a sum is split; the thousands hold one less
   int tiling;  // how the outputs are dealt to blocks; the hundreds

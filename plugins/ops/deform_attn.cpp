@@ -4,25 +4,16 @@
 #include <cmath>
 #include <numeric>
 
+#include "levels.h"
 #include "operator.h"
 
 namespace trt_deform {
 namespace {
 
-// Level sizes are data, which a builder does not have. Assume squares that halve at each level.
-std::vector<float> typical_shapes(const AttnProblem& p) {
-  std::vector<float> shapes;
-  double side = std::sqrt(p.pixels * 0.75 / (1 - std::pow(0.25, p.levels)));
-  for (int level = 0; level < p.levels; ++level, side /= 2) {
-    shapes.insert(shapes.end(), 2, std::max(std::floor(side), 1.0));
-  }
-  return shapes;
-}
-
 // Each query's (x, y): its own pixel in an encoder, and anywhere otherwise.
 std::vector<float> typical_anchors(const AttnProblem& p) {
   std::vector<float> anchors;
-  const std::vector<float> shapes = typical_shapes(p);
+  const std::vector<float> shapes = typical_levels(p.pixels, p.levels);
   for (int level = 0; level < p.levels && p.queries == p.pixels; ++level) {
     const int side = shapes[2 * level];
     for (int i = 0; i < side * side; ++i) {
@@ -39,7 +30,8 @@ std::vector<float> typical_anchors(const AttnProblem& p) {
 std::vector<float> typical_locations(const AttnProblem& p) {
   const int64_t row = (p.packed ? 3 : 2) * p.points, rows = int64_t{p.queries} * p.heads;
   if (p.reference != Reference::kNone) return noise(kTypicalOffset);
-  const std::vector<float> shapes = typical_shapes(p), anchors = typical_anchors(p);
+  const std::vector<float> shapes = typical_levels(p.pixels, p.levels),
+                           anchors = typical_anchors(p);
   std::vector<float> values = noise(kTypicalOffset, rows * row);
   for (int64_t r = 0; r < rows; ++r) {
     float* value = &values[r * row];
@@ -93,7 +85,7 @@ class DeformAttn : public Operator {
     const TdTensor &value = in[0], &locations = in[2];
     expect_shape(value, "value", {-1, -1, -1, -1});
     const int64_t batch = value.dims[0], heads = value.dims[2];
-    expect_within(value.dims[1], "number of pixels", 1, 1 << 24);
+    expect_within(value.dims[1], "number of pixels", 1, kMaxPixels);
     expect_within(heads * value.dims[3], "number of channels", 1, kMaxChannels);
     expect_shape(in[1], "shapes", {p_.levels, 2});
     if (p_.packed) {
@@ -126,7 +118,7 @@ class DeformAttn : public Operator {
   }
 
   std::vector<float> typical(Inputs in, int position) const override {
-    if (position == 1) return typical_shapes(problem(in));
+    if (position == 1) return typical_levels(in[0].dims[1], p_.levels);
     if (position == 2) return typical_locations(problem(in));
     return position > weights() ? typical_references(problem(in)) : noise(0.25f);
   }

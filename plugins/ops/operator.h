@@ -55,6 +55,7 @@ std::unique_ptr<Operator> make_operator(const Attributes& attributes) {
 OperatorType deform_conv_type();
 OperatorType deform_aggregate_type();
 OperatorType deform_attn_type();
+OperatorType deform_multiview_type();
 
 // Every operator, its schema extended by block_size.
 const std::vector<OperatorType>& operator_types();

@@ -6,6 +6,7 @@
 #include "kernels/deform_aggregate.h"
 #include "kernels/deform_attn.h"
 #include "kernels/deform_conv.h"
+#include "kernels/deform_multiview.h"
 
 using namespace trt_deform;
 
@@ -34,6 +35,13 @@ AttnProblem attn() {
   AttnProblem p{};
   p.batch = p.pixels = p.heads = p.queries = p.levels = p.points = p.level_points[0] = 1;
   p.head_size = 32;
+  return p;
+}
+
+MultiviewProblem multiview() {
+  MultiviewProblem p{};
+  p.batch = p.pixels = p.groups = p.anchors = p.points = p.cameras = p.levels = 1;
+  p.channels = 32;
   return p;
 }
 
@@ -67,4 +75,6 @@ int main() {
   offer("locations", attn(), &AttnProblem::locations_type, list_deform_attn_plans,
         launch_deform_attn);
   offer("weights", attn(), &AttnProblem::weights_type, list_deform_attn_plans, launch_deform_attn);
+  offer("multiview", multiview(), &MultiviewProblem::weights_type, list_deform_multiview_plans,
+        launch_deform_multiview);
 }

@@ -57,6 +57,15 @@ def attn(n, levels, queries, heads=8, size=32, points=4):
         yield Problem(nodes.ATTN, {"points": (points,) * len(levels)}, inputs)
 
 
+def multiview(n, cameras, anchors, points=13, groups=8, size=32, levels=4, pixels=14960):
+    views, maps = (n, anchors, points, cameras), (cameras, levels)
+    for type in (abi.FLOAT, abi.HALF):
+        inputs = [Tensor.of((n, cameras * pixels, groups * size), type)]
+        inputs += [Tensor.of((*maps, 2), abi.INT32), Tensor.of(maps, abi.INT32)]
+        inputs += [Tensor.of((*views, 2)), Tensor.of((*views, levels, groups), type)]
+        yield Problem(nodes.MULTIVIEW, {}, inputs)
+
+
 def _flat(*groups):
     return [problem for group in groups for problem in group]
 
@@ -83,6 +92,7 @@ BENCHMARKS = _flat(
     aggregate(64, 56, 56, 4, 16),
     aggregate(64, 14, 14, 16, 16),
     aggregate(8, 200, 200, 4, 32),
+    multiview(1, 6, 900),
 )
 FIELD_CASES = _flat(
     *(conv(n, 16, 16, 12, 12) for n in (33, 48)),
@@ -105,5 +115,7 @@ ODD = _flat(
     attn(1, [(50, 50)], 300, heads=16, size=16, points=2),
     attn(1, DECODER, 2_000_000, heads=1, points=1),
     attn(1, ENCODER, 100, points=64),
+    multiview(33, 200, 2, points=1, groups=3, size=1, pixels=5),
+    multiview(1, 1, 100_000, groups=1, size=4096, levels=1),
 )
 ALL = BENCHMARKS + FIELD_CASES + ODD

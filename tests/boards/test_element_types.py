@@ -24,7 +24,7 @@ def test_only_real_types_have_plans_and_launch(tmp_path):
     subprocess.run(command, check=True)
 
     lines = subprocess.check_output([tmp_path / "offer"], text=True).splitlines()
-    assert len(lines) == 5 * 4 * 4
+    assert len(lines) == 6 * 4 * 4
     for line in lines:
         _, *types, plans, status = line.split()
         expected = (

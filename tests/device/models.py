@@ -137,5 +137,21 @@ def _attn(dtype):
     return inputs, {"points": (3, 2)}
 
 
+def _multiview(dtype):
+    inputs = {
+        "features": _normal(2, 72, 32).astype(dtype),
+        "shapes": np.int32([[[5, 6], [2, 3]]] * 2),
+        "starts": np.int32([[0, 30], [36, 66]]),
+        "locations": 0.5 + _normal(2, 7, 3, 2, 2) / 2,
+        "weights": _normal(2, 7, 3, 2, 2, 4).astype(dtype),
+    }
+    return inputs, {}
+
+
 #: For each operator, a function from a float type to a node's inputs and attributes.
-OPERATORS = {nodes.CONV: _conv, nodes.AGGREGATE: _aggregate, nodes.ATTN: _attn}
+OPERATORS = {
+    nodes.CONV: _conv,
+    nodes.AGGREGATE: _aggregate,
+    nodes.ATTN: _attn,
+    nodes.MULTIVIEW: _multiview,
+}

@@ -91,6 +91,30 @@ def attn(
     return Workload(nodes.ATTN, inputs, attributes)
 
 
+def multiview(
+    dtype,
+    batch=2,
+    maps=(((9, 11), (5, 6)),) * 3,
+    anchors=7,
+    points=5,
+    groups=4,
+    size=16,
+    spread=1.0,
+    weights_dtype=None,
+    seed=0,
+    **attributes,
+):
+    """`maps` has each camera's levels. The points lie up to `spread` from the middle."""
+    rng, shapes = np.random.default_rng(seed), np.int32(maps)
+    areas = shapes.prod(2).reshape(-1)
+    starts = np.int32(areas.sum() - areas.cumsum()).reshape(shapes.shape[:2])  # the last first
+    views = (batch, anchors, points, len(maps))
+    features = rng.normal(size=(batch, areas.sum(), groups * size)).astype(dtype)
+    locations = np.float32(0.5 + rng.uniform(-spread, spread, (*views, 2)))
+    weights = rng.normal(size=(*views, shapes.shape[1], groups)).astype(weights_dtype or dtype)
+    return Workload(nodes.MULTIVIEW, [features, shapes, starts, locations, weights], attributes)
+
+
 class _Dice:
     def __init__(self, seed):
         self._rng = np.random.default_rng(seed)
@@ -168,7 +192,30 @@ def random_attn(dtype, seed):
     )
 
 
-RANDOM = {"conv": random_conv, "aggregate": random_aggregate, "attn": random_attn}
+def random_multiview(dtype, seed):
+    dice = _Dice(seed)
+    levels, cameras = dice.between(1, 5), dice.pick(1, 2, 6, 7, 40)
+    return multiview(
+        dtype,
+        dice.between(1, 3),
+        [[dice.between(1, 12, 2) for _ in range(levels)] for _ in range(cameras)],
+        anchors=dice.pick(5, 30),
+        points=dice.pick(1, 7, 13, 50),
+        groups=dice.pick(1, 3, 8),
+        size=dice.pick(1, 5, 8, 12, 32, 32, 72),
+        spread=dice.pick(0.55, 1.0),
+        weights_dtype=dice.pick(None, np.float32, np.float16),
+        seed=seed,
+        gate=seed % 2,
+    )
+
+
+RANDOM = {
+    "conv": random_conv,
+    "aggregate": random_aggregate,
+    "attn": random_attn,
+    "multiview": random_multiview,
+}
 
 
 def _with_input(case, position, change):
@@ -191,6 +238,10 @@ def wild(case, position=1, usual=np.round):
 
 def _on_pixels(locations):
     return (np.round(locations * 10 - 1) + 0.5) / 8
+
+
+def _on_edges(locations):
+    return np.round(locations * 8) / 8
 
 
 #: Each takes the data type.
@@ -219,6 +270,11 @@ FIELD = {
     "wild aggregate": lambda t: wild(aggregate(t, (2, 30, 30, 64))),
     "wild attention": lambda t: wild(attn(t, levels=[(8, 8)]), 2, _on_pixels),
     "wild discrete attention": lambda t: wild(attn(t, discrete=1), 2, np.positive),
+    "wild multiview": lambda t: wild(multiview(t, spread=0.6), 3, _on_edges),
+    "wild multiview with no gate": lambda t: wild(multiview(t, spread=0.6, gate=0), 3, _on_edges),
+    "batch 33, multiview": lambda t: multiview(t, 33),
+    "no camera sees a point": lambda t: _with_input(multiview(t), 3, lambda places: places + 2),
+    "1,100 views, all visible": lambda t: multiview(t, 1, [[(4, 5)] * 3] * 11, 2, 100, spread=0.4),
     "locations near 1": lambda t: _with_input(
         attn(t, 1, [(200, 200)], heads=2), 2, lambda places: 0.95 + places / 20
     ),

@@ -73,3 +73,18 @@ def test_a_level_that_does_not_fit_adds_nothing(gpu, shapes):
     )
     weights[..., 4:] = 0
     assert relative_error(node.run(), case.expected()) <= 1e-5
+
+
+@pytest.mark.parametrize(
+    ("shape", "start"),
+    [((50, 60), 0), ((-5, 6), 0), ((2**30, 2**30), 0), ((5, 6), -1), ((5, 6), 380)],
+)
+def test_a_cameras_map_that_does_not_fit_adds_nothing(gpu, shape, start):
+    case = cases.multiview("float32")
+    features, shapes, starts, locations, weights = (x.copy() for x in case.inputs)
+    shapes[1, 1], starts[1, 1] = shape, start
+    node = GpuNode(
+        gpu, workloads.Workload(case.op, [features, shapes, starts, locations, weights], {})
+    )
+    case.inputs[4][:, :, :, 1, 1] = 0
+    assert relative_error(node.run(), case.expected()) <= 1e-5

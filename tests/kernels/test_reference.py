@@ -106,3 +106,24 @@ def test_attention_forms_match_rt_detr_v2(method, reference_mode):
         value, case.inputs[1].tolist(), locations.flatten(3, 4), logits.softmax(-1), [4, 4], method
     )
     assert relative_error(case.expected(), y.numpy()) < 1e-12
+
+
+@pytest.mark.parametrize("gate", [0, 1])
+def test_multiview_is_attention_over_every_cameras_levels(gate):
+    from transformers.models.deformable_detr import modeling_deformable_detr as detr
+
+    case = cases.multiview("float32", spread=0.6, gate=gate)
+    features, shapes, starts, locations, weights = tensors(case)
+    if gate:
+        weights = weights * ((locations > 0) & (locations < 1)).all(-1)[..., None, None]
+    levels = [tuple(size) for size in case.inputs[1].reshape(-1, 2).tolist()]
+    maps = [features[:, int(at) :][:, : h * w] for at, (h, w) in zip(starts.flatten(), levels)]
+    value = torch.cat(maps, 1).unflatten(2, (4, -1))
+    places = (
+        locations.repeat_interleave(2, 3).transpose(2, 3)[:, :, None].expand(-1, -1, 4, -1, -1, -1)
+    )
+    weights = weights.flatten(3, 4).permute(0, 1, 4, 3, 2)
+    y = detr.MultiScaleDeformableAttention()(value, shapes, levels, None, places, weights, 64)
+    assert relative_error(case.expected(), y.numpy()) < 1e-12
+    other = reference.compute(case.op, case.inputs, {"gate": 1 - gate})
+    assert relative_error(other, y.numpy()) > 0.05

@@ -40,6 +40,10 @@ def for_racecheck(op, dtype):
             cases.attn(dtype, 1, queries=9, softmax=1, reference_mode=2),
             cases.attn(dtype, 1, [(4, 5), (2, 3)], queries=None, heads=3, size=5),
         ],
+        "multiview": [  # with few threads, both tables are filled several times
+            cases.multiview(dtype, 1, anchors=2, points=50, spread=0.6),
+            cases.multiview(dtype, 1, anchors=2, size=3, gate=0),
+        ],
     }[op]
 
 

@@ -10,6 +10,7 @@ from .attributes import AttributeValue
 from .deform_aggregate import DeformAggregate
 from .deform_attn import DeformAttn
 from .deform_conv import DeformConv
+from .deform_multiview import DeformMultiview
 from .spec import Operator
 
 DOMAIN = "trt_deform"
@@ -23,8 +24,11 @@ FP32_PREFIX = "fp32/"
 CONV = DeformConv.op
 AGGREGATE = DeformAggregate.op
 ATTN = DeformAttn.op
+MULTIVIEW = DeformMultiview.op
 
-SPECS: dict[str, type[Operator]] = {CONV: DeformConv, AGGREGATE: DeformAggregate, ATTN: DeformAttn}
+SPECS: dict[str, type[Operator]] = {
+    spec.op: spec for spec in (DeformConv, DeformAggregate, DeformAttn, DeformMultiview)
+}
 DEFAULTS = {op: spec.defaults() for op, spec in SPECS.items()}
 
 

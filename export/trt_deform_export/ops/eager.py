@@ -11,6 +11,7 @@ from torch import Tensor
 from trt_deform.operators.deform_aggregate import DeformAggregate
 from trt_deform.operators.deform_attn import DeformAttn
 from trt_deform.operators.deform_conv import DeformConv
+from trt_deform.operators.deform_multiview import DeformMultiview
 from trt_deform.operators.spec import Operator
 
 
@@ -139,8 +140,26 @@ def _attn(inputs: Mapping[str, Tensor], a: DeformAttn) -> Tensor:
     return total.reshape(batch, heads * size, -1).transpose(1, 2).contiguous()
 
 
+def _multiview(inputs: Mapping[str, Tensor], a: DeformMultiview) -> Tensor:
+    features, locations, weights = inputs["features"], inputs["locations"], inputs["weights"]
+    cameras, levels, groups = weights.shape[3:]
+    if a.gate:
+        locations = locations.masked_fill((locations <= 0) | (locations >= 1), -4)
+    shapes, starts = inputs["shapes"].tolist(), inputs["starts"].tolist()
+    total = features.new_zeros(())
+    for camera, level in product(range(cameras), range(levels)):
+        (h, w), start = shapes[camera][level], starts[camera][level]
+        maps = features[:, start : start + h * w].transpose(1, 2).unflatten(2, (h, w))
+        x, y = locations[:, :, :, camera].unbind(-1)
+        sampled = _sample(maps, y * h - 0.5, x * w - 0.5).unflatten(1, (groups, -1))
+        weight = weights[:, :, :, camera, level].permute(0, 3, 1, 2)
+        total = total + (sampled * weight[:, :, None]).sum(-1)
+    return total.flatten(1, 2).transpose(1, 2).contiguous()
+
+
 _RULES: dict[str, Callable[..., Tensor]] = {
     DeformConv.op: _conv,
     DeformAggregate.op: _aggregate,
     DeformAttn.op: _attn,
+    DeformMultiview.op: _multiview,
 }

@@ -19,7 +19,7 @@ from trt_deform.operators.limits import BLOCK_MODES, BLOCK_SIZES
 from . import emit
 from .traced_sizes import tensor_of_sizes
 
-__all__ = ["deform_aggregate", "deform_attn", "deform_conv"]
+__all__ = ["deform_aggregate", "deform_attn", "deform_conv", "deform_multiview"]
 
 Pair = Union[int, Sequence[int]]
 _BLOCK_SIZES: dict[int | str | None, int] = {threads: threads for threads in BLOCK_SIZES}
@@ -187,6 +187,44 @@ def deform_attn(
         "discrete": int(discrete),
     }
     return _node(nodes.ATTN, inputs, attributes, block_size)
+
+
+def deform_multiview(
+    features: Tensor,
+    shapes: Tensor | Sequence[Sequence[Sequence[int]]],
+    starts: Tensor | Sequence[Sequence[int]],
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    gate: bool = True,
+    block_size: int | str | None = None,
+) -> Tensor:
+    """Sparse4D's deformable aggregation, for A anchors of P points, L levels and G groups.
+
+    Args:
+        features: [N, S, C]: the pixels of every camera's levels.
+        shapes: [cameras, L, 2]: each map's (h, w).
+        starts: [cameras, L]: each map's first pixel.
+        locations: [N, A, P, cameras, 2]: (x, y) in [0, 1].
+        weights: [N, A, P, cameras, L, G]; channel c has those of group c // (C / G).
+        gate: drop a point whose x or y is not between 0 and 1, as the authors' kernel does.
+            Without it, samples fade out over half a pixel more, as in `grid_sample`.
+
+    Returns:
+        [N, A, C].
+    """
+    pixels = _shape("features", features, "N", "S", "C")[1]
+    table, firsts = (tensor_of_sizes(each).to(torch.int32) for each in (shapes, starts))
+    _shape("starts", firsts, *_shape("shapes", table, "cameras", "L", 2)[:2])
+    if not torch.compiler.is_compiling():  # there the tables have no values
+        with emit.untraced():
+            if ((table < 1).any(2) | (firsts < 0) | (firsts + table.prod(2) > pixels)).any():
+                raise InputError(
+                    f"The maps {table.tolist()} that start at {firsts.tolist()} do not lie within "
+                    f"the features' {pixels} pixels."
+                )
+    inputs = [features, table, firsts, locations, weights]
+    return _node(nodes.MULTIVIEW, inputs, {"gate": int(bool(gate))}, block_size)
 
 
 def _node(

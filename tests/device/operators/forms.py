@@ -5,7 +5,7 @@ Written from docs/plugins.md, with the limits spelled out, so as to depend on ne
 
 from trt_deform.operators import nodes
 
-CONV, AGGREGATE, ATTN = nodes.CONV, nodes.AGGREGATE, nodes.ATTN
+CONV, AGGREGATE, ATTN, MULTIVIEW = nodes.CONV, nodes.AGGREGATE, nodes.ATTN, nodes.MULTIVIEW
 
 
 def _out(*geometry):
@@ -42,7 +42,20 @@ def attn(a, batch=2, pixels=47, heads=2, channels=3, queries=5, anchors=(None, N
     return [value, (levels, 2), *samples, *[reference] * bool(a["reference_mode"])]
 
 
-SHAPES = {CONV: conv, AGGREGATE: aggregate, ATTN: attn}
+def multiview(
+    _, batch=2, pixels=94, channels=6, anchors=5, points=3, cameras=2, levels=2, groups=3
+):
+    views = (batch, anchors, points, cameras)
+    tables = [(cameras, levels, 2), (cameras, levels)]
+    return [(batch, pixels, channels), *tables, (*views, 2), (*views, levels, groups)]
+
+
+SHAPES = {CONV: conv, AGGREGATE: aggregate, ATTN: attn, MULTIVIEW: multiview}
+#: Values for the integer inputs of those shapes, in order.
+TABLES = {
+    ATTN: [[[5, 7], [3, 4]]],
+    MULTIVIEW: [[[[5, 7], [3, 4]], [[4, 3], [7, 5]]], [[0, 35], [82, 47]]],
+}
 
 #: Usual values of the attributes that are not modes. The first is the one to start from.
 VALUES = {
@@ -62,6 +75,7 @@ VALUES = {
         "offset_scale": [1.0, -1.5],
     },
     ATTN: {"points": [(3, 3), (2, 4)], "box_scale": [0.5, 0.75]},
+    MULTIVIEW: {"gate": [1, 0]},
 }
 
 
@@ -155,6 +169,19 @@ LIMITS = {
         (4, +2, lambda n: {"reference_mode": 2, "anchors": (1, 1, n)}),
         (1e6, +0.0625, lambda n: {"box_scale": n}),
         (-1e6, -0.0625, lambda n: {"box_scale": n}),
+    ],
+    MULTIVIEW: [
+        (32, +1, lambda n: {"levels": n}),
+        (1 << 24, +1, lambda n: {"pixels": n}),
+        (32768, +1, lambda n: {"channels": n, "groups": 1}),
+        (6, +1, lambda n: {"channels": n}),
+        (0, -1, lambda n: {"anchors": n}),
+        (65535, +1, lambda n: {"batch": 1, "anchors": n, "channels": 32768, "groups": 1}),
+        (1023, +1, lambda n: {"anchors": 512, "points": 512, "cameras": n, "groups": 2}),
+        *(
+            (1, -1, lambda n, name=name: {name: n})
+            for name in ("pixels", "points", "cameras", "levels", "groups")
+        ),
     ],
 }
 #: Those of every operator.

@@ -7,7 +7,12 @@ from tests.export.parity import Calls, assert_computes, assert_exports
 from tests.export.research import truth
 from trt_deform.errors import InputError
 from trt_deform.operators import nodes
-from trt_deform_export.ops.functional import deform_aggregate, deform_attn, deform_conv
+from trt_deform_export.ops.functional import (
+    deform_aggregate,
+    deform_attn,
+    deform_conv,
+    deform_multiview,
+)
 
 LEVELS = [(5, 7), (3, 4)]
 GEOMETRY = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2)}
@@ -120,6 +125,22 @@ def test_attn_exports(path, exporter):
     model = Calls(attend)
     assert_exports(model, (*attn_inputs(1), torch.rand(1, 9, 1, 4)), path, nodes.ATTN, 1, exporter)
     assert_computes(path, model, *attn_inputs(3), torch.rand(3, 9, 1, 4))
+
+
+@both_exporters
+@pytest.mark.parametrize("gate", [False, True])
+def test_multiview_exports(path, exporter, gate):
+    def inputs(batch):
+        locations = 1.4 * torch.rand(batch, 5, 3, 2, 2) - 0.2
+        return torch.randn(batch, 94, 6), locations, torch.randn(batch, 5, 3, 2, 2, 3)
+
+    tables = [LEVELS, LEVELS], [[0, 35], [47, 82]]
+    model = Calls(lambda features, *rest: deform_multiview(features, *tables, *rest, gate=gate))
+    assert_exports(model, inputs(1), path, nodes.MULTIVIEW, 1, exporter)
+    assert_computes(path, model, *inputs(3))
+    features, *rest = inputs(1)
+    with pytest.raises(InputError, match="do not lie within the features' 93 pixels"):
+        model(features[:, 1:], *rest)
 
 
 def test_wrong_shapes_are_refused_with_expected_and_actual():

@@ -16,8 +16,6 @@ from trt_deform.operators import SPECS, nodes, spec_of
 from trt_deform_export import export, functional, graph
 from trt_deform_export.ops import eager, emit
 
-LEVELS = np.int32([[5, 7], [3, 4]])
-
 
 def usual_nodes(op, count):
     rng, numbers = random.Random(0), np.random.default_rng(0)
@@ -28,8 +26,11 @@ def usual_nodes(op, count):
             inputs = spec_of(op).of(attributes).inputs()
         except InputError:
             continue
+        tables = map(np.int32, forms.TABLES.get(op, ()))
         arrays = [
-            LEVELS if each.types == ("int32",) else numbers.normal(0.4, 0.5, shape).astype("f4")
+            next(tables)
+            if each.types == ("int32",)
+            else numbers.normal(0.4, 0.5, shape).astype("f4")
             for each, shape in zip(inputs, shapes)
         ]
         count -= 1

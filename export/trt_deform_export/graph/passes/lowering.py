@@ -5,6 +5,7 @@ Coordinates are FP32, and so is GridSample, which takes one type for its data an
 
 from __future__ import annotations
 
+from functools import partial, reduce
 from typing import Callable, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from trt_deform.operators import nodes
 from trt_deform.operators.deform_aggregate import DeformAggregate
 from trt_deform.operators.deform_attn import DeformAttn
 from trt_deform.operators.deform_conv import DeformConv
+from trt_deform.operators.deform_multiview import DeformMultiview
 from trt_deform_export.graph.core.contracts import Plugin, plugins
 from trt_deform_export.graph.core.editor import Editor, all_nodes
 
@@ -153,6 +155,44 @@ def _attn(e: Editor, plugin: Plugin, a: DeformAttn) -> gs.Tensor:
     return e.transpose(e.reshape(summed, -1, channels, e.size(weights, 1)), 0, 2, 1)
 
 
+def _multiview(e: Editor, plugin: Plugin, a: DeformMultiview) -> gs.Tensor:
+    features, weights = plugin.inputs["features"], plugin.inputs["weights"]
+    table = e.facts[plugin.inputs["shapes"]]
+    if not table.static:
+        raise ExportError(
+            f"The node {plugin.node.name!r} has no fixed number of cameras and levels.",
+            "Leave those axes out of dynamic_axes.",
+        )
+    cameras, levels, _ = table.numbers
+    # A point that adds nothing is moved to where it is outside a map of any size.
+    locations, reach = e.cast(plugin.inputs["locations"], _F32), 0.0 if a.gate else 0.5
+    near = e.op("And", e.op("Greater", locations, -reach), e.op("Less", locations, 1 + reach))
+    grids = e.op("Where", near, e.op("Sub", e.op("Mul", locations, 2.0), 1.0), -4.0)
+
+    shapes, starts = (
+        e.reshape(e.cast(plugin.inputs[role], np.int64), -1) for role in ("shapes", "starts")
+    )
+    channels, anchors = e.size(features, 2), e.size(weights, 1)
+    width, count = (
+        e.op("Div", channels, e.size(weights, 5)),
+        e.op("Mul", e.size(weights, 2), [levels]),
+    )
+    sums = []
+    for camera in range(cameras):
+        grid, samples = e.op("Gather", grids, camera, axis=3), []
+        for number in range(camera * levels, (camera + 1) * levels):
+            size = [e.op("Gather", shapes, [2 * number + axis]) for axis in (0, 1)]
+            start = e.op("Gather", starts, [number])
+            maps = e.slice(features, 1, start, e.op("Add", start, e.op("Mul", *size)))
+            maps = e.reshape(e.transpose(maps, 0, 2, 1), 0, 0, *size)
+            samples.append(_sample(e, maps, grid, plugin.dtype))
+        grouped = e.reshape(e.op("Concat", *samples, axis=3), -1, width, anchors, count)
+        own = e.transpose(e.op("Gather", weights, camera, axis=3), 0, 1, 4, 3, 2)
+        sums.append(_weighted_sum(e, grouped, e.reshape(own, 0, 0, 0, count), plugin.dtype))
+    total = reduce(partial(e.op, "Add"), sums)
+    return e.transpose(e.reshape(total, -1, channels, anchors), 0, 2, 1)
+
+
 def _located(
     e: Editor,
     a: DeformAttn,
@@ -215,4 +255,5 @@ _RULES: dict[str, Callable[..., gs.Tensor]] = {
     DeformConv.op: _conv,
     DeformAggregate.op: _aggregate,
     DeformAttn.op: _attn,
+    DeformMultiview.op: _multiview,
 }
