@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,8 @@ from trt_deform.errors import BuildError, InputError, raise_if_exhausted
 from trt_deform.files import PathLike, quoted
 from trt_deform.formats import destinations, engine_file, onnx_file, repairs
 from trt_deform.formats import shapes as shape_rules
-from trt_deform.library import abi, backend
+from trt_deform.library import abi, backend, others
+from trt_deform.operators import nodes
 from trt_deform.system import driver
 
 from . import precision
@@ -52,6 +54,8 @@ FOREIGN_OPS = (
 )
 LIBRARY_TACTICS = ("cublas", "cublas_lt", "cudnn")
 _MAX_DEFAULT_WORKSPACE = 4 << 30
+_NO_PLUGIN = re.compile("plugin not found|(not|cannot) find plugin", re.IGNORECASE)
+_OTHER_TARGET = "Export for the target that matches this TensorRT, such as `--target jetpack5`."
 _log = logging.getLogger("trt_deform")
 
 
@@ -68,6 +72,7 @@ class Options:
     timing_cache: Path | None = None
     tactic_sources: Sequence[str] = ()
     progress: bool = True
+    plugins: Sequence[Path] = ()
     extra_outputs: Sequence[str] = ()
 
 
@@ -84,6 +89,7 @@ def build_engine(
     timing_cache: PathLike | None = None,
     tactic_sources: Sequence[str] = (),
     progress: bool = True,
+    plugins: others.Libraries = (),
 ) -> Path:
     """Build an engine for this machine, and return its path.
 
@@ -101,6 +107,7 @@ def build_engine(
         tactic_sources: which of "cublas", "cublas_lt" and "cudnn" TensorRT 8 may use. Each costs
             hundreds of megabytes when the engine is loaded.
         progress: show a line on stderr while building.
+        plugins: other projects' plugin libraries that the model needs.
     """
     source = Path(onnx_path)
     target = Path(engine_path) if engine_path else source.parent / f"{source.stem}.engine"
@@ -114,6 +121,7 @@ def build_engine(
         timing_cache=Path(timing_cache) if timing_cache else timing_cache_for(target),
         tactic_sources=tactic_sources,
         progress=progress,
+        plugins=others.paths(plugins),
     )
     build(source, target, options)
     return target
@@ -133,7 +141,8 @@ def build(source: Path, target: Path, options: Options) -> None:
 
 def _build(source: Path, target: Path, options: Options) -> None:
     graph, digest = onnx_file.read(files.beside_weights(source)), files.digest(source)
-    _refuse_foreign_nodes(source, graph)
+    if not options.plugins:
+        _refuse_foreign_nodes(source, graph)
     trt = backend.tensorrt()
     if options.fp16 and not graph.fp16 and not hasattr(trt.BuilderFlag, "FP16"):
         raise BuildError(
@@ -148,6 +157,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
     with driver.primary_context(options.device) if gpu else nullcontext():
         if gpu:
             library.check_device()
+        others.load(options.plugins)
         plan, ranges, timings = _serialize(source, graph, library, gpu, options)
     engine_file.write(
         target,
@@ -162,6 +172,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
         tf32=options.tf32,
         block_size=str(options.block_size or ""),
         shapes=ranges,
+        plugins=list(map(str, options.plugins)),
     )
 
 
@@ -247,18 +258,35 @@ def _parse(parser: OnnxParser, source: Path, graph: onnx_file.Outline) -> None:
     data = repairs.repaired(source.read_bytes())
     if parser.parse(data, str(files.beside_weights(source).absolute())):
         return
-    found = []
+    found, missing = [], {}
     for error in map(parser.get_error, range(parser.num_errors)):
         known = 0 <= error.node() < len(graph.outer_ops)  # TensorRT 8 gives only its number
-        found.append(f"{graph.outer_ops[error.node()]}: {error}" if known else str(error))
+        domain, op = graph.outer_ops[error.node()] if known else ("", "")
+        found.append(f"{op}: {error}" if op else str(error))
+        if op and _NO_PLUGIN.search(str(error)):
+            missing[op] = domain
+    if missing:
+        raise _missing_plugins(source, missing)
     logged = backend.errors_since(start)
     raise BuildError(
         *backend.explain(
             f"{backend.version()} could not parse {source}",
             found + [text for text in logged if backend.PLUGIN_PREFIX in text] or logged,
-            "Export for the target that matches this TensorRT, such as `--target jetpack5`.",
+            _OTHER_TARGET,
         )
     )
+
+
+def _missing_plugins(source: Path, domains: Mapping[str, str]) -> BuildError:
+    """The parser takes every op that it does not know for a plugin, the standard ones too."""
+    cause = (
+        f"{backend.version()} could not parse {source}, which needs a plugin that is not loaded: "
+        f"there is no op or plugin named {', '.join(domains)}."
+    )
+    if nodes.DOMAIN in domains.values():
+        return BuildError(cause, "Use the release of trt-deform that wrote the file.")
+    standard = f" If it is a standard op: {_OTHER_TARGET}" * ("" in domains.values())
+    return BuildError(cause, others.remedy() + standard)
 
 
 def _mark_outputs(network: INetworkDefinition, names: Sequence[str]) -> None:

@@ -21,6 +21,7 @@ from trt_deform.errors import InputError, StaleError, VerificationError
 from trt_deform.files import PathLike
 from trt_deform.formats import engine_file, examples, onnx_file
 from trt_deform.formats.shapes import spell, spell_range
+from trt_deform.library import others
 from trt_deform.runtime.engine import Engine
 
 from . import builder
@@ -66,6 +67,7 @@ def verify(
     device: int = 0,
     layers: bool = False,
     outputs: Mapping[str, ArrayLike] | PathLike | None = None,
+    plugins: others.Libraries = (),
 ) -> VerifyReport:
     """Run every saved example that the engine can take; raise VerificationError on a mismatch.
 
@@ -77,6 +79,7 @@ def verify(
         layers: on a mismatch, build again to name the first plugin layer that diverges.
         outputs: in place of an engine, what another host computed for the first example: arrays
             by name, or a .npz, .npy or trtexec's JSON file. That needs no GPU.
+        plugins: other projects' plugin libraries that the engine needs.
     """
     source = Path(onnx_path)
     if tolerance is not None and not 0 <= tolerance < np.inf:
@@ -94,7 +97,7 @@ def verify(
         return _verify_outputs(outputs, saved, limit)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder, "verify.engine")
-        options = builder.Options(fp16=fp16, device=device)
+        options = builder.Options(fp16=fp16, device=device, plugins=others.paths(plugins))
         target = Path(engine_path) if engine_path else scratch
         options.timing_cache = builder.timing_cache_for(scratch)
         if not engine_path:
@@ -108,7 +111,7 @@ def verify(
         if tolerance is None:
             tolerance = _usual_tolerance(source, saved, options.fp16 or options.tf32)
 
-        report, failed = _check(target, saved, tolerance, device)
+        report, failed = _check(target, saved, tolerance, options)
         if failed is None:
             return report
         cause = f"The engine's outputs differ from PyTorch's.\n{report}"
@@ -164,11 +167,11 @@ def _inputs(engine: Engine, case: examples.Case) -> dict[str, np.ndarray]:
 
 
 def _check(
-    path: Path, saved: examples.Examples, tolerance: float, device: int
+    path: Path, saved: examples.Examples, tolerance: float, options: builder.Options
 ) -> tuple[VerifyReport, examples.Case | None]:
     """The report, and the first example that fails."""
     report, failed = VerifyReport(tolerance), None
-    with Engine(path, device) as engine:
+    with Engine(path, options.device, plugins=options.plugins) as engine:
         for number, case in enumerate(saved.cases, 1):
             inputs = _inputs(engine, case)
             if not all(spec.fits(inputs[name].shape) for name, spec in engine.inputs.items()):

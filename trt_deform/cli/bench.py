@@ -12,7 +12,7 @@ import numpy as np
 from trt_deform.errors import EngineError, InputError
 from trt_deform.formats import engine_file, examples
 from trt_deform.formats.shapes import Shape, by_name, spell
-from trt_deform.library import abi, backend
+from trt_deform.library import abi, backend, others
 from trt_deform.runtime.engine import Engine
 from trt_deform.runtime.interfaces import LayerPlan
 from trt_deform.system import driver
@@ -75,10 +75,13 @@ def measure(
     block_size: int | str | None = None,
     cuda_graph: bool = True,
     sweep: bool = False,
+    plugins: others.Libraries = (),
 ) -> BenchReport:
     if runs < 1:
         raise InputError(f"Cannot time {runs} runs.", "Ask for one or more.")
-    with Engine(path, device, block_size=block_size, cuda_graph=cuda_graph) as engine:
+    with Engine(
+        path, device, block_size=block_size, cuda_graph=cuda_graph, plugins=plugins
+    ) as engine:
         inputs, origin = _inputs(engine, shapes)
         on_gpu = _time_on_gpu(engine, inputs, runs)
         replaying = engine.replaying

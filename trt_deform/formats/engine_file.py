@@ -19,6 +19,7 @@ VERSION = 2
 MAX_BYTES = 16 << 30
 _MAX_RECORD_BYTES = 1 << 20
 REBUILD = "Build the engine on this machine with `trt-deform build`."
+NEEDS_PLUGIN = "needs a plugin that is not loaded"
 
 # What TensorRT's errors mean when it refuses a plan that has no JSON file; the first match wins.
 _DIAGNOSES = (
@@ -45,6 +46,7 @@ class Record:
     size: int
     crc32: int
     onnx_sha256: str = ""  # not known in version 1
+    plugins: list = dataclasses.field(default_factory=list)  # only ever named, never loaded
 
 
 def record_path(engine_path: PathLike) -> Path:
@@ -91,7 +93,7 @@ def read_record(engine_path: PathLike) -> Record | None:
                 f"this trt-deform reads versions 1 to {VERSION}.",
                 remedy,
             )
-        facts.setdefault("onnx_sha256", "")
+        facts = {"onnx_sha256": "", "plugins": [], **facts}
         for field in dataclasses.fields(Record):
             if type(facts.get(field.name)).__name__ != field.type:
                 raise ValueError(f"{field.name} is missing or not of type {field.type}")
@@ -157,5 +159,5 @@ def diagnose(messages: list[str]) -> str:
     """Why TensorRT refused a plan, to follow its file name."""
     text = "\n".join(messages).lower()
     if re.search("find plugin|plugin ?creator|ipluginregistry", text):
-        return "needs a plugin that is not loaded"
+        return NEEDS_PLUGIN
     return next((why for pattern, why in _DIAGNOSES if re.search(pattern, text)), "will not load")

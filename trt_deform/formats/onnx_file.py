@@ -28,8 +28,8 @@ class Outline:
     fp16: bool = False
     #: The types of its inputs and constants, by name.
     types: dict[str, int] = field(default_factory=dict)
-    #: The ops of the main graph alone, which TensorRT's parser numbers.
-    outer_ops: list[str] = field(default_factory=list)
+    #: The domain and the op of the main graph's nodes alone, which TensorRT's parser numbers.
+    outer_ops: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def has_fp16(self) -> bool:
@@ -138,7 +138,7 @@ def _read_graph(data: memoryview, outer: set[str], graph: Outline, path: Path) -
     nodes = [_message(node) for node in fields[1]]
     defined.update(name for node in nodes for name in _texts(node[2]))
     if not outer:
-        graph.outer_ops = [_text(node[4]) for node in nodes]
+        graph.outer_ops = [(_text(node[7]), _text(node[4])) for node in nodes]
     for node in nodes:
         attributes, kind = [_message(attribute) for attribute in node[5]], 0
         for attribute in attributes:

@@ -15,7 +15,7 @@ from trt_deform.errors import EngineError, InputError
 from trt_deform.files import PathLike
 from trt_deform.formats import engine_file
 from trt_deform.formats.shapes import by_name
-from trt_deform.library import abi, backend
+from trt_deform.library import abi, backend, others
 from trt_deform.system import driver
 
 from . import memory
@@ -40,6 +40,7 @@ class Engine:
         block_size: replaces the plugins' stored choice.
         cuda_graph: replay a CUDA graph while shapes and addresses stay the same.
         mapped: let the GPU use pinned host memory in place. By default, where it shares the RAM.
+        plugins: other projects' plugin libraries that the engine needs.
 
     Attributes:
         inputs, outputs: a TensorSpec for each name, in the engine's order.
@@ -55,15 +56,22 @@ class Engine:
         block_size: int | str | None = None,
         cuda_graph: bool = True,
         mapped: bool | None = None,
+        plugins: others.Libraries = (),
     ) -> None:
         self.path, self.device = Path(path), device
         abi.block_size_code(block_size)
         try:
-            self._load(block_size, cuda_graph, mapped)
+            self._load(block_size, cuda_graph, mapped, others.paths(plugins))
         except MemoryError as error:
             raise memory.out_of_memory("host", f"loading {self.path}") from error
 
-    def _load(self, block_size: int | str | None, cuda_graph: bool, mapped: bool | None) -> None:
+    def _load(
+        self,
+        block_size: int | str | None,
+        cuda_graph: bool,
+        mapped: bool | None,
+        plugins: Sequence[Path],
+    ) -> None:
         plan, record = engine_file.read(self.path)
         self._gpu = gpu = memory.gpu(self.device)
         gpu.current.check_process()
@@ -77,8 +85,9 @@ class Engine:
         library = backend.load_plugins(self.device)
         with gpu.current, library.block_size(block_size):
             library.check_device()
+            others.load(plugins)
             library.take_loaded()
-            engine = _deserialize(self.path, plan)
+            engine = _deserialize(self.path, plan, record.plugins if record else [])
             self.plans = cast("list[LayerPlan]", library.take_loaded())
             self.inputs, self.outputs = _specs(engine, "INPUT"), _specs(engine, "OUTPUT")
             self.activation_bytes: int = (
@@ -276,15 +285,18 @@ class Engine:
         self.close()
 
 
-def _deserialize(path: Path, plan: bytes) -> tensorrt.ICudaEngine:
+def _deserialize(path: Path, plan: bytes, built_with: Sequence[str]) -> tensorrt.ICudaEngine:
     start = backend.mark()
     # The bindings keep the runtime alive for as long as the engine.
     engine = backend.tensorrt().Runtime(backend.logger()).deserialize_cuda_engine(plan)
     if engine is None or backend.plugin_failed(start):
         messages = backend.errors_since(start)
         memory.raise_if_logged(f"Cannot load the engine {path}", messages)
-        what = f"The engine {path} {engine_file.diagnose(messages)}"
-        raise EngineError(*backend.explain(what, messages, engine_file.REBUILD))
+        why = engine_file.diagnose(messages)
+        remedy = (
+            others.remedy(built_with) if why == engine_file.NEEDS_PLUGIN else engine_file.REBUILD
+        )
+        raise EngineError(*backend.explain(f"The engine {path} {why}", messages, remedy))
     return engine
 
 
