@@ -23,6 +23,7 @@ from trt_deform.formats.images import Preprocessing
 from trt_deform.formats.shapes import MAX_ELEMENTS, Shape, spell
 
 from .adapt.extensions import without_extensions
+from .checkpoints.weights import load_weights
 from .exporter import ExportReport, export
 from .graph.core import storage
 
@@ -40,6 +41,7 @@ def export_named(
     inputs: Sequence[str] = (),
     preprocessing: Preprocessing | None = None,
     strict: bool = False,
+    weights_key: str | None = None,
 ) -> ExportReport:
     """Export on the files `inputs`, and on seeded values for the `shapes` that those leave out.
 
@@ -52,7 +54,7 @@ def export_named(
     with without_extensions(), _importable(Path.cwd()):
         model = _call(model_spec) if is_callable else _from_hub(model_spec)
         if weights is not None:
-            load_weights(model, weights)
+            load_weights(model, weights, key=weights_key)
         shapes = shapes or {}
         if not is_callable and "" not in shapes and (inputs or not shapes):
             shapes = {**_usual_shapes(model, model_spec), **shapes}
@@ -142,43 +144,6 @@ def _tensors(
         elif (shape := slots[name].shape) is not None:
             tensors[name] = _example(name, shape, slots[name].dtype)
     return tensors
-
-
-def load_weights(model: nn.Module, path: PathLike) -> None:
-    """Load a safetensors file or a checkpoint, without running any code that it holds."""
-    if not os.path.isfile(path):
-        raise InputError(f"There is no weights file {path}.")
-    try:
-        if Path(path).suffix.lower() == ".safetensors":
-            from safetensors.torch import load_file
-
-            state: Any = load_file(os.fspath(path))
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # pickle, zip and safetensors each have their own
-        raise_if_exhausted(error, f"Cannot load {path}")
-        raise InputError(
-            f"Cannot load {path} ({type(error).__name__}): it is damaged, or holds pickled "
-            "objects, whose loading would run code.",
-            "Save the tensors alone, with torch.save(model.state_dict(), path).",
-        ) from error
-
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
-    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
-        raise InputError(f"{path} holds no state dict, but {type(state).__name__}.")
-    prefix = "module."  # from DataParallel
-    if not state.keys() & model.state_dict().keys():
-        state = {n[len(prefix) :] if n.startswith(prefix) else n: v for n, v in state.items()}
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        raise_if_exhausted(error, f"Cannot load {path}")
-        raise InputError(
-            f"The weights in {path} do not fit the model. {str(error)[:800]}",
-            "Construct the model with the options that it was trained with.",
-        ) from error
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from trt_deform import cli
-from trt_deform.errors import InputError, ResourceError
+from trt_deform.errors import InputError
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export.loading import export_named, load_weights
+from trt_deform_export.loading import export_named
 
 from . import detectors
 from .capture.test_export import Net
@@ -34,29 +34,6 @@ def test_weights_reach_the_export(path, form):
     case = examples.load(path).cases[-1]
     expected = trained(torch.from_numpy(case.inputs["x"])).detach()
     np.testing.assert_array_equal(case.outputs["output"], expected)
-
-
-def test_pickled_code_is_not_run(tmp_path):
-    class WritesAFile:
-        def __reduce__(self):
-            return pathlib.Path.touch, (tmp_path / "ran",)
-
-    torch.save({"model": WritesAFile()}, tmp_path / "weights.pth")
-    with pytest.raises(InputError, match="would run code"):
-        load_weights(Net(), tmp_path / "weights.pth")
-    assert not (tmp_path / "ran").exists()
-
-
-def test_wrong_weights(tmp_path):
-    weights = tmp_path / "weights.pth"
-    with pytest.raises(InputError, match="no weights file"):
-        load_weights(Net(), weights)
-    weights.write_bytes(b"damaged")
-    with pytest.raises(InputError, match="damaged"):
-        load_weights(Net(), weights)
-    torch.save({"other": torch.ones(1)}, weights)
-    with pytest.raises(InputError, match=r"(?s)do not fit.*conv\.weight"):
-        load_weights(Net(), weights)
 
 
 def test_a_file_whose_extension_is_missing(path):
@@ -153,10 +130,3 @@ def test_a_checkpoint_is_not_overwritten(tmp_path, name):
     torch.save(Net().state_dict(), tmp_path / name)
     with pytest.raises(InputError, match="would overwrite a checkpoint"):
         export_named("not_even_imported:make", tmp_path / name, weights=tmp_path / name)
-
-
-def test_weights_that_do_not_fit_in_memory_are_not_called_damaged(tmp_path, monkeypatch):
-    torch.save({}, tmp_path / "w.pth")
-    monkeypatch.setattr(torch, "load", lambda *_, **__: torch.empty(1 << 60))
-    with pytest.raises(ResourceError, match="out of memory"):
-        load_weights(Net(), tmp_path / "w.pth")

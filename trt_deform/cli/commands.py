@@ -65,6 +65,8 @@ def demo(arguments: Namespace) -> int:
 
 def export(arguments: Namespace) -> None:
     _need_inputs(arguments)
+    if arguments.weights_key is not None and not arguments.weights:
+        raise InputError("--weights-key is for a checkpoint, and none is given.", "Add --weights.")
     typed = list(map(shapes.parse_typed, arguments.shapes or ()))
     dynamic: dict[str, list[int]] = {}
     for option in map(shapes.parse, arguments.dynamic or ()):
@@ -82,6 +84,7 @@ def export(arguments: Namespace) -> None:
         inputs=arguments.inputs or (),
         preprocessing=_preprocessing(arguments),
         strict=arguments.strict,
+        weights_key=arguments.weights_key,
     )
 
 
