@@ -15,6 +15,8 @@ from torch import Tensor
 from trt_deform.errors import ExportError
 from trt_deform_export.ops.functional import Pair, deform_aggregate, deform_attn, deform_conv
 
+from .convolutions import check_offset_groups, extension_conv
+
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 _Levels = Union[Tensor, Sequence[Sequence[int]]]
 
@@ -66,8 +68,8 @@ def _mmcv_v1(
     bias: bool,
     im2col_step: int,
 ) -> Tensor:
-    _check_offset_groups(offset, weight, deform_groups)
-    return deform_conv(input, offset, weight, None, stride, padding, dilation)
+    geometry = stride, padding, dilation
+    return extension_conv(input, offset, None, weight, None, *geometry, deform_groups)
 
 
 @_restates("ModulatedDeformConv2dFunction")  # mmcv
@@ -83,8 +85,8 @@ def _mmcv_v2(
     groups: int,
     deform_groups: int,
 ) -> Tensor:
-    _check_offset_groups(offset, weight, deform_groups)
-    return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
+    geometry = stride, padding, dilation
+    return extension_conv(input, offset, mask, weight, bias, *geometry, deform_groups)
 
 
 @_restates("_DCNv2")  # the DCNv2 repository that CenterNet's users build
@@ -99,7 +101,7 @@ def _dcnv2(
     dilation: Pair,
     deformable_groups: int,
 ) -> Tensor:
-    _check_offset_groups(offset, weight, deformable_groups)
+    check_offset_groups(offset, weight, deformable_groups)
     return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
@@ -121,15 +123,6 @@ def _centernet(
 ) -> Tensor:
     geometry = self.stride, self.padding, self.dilation
     return _dcnv2(input, offset, mask, weight, bias, *geometry, self.deformable_groups)
-
-
-def _check_offset_groups(offset: Tensor, weight: Tensor, groups: int) -> None:
-    """Some extensions read whatever channels they are given; `deform_conv` counts them."""
-    expected = 2 * groups * int(weight.shape[2]) * int(weight.shape[3])
-    if int(offset.shape[1]) != expected:
-        raise ExportError(
-            f"{groups} offset groups need {expected} offset channels, got {int(offset.shape[1])}."
-        )
 
 
 @_restates("DCNv3Function", "dcnv3_core_pytorch")  # InternImage

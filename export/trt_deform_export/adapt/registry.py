@@ -17,6 +17,7 @@ from torch.autograd import Function
 from trt_deform.errors import InputError
 
 from . import catalog, swap
+from .inlining import function_classes
 from .tracing import source_namespaces
 
 if TYPE_CHECKING:
@@ -147,10 +148,7 @@ def _candidates(model: nn.Module) -> Iterator[tuple[str, Swappable]]:
         name = f"{kind.__name__}.forward"
         if name in catalog.RESTATEMENTS and inspect.isfunction(vars(kind).get("forward")):
             yield name, vars(kind)["forward"]
-    pending = [Function]
-    while pending:
-        kind = pending.pop()
-        pending += kind.__subclasses__()
+    for kind in function_classes():
         if kind.__name__ in catalog.RESTATEMENTS:
             yield kind.__name__, kind
 

@@ -18,6 +18,7 @@ from trt_deform.errors import Error, ExportError, raise_if_exhausted
 from trt_deform.operators import nodes
 from trt_deform_export.adapt import huggingface, registry, swap, tracing
 from trt_deform_export.adapt.axes import Axes
+from trt_deform_export.adapt.inlining import Inliner
 from trt_deform_export.adapt.registry import Site
 from trt_deform_export.freezing.watch import Watch
 from trt_deform_export.graph.core import stubs
@@ -35,10 +36,13 @@ def capture(
     opset: int,
     exporter: str,
     watch: Watch,
+    inliner: Inliner,
 ) -> onnx.ModelProto:
-    """`watch` sees the run, if the exporter is the tracing one."""
+    """`watch` and `inliner` see the run, if the exporter is the tracing one."""
     tracer = exporter == "tracing"
-    with _adapted(flat, sites, axes, opset, watch if tracer else None):
+    with _adapted(flat, sites, axes, opset, watch if tracer else None), ExitStack() as stack:
+        if tracer:
+            stack.enter_context(swap.member(flat, "forward", inliner.run))
         try:
             graph = (_trace if tracer else _dynamo)(flat, inputs, axes, opset)
         except Exception as error:

@@ -14,6 +14,10 @@ from trt_deform_export.graph.checks.checking import Checker, Verdict
 from trt_deform_export.graph.core import bare, storage
 
 
+class ForeignNodes(ExportError):
+    """The graph has another project's nodes."""
+
+
 def plugin_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for node in model.graph.node if node.domain == nodes.DOMAIN]
 
@@ -33,7 +37,7 @@ def check_structure(model: onnx.ModelProto) -> None:
         if node.domain not in ("", "ai.onnx", nodes.DOMAIN)
     }
     if foreign:
-        raise ExportError(
+        raise ForeignNodes(
             f"The graph has nodes that no plugin computes: {', '.join(sorted(foreign))}.",
             "Restate the code that writes them with trt_deform_export.register.",
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Iterator, Sequence
+from typing import Iterator, Mapping, Sequence
 
 import onnx
 import torch
@@ -12,6 +12,7 @@ import torch
 from trt_deform.comparison.compare import compare
 from trt_deform.errors import ExportError, raise_if_exhausted
 from trt_deform_export import graph
+from trt_deform_export.adapt.inlining import Inliner
 from trt_deform_export.freezing import frozen
 from trt_deform_export.freezing.following import Line
 from trt_deform_export.freezing.frozen import Frozen
@@ -46,6 +47,18 @@ class _Draft:
     frozen: list[Frozen]
 
 
+@dataclass
+class _Attempt:
+    """One way to capture the model."""
+
+    exporter: str
+    #: The inputs to trace.
+    reference: Reference
+    inliner: Inliner = field(default_factory=Inliner)
+    #: Whether it froze a branch that other inputs take the other way.
+    branches: bool = False
+
+
 class Unconvertible(Exception):
     """No exporter gave a correct graph. It holds each one's error."""
 
@@ -62,13 +75,14 @@ class Conversion:
 
     def convert(self, target: str) -> Converted:
         """The first graph that is right at the second shape, or else one that says why not."""
-        errors, results = {}, []
-        for exporter in self.exporters:
+        errors: dict[str, ExportError] = {}
+        results = []
+        for attempt in self._attempts(errors):
             try:
-                results.append(self._convert(target, exporter))
+                results.append(self._convert(target, attempt))
             except ExportError as error:
                 raise_if_exhausted(error)
-                errors[exporter] = error
+                errors.setdefault(attempt.exporter, error)
                 continue
             if all(reference.role is Role.EXTRA for reference in results[-1].wrong_at):
                 return results[-1]
@@ -76,33 +90,53 @@ class Conversion:
             raise Unconvertible(errors)
         return results[0]
 
-    def _convert(self, target: str, exporter: str) -> Converted:
+    def _attempts(self, errors: Mapping[str, ExportError]) -> Iterator[_Attempt]:
+        """Each exporter, and then the tracing one in ways that may cure what it met."""
+        axes = self.references.axes
+        saved = [each for each in self.references.all if each.role is not Role.EXTRA]
+        # Dynamo takes a size of 1 for a constant; the second shape has none on a dynamic axis.
+        general = min(
+            saved, key=lambda r: sum(r.case.inputs[n].shape[a] == 1 for n in axes for a in axes[n])
+        )
+        first = _Attempt("tracing", saved[0])
+        for exporter in self.exporters:
+            yield first if exporter == "tracing" else _Attempt(exporter, general)
+        if "tracing" not in self.exporters:
+            return
+        # Who names this exporter asks for the nodes that the model's symbolics write.
+        asked = len(self.exporters) == 1 and isinstance(errors.get("tracing"), check.ForeignNodes)
+        choices = [True, False] if first.inliner.kept and not asked else [True]
+        for symbolics in choices:
+            if not symbolics:
+                yield _Attempt("tracing", saved[0], Inliner(symbolics))
+            # Code skips work for a batch of one; the other side of that branch suits every batch.
+            if general is not saved[0] and first.branches:
+                yield _Attempt("tracing", general, Inliner(symbolics))
+
+    def _convert(self, target: str, attempt: _Attempt) -> Converted:
         """The graph that follows the most Python, among those that pass."""
-        drafts = list(self._drafts(target, exporter))
+        drafts = list(self._drafts(target, attempt))
+        attempt.branches = any(f.is_branch and f.differs_at for d in drafts for f in d.frozen)
         while True:
             try:
-                return self._finish(drafts.pop(), target, exporter)
+                return self._finish(drafts.pop(), target, attempt.exporter)
             except ExportError as error:
                 raise_if_exhausted(error)
                 if not drafts:
                     raise
 
-    def _drafts(self, target: str, exporter: str) -> Iterator[_Draft]:
+    def _drafts(self, target: str, attempt: _Attempt) -> Iterator[_Draft]:
         """A graph, and then others that follow what the one before froze."""
-        saved = [each.case for each in self.references.all if each.role is not Role.EXTRA]
-        # Dynamo takes a size of 1 for a constant; the second shape has none on a dynamic axis.
         axes, opset = self.references.axes, graph.TARGETS[target].opset
-        case = saved[0]
-        if exporter == "dynamo":
-            case = min(
-                saved, key=lambda c: sum(c.inputs[n].shape[a] == 1 for n in axes for a in axes[n])
-            )
+        exporter, case = attempt.exporter, attempt.reference.case
         inputs = {name: torch.from_numpy(array) for name, array in case.inputs.items()}
         followed: set[Line] = set()
         for _ in range(_MAX_TRACES):
             watch = Watch(frozenset(followed))
             try:
-                model = capture(self.flat, self.sites, inputs, axes, opset, exporter, watch)
+                model = capture(
+                    self.flat, self.sites, inputs, axes, opset, exporter, watch, attempt.inliner
+                )
             except ExportError:
                 if followed:
                     return
@@ -110,20 +144,21 @@ class Conversion:
             if exporter == "dynamo":
                 # It follows numbers or fails, but takes one side of a branch on sizes silently.
                 rehearse(self.flat, self.sites, inputs, axes, opset, watch)
-                found = self._frozen(watch, opset)
+                found = self._frozen(watch, opset, self.references.all[0])
                 yield _Draft(model, [f for f in found if f.is_branch and not f.line.chooses])
                 return
-            found = self._frozen(watch, opset)
+            found = self._frozen(watch, opset, attempt.reference)
             yield _Draft(model, found)
             if not (more := {each.line for each in found if each.line.followable} - followed):
                 return
             followed |= more
 
-    def _frozen(self, watch: Watch, opset: int) -> list[Frozen]:
+    def _frozen(self, watch: Watch, opset: int, traced: Reference) -> list[Frozen]:
         """Tracing the model at the other inputs shows which of the sizes it read are dynamic."""
         logs: dict[str, Log] = {}
         if any(self.references.axes or read.origin.values for read in watch.log.reads.values()):
-            shapes = {check.describe(each.case): each for each in self.references.all[1:]}
+            others = [each for each in self.references.all if each is not traced]
+            shapes = {check.describe(each.case): each for each in others}
             for reference in list(shapes.values())[-_MAX_REHEARSALS:]:
                 inputs = {name: torch.from_numpy(a) for name, a in reference.case.inputs.items()}
                 other = Watch(watch.followed)

@@ -1,0 +1,74 @@
+"""Deformable convolution as the extensions of mmcv and its relatives compute it."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from trt_deform.errors import ExportError
+from trt_deform_export.ops.emit import untraced
+from trt_deform_export.ops.functional import Pair, deform_conv
+
+
+def extension_conv(
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    offset_groups: int,
+) -> Tensor:
+    """`deform_conv`, for an offset and a mask that may be larger than the output, as DyHead's are.
+
+    For each image, the extension reads the start of each as if it had the output's size.
+    """
+    check_offset_groups(offset, weight, offset_groups)
+    steps = _both(stride)
+    spans = [d * (k - 1) + 1 for d, k in zip(_both(dilation), _sizes(weight)[2:])]
+    margins = [2 * pad - span + step for pad, span, step in zip(_both(padding), spans, steps)]
+
+    def output(sizes: Sequence[int]) -> list[int]:
+        grown = [size + margin if margin else size for size, margin in zip(sizes[2:], margins)]
+        return [size // step if step > 1 else size for size, step in zip(grown, steps)]
+
+    def as_read(name: str, tensor: Tensor) -> Tensor:
+        given, wanted = _sizes(tensor), output(_sizes(x))
+        if given[2:] == wanted or len(given) != 4 or min(*wanted, *steps) < 1:
+            return tensor
+        if math.prod(given[2:]) < math.prod(wanted):
+            raise ExportError(
+                f"The {name} is {given}, but the output has {wanted[0]}x{wanted[1]} pixels.",
+                f"Give the layer that computes the {name} the convolution's stride and padding.",
+            )
+        height, width = output(x.shape)
+        start = tensor.flatten(1)[:, : given[1] * height * width]
+        return start.reshape(tensor.shape[0], given[1], height, width)
+
+    mask = None if mask is None else as_read("mask", mask)
+    return deform_conv(x, as_read("offset", offset), weight, bias, stride, padding, dilation, mask)
+
+
+def check_offset_groups(offset: Tensor, weight: Tensor, groups: int) -> None:
+    """Some extensions read whatever channels they are given; `deform_conv` counts them."""
+    expected = 2 * groups * int(weight.shape[2]) * int(weight.shape[3])
+    if int(offset.shape[1]) != expected:
+        raise ExportError(
+            f"{groups} offset groups need {expected} offset channels, got {int(offset.shape[1])}."
+        )
+
+
+def _both(value: Pair) -> list[int]:
+    pair = value if isinstance(value, Sequence) else [value]
+    return [int(pair[0]), int(pair[-1])]
+
+
+def _sizes(tensor: Tensor) -> list[int]:
+    """The sizes at the inputs being traced, read without tying either exporter to them."""
+    with untraced():
+        return [size.node.hint if isinstance(size, torch.SymInt) else size for size in tensor.shape]
