@@ -1,0 +1,162 @@
+"""Keeps calibration and ego motion live where BEVFormer's family reads them through NumPy.
+
+The model's own formulas run. Only the calls that would take a tensor out of the graph give way.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+from contextlib import ExitStack
+from types import CodeType, FunctionType
+from typing import Any, Callable, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from trt_deform.errors import ExportError
+
+from . import methods, swap
+
+#: The keys of `img_metas` that change from frame to frame.
+_KEYS = ("lidar2img", "can_bus")
+_TORCHVISION = "torchvision.transforms.functional"
+
+
+def reads_metas(function: FunctionType) -> bool:
+    named = not set(_KEYS).isdisjoint(_texts(function.__code__))
+    return named and bool(_numpy_names(function))
+
+
+def with_tensors(original: FunctionType, *args: object, **kwargs: object) -> object:
+    """Call a function of which `reads_metas` holds, so that it takes tensors for arrays."""
+    namespace = original.__globals__
+    with ExitStack() as stack:
+        stack.enter_context(swap.member(Tensor, "new_tensor", _new_tensor))
+        for name in _numpy_names(original) if methods.is_captured() else ():
+            stack.enter_context(swap.item(namespace, name, _LiveNumpy()))
+        # Looked up only if the model has imported it: torchvision is optional.
+        if module := sys.modules.get(_TORCHVISION):
+            stack.enter_context(swap.function(module.rotate, _rotate))
+        return original(*args, **kwargs)
+
+
+def warnings(example_inputs: object) -> list[str]:
+    """For what is given as Python numbers, which are settings of a graph and not its inputs."""
+    frozen = {
+        key
+        for path, leaf in pytree.tree_flatten_with_path(example_inputs)[0]
+        for key in _KEYS
+        if isinstance(leaf, (int, float, np.number)) and pytree.MappingKey(key) in path
+    }
+    return [
+        f"The example gives {key} as Python numbers, so it is frozen, and the graph is wrong for "
+        "frames in which it differs. Give it as a tensor or a NumPy array to make it an input."
+        for key in sorted(frozen)
+    ]
+
+
+def _texts(code: CodeType) -> Iterator[str]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # a comprehension
+            yield from _texts(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _numpy_names(function: FunctionType) -> list[str]:
+    return [name for name in function.__code__.co_names if function.__globals__.get(name) is np]
+
+
+def _holds_tensor(data: object) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(data))
+
+
+def stacked(data: object) -> Tensor:
+    """Nested lists of tensors, arrays and numbers as one FP32 tensor."""
+    if isinstance(data, (list, tuple)):
+        return torch.stack([stacked(row) for row in data])
+    tensor = data if isinstance(data, Tensor) else torch.from_numpy(np.array(data, np.float32))
+    return tensor if tensor.dtype == torch.float32 else tensor.float()
+
+
+def _new_tensor(original: swap.Call, like: Tensor, data: object, **options: Any) -> Tensor:
+    dtype = options.get("dtype") or like.dtype
+    if not (_holds_tensor(data) and dtype.is_floating_point):
+        return original(like, data, **options)
+    return stacked(data).to(dtype).clone()
+
+
+def _arctan2(y: Tensor, x: Tensor) -> Tensor:
+    """The exporters' forms give NaN for a vehicle that stands still, or take the wrong side."""
+    upright = x == 0
+    angle = torch.atan(y / torch.where(upright, 1.0, x))
+    angle = torch.where(x < 0, torch.where(y < 0, angle - math.pi, angle + math.pi), angle)
+    return torch.where(upright, y.sign() * (math.pi / 2), angle)
+
+
+_IN_TORCH: Mapping[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("array", "asarray", "stack"), torch.clone),
+    "sqrt": torch.sqrt,
+    "sin": torch.sin,
+    "cos": torch.cos,
+    "arctan2": _arctan2,
+    "hypot": lambda x, y: (x * x + y * y).sqrt(),
+    **dict.fromkeys(("deg2rad", "radians"), lambda angle: angle * (math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda angle: angle * (180 / math.pi)),
+}
+
+
+class _LiveNumpy:
+    """Stands for `numpy`. What it passes on reads the tensor, which export reports as frozen."""
+
+    def __getattr__(self, name: str) -> object:
+        own = getattr(np, name)
+        if name not in _IN_TORCH:
+            return own
+
+        def call(*args: object, **kwargs: object) -> object:
+            real = kwargs in ({}, {"dtype": np.float32}, {"dtype": np.float64})
+            if real and len(args) == getattr(own, "nin", 1) and _holds_tensor(args):
+                return _IN_TORCH[name](*map(stacked, args))
+            return own(*args, **kwargs)
+
+        return call
+
+
+def _rotate(original: swap.Call, *args: object, **kwargs: object) -> Tensor:
+    """torchvision's `rotate`, which takes its angle only as a Python number."""
+    given = inspect.signature(original).bind(*args, **kwargs)
+    given.apply_defaults()
+    options = given.arguments
+    image, angle = options["img"], options["angle"]
+    if not isinstance(angle, Tensor) or not methods.is_captured():
+        return original(**{**options, "angle": float(angle)})
+    if options["expand"] or options["fill"] not in (None, 0):
+        raise ExportError(
+            "rotate cannot take its angle from an input together with expand or fill.",
+            "Leave those two out, or rotate outside the model.",
+        )
+    mode = getattr(options["interpolation"], "value", options["interpolation"])
+    height, width = map(int, image.shape[-2:])
+    grid = _turned_grid(angle, width, height, options["center"] or (width / 2, height / 2))
+    planes = image.reshape(1, -1, height, width)
+    mode = {0: "nearest", 2: "bilinear"}.get(mode, mode)  # Pillow's numbers
+    return nn.functional.grid_sample(planes, grid, mode, align_corners=False).reshape(image.shape)
+
+
+def _turned_grid(degrees: Tensor, width: int, height: int, center: tuple[float, float]) -> Tensor:
+    """In torchvision's order of operations: rounding decides which pixel is the nearest."""
+    radians = degrees.reshape(1) * (math.pi / 180)
+    cos, sin = radians.cos(), radians.sin()
+    x, y = center[0] - width / 2, center[1] - height / 2
+    matrix = torch.cat([cos, sin, -sin, cos, x - cos * x + sin * y, y - sin * x - cos * y])
+    rows, columns = np.mgrid[:height, :width] + 0.5
+    pixels = np.stack([columns - width / 2, rows - height / 2, np.ones_like(rows)], -1)
+    grid = stacked(pixels.reshape(-1, 3)) @ (
+        matrix.reshape(3, 2) / stacked([width / 2, height / 2])
+    )
+    return grid.reshape(1, height, width, 2)

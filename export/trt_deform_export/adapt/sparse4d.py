@@ -1,0 +1,124 @@
+"""Sparse4D's aggregation, from its compiled Function and from its fallback in PyTorch.
+
+The restatements keep their originals' parameter names, as the catalog's do.
+"""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trt_deform_export.ops.functional import deform_multiview
+from trt_deform_export.ops.traced_sizes import tensor_of_sizes
+
+from . import methods, swap
+
+_PLAIN = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False}
+
+
+def aggregation(
+    mc_ms_feat: Tensor,
+    spatial_shape: Tensor,
+    scale_start_index: Tensor,
+    sampling_location: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    if mc_ms_feat.dim() != 4:
+        tables = spatial_shape, scale_start_index
+        return deform_multiview(mc_ms_feat, *tables, sampling_location, weights)
+    # Sparse4D v2: features [N, cams, S, C], one table for all cameras, and no sum over points.
+    cameras, pixels = mc_ms_feat.shape[1:3]
+    return deform_multiview(
+        mc_ms_feat.flatten(1, 2),
+        *_for_each_camera(spatial_shape, scale_start_index, cameras, pixels),
+        sampling_location[:, :, None],
+        weights[:, :, None],
+    )
+
+
+def _for_each_camera(
+    shapes: Tensor, starts: Tensor, cameras: int, pixels: int
+) -> tuple[Tensor, Tensor]:
+    return shapes.repeat(cameras, 1, 1), torch.arange(cameras)[:, None] * pixels + starts
+
+
+@dataclass
+class _Sampling:
+    """What `feature_sampling` gave to grid_sample."""
+
+    #: [N·cams, S, C]
+    features: Tensor
+    shapes: Tensor
+    #: [N·cams, A, P, 2], from −1 to 1.
+    grid: Tensor
+    #: Of its result, which a change in place raises.
+    version: int
+
+
+_SAMPLINGS = WeakIdKeyDictionary()
+
+
+@contextmanager
+def adapted(model: nn.Module) -> Iterator[None]:
+    """Have the fallback's sampling note its arguments for `fusion`, which makes it dead code."""
+    with ExitStack() as stack:
+        for function in methods.of(model):
+            if function.__qualname__.endswith("DeformableFeatureAggregation.feature_sampling"):
+                stack.enter_context(swap.function(function, _noted))
+        yield
+
+
+def _noted(original: swap.Call, *args: object, **kwargs: object) -> object:
+    maps: list[Tensor] = []
+    grids: list[Tensor] = []
+    plain: list[bool] = []
+
+    def sample(grid_sample: swap.Call, *args: object, **kwargs: object) -> Tensor:
+        given = inspect.signature(grid_sample).bind(*args, **kwargs).arguments
+        maps.append(given.pop("input"))
+        grids.append(given.pop("grid"))
+        plain.append(all(value in (None, _PLAIN[name]) for name, value in given.items()))
+        return grid_sample(*args, **kwargs)
+
+    with swap.function(nn.functional.grid_sample, sample):  # type: ignore[arg-type]
+        samples = original(*args, **kwargs)
+    if maps and all(plain) and isinstance(samples, Tensor):
+        # Each layer flattens for itself, and folding merges the copies.
+        features = torch.cat([each.flatten(2) for each in maps], 2).transpose(1, 2)
+        shapes = tensor_of_sizes([each.shape[2:] for each in maps])
+        _SAMPLINGS[samples] = _Sampling(features, shapes, grids[0], _version(samples))
+    return samples
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if not methods.is_captured() and tensor.is_inference() else tensor._version
+
+
+def fusion(self: nn.Module, features: Tensor, weights: Tensor) -> Tensor:
+    """Samples [N, A, cams, L, P, C] by weights [N, A, cams, L, P, G], as [N, A, P, C].
+
+    Each point is an anchor of its own here, since Sparse4D v1 works on the points one by one.
+    Where only their sum is used, a fusion moves that into the node.
+    """
+    batch, anchors, cameras, levels, points, groups = weights.shape
+    source = _SAMPLINGS.get(features)
+    if source is None or source.version != _version(features):  # not the samples as they were taken
+        grouped = features.reshape(batch, anchors, cameras, levels, points, groups, -1)
+        return (grouped * weights[..., None]).sum((2, 3)).flatten(3)
+    _, pixels, channels = source.features.shape
+    areas = source.shapes[:, 0] * source.shapes[:, 1]
+    grid = source.grid.reshape(batch, cameras, -1, 1, 2).permute(0, 2, 3, 1, 4)
+    each_point = deform_multiview(
+        source.features.reshape(batch, -1, channels),
+        *_for_each_camera(source.shapes, areas.cumsum(0) - areas, cameras, pixels),
+        (grid + 1) / 2,
+        weights.permute(0, 1, 4, 2, 3, 5).reshape(batch, -1, 1, cameras, levels, groups),
+        gate=False,
+    )
+    return each_point.reshape(batch, anchors, points, channels)
