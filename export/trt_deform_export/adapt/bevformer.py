@@ -58,7 +58,7 @@ def _restatement(function: FunctionType, layer: nn.Module) -> swap.Call | None:
     if function.__name__ == "point_sampling":
         if list(inspect.signature(function).parameters) == _PROJECTS:
             return _matching(function, [_project], partial(_try_projection, layer))
-    elif function.__name__ == "forward" and _PACKS <= set(inspect.signature(function).parameters):
+    elif function.__name__ == "forward" and set(inspect.signature(function).parameters) >= _PACKS:
         variants = [partial(_cross_attention, first_decides=first) for first in (True, False)]
         return _matching(function, variants, partial(_try_cross_attention, layer, function))
     return None
