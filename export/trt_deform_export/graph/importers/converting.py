@@ -1,9 +1,11 @@
-"""Turning a graph's foreign nodes and GridSample attention into plugin nodes."""
+"""Turning a graph's foreign nodes, and its attention in standard ops, into plugin nodes."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Sequence
+
+import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
@@ -11,7 +13,10 @@ from trt_deform_export.graph.core.editor import Editor, all_nodes
 from trt_deform_export.graph.core.facts import is_standard
 from trt_deform_export.graph.core.probes import Probe
 
-from . import foreign, grid_attention
+from . import foreign, gather_attention, grid_attention, written_conv
+from .sampling import Flow
+
+_MAX_NAMED = 3
 
 
 @dataclass
@@ -50,6 +55,7 @@ def convert_foreign(editor: Editor, report: RewriteReport) -> None:
 
 
 def convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: RewriteReport) -> None:
+    """Attention that samples with GridSample, and then what samples in other ways."""
     handled: set[int] = set()
     for node in editor.find("GridSample"):
         if id(node) in handled:
@@ -57,7 +63,7 @@ def convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: Rewrit
         match = grid_attention.find(editor, node)
         group = match.samplers if match else [node]
         handled.update(map(id, group))
-        what = foreign.describe(node) + (f" and {len(group) - 1} more" if group[1:] else "")
+        what = _describe(node, len(group))
         try:
             if match is None:
                 raise ExportError("its samples do not go into a weighted sum alone")
@@ -67,3 +73,40 @@ def convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: Rewrit
             report.left.append(f"{what}: {reason.cause}")
         editor.settle()
     editor.tidy()
+    _convert_gathers(editor, probes, report)
+
+
+def _convert_gathers(editor: Editor, probes: Sequence[Probe], report: RewriteReport) -> None:
+    """Also warns of convolutions that are written out."""
+    flow = Flow(editor)
+    if layers := written_conv.find(flow, probes[0]) if probes else []:
+        report.warnings.append(_written_out(layers))
+    for match in (matches := gather_attention.find(flow)):
+        what = _describe(match.samplers[0], len(match.samplers))
+        try:
+            gather_attention.convert(editor, flow, match, probes)
+            report.changed.append(what)
+        except ExportError as reason:
+            report.left.append(f"{what}: {reason.cause}")
+        editor.settle()
+    if matches:
+        editor.tidy()
+
+
+def _describe(first: gs.Node, count: int) -> str:
+    return foreign.describe(first) + (f" and {count - 1} more" if count > 1 else "")
+
+
+def _written_out(layers: Sequence[gs.Node]) -> str:
+    places = ", ".join(map(foreign.describe, layers[:_MAX_NAMED]))
+    places += f" and {len(layers) - _MAX_NAMED} more" if layers[_MAX_NAMED:] else ""
+    what = (
+        f"{len(layers)} deformable convolutions are"
+        if layers[1:]
+        else "A deformable convolution is"
+    )
+    return (
+        f"{what} written out in standard ops, ending at {places}. rewrite does not convert that "
+        "form. Export the model from PyTorch with trt-deform export, or with opset 19's DeformConv "
+        "and rewrite that file."
+    )

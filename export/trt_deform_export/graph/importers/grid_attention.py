@@ -20,10 +20,17 @@ from trt_deform.operators.deform_attn import MAX_LEVELS
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.contracts import Plugin, add_plugin
 from trt_deform_export.graph.core.editor import Editor, made_by, unmarked
-from trt_deform_export.graph.core.probes import Probe, ancestors, confirming, moves_or_rescales
+from trt_deform_export.graph.core.probes import (
+    Feeds,
+    Probe,
+    ancestors,
+    confirming,
+    moves_or_rescales,
+)
 
 _BETWEEN = (*kinds.RESHAPES, "Cast", "Concat", "Transpose")
-_CHECKED_QUERIES = 64
+CHECKED_QUERIES = 64
+UNKNOWN_SHAPES = "its shapes are not known; give rewrite example inputs"
 #: A term has one level at least, and a level takes a few nodes to join the others.
 _MAX_TERMS, _MAX_STEPS = MAX_LEVELS, 16 * MAX_LEVELS
 
@@ -114,7 +121,7 @@ def convert(editor: Editor, match: Match, probes: Sequence[Probe]) -> None:
     operands = [tensor for node in match.samplers for tensor in node.inputs]
     operands += [match.total, *(weights for _, weights in match.terms)]
     if not probes or not all(probe.shape(tensor) for probe in probes for tensor in operands):
-        raise ExportError("its shapes are not known; give rewrite example inputs")
+        raise ExportError(UNKNOWN_SHAPES)
     grids = {tuple(probe.shape(node.inputs[1])[2:] for node in match.samplers) for probe in probes}
     channels = {probe.shape(node.inputs[0])[1:-2] for probe in probes for node in match.samplers}
     planar = all(len(probes[0].shape(t)) == 4 for node in match.samplers for t in node.inputs)
@@ -183,14 +190,20 @@ def _build(e: Editor, match: Match, probes: Sequence[Probe]) -> tuple[Plugin, gs
 def _confirmed(match: Match, plugin: Plugin, total: gs.Tensor, probe: Probe) -> bool:
     feeds = [(tensor, probe.random(tensor)) for node in match.samplers for tensor in node.inputs]
     feeds += [(weights, probe.random(weights)) for _, weights in match.terms]
-    original = probe.evaluate(match.total, feeds)
+    return gives(plugin, total, probe, feeds, probe.evaluate(match.total, feeds))
+
+
+def gives(
+    plugin: Plugin, total: gs.Tensor, probe: Probe, feeds: Feeds, original: np.ndarray | None
+) -> bool:
+    """Whether `total`, which is made from an attention node's output, is `original`."""
     found = [probe.evaluate(tensor, feeds) for tensor in plugin.node.inputs]
     inputs = [array for array in found if array is not None]
     if original is None or len(inputs) < len(found):
         return False
     # The float64 reference is slow, so it computes some queries; the rest are marked with NaN.
     output = np.full(probe.shape(plugin.output), np.nan, np.float32)
-    chosen = probe.rng.permutation(output.shape[1])[:_CHECKED_QUERIES]
+    chosen = probe.rng.permutation(output.shape[1])[:CHECKED_QUERIES]
     rows = [array[:, chosen] for array in inputs[2:]]
     output[:, chosen] = reference.compute(nodes.ATTN, inputs[:2] + rows, plugin.attrs)
     ours = probe.evaluate(total, [(plugin.output, output)])
