@@ -5,7 +5,6 @@ The restatements keep their originals' parameter names, as the catalog's do.
 
 from __future__ import annotations
 
-import inspect
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Iterator
@@ -18,8 +17,6 @@ from trt_deform_export.ops.functional import deform_multiview
 from trt_deform_export.ops.traced_sizes import tensor_of_sizes
 
 from . import methods, swap
-
-_PLAIN = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False}
 
 
 def aggregation(
@@ -79,14 +76,13 @@ def _noted(original: swap.Call, *args: object, **kwargs: object) -> object:
     grids: list[Tensor] = []
     plain: list[bool] = []
 
-    def sample(grid_sample: swap.Call, *args: object, **kwargs: object) -> Tensor:
-        given = inspect.signature(grid_sample).bind(*args, **kwargs).arguments
-        maps.append(given.pop("input"))
-        grids.append(given.pop("grid"))
-        plain.append(all(value in (None, _PLAIN[name]) for name, value in given.items()))
-        return grid_sample(*args, **kwargs)
+    def sample(sampler: swap.Call, level: Tensor, grid: Tensor, *options: int) -> Tensor:
+        maps.append(level)
+        grids.append(grid)
+        plain.append(not any(options))  # bilinear, zeros outside, and corners not aligned
+        return sampler(level, grid, *options)
 
-    with swap.function(nn.functional.grid_sample, sample):  # type: ignore[arg-type]
+    with swap.member(torch, "grid_sampler", sample):
         samples = original(*args, **kwargs)
     if maps and all(plain) and isinstance(samples, Tensor):
         # Each layer flattens for itself, and folding merges the copies.
@@ -97,7 +93,7 @@ def _noted(original: swap.Call, *args: object, **kwargs: object) -> object:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if not methods.is_captured() and tensor.is_inference() else tensor._version
+    return 0 if torch.is_inference_mode_enabled() else tensor._version
 
 
 def fusion(self: nn.Module, features: Tensor, weights: Tensor) -> Tensor:
