@@ -16,6 +16,7 @@ from trt_deform.errors import ExportError
 from trt_deform_export.ops.functional import Pair, deform_aggregate, deform_attn, deform_conv
 
 from .convolutions import check_offset_groups, extension_conv
+from .sparse4d import aggregation, fusion
 
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 _Levels = Union[Tensor, Sequence[Sequence[int]]]
@@ -253,6 +254,10 @@ def _attention_v2(discrete: int) -> Callable[..., Tensor]:
 _restates("multi_scale_deformable_attention_v2")(_attention_v2(1))  # transformers
 _restates("deformable_attention_core_func_v2")(_attention_v2(2))  # RT-DETRv2's and D-FINE's authors
 _restates("deformable_attention_core_func_v2")(_attention_v2(1))  # copies that fixed its clamp
+
+
+_restates("DeformableAggregationFunction")(aggregation)  # Sparse4D, SparseDrive, TAO
+_restates("DeformableFeatureAggregation.multi_view_level_fusion")(fusion)
 
 
 @_restates("FlashDeformAttnFunction")

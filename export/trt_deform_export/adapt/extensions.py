@@ -18,6 +18,7 @@ from . import swap
 
 # The last parts of module names. `_ext` is mmcv's and DCNv2's.
 _EXTENSIONS = ("_ext", "_ext.dcn_v2", "MultiScaleDeformableAttention", "DCNv3", "DCNv4.ext")
+_EXTENSIONS += ("deformable_aggregation_ext", "e2e_deformable_aggregation_ext")  # Sparse4D
 
 
 @contextmanager

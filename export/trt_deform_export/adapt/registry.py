@@ -16,7 +16,7 @@ from torch.autograd import Function
 
 from trt_deform.errors import InputError
 
-from . import catalog, swap
+from . import bevformer, catalog, sparse4d, swap
 from .inlining import function_classes
 from .tracing import source_namespaces
 
@@ -101,7 +101,7 @@ def find_sites(model: nn.Module) -> list[Site]:
 @contextmanager
 def swapped(model: nn.Module, sites: list[Site], handler: swap.Handler) -> Iterator[None]:
     """Send each site's calls to handler(site, original, *args, **kwargs)."""
-    with ExitStack() as stack:
+    with bevformer.adapted(model), sparse4d.adapted(model), ExitStack() as stack:
         for site in sites:
             target, handle = site.target, partial(handler, site)
             if inspect.isfunction(target):
@@ -145,9 +145,10 @@ def _candidates(model: nn.Module) -> Iterator[tuple[str, Swappable]]:
             if inspect.isfunction(namespace[name]):
                 yield name, namespace[name]
     for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
-        name = f"{kind.__name__}.forward"
-        if name in catalog.RESTATEMENTS and inspect.isfunction(vars(kind).get("forward")):
-            yield name, vars(kind)["forward"]
+        for method, member in vars(kind).items():
+            name = f"{kind.__name__}.{method}"
+            if name in catalog.RESTATEMENTS and inspect.isfunction(member):
+                yield name, member
     for kind in function_classes():
         if kind.__name__ in catalog.RESTATEMENTS:
             yield kind.__name__, kind
