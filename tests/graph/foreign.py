@@ -75,6 +75,28 @@ def attention(value, shapes, locations, weights):
     return result
 
 
+def grid_sample(x, grid, align_corners=False):
+    size = np.array(x.shape[:1:-1])
+    unit = (np.float64(grid) + 1) / 2
+    places = unit * (size - 1) if align_corners else unit * size - 0.5
+    samples = [bilinear(a.transpose(1, 2, 0), p[..., 1], p[..., 0]) for a, p in zip(x, places)]
+    return np.transpose(samples, (0, 3, 1, 2))
+
+
+def rotate(image, degrees, centre):
+    """Anticlockwise, with each pixel as a complex number."""
+    y, x = np.indices(image.shape[1:]) + 0.5
+    centre = complex(*centre)
+    places = (x + 1j * y - centre) * np.exp(1j * np.radians(float(degrees))) + centre
+    samples = bilinear(image.transpose(1, 2, 0), places.imag - 0.5, places.real - 0.5)
+    return samples.transpose(2, 0, 1)
+
+
+def instance_norm(rows, epsilon):
+    centred = np.float64(rows) - rows.mean(2, keepdims=True)
+    return centred / np.sqrt(centred.var(2, keepdims=True) + epsilon)
+
+
 BATCH = {0: "batch"}
 LEVELS = np.array([[6, 9], [3, 4]])
 STARTS = np.array([0, 54])
@@ -93,6 +115,9 @@ def conv_case(net, op, domain):
         attrs["offset_group"] = 3
     elif op == "ModulatedDeformConv2d":
         attrs = {**geometry, "padding": [1, 2], "group": 2, "deformable_group": 3}
+    elif op.startswith("DCNv2"):
+        spelling = "deformable_group" if op == "DCNv2" else "deformable_groups"
+        attrs = {**geometry, "padding": [1, 2], "groups": 2, spelling: 3}
     else:
         four = domain == "mmdeploy" and not modulated
         attrs = {**geometry, "padding": [1, 1, 2, 2] if four else [1, 2]}
@@ -135,7 +160,7 @@ def attention_case(net, op, domain, shapes=LEVELS, starts=STARTS):
         names = [starts, net.input("locations", pairs, BATCH), net.input("weights", weights, BATCH)]
     expected = attention(net.feeds["value"], LEVELS, pairs, weights)
     output = net.op(op, value, shapes, *names, domain=domain)
-    return output, expected if "TRT" in op else expected.reshape(2, 7, -1)
+    return output, expected if "TRT" in op or op == "MSDAPlugin" else expected.reshape(2, 7, -1)
 
 
 CASES = {
@@ -147,11 +172,14 @@ CASES = {
     "ModulatedDeformableConv2dTRT": conv_case,
     "ModulatedDeformableConv2dTRT2": conv_case,
     "ModulatedDeformConv2d": conv_case,
+    "DCNv2": conv_case,
+    "DCNv2_2": conv_case,
     "mmdeploy::TRTDCNv3": aggregate_case,
     "custom_op::DCNv4_Plugin": aggregate_case,
     "mmdeploy::MMCVMultiScaleDeformableAttention": attention_case,
     "custom_op::MultiScaleDeformableAttentionPlugin": attention_case,
     "MultiscaleDeformableAttnPlugin_TRT": attention_case,
+    "MSDAPlugin": attention_case,
     "MultiScaleDeformableAttnTRT": attention_case,
     "MultiScaleDeformableAttnTRT2": attention_case,
 }
@@ -160,6 +188,6 @@ CASES = {
 def foreign_model(name, **options):
     """The model, its inputs and its expected output."""
     domain, _, op = name.rpartition("::")
-    net = Net(opset=19 if op == "DeformConv" else 11, **options)
+    net = Net(opset={"DeformConv": 19, "DCNv2": 9}.get(op, 11), **options)
     output, expected = CASES[name](net, op, domain)
     return net.model(output), net.feeds, expected

@@ -38,11 +38,14 @@ if TYPE_CHECKING:
 
 #: Nodes that other projects export for these operators, and that `rewrite` converts.
 FOREIGN_OPS = (
+    "DCNv2",
+    "DCNv2_2",
     "DCNv4_Plugin",
     "DeformConv",
     "MMCVDeformConv2d",
     "MMCVModulatedDeformConv2d",
     "MMCVMultiScaleDeformableAttention",
+    "MSDAPlugin",
     "ModulatedDeformConv2d",
     "ModulatedDeformableConv2dTRT",
     "ModulatedDeformableConv2dTRT2",

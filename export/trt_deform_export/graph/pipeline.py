@@ -22,9 +22,9 @@ from .core.guesses import Search
 from .core.probes import Example, Probe, make_probes
 from .core.runtime import Runner, standard_runner, typed_inputs
 from .core.sizes import Dim
-from .fitting import targets
+from .fitting import other_plugins, targets
 from .fusion.fusion import fuse_plugins
-from .importers import converting, foreign
+from .importers import converting, foreign, oversized, restated
 from .importers.converting import RewriteReport as RewriteReport
 from .marking.marks import mark, mark_constants, set_marks
 from .passes import lowering, precision
@@ -73,7 +73,12 @@ def _narrow(job: Job) -> None:
 
 
 def _convert_foreign(job: Job) -> None:
-    converting.convert_foreign(job.editor, job.report)
+    editor = job.editor
+    other_plugins.declare_types(editor)
+    lax = {node.name for node in editor.graph.nodes if foreign.reads_any_size(node)}
+    converting.convert_foreign(editor, job.report)
+    if lax:
+        oversized.mend_dynamic(editor, lax, job.examples[:1])
 
 
 def _probe(job: Job) -> None:
@@ -108,7 +113,7 @@ def _restate(job: Job) -> None:
 
 
 def _fit(job: Job) -> None:
-    targets.fit(job.editor, job.target)
+    targets.fit(job.editor, job.target, any_plugin=job.task is Task.REWRITE)
 
 
 def _fit_oldest(job: Job) -> None:
@@ -130,7 +135,17 @@ def _fit_oldest(job: Job) -> None:
     if name:
         job.report.notes += [f"The file is for {name} and later.", *refusals[-1:]]
     else:
-        job.report.notes.append(f"The file fits no target without other plugins: {refusals[-1]}")
+        job.report.notes.append(f"The file fits no target: {refusals[-1]}")
+
+
+def _name_plugins(job: Job) -> None:
+    target = job.target or _DEFAULT_TARGETS[-1]
+    if lacking := other_plugins.missing(job.editor, targets.named(target).version):
+        ops = ", ".join(dict.fromkeys(node.op for node in lacking))
+        job.report.warnings.append(
+            f"The file keeps plugin nodes that {target}'s TensorRT does not have: {ops}. "
+            "Pass their library to build, verify and run with --plugins."
+        )
 
 
 def _lower(job: Job) -> None:
@@ -195,6 +210,7 @@ PASSES = (
     replace(_READABLE, when=_LOWERING),
     replace(_FIT, when=_during(Task.PREPARE, Task.LOWER)),
     Pass(_fit_oldest, needs=_FOLDED, leaves=State.FITTED, when=_REWRITING),
+    Pass(_name_plugins, spoils=_NOTHING, when=_REWRITING),
     Pass(_lower, needs=State.FITTED, when=_LOWERING),
     Pass(_measure, needs=State.FITTED | _FOLDED, leaves=State.MEASURED | _MARKED, spoils=_NOTHING),
     Pass(_speed_up, needs=State.MEASURED | _MARKED, when=_may_be_tensorrt_8),
@@ -230,7 +246,8 @@ def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def opened_foreign(model: onnx.ModelProto) -> Editor:
     """A model from elsewhere, at an opset in which its nodes can be converted."""
-    return Editor(raised(model, _OLDEST_OPSET))
+    samples = any(node.op_type in restated.SAMPLERS for node in model.graph.node)
+    return Editor(raised(model, lowering.OPSET if samples else _OLDEST_OPSET))
 
 
 def spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:

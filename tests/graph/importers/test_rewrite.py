@@ -12,7 +12,7 @@ from trt_deform.building import builder
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import graph
-from trt_deform_export.graph.importers.foreign import OPS
+from trt_deform_export.graph.importers.foreign import DEFORMABLE
 
 
 @pytest.fixture
@@ -47,7 +47,11 @@ def test_each_foreign_node(rewrite, name, dtype):
 
 
 def test_every_node_that_build_sends_here_is_handled_and_tested():
-    assert set(builder.FOREIGN_OPS) == OPS == {name.split(":")[-1] for name in foreign.CASES}
+    assert (
+        set(builder.FOREIGN_OPS)
+        == set(DEFORMABLE)
+        == {name.split(":")[-1] for name in foreign.CASES}
+    )
 
 
 @pytest.mark.parametrize("source", ["input", "shape"])
@@ -71,7 +75,7 @@ def test_what_is_left_is_reported_with_its_reason(rewrite, tmp_path):
     stale = examples.path_for(tmp_path / "m.onnx")
     stale.write_text("from an earlier model")
     result, report = rewrite(net.model(net.TRTBatchedNMS(output, domain="mmdeploy")))
-    assert set(ops(result)) == {op, "TRTBatchedNMS"} and report.target is None
+    assert set(ops(result)) == {op, "TRTBatchedNMS"} and report.target == "jetpack5"
     assert "do not follow one another" in report.left[0] and "TRTBatchedNMS" in report.left[1]
     assert "No examples file" in str(report) and not stale.exists()
 
@@ -146,7 +150,8 @@ def test_wrong_example_inputs_are_refused(rewrite):
 @pytest.mark.parametrize("make", zoo.MODELS)
 def test_the_zoo_is_fused_and_has_examples(tmp_path, make):
     path, report = zoo.write(make, tmp_path)
-    assert len(report.changed) == len(report.fused) == 1
+    counts = {zoo.mmdeploy_old: (4, 1), zoo.bevformer_nodes: (3, 0)}.get(make, (1, 1))
+    assert (len(report.changed), len(report.fused)) == counts and not report.warnings
     for case in examples.load(path).cases:
         assert error(graph.run_model(onnx.load(path), case.inputs)["y"], case.outputs["y"]) < 1e-5
 

@@ -46,6 +46,11 @@ def tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
         yield from (a.t for node in part.node for a in node.attribute if a.HasField("t"))
 
 
+def nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for part in (graph, *_subgraphs(graph)):
+        yield from part.node
+
+
 def _subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """At any depth."""
     for node in graph.node:

@@ -14,7 +14,7 @@ from trt_deform_export.graph.core.facts import is_standard
 from trt_deform_export.graph.core.kinds import names
 from trt_deform_export.graph.passes.opsets import reduce_opset
 
-from . import decompose, flaws, restatements
+from . import decompose, flaws, other_plugins, restatements
 from .uint8 import Carriers
 
 # The importers of onnx-tensorrt 8.2, 8.5 and 10.2, and TensorRT's changelog up to 10.13.
@@ -74,13 +74,13 @@ def restate(editor: Editor, name: str | None) -> None:
         _restate(editor, _goal(editor, name))
 
 
-def fit(editor: Editor, name: str | None) -> None:
+def fit(editor: Editor, name: str | None, any_plugin: bool = False) -> None:
     """Give a restated graph the target's opset and spellings, or raise ExportError naming what
-    the target lacks. With no target, nothing is refused.
+    the target lacks. With no target, nothing is refused; with `any_plugin`, no plugin node is.
     """
     target = _goal(editor, name)
     if name:
-        _demand(editor, name, target)
+        _demand(editor, name, target, any_plugin)
     else:
         standard = [node for node in all_nodes(editor.graph) if not node.domain]
         # Nothing is lost between opsets 20 and 19 but whole ops.
@@ -89,11 +89,12 @@ def fit(editor: Editor, name: str | None) -> None:
     _respell(editor)
 
 
-def _demand(editor: Editor, name: str, target: Target) -> None:
+def _demand(editor: Editor, name: str, target: Target, any_plugin: bool) -> None:
     needs = [
         (node, flaw, _oldest(editor, node, target, 0))
         for node in all_nodes(editor.graph)
         if (flaw := _lacks(editor, node, target))
+        and not (any_plugin and other_plugins.is_plugin(editor, node))
     ]
     opset = min(editor.opset, 20)
     if not needs:
@@ -172,7 +173,7 @@ def _respell(editor: Editor) -> None:
 
 
 def _lacks(editor: Editor, node: gs.Node, target: Target) -> flaws.Flaw | None:
-    if node.domain == nodes.DOMAIN:
+    if node.domain == nodes.DOMAIN or other_plugins.is_shipped(node, target.version):
         return None
     if not is_standard(node, editor.opset) or node.op not in target.ops:
         return flaws.Flaw(node.op, "")

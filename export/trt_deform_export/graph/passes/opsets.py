@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+
 import onnx
 import onnx.version_converter
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, raise_if_exhausted
-from trt_deform_export.graph.core import kinds
+from trt_deform_export.graph.core import kinds, soundness
 from trt_deform_export.graph.core.editor import Editor, all_nodes
 from trt_deform_export.graph.core.facts import is_standard
 
 _GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 # Between these opsets, the ops that were already there changed only by gaining options.
 _PLAIN_RISE = range(13, 18)
+_ASIDE = "trt_deform.aside"
 
 
 def raised(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
@@ -29,13 +32,33 @@ def raised(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
         editor.refresh(opset)
         return editor.close()
     try:
-        return onnx.version_converter.convert_version(model, opset)
+        return _converted(model, own, opset)
     except Exception as error:  # from C++: RuntimeError, ConvertError, InferenceError, …
         raise_if_exhausted(error)
         raise ExportError(
             f"The graph cannot be raised from opset {own} to {opset}: {error}",
             f"Export the model with opset {opset} or later.",
         ) from error
+
+
+def _converted(model: onnx.ModelProto, own: int, opset: int) -> onnx.ModelProto:
+    """onnx's converter refuses an unknown op in the default domain, and passes over any other."""
+
+    def is_stray(node: onnx.NodeProto) -> bool:
+        return node.domain in ("", "ai.onnx") and not onnx.defs.has(node.op_type, own)
+
+    if not any(map(is_stray, soundness.nodes(model.graph))):
+        return onnx.version_converter.convert_version(model, opset)
+    model = copy.deepcopy(model)
+    for node in filter(is_stray, soundness.nodes(model.graph)):
+        node.domain = _ASIDE
+    model.opset_import.add(domain=_ASIDE, version=1)
+    result = onnx.version_converter.convert_version(model, opset)
+    result.opset_import.remove(model.opset_import[-1])
+    for node in soundness.nodes(result.graph):
+        if node.domain == _ASIDE:
+            node.domain = ""
+    return result
 
 
 def reduce_opset(editor: Editor, opset: int) -> list[tuple[gs.Node, str]]:

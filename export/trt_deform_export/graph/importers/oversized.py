@@ -1,0 +1,96 @@
+"""DyHead gives DCNv2 the offsets and mask of a finer level than its output.
+
+mmcv checks no size: it reads the start of each image's values as if they had the output's shape.
+The weights are trained that way, so cropping or resizing would be wrong.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trt_deform.operators import nodes
+from trt_deform.operators.deform_conv import DeformConv
+from trt_deform.operators.limits import NodeError
+from trt_deform.operators.shapes import output_size
+from trt_deform_export.graph.core.contracts import plugins
+from trt_deform_export.graph.core.editor import Editor
+from trt_deform_export.graph.core.facts import Facts
+from trt_deform_export.graph.core.probes import Example
+
+#: Large enough that the coarsest levels of a pyramid still differ.
+_SIDE = 512
+
+_Inputs = Mapping[str, gs.Tensor]
+
+
+def is_oversized(facts: Facts, inputs: _Inputs, conv: DeformConv) -> bool:
+    """As far as the sizes are known."""
+    x, offset, weight = (
+        [size if isinstance(size, int) else None for size in facts[inputs[role]].dims]
+        for role in ("x", "offset", "weight")
+    )
+    if not len(x) == len(offset) == len(weight) == 4:
+        return False
+    pads = [sum(conv.padding[axis::2]) for axis in (0, 1)]
+    try:
+        sizes = [output_size(*a) for a in zip(x[2:], weight[1:3], conv.stride, pads, conv.dilation)]
+    except NodeError:
+        return False
+    pairs = [(given, size) for given, size in zip(offset[2:], sizes) if given and size]
+    return math.prod(given for given, _ in pairs) > math.prod(size for _, size in pairs)
+
+
+def as_read(e: Editor, inputs: _Inputs, conv: DeformConv) -> dict[str, gs.Tensor]:
+    """The offset and the mask, as mmcv reads them."""
+    size = []
+    for axis in (0, 1):
+        taps = e.op("Sub", e.size(inputs["weight"], 1 + axis), [1])
+        room = e.op("Add", e.size(inputs["x"], 2 + axis), [sum(conv.padding[axis::2]) - 1])
+        room = e.op("Sub", room, e.op("Mul", taps, [conv.dilation[axis]]))
+        size.append(e.op("Add", e.op("Div", room, [conv.stride[axis]]), [1]))
+    found = {}
+    for role in ("offset", "mask"):
+        channels = e.size(inputs[role], 1)
+        count = e.op("Mul", channels, e.op("Mul", *size))
+        start = e.slice(e.reshape(inputs[role], 0, -1), 1, 0, count)
+        found[role] = e.reshape(start, 0, channels, *size)
+    return found
+
+
+def mend_dynamic(editor: Editor, sources: Collection[str], examples: Sequence[Example]) -> None:
+    """Do the same for dynamic sizes, unless trials show no need: it prevents fusions.
+
+    `sources` are the names of the foreign nodes that read in this way, and have been converted.
+    """
+    trials = [Facts(editor.opset, example) for example in [*examples, *_pyramids(editor)]]
+    for plugin in plugins(editor, nodes.CONV):
+        inputs, conv = plugin.inputs, DeformConv.of(plugin.attrs)
+        sides = [size for role in ("x", "offset") for size in editor.facts[inputs[role]].dims[2:]]
+        if plugin.scope.rpartition("/")[0] not in sources or all(isinstance(s, int) for s in sides):
+            continue
+        found = [(is_oversized(facts, inputs, conv), facts.faults) for facts in trials]
+        sound = [needed for needed, faults in found if faults.keys() <= editor.facts.faults.keys()]
+        if any(sound) or not sound:
+            with editor.naming(plugin.scope):
+                inputs.update(as_read(editor, inputs, conv))
+            plugin.store()
+    editor.tidy()
+    editor.refresh()
+
+
+def _pyramids(editor: Editor) -> Iterator[Example]:
+    """Inputs that take no memory, each larger than the one before; then each smaller."""
+    tensors = [t for t in editor.graph.inputs if editor.facts[t].is_float and editor.facts[t].shape]
+    for order in (tensors, tensors[::-1])[: len(tensors)]:
+        sizes, example = {}, {}
+        for index, tensor in enumerate(order, 1):
+            shape = [
+                dim if isinstance(dim, int) else sizes.setdefault(dim, _SIDE * index if axis else 1)
+                for axis, dim in enumerate(editor.facts[tensor].dims)
+            ]
+            example[tensor.name] = np.broadcast_to(np.float32(0), shape)
+        yield example

@@ -1,0 +1,16 @@
+import onnx
+import pytest
+
+from trt_deform_export import graph
+
+
+@pytest.fixture
+def rewritten(tmp_path):
+    """Rewrites a model to m.onnx, and gives the new model and the report."""
+
+    def rewritten(model, **options):
+        onnx.save(model, tmp_path / "theirs.onnx")
+        report = graph.rewrite(tmp_path / "theirs.onnx", tmp_path / "m.onnx", **options)
+        return onnx.load(tmp_path / "m.onnx"), report
+
+    return rewritten
