@@ -17,7 +17,7 @@ from trt_deform.operators import nodes
 from .core import bare, driver
 from .core.contracts import plugins
 from .core.driver import Pass, State
-from .core.editor import Editor, is_marked
+from .core.editor import Editor, is_marked, unmarked
 from .core.guesses import Search
 from .core.probes import Example, Probe, make_probes
 from .core.runtime import Runner, standard_runner, typed_inputs
@@ -58,13 +58,22 @@ class Job:
     tried: list[Example] = field(default_factory=list)
     report: RewriteReport = field(default_factory=RewriteReport)
     search: Search = field(default_factory=Search)
+    #: The names of nodes that need FP32 for a reason that the graph no longer shows.
+    exact: set[str] = field(default_factory=set)
 
 
 def _fold(job: Job) -> None:
     fold(job.editor)
 
 
+def _keep_marks(job: Job) -> None:
+    """Folding drops the mark of a node that it replaces, but names the new one after it."""
+    if job.exact:
+        set_marks(job.editor, [n for n in job.editor.graph.nodes if _is_within(n.name, job.exact)])
+
+
 def _mark(job: Job) -> None:
+    _keep_marks(job)
     mark(job.editor)
 
 
@@ -77,6 +86,7 @@ def _convert_foreign(job: Job) -> None:
     other_plugins.declare_types(editor)
     lax = {node.name for node in editor.graph.nodes if foreign.reads_any_size(node)}
     converting.convert_foreign(editor, job.report)
+    job.exact = {unmarked(node.name) for node in editor.graph.nodes if is_marked(node)}
     if lax:
         oversized.mend_dynamic(editor, lax, job.examples[:1])
 
@@ -160,6 +170,7 @@ def _is_within(name: str, scopes: set[str]) -> bool:
 
 
 def _measure(job: Job) -> None:
+    _keep_marks(job)
     # An invented shape repeats the given values, so it would measure nothing new.
     mark(job.editor, job.examples or (job.tried if job.task is Task.REWRITE else ()))
 

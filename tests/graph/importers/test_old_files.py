@@ -51,15 +51,15 @@ def test_dyhead_reads_the_start_of_a_finer_levels_offsets(rewritten, levels):
     net = Net(opset=11)
     packed = net.input("packed", net.random(2, 27, 8, 12), {} if levels == "static" else SIDES)
     if levels == "inputs":
-        x = net.input("x", net.random(2, 27, 4, 6), {0: "n", 2: "h2", 3: "w2"})
+        x = net.input("x", net.random(2, 2, 4, 6), {0: "n", 2: "h2", 3: "w2"})
     else:
-        x = net.MaxPool(packed, kernel_shape=[1, 1], strides=[2, 2])
+        x = net.MaxPool(net.Slice(packed, [0], [2], [1]), kernel_shape=[1, 1], strides=[2, 2])
     offset, mask = net.Split(packed, axis=1, split=[18, 9], outputs=2)
-    weight = net.random(4, 27, 3, 3)
+    weight = net.random(4, 2, 3, 3)
     result, _ = rewritten(net.model(dcn(net, x, offset, mask, weight)))
     for n, h, w in [(2, 8, 12), *[(1, 10, 6)] * (levels != "static")]:
         fine = net.random(n, 27, h, w)
-        feeds = {"packed": fine, "x": fine[:, :, ::2, ::2]}
+        feeds = {"packed": fine, "x": fine[:, :2, ::2, ::2]}
         read = [
             part.reshape(n, -1)[:, : part[0].size // 4].reshape(n, -1, h // 2, w // 2)
             for part in (fine[:, :18], fine[:, 18:])

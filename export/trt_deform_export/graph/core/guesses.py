@@ -21,6 +21,8 @@ _USUAL = (
 )
 #: What a batch may be frozen at; six is a car's cameras.
 _BATCHES = (2, 3, 4, 6, 8, 16, 32)
+#: Shapes rule most guesses out. Each of the others costs a run of the whole graph.
+_MAX_FAILURES = 6
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Search:
         # Level sizes that are an input suit only the tensors that they came with.
         others = chain(
             (invented(editor, sizes, None) for sizes in GUESSES[:: 1 if examples else -1]),
+            (invented(editor, (1, *sizes[1:]), None) for sizes in GUESSES),
             (invented(editor, [batch], base) for batch in (2, 3)),
         )
         second = self._first(editor, (e for e in others if e and _shapes(e) != _shapes(base)))
@@ -70,7 +73,7 @@ class Search:
             first = GUESSES[0][1:]
             batches = [shape[0] for shape in self.shapes.values() if shape][:1]
             sizes = [(batch, *first) for batch in (*batches, 1, 2)]
-            sizes += [(1, first[0], *sides) for sides in _USUAL]
+            sizes += [(1, 3, *sides) for sides in _USUAL]
             sizes += [(batch, *first) for batch in _BATCHES]
             return (invented(editor, each, base, self.shapes) for each in sizes)
 
@@ -85,12 +88,16 @@ class Search:
         return found
 
     def _first(self, editor: Editor, candidates: Iterable[Example | None]) -> list[Probe]:
-        seen = set()
+        seen, failures = set(), 0
         for example in candidates:
             if example is not None and _shapes(example) not in seen:
                 seen.add(_shapes(example))
-                if fits(editor, probe := Probe(editor, example)) and self.runs(example):
+                if not fits(editor, probe := Probe(editor, example)):
+                    continue
+                if self.runs(example):
                     return [probe]
+                if (failures := failures + 1) == _MAX_FAILURES:
+                    break
         return []
 
 
