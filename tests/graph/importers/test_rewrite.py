@@ -12,6 +12,7 @@ from trt_deform.building import builder
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import graph
+from trt_deform_export.graph.importers import sparse4d
 from trt_deform_export.graph.importers.foreign import DEFORMABLE
 
 
@@ -47,11 +48,8 @@ def test_each_foreign_node(rewrite, name, dtype):
 
 
 def test_every_node_that_build_sends_here_is_handled_and_tested():
-    assert (
-        set(builder.FOREIGN_OPS)
-        == set(DEFORMABLE)
-        == {name.split(":")[-1] for name in foreign.CASES}
-    )
+    tested = {name.split(":")[-1] for name in foreign.CASES} | set(sparse4d.OPS)
+    assert set(builder.FOREIGN_OPS) == set(DEFORMABLE) == tested
 
 
 @pytest.mark.parametrize("source", ["input", "shape"])

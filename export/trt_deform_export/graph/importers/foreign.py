@@ -15,7 +15,7 @@ from trt_deform.operators.deform_conv import DeformConv
 from trt_deform.operators.limits import LimitError, NodeError
 from trt_deform_export.graph.core.editor import Editor
 
-from . import oversized, restated
+from . import oversized, restated, sparse4d
 from .reading import Converter, ForeignNode
 from .reading import describe as describe
 
@@ -136,6 +136,11 @@ def _by_head(convert: Converter) -> Converter:
     return split
 
 
+def _multiview(node: ForeignNode) -> gs.Tensor:
+    inputs = node.inputs(sparse4d.ROLES)
+    return sparse4d.convert(node.editor, node.node, inputs, describe(node.node))
+
+
 _MODULATED = "x offset mask weight"
 _DCN_V2: dict[str, Converter] = {
     "DCNv2": _centernet_conv,
@@ -148,6 +153,7 @@ _DCN_V2: dict[str, Converter] = {
 #: By op name alone: TensorRT ignores the domain, so files have all sorts.
 DEFORMABLE: dict[str, Converter] = {
     **_DCN_V2,
+    **dict.fromkeys(sparse4d.OPS, _multiview),
     "DeformConv": _standard_conv,
     "MMCVDeformConv2d": _mmcv_conv("x offset weight"),
     "TRTDCNv3": _aggregate(
