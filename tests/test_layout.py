@@ -14,8 +14,8 @@ _FOLDERS = {
         runtime building __init__ cli __main__""",
     "trt_deform_export.graph": """core passes marking fitting fusion importers pipeline checks
         rewriting commands __init__""",
-    "trt_deform_export": """ops functional adapt freezing capture exporter checkpoints loading
-        demo_model demo __init__""",
+    "trt_deform_export": """ops functional adapt freezing capture exporter checkpoints configs
+        sources loading demo_model demo __init__""",
 }
 LAYERS = [f"{package}.{name}" for package, names in _FOLDERS.items() for name in names.split()]
 WORKSTATION = {"onnx", "onnx_graphsurgeon", "onnxruntime", "torch"}

@@ -11,14 +11,24 @@ if TYPE_CHECKING:
     from .adapt.extensions import without_extensions
     from .adapt.registry import register
     from .checkpoints.weights import load_weights
+    from .configs import load_mmdet
     from .exporter import export
     from .graph import lower, rewrite
 
-__all__ = ["export", "load_weights", "lower", "register", "rewrite", "without_extensions"]
+__all__ = [
+    "export",
+    "load_mmdet",
+    "load_weights",
+    "lower",
+    "register",
+    "rewrite",
+    "without_extensions",
+]
 
 # Each name is imported on first use, so that lower and rewrite work without torch.
 _HOMES = {
     "export": ("exporter", "export"),
+    "load_mmdet": ("configs", "export"),
     "load_weights": ("checkpoints.weights", "export"),
     "register": ("adapt.registry", "export"),
     "without_extensions": ("adapt.extensions", "export"),

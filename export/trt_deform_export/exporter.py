@@ -18,11 +18,12 @@ from trt_deform.errors import ExportError, InputError, own_faults, raise_if_exha
 from trt_deform.files import PathLike
 
 from . import graph
-from .adapt import swap
+from .adapt import ego_motion, mmdetection, swap
 from .adapt.axes import DynamicAxes
 from .capture import blame, check
 from .capture.capture import EXPORTERS
 from .capture.conversion import Conversion, Unconvertible
+from .capture.observer import ModelFailure
 from .capture.references import References
 from .capture.wrapper import ExampleInputs, FlatModel
 from .graph.checks import checking
@@ -109,12 +110,15 @@ def export(
     storage.check_destination(path)
     with own_faults("Cannot export the model"), stubs.set_aside():
         with _ONE_AT_A_TIME, _for_inference(model) as module:
+            module = mmdetection.completed(module, example_inputs)
             flat = FlatModel(module, example_inputs, input_names, output_names)
             exporters = [exporter] if exporter else EXPORTERS
             try:
                 references = References(flat, examples or (), dynamic_axes, second_inputs)
             except ExportError as error:
                 blame.raise_if_ours(error)
+                if isinstance(error, ModelFailure) and (advice := flat.call.for_failure(error)):
+                    raise advice from error.__cause__
                 raise
             job = Conversion(references, fp16, exporters)
             try:
@@ -125,6 +129,7 @@ def export(
                 raise job.refusal(target, failure) from failure
         plugins = Counter(node.op_type for node in check.plugin_nodes(result.model))
         warnings = result.warnings + references.warnings() + ([] if plugins else [_NO_PLUGIN])
+        warnings += ego_motion.warnings(example_inputs)
         if strict and warnings:
             raise ExportError(
                 "With strict set, these warnings are errors:\n  " + "\n  ".join(warnings),

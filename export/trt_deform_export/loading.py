@@ -1,28 +1,27 @@
-"""Models named on the command line: `module:callable`, or a Hugging Face name or folder."""
+"""Models named on the command line: `module:callable`, an mmdet config, or a Hugging Face one."""
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import math
 import os
 import shlex
-import sys
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
+from trt_deform.errors import InputError
 from trt_deform.files import PathLike
 from trt_deform.formats import feeds
 from trt_deform.formats.images import Preprocessing
 from trt_deform.formats.shapes import MAX_ELEMENTS, Shape, spell
 
+from . import configs, sources
 from .adapt.extensions import without_extensions
+from .capture.advice import WRAP, NeedsWrapper
 from .checkpoints.weights import load_weights
 from .exporter import ExportReport, export
 from .graph.core import storage
@@ -42,22 +41,30 @@ def export_named(
     preprocessing: Preprocessing | None = None,
     strict: bool = False,
     weights_key: str | None = None,
+    words: Sequence[str] = (),
 ) -> ExportReport:
     """Export on the files `inputs`, and on seeded values for the `shapes` that those leave out.
 
     `dynamic` gives the dynamic axes of each input. The name "" stands for every input there, and
-    in `shapes` and `types` for the first input that is not named.
+    in `shapes` and `types` for the first input that is not named. `words` is the command line,
+    for errors that show it changed.
     """
     storage.check_destination(output)
-    is_callable = ":" in model_spec and not os.path.isdir(model_spec)
+    is_folder = os.path.isdir(model_spec)
+    is_config = model_spec.endswith(configs.SUFFIXES) and not is_folder
+    is_hub = not is_config and (is_folder or ":" not in model_spec)
     dynamic = dict(dynamic or {})
-    with without_extensions(), _importable(Path.cwd()):
-        model = _call(model_spec) if is_callable else _from_hub(model_spec)
-        if weights is not None:
-            load_weights(model, weights, key=weights_key)
+    with without_extensions(), sources.importable(Path.cwd()):
+        if is_config:
+            model: nn.Module = configs.load_mmdet(model_spec, weights, weights_key=weights_key)
+            preprocessing = preprocessing or configs.preprocessing_of(model)
+        else:
+            model = sources.from_hub(model_spec) if is_hub else sources.call(model_spec, words)
+            if weights is not None:
+                load_weights(model, weights, key=weights_key)
         shapes = shapes or {}
-        if not is_callable and "" not in shapes and (inputs or not shapes):
-            shapes = {**_usual_shapes(model, model_spec), **shapes}
+        if is_hub and "" not in shapes and (inputs or not shapes):
+            shapes = {**sources.usual_shapes(model, model_spec), **shapes}
         parameters = _parameters(model)
         named = [*dynamic, *(a.partition("=")[0] for a in inputs if _is_named(a))]
         slots = _slots(shapes, types or {}, named, parameters, bool(inputs))
@@ -86,9 +93,26 @@ def export_named(
             for case in cases
         )
         axes = dynamic or None
-        return export(
-            model, first, output, target, fp16, names, None, axes, examples=others, strict=strict
-        )
+        try:
+            return export(
+                model,
+                first,
+                output,
+                target,
+                fp16,
+                names,
+                None,
+                axes,
+                examples=others,
+                strict=strict,
+            )
+        except NeedsWrapper as error:
+            if is_config:
+                raise
+            imports, made = sources.recipe(model_spec, model, is_hub)
+            preamble = f"import torch\n{imports}\n\n{error.source}"
+            text = sources.script(model_spec, words, preamble, f"Wrapper({made})")
+            raise InputError(error.cause, f"{WRAP}. {text}") from error
 
 
 def _is_named(argument: str) -> bool:
@@ -144,69 +168,6 @@ def _tensors(
         elif (shape := slots[name].shape) is not None:
             tensors[name] = _example(name, shape, slots[name].dtype)
     return tensors
-
-
-@contextmanager
-def _importable(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-
-
-def _call(spec: str) -> nn.Module:
-    module, _, name = spec.rpartition(":")
-    file = Path(module)
-    is_file = file.suffix == ".py"
-    try:
-        with _importable(file.resolve().parent if is_file else Path.cwd()):
-            found: Any = importlib.import_module(file.stem if is_file else module)
-            for part in name.split("."):
-                found = getattr(found, part)
-            model = found if isinstance(found, nn.Module) else found()
-    except Error:
-        raise
-    except Exception as error:  # the user's own code
-        raise_if_exhausted(error, f"Cannot make the model {spec}")
-        raise InputError(
-            f"Cannot make the model {spec}: {type(error).__name__}: {error}",
-            "Name, as module:callable, something that returns the model when given no arguments.",
-        ) from error
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{spec} returned {type(model).__name__}, not a torch.nn.Module.")
-    return model
-
-
-def _from_hub(name: str) -> nn.Module:
-    try:
-        import transformers
-    except ImportError as error:
-        raise SetupError(
-            f"{name} is not module:callable, and a Hugging Face model needs transformers.",
-            "pip install transformers",
-        ) from error
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0])
-        return kind.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # the hub's, the network's or the file system's
-        raise_if_exhausted(error, f"Cannot load {name}")
-        raise InputError(
-            f"Cannot load {name} with transformers: {str(error).strip().splitlines()[0]}",
-            "Give a Hugging Face name, a folder from save_pretrained, or module:callable.",
-        ) from error
-
-
-def _usual_shapes(model: nn.Module, spec: str) -> dict[str, Sequence[int]]:
-    """The image size that a Hugging Face model's preprocessor makes, if it makes only one."""
-    if getattr(model, "main_input_name", "") == "pixel_values":
-        from transformers import ImageProcessingMixin
-
-        with suppress(OSError, KeyError, TypeError):
-            size = ImageProcessingMixin.get_image_processor_dict(spec)[0]["size"]
-            return {"pixel_values": (1, 3, size["height"], size["width"])}
-    return {}
 
 
 def _example(name: str, shape: Shape, dtype: np.dtype | None) -> Tensor:

@@ -31,10 +31,10 @@ _Command = Callable[..., _Add]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    parser, words = _parser(), sys.argv[1:] if argv is None else list(argv)
     # Known first, so that files may come after options as well as before them.
     arguments, rest = parser.parse_known_args(
-        _one_library_each(sys.argv[1:] if argv is None else argv)
+        _one_library_each(words), argparse.Namespace(words=words)
     )
     if rest and (not hasattr(arguments, "files") or any(a.startswith("-") for a in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
@@ -129,7 +129,10 @@ def _workstation_commands(command: _Command) -> None:
     add("--fp16", action="store_true", help="run in FP16")
 
     add = command("export", "export a PyTorch model to ONNX with plugin nodes", False)
-    add("model", help="module:callable, file.py:callable, or a Hugging Face name or folder")
+    add(
+        "model",
+        help="module:callable, file.py:callable, an mmdet config, or a Hugging Face name or folder",
+    )
     add("-o", "--output", type=Path, default=Path("model.onnx"), help="the ONNX file (model.onnx)")
     add("--weights", type=Path, help="a checkpoint or a safetensors file")
     add("--weights-key", metavar="KEY", help="which of a checkpoint's sets to take, such as ema")
@@ -174,7 +177,14 @@ def _block_size_option(add: _Add, default: str) -> None:
 
 
 def _plugins_option(add: _Add) -> None:
-    add("--plugins", type=Path, action="append", metavar="LIB", help="further plugin libraries")
+    add(
+        "--plugins",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="LIB",
+        help="further plugin libraries",
+    )
 
 
 def _build_commands(command: _Command) -> None:

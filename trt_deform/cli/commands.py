@@ -7,7 +7,7 @@ import json
 from argparse import Namespace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -49,14 +49,13 @@ def _preprocessing(arguments: Namespace) -> images.Preprocessing:
     return images.Preprocessing(arguments.mean or mean, arguments.std or std, arguments.bgr)
 
 
-def _given(**options: object) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value}
+def _image_options(arguments: Namespace) -> list[str]:
+    return [option for option in ("mean", "std", "imagenet", "bgr") if getattr(arguments, option)]
 
 
 def _need_inputs(arguments: Namespace) -> None:
-    for option in ("mean", "std", "imagenet", "bgr"):
-        if getattr(arguments, option) and not arguments.inputs:
-            raise InputError(f"--{option} is for images, and none is given.", "Add --inputs.")
+    if (options := _image_options(arguments)) and not arguments.inputs:
+        raise InputError(f"--{options[0]} is for images, and none is given.", "Add --inputs.")
 
 
 def demo(arguments: Namespace) -> int:
@@ -82,9 +81,10 @@ def export(arguments: Namespace) -> None:
         target=arguments.target,
         fp16=arguments.fp16,
         inputs=arguments.inputs or (),
-        preprocessing=_preprocessing(arguments),
+        preprocessing=_preprocessing(arguments) if _image_options(arguments) else None,
         strict=arguments.strict,
         weights_key=arguments.weights_key,
+        words=arguments.words,
     )
 
 
@@ -120,7 +120,8 @@ def rewrite(arguments: Namespace) -> None:
         target=arguments.target,
         fp16=arguments.fp16,
         inputs=inputs,
-        **_given(shapes=sizes, strict=arguments.strict),
+        shapes=sizes or None,
+        strict=arguments.strict,
     )
     print(f"Wrote {output}")
 
@@ -149,7 +150,7 @@ def build(arguments: Namespace) -> None:
         timing_cache=arguments.timing_cache,
         tactic_sources=arguments.tactic_sources,
         progress=not arguments.quiet,
-        **_given(plugins=arguments.plugins),
+        plugins=arguments.plugins,
     )
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.1f} MiB)")
 
@@ -160,7 +161,7 @@ def run(arguments: Namespace) -> None:
         arguments.engine,
         arguments.device,
         block_size=arguments.block_size,
-        **_given(plugins=arguments.plugins),
+        plugins=arguments.plugins,
     ) as engine:
         run_files.run(engine, arguments.files, arguments.output, preprocessing, sizes)
 
@@ -183,7 +184,7 @@ def _verify(arguments: Namespace, files: Sequence[Path]) -> verification.VerifyR
         tolerance=arguments.tolerance,
         device=arguments.device,
         layers=arguments.layers,
-        **_given(plugins=arguments.plugins),
+        plugins=arguments.plugins,
     )
 
 
@@ -215,7 +216,7 @@ def bench(arguments: Namespace) -> None:
         block_size=arguments.block_size,
         cuda_graph=not arguments.no_cuda_graph,
         sweep=arguments.sweep,
-        **_given(plugins=arguments.plugins),
+        plugins=arguments.plugins,
     )
     text = json.dumps(report, indent=1)
     print(text if arguments.json == "-" else benchmark.table(report))

@@ -14,6 +14,8 @@ from torch.utils import _pytree as pytree
 from trt_deform.errors import InputError
 from trt_deform_export.adapt import huggingface
 
+from . import advice
+
 #: One tensor, or the model's arguments in order or by name. An argument may be anything.
 ExampleInputs = Union[Tensor, np.ndarray, Sequence[object], Mapping[str, object]]
 
@@ -30,6 +32,7 @@ class FlatModel(nn.Module):
         self.model = model
         self.train(model.training)
         args, kwargs = _arguments(example_inputs)
+        self.call = advice.Call(model, args, kwargs)
         labels = [*_parameter_names(model, len(args)), *kwargs]
         names = [
             name
@@ -94,7 +97,7 @@ class FlatModel(nn.Module):
         else:
             outputs = huggingface.predictions(result, outputs)
         if not outputs:
-            raise InputError(f"The model returned no tensor, but {type(result).__name__}.")
+            raise self.call.for_result(result)
         if not self.output_names:
             defaults = [
                 name if name[:1].isalpha() else f"output_{name}".rstrip("_") for name in outputs

@@ -1,0 +1,92 @@
+"""mmdet's detectors as functions of a batch of images, without data samples or post-processing."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import Mapping, Sequence
+
+from torch import Tensor, nn
+
+from trt_deform.errors import InputError
+
+from . import rcnn
+
+
+def is_a(model: object, name: str) -> bool:
+    """Whether `model` is of one of mmdet's classes of detectors, without importing mmdet."""
+    kind = getattr(sys.modules.get("mmdet.models.detectors"), name, None)
+    return kind is not None and isinstance(model, kind)
+
+
+def completed(model: nn.Module, example_inputs: object) -> nn.Module:
+    """`model`, wrapped if it is a detector that cannot run on images alone and gets no more."""
+    alone = not isinstance(example_inputs, (tuple, list, Mapping)) or (
+        len(example_inputs) == 1 and not isinstance(example_inputs, Mapping)
+    )
+    needs_samples = is_a(model, "DetectionTransformer") or is_a(model, "TwoStageDetector")
+    return RawDetector(model) if alone and needs_samples else model
+
+
+class RawDetector(nn.Module):
+    """Gives the heads' raw outputs for normalised images that fill the batch, with no padding."""
+
+    def __init__(self, detector: nn.Module) -> None:
+        super().__init__()
+        if hasattr(detector, "language_model"):
+            raise InputError(
+                f"{type(detector).__name__} takes its prompt as text, which no engine can.",
+                "Export transformers' Grounding DINO or MM Grounding DINO, which take tokens.",
+            )
+        self.detector = detector
+        self.training = detector.training
+        if note := self._left_out():
+            print(note)
+
+    def _left_out(self) -> str:
+        """The heads that are not exported, in words."""
+        detector = self.detector
+        if is_a(detector, "TwoStageDetector") and not rcnn.is_plain(detector):
+            return "Only the first stage is exported: the RoI head needs lists of proposals."
+        needs_boxes = is_a(detector, "TwoStageDetector") or (
+            is_a(detector, "SingleStageInstanceSegmentor") and detector.with_bbox
+        )
+        if needs_boxes and detector.with_mask:
+            return "The mask head is not exported: it runs on the boxes that are left after NMS."
+        return ""
+
+    def forward(self, x: Tensor) -> object:
+        detector = self.detector
+        if is_a(detector, "DetectionTransformer"):
+            scores, boxes = detector(x, _samples(x, 1), mode="tensor")[:2]
+            return {"cls_scores": scores[-1], "bbox_preds": boxes[-1]}  # of the last layer
+        if is_a(detector, "MaskFormer"):
+            count = 1 if is_a(detector, "Mask2Former") else len(x)
+            scores, masks = detector(x, _samples(x, count), mode="tensor")
+            return {"cls_scores": scores[-1], "mask_preds": masks[-1]}
+        if is_a(detector, "TwoStageDetector"):
+            if rcnn.is_plain(detector):
+                return rcnn.box_outputs(detector, x)
+            features = detector.extract_feat(x)
+            plain = type(getattr(detector, "rpn_head", None)).__name__ == "RPNHead"
+            rpn = _named(detector.rpn_head, detector.rpn_head(features)) if plain else ()
+            return {"features": features, "rpn": rpn}
+        if is_a(detector, "SingleStageInstanceSegmentor") and detector.with_bbox:
+            return _named(detector.bbox_head, detector.bbox_head(detector.extract_feat(x)))
+        if is_a(detector, "SingleStageDetector"):
+            return _named(detector.bbox_head, detector(x, None, mode="tensor"))
+        return detector(x, _samples(x, len(x)), mode="tensor")
+
+
+def _samples(inputs: Tensor, count: int) -> list[object]:
+    from mmdet.structures import DetDataSample
+
+    size = tuple(inputs.shape[-2:])
+    sizes = dict.fromkeys(("img_shape", "pad_shape", "ori_shape", "batch_input_shape"), size)
+    return [DetDataSample(metainfo={**sizes, "scale_factor": (1.0, 1.0)})] * count
+
+
+def _named(head: nn.Module, outputs: Sequence[object]) -> object:
+    """By the parameters of the head's predict_by_feat, to which mmdet gives them in order."""
+    names = list(inspect.signature(head.predict_by_feat).parameters)
+    return dict(zip(names, outputs)) if len(names) >= len(outputs) else outputs

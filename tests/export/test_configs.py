@@ -1,0 +1,174 @@
+"""mmdet's real detectors, from a config and a checkpoint to a file that matches mmdet."""
+
+import socket
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+from torch.nn.modules.utils import _pair
+from torchvision.ops import deform_conv2d, nms, roi_align
+
+from trt_deform import InputError, SetupError, cli
+from trt_deform.comparison.compare import compare
+from trt_deform.formats import examples
+from trt_deform.operators import nodes
+from trt_deform_export import export, graph, load_mmdet
+from trt_deform_export.adapt import rcnn
+
+from . import mmdet_configs
+from .parity import operators
+
+SIZE = (96, 128)
+COMPILED = ("modulated_deform_conv", "deform_conv", "nms", "roi_align")
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("a download"))
+
+
+@pytest.fixture
+def compiled_ops(monkeypatch):
+    """torchvision's operators in the place of mmcv's, for running mmdet as it is."""
+
+    def conv(x, offset, mask, weight, bias, stride, padding, dilation, *_):
+        size = [(side - 1) // step + 1 for side, step in zip(x.shape[2:], _pair(stride))]
+        offset, mask = (  # mmcv reads the start of DyHead's larger ones
+            t.flatten(1)[:, : t.shape[1] * size[0] * size[1]].reshape(len(x), -1, *size)
+            for t in (offset, mask)
+        )
+        return deform_conv2d(x, offset, weight, bias, stride, padding, dilation, mask)
+
+    def plain_conv(x, offset, weight, stride, padding, dilation, *_):
+        return deform_conv2d(x, offset, weight, None, stride, padding, dilation)
+
+    def suppress(boxes, scores, iou_threshold, offset):
+        return nms(boxes, scores, iou_threshold)
+
+    def pool(x, rois, size, scale, ratio, _, aligned):
+        return roi_align(x, rois, size, scale, ratio, aligned)
+
+    def install():
+        ops = {name: sys.modules[f"mmcv.ops.{name}"] for name in COMPILED}
+        monkeypatch.setattr(ops["modulated_deform_conv"], "modulated_deform_conv2d", conv)
+        monkeypatch.setattr(ops["deform_conv"], "deform_conv2d", plain_conv)
+        monkeypatch.setattr(ops["nms"], "ext_module", SimpleNamespace(nms=suppress))
+        monkeypatch.setattr(ops["roi_align"], "roi_align", pool)
+
+    return install
+
+
+def samples():
+    from mmdet.structures import DetDataSample
+
+    return [DetDataSample(metainfo={"img_shape": SIZE, "batch_input_shape": SIZE})]
+
+
+def command(config, checkpoint, path, *options):
+    words = ["export", config, "--weights", checkpoint, "--shapes", "1x3x96x128", "-o", path]
+    assert cli.main([*map(str, words), *options]) == 0
+
+
+def assert_gives(path, x, expected):
+    actual = graph.run_model(onnx.load(path), {"x": x.numpy()})
+    assert actual.keys() == expected.keys()
+    for outcome in compare(actual, expected, 1e-4, examples.load(path).unordered):
+        assert outcome.passed, outcome
+
+
+@pytest.mark.parametrize(("name", "layers"), [("fcos", 6), ("atss", 4)])
+@torch.no_grad()
+def test_dense_detectors(path, compiled_ops, name, layers):
+    config, checkpoint, detector = mmdet_configs.write(name, path.parent)
+    command(config, checkpoint, path, "--strict")
+    assert operators(path).count(nodes.CONV) == layers
+    compiled_ops()
+    x = torch.randn(1, 3, *SIZE)
+    kinds = zip(("cls_scores", "bbox_preds", "score_factors"), detector(x))
+    assert_gives(path, x, {f"{k}_{i}": t for k, levels in kinds for i, t in enumerate(levels)})
+
+
+@torch.no_grad()
+def test_mask2former(path):
+    config, checkpoint, detector = mmdet_configs.write("mask2former", path.parent)
+    command(config, checkpoint, path, "--strict")
+    assert operators(path).count(nodes.ATTN) == 1
+    x = torch.randn(1, 3, *SIZE)
+    scores, masks = detector(x, samples())
+    assert_gives(path, x, {"cls_scores": scores[-1], "mask_preds": masks[-1]})
+
+
+@torch.no_grad()
+def test_dino_as_mmdet_made_it(path):
+    _, _, detector = mmdet_configs.write("dino", path.parent)
+    export(detector, torch.randn(1, 3, *SIZE), path)
+    assert operators(path).count(nodes.ATTN) == 3
+    x = torch.randn(1, 3, *SIZE)
+    scores, boxes = detector(x, samples())
+    assert_gives(path, x, {"cls_scores": scores[-1], "bbox_preds": boxes[-1]})
+
+
+@torch.no_grad()
+def test_cascade_rcnn(path, compiled_ops, capsys):
+    config, checkpoint, detector = mmdet_configs.write("cascade", path.parent)
+    command(config, checkpoint, path, "--strict")
+    assert "The mask head is not exported" in capsys.readouterr().out
+    assert operators(path).count(nodes.CONV) == 3
+    compiled_ops()
+    x = torch.randn(1, 3, *SIZE)
+    features = detector.extract_feat(x)
+    (found,) = detector.rpn_head.predict(features, samples())
+    rois = torch.nn.functional.pad(found.bboxes, (1, 0))
+    assert len(set(detector.roi_head.bbox_roi_extractor[0].map_roi_levels(rois, 4).tolist())) > 1
+    (rois,), (scores,), (deltas,) = detector.roi_head._refine_roi(
+        features, rois, [samples()[0].metainfo], (len(rois),)
+    )
+    names = "proposals", "proposal_scores", "cls_scores", "bbox_preds"
+    expected = zip(names, (rois[:, 1:], found.scores, scores, deltas))
+    assert_gives(path, x, {name: tensor[None] for name, tensor in expected})
+
+
+def test_nms_by_matrix_products_is_greedy_nms():
+    corners = 150 * torch.rand(1000, 2)
+    boxes = torch.cat([corners, corners + 80 + 40 * torch.rand(1000, 2)], 1)
+    kept = rcnn.survivors(boxes, torch.ones(1000), 0.7).nonzero()[:, 0]
+    assert kept.tolist() == nms(boxes, -torch.arange(1000.0), 0.7).tolist()
+    assert 50 < len(kept) < 500
+
+
+def test_images_are_normalised_as_the_config_says(path, capsys):
+    config, checkpoint, detector = mmdet_configs.write("fcos", path.parent)
+    pixels = np.random.default_rng(0).integers(256, size=(*SIZE, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path.with_name("a.png"))
+    command(config, checkpoint, path, "--inputs", str(path.with_name("a.png")))
+    assert "BGR in 0 to 255, less the mean [103.53, 116.28, 123.675]" in capsys.readouterr().out
+    as_read = torch.from_numpy(pixels[..., ::-1].copy()).permute(2, 0, 1)
+    expected = detector.data_preprocessor({"inputs": [as_read]})["inputs"]
+    np.testing.assert_allclose(examples.load(path).cases[0].inputs["x"], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "no config file"),
+        ("size = 3", "file.py:callable"),
+        ("import torch\nclass Net(torch.nn.Module): pass", "file.py:callable"),
+        ("model = dict(type='Nothing')", "Nothing is not in"),
+        ("_base_ = 'absent.py'", "absent.py"),
+    ],
+)
+def test_bad_configs(tmp_path, text, message):
+    if text:
+        (tmp_path / "config.py").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_mmdet(tmp_path / "config.py")
+
+
+def test_without_mmdet(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mmdet.models", None)
+    with pytest.raises(SetupError, match="pip install mmdet"):
+        load_mmdet("config.py")
