@@ -30,7 +30,7 @@ from .sampling import GATHERS, POINTWISE, PRODUCTS, Flow
 
 #: The sums over corners, points and levels, and one to spare.
 _MAX_TOTALS = 4
-_MAX_GUESSES = 8
+_MAX_SOURCES, _MAX_GUESSES = 3, 6
 #: Each level is confirmed on this many samples, if `_MAX_RUNS` runs of the sum give as many.
 _SAMPLES, _MAX_RUNS = 256, 8
 #: Pixels from the first one's centre, outwards; the same are tried from the last one's.
@@ -78,23 +78,18 @@ def convert(editor: Editor, flow: Flow, match: Match, probes: Sequence[Probe]) -
 
     reason = "its tensors are not laid out as deformable attention's are"
     scope = unmarked(match.samplers[0].name).rpartition("/")[0] or "attention"
-    for reading in Ruler(probes, bilinear).readings(pixels):
-        for total in match.totals:
-            weights = _weights(flow, probes[0], total, reading)
-            trial = _Trial(probes, reading, total)
-            for guess in _guesses(probes, match, reading, weights, total):
-                for discrete in (0,) if bilinear else (1, 2):
-                    with editor.naming(scope):
-                        plugin, ours = _build(editor, probes, guess, reading, discrete)
-                    if trial.confirms(guess, plugin, ours):
-                        editor.replace(total, ours)
-                        return
-                    if bilinear and trial.confirms(guess, plugin, ours, inside=True):
-                        raise ExportError(
-                            "it does not take what lies outside the map as zero, as deformable "
-                            "attention does"
-                        )
-                reason = _OTHER_NUMBERS
+    for reading, total in product(Ruler(probes, bilinear).readings(pixels), match.totals):
+        weights = _weights(flow, probes[0], total, reading)
+        for guesses in islice(_guesses(probes, match, reading, weights, total), _MAX_SOURCES):
+            trial, reason = _Trial(probes, reading, total), _OTHER_NUMBERS
+            for guess, discrete in product(guesses, (0,) if bilinear else (1, 2)):
+                with editor.naming(scope):
+                    plugin, ours = _build(editor, probes, guess, reading, discrete)
+                if trial.confirms(guess, plugin, ours):
+                    editor.replace(total, ours)
+                    return
+                if bilinear and trial.confirms(guess, plugin, ours, inside=True):
+                    raise ExportError("it does not take what lies outside the map as zero")
     raise ExportError(reason)
 
 
@@ -127,8 +122,8 @@ def _guesses(
     reading: Sequence[Locations],
     weights: Sequence[gs.Tensor],
     total: gs.Tensor,
-) -> list[Arrangement]:
-    """For the farthest sources whose shapes allow any, so that the sum is run for one set only."""
+) -> Iterator[list[Arrangement]]:
+    """For each choice of sources whose shapes allow any, the farthest first."""
     levels = [level for locations in reading for level in locations.levels]
     maps = [node.inputs[0] for node in match.samplers]
     for value, factors in product(_sources(maps, levels), _sources(weights, levels)):
@@ -139,8 +134,7 @@ def _guesses(
             "output": [Part(total, levels)],
         }
         if guesses := list(islice(arrangements(probes, parts), _MAX_GUESSES)):
-            return guesses
-    return []
+            yield guesses
 
 
 def _sources(ends: Sequence[gs.Tensor], levels: Sequence[Level]) -> Iterator[list[Part]]:
