@@ -9,7 +9,7 @@ from trt_deform_export.graph.core.contracts import Plugin, plugins
 from trt_deform_export.graph.core.editor import Editor
 from trt_deform_export.graph.core.probes import Probe, confirming
 
-from . import fuse_attn, fuse_conv
+from . import fuse_attn, fuse_conv, fuse_multiview
 
 #: Edits the plugin and says what it took in, or gives None and leaves it.
 _Fusion = Callable[[Plugin, Sequence[Probe]], Optional[str]]
@@ -22,6 +22,7 @@ _FUSIONS: dict[str, tuple[_Fusion, ...]] = {
         fuse_conv.normalisation,
         fuse_conv.relu,
     ),
+    nodes.MULTIVIEW: (fuse_multiview.point_sum,),
     nodes.AGGREGATE: (fuse_attn.mask_softmax,),
     nodes.ATTN: (fuse_attn.detours, fuse_attn.weights_softmax, fuse_attn.locations),
 }
