@@ -31,27 +31,29 @@ _INNER = ("deformable_attention", "attention")
 
 @contextmanager
 def adapted(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        for function, layers in methods.of(model).items():
-            restatement = _restatement(function, layers[0])
-            if ego_motion.reads_metas(function):
-                stack.enter_context(swap.function(function, ego_motion.with_tensors))
-            if restatement:
-                handler = partial(_when_captured, inspect.signature(function), restatement)
+    functions = methods.of(model)
+    with ego_motion.adapted(functions), ExitStack() as stack:
+        for function, layers in functions.items():
+            # Layers of one class may differ by their settings.
+            restatements = {layer: _restatement(function, layer) for layer in layers}
+            if any(restatements.values()):
+                handler = partial(_when_captured, inspect.signature(function), restatements)
                 stack.enter_context(swap.function(function, handler))
         yield
 
 
 def _when_captured(
     signature: inspect.Signature,
-    restatement: swap.Call,
+    restatements: Mapping[nn.Module, swap.Call | None],
     original: swap.Call,
+    layer: nn.Module,
     *args: object,
     **kwargs: object,
 ) -> object:
-    if not methods.is_captured():
-        return original(*args, **kwargs)
-    return restatement(**signature.bind(*args, **kwargs).arguments)
+    restatement = restatements.get(layer)
+    if restatement is None or not methods.is_captured():
+        return original(layer, *args, **kwargs)
+    return restatement(**signature.bind(layer, *args, **kwargs).arguments)
 
 
 def _restatement(function: FunctionType, layer: nn.Module) -> swap.Call | None:

@@ -8,9 +8,10 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from types import CodeType, FunctionType
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -26,21 +27,28 @@ _KEYS = ("lidar2img", "can_bus")
 _TORCHVISION = "torchvision.transforms.functional"
 
 
-def reads_metas(function: FunctionType) -> bool:
-    named = not set(_KEYS).isdisjoint(_texts(function.__code__))
-    return named and bool(_numpy_names(function))
-
-
-def with_tensors(original: FunctionType, *args: object, **kwargs: object) -> object:
-    """Call a function of which `reads_metas` holds, so that it takes tensors for arrays."""
-    namespace = original.__globals__
+@contextmanager
+def adapted(functions: Iterable[FunctionType]) -> Iterator[None]:
+    """Let those of the model's `functions` that name the keys take tensors for arrays."""
     with ExitStack() as stack:
-        stack.enter_context(swap.member(Tensor, "new_tensor", _new_tensor))
-        for name in _numpy_names(original) if methods.is_captured() else ():
-            stack.enter_context(swap.item(namespace, name, _LiveNumpy()))
-        # Looked up only if the model has imported it: torchvision is optional.
-        if module := sys.modules.get(_TORCHVISION):
+        for function in functions:
+            if not set(_KEYS).isdisjoint(_texts(function.__code__)):
+                stack.enter_context(swap.function(function, _with_tensors))
+        if module := sys.modules.get(_TORCHVISION):  # it is optional
             stack.enter_context(swap.function(module.rotate, _rotate))
+        yield
+
+
+def _with_tensors(original: FunctionType, *args: object, **kwargs: object) -> object:
+    namespace = original.__globals__
+    # The watch on frozen Python knows a method by its name.
+    new_tensor = wraps(Tensor.new_tensor)(swap.bound(_new_tensor, Tensor.new_tensor))
+    with ExitStack() as stack:
+        stack.enter_context(swap.attribute(Tensor, "new_tensor", new_tensor))
+        if methods.is_captured():
+            stack.enter_context(swap.member(torch, "from_numpy", _from_numpy))
+            for name in [name for name, value in namespace.items() if value is np]:
+                stack.enter_context(swap.item(namespace, name, _LiveNumpy()))
         return original(*args, **kwargs)
 
 
@@ -67,10 +75,6 @@ def _texts(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-def _numpy_names(function: FunctionType) -> list[str]:
-    return [name for name in function.__code__.co_names if function.__globals__.get(name) is np]
-
-
 def _holds_tensor(data: object) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(data))
 
@@ -88,6 +92,10 @@ def _new_tensor(original: swap.Call, like: Tensor, data: object, **options: Any)
     if not (_holds_tensor(data) and dtype.is_floating_point):
         return original(like, data, **options)
     return stacked(data).to(dtype).clone()
+
+
+def _from_numpy(original: swap.Call, array: np.ndarray | Tensor) -> Tensor:
+    return array if isinstance(array, Tensor) else original(array)
 
 
 def _arctan2(y: Tensor, x: Tensor) -> Tensor:
@@ -133,9 +141,11 @@ def _rotate(original: swap.Call, *args: object, **kwargs: object) -> Tensor:
     given.apply_defaults()
     options = given.arguments
     image, angle = options["img"], options["angle"]
-    if not isinstance(angle, Tensor) or not methods.is_captured():
+    if not isinstance(angle, Tensor):
+        return original(*args, **kwargs)
+    if not methods.is_captured():
         return original(**{**options, "angle": float(angle)})
-    if options["expand"] or options["fill"] not in (None, 0):
+    if options["expand"] or options["fill"] is not None:
         raise ExportError(
             "rotate cannot take its angle from an input together with expand or fill.",
             "Leave those two out, or rotate outside the model.",
