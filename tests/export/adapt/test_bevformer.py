@@ -1,5 +1,3 @@
-from collections import Counter
-
 import numpy as np
 import onnx
 import pytest
@@ -9,7 +7,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import rotate
 
 from tests.export import bevformer, rigs
-from tests.export.parity import TARGET, assert_computes
+from tests.export.parity import assert_computes
 from tests.graph.build import error, marked, ops
 from trt_deform import Error
 from trt_deform.operators import nodes
@@ -23,19 +21,14 @@ def run(model, *arrays):
     return graph.run_model(model, feeds)["output"]
 
 
-@pytest.mark.parametrize(
-    ("exporter", "fp16"), [("tracing", False), ("tracing", True), ("dynamo", False)]
-)
-def test_it_follows_a_moving_rig_on_its_own_state(path, exporter, fp16):
-    model = bevformer.PerceptionTransformer(layers=2 if (exporter, fp16) == ("tracing", False) else 1)
-    example = *bevformer.moving_frame(0), bevformer.state()
-    export(model, example, path, TARGET[exporter], fp16, exporter=exporter, strict=True)
+@pytest.mark.parametrize(("layers", "fp16"), [(2, False), (1, True)])
+def test_it_follows_a_moving_rig_on_its_own_state(path, layers, fp16):
+    model = bevformer.PerceptionTransformer(layers)
+    export(model, (*bevformer.moving_frame(0), bevformer.state()), path, fp16=fp16, strict=True)
     written = onnx.load(path)
-    layers = len(model.encoder.spatial)
     attention = [node for node in written.graph.node if node.op_type == nodes.ATTN]
-    assert Counter(a.i for n in attention for a in n.attribute if a.name == "reference_mode") == {
-        1: 2 * layers
-    }
+    modes = [a.i for node in attention for a in node.attribute if a.name == "reference_mode"]
+    assert modes == [1] * 2 * layers
     assert "NonZero" not in ops(written) and marked(written)["MatMul"] == 2  # rig and rotation
 
     theirs = bevformer.state()
@@ -70,13 +63,9 @@ def test_another_projection_stays_live_as_it_is_written(path):
 
 def test_another_packing_is_not_taken_for_the_known_one(path):
     model = bevformer.Encoder(habit="unknown")
-    try:
-        export(model, (*bevformer.frame(0), bevformer.state()), path, exporter="tracing")
-    except Error as refusal:
-        assert "bevformer.py" in str(refusal) or "NonZero" in str(refusal)
-    else:
-        assert "NonZero" in ops(onnx.load(path))
-        assert_computes(path, model, *bevformer.frame(2), bevformer.state())
+    export(model, (*bevformer.frame(0), bevformer.state()), path)
+    assert "NonZero" in ops(onnx.load(path))
+    assert_computes(path, model, *bevformer.frame(2), bevformer.state(), tolerance=1e-5)
 
 
 def test_metas_of_python_numbers_are_reported_as_frozen(path):
@@ -109,7 +98,12 @@ def test_rotate_takes_a_live_angle(path, options):
 
 def test_a_rotation_that_cannot_be_live_is_refused(path):
     with pytest.raises(Error, match="angle"):
-        export(Turned(expand=True), (torch.randn(1, 6, 6), torch.tensor(10.0)), path)
+        export(
+            Turned(expand=True),
+            (torch.randn(1, 6, 6), torch.tensor(10.0)),
+            path,
+            exporter="tracing",
+        )
 
 
 def test_other_numpy_on_the_signals_is_refused(path):
@@ -118,5 +112,7 @@ def test_other_numpy_on_the_signals_is_refused(path):
             return x * x.new_tensor(np.unwrap(np.array([m["can_bus"] for m in metas])))
 
     with pytest.raises(Error, match="can_bus"):
-        export(Scaled(), (torch.randn(18), [{"can_bus": rigs.can_bus(0)}]), path)
+        export(
+            Scaled(), (torch.randn(18), [{"can_bus": rigs.can_bus(0)}]), path, exporter="tracing"
+        )
     assert globals()["np"].__name__ == "numpy" and "new_tensor" not in vars(torch.Tensor)

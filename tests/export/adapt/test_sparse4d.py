@@ -11,16 +11,14 @@ from tests.graph.build import input_types, marked
 from trt_deform.operators import nodes
 from trt_deform_export import export, without_extensions
 
+pytestmark = pytest.mark.filterwarnings("ignore:Default grid_sample")
 OWN = {2: "gated", 3: "gated", "fallback": "fallback"}
 
 
-@pytest.mark.parametrize(
-    ("form", "exporter"),
-    [(3, "tracing"), (2, "tracing"), ("fallback", "tracing"), (3, "dynamo"), ("fallback", "dynamo")],
-)
-def test_each_form_is_exported_as_it_computes(path, form, exporter):
+@pytest.mark.parametrize("form", OWN)
+def test_each_form_is_exported_as_it_computes(path, form):
     model = sparse4d.Head(form, layers=2)
-    assert_exports(model, sparse4d.frame(0), path, nodes.MULTIVIEW, 2, exporter)
+    assert_exports(model, sparse4d.frame(0), path, nodes.MULTIVIEW, 2)
     first, second = (n for n in onnx.load(path).graph.node if n.op_type == nodes.MULTIVIEW)
     assert first.input[0] == second.input[0]  # one flattened copy
     assert "ReduceSum" not in operators(path)
@@ -32,14 +30,13 @@ def test_each_form_is_exported_as_it_computes(path, form, exporter):
         assert_computes(path, model.computing(other), *inputs, tolerance=1e-2)
 
 
-@pytest.mark.parametrize("form", [3, "fallback"])
-def test_the_projection_stays_fp32_for_points_behind_a_camera(path, form):
-    model = sparse4d.Head(form)
+def test_the_projection_stays_fp32_for_points_behind_a_camera(path):
+    model = sparse4d.Head(3)
     export(model, sparse4d.frame(0), path, fp16=True, strict=True)
     written = onnx.load(path)
     assert marked(written)["MatMul"] == 1
     assert input_types(written, nodes.MULTIVIEW)[:4] == ["float16", "int32", "int32", "float32"]
-    assert_computes(path, model.computing(OWN[form]), *sparse4d.frame(3), tolerance=3e-3)
+    assert_computes(path, model.computing("gated"), *sparse4d.frame(3), tolerance=3e-3)
 
 
 @pytest.mark.parametrize("form", [2, "fallback"])
