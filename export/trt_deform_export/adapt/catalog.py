@@ -15,14 +15,15 @@ from torch import Tensor
 from trt_deform.errors import ExportError
 from trt_deform_export.ops.functional import Pair, deform_aggregate, deform_attn, deform_conv
 
+from . import boxes
 from .convolutions import check_offset_groups, extension_conv
 from .sparse4d import aggregation, fusion
 
-_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 _Levels = Union[Tensor, Sequence[Sequence[int]]]
 
 #: Several restatements under one name are variants; the one that computes the same is used.
-RESTATEMENTS: dict[str, list[Callable[..., Tensor]]] = defaultdict(list)
+RESTATEMENTS: dict[str, list[Callable[..., object]]] = defaultdict(list)
 
 
 def _restates(*names: str) -> Callable[[_Function], _Function]:
@@ -124,6 +125,11 @@ def _centernet(
 ) -> Tensor:
     geometry = self.stride, self.padding, self.dilation
     return _dcnv2(input, offset, mask, weight, bias, *geometry, self.deformable_groups)
+
+
+_restates("RoIAlignFunction")(boxes.roi_align)  # mmcv
+_restates("NMSop")(boxes.nms)
+_restates("batched_nms")(boxes.nms_by_class)
 
 
 @_restates("DCNv3Function", "dcnv3_core_pytorch")  # InternImage

@@ -16,9 +16,18 @@ from trt_deform.errors import ExportError
 
 from . import swap
 
-# The last parts of module names. `_ext` is mmcv's and DCNv2's.
-_EXTENSIONS = ("_ext", "_ext.dcn_v2", "MultiScaleDeformableAttention", "DCNv3", "DCNv4.ext")
-_EXTENSIONS += ("deformable_aggregation_ext", "e2e_deformable_aggregation_ext")  # Sparse4D
+_MMDET = """deform_conv deform_pool nms roi_align roi_pool sigmoid_focal_loss masked_conv2d carafe
+    carafe_naive affine_grid grid_sampler corner_pool"""
+# The last parts of module names.
+_EXTENSIONS = (
+    *("_ext", "_ext.dcn_v2"),  # mmcv, DCNv2
+    *("MultiScaleDeformableAttention", "DCNv3", "DCNv4.ext", "DCN", "D3D", "MDCONV_CUDA"),
+    *("deformable_aggregation_ext", "e2e_deformable_aggregation_ext"),  # Sparse4D
+    *(f"{package}._C" for package in ("detectron2", "maskrcnn_benchmark", "fcos_core", "adet")),
+    # mmdetection before mmcv took its operators over, and the projects that copied them.
+    *("nms_cpu", "soft_nms_cpu", "compiling_info"),
+    *(f"{operator}_{ending}" for operator in _MMDET.split() for ending in ("cuda", "ext")),
+)
 
 
 @contextmanager

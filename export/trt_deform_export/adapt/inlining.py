@@ -41,7 +41,8 @@ class Inliner:
 
             def watch(kind: type[Function]) -> None:
                 if kind.forward is not Function.forward and inspect.isfunction(kind.forward):
-                    call = functools.wraps(kind.forward)(swap.bound(self._record, kind.forward))
+                    call = swap.bound(functools.partial(self._record, kind), kind.forward)
+                    call = functools.wraps(kind.forward)(call)
                     stack.enter_context(swap.attribute(kind, "forward", staticmethod(call)))
 
             for kind in set(function_classes()):
@@ -53,16 +54,18 @@ class Inliner:
             finally:
                 self._results.clear()
 
-    def _record(self, forward: swap.Call, *args: object, **kwargs: object) -> object:
+    def _record(
+        self, kind: type[Function], forward: swap.Call, *args: object, **kwargs: object
+    ) -> object:
         state = torch._C._get_tracing_state()
         node = state.graph().insertPoint().prev() if state else None
         result = forward(*args, **kwargs)
         # The node gets its outputs once `forward` returns. Any other was not called by `apply`.
         if node is None or node.kind() != "prim::PythonOp" or node.outputsSize():
             return result
-        kind = node.pyobj().__self__
+        self._results.pop(node, None)  # from the `forward` of a base class
         ours = kind.__module__.partition(".")[0] == _OURS
-        if not hasattr(kind, "symbolic") or not (ours or self.symbolics):
+        if not getattr(kind, "symbolic", None) or not (ours or self.symbolics):
             parts = result if isinstance(result, tuple) else (result,)
             self._results[node] = [_value(p) if isinstance(p, Tensor) else None for p in parts]
         elif not ours:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Callable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from torch.autograd import Function
 
 from trt_deform.errors import InputError
 
-from . import bevformer, catalog, sparse4d, swap
+from . import bevformer, catalog, convolutions, sparse4d, swap
 from .inlining import function_classes
 from .tracing import source_namespaces
 
@@ -69,6 +69,10 @@ class Site:
     variants: list[Replacement]
     #: Whether the original can run here, to be compared with.
     runnable: bool
+    #: Whether it is only named like a known Function. If it does run, it is compared.
+    copy: bool = False
+    #: For a Function, the namespaces that may hold its `apply`.
+    holders: Sequence[swap.Namespace] = ()
 
 
 def find_sites(model: nn.Module) -> list[Site]:
@@ -76,9 +80,12 @@ def find_sites(model: nn.Module) -> list[Site]:
     for name, target in _candidates(model):
         forward = target.forward if _is_function_class(target) else target
         variants = [_fit(forward, target, new) for new in catalog.RESTATEMENTS.get(name, ())]
-        if any(variants):
+        copy = not any(variants) and forward is not target and convolutions.is_copy(name)
+        if copy:
+            variants = [_fit(forward, target, convolutions.copied_conv)]
+        if fitting := [variant for variant in variants if variant]:
             label = f"{target.__module__}.{name}"
-            sites[target] = Site(label, target, [v for v in variants if v], forward is target)
+            sites[target] = Site(label, target, fitting, forward is target, copy)
 
     operator = getattr(torch.ops.torchvision, "deform_conv2d", None)
     if operator is not None:
@@ -95,6 +102,10 @@ def find_sites(model: nn.Module) -> list[Site]:
             sites[target] = Site(name, target, [replacement], runnable)
         else:
             sites.pop(target, None)
+    functions = [site for site in sites.values() if _is_function_class(site.target)]
+    holders = _holders_of_apply(model) if functions else []
+    for site in functions:
+        site.holders = holders
     return list(sites.values())
 
 
@@ -113,8 +124,7 @@ def swapped(model: nn.Module, sites: list[Site], handler: swap.Handler) -> Itera
             elif _is_called_as_instance(target):
                 stack.enter_context(swap.member(target, "__call__", handle))
             else:
-                holders = [*_namespaces(model), *map(vars, model.modules())]
-                holders.append(inspect.unwrap(target.forward).__globals__)
+                holders = [*site.holders, inspect.unwrap(target.forward).__globals__]
                 stack.enter_context(swap.autograd_function(target, handle, holders))
         for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
             if kind.__name__ == "FlashDeformAttn":
@@ -138,6 +148,15 @@ def _namespaces(model: nn.Module) -> list[swap.Namespace]:
     return loaded + source_namespaces(model)
 
 
+def _holders_of_apply(model: nn.Module) -> list[swap.Namespace]:
+    method = type(Function.apply)
+    return [
+        namespace
+        for namespace in (*_namespaces(model), *map(vars, model.modules()))
+        if any(type(v) is method and v.__name__ == "apply" for v in list(namespace.values()))
+    ]
+
+
 def _candidates(model: nn.Module) -> Iterator[tuple[str, Swappable]]:
     """Everything loaded that has one of the catalog's names."""
     for namespace in _namespaces(model):
@@ -150,7 +169,7 @@ def _candidates(model: nn.Module) -> Iterator[tuple[str, Swappable]]:
             if name in catalog.RESTATEMENTS and inspect.isfunction(member):
                 yield name, member
     for kind in function_classes():
-        if kind.__name__ in catalog.RESTATEMENTS:
+        if kind.__name__ in catalog.RESTATEMENTS or convolutions.is_copy(kind.__name__):
             yield kind.__name__, kind
 
 
@@ -158,7 +177,7 @@ def _fit(forward: swap.Call, target: Swappable, restatement: Replacement) -> Rep
     """`restatement` behind the original's signature, if their parameters have the same names."""
     parameters = list(inspect.signature(forward).parameters.values())
     if _is_function_class(target) and not _is_called_as_instance(target):
-        del parameters[0]  # ctx
+        del parameters[: swap.takes_context(target)]
     try:
         inspect.signature(restatement).bind(**{parameter.name: None for parameter in parameters})
     except TypeError:

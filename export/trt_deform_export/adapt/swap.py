@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import threading
 from contextlib import ExitStack, contextmanager
@@ -121,16 +122,36 @@ def _forwarding_code(cells: int) -> CodeType:
 def autograd_function(
     target: type[torch.autograd.Function], handler: Handler, namespaces: Iterable[Namespace]
 ) -> Iterator[None]:
-    """Swap `target.apply`, and each `alias = target.apply` in the namespaces."""
-    apply = target.apply
-    call = bound(handler, apply)
+    """Swap `target.apply`, and each `alias = target.apply` in the namespaces.
+
+    An alias that is kept anywhere else still ends in `forward`, so that is swapped as well.
+    """
+    apply, forward, skipped = target.apply, target.forward, takes_context(target)
+
+    def original(*args: object, **kwargs: object) -> object:
+        with attribute(target, "forward", staticmethod(forward)):
+            return apply(*args, **kwargs)
+
+    def from_forward(_: Call, *args: object, **kwargs: object) -> object:
+        return handler(original, *args[skipped:], **kwargs)
+
+    call = bound(lambda _, *args, **kwargs: handler(original, *args, **kwargs), apply)
     with ExitStack() as stack:
         for child in target.__subclasses__():
             if child.forward is not target.forward:  # it computes something else
                 stack.enter_context(attribute(child, "apply", child.apply))
+                if hasattr(child, "symbolic"):
+                    stack.enter_context(attribute(child, "symbolic", staticmethod(child.symbolic)))
         for namespace in namespaces:
             for name, value in list(namespace.items()):
                 if type(value) is type(apply) and value == apply:
                     stack.enter_context(item(namespace, name, call))
+        inner = functools.wraps(forward)(bound(from_forward, forward))
         stack.enter_context(attribute(target, "apply", staticmethod(call)))
+        stack.enter_context(attribute(target, "forward", staticmethod(inner)))
+        stack.enter_context(attribute(target, "symbolic", None))
         yield
+
+
+def takes_context(kind: type[torch.autograd.Function]) -> bool:
+    return kind.setup_context is torch.autograd.Function.setup_context

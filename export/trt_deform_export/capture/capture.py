@@ -8,7 +8,7 @@ import tempfile
 import warnings
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import Callable, Iterator, Mapping
+from typing import Callable, Iterator, Mapping, Sequence
 
 import onnx
 import torch
@@ -16,13 +16,13 @@ from torch import Tensor
 
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
 from trt_deform.operators import nodes
-from trt_deform_export.adapt import huggingface, registry, swap, tracing
+from trt_deform_export.adapt import huggingface, registry, swap, tracing, widening
 from trt_deform_export.adapt.axes import Axes
-from trt_deform_export.adapt.inlining import Inliner
 from trt_deform_export.adapt.registry import Site
 from trt_deform_export.freezing.watch import Watch
 from trt_deform_export.graph.core import stubs
 
+from . import failures
 from .wrapper import FlatModel
 
 EXPORTERS = ("tracing", "dynamo")
@@ -36,18 +36,18 @@ def capture(
     opset: int,
     exporter: str,
     watch: Watch,
-    inliner: Inliner,
+    cures: Sequence[swap.Handler],
 ) -> onnx.ModelProto:
-    """`watch` and `inliner` see the run, if the exporter is the tracing one."""
+    """If the exporter is the tracing one, `watch` sees the run, and each cure is put around it."""
     tracer = exporter == "tracing"
     with _adapted(flat, sites, axes, opset, watch if tracer else None), ExitStack() as stack:
-        if tracer:
-            stack.enter_context(swap.member(flat, "forward", inliner.run))
+        for cure in cures if tracer else ():
+            stack.enter_context(swap.member(flat, "forward", cure))
         try:
             graph = (_trace if tracer else _dynamo)(flat, inputs, axes, opset)
         except Exception as error:
             raise_if_exhausted(error)
-            raise ExportError(_reason(error)) from error
+            raise _refusal(error) from error
 
     written = next(entry.version for entry in graph.opset_import if entry.domain in ("", "ai.onnx"))
     if written != opset:
@@ -81,6 +81,7 @@ def _adapted(
         for context in (
             _quiet(),
             torch.no_grad(),
+            widening.without_autocast(),
             swap.attributes_kept(flat.model),
             registry.swapped(flat.model, sites, _replace),
             huggingface.simplified(flat.model, resizable),
@@ -171,13 +172,12 @@ def _dynamo(
     return program.model_proto
 
 
-def _reason(error: BaseException) -> str:
+def _refusal(error: BaseException) -> ExportError:
     """The first lines of the innermost error: the exporters wrap it in pages of advice."""
     while error.__cause__ is not None and not isinstance(error, Error):
         error = error.__cause__
-    if isinstance(error, Error):
-        return error.cause
-    return f"{type(error).__name__}: {' '.join(str(error).strip().splitlines()[:2])[:400]}"
+    cause = failures.described(error, lines=2).replace("\n", "\n  ")
+    return ExportError(cause, error.remedy if isinstance(error, Error) else "")
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import product
 from typing import Iterator, Mapping, Sequence
 
 import onnx
@@ -16,6 +18,7 @@ from trt_deform_export.adapt.inlining import Inliner
 from trt_deform_export.freezing import frozen
 from trt_deform_export.freezing.following import Line
 from trt_deform_export.freezing.frozen import Frozen
+from trt_deform_export.freezing.views import Views
 from trt_deform_export.freezing.watch import Log, Watch
 from trt_deform_export.graph.checks.checking import Verdict
 
@@ -26,6 +29,7 @@ from .references import Reference, References, Role
 #: Following one line can expose the next, as in `n = x.item()` and then `int(n)`.
 _MAX_TRACES = 4
 _MAX_REHEARSALS = 5
+_NAMES_TARGET = re.compile(r"; needs jetpack\d")
 
 
 @dataclass
@@ -37,6 +41,11 @@ class Converted:
     warnings: list[str] = field(default_factory=list)
     #: The made-up inputs at which it is wrong.
     wrong_at: list[Reference] = field(default_factory=list)
+
+    @property
+    def passes(self) -> bool:
+        """Whether it is right at the second shape."""
+        return all(reference.role is Role.EXTRA for reference in self.wrong_at)
 
 
 @dataclass
@@ -55,6 +64,7 @@ class _Attempt:
     #: The inputs to trace.
     reference: Reference
     inliner: Inliner = field(default_factory=Inliner)
+    views: Views = field(default_factory=Views)
     #: Whether it froze a branch that other inputs take the other way.
     branches: bool = False
 
@@ -84,8 +94,10 @@ class Conversion:
                 raise_if_exhausted(error)
                 errors.setdefault(attempt.exporter, error)
                 continue
-            if all(reference.role is Role.EXTRA for reference in results[-1].wrong_at):
+            if results[-1].passes:
                 return results[-1]
+        if self.references.widen():
+            return self.convert(target)
         if not results:
             raise Unconvertible(errors)
         return results[0]
@@ -105,13 +117,14 @@ class Conversion:
             return
         # Who names this exporter asks for the nodes that the model's symbolics write.
         asked = len(self.exporters) == 1 and isinstance(errors.get("tracing"), check.ForeignNodes)
-        choices = [True, False] if first.inliner.kept and not asked else [True]
-        for symbolics in choices:
-            if not symbolics:
-                yield _Attempt("tracing", saved[0], Inliner(symbolics))
+        for reference, symbolics, assignments in product(
             # Code skips work for a batch of one; the other side of that branch suits every batch.
-            if general is not saved[0] and first.branches:
-                yield _Attempt("tracing", general, Inliner(symbolics))
+            [saved[0], general] if general is not saved[0] and first.branches else saved[:1],
+            [True, False] if first.inliner.kept and not asked else [True],
+            [False, True] if first.views.assigned else [False],
+        ):
+            if reference is not saved[0] or assignments or not symbolics:
+                yield _Attempt("tracing", reference, Inliner(symbolics), Views(assignments))
 
     def _convert(self, target: str, attempt: _Attempt) -> Converted:
         """The graph that follows the most Python, among those that pass."""
@@ -130,13 +143,12 @@ class Conversion:
         axes, opset = self.references.axes, graph.TARGETS[target].opset
         exporter, case = attempt.exporter, attempt.reference.case
         inputs = {name: torch.from_numpy(array) for name, array in case.inputs.items()}
+        cures = attempt.views.run, attempt.inliner.run
         followed: set[Line] = set()
         for _ in range(_MAX_TRACES):
             watch = Watch(frozenset(followed))
             try:
-                model = capture(
-                    self.flat, self.sites, inputs, axes, opset, exporter, watch, attempt.inliner
-                )
+                model = capture(self.flat, self.sites, inputs, axes, opset, exporter, watch, cures)
             except ExportError:
                 if followed:
                     return
@@ -261,11 +273,17 @@ class Conversion:
         )
         cause = f"The model cannot be exported for {target}.{reasons}"
         targets = list(graph.TARGETS)
+        errors = list(failure.errors.values())
         for newer in targets[targets.index(target) + 1 :]:
             try:
-                self.convert(newer)
-            except Unconvertible:
-                continue
-            return ExportError(cause, f"It needs target={newer!r}, for which it exports.")
-        remedies = [error.remedy for error in failure.errors.values() if error.remedy]
+                if self.convert(newer).passes:
+                    return ExportError(cause, f"It needs target={newer!r}, for which it exports.")
+            except Unconvertible as other:
+                errors += other.errors.values()
+        # A target that has the missing operation has just failed for another reason.
+        if _NAMES_TARGET.search(cause):
+            others = [e for e in errors[len(failure.errors) :] if not _NAMES_TARGET.search(e.cause)]
+            cause = _NAMES_TARGET.sub("", cause) + "\nNo newer target takes the model either"
+            cause += f": {others[0].cause}" if others else "."
+        remedies = [e.remedy for e in errors if e.remedy and "jetpack" not in e.remedy]
         return ExportError(cause, remedies[0] if remedies else "Restate the operation named above.")

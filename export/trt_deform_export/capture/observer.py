@@ -15,9 +15,11 @@ from torch.utils.hooks import RemovableHandle
 
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
 from trt_deform.operators.limits import LimitError
-from trt_deform_export.adapt import registry, swap
+from trt_deform_export.adapt import convolutions, registry, swap, widening
 from trt_deform_export.adapt.registry import Site
 from trt_deform_export.ops import emit
+
+from . import failures
 
 _DEFORMABLE = re.compile(r"deform(able)?_?(attn|attention|conv)|^dcn", re.IGNORECASE)
 _SAMPLERS = ("grid_sample", "gather")
@@ -45,6 +47,8 @@ class Observer(TorchFunctionMode):
         self.sites = registry.find_sites(model)
         #: The layers that made each site's calls in the last run, by the site's name.
         self.replaced: dict[str, list[str]] = {}
+        #: Whether the model has made or used a tensor in FP16 or BF16.
+        self.narrow = False
         self._stack: list[_Running] = []
         self._samples = 0
         self._inside_site = self._vet = False
@@ -61,19 +65,21 @@ class Observer(TorchFunctionMode):
                     stack.callback(hook.remove)
             stack.enter_context(registry.swapped(self.model, self.sites, self._call))
             try:
-                with self, torch.no_grad():
+                with widening.without_autocast(), self, torch.no_grad():
                     return call(*(tensor.clone() for tensor in inputs))
             except Error as error:
                 raise_if_exhausted(error)
                 if not self._stack:  # not from the model
                     raise
-                raise ExportError(f"In {self._where()}: {error.cause}", error.remedy) from error
+                raise self._refusal(error, failures.described(error), error.remedy) from error
             except Exception as error:
                 raise_if_exhausted(error)
                 shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs)
+                if convolutions.refusal_by_name(self._kind()) and _lacks_extension(error):
+                    raise self._refusal(error, failures.described(error), "") from error
                 raise ModelFailure(
                     f"The model does not run on a CPU with inputs {shapes}. In {self._where()}: "
-                    f"{type(error).__name__}: {error}",
+                    f"{failures.described(error)}",
                     f"Check the example inputs. If that layer needs a GPU: {_REGISTER}",
                 ) from error
 
@@ -85,7 +91,19 @@ class Observer(TorchFunctionMode):
         kwargs: swap.Kwargs | None = None,
     ) -> object:
         self._samples += getattr(func, "__name__", "") in _SAMPLERS
+        self.narrow |= any(
+            getattr(arg, "dtype", None) in widening.NARROW for arg in args if torch.is_tensor(arg)
+        )
         return func(*args, **(kwargs or {}))
+
+    def _refusal(self, error: Exception, cause: str, remedy: str) -> ExportError:
+        named = convolutions.refusal_by_name(f"{self._kind()} {str(error).partition(' ')[0]}")
+        if named and named.cause not in cause:
+            cause, remedy = f"{named.cause} {cause}", f"{named.remedy} {remedy}".strip()
+        return ExportError(f"In {self._where()}: {cause}", remedy)
+
+    def _kind(self) -> str:
+        return self._where().rpartition(" ")[2]
 
     def _where(self) -> str:
         return self._stack[-1].label if self._stack else type(self.model).__name__
@@ -119,12 +137,17 @@ class Observer(TorchFunctionMode):
         self._inside_site = True
         try:
             if not site.runnable:
-                return site.variants[0](*args, **kwargs)
-            if not self._vet:
+                result = site.variants[0](*args, **kwargs)
+                expected = _if_it_runs(original, args, kwargs) if site.copy and self._vet else None
+                if expected is None:
+                    return result
+                attempts = [result]
+            elif not self._vet:
                 emit.calls.set(emit.calls.get() + 1)
                 return original(*args, **kwargs)
-            attempts = [_attempt(variant, args, kwargs) for variant in site.variants]
-            expected = original(*args, **kwargs)
+            else:
+                attempts = [_attempt(variant, args, kwargs) for variant in site.variants]
+                expected = original(*args, **kwargs)
         finally:
             self._inside_site = False
         faults = [_fault(attempt, expected) for attempt in attempts]
@@ -177,6 +200,19 @@ def _attempt(variant: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> object
     except (Error, RuntimeError) as error:
         raise_if_exhausted(error)
         return error
+
+
+def _if_it_runs(original: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> object:
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:  # it needs its extension, or a GPU
+        raise_if_exhausted(error)
+        return None
+
+
+def _lacks_extension(error: Exception) -> bool:
+    missing = isinstance(error, (NotImplementedError, NameError, ImportError, AssertionError))
+    return missing or bool(re.search("cuda|cpu", str(error), re.IGNORECASE))
 
 
 def _fault(actual: object, expected: object) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import combinations
 from typing import Iterable, Mapping, Sequence
@@ -15,6 +15,7 @@ from trt_deform.comparison.compare import FP32_MOST, compare_case
 from trt_deform.errors import ExportError
 from trt_deform.formats.examples import Case
 from trt_deform_export.adapt import axes as dynamic
+from trt_deform_export.adapt import registry, widening
 
 from .check import describe
 from .observer import ModelFailure, Observer, jittered
@@ -49,7 +50,14 @@ class References:
     ) -> None:
         self.flat, self.observer = flat, Observer(flat.model)
         self.all: list[Reference] = []
-        self._add("example 1", Role.GIVEN, self.run(flat.example, vet=True))
+        try:
+            first = self.run(flat.example, vet=True)
+        except ExportError as error:
+            # A result that is itself BF16 is no failure of the run.
+            if error.__cause__ is None or not self.widen():
+                raise
+            first = self.run(flat.example, vet=True)
+        self._add("example 1", Role.GIVEN, first)
         self.replaced = self.observer.replaced
 
         inputs = dict(zip(flat.input_names, flat.example))
@@ -84,6 +92,20 @@ class References:
             {name: _array(name, tensor) for name, tensor in named.items()},
             {name: _array(name, tensor).copy() for name, tensor in results},
         )
+
+    def widen(self) -> bool:
+        """From now on, run in FP32 what the model has in half. False if that changes nothing."""
+        if not self.observer.narrow or "forward" in vars(self.flat):
+            return False
+        vars(self.flat)["forward"] = widening.widened(self.flat.forward)
+        self.observer.sites[:] = registry.find_sites(
+            self.flat.model
+        )  # vetting may have dropped some
+        self.all[:] = [
+            replace(each, case=self.run(list(self.tensors(each.case).values()), vet=True))
+            for each in self.all
+        ]
+        return True
 
     def tensors(self, case: Case) -> dict[str, Tensor]:
         """The model's own inputs in a case."""

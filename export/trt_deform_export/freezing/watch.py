@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import Any, Collection, Iterator, Sequence, Tuple
+from typing import Any, Collection, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from trt_deform_export.ops.emit import untraced
 
 from . import following, source
 from .following import Line
+from .views import tensors_in
 
 #: A file, a line, and how many events it has had before in this run.
 Key = Tuple[str, int, int]
@@ -126,7 +127,7 @@ class Watch(TorchFunctionMode):
             origin = self._note(name, args, kwargs, result, origin)
         if origin.values or origin.events:
             written = args[0] if name == "__setitem__" else result
-            for tensor in _tensors([written]):
+            for tensor in tensors_in([written]):
                 self._origins[tensor] = origin
                 if tensor._base is not None and (name == "__setitem__" or name.endswith("_")):
                     self._origins[tensor._base] = self._origin([tensor, tensor._base])
@@ -135,7 +136,7 @@ class Watch(TorchFunctionMode):
     def _origin(self, operands: Sequence[object]) -> Origin:
         found = [
             origin
-            for tensor in _tensors(operands)
+            for tensor in tensors_in(operands)
             for holder in (tensor, tensor._base)
             if holder is not None and (origin := self._origins.get(holder))
         ]
@@ -169,7 +170,7 @@ class Watch(TorchFunctionMode):
         return Origin(events=frozenset([key]))
 
     def _measured(self, tensor: Tensor, sizes: Tensor | torch.Size) -> Tensor | torch.Size:
-        for size in _tensors([sizes]):
+        for size in tensors_in([sizes]):
             self._origins[size] = self._size(tensor, int(_number(size)))
         return sizes
 
@@ -191,7 +192,7 @@ class Watch(TorchFunctionMode):
         if origin.values:
             if _selects(name, args):
                 with untraced():
-                    counts = _new_sizes(name, args[0], next(_tensors([result])))
+                    counts = _new_sizes(name, args[0], next(tensors_in([result])))
                 return replace(origin, counts=origin.counts | counts)
             return origin
         if not origin.events or not isinstance(result, Tensor):
@@ -242,16 +243,6 @@ def _operands(name: str, args: swap.Args, kwargs: swap.Kwargs) -> Sequence[objec
     return [*args[blank:], *kwargs.values()]
 
 
-def _tensors(values: Sequence[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from _tensors(value)
-        elif isinstance(value, slice):
-            yield from _tensors((value.start, value.stop, value.step))
-
-
 def _number(value: Tensor | float) -> float:
     with untraced():
         return float(value)
@@ -259,7 +250,7 @@ def _number(value: Tensor | float) -> float:
 
 def _selects(name: str, args: swap.Args) -> bool:
     if name == "__getitem__":
-        return any(index.dtype == torch.bool for index in _tensors(args[1:]))
+        return any(index.dtype == torch.bool for index in tensors_in(args[1:]))
     return name in _SELECTIONS or (name == "where" and len(args) == 1)
 
 

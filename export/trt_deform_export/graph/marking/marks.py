@@ -30,7 +30,7 @@ from .underflow import after_statistic, underflowing, watched
 
 #: Coordinates are followed back through these; anything else is a layer of the network.
 _COORDINATE = (kinds.LAYOUT | kinds.ELEMENTWISE | kinds.REDUCTIONS | kinds.PICKERS) | kinds.names(
-    "ConstantOfShape CumSum Range"
+    "Atan ConstantOfShape CumSum Range"
 )
 _LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _BROADCASTING = kinds.ARITHMETIC | kinds.names("Max Min Mod Pow Sum Where")
@@ -98,8 +98,9 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
         for role in spec_of(plugin.node.op).coordinates(plugin.attrs)
         if role in plugin.inputs
     ]
-    samplers = editor.find("GridSample")
+    samplers = editor.find("GridSample", "RoiAlign")
     ends += [node.inputs[1] for node in samplers]
+    ends += [node.inputs[0] for node in editor.find("NonMaxSuppression")]
     # Floats that become indices or sizes, and the inverse sigmoid, log(x / (1 − x)).
     ends += [
         node.inputs[0]
