@@ -102,9 +102,8 @@ def mmdeploy_old(net):
 def bevformer_nodes(net):
     """BEVFormer_tensorrt's rotation of the last BEV, and a warp by the inverse of a pose."""
     bev = net.input("bev", net.random(1, 8, 10, 12), BATCH)
-    angle = net.input("angle", net.random(1, scale=20))
-    # One image of N·C channels.
-    operands = [net.Reshape(bev, [-1, 10, 12]), angle]
+    last = net.input("last", net.random(8, 10, 12))
+    operands = [last, net.input("angle", net.random(1, scale=20))]
     turned = net.RotateTRT(*operands, [6.0, 5.0], interpolation=0)
     steps = [(operands, lambda image, angle: foreign.rotate(image, angle[0], (6, 5)))]
 
@@ -114,7 +113,7 @@ def bevformer_nodes(net):
     points = np.stack([*np.meshgrid(np.linspace(-9, 9, 9), np.linspace(-9, 9, 7)), np.ones((7, 9))])
     moved = net.MatMul(net.InverseTRT(pose), np.float32(points.reshape(1, 3, 63)))
     operands = [
-        net.Reshape(turned, [-1, 8, 10, 12]),
+        net.Add(bev, net.Unsqueeze(turned, axes=[0])),
         net.Reshape(net.Slice(moved, [0], [2], [1]), [0, 2, 7, 9]),
     ]
     warped = net.GridSampler2DTRT(*operands, interpolation_mode=0, padding_mode=0, align_corners=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import Iterable, Mapping, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
 import onnx
 from numpy.typing import ArrayLike
@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 from trt_deform.errors import ExportError, InputError, own_faults
 from trt_deform.files import PathLike
 from trt_deform.formats import examples
-from trt_deform.formats.examples import Case
-from trt_deform.formats.shapes import ShapeLike, resolved
+from trt_deform.formats.examples import Case, Examples
+from trt_deform.formats.shapes import Shape, ShapeLike, resolved, spell
 from trt_deform.operators import nodes
 
-from .checks.checking import Checker, Verdict, examples_for
+from .checks.checking import Checker, examples_for
 from .checks.original import Original
 from .core import stubs
 from .core.guesses import Search
@@ -25,7 +25,7 @@ from .core.storage import check_destination, input_slots, read, save_with_exampl
 from .fitting import targets
 from .importers import foreign
 from .passes.precision import in_fp32
-from .pipeline import RewriteReport, lower_model, spelled_out
+from .pipeline import RewriteReport, lower_model, spelled_out, unordered_outputs
 from .rewriting import rewrite_model
 
 _NOTHING = "Nothing was converted: the new file has no deformable plugin node."
@@ -45,7 +45,8 @@ def lower(src: PathLike, dst: PathLike) -> None:
         known, stale = examples.load_if_current(src)
         if stale:
             print(stale)
-        if others := {node.op_type for node in model.graph.node} & foreign.OPS - {"DeformConv"}:
+        ops = {node.op_type for node in model.graph.node} - {"DeformConv"}
+        if others := ops & foreign.DEFORMABLE.keys():
             raise ExportError(
                 f"{src} has other projects' nodes: {', '.join(sorted(others))}.",
                 "Run trt-deform rewrite on it first.",
@@ -106,9 +107,11 @@ def rewrite(
                 return in_fp32(rewrite_model(original, given, target, False, search)[0])
             return in_fp32(spelled_out(original))
 
-        record = _check(Checker(model, exact, fp16), cases, report) if cases else []
-        if record and source.restated and not known:
-            report.notes.append(_RESTATED)
+        saved = _checked(model, exact, fp16, cases, report) if cases else None
+        if saved and not known:
+            report.notes += [_RESTATED] * source.restated
+            if not given and not shapes:
+                report.notes += _guessed(declared, saved)
         if not report.changed and not any(n.domain == nodes.DOMAIN for n in model.graph.node):
             report.warnings.append(_NOTHING + (" See what was left, and why." * bool(report.left)))
         if strict and report.warnings:
@@ -117,7 +120,6 @@ def rewrite(
                 "With strict set, these warnings are errors:\n  " + "\n  ".join(report.warnings),
                 "Change what they name, or rewrite without strict.",
             )
-        saved = examples_for(model, record, report.target) if record else None
         save_with_examples(model, dst, saved, external)
     print(report)
     return report
@@ -139,7 +141,34 @@ def _listed(inputs: _Arrays | Sequence[_Arrays] | None) -> list[_Arrays]:
     return found
 
 
-def _check(checker: Checker, cases: Sequence[Case], report: RewriteReport) -> list[Verdict]:
+def _guessed(declared: Mapping[str, Shape | None], saved: Examples) -> list[str]:
+    tried = [
+        f"{name} as {' and '.join(dict.fromkeys(spell(c.inputs[name].shape) for c in saved.cases))}"
+        for name, shape in declared.items()
+        if -1 in (shape or ())
+    ]
+    note = f"Tried {'; '.join(tried)}. build takes its default shapes from these: see --shapes."
+    return [note] if tried else []
+
+
+def _checked(
+    model: onnx.ModelProto,
+    exact: Callable[[], onnx.ModelProto],
+    fp16: bool,
+    cases: Sequence[Case],
+    report: RewriteReport,
+) -> Examples:
+    """What to save beside the new graph."""
+    try:
+        checker = Checker(model, exact, fp16)
+    except ExportError as reason:
+        if not any(map(_is_other_plugin, model.graph.node)):
+            raise
+        report.notes.append(
+            f"The examples are kept for verify, but were not checked here: {reason.cause}"
+        )
+        kept = [replace(case, layers={}) for case in cases]
+        return Examples(kept, unordered_outputs(model), report.target)
     verdicts = []
     for number, case in enumerate(cases, 1):
         verdicts.append(verdict := checker(case))
@@ -156,4 +185,8 @@ def _check(checker: Checker, cases: Sequence[Case], report: RewriteReport) -> li
         f"The outputs match the original's (relative error {max(v.error for v in verdicts):.1e}), "
         "and are saved beside the file for verify."
     )
-    return verdicts
+    return examples_for(model, verdicts, report.target)
+
+
+def _is_other_plugin(node: onnx.NodeProto) -> bool:
+    return node.domain != nodes.DOMAIN and not onnx.defs.has(node.op_type, node.domain)

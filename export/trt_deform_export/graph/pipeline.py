@@ -149,11 +149,10 @@ def _fit_oldest(job: Job) -> None:
 
 
 def _name_plugins(job: Job) -> None:
-    target = job.target or _DEFAULT_TARGETS[-1]
-    if lacking := other_plugins.missing(job.editor, targets.named(target).version):
-        ops = ", ".join(dict.fromkeys(node.op for node in lacking))
+    name = job.target or _DEFAULT_TARGETS[-1]
+    if ops := ", ".join(targets.missing_plugins(job.editor, name)):
         job.report.warnings.append(
-            f"The file keeps plugin nodes that {target}'s TensorRT does not have: {ops}. "
+            f"The file keeps plugin nodes that {name}'s TensorRT does not have: {ops}. "
             "Pass their library to build, verify and run with --plugins."
         )
 

@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 from tests.graph import foreign
-from tests.graph.build import Net, attributes, error, ops, run
+from tests.graph.build import Net, attributes, error, input_types, ops, run
 from trt_deform import Error
+from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import graph
 
@@ -56,7 +57,8 @@ def test_dyhead_reads_the_start_of_a_finer_levels_offsets(rewritten, levels):
         x = net.MaxPool(net.Slice(packed, [0], [2], [1]), kernel_shape=[1, 1], strides=[2, 2])
     offset, mask = net.Split(packed, axis=1, split=[18, 9], outputs=2)
     weight = net.random(4, 2, 3, 3)
-    result, _ = rewritten(net.model(dcn(net, x, offset, mask, weight)))
+    sizes = {name: array.shape for name, array in net.feeds.items()}
+    result, _ = rewritten(net.model(dcn(net, x, offset, mask, weight)), shapes=sizes)
     for n, h, w in [(2, 8, 12), *[(1, 10, 6)] * (levels != "static")]:
         fine = net.random(n, 27, h, w)
         feeds = {"packed": fine, "x": fine[:, :2, ::2, ::2]}
@@ -106,3 +108,17 @@ def test_the_graph_around_another_plugin_is_fitted(rewritten, op, target, lackin
     assert report.target == (target or "jetpack5") and "LayerNormalization" not in ops(result)
     assert attributes(result, op) == {"plugin_version": b"1"} and ops(result)[nodes.CONV] == 1
     assert [op in text and "--plugins" in text for text in report.warnings] == [True] * lacking
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_examples_are_kept_for_a_file_that_only_tensorrt_runs(tmp_path, fp16):
+    net = Net(opset=11)
+    x, expected = foreign.conv_case(net, "DCNv2", "")
+    source, output = tmp_path / "theirs.onnx", tmp_path / "m.onnx"
+    onnx.save(net.model(net.Neg(net.Swish_TRT(x))), source)
+    examples.save(source, examples.Examples([examples.Case(net.feeds, {"y": expected})]))
+    assert "not checked" in str(graph.rewrite(source, output, fp16=fp16))
+    (case,) = examples.load(output).cases
+    assert np.array_equal(case.outputs["y"], expected)
+    # The plugin may have no FP16 form.
+    assert input_types(onnx.load(output), "Swish_TRT") == ["float32"]

@@ -45,12 +45,6 @@ def is_shipped(node: gs.Node, version: tuple[int, ...]) -> bool:
     return any(node.op in ops for first, ops in _SHIPPED.items() if first <= version)
 
 
-def missing(editor: Editor, version: tuple[int, ...]) -> list[gs.Node]:
-    """Those that need a library of the user's."""
-    found = (node for node in all_nodes(editor.graph) if is_plugin(editor, node))
-    return [node for node in found if not is_shipped(node, version)]
-
-
 def declare_types(editor: Editor) -> None:
     """Give plugins' outputs the types that the nodes after them imply.
 
@@ -66,7 +60,9 @@ def declare_types(editor: Editor) -> None:
         for group in _alike(node, editor.opset) if is_standard(node, editor.opset) else ():
             for tensor in group:
                 groups[tensor.name].append(group)
-    waiting = [t for lists in groups.values() for t in lists[0] if editor.facts[t].dtype]
+    waiting = [
+        t for lists in groups.values() for t in lists[0] if editor.facts[t].dtype is not None
+    ]
     types: dict[str, np.dtype] = {tensor.name: editor.facts.dtype(tensor) for tensor in waiting}
     while waiting:
         tensor = waiting.pop()

@@ -89,6 +89,14 @@ def fit(editor: Editor, name: str | None, any_plugin: bool = False) -> None:
     _respell(editor)
 
 
+def missing_plugins(editor: Editor, name: str) -> list[str]:
+    """The ops that need a library of the user's. The parser's own names win, in any domain."""
+    target = named(name)
+    found = [node for node in all_nodes(editor.graph) if other_plugins.is_plugin(editor, node)]
+    ops = [node.op for node in found if not other_plugins.is_shipped(node, target.version)]
+    return [op for op in dict.fromkeys(ops) if op not in target.ops]
+
+
 def _demand(editor: Editor, name: str, target: Target, any_plugin: bool) -> None:
     needs = [
         (node, flaw, _oldest(editor, node, target, 0))

@@ -65,8 +65,10 @@ def _by_cofactors(e: Editor, matrices: gs.Tensor, n: int) -> gs.Tensor:
     # With every row's largest entry at 1, the determinant neither overflows nor vanishes.
     scales = e.along("ReduceMax", e.op("Abs", matrices), [2])
     scaled = e.op("Div", matrices, scales)
-    factors = e.op("Gather", e.reshape(scaled, -1, n * n), places, axis=1)
-    products = e.op("Mul", e.along("ReduceProd", factors, [3], keepdims=0), np.array([signs], _F32))
+    entries = e.reshape(scaled, -1, n * n)
+    products: gs.Tensor = e.constant(np.array([signs], _F32))
+    for factors in np.moveaxis(np.array(places), 2, 0):
+        products = e.op("Mul", products, e.op("Gather", entries, factors, axis=1))
     adjugate = e.reshape(e.along("ReduceSum", products, [2], keepdims=0), -1, n, n)
     column = e.reshape(e.slice(adjugate, 2, 0, 1), -1, 1, n)
     determinant = e.along("ReduceSum", e.op("Mul", e.slice(scaled, 1, 0, 1), column), [2])

@@ -20,6 +20,7 @@ from trt_deform_export.graph.core.contracts import plugins
 from trt_deform_export.graph.core.editor import Editor
 from trt_deform_export.graph.core.facts import Facts
 from trt_deform_export.graph.core.probes import Example
+from trt_deform_export.graph.core.sizes import Dim
 
 #: Large enough that the coarsest levels of a pyramid still differ.
 _SIDE = 512
@@ -86,7 +87,8 @@ def _pyramids(editor: Editor) -> Iterator[Example]:
     """Inputs that take no memory, each larger than the one before; then each smaller."""
     tensors = [t for t in editor.graph.inputs if editor.facts[t].is_float and editor.facts[t].shape]
     for order in (tensors, tensors[::-1])[: len(tensors)]:
-        sizes, example = {}, {}
+        sizes: dict[Dim, int] = {}
+        example = {}
         for index, tensor in enumerate(order, 1):
             shape = [
                 dim if isinstance(dim, int) else sizes.setdefault(dim, _SIDE * index if axis else 1)
