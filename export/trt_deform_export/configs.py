@@ -88,6 +88,11 @@ def _build(config: PathLike | Config, seeded: bool) -> nn.Module:
             f"{_name(config)} is no config of a detector: it has no `model = dict(...)`.",
             _NO_CONFIG,
         )
+    if "language_model" in config.model:  # whose constructor would download it
+        raise InputError(
+            f"The model of {_name(config)} takes its prompt as text, which no engine can.",
+            "Export transformers' Grounding DINO or MM Grounding DINO, which take tokens.",
+        )
     scope = config.get("default_scope") or "mmdet"
     with DefaultScope.overwrite_default_scope(scope), torch.random.fork_rng(()), _quiet():
         torch.manual_seed(0)

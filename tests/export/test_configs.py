@@ -158,6 +158,7 @@ def test_images_are_normalised_as_the_config_says(path, capsys):
         ("size = 3", "file.py:callable"),
         ("import torch\nclass Net(torch.nn.Module): pass", "file.py:callable"),
         ("model = dict(type='Nothing')", "Nothing is not in"),
+        ("model = dict(type='GLIP', language_model={})", "prompt as text"),
         ("_base_ = 'absent.py'", "absent.py"),
     ],
 )

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from typing import Mapping, Sequence
 
 from torch import Tensor, nn
-
-from trt_deform.errors import InputError
 
 from . import rcnn
 
 
 def is_a(model: object, name: str) -> bool:
     """Whether `model` is of one of mmdet's classes of detectors, without importing mmdet."""
-    kind = getattr(sys.modules.get("mmdet.models.detectors"), name, None)
-    return kind is not None and isinstance(model, kind)
+    return any(
+        k.__name__ == name and k.__module__.startswith("mmdet.") for k in type(model).__mro__
+    )
 
 
 def completed(model: nn.Module, example_inputs: object) -> nn.Module:
@@ -25,7 +23,11 @@ def completed(model: nn.Module, example_inputs: object) -> nn.Module:
         len(example_inputs) == 1 and not isinstance(example_inputs, Mapping)
     )
     needs_samples = is_a(model, "DetectionTransformer") or is_a(model, "TwoStageDetector")
-    return RawDetector(model) if alone and needs_samples else model
+    return (
+        RawDetector(model)
+        if alone and needs_samples and not hasattr(model, "language_model")
+        else model
+    )
 
 
 class RawDetector(nn.Module):
@@ -33,11 +35,6 @@ class RawDetector(nn.Module):
 
     def __init__(self, detector: nn.Module) -> None:
         super().__init__()
-        if hasattr(detector, "language_model"):
-            raise InputError(
-                f"{type(detector).__name__} takes its prompt as text, which no engine can.",
-                "Export transformers' Grounding DINO or MM Grounding DINO, which take tokens.",
-            )
         self.detector = detector
         self.training = detector.training
         if note := self._left_out():
@@ -48,10 +45,7 @@ class RawDetector(nn.Module):
         detector = self.detector
         if is_a(detector, "TwoStageDetector") and not rcnn.is_plain(detector):
             return "Only the first stage is exported: the RoI head needs lists of proposals."
-        needs_boxes = is_a(detector, "TwoStageDetector") or (
-            is_a(detector, "SingleStageInstanceSegmentor") and detector.with_bbox
-        )
-        if needs_boxes and detector.with_mask:
+        if is_a(detector, "TwoStageDetector") and detector.with_mask:
             return "The mask head is not exported: it runs on the boxes that are left after NMS."
         return ""
 
@@ -65,17 +59,38 @@ class RawDetector(nn.Module):
             scores, masks = detector(x, _samples(x, count), mode="tensor")
             return {"cls_scores": scores[-1], "mask_preds": masks[-1]}
         if is_a(detector, "TwoStageDetector"):
-            if rcnn.is_plain(detector):
-                return rcnn.box_outputs(detector, x)
-            features = detector.extract_feat(x)
-            plain = type(getattr(detector, "rpn_head", None)).__name__ == "RPNHead"
-            rpn = _named(detector.rpn_head, detector.rpn_head(features)) if plain else ()
-            return {"features": features, "rpn": rpn}
-        if is_a(detector, "SingleStageInstanceSegmentor") and detector.with_bbox:
-            return _named(detector.bbox_head, detector.bbox_head(detector.extract_feat(x)))
+            return _two_stages(detector, x)
+        if is_a(detector, "SingleStageInstanceSegmentor"):
+            return _instances(detector, x)
         if is_a(detector, "SingleStageDetector"):
             return _named(detector.bbox_head, detector(x, None, mode="tensor"))
         return detector(x, _samples(x, len(x)), mode="tensor")
+
+
+def _two_stages(detector: nn.Module, x: Tensor) -> dict[str, object]:
+    features = detector.extract_feat(x)
+    outputs: dict[str, object] = {}
+    if rcnn.is_plain(detector):
+        outputs.update(rcnn.box_outputs(detector, x, features))
+    else:
+        outputs["features"] = features
+        if rcnn.is_named(getattr(detector, "rpn_head", None), "RPNHead"):
+            outputs["rpn"] = _named(detector.rpn_head, detector.rpn_head(features))
+    if is_a(detector, "TwoStagePanopticSegmentor") and detector.with_semantic_head:
+        outputs["seg_preds"] = detector.semantic_head(features)["seg_preds"]
+    return outputs
+
+
+def _instances(detector: nn.Module, x: Tensor) -> dict[str, object]:
+    features, head = detector.extract_feat(x), detector.mask_head
+    if not detector.with_bbox:  # SOLO
+        return _named(head, head(features))
+    outputs = _named(detector.bbox_head, detector.bbox_head(features))
+    if hasattr(head, "protonet"):  # YOLACT
+        outputs["prototypes"] = head.protonet(features[0])
+    elif hasattr(head, "mask_feature_head"):  # CondInst, BoxInst
+        outputs["mask_feat"] = head.mask_feature_head(features)
+    return outputs
 
 
 def _samples(inputs: Tensor, count: int) -> list[object]:
@@ -86,7 +101,9 @@ def _samples(inputs: Tensor, count: int) -> list[object]:
     return [DetDataSample(metainfo={**sizes, "scale_factor": (1.0, 1.0)})] * count
 
 
-def _named(head: nn.Module, outputs: Sequence[object]) -> object:
+def _named(head: nn.Module, outputs: Sequence[object] | Tensor) -> dict[str, object]:
     """By the parameters of the head's predict_by_feat, to which mmdet gives them in order."""
     names = list(inspect.signature(head.predict_by_feat).parameters)
-    return dict(zip(names, outputs)) if len(names) >= len(outputs) else outputs
+    if isinstance(outputs, tuple) and len(outputs) <= len(names):
+        return dict(zip(names, outputs))
+    return {"output": outputs}

@@ -23,22 +23,23 @@ _ROI_HEADS = ("StandardRoIHead", "CascadeRoIHead", "DynamicRoIHead", "MaskScorin
 def is_plain(detector: nn.Module) -> bool:
     """Whether `box_outputs` computes what this two-stage detector does."""
     rpn, head = getattr(detector, "rpn_head", None), getattr(detector, "roi_head", None)
-    if not (_is(rpn, "RPNHead") and _is(head, *_ROI_HEADS)) or not rpn.use_sigmoid_cls:
+    if not (is_named(rpn, "RPNHead") and is_named(head, *_ROI_HEADS)) or not rpn.use_sigmoid_cls:
         return False
     settings, stages = rpn.test_cfg, _stages(head)
     coders = [rpn.bbox_coder, *(box_head.bbox_coder for _, box_head in stages[:-1])]
     return (
         settings.nms.get("type", "nms") == "nms"
         and settings.get("nms_pre", -1) > 0
-        and all(_is(coder, "DeltaXYWHBBoxCoder") and not coder.add_ctr_clamp for coder in coders)
-        and all(_is(extractor, "SingleRoIExtractor") for extractor, _ in stages)
+        and all(
+            is_named(coder, "DeltaXYWHBBoxCoder") and not coder.add_ctr_clamp for coder in coders
+        )
+        and all(is_named(extractor, "SingleRoIExtractor") for extractor, _ in stages)
         and not any(box_head.custom_activation for _, box_head in stages[:-1])
     )
 
 
-def box_outputs(detector: nn.Module, x: Tensor) -> dict[str, Tensor]:
+def box_outputs(detector: nn.Module, x: Tensor, features: Sequence[Tensor]) -> dict[str, Tensor]:
     """Rows after the last proposal have a score of 0."""
-    features = detector.extract_feat(x)
     height, width = (torch.as_tensor(size, dtype=x.dtype) for size in x.shape[2:])
     limits = torch.stack([width, height, width, height])
     boxes, scores = _proposals(detector.rpn_head, features, limits)
@@ -62,7 +63,7 @@ def box_outputs(detector: nn.Module, x: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _is(part: object, *names: str) -> bool:
+def is_named(part: object, *names: str) -> bool:
     return type(part).__name__ in names
 
 
@@ -139,7 +140,7 @@ def _pooled(extractor: nn.Module, features: Sequence[Tensor], boxes: Tensor) -> 
     for layer, feature, low, high in zip(layers, features, reaches, [*reaches[1:], 0]):
         own = low - high
         rois = torch.cat([images, own * boxes + (1 - own) * torch.tensor([0.0, 0, 8, 8])], 1)
-        if _is(layer, "RoIAlign") and layer.pool_mode == "avg":
+        if is_named(layer, "RoIAlign") and layer.pool_mode == "avg":
             options = layer.output_size, layer.spatial_scale, layer.sampling_ratio, layer.aligned
             pooled = roi_align(feature, rois, *options)
         else:
