@@ -15,7 +15,7 @@ from trt_deform.formats.images import IMAGENET, Preprocessing
 from trt_deform_export import demo_model, export
 from trt_deform_export.demo_model import photograph
 
-from . import detectors, research
+from . import detectors, openmmlab, research
 from .centernet import on_dla34, on_resnet18
 from .detectors import seeded
 
@@ -77,6 +77,8 @@ SMALL = {
     "mask2former": lambda: (detectors.mask2former(), photograph(128, 160), BATCH),
     "dcnv3": lambda: aggregation_net(research.DCNv3),
     "dcnv4": lambda: aggregation_net(research.DCNv4),
+    "dyhead": lambda: (seeded(openmmlab.DyHead()), photograph(64, 96), BATCH),
+    "roi_nms": lambda: (seeded(openmmlab.RoiNms()), photograph(64, 64), BATCH),
 }
 FULL_SIZE = {
     make.__name__: make

@@ -49,7 +49,8 @@ def roi_align(
         return pooled
     # An empty box, as padding is, has no samples. mmcv gives 0 for it, and TensorRT NaN.
     corners = rois[:, 1:] * scale - 0.5
-    filled = (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1])
+    sides = (corners[:, 2:] - corners[:, :2]).ceil().long()  # what becomes an integer stays FP32
+    filled = (sides[:, 0] > 0) & (sides[:, 1] > 0)
     return torch.where(filled.reshape(-1, 1, 1, 1), pooled, 0.0)
 
 

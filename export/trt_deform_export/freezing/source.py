@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Iterator, Sequence
 
 _REPORTER = re.compile(r"check(?!point)|assert|^print$|^warn|^(debug|info|error)$", re.IGNORECASE)
+_LOGGER = re.compile(r"^get\w*logger$", re.IGNORECASE)
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef)
 
 
@@ -82,7 +83,8 @@ def _is_inert(node: ast.stmt) -> bool:
         return all(_raises(part) or all(map(_is_inert, part)) for part in (node.body, node.orelse))
     if isinstance(node, ast.For):
         return all(map(_is_inert, node.body + node.orelse))
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+    if isinstance(node, (ast.Expr, ast.Assign)) and isinstance(node.value, ast.Call):
         called = node.value.func
-        return bool(_REPORTER.search(getattr(called, "attr", None) or getattr(called, "id", "")))
+        pattern = _REPORTER if isinstance(node, ast.Expr) else _LOGGER
+        return bool(pattern.search(getattr(called, "attr", None) or getattr(called, "id", "")))
     return isinstance(node, (ast.Assert, ast.Raise, ast.Pass))
