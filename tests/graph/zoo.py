@@ -14,7 +14,7 @@ import onnx
 from trt_deform.formats import examples
 from trt_deform_export import rewrite
 
-from . import foreign
+from . import foreign, gathers
 from .build import Net, run
 
 BATCH = foreign.BATCH
@@ -165,3 +165,4 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     for model in MODELS:
         print(f"Wrote {write(model, sys.argv[1])[0]}")
+    print(f"Wrote {gathers.write(sys.argv[1])[0]}")

@@ -2,6 +2,7 @@
 
 from .commands import lower, rewrite
 from .core.storage import load_model, save_model
+from .core.traits import unordered_outputs
 from .fitting.targets import TARGETS, Target
 from .pipeline import (
     fit_target,
@@ -12,7 +13,6 @@ from .pipeline import (
     prepare,
     run_model,
     to_fp16,
-    unordered_outputs,
 )
 
 __all__ = [

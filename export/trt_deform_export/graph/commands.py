@@ -22,10 +22,12 @@ from .core import stubs
 from .core.guesses import Search
 from .core.runtime import typed_inputs
 from .core.storage import check_destination, input_slots, read, save_with_examples
+from .core.traits import unordered_outputs
 from .fitting import targets
 from .importers import foreign
+from .importers.integer_clips import made_valid
 from .passes.precision import in_fp32
-from .pipeline import RewriteReport, lower_model, spelled_out, unordered_outputs
+from .pipeline import RewriteReport, lower_model, spelled_out
 from .rewriting import rewrite_model
 
 _NOTHING = "Nothing was converted: the new file has no deformable plugin node."
@@ -69,7 +71,7 @@ def rewrite(
     shapes: str | Mapping[str, ShapeLike] | None = None,
     strict: bool = False,
 ) -> RewriteReport:
-    """Write `src` to `dst` with plugin nodes for its foreign nodes and GridSample attention.
+    """Write `src` to `dst` with plugin nodes for its foreign nodes and attention in standard ops.
 
     Prints and returns a report of what was changed, and what was left and why. Nothing is written
     if the new graph computes something else than the original.
@@ -88,6 +90,7 @@ def rewrite(
     check_destination(dst)
     with own_faults(f"Cannot convert {os.fspath(src)}"), stubs.set_aside():
         original, external = read(src)
+        original = made_valid(original)
         known, stale = examples.load_if_current(src) if inputs is None else (None, "")
         given = [typed_inputs(original, example) for example in _listed(inputs)]
         given += [typed_inputs(original, case.inputs) for case in known.cases] if known else []

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
 from trt_deform.errors import ExportError, InputError
-from trt_deform.formats import float_types
 from trt_deform.operators import nodes
 
 from .core import bare, driver
@@ -21,7 +20,6 @@ from .core.editor import Editor, is_marked, unmarked
 from .core.guesses import Search
 from .core.probes import Example, Probe, make_probes
 from .core.runtime import Runner, standard_runner, typed_inputs
-from .core.sizes import Dim
 from .fitting import other_plugins, targets
 from .fusion.fusion import fuse_plugins
 from .importers import converting, foreign, oversized, restated
@@ -329,45 +327,3 @@ def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = ()) -> Runner:
     own = onnx.ModelProto()
     own.graph.input.extend(info for info in lowered.graph.input if info.name not in arrays)
     return lambda inputs: run({**typed_inputs(own, inputs), **arrays})
-
-
-def is_fp16(model: onnx.ModelProto) -> bool:
-    """Whether the graph computes mainly in FP16, so that its engine is an FP16 one."""
-    types: dict[str, int] = {}
-
-    def walk(graph: onnx.GraphProto) -> Iterator[float_types.Node]:
-        types.update((info.name, info.type.tensor_type.elem_type) for info in graph.input)
-        types.update((tensor.name, tensor.data_type) for tensor in graph.initializer)
-        for node in graph.node:
-            codes = [a.i for a in node.attribute if a.name in float_types.TYPE_ATTRIBUTES]
-            codes += [a.t.data_type for a in node.attribute if a.HasField("t")]
-            ends = tuple(node.output), tuple(node.input)
-            yield float_types.Node(node.name, node.op_type, *ends, *codes[:1])
-            for attribute in node.attribute:
-                if attribute.HasField("g"):
-                    yield from walk(attribute.g)
-
-    return float_types.mainly_fp16(list(walk(model.graph)), types)
-
-
-def unordered_outputs(model: onnx.ModelProto) -> list[str]:
-    """The outputs whose rows along axis 1 follow a top-k, and so may be reordered by rounding."""
-    editor = Editor(bare.of(model))
-    counts: dict[str, set[Dim | None]] = {}
-    for node in editor.graph.nodes:
-        if node.op == "Shape":
-            continue
-        found = {count for tensor in node.inputs for count in counts.get(tensor.name, ())}
-        counts.update((tensor.name, found) for tensor in node.outputs)
-        if node.op == "TopK":
-            shape = editor.facts[node.outputs[1]].shape
-            found.add(shape[node.attrs.get("axis", -1)] if shape else None)
-    unordered = []
-    for output in editor.graph.outputs:
-        shape, found = editor.facts[output].shape, counts.get(output.name, set())
-        rows = shape[1] if shape and len(shape) > 1 else None
-        # Rows or a k that are not static may be the same number.
-        vague = not all(isinstance(count, int) for count in (rows, *found))
-        if found and (shape is None or len(shape) > 1) and (vague or rows in found):
-            unordered.append(output.name)
-    return unordered

@@ -1,4 +1,4 @@
-"""A model from elsewhere, with plugin nodes for its foreign nodes and GridSample attention."""
+"""A model from elsewhere, with plugin nodes for its foreign nodes and written-out attention."""
 
 from __future__ import annotations
 

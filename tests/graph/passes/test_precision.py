@@ -11,6 +11,7 @@ from trt_deform.formats import onnx_file
 from trt_deform.operators import nodes
 from trt_deform_export import graph
 from trt_deform_export.graph import pipeline
+from trt_deform_export.graph.core.traits import is_fp16
 
 RELEASED = SHARED / "released"
 LARGEST = float(np.finfo(np.float32).max)
@@ -151,7 +152,7 @@ def test_workstation_and_device_agree_on_what_is_an_fp16_graph(tmp_path, part):
     model = net.model(part(net, net.input("x", net.random(2, 8))))
     for each, expected in ((model, part is fp16_layers), (graph.to_fp16(model), True)):
         onnx.save(each, tmp_path / "m.onnx")
-        assert pipeline.is_fp16(each) == onnx_file.read(tmp_path / "m.onnx").fp16 == expected
+        assert is_fp16(each) == onnx_file.read(tmp_path / "m.onnx").fp16 == expected
 
 
 def test_released_files_keep_their_precision():
@@ -159,4 +160,4 @@ def test_released_files_keep_their_precision():
     if not paths:
         pytest.skip(f"needs {RELEASED}")
     for path in paths:
-        assert onnx_file.read(path).fp16 == pipeline.is_fp16(onnx.load(path)) == ("16" in path.stem)
+        assert onnx_file.read(path).fp16 == is_fp16(onnx.load(path)) == ("16" in path.stem)

@@ -19,7 +19,8 @@ from trt_deform.formats import examples
 from trt_deform.formats.examples import Case, Examples
 from trt_deform.operators import nodes
 from trt_deform_export.graph.core.runtime import typed_inputs
-from trt_deform_export.graph.pipeline import is_fp16, run_model, runner, unordered_outputs
+from trt_deform_export.graph.core.traits import is_fp16, unordered_outputs
+from trt_deform_export.graph.pipeline import run_model, runner
 
 from . import choices
 from .ordering import Orders
