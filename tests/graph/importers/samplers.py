@@ -42,7 +42,7 @@ def masked(maps, grid, reach=0):
     height, width = maps.shape[2:]
     total = 0
     for x, y, weight in corners(*pixels(maps, grid)):
-        inside = (x > -1) & (x < width) & (y > -1) & (y < height + reach)
+        inside = (x >= 0) & (x <= width - 1) & (y >= 0) & (y < height + reach)
         samples = pick(maps, y.clamp(0, height - 1) * width + x.clamp(0, width - 1))
         total = total + samples * inside[:, None] * weight[:, None]
     return total

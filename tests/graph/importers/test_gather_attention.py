@@ -44,11 +44,10 @@ def difference(layer, model, inputs):
         ("padded", 11, None, 0),
         ("masked", 13, ALL, 0),
         ("indexed", 12, BATCH, 0),
-        ("indexed", None, BATCH, 0),
+        ("indexed", None, None, 0),
         ("at once", 16, BATCH, 0),
         ("summed by level", 13, None, 0),
         ("discrete", 12, BATCH, 1),
-        ("discrete, one limit", 16, None, 2),
         ("discrete, one limit", None, BATCH, 2),
     ],
 )

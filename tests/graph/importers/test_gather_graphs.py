@@ -35,13 +35,13 @@ def test_wrong_corner_weights_are_found_out(tmp_path):
     assert ops(onnx.load(tmp_path / "m.onnx"))["GatherND"] == 8
 
 
-@pytest.mark.parametrize(("bound", "opset"), [(np.int64, 12), (np.float32, 11)])
-def test_a_clip_of_integers_needs_opset_12(bound, opset):
-    net = Net(opset=11, dtype=bound)
-    x = net.input("x", np.array([-3, 1, 7], bound))
-    model = made_valid(net.model(net.Clip(x, bound(0), bound(4))))
-    assert model.opset_import[0].version == opset
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_the_tracers_clip_of_integers_at_opset_11(dtype):
+    net = Net(opset=11)
+    x = net.input("x", np.array([-3, 1, 7], dtype))
+    model = made_valid(net.model(net.Cast(net.Clip(x, 0.0, 4.0), to=7), dtype=np.int64))
     assert run(model, net.feeds)[0].tolist() == [0, 1, 4]
+    assert ops(graph.fold_constants(model))["Cast"] == (2 if dtype == np.int64 else 1)
 
 
 def layer(s, x):

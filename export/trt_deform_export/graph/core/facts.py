@@ -6,6 +6,7 @@ two dynamic sizes are equal. Here it handles one node at a time, between rules t
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -147,6 +148,10 @@ class Facts:
             # Ops defined only by a function body; all keep their input's shape.
             dtype = np.dtype(bool) if node.op.endswith("OrEqual") else inputs[0].dtype
             results[0] = Fact(dtype, inputs[0].shape if dtype != np.bool_ else None)
+        if node.op.endswith("OrEqual") and self._example and all(fact.static for fact in inputs):
+            # Before opset 16 onnx gives these no shape, and nothing after them could be probed.
+            with suppress(ValueError):
+                results[0].shape = np.broadcast_shapes(*(fact.numbers for fact in inputs))
         return results
 
     def _opaque(self, node: gs.Node, inputs: list[Fact]) -> list[Fact]:

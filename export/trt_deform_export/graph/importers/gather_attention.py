@@ -164,8 +164,11 @@ def _build(
     (output,) = guess.parts["output"]
     sides = {id(v): [size_tensor(e, probes, v, axis) for axis in (0, 1)] for v in output.levels}
     sizes: dict[str, SizeOperand] = {**guess.sizes[0], "N": -1, "X": 2}
+    queries = tuple(each["Q"] for each in guess.sizes)
     for role in ("weights", "output", "locations"):
         sizes["Q"] = own_size(e, probes, guess, role, guess.parts[role][0], "Q") or sizes["Q"]
+    if isinstance(sizes["Q"], int) and len(set(queries)) > 1:
+        raise ExportError("its queries vary in number, and have no axis of their own")
 
     inputs = {"shapes": e.reshape(e.join(*(s for pair in sides.values() for s in pair)), -1, 2)}
     for role, axis in (("value", 1), ("locations", 3), ("weights", 3)):
@@ -185,7 +188,6 @@ def _build(
     plugin = add_plugin(e, nodes.ATTN, inputs, points=points, discrete=discrete)
 
     ours = reordered(e, plugin.output, sizes, LAYOUTS["output"][0], guess.layouts["output"])
-    queries = tuple(each["Q"] for each in guess.sizes)
     columns = list(zip(*(probe.shape(output.tensor) for probe in probes)))[1:]
     dims = [sizes["Q"] if c == queries and len(set(c)) > 1 else c[0] for c in columns]
     dtype = e.facts[output.tensor].dtype or plugin.dtype
@@ -218,7 +220,8 @@ class _Trial:
                         for each in self._reading
                     ]
                     self._runs[key] = feeds, probe.evaluate(self._total, feeds)
-                if not gives(plugin, ours, probe, *self._runs[key]):
+                # Of a few samples, all may lie outside the map, and give next to nothing.
+                if not gives(plugin, ours, probe, *self._runs[key], least=0.1):
                     return False
             if number:  # Wrong guesses fail at the first probe, so only its runs are needed again.
                 self._runs = {key: runs for key, runs in self._runs.items() if not key[0]}

@@ -143,13 +143,14 @@ class Ruler:
 
 
 def _measured(probe: Probe, source: gs.Tensor, pixels: gs.Tensor) -> _Line | None:
-    shape = probe.shape(source)
+    if not min(shape := probe.shape(source), default=0):
+        return None
     count = math.prod(shape[-3:] if math.prod(shape[-3:]) <= 2 * MAX_POINTS else shape[-2:])
     results = []
     for steps in (np.zeros(1), np.ones(1), np.arange(count) / count):
         row = (_LOW + (_HIGH - _LOW) * steps).astype(np.float32)
         values = np.tile(row, math.prod(shape) // len(row)).reshape(shape)
-        result = probe.evaluate(pixels, [(source, values)]) if shape else None
+        result = probe.evaluate(pixels, [(source, values)])
         if result is None or not result.size or not np.isfinite(result).all():
             return None
         results.append(result.ravel().astype(np.float64))

@@ -194,9 +194,17 @@ def _confirmed(match: Match, plugin: Plugin, total: gs.Tensor, probe: Probe) -> 
 
 
 def gives(
-    plugin: Plugin, total: gs.Tensor, probe: Probe, feeds: Feeds, original: np.ndarray | None
+    plugin: Plugin,
+    total: gs.Tensor,
+    probe: Probe,
+    feeds: Feeds,
+    original: np.ndarray | None,
+    least: float = 0,
 ) -> bool:
-    """Whether `total`, which is made from an attention node's output, is `original`."""
+    """Whether `total`, which is made from an attention node's output, is `original`.
+
+    The error is judged against the original's norm, or against `least` if that is more.
+    """
     found = [probe.evaluate(tensor, feeds) for tensor in plugin.node.inputs]
     inputs = [array for array in found if array is not None]
     if original is None or len(inputs) < len(found):
@@ -212,4 +220,4 @@ def gives(
     checked = ~np.isnan(ours)
     # FP32 places a sample in a large map only to about 1e-4 of a pixel.
     error = np.linalg.norm(ours[checked] - original[checked])
-    return bool(error < 1e-3 * np.linalg.norm(original[checked]))
+    return bool(error < 1e-3 * max(float(np.linalg.norm(original[checked])), least))

@@ -1,26 +1,51 @@
-"""At opset 11 torch may write `clamp` on indices as a Clip of integers, which came with opset 12.
+"""Repairing what torch's tracer writes at opset 11 for `clamp` on indices.
 
-TensorRT takes such a file, and neither onnx's inference nor onnxruntime does.
+That opset's Clip takes no integers. The tracer gives it float bounds and casts the result back, but
+casts the indices only where it knows their shape. onnxruntime refuses such a file.
 """
 
 from __future__ import annotations
 
 import onnx
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
-from trt_deform_export.graph.passes.opsets import raised
-
-_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
-_OPSET = 12
+_OPSET = 11
 
 
 def made_valid(model: onnx.ModelProto) -> onnx.ModelProto:
-    """`model`, or a copy at opset 12 if it is older and clamps integers."""
-    integers = {tensor.name for tensor in model.graph.initializer if tensor.data_type in _INTEGERS}
+    """`model`, or a copy with the missing casts. Folding removes any that was not needed."""
+    if not any(e.domain in ("", "ai.onnx") and e.version == _OPSET for e in model.opset_import):
+        return model
+    floats = {t.name for t in model.graph.initializer if t.data_type == TensorProto.FLOAT}
+    floats.update(n.output[0] for n in model.graph.node if _type(n) == TensorProto.FLOAT)
+    cast_back = {
+        node.input[0]
+        for node in model.graph.node
+        if node.op_type == "Cast" and _type(node) in (TensorProto.INT32, TensorProto.INT64)
+    }
+    faulty = {
+        node.output[0]
+        for node in model.graph.node
+        if node.op_type == "Clip" and node.output[0] in cast_back
+        if node.input[0] not in floats and not floats.isdisjoint(node.input[1:])
+    }
+    if not faulty:
+        return model
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    result.graph.ClearField("node")
     for node in model.graph.node:
-        types = [a.i if a.name == "to" else a.t.data_type for a in node.attribute]
-        if node.op_type in ("Cast", "Constant") and any(code in _INTEGERS for code in types):
-            integers.update(node.output)
-        elif node.op_type in ("Clip", "Max", "Min") and not integers.isdisjoint(node.input):
-            return raised(model, _OPSET)
-    return model
+        if node.output[0] in faulty:
+            name = f"{node.output[0]}/as_float"
+            cast = helper.make_node("Cast", node.input[:1], [name], name, to=TensorProto.FLOAT)
+            result.graph.node.extend([cast, node])
+            result.graph.node[-1].input[0] = name
+        else:
+            result.graph.node.append(node)
+    return result
+
+
+def _type(node: onnx.NodeProto) -> int | None:
+    """The type that a Cast or a Constant gives."""
+    codes = (a.i if a.name == "to" else a.t.data_type for a in node.attribute)
+    return max(codes, default=None) if node.op_type in ("Cast", "Constant") else None
