@@ -188,7 +188,9 @@ class Watch(TorchFunctionMode):
             count = int(result) if name == "__len__" else len(result)
             # A split into listed sizes has as many parts as the list.
             if not any(isinstance(arg, (list, tuple)) for arg in (*args, *kwargs.values())):
-                self._read(self._size(args[0], count), count)
+                self._read(size := self._size(args[0], count), count)
+                if name == "__len__":  # `list` reads this tensor, which is a size and no value
+                    return size
         if origin.values:
             if _selects(name, args):
                 with untraced():

@@ -1,5 +1,6 @@
 """Models that need a second attempt, and what errors say of those that cannot be exported."""
 
+import logging
 import re
 
 import onnx
@@ -99,3 +100,14 @@ def test_a_target_that_fails_too_is_not_recommended(path):
         export(model, torch.rand(2, 3), path, target="jetpack4", exporter="tracing")
     assert set(re.findall(r"jetpack\d", str(caught.value))) == {"jetpack4"}
     assert "No newer target takes the model either: At example 1" in caught.value.cause
+
+
+def test_a_list_of_a_stack_and_a_fetched_logger_freeze_nothing(path):
+    def forward(x):
+        if x.abs().mean() > 50:
+            logger = logging.getLogger("model")
+            logger.warning("large")
+        return list(torch.stack([x, x + 1, x * 2]))
+
+    report = export(Calls(forward), torch.rand(2, 4), path)
+    assert len(report.warnings) == 1  # that there is no deformable layer
