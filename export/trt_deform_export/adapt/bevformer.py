@@ -144,7 +144,7 @@ def _cross_attention(
     query = query if query_pos is None else query + query_pos
     batch, queries, channels = query.shape
     cameras = reference_points_cam.shape[0]
-    arguments = {
+    arguments: dict[str, object] = {
         "query": query[:, None].expand(batch, cameras, queries, channels).flatten(0, 1),
         "key": key.permute(2, 0, 1, 3).flatten(0, 1),
         "value": value.permute(2, 0, 1, 3).flatten(0, 1),
