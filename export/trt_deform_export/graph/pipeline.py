@@ -83,8 +83,10 @@ def _convert_foreign(job: Job) -> None:
     editor = job.editor
     other_plugins.declare_types(editor)
     lax = {node.name for node in editor.graph.nodes if foreign.reads_any_size(node)}
+    earlier = {node.name for node in editor.graph.nodes}
     converting.convert_foreign(editor, job.report)
-    job.exact = {unmarked(node.name) for node in editor.graph.nodes if is_marked(node)}
+    marked = {node.name for node in editor.graph.nodes if is_marked(node)}
+    job.exact = set(map(unmarked, marked - earlier))
     if lax:
         oversized.mend_dynamic(editor, lax, job.examples[:1])
 
@@ -143,7 +145,7 @@ def _fit_oldest(job: Job) -> None:
     if name:
         job.report.notes += [f"The file is for {name} and later.", *refusals[-1:]]
     else:
-        job.report.notes.append(f"The file fits no target: {refusals[-1]}")
+        job.report.warnings.append(f"The file fits no target: {refusals[-1]}")
 
 
 def _name_plugins(job: Job) -> None:

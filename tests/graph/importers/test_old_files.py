@@ -122,3 +122,11 @@ def test_examples_are_kept_for_a_file_that_only_tensorrt_runs(tmp_path, fp16):
     assert np.array_equal(case.outputs["y"], expected)
     # The plugin may have no FP16 form.
     assert input_types(onnx.load(output), "Swish_TRT") == ["float32"]
+
+
+def test_what_pytorch_could_not_export_is_no_plugin(rewritten):
+    net = Net(opset=11)
+    x, _ = foreign.conv_case(net, "DCNv2", "")
+    _, report = rewritten(net.model(net.lgamma(x, domain="aten")))
+    (warning,) = report.warnings
+    assert report.target is None and "aten::lgamma" in warning and "--plugins" not in warning

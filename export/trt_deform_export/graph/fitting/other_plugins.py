@@ -34,10 +34,13 @@ _SHIPPED = {
     ),
     (10, 3): names("ModulatedDeformConv2d"),
 }
+#: What PyTorch could not export, and ONNX's own ops for machine learning. No library has these.
+_NOT_PLUGINS = ("aten", "prim", "org.pytorch.aten", "ai.onnx.ml")
 
 
 def is_plugin(editor: Editor, node: gs.Node) -> bool:
-    return node.domain != nodes.DOMAIN and not is_standard(node, editor.opset)
+    is_leftover = node.op == "ATen" or node.domain in _NOT_PLUGINS
+    return not (is_leftover or node.domain == nodes.DOMAIN or is_standard(node, editor.opset))
 
 
 def is_shipped(node: gs.Node, version: tuple[int, ...]) -> bool:
