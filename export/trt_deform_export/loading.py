@@ -50,16 +50,21 @@ def export_named(
     for errors that show it changed.
     """
     storage.check_destination(output)
-    is_folder = os.path.isdir(model_spec)
-    is_config = model_spec.endswith(configs.SUFFIXES) and not is_folder
-    is_hub = not is_config and (is_folder or ":" not in model_spec)
+    kind = None
+    if folder := sources.saved_folder(model_spec, weights):
+        model_spec, kind, weights = folder, model_spec.rpartition(":")[2], None
+    is_saved = os.path.isdir(model_spec) or sources.is_hub_config(model_spec)
+    is_config = model_spec.endswith(configs.SUFFIXES) and not is_saved
+    is_hub = not is_config and (is_saved or ":" not in model_spec)
     dynamic = dict(dynamic or {})
     with without_extensions(), sources.importable(Path.cwd()):
         if is_config:
             model: nn.Module = configs.load_mmdet(model_spec, weights, weights_key=weights_key)
             preprocessing = preprocessing or configs.preprocessing_of(model)
+        elif is_hub:
+            model = sources.from_hub(model_spec, weights, weights_key, kind)
         else:
-            model = sources.from_hub(model_spec) if is_hub else sources.call(model_spec, words)
+            model = sources.call(model_spec, words)
             if weights is not None:
                 load_weights(model, weights, key=weights_key)
         shapes = shapes or {}

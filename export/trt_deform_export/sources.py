@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import itertools
+import json
 import shlex
 import sys
 from contextlib import contextmanager, suppress
@@ -15,6 +16,9 @@ from typing import Any, Iterator, Sequence
 from torch import nn
 
 from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
+from trt_deform.files import PathLike
+
+from .checkpoints.weights import load_weights
 
 
 @contextmanager
@@ -48,6 +52,8 @@ def call(spec: str, words: Sequence[str]) -> nn.Module:
         )
         if required:
             filled = f"{function}({', '.join(f'{each}=...' for each in required)})  # fill in"
+            if required == ["config"] and spec.startswith("transformers"):
+                filled = f"{function}.from_pretrained(...)  # fill in its folder or name"
             text = script(spec, words, imports, filled)
             remedy = f"It needs a wrapper that gives the arguments. {text}"
         raise InputError(cause, remedy) from error
@@ -60,7 +66,24 @@ def call(spec: str, words: Sequence[str]) -> nn.Module:
     return model
 
 
-def from_hub(name: str) -> nn.Module:
+def is_hub_config(name: str) -> bool:
+    with suppress(OSError, ValueError, TypeError):
+        return name.endswith(".json") and "model_type" in json.loads(Path(name).read_bytes())
+    return False
+
+
+def saved_folder(spec: str, weights: PathLike | None) -> str | None:
+    """For `transformers:Class`, the folder from save_pretrained that `weights` names."""
+    if weights is None or not spec.startswith("transformers:"):
+        return None
+    folder = Path(weights).parent if Path(weights).name == "model.safetensors" else Path(weights)
+    return str(folder) if (folder / "config.json").is_file() else None
+
+
+def from_hub(
+    name: str, weights: PathLike | None, key: str | None, class_name: str | None
+) -> nn.Module:
+    """`name` may also be a config.json, or a folder with only that, if there are `weights`."""
     try:
         import transformers
     except ImportError as error:
@@ -70,14 +93,25 @@ def from_hub(name: str) -> nn.Module:
         ) from error
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0])
-        return kind.from_pretrained(name, trust_remote_code=False)
+        kind = getattr(transformers, class_name or (config.architectures or ["AutoModel"])[0])
+        folder = Path(name).parent if Path(name).is_file() else Path(name)
+        if weights is None or not Path(name).exists():
+            model = kind.from_pretrained(
+                str(folder) if Path(name).is_file() else name,
+                config=config,
+                trust_remote_code=False,
+            )
+        else:
+            model = getattr(kind, "from_config", kind)(config)
     except Exception as error:  # the hub's, the network's or the file system's
         raise_if_exhausted(error, f"Cannot load {name}")
         raise InputError(
             f"Cannot load {name} with transformers: {str(error).strip().splitlines()[0]}",
             "Give a Hugging Face name, a folder from save_pretrained, or module:callable.",
         ) from error
+    if weights is not None:
+        load_weights(model, weights, key=key)
+    return model
 
 
 def usual_shapes(model: nn.Module, spec: str) -> dict[str, Sequence[int]]:

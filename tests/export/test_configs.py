@@ -16,7 +16,7 @@ from trt_deform import InputError, SetupError, cli
 from trt_deform.comparison.compare import compare
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import export, graph, load_mmdet
+from trt_deform_export import export, graph, load_mmdet, loading
 from trt_deform_export.adapt import rcnn
 
 from . import mmdet_configs
@@ -140,15 +140,17 @@ def test_nms_by_matrix_products_is_greedy_nms():
     assert 50 < len(kept) < 500
 
 
-def test_images_are_normalised_as_the_config_says(path, capsys):
+def test_images_are_normalised_as_the_config_says(path, capsys, monkeypatch):
     config, checkpoint, detector = mmdet_configs.write("fcos", path.parent)
     pixels = np.random.default_rng(0).integers(256, size=(*SIZE, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(path.with_name("a.png"))
+    given = []
+    monkeypatch.setattr(loading, "export", lambda _, inputs, *__, **___: given.append(inputs))
     command(config, checkpoint, path, "--inputs", str(path.with_name("a.png")))
     assert "BGR in 0 to 255, less the mean [103.53, 116.28, 123.675]" in capsys.readouterr().out
     as_read = torch.from_numpy(pixels[..., ::-1].copy()).permute(2, 0, 1)
     expected = detector.data_preprocessor({"inputs": [as_read]})["inputs"]
-    np.testing.assert_allclose(examples.load(path).cases[0].inputs["x"], expected, atol=1e-3)
+    np.testing.assert_allclose(given[0]["x"], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from trt_deform import cli
 from trt_deform.errors import InputError
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
+from trt_deform_export import loading
 from trt_deform_export.loading import export_named
 
 from . import detectors
@@ -58,6 +59,23 @@ def test_a_hugging_face_folder(path):
     export_named(str(folder), path)
     assert operators(path).count(nodes.ATTN) == 2
     assert examples.load(path).cases[0].inputs["pixel_values"].shape == (1, 3, 96, 128)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "saved/config.json --weights trained.ckpt",
+        "transformers:Mask2FormerForUniversalSegmentation --weights saved",
+    ],
+)
+def test_a_hugging_face_config_or_class_with_weights(tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    trained, exported = detectors.mask2former(), []
+    trained.save_pretrained("saved")
+    torch.save({"state_dict": trained.state_dict(prefix="net.")}, "trained.ckpt")
+    monkeypatch.setattr(loading, "export", lambda model, *_, **__: exported.append(model))
+    assert command(f"export {arguments} --shapes 1x3x64x64") == 0
+    torch.testing.assert_close(exported[0].state_dict(), trained.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

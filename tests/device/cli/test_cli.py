@@ -52,6 +52,15 @@ def test_export_passes_its_options_on(command, monkeypatch):
     assert calls[0]["dynamic"] == {"": [0], "b": [0, 1]}
 
 
+def test_several_plugin_libraries_leave_the_model_alone(command, monkeypatch, tmp_path):
+    calls = []
+    (built := tmp_path / "m.engine").touch()
+    monkeypatch.setattr(builder, "build_engine", lambda *a, **kw: calls.append((a, kw)) or built)
+    command("build", "--plugins", "a.so", "b.so.1", "m.onnx", "--plugins", "c")
+    assert calls[0][0][0] == Path("m.onnx")
+    assert calls[0][1]["plugins"] == [Path("a.so"), Path("b.so.1"), Path("c")]
+
+
 def test_verify_takes_outputs_from_a_file(command, monkeypatch):
     calls = []
     monkeypatch.setattr(verification, "verify", lambda *files, **kw: calls.append((files, kw)))
