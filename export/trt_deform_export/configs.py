@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Iterator, Mapping
 from unittest import mock
 
 import torch
-from torch import nn
 
 from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
 from trt_deform.files import PathLike
@@ -22,6 +21,7 @@ from .adapt.mmdetection import RawDetector
 from .checkpoints.weights import load_weights
 
 if TYPE_CHECKING:
+    from mmdet.models import BaseDetector
     from mmengine import Config
 
 SUFFIXES = (".py", ".json", ".yaml", ".yml")
@@ -76,7 +76,7 @@ def _import_mmdet(config: PathLike | Config) -> None:
         ) from error
 
 
-def _build(config: PathLike | Config, seeded: bool) -> nn.Module:
+def _build(config: PathLike | Config, seeded: bool) -> BaseDetector:
     from mmengine import MODELS, Config, DefaultScope
 
     if not isinstance(config, Config):
@@ -96,7 +96,7 @@ def _build(config: PathLike | Config, seeded: bool) -> nn.Module:
     scope = config.get("default_scope") or "mmdet"
     with DefaultScope.overwrite_default_scope(scope), torch.random.fork_rng(()), _quiet():
         torch.manual_seed(0)
-        detector: nn.Module = MODELS.build(_self_contained(config.model))
+        detector = MODELS.build(_self_contained(config.model))
         if seeded:  # some constructors leave their parameters unset
             detector.init_weights()
     return detector
@@ -132,9 +132,9 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def preprocessing_of(model: nn.Module) -> Preprocessing:
+def preprocessing_of(model: RawDetector) -> Preprocessing:
     """What the detector's data preprocessor does to an image, which mmdet reads as BGR."""
-    step = model.get_submodule("detector.data_preprocessor")
+    step = model.detector.data_preprocessor
     mean, std = (
         [round(value / 255, 8) for value in getattr(step, name).flatten().tolist()]
         if hasattr(step, name)
@@ -144,8 +144,8 @@ def preprocessing_of(model: nn.Module) -> Preprocessing:
     return Preprocessing(mean, std, bgr=not getattr(step, "_channel_conversion", False))
 
 
-def _describe(model: nn.Module) -> str:
-    step = model.get_submodule("detector.data_preprocessor")
+def _describe(model: RawDetector) -> str:
+    step = model.detector.data_preprocessor
     if not hasattr(step, "pad_size_divisor"):
         return "The config has no data_preprocessor: normalise images as its test pipeline does."
     ours = preprocessing_of(model)

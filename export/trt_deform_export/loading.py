@@ -59,8 +59,9 @@ def export_named(
     dynamic = dict(dynamic or {})
     with without_extensions(), sources.importable(Path.cwd()):
         if is_config:
-            model: nn.Module = configs.load_mmdet(model_spec, weights, weights_key=weights_key)
-            preprocessing = preprocessing or configs.preprocessing_of(model)
+            detector = configs.load_mmdet(model_spec, weights, weights_key=weights_key)
+            preprocessing = preprocessing or configs.preprocessing_of(detector)
+            model: nn.Module = detector
         elif is_hub:
             model = sources.from_hub(model_spec, weights, weights_key, kind)
         else:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from typing import Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 from torch import Tensor, nn
 
 from . import rcnn
+
+if TYPE_CHECKING:
+    from mmdet.models import BaseDetector
+    from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 
 
 def is_a(model: object, name: str) -> bool:
@@ -33,7 +37,7 @@ def completed(model: nn.Module, example_inputs: object) -> nn.Module:
 class RawDetector(nn.Module):
     """Gives the heads' raw outputs for normalised images that fill the batch, with no padding."""
 
-    def __init__(self, detector: nn.Module) -> None:
+    def __init__(self, detector: BaseDetector) -> None:
         super().__init__()
         self.detector = detector
         self.training = detector.training
@@ -67,7 +71,7 @@ class RawDetector(nn.Module):
         return detector(x, _samples(x, len(x)), mode="tensor")
 
 
-def _two_stages(detector: nn.Module, x: Tensor) -> dict[str, object]:
+def _two_stages(detector: BaseDetector, x: Tensor) -> dict[str, object]:
     features = detector.extract_feat(x)
     outputs: dict[str, object] = {}
     if rcnn.is_plain(detector):
@@ -81,7 +85,7 @@ def _two_stages(detector: nn.Module, x: Tensor) -> dict[str, object]:
     return outputs
 
 
-def _instances(detector: nn.Module, x: Tensor) -> dict[str, object]:
+def _instances(detector: BaseDetector, x: Tensor) -> dict[str, object]:
     features, head = detector.extract_feat(x), detector.mask_head
     if not detector.with_bbox:  # SOLO
         return _named(head, head(features))
@@ -101,7 +105,7 @@ def _samples(inputs: Tensor, count: int) -> list[object]:
     return [DetDataSample(metainfo={**sizes, "scale_factor": (1.0, 1.0)})] * count
 
 
-def _named(head: nn.Module, outputs: Sequence[object] | Tensor) -> dict[str, object]:
+def _named(head: BaseDenseHead, outputs: Sequence[object] | Tensor) -> dict[str, object]:
     """By the parameters of the head's predict_by_feat, to which mmdet gives them in order."""
     names = list(inspect.signature(head.predict_by_feat).parameters)
     if isinstance(outputs, tuple) and len(outputs) <= len(names):

@@ -6,11 +6,15 @@ mmdet's own code branches on how many proposals survive and which level each fal
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
 import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align
+
+if TYPE_CHECKING:
+    from mmdet.models import BaseRoIHead, BBoxHead, RPNHead, SingleRoIExtractor, TwoStageDetector
+    from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 
 #: NMS is settled for each box that ends a chain of at most this many overlapping, better boxes.
 NMS_ROUNDS = 16
@@ -20,9 +24,11 @@ _MAX_DELTA = abs(math.log(16 / 1000))  # mmdet's wh_ratio_clip
 _ROI_HEADS = ("StandardRoIHead", "CascadeRoIHead", "DynamicRoIHead", "MaskScoringRoIHead")
 
 
-def is_plain(detector: nn.Module) -> bool:
+def is_plain(detector: TwoStageDetector) -> bool:
     """Whether `box_outputs` computes what this two-stage detector does."""
-    rpn, head = getattr(detector, "rpn_head", None), getattr(detector, "roi_head", None)
+    if not (detector.with_rpn and detector.with_roi_head):
+        return False
+    rpn, head = detector.rpn_head, detector.roi_head
     if not (is_named(rpn, "RPNHead") and is_named(head, *_ROI_HEADS)) or not rpn.use_sigmoid_cls:
         return False
     settings, stages = rpn.test_cfg, _stages(head)
@@ -38,7 +44,9 @@ def is_plain(detector: nn.Module) -> bool:
     )
 
 
-def box_outputs(detector: nn.Module, x: Tensor, features: Sequence[Tensor]) -> dict[str, Tensor]:
+def box_outputs(
+    detector: TwoStageDetector, x: Tensor, features: Sequence[Tensor]
+) -> dict[str, Tensor]:
     """Rows after the last proposal have a score of 0."""
     height, width = (torch.as_tensor(size, dtype=x.dtype) for size in x.shape[2:])
     limits = torch.stack([width, height, width, height])
@@ -67,13 +75,13 @@ def is_named(part: object, *names: str) -> bool:
     return type(part).__name__ in names
 
 
-def _stages(head: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+def _stages(head: BaseRoIHead) -> list[tuple[SingleRoIExtractor, BBoxHead]]:
     if isinstance(head.bbox_head, nn.ModuleList):
         return list(zip(head.bbox_roi_extractor, head.bbox_head))
     return [(head.bbox_roi_extractor, head.bbox_head)]
 
 
-def _proposals(rpn: nn.Module, features: Sequence[Tensor], limits: Tensor) -> tuple[Tensor, Tensor]:
+def _proposals(rpn: RPNHead, features: Sequence[Tensor], limits: Tensor) -> tuple[Tensor, Tensor]:
     """Boxes [N, K, 4] and scores [N, K], best first."""
     settings, count = rpn.test_cfg, rpn.test_cfg.nms_pre
     anchors = rpn.prior_generator.grid_priors([f.shape[2:] for f in features], device="cpu")
@@ -119,7 +127,7 @@ def survivors(boxes: Tensor, allowed: Tensor, threshold: float) -> Tensor:
     return kept.flatten(-2)
 
 
-def _decoded(coder: nn.Module, boxes: Tensor, deltas: Tensor, limits: Tensor) -> Tensor:
+def _decoded(coder: DeltaXYWHBBoxCoder, boxes: Tensor, deltas: Tensor, limits: Tensor) -> Tensor:
     """As DeltaXYWHBBoxCoder.decode, which under an export imports a module that mmdet lacks."""
     deltas = deltas * torch.tensor(coder.stds) + torch.tensor(coder.means)
     size = boxes[..., 2:] - boxes[..., :2]
@@ -129,7 +137,7 @@ def _decoded(coder: nn.Module, boxes: Tensor, deltas: Tensor, limits: Tensor) ->
     return torch.minimum(boxes.relu(), limits) if coder.clip_border else boxes
 
 
-def _pooled(extractor: nn.Module, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
+def _pooled(extractor: SingleRoIExtractor, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
     """Every box is pooled from every level, and as a small one from those that are not its own."""
     images = torch.arange(boxes.shape[0]).float()[:, None, None].expand_as(boxes[..., :1])
     images, boxes = images.flatten(0, 1), boxes.flatten(0, 1)
