@@ -47,7 +47,7 @@ def difference(layer, model, inputs):
         ("indexed", None, None, 0),
         ("at once", 16, BATCH, 0),
         ("summed by level", 13, None, 0),
-        ("discrete", 12, BATCH, 1),
+        ("discrete", 11, BATCH, 1),
         ("discrete, one limit", None, BATCH, 2),
     ],
 )

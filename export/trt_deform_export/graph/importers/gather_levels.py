@@ -129,7 +129,7 @@ class Ruler:
                     return None
         if not table.all():
             return None
-        pairs, users = table.reshape(-1, points, 2), used.reshape(-1, points, 2).any(2)
+        pairs, users = table.reshape(-1, points, 2), used[:, ::2] | used[:, 1::2]
         keys = [(pairs[:, point].tolist(), users[:, point].tolist()) for point in range(points)]
         levels = [
             Level(
