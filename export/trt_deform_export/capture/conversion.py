@@ -103,27 +103,32 @@ class Conversion:
         return results[0]
 
     def _attempts(self, errors: Mapping[str, ExportError]) -> Iterator[_Attempt]:
-        """Each exporter, and then the tracing one in ways that may cure what it met."""
+        """Dynamo comes last: on a detector it takes minutes, and mostly fails at an old opset."""
         axes = self.references.axes
         saved = [each for each in self.references.all if each.role is not Role.EXTRA]
         # Dynamo takes a size of 1 for a constant; the second shape has none on a dynamic axis.
         general = min(
             saved, key=lambda r: sum(r.case.inputs[n].shape[a] == 1 for n in axes for a in axes[n])
         )
-        first = _Attempt("tracing", saved[0])
-        for exporter in self.exporters:
-            yield first if exporter == "tracing" else _Attempt(exporter, general)
-        if "tracing" not in self.exporters:
-            return
+        if "tracing" in self.exporters:
+            yield from self._traces(saved[0], general, errors)
+        if "dynamo" in self.exporters:
+            yield _Attempt("dynamo", general)
+
+    def _traces(
+        self, example: Reference, general: Reference, errors: Mapping[str, ExportError]
+    ) -> Iterator[_Attempt]:
+        """A plain trace, and then those that may cure what it met."""
+        yield (first := _Attempt("tracing", example))
         # Who names this exporter asks for the nodes that the model's symbolics write.
         asked = len(self.exporters) == 1 and isinstance(errors.get("tracing"), check.ForeignNodes)
         for reference, symbolics, assignments in product(
             # Code skips work for a batch of one; the other side of that branch suits every batch.
-            [saved[0], general] if general is not saved[0] and first.branches else saved[:1],
+            [example, general] if general is not example and first.branches else [example],
             [True, False] if first.inliner.kept and not asked else [True],
             [False, True] if first.views.assigned else [False],
         ):
-            if reference is not saved[0] or assignments or not symbolics:
+            if reference is not example or assignments or not symbolics:
                 yield _Attempt("tracing", reference, Inliner(symbolics), Views(assignments))
 
     def _convert(self, target: str, attempt: _Attempt) -> Converted:

@@ -46,7 +46,7 @@ def place(error: BaseException) -> str:
     # While the graph is translated the model has returned, but its node knows where it arose.
     for node in (frame.f_locals.get("node") for frame, _ in frames):
         if isinstance(node, torch.Node):
-            recorded = [(f, int(n)) for f, n in _RECORDED.findall(node.sourceRange())]
+            recorded = [(f, int(n)) for f, n in _RECORDED.findall(str(node.sourceRange()))]
             ours = [i for i, (file, _) in enumerate(recorded) if file.endswith("/wrapper.py")]
             stack = recorded[: ours[0] if ours else 0][::-1]
     lines = [(file, number) for file, number in stack if _is_the_models(file)]

@@ -150,7 +150,9 @@ class Views(TorchFunctionMode):
 
     def _put_back(self, target: Tensor, index: object, value: object) -> None:
         """`x[i] *= 2` ends by assigning the view to its own place, which the tracer follows."""
-        view = self._views.get(value) if isinstance(value, Tensor) else None
+        if not isinstance(value, Tensor):
+            return
+        view = self._views.get(value)
         if view and view.parent is target and _part(target, index) == _region(value):
             family = self._families[view.root]
             family.pending = {n: each for n, each in family.pending.items() if each is not value}

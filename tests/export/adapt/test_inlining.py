@@ -9,10 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.ops import deform_conv2d
 
 from tests.export.parity import Calls, assert_computes, operators
-from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform_export import export
-from trt_deform_export.capture import capture
 
 
 class Swish(Function):
@@ -123,11 +121,7 @@ def test_a_symbolic_serves_a_forward_that_cannot_be_traced(path):
     assert operators(path) == ["Neg"]
 
 
-def test_a_foreign_symbolic_gives_way_to_forward(path, monkeypatch):
-    def unable(*_):
-        raise ExportError("As for most models at an old opset.")
-
-    monkeypatch.setattr(capture, "_dynamo", unable)
+def test_a_foreign_symbolic_gives_way_to_forward(path):
     model = Calls(written_as(lambda g, x: g.op("theirs::Sine", x)))
     assert export(model, torch.randn(2, 3), path).exporter == "tracing"
     assert operators(path) == ["Sin"]
