@@ -22,7 +22,7 @@ from trt_deform_export.freezing.views import Views
 from trt_deform_export.freezing.watch import Log, Watch
 from trt_deform_export.graph.checks.checking import Verdict
 
-from . import check
+from . import check, ties
 from .capture import capture, rehearse
 from .references import Reference, References, Role
 
@@ -202,6 +202,8 @@ class Conversion:
             verdict = self._judge(judge, reference, reference.label in suspect)
             if verdict is None:
                 continue
+            if reference.role is Role.GIVEN:
+                verdict = ties.excused(verdict, result.model, self.references)
             if not verdict.failure:
                 right_at.append(reference.label)
                 if reference.role is not Role.EXTRA:
