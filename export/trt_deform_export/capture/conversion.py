@@ -151,7 +151,7 @@ class Conversion:
         cures = attempt.views.run, attempt.inliner.run
         followed: set[Line] = set()
         for _ in range(_MAX_TRACES):
-            watch = Watch(frozenset(followed))
+            watch = Watch(frozenset(followed), attempt.views if exporter == "tracing" else None)
             try:
                 model = capture(self.flat, self.sites, inputs, axes, opset, exporter, watch, cures)
             except ExportError:

@@ -27,7 +27,7 @@ from trt_deform_export.ops.traced_sizes import holds_tensor, tensor_of_sizes
 
 _OURS = __name__.partition(".")[0]
 _PLUMBING = {"watch", "following", "swap", "tracing", "traced_sizes", "functional", "catalog"}
-_PLUMBING |= {"widening", "convolutions", "boxes"}
+_PLUMBING |= {"views", "widening", "convolutions", "boxes"}
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 _FOLLOWABLE = {"int", "float", "len", "max", "min", "sorted", "item", "tolist"}
 _FOLLOWABLE |= {"round", "math"}

@@ -13,7 +13,6 @@ from typing import Callable, Iterator, Sequence, Tuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_deform_export.adapt import swap
@@ -24,7 +23,8 @@ from trt_deform_export.ops.emit import untraced
 _Region = Tuple[Sequence[int], Sequence[int], int]
 
 #: These read no values.
-_BLIND = {"__get__", "__len__", "dim", "is_contiguous", "is_floating_point", "numel", "size"}
+_BLIND = {"__len__", "dim", "ndim", "is_contiguous", "is_floating_point", "is_cuda"}
+_BLIND |= {"dtype", "device", "layout", "requires_grad"}
 _PARTS = {"__getitem__", "chunk", "narrow", "select", "split", "unbind"}
 #: The tracer carries these over itself, from a plain slice that is made on the same line.
 _ASSIGNMENTS = {"__setitem__", "copy_", "index_put_"}
@@ -49,11 +49,10 @@ class _View:
     seen: int
 
 
-class Views(TorchFunctionMode):
+class Views:
     """With `assignments`, those to a view are carried over too; `assigned` tells of one."""
 
     def __init__(self, assignments: bool = False) -> None:
-        super().__init__()
         self.assignments, self.assigned = assignments, False
         self._views, self._families = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
@@ -65,7 +64,7 @@ class Views(TorchFunctionMode):
             return original(op, tensors, *rest)
 
         try:
-            with swap.member(emit, "node", node), self:
+            with swap.member(emit, "node", node):
                 outputs = forward(*inputs)
             for tensor in outputs:
                 self._refresh(tensor)
@@ -74,17 +73,9 @@ class Views(TorchFunctionMode):
             self._views.clear()
             self._families.clear()
 
-    def __torch_function__(
-        self,
-        func: swap.Call,
-        types: Sequence[type],
-        args: swap.Args = (),
-        kwargs: swap.Kwargs | None = None,
-    ) -> object:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name == "__get__" and func.__self__.__name__ in ("T", "mT"):  # type: ignore[attr-defined]
-            name = "transpose"
-        if name in _BLIND or not torch._C._get_tracing_state():
+    def call(self, name: str, func: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> object:
+        """Make one of the trace's calls. `name` is that of the function or the property."""
+        if name in _BLIND:
             return func(*args, **kwargs)
         first = args[0] if args else None
         first = first if isinstance(first, Tensor) and first.layout == torch.strided else None
@@ -92,42 +83,34 @@ class Views(TorchFunctionMode):
             self._put_back(*args)
         for tensor in tensors_in([*args, *kwargs.values()]):
             if self._is_stale(tensor) and not (
-                tensor is first and _only_slices(func, args, kwargs)
+                tensor is first and _only_slices(name, func, args, kwargs)
             ):
                 self._refresh(tensor)
-        if first is None:
-            return func(*args, **kwargs)
-
-        if not (_WRITES.fullmatch(name) or kwargs.get("inplace")):
-            result = func(*args, **kwargs)
-            self._note_views(first, result, lambda parent: func(parent, *args[1:], **kwargs))
-            return result
-        if first not in self._views and first not in self._families:
-            return func(*args, **kwargs)
-        return self._write(first, name, func, args, kwargs)
-
-    def _write(
-        self, target: Tensor, name: str, func: swap.Call, args: swap.Args, kwargs: swap.Kwargs
-    ) -> object:
-        view, region = self._views.get(target), _region(target)
-        if view and name in _ASSIGNMENTS:
-            self.assigned = True
-            if not self.assignments:
-                return func(*args, **kwargs)
-            if name == "copy_":
-                copy = args[1].to(target.dtype).expand_as(target)
-            else:
-                func(copy := target.clone(), *args[1:], **kwargs)
-            _redirect(target, copy.clone())
-            with untraced():
-                result = func(*args, **kwargs)
+        writes = bool(_WRITES.fullmatch(name) or kwargs.get("inplace"))
+        shared = first is not None and (first in self._views or first in self._families)
+        region = _region(args[0]) if writes and shared else None
+        assigns = shared and name in _ASSIGNMENTS and first in self._views
+        self.assigned |= assigns
+        if assigns and self.assignments:
+            result = _assign(name, func, args, kwargs)
         else:
+            # The only such line: the tracer joins a slice to a write if their stacks are equal.
             result = func(*args, **kwargs)
+        if region and (self.assignments or not assigns):
+            self._note_write(region, name, func, args, kwargs)
+        elif first is not None and not writes:
+            self._note_views(first, result, lambda parent: func(parent, *args[1:], **kwargs))
+        return result
+
+    def _note_write(
+        self, region: _Region, name: str, func: swap.Call, args: swap.Args, kwargs: swap.Kwargs
+    ) -> None:
+        target, view = args[0], self._views.get(args[0])
         if _region(target) != region or name in ("detach_", "requires_grad_"):  # no value changed
             if view and _region(target) != region:
                 take = view.take
                 view.take = lambda parent: func(take(parent).clone(), *args[1:], **kwargs)
-            return result
+            return
         family = self._families[view.root if view else target]
         if view:
             family.pending = {n: each for n, each in family.pending.items() if each is not target}
@@ -135,7 +118,6 @@ class Views(TorchFunctionMode):
             view.seen = len(family.writes) + 1
         part = _part(target, args[1]) if name == "__setitem__" else None
         family.writes.append(part or region)
-        return result
 
     def _note_views(self, parent: Tensor, result: object, take: swap.Call) -> None:
         several = isinstance(result, (tuple, list))
@@ -194,6 +176,17 @@ def tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
             yield from tensors_in((value.start, value.stop, value.step))
 
 
+def _assign(name: str, func: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> object:
+    """In the graph, the write goes to a copy, which then stands for the view."""
+    if name == "copy_":
+        copy = args[1].to(args[0].dtype).expand_as(args[0])
+    else:
+        func(copy := args[0].clone(), *args[1:], **kwargs)
+    _redirect(args[0], copy.clone())
+    with untraced():
+        return func(*args, **kwargs)
+
+
 def _redirect(tensor: Tensor, to: Tensor) -> None:
     torch._C._set_value_trace(tensor, torch._C._get_value_trace(to))  # type: ignore[attr-defined]
 
@@ -202,8 +195,8 @@ def _shares(one: Tensor, other: Tensor) -> bool:
     return one.layout == torch.strided and torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
-def _only_slices(func: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> bool:
-    if func.__name__ not in _PARTS:
+def _only_slices(name: str, func: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> bool:
+    if name not in _PARTS:
         return False
     with untraced():
         return all(_shares(part, args[0]) for part in tensors_in([func(*args, **kwargs)]))

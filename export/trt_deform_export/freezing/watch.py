@@ -10,6 +10,7 @@ import hashlib
 import sys
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import FrameType
 from typing import Any, Collection, Sequence, Tuple
 
@@ -24,7 +25,7 @@ from trt_deform_export.ops.emit import untraced
 
 from . import following, source
 from .following import Line
-from .views import tensors_in
+from .views import Views, tensors_in
 
 #: A file, a line, and how many events it has had before in this run.
 Key = Tuple[str, int, int]
@@ -88,9 +89,9 @@ class Log:
 class Watch(TorchFunctionMode):
     """Fills `log` over one traced run. On the `followed` lines, numbers stay tensors."""
 
-    def __init__(self, followed: Collection[Line] = ()) -> None:
+    def __init__(self, followed: Collection[Line] = (), views: Views | None = None) -> None:
         super().__init__()
-        self.followed = followed
+        self.followed, self._views = followed, views
         self.log = Log()
         self._origins = WeakIdKeyDictionary()
         self._seen: Counter[tuple[str, int]] = Counter()
@@ -122,8 +123,9 @@ class Watch(TorchFunctionMode):
         elif name in ("item", "tolist") and following.caller_line() in self.followed:
             result = following.entries(args[0], name == "tolist")
         else:
-            result = following.restated(name, args, kwargs, origin.values or origin.signed)
-            result = func(*args, **kwargs) if result is None else result
+            call = partial(_computed, name, func, origin.values or origin.signed)
+            views = self._views
+            result = views.call(name, call, args, kwargs) if views else call(*args, **kwargs)
             origin = self._note(name, args, kwargs, result, origin)
         if origin.values or origin.events:
             written = args[0] if name == "__setitem__" else result
@@ -235,6 +237,11 @@ class Watch(TorchFunctionMode):
 
 
 _CONSTANT = Origin()
+
+
+def _computed(name: str, func: swap.Call, signed: bool, /, *args: Any, **kwargs: Any) -> Any:
+    result = following.restated(name, args, kwargs, signed)
+    return func(*args, **kwargs) if result is None else result
 
 
 def _operands(name: str, args: swap.Args, kwargs: swap.Kwargs) -> Sequence[object]:
