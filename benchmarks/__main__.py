@@ -20,12 +20,11 @@ from trt_deform.library import abi, native
 from trt_deform.operators import nodes
 from trt_deform.system import driver
 
-from .gpu import GpuNode, new_stream, relative_error
+from .gpu import TOLERANCE, GpuNode, new_stream, relative_error
 from .green import enter_green_context
 from .results import Measurement, PeerTime, WorkloadRow
 from .workloads import WORKLOADS, Workload
 
-TOLERANCE = {"float16": 1e-3, "float32": 1e-5}
 BYTES_PER_MICROSECOND = 4.3e6  # an H200's memory, for the floor of rows that have no dense twin
 
 

@@ -21,6 +21,7 @@ from .workloads import Workload
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+TOLERANCE = {"float16": 1e-3, "float32": 1e-5}
 BATCHES = 7
 BATCH_MICROSECONDS = 2000
 

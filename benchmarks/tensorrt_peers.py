@@ -76,10 +76,16 @@ def nvidia(case: Workload, _: Path) -> Iterator[Candidate]:
         yield from _plugin_engine("MultiscaleDeformableAttnPlugin_TRT", inputs)
     if case.op == nodes.CONV:
         *maps, weight = case.inputs
-        ones = dict.fromkeys(("stride", "padding", "dilation"), (1, 1))
+        a, ones = case.attributes, dict.fromkeys(("stride", "dilation"), (1, 1))
         inputs = [*maps, weight.transpose(0, 3, 1, 2)]
         yield from _plugin_engine(
-            "ModulatedDeformConv2d", inputs, cublas=True, group=1, deformable_group=1, **ones
+            "ModulatedDeformConv2d",
+            inputs,
+            cublas=True,
+            padding=a["padding"][:2],
+            group=a["groups"],
+            deformable_group=a["offset_groups"],
+            **ones,
         )
 
 

@@ -49,14 +49,20 @@ def on_gpu(case: Workload) -> list[Tensor]:
     return [torch.from_numpy(array).cuda() for array in case.inputs]
 
 
-def torchvision(case: Workload, _: Path) -> Iterator[Candidate]:
+def torchvision_call(case: Workload, exact: bool = False) -> Callable[[], Tensor]:
     from torchvision.ops import deform_conv2d
 
+    x, offset, mask, weight = (tensor.double() if exact else tensor for tensor in on_gpu(case))
+    weight = weight.permute(0, 3, 1, 2).contiguous()
+    return partial(
+        deform_conv2d, x, offset, weight, padding=case.attributes["padding"][0], mask=mask
+    )
+
+
+def torchvision(case: Workload, _: Path) -> Iterator[Candidate]:
     if case.op == nodes.CONV:
-        x, offset, mask, weight = on_gpu(case)
-        weight = weight.permute(0, 3, 1, 2).contiguous()
         # Its sampling kernel ignores the current stream, so a graph would leave it out.
-        call = partial(deform_conv2d, x, offset, weight, padding=1, mask=mask)
+        call = torchvision_call(case)
         yield Candidate(partial(time_loop, call, 0), lambda: call().float().cpu().numpy())
 
 
@@ -65,7 +71,13 @@ def dense(case: Workload, _: Path) -> Iterator[Candidate]:
     if case.op == nodes.CONV:
         x, *_rest, weight = on_gpu(case)
         x = x.contiguous(memory_format=torch.channels_last)
-        call = partial(torch.conv2d, x, weight.permute(0, 3, 1, 2), padding=1)
+        call = partial(
+            torch.conv2d,
+            x,
+            weight.permute(0, 3, 1, 2),
+            padding=case.attributes["padding"][0],
+            groups=case.attributes["groups"],
+        )
         yield Candidate(candidate(call).time, None)
 
 
@@ -95,9 +107,10 @@ def deformops_conv(case: Workload, _: Path) -> Iterator[Candidate]:
     if case.op == nodes.CONV:
         x, offset, mask, weight = on_gpu(case)
         x, offset, mask = (t.permute(0, 2, 3, 1).contiguous() for t in (x, offset, mask))
-        offset, mask = offset.unflatten(3, (1, 9, 2)), mask.unflatten(3, (1, 9))
+        groups = case.attributes["offset_groups"]
+        offset, mask = offset.unflatten(3, (groups, -1, 2)), mask.unflatten(3, (groups, -1))
         weight = weight.permute(0, 3, 1, 2).contiguous()
-        call = partial(conv, x, offset, weight, mask=mask, padding=1)
+        call = partial(conv, x, offset, weight, mask=mask, padding=case.attributes["padding"][0])
         yield candidate(call, layout=lambda y: y.permute(0, 3, 1, 2))
 
 

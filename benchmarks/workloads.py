@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -54,20 +55,43 @@ def _normal(rng: np.random.Generator, shape: Sequence[int], deviation: float = 1
     return rng.standard_normal(shape, np.float32) * np.float32(deviation)
 
 
-def conv(batch: int, channels: int, height: int, width: int, dtype: DTypeLike) -> Workload:
-    rng = np.random.default_rng(0)
+def conv(
+    batch: int,
+    channels: int,
+    height: int,
+    width: int,
+    dtype: DTypeLike,
+    *,
+    outputs: int = 0,
+    kernel: int = 3,
+    groups: int = 1,
+    offset_groups: int = 1,
+    deviation: float = OFFSET_DEVIATION,
+) -> Workload:
+    """By default with as many outputs as channels."""
+    rng, samples = np.random.default_rng(0), offset_groups * kernel**2
+    filters = (outputs or channels, kernel, kernel, channels // groups)
     inputs = [
         _normal(rng, (batch, channels, height, width)),
-        _normal(rng, (batch, 18, height, width), OFFSET_DEVIATION),
-        rng.random((batch, 9, height, width), np.float32),
-        _normal(rng, (channels, 3, 3, channels), (9 * channels) ** -0.5),
+        _normal(rng, (batch, 2 * samples, height, width), deviation),
+        rng.random((batch, samples, height, width), np.float32),
+        _normal(rng, filters, math.prod(filters[1:]) ** -0.5),
     ]
-    attributes = {"padding": (1, 1, 1, 1), "mask_mode": 1}
+    attributes = {
+        "padding": (kernel // 2,) * 4,
+        "mask_mode": 1,
+        "groups": groups,
+        "offset_groups": offset_groups,
+    }
     return Workload(nodes.CONV, [x.astype(dtype) for x in inputs], attributes)
 
 
 def attention(
-    batch: int, levels: Sequence[tuple[int, int]], queries: int | None, dtype: DTypeLike
+    batch: int,
+    levels: Sequence[tuple[int, int]],
+    queries: int | None,
+    dtype: DTypeLike,
+    size: int = HEAD_SIZE,
 ) -> Workload:
     """With `queries` at random places, or if None, with one at each pixel."""
     rng = np.random.default_rng(0)
@@ -82,7 +106,7 @@ def attention(
     locations = anchors[:, :, None, None] + _normal(rng, (*rows, 2), OFFSET_DEVIATION) / sizes
     weights = np.exp(_normal(rng, rows))
     inputs = [
-        _normal(rng, (batch, shapes.prod(1).sum(), HEADS, HEAD_SIZE)).astype(dtype),
+        _normal(rng, (batch, shapes.prod(1).sum(), HEADS, size)).astype(dtype),
         shapes,
         locations.astype(np.float32),
         (weights / weights.sum(-1, keepdims=True)).astype(dtype),
@@ -139,5 +163,16 @@ WORKLOADS: dict[str, Callable[[DTypeLike], Workload]] = {
     "aggregate-stage1-64": partial(aggregate, 64, 56, 4, 16),
     "aggregate-stage3-64": partial(aggregate, 64, 14, 16, 16),
     "aggregate-large-8": partial(aggregate, 8, 200, 4, 32),
+    "conv-basicvsr-1": partial(conv, 1, 128, 180, 320, outputs=64, offset_groups=16, deviation=5),
+    "conv-edvr-5": partial(conv, 5, 64, 180, 320, offset_groups=8),
+    "conv-narrow-1": partial(conv, 1, 64, 180, 320, offset_groups=16),
+    "conv-hrnet-4": partial(conv, 4, 36, 76, 136),
+    "conv-stem-1": partial(conv, 1, 3, 512, 512, outputs=32),
+    "conv-depthwise-1": partial(conv, 1, 96, 56, 56, kernel=5, groups=96),
+    "conv-resnext-1": partial(conv, 1, 256, 100, 168, groups=32),
+    "conv-birefnet-1": partial(conv, 1, 64, 128, 128, outputs=256, kernel=7),
+    "attn-head12-1": partial(attention, 1, DECODER, None, size=12),
+    "attn-head16-1": partial(attention, 1, DECODER, None, size=16),
+    "aggregate-width12-1": partial(aggregate, 1, 160, 4, 12),
     "multiview-sparse4d-1": partial(multiview, 1, 6, 900),
 }

@@ -64,9 +64,10 @@ __global__ void TD_GATHER_BOUNDS deform_aggregate_gather_kernel(const GatherArgs
   const unsigned team = blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes;
   const unsigned columns = p.groups * a.slices, pixels = p.y.out_size * p.x.out_size;
   const unsigned group = team % columns / a.slices;
-  int channel = (team % a.slices * kLanes + threadIdx.x % kLanes) * Channels::kCount;
-  const bool active = team / columns < pixels && channel < p.group_size;
-  channel = group * p.group_size + min(channel, p.group_size - Channels::kCount);
+  const Share share =
+      share_of<Channels>(team % a.slices * kLanes + threadIdx.x % kLanes, group, p.group_size);
+  const bool active = team / columns < pixels && share.own;
+  const int channel = group * p.group_size + share.first;
 
   const int2 place = strip_order(min(team / columns, pixels - 1), p.y.out_size, p.x.out_size);
   const unsigned pixel = blockIdx.z * pixels + place.y * p.x.out_size + place.x;
@@ -81,7 +82,7 @@ __global__ void TD_GATHER_BOUNDS deform_aggregate_gather_kernel(const GatherArgs
   const T* image =
       static_cast<const T*>(a.data.input) + (blockIdx.z * p.y.size * p.x.size * channels + channel);
   gather_sum<Channels, kLanes>(source, p.taps, kLanes, p.softmax, image, a.data.output,
-                               active ? pixel * channels + channel : kNowhere);
+                               active ? pixel * channels + channel : kNowhere, share.own);
 }
 
 struct Family {
@@ -120,9 +121,13 @@ WindowAxis window_axis(const AggregateAxis& axis, int longest, int margin, float
   return {tile, tiles, halo, std::min((tile - 1) * axis.stride + 1 + 2 * halo, axis.size)};
 }
 
+int padded_group(const AggregateProblem& p) {
+  return round_up(p.group_size, kPieceBytes / element_bytes(p.type));
+}
+
 WindowArgs window_args(const AggregateProblem& p, const AggregateData& data,
                        const WindowTile& tile) {
-  const int group_bytes = p.group_size * element_bytes(p.type);
+  const int group_bytes = padded_group(p) * element_bytes(p.type);
   const bool aligned = kSlabBytes % group_bytes == 0 || group_bytes % kSlabBytes == 0;
   const int groups = std::min(ceil_div(kSlabBytes, group_bytes) + !aligned, p.groups);
   const auto staged = [&](int each) {
@@ -136,30 +141,33 @@ WindowArgs window_args(const AggregateProblem& p, const AggregateData& data,
           window_axis(p.y, tile.height, tile.margin, p.offset_scale),
           x,
           x.tiles,
-          p.group_size,
+          padded_group(p),
           offset_bytes,
           (offset_bytes + (p.packed ? 0 : staged(1))) | 16};  // an odd multiple spreads the banks
 }
 
 // Offsets are FP32, or of the data's own type.
+template <bool kPadded>
 struct WindowKernels {
   Element offset_type;
 
   template <class T>
   auto kernel() const {
-    const auto alike = &deform_aggregate_window_kernel<T, T>;
-    const auto mixed = &deform_aggregate_window_kernel<T, float>;
+    const auto alike = &deform_aggregate_window_kernel<T, T, kPadded>;
+    const auto mixed = &deform_aggregate_window_kernel<T, float, kPadded>;
     if (offset_type == ElementOf<T>::kValue) return alike;
     return offset_type == Element::kFloat ? mixed : nullptr;
   }
 };
 
 auto window_kernel(const AggregateProblem& p) {
-  return RealTypes::kernel(p.type, WindowKernels{p.offset_type});
+  return padded_group(p) == p.group_size
+             ? RealTypes::kernel(p.type, WindowKernels<false>{p.offset_type})
+             : RealTypes::kernel(p.type, WindowKernels<true>{p.offset_type});
 }
 
 dim3 window_grid(const WindowArgs& a) {
-  const int bytes = a.p.channels * element_bytes(a.p.type);
+  const int bytes = a.p.groups * a.group_size.value * element_bytes(a.p.type);
   return dim3(a.y.tiles * a.x.tiles, ceil_div(bytes, kSlabBytes), a.p.batch);
 }
 
@@ -224,7 +232,7 @@ bool has_kernels(const AggregateProblem& p) {
 
 void list_deform_aggregate_plans(const AggregateProblem& p, const Device& device, PlanList& plans) {
   if (!has_kernels(p)) return;
-  const Slicing slicing(p.group_size, p.type);
+  const Slicing slicing(p.groups, p.group_size, p.type);
   for (const int threads : kBlockSizes) {
     const dim3 grid = gather_grid(p, slicing, threads);
     const int64_t blocks = int64_t{grid.x} * grid.z;
@@ -232,7 +240,9 @@ void list_deform_aggregate_plans(const AggregateProblem& p, const Device& device
     plans.add({"gather", variant, threads, kGatherRegisters, int(p.taps * sizeof(float2)), blocks,
                0, gather_cost(p, slicing, threads, blocks, device)});
   }
-  if (p.group_size * element_bytes(p.type) % kPieceBytes || p.y.size < 2 || p.x.size < 2) return;
+  // The window is copied by half vectors at least, and is not worth it if it is mostly padding.
+  if (p.group_size % (vector_width(p.type) / 2) || 2 * p.group_size < padded_group(p)) return;
+  if (p.y.size < 2 || p.x.size < 2) return;
   if (p.taps > kMostWindowTaps || !window_kernel(p)) return;
   for (const WindowTile& tile : kWindowTiles) add_window_plans(p, tile, device, plans);
 }
@@ -246,7 +256,7 @@ cudaError_t launch_deform_aggregate(const AggregateProblem& p, const AggregateDa
     return launch_kernel(window_kernel(p), window_grid(args), plan.block_size, plan.shared_bytes,
                          stream, args);
   }
-  const Slicing slicing(p.group_size, p.type);
+  const Slicing slicing(p.groups, p.group_size, p.type);
   return launch_kernel(RealTypes::kernel(p.type, GatherKernels<Family>{slicing}),
                        gather_grid(p, slicing, plan.block_size), plan.block_size, plan.shared_bytes,
                        stream, GatherArgs{p, data, slicing.slices});

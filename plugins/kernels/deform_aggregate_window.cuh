@@ -17,6 +17,9 @@
 // The block copies the window once, and takes its tile in passes of threads / 4 pixels. A pass
 // stages its pixels' offsets and weights, sums the samples inside the window (o), and then those
 // that left it (x), from global memory.
+//
+// Groups that are no whole pieces are padded to such in the window, and copied by half vectors.
+// The padding is never written there, and its sums are never stored.
 #pragma once
 
 #include "deform_aggregate.h"
@@ -52,15 +55,15 @@ struct WindowArgs {
   AggregateProblem p;
   AggregateData data;
   WindowAxis y, x;
-  Divisor tiles_across, group_size;
+  Divisor tiles_across, group_size;  // the latter with its padding
   int offset_bytes, row_bytes;  // of a pixel's staging row: its offsets, and those with its weights
 };
 
 // Exact for a below 2^20, and far cheaper than an integer division.
 TD_INLINE int small_quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 
-// T is the type of the data, and O that of the offsets and weights.
-template <class T, class O>
+// T is the type of the data, and O that of the offsets and weights. Channels count padding too.
+template <class T, class O, bool kPadded>
 class Window {
  public:
   TD_INLINE Window(const WindowArgs& args, uint4* shared) : a_(args), p_(args.p), shared_(shared) {
@@ -83,7 +86,7 @@ class Window {
       finish_copies();
       if (pass == 0) __syncthreads();
       __syncwarp();
-      if (y < height && piece.channel < p_.channels) sum(piece);
+      if (y < height && piece.channel < channels()) sum(piece);
       __syncwarp();
     }
   }
@@ -97,6 +100,14 @@ class Window {
     int swap;  // neighbouring pixels read their halves in opposite orders: no bank conflicts
     const O *offsets, *weights;
   };
+
+  TD_INLINE int channels() const { return kPadded ? p_.groups * a_.group_size.value : p_.channels; }
+  // The tensors' own channel, and how many of its group's are left from there.
+  TD_INLINE int2 unpadded(int channel) const {
+    const int group = a_.group_size.quotient(channel),
+              within = channel - group * a_.group_size.value;
+    return make_int2(group * p_.group_size + within, p_.group_size - within);
+  }
 
   // The grid is (tiles, slabs, images).
   TD_INLINE int slab() const { return blockIdx.y * kSlab; }
@@ -119,7 +130,42 @@ class Window {
     return reinterpret_cast<char*>(window() + a_.y.extent * a_.x.extent * kSlabVectors);
   }
 
+  TD_INLINE void copy_padded_window() const {
+    constexpr int kHalves = 2 * kSlabVectors;
+    const int channel = slab() + threadIdx.x % kHalves * (kVector / 2);
+    const int2 own = unpadded(channel);
+    if (channel >= channels() || own.y <= 0) return;
+    for (int i = threadIdx.x; i < a_.y.extent * a_.x.extent * kHalves; i += blockDim.x) {
+      const int at = unsigned(i) / kHalves, y = small_quotient(at, a_.x.extent);
+      copy8(reinterpret_cast<uint2*>(window()) + i,
+            input_at(top_ + y, left_ + at - y * a_.x.extent, own.x));
+    }
+  }
+
+  // The corners of a vector of channels, from global memory.
+  TD_INLINE void load_missed(uint4 (&corners)[4], int y, int x, int channel) const {
+    const unsigned right = p_.channels, down = p_.x.size * p_.channels;
+    if (!kPadded) return load_corners(corners, input_at(y, x, channel), 0, right, down);
+    const int2 own = unpadded(channel);
+    const T* origin = input_at(y, x, own.y > 0 ? own.x : 0);
+    const int second = own.y > kVector / 2 ? kVector / 2 : 0;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const T* corner = origin + (c / 2 * down + c % 2 * right);
+      const uint2 low = load8(corner), high = load8(corner + second);
+      corners[c] = make_uint4(low.x, low.y, high.x, high.y);
+    }
+  }
+
+  TD_INLINE void store(T* pixel, int channel, const float* sums) const {
+    if (!kPadded) return store16(pixel + channel, sums);
+    const int2 own = unpadded(channel);
+    if (own.y > 0) store8(pixel + own.x, sums);
+    if (own.y > kVector / 2) store8(pixel + own.x + kVector / 2, sums + kVector / 2);
+  }
+
   TD_INLINE void copy_window() const {
+    if (kPadded) return copy_padded_window();
     const int channel = slab() + threadIdx.x % kSlabVectors * kVector;
     if (channel >= p_.channels) return;
     for (int i = threadIdx.x; i < a_.y.extent * a_.x.extent * kSlabVectors; i += blockDim.x) {
@@ -146,7 +192,7 @@ class Window {
 
   TD_INLINE void stage_inputs(unsigned thread, Piece& piece) const {
     const int first = a_.group_size.quotient(slab());
-    const int groups = a_.group_size.quotient(min(slab() + kSlab, p_.channels) - 1) - first + 1;
+    const int groups = a_.group_size.quotient(min(slab() + kSlab, channels()) - 1) - first + 1;
     const int own = a_.group_size.quotient(piece.channel) - first;
     const int each = (p_.packed ? 3 : 2) * p_.taps;
     char* row = rows() + thread / kPieces * a_.row_bytes;
@@ -203,19 +249,18 @@ class Window {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         uint4 corners[4];
-        load_corners(corners, input_at(y.first, x.first, piece.channel), (h ^ piece.swap) * kVector,
-                     p_.channels, p_.x.size * p_.channels);
+        load_missed(corners, y.first, x.first, piece.channel + (h ^ piece.swap) * kVector);
         add_sample(sums[h], w, corners);
       }
     }
 
     const float scale = p_.softmax ? __fdividef(1.f, total) : 1.f;
-    T* output = static_cast<T*>(a_.data.output) + (pixel(piece) * p_.channels + piece.channel);
+    T* output = static_cast<T*>(a_.data.output) + pixel(piece) * p_.channels;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
 #pragma unroll
       for (float& part : sums[h]) part *= scale;
-      store16(output + (h ^ piece.swap) * kVector, sums[h]);
+      store(output, piece.channel + (h ^ piece.swap) * kVector, sums[h]);
     }
   }
 
@@ -225,11 +270,11 @@ class Window {
   int top_, left_;  // the window's corner in the input
 };
 
-template <class T, class O>
+template <class T, class O, bool kPadded>
 __global__ void __launch_bounds__(window_threads(TD_ARCH), window_resident(TD_ARCH))
     deform_aggregate_window_kernel(const WindowArgs args) {
   extern __shared__ uint4 shared[];
-  Window<T, O>(args, shared).run();
+  Window<T, O, kPadded>(args, shared).run();
 }
 
 }  // namespace trt_deform

@@ -161,10 +161,10 @@ TD_INLINE void attend(const Args& a) {
   const int team = threadIdx.x >> a.team_shift, slot = team >> a.column_shift;
   const int column = (blockIdx.y << a.column_shift) + (team & ((1 << a.column_shift) - 1));
   int head = a.slices == 1 ? column : column / a.slices;
-  int channel = ((column - head * a.slices) * kLanes + threadIdx.x % kLanes) * Channels::kCount;
-  const bool active = first_query + slot < p.queries && head < p.heads && channel < p.head_size;
+  const int index = (column - head * a.slices) * kLanes + threadIdx.x % kLanes;
+  const bool exists = first_query + slot < p.queries && head < p.heads;
   head = min(head, p.heads - 1);
-  channel = min(channel, p.head_size - Channels::kCount);
+  const Share share = share_of<Channels>(index, head, p.head_size);
 
   const unsigned image = blockIdx.z, query = queries[slot];
   const unsigned row = (image * p.queries + query) * p.heads + head;
@@ -173,10 +173,10 @@ TD_INLINE void attend(const Args& a) {
                       (p.packed ? 3 * row + 2 : row) * p.points,
                       anchors * p.reference_levels * p.reference_width};
   const T* values = static_cast<const T*>(a.data.value) +
-                    ((image * p.pixels * p.heads + head) * p.head_size + channel);
-  gather_sum<Channels, kLanes, kOverlap>(source, p.points, 1 << a.team_shift, p.softmax, values,
-                                         a.data.output,
-                                         active ? row * p.head_size + channel : kNowhere);
+                    ((image * p.pixels * p.heads + head) * p.head_size + share.first);
+  gather_sum<Channels, kLanes, kOverlap>(
+      source, p.points, 1 << a.team_shift, p.softmax, values, a.data.output,
+      exists && share.own ? row * p.head_size + share.first : kNowhere, share.own);
 }
 
 template <class Channels, int kLanes>
@@ -239,7 +239,7 @@ bool has_kernels(const AttnProblem& p) {
 
 void list_deform_attn_plans(const AttnProblem& p, const Device& device, PlanList& plans) {
   if (!has_kernels(p)) return;
-  const Slicing slicing(p.head_size, p.type);
+  const Slicing slicing(p.heads, p.head_size, p.type);
   for (const int threads : kBlockSizes) {
     for (const int splits : {1, 2, 4}) {
       if (splits > 1 && slicing.lanes * splits / 2 >= p.points) continue;
@@ -263,12 +263,12 @@ void list_deform_attn_plans(const AttnProblem& p, const Device& device, PlanList
 cudaError_t launch_deform_attn(const AttnProblem& p, const AttnData& data, const Plan& plan,
                                cudaStream_t stream) {
   if (!has_kernels(p)) return cudaErrorNotSupported;
-  const Slicing slicing(p.head_size, p.type);
+  const Slicing slicing(p.heads, p.head_size, p.type);
   const Layout layout = Layout::of(plan.variant);
   const Args args{p, data, slicing.slices, log2_of(slicing.lanes * layout.splits),
                   log2_of(layout.columns)};
-  const bool lean = p.type == Element::kFloat && slicing.vector && slicing.lanes == 8 &&
-                    layout.threads <= kLeanThreads;
+  const bool lean = p.type == Element::kFloat && slicing.loads == Slicing::kVectors &&
+                    slicing.lanes == 8 && layout.threads <= kLeanThreads;
   const auto kernel =
       lean ? &deform_attn_lean_kernel : RealTypes::kernel(p.type, GatherKernels<Family>{slicing});
   return launch_kernel(kernel, grid_of(p, slicing, layout), layout.threads, plan.shared_bytes,

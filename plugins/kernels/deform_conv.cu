@@ -1,86 +1,27 @@
-// DCNv1 and DCNv2: the plans, the implicit GEMM's two helpers, and a direct kernel for odd shapes.
+// DCNv1 and DCNv2: the plans, and the implicit GEMM's two helpers. A problem has up to three
+// routes.
 //
-//   groups of whole vectors?
-//     yes   x -> [transpose, if planar] -> implicit GEMM -> [reduce, if K is split] -> output
-//     no    x -> direct -> output
+//   as given    groups of whole vectors?
+//                 yes  x -> [transpose, if planar] -> implicit GEMM -> [reduce, if K is split]
+//                 no   x -> direct
+//   repacked    x, filters -> repack, to wider groups of whole vectors -> implicit GEMM -> [reduce]
+//   in pieces   x, filters -> repack, to a map for each piece of channels -> warp kernel
 #include "deform_conv.h"
 
 #include <algorithm>
 
 #include "deform_conv_common.cuh"
+#include "deform_conv_repack.h"
 
 namespace trt_deform {
 namespace {
 
 constexpr int kSplits[] = {1, 2, 4, 9};  // 9 divides the steps of any 3x3 kernel
 constexpr int kMostSplits = 9;
-constexpr int64_t kPartialsLimit = 18 << 20;    // splitting is for problems with few pixels
-constexpr int64_t kTransposedLimit = 32 << 20;  // a larger planar batch is taken in parts
+constexpr int64_t kPartialsLimit = 18 << 20;  // splitting is for problems with few pixels
+constexpr int64_t kStagedLimit = 32 << 20;    // a larger batch is taken in parts
+constexpr int64_t kRepackedImageLimit = 128 << 20, kRepackedFiltersLimit = 16 << 20;
 constexpr int kHelperThreads = 256;
-
-// Which 8 outputs a thread of the direct or the reducing kernel owns.
-struct Outputs {
-  unsigned image, place;
-  int group, first;
-
-  TD_INLINE Outputs(const ConvProblem& p, unsigned pixel, unsigned run) {
-    const unsigned map = p.y.out_size * p.x.out_size, runs = ceil_div(p.group_outputs, 8);
-    image = pixel / map, place = pixel % map, group = run / runs, first = run % runs * 8;
-  }
-};
-
-TD_HOST_DEVICE int output_runs(const ConvProblem& p) {
-  return p.groups * ceil_div(p.group_outputs, 8);
-}
-TD_HOST_DEVICE int output_pixels(const ConvProblem& p) {
-  return p.batch * p.y.out_size * p.x.out_size;
-}
-int64_t output_threads(const ConvProblem& p) { return int64_t{output_pixels(p)} * output_runs(p); }
-
-// A thread makes one run of one pixel, and samples its group's channels one at a time.
-//
-//   threads   | pixel 0 | pixel 1 | ... | pixel 0 | pixel 1 | ...
-//             |<------- run 0 --------->|<------- run 1 ------ ...
-template <class T>
-__global__ void __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 : 2)
-    deform_conv_direct_kernel(const ConvArgs a) {
-  const ConvProblem& p = a.p;
-  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x, pixels = output_pixels(p);
-  if (thread / pixels >= output_runs(p)) return;
-  const Outputs out(p, thread % pixels, thread / pixels);
-  const int width = p.group_inputs, offset_width = p.offset_inputs;
-  const int outputs = p.group_outputs, taps = p.taps;
-  const T* input = static_cast<const T*>(a.data.input);
-  const T* filters =
-      static_cast<const T*>(a.data.weight) + (out.group * outputs + out.first) * taps * width;
-
-  float sums[8] = {};
-  for (int begin = out.group * width, end; begin < (out.group + 1) * width; begin = end) {
-    end = min((begin / offset_width + 1) * offset_width, (out.group + 1) * width);
-#pragma unroll 1
-    for (int tap = 0; tap < taps; ++tap) {
-      const unsigned sample = begin / offset_width * taps + tap;
-      const TapInputs in = is_half(p.offset_type)
-                               ? load_tap<__half>(a, out.image, out.place, sample)
-                               : load_tap<float>(a, out.image, out.place, sample);
-      Weights<float> weights;
-      const unsigned origin =
-          locate_tap(p, out.image, out.place / p.x.out_size, out.place % p.x.out_size,
-                     tap / p.x.kernel, tap % p.x.kernel, in, weights);
-#pragma unroll 1
-      for (int c = begin; c < end; ++c) {
-        const float value =
-            sample_one(weights, input, origin + c * p.input.channel, step_right(p), step_down(p));
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          if (out.first + i >= outputs) break;
-          sums[i] += value * to_float(filters[unsigned((i * taps + tap - out.group) * width + c)]);
-        }
-      }
-    }
-  }
-  write_outputs<T>(a, out.image, out.place, out.group, out.first, sums);
-}
 
 // A thread adds up one run's partial sums, in a fixed order, and finishes it as the GEMM would.
 //
@@ -136,13 +77,6 @@ __global__ void __launch_bounds__(kHelperThreads, 2)
   }
 }
 
-struct DirectKernels {
-  template <class T>
-  auto kernel() const {
-    return &deform_conv_direct_kernel<T>;
-  }
-};
-
 struct ReduceKernels {
   template <class T>
   auto kernel() const {
@@ -167,20 +101,49 @@ bool suits_gemm(const ConvProblem& p) {
   return p.group_inputs % vector == 0 && p.offset_inputs % vector == 0;
 }
 
-int64_t image_bytes(const ConvProblem& p) {
-  return int64_t{p.channels} * p.y.size * p.x.size * element_bytes(p.type);
+// One way from a problem to a kernel. Its workspace has the filters, then images, then partial
+// sums.
+struct Route {
+  ConvTiling tiling;
+  Repacking repacking;
+  ConvProblem part;                   // what one launch of the kernel takes
+  int64_t image_bytes, filter_bytes;  // 0 for what the kernel reads where it is
+
+  Route(const ConvProblem& p, ConvTiling way)
+      : tiling(way), repacking(p, way == kInPieces), part(way == kAsGiven ? p : repacking.to) {
+    const bool in_place = p.channels_last && way != kInPieces && part.channels == p.channels;
+    const int64_t bytes = element_bytes(p.type);
+    image_bytes = in_place ? 0 : bytes * part.channels * p.y.size * p.x.size;
+    filter_bytes = way == kAsGiven ? 0 : round_up(bytes * repacking.filter_elements(), 256);
+    if (in_place) return;
+    const int64_t most = std::max<int64_t>(kStagedLimit / image_bytes, 1);
+    part.batch = p.batch ? ceil_div(p.batch, ceil_div(p.batch, most)) : 0;
+  }
+
+  int64_t staged_bytes() const { return filter_bytes + round_up(part.batch * image_bytes, 256); }
+};
+
+// Whether a route serves these channels, on a small enough map.
+bool serves(const Route& route, const ConvProblem& p) {
+  if (route.tiling == kAsGiven) return suits_gemm(p);
+  if (route.filter_bytes > kRepackedFiltersLimit || !route.repacking.fits) return false;
+  if (route.tiling == kRepacked) return !suits_gemm(p) || route.part.groups != p.groups;
+  // The warp kernel locates a sample again for each piece, so it is for those of few channels.
+  constexpr int kMostCellBytes = 32;
+  return route.repacking.cell * element_bytes(p.type) <= kMostCellBytes;
 }
 
-// The images that one launch of the GEMM takes, in even parts.
-ConvProblem first_part(ConvProblem p) {
-  if (p.channels_last) return p;
-  const int64_t most = std::max<int64_t>(kTransposedLimit / image_bytes(p), 1);
-  p.batch = ceil_div(p.batch, ceil_div(p.batch, most));
-  return p;
+// A larger image is not repacked. The limit is lower where the GEMM can do without.
+int64_t image_limit(ConvTiling tiling, const ConvProblem& p) {
+  return tiling == kAsGiven ? INT64_MAX : suits_gemm(p) ? kStagedLimit : kRepackedImageLimit;
 }
 
-int64_t transposed_bytes(const ConvProblem& part) {
-  return part.channels_last ? 0 : round_up(part.batch * image_bytes(part), 256);
+// In cycles.
+double staging_cost(const Route& route, const Device& device) {
+  constexpr double kLaunchCycles = 3000.0;      // one more kernel: empirical
+  constexpr double kStagedBytesPerCycle = 4.0;  // for an SM to read and write: empirical
+  const int64_t bytes = route.staged_bytes();
+  return bytes ? kLaunchCycles + bytes / (kStagedBytesPerCycle * device.sm_count) : 0;
 }
 
 int64_t partial_bytes(const ConvProblem& part, int splits) {
@@ -201,32 +164,39 @@ dim3 gemm_grid(const ConvProblem& part, const ConvTile& tile, int splits) {
 
 // In cycles of the SM with the most blocks. They share its throughput, and hide each other's
 // latency while they are resident together.
-double gemm_cost(const ConvTile& tile, int steps, int splits, int64_t blocks, int64_t partials,
+double gemm_cost(const ConvProblem& p, const ConvTile& tile, int splits, int64_t blocks,
                  const Device& device) {
   constexpr int kOverheadSteps = 3;       // the table, the first samples and the output: empirical
   constexpr double kStepLatency = 400.0;  // a step waits for loads and a barrier: empirical
+  constexpr double kRefillCycles = 14.0;  // for each pixel of a further table: empirical
+  constexpr double kLineCycles = 2.0;     // for a further line in a pixel's sample: empirical
   constexpr double kReduceCycles = 4000.0;        // launching the reducing kernel: empirical
   constexpr double kPartialBytesPerCycle = 12.0;  // for an SM to write and read back: empirical
+
+  // Each segment is split by itself, so short ones gain little.
+  const int sets = 1 << set_shift(p, tile), taps = kTableSlots / sets;
+  const int width = std::min(p.group_inputs, p.offset_inputs * sets);
+  const int chunks = ceil_div(width, tile.depth), runs = ceil_div(p.group_inputs, width);
+  const int steps = runs * (p.taps / taps * ceil_div(taps * chunks, splits) +
+                            ceil_div(p.taps % taps * chunks, splits));
+  const int refills = runs * ceil_div(p.taps, taps) - 1;
+  // step_cycles counts bytes, but L1 gives no more than one line in a cycle, however little of it.
+  const double lines = sets - tile.depth * element_bytes(p.type) / 128.0;
 
   const int resident =
       std::max(std::min(tile.resident, device.shared_per_block / tile.shared_bytes), 1);
   const int64_t queue = ceil_div(blocks, device.sm_count);
-  const double length = ceil_div(steps, splits) + kOverheadSteps;
-  const double reduce = kReduceCycles + partials / (kPartialBytesPerCycle * device.sm_count);
-  return length * (queue * tile.step_cycles + ceil_div(queue, resident) * kStepLatency) +
-         (splits > 1 ? reduce : 0);
+  const double step = queue * tile.step_cycles + ceil_div(queue, resident) * kStepLatency;
+  const double scatter =
+      queue * tile.pixels * (steps * lines * kLineCycles + refills * kRefillCycles);
+  const double reduce =
+      kReduceCycles + partial_bytes(p, splits) / (kPartialBytesPerCycle * device.sm_count);
+  return (steps + kOverheadSteps) * step + scatter + (splits > 1 ? reduce : 0);
 }
 
-// In threads of the SM with the most.
-double direct_cost(int threads, int64_t blocks, const Device& device) {
-  // Block sizes differ little, so near ties go to this one: empirical.
-  constexpr int kBestThreads = 256;
-  constexpr double kOtherLoss = 1.05;
-  return ceil_div(blocks, device.sm_count) * threads * (threads == kBestThreads ? 1.0 : kOtherLoss);
-}
-
-void add_tile_plans(const ConvProblem& part, const ConvTile& tile, const Device& device,
+void add_tile_plans(const Route& route, const ConvTile& tile, const Device& device,
                     PlanList& plans) {
+  const ConvProblem& part = route.part;
   const int width = std::min(part.group_inputs, part.offset_inputs << set_shift(part, tile));
   const int steps = part.taps * ceil_div(width, tile.depth) * ceil_div(part.group_inputs, width);
   for (const int splits : kSplits) {
@@ -234,10 +204,12 @@ void add_tile_plans(const ConvProblem& part, const ConvTile& tile, const Device&
     if (partials > kPartialsLimit || (splits > 1 && steps < 2 * splits)) continue;
     const dim3 grid = gemm_grid(part, tile, splits);
     const int64_t blocks = int64_t{grid.x} * grid.y * grid.z;
-    const Variant variant{splits, 0, tile.id};
-    plans.add({tile.name, variant, tile.threads, register_bound(tile.threads, tile.resident),
-               tile.shared_bytes, blocks, transposed_bytes(part) + partials,
-               gemm_cost(tile, steps, splits, blocks, partials, device)});
+    const Variant variant{splits, route.tiling, tile.id};
+    plans.add({route.tiling == kAsGiven ? tile.name : tile.repacked_name, variant, tile.threads,
+               register_bound(tile.threads, tile.resident), tile.shared_bytes, blocks,
+               route.staged_bytes() + partials,
+               staging_cost(route, device) + gemm_cost(part, tile, splits, blocks, device),
+               route.tiling == kAsGiven ? 1 : kRepackingSince});
   }
 }
 
@@ -248,22 +220,59 @@ void for_each_tile(Visitor visitor) {
   }
 }
 
-cudaError_t launch_part(ConvArgs a, const ConvTile& tile, cudaStream_t stream) {
-  ConvProblem& p = a.p;
-  cudaError_t status = cudaSuccess;
-  if (!p.channels_last) {
-    const unsigned channels = p.channels, pixels = p.y.size * p.x.size;
-    status =
-        launch_kernel(RealTypes::kernel(p.type, TransposeKernels{}),
-                      dim3(ceil_div(pixels, 32), ceil_div(channels, 32), p.batch), kHelperThreads,
-                      0, stream, TransposeArgs{a.data.input, a.data.workspace, channels, pixels});
-    a.data.input = a.data.workspace;
-    p.input = {channels * pixels, 1, channels};
+void add_plans(const Route& route, const Device& device, PlanList& plans) {
+  if (route.tiling == kInPieces) {
+    Plan staging{};
+    staging.workspace_bytes = route.staged_bytes();
+    staging.cost = staging_cost(route, device);
+    return list_warp_plans(route.part, staging, device, plans);
   }
-  if (status) return status;
-  status = launch_kernel(tile.kernel, gemm_grid(p, tile, a.splits.value), tile.threads,
-                         tile.shared_bytes, stream, a);
-  if (status || a.splits.value == 1) return status;
+  for_each_tile([&](const ConvTile& tile) {
+    if (tile.type == route.part.type && device.arch >= tile.first_arch &&
+        device.arch <= tile.last_arch)
+      add_tile_plans(route, tile, device, plans);
+  });
+}
+
+// Brings the images of `part` to where its kernel reads them, and with `first` the filters too.
+cudaError_t stage(const Route& route, bool first, ConvProblem& part, ConvData& data,
+                  cudaStream_t stream) {
+  const ConvData given = data;
+  void* filters = data.workspace;
+  void* images = static_cast<char*>(data.workspace) + route.filter_bytes;
+  if (route.filter_bytes) data.weight = filters;
+  if (route.image_bytes) data.input = images;
+  if (route.tiling != kAsGiven) {
+    return launch_repack(route.repacking, given, route.image_bytes ? part.batch : 0, images,
+                         first ? filters : nullptr, stream);
+  }
+  if (!route.image_bytes) return cudaSuccess;
+  const unsigned channels = part.channels, pixels = part.y.size * part.x.size;
+  part.input = {channels * pixels, 1, channels};
+  return launch_kernel(RealTypes::kernel(part.type, TransposeKernels{}),
+                       dim3(ceil_div(pixels, 32), ceil_div(channels, 32), part.batch),
+                       kHelperThreads, 0, stream,
+                       TransposeArgs{given.input, images, channels, pixels});
+}
+
+cudaError_t launch_gemm(const ConvProblem& p, const ConvData& data, const Variant& variant,
+                        float* partials, cudaStream_t stream) {
+  const ConvTile* tile = nullptr;
+  for_each_tile([&](const ConvTile& each) {
+    if (each.id == variant.block && each.type == p.type) tile = &each;
+  });
+  if (!tile) return cudaErrorInvalidConfiguration;
+  const ConvArgs a{p,
+                   data,
+                   set_shift(p, *tile),
+                   variant.splits,
+                   ceil_div(p.group_outputs, tile->outputs),
+                   p.offset_inputs,
+                   p.x.kernel,
+                   partials};
+  const cudaError_t status = launch_kernel(tile->kernel, gemm_grid(p, *tile, variant.splits),
+                                           tile->threads, tile->shared_bytes, stream, a);
+  if (status || variant.splits == 1) return status;
   return launch_kernel(RealTypes::kernel(p.type, ReduceKernels{}),
                        ceil_div(output_threads(p), kHelperThreads), kHelperThreads, 0, stream, a);
 }
@@ -283,58 +292,50 @@ ConvData from_image(const ConvProblem& p, ConvData data, int64_t image) {
 }  // namespace
 
 int64_t deform_conv_workspace(const ConvProblem& p) {
-  if (!suits_gemm(p)) return 0;
-  const int64_t transposed =
-      std::min(transposed_bytes(p), round_up(std::max(kTransposedLimit, image_bytes(p)), 256));
-  return transposed + std::min(partial_bytes(p, kMostSplits), kPartialsLimit);
+  int64_t most = 0;
+  for (const ConvTiling tiling : {kAsGiven, kRepacked, kInPieces}) {
+    const Route route(p, tiling);
+    if (!serves(route, p)) continue;
+    // A map that is too large to repack must still leave room for a smaller one.
+    const int64_t image = std::min(route.image_bytes, image_limit(tiling, p));
+    const int64_t images = std::min(p.batch * image, std::max(kStagedLimit, image));
+    ConvProblem whole = route.part;
+    whole.batch = p.batch;
+    const int64_t partials =
+        tiling == kInPieces ? 0 : std::min(partial_bytes(whole, kMostSplits), kPartialsLimit);
+    most = std::max(most, route.filter_bytes + round_up(images, 256) + partials);
+  }
+  return most;
 }
 
 void list_deform_conv_plans(const ConvProblem& p, const Device& device, PlanList& plans) {
   if (!has_kernels(p)) return;
-  if (suits_gemm(p)) {
-    const ConvProblem part = first_part(p);
-    return for_each_tile([&](const ConvTile& tile) {
-      if (tile.type != p.type || device.arch < tile.first_arch || device.arch > tile.last_arch)
-        return;
-      add_tile_plans(part, tile, device, plans);
-    });
-  }
-  int id = 0;
-  for (const int threads : kBlockSizes) {
-    const int64_t blocks = ceil_div(output_threads(p), threads);
-    const Variant variant{1, 0, ++id};
-    plans.add({"direct", variant, threads, register_bound(1024, 1), 0, blocks, 0,
-               direct_cost(threads, blocks, device)});
+  if (!suits_gemm(p)) list_direct_plans(p, device, plans);
+  for (const ConvTiling tiling : {kAsGiven, kRepacked, kInPieces}) {
+    const Route route(p, tiling);
+    if (serves(route, p) && route.image_bytes <= image_limit(tiling, p))
+      add_plans(route, device, plans);
   }
 }
 
 cudaError_t launch_deform_conv(const ConvProblem& p, const ConvData& data, const Plan& plan,
                                cudaStream_t stream) {
   if (!has_kernels(p)) return cudaErrorNotSupported;
-  if (!suits_gemm(p)) {
-    return launch_kernel(RealTypes::kernel(p.type, DirectKernels{}), plan.blocks, plan.block_size,
-                         0, stream, ConvArgs{p, data, 0, 1, 1, 1, 1, nullptr});
-  }
-  const ConvTile* chosen = nullptr;
-  for_each_tile([&](const ConvTile& tile) {
-    if (tile.id == plan.variant.block && tile.type == p.type) chosen = &tile;
-  });
-  if (!chosen) return cudaErrorInvalidConfiguration;
+  const ConvTiling tiling = ConvTiling(plan.variant.tiling);
+  if (tiling == kAsGiven && !suits_gemm(p)) return launch_direct(p, data, plan, stream);
 
-  ConvProblem part = first_part(p);
+  const Route route(p, tiling);
   float* partials =
-      reinterpret_cast<float*>(static_cast<char*>(data.workspace) + transposed_bytes(part));
-  for (int image = 0; image < p.batch; image += part.batch) {
+      reinterpret_cast<float*>(static_cast<char*>(data.workspace) + route.staged_bytes());
+  for (int image = 0; image < p.batch; image += route.part.batch) {
+    ConvProblem part = route.part;
     part.batch = std::min(part.batch, p.batch - image);
-    const ConvArgs args{part,
-                        from_image(p, data, image),
-                        set_shift(p, *chosen),
-                        plan.variant.splits,
-                        ceil_div(p.group_outputs, chosen->outputs),
-                        p.offset_inputs,
-                        p.x.kernel,
-                        partials};
-    if (const cudaError_t status = launch_part(args, *chosen, stream)) return status;
+    ConvData own = from_image(p, data, image);
+    cudaError_t status = stage(route, image == 0, part, own, stream);
+    if (status) return status;
+    status = tiling == kInPieces ? launch_warp(part, own, plan, stream)
+                                 : launch_gemm(part, own, plan.variant, partials, stream);
+    if (status) return status;
   }
   return cudaSuccess;
 }

@@ -16,10 +16,12 @@ struct ConvArgs {
   float* partials;  // [splits, N * Ho * Wo, Co rounded up to 8 in each group]
 };
 
+constexpr int kTableSlots = 9;  // of the GEMM's table, for each pixel: a whole 3x3 kernel
+
 // A compiled tile of the implicit GEMM.
 struct ConvTile {
   int id;  // the variant's `block`
-  char name[24];
+  char name[24], repacked_name[36];
   Element type;
   int first_arch, last_arch;
   int pixels, outputs, depth;           // the tile's M, N and K
@@ -36,6 +38,52 @@ struct ConvTiles {
 
 ConvTiles simt_tiles();
 ConvTiles tensor_core_tiles();
+
+// A variant's `tiling`: how x and the filters reach a kernel.
+enum ConvTiling { kAsGiven, kRepacked, kInPieces };
+
+// Engines whose stored data is older than this have no workspace to repack in.
+constexpr int kRepackingSince = 2;
+
+void list_direct_plans(const ConvProblem& p, const Device& device, PlanList& plans);
+cudaError_t launch_direct(const ConvProblem& p, const ConvData& data, const Plan& plan,
+                          cudaStream_t stream);
+
+// For a problem in pieces. `staging` has the workspace and the cost that each plan starts from.
+void list_warp_plans(const ConvProblem& p, const Plan& staging, const Device& device,
+                     PlanList& plans);
+cudaError_t launch_warp(const ConvProblem& p, const ConvData& data, const Plan& plan,
+                        cudaStream_t stream);
+
+// The warp kernel's outputs are a tile of this many fragments of 8.
+TD_HOST_DEVICE inline int warp_fragments(const ConvProblem& p) {
+  return p.group_outputs > 32 ? 8 : 4;
+}
+// The steps along K, in each of which four lanes take one tap of one piece each.
+TD_HOST_DEVICE inline int warp_steps(const ConvProblem& p) {
+  return ceil_div(p.group_inputs / int(p.input.pixel) * p.taps, 4);
+}
+
+// Which 8 outputs a thread of the direct or the reducing kernel owns.
+struct Outputs {
+  unsigned image, place;
+  int group, first;
+
+  TD_INLINE Outputs(const ConvProblem& p, unsigned pixel, unsigned run) {
+    const unsigned map = p.y.out_size * p.x.out_size, runs = ceil_div(p.group_outputs, 8);
+    image = pixel / map, place = pixel % map, group = run / runs, first = run % runs * 8;
+  }
+};
+
+TD_HOST_DEVICE inline int output_runs(const ConvProblem& p) {
+  return p.groups * ceil_div(p.group_outputs, 8);
+}
+TD_HOST_DEVICE inline int output_pixels(const ConvProblem& p) {
+  return p.batch * p.y.out_size * p.x.out_size;
+}
+inline int64_t output_threads(const ConvProblem& p) {
+  return int64_t{output_pixels(p)} * output_runs(p);
+}
 
 struct TapInputs {
   float dy, dx, mask;

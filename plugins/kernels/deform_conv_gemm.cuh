@@ -27,8 +27,6 @@
 
 namespace trt_deform {
 
-constexpr int kTableSlots = 9;  // for each pixel: a whole 3x3 kernel
-
 // A tile's parameters have types of their own, so that a table of tiles says which is which.
 
 // A block makes M pixels by N outputs, and a step takes K channels.
@@ -303,6 +301,7 @@ ConvTile conv_tile(int id, const char* method) {
   constexpr int kAhead = SamplesAhead::kSamples, kResident = ResidentBlocks::kBlocks;
   ConvTile tile{id,
                 {},
+                {},
                 ElementOf<typename Math::T>::kValue,
                 kFirstArch<Math, kResident>,
                 Math::kLastArch,
@@ -316,6 +315,7 @@ ConvTile conv_tile(int id, const char* method) {
                 deform_conv_gemm_kernel<Math, kAhead, kResident>};
   std::snprintf(tile.name, sizeof tile.name, "%s %dx%dx%d", method, tile.pixels, tile.outputs,
                 tile.depth);
+  std::snprintf(tile.repacked_name, sizeof tile.repacked_name, "%.23s, repacked", tile.name);
   return tile;
 }
 

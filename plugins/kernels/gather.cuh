@@ -14,6 +14,8 @@
 
 #include <math_constants.h>
 
+#include <type_traits>
+
 #include "plan.h"
 #include "sampling.cuh"
 
@@ -32,10 +34,33 @@ struct Vector {
     load_corners(corners, base, index, step.x, step.y);
     add_sample(sum, w, corners);
   }
-  static TD_INLINE void store(T* to, const float* sum) { store16(to, sum); }
+  static TD_INLINE void store(T* to, const float* sum, unsigned = 0) { store16(to, sum); }
 };
 
-// Or a single one, for sizes that leave 16-byte loads unaligned.
+// The same for heads that do not start at a vector's start. A team loads the vectors that cover its
+// head, and stores only the head's own channels:
+//
+//   vectors   |       0       |       1       |       2       |
+//   heads     |           0           |           1           |
+template <class Data>
+struct Covering : Vector<Data> {
+  static TD_INLINE void store(Data* to, const float* sum, unsigned own) {
+    constexpr int kHalf = Vector<Data>::kCount / 2, kWhole = (1 << kHalf) - 1;
+#pragma unroll
+    for (int first = 0; first < 2 * kHalf; first += kHalf) {
+      if ((own >> first & kWhole) == kWhole) {
+        store8(to + first, sum + first);
+        continue;
+      }
+#pragma unroll
+      for (int i = first; i < first + kHalf; ++i) {
+        if (own >> i & 1) store_one(to + i, sum[i]);
+      }
+    }
+  }
+};
+
+// Or a single one, where not even the pixels start at a vector's start.
 template <class Data>
 struct Scalar {
   using T = Data;
@@ -46,8 +71,25 @@ struct Scalar {
                             uint2 step) {
     sum[0] += sample_one(w, base, index, step.x, step.y);
   }
-  static TD_INLINE void store(T* to, const float* sum) { store_one(to, *sum); }
+  static TD_INLINE void store(T* to, const float* sum, unsigned = 0) { store_one(to, *sum); }
 };
+
+// A thread's channels within its head. One that has none still loads some, and stores nothing.
+struct Share {
+  int first;     // negative if its vector starts in the head before
+  unsigned own;  // a bit for each channel that it stores
+};
+
+// The share of the index-th thread of a head that has `size` channels.
+template <class Channels>
+TD_INLINE Share share_of(int index, int head, int size) {
+  constexpr int kCount = Channels::kCount;
+  if (!std::is_same<Channels, Covering<typename Channels::T>>::value)
+    return {min(index * kCount, size - kCount), index * kCount < size};
+  const int lead = unsigned(head * size) % kCount, first = index * kCount - lead;
+  if (first >= size) return {-lead, 0};
+  return {first, (1u << min(size - first, kCount)) - (1u << max(-first, 0))};
+}
 
 // A sample's inputs, loaded but not yet converted.
 struct RawSample {
@@ -63,10 +105,12 @@ constexpr unsigned kNowhere = ~0u;
 
 // Source gives, for sample s: load(s), weight(raw), logit(s), locate(s, raw), and steps(s), the
 // distances to the pixels to the right and below. Whole warps must call this; a thread with
-// nothing to write passes kNowhere as `at`. The loads of up to kOverlap samples overlap.
+// nothing to write passes kNowhere as `at`, and `own` is its Share's. The loads of up to kOverlap
+// samples overlap.
 template <class Channels, int kLanes, int kOverlap = 4, class Source>
 TD_INLINE void gather_sum(const Source& source, int samples, int team, bool softmax,
-                          const typename Channels::T* values, void* output, unsigned at) {
+                          const typename Channels::T* values, void* output, unsigned at,
+                          unsigned own) {
   constexpr int kTogether = kLanes < kOverlap ? kLanes : kOverlap;
   const int member = threadIdx.x & (team - 1), last = samples - 1;
   RawSample next = source.load(min(member, last));
@@ -117,19 +161,22 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
   constexpr bool kCrowded = TD_ARCH == 72 && __CUDACC_VER_MAJOR__ < 12;
   const int writer = kCrowded ? fresh_thread_index() & (team - 1) : member;
   if (at != kNowhere && writer < kLanes)
-    Channels::store(static_cast<typename Channels::T*>(output) + at, sum);
+    Channels::store(static_cast<typename Channels::T*>(output) + at, sum, own);
 }
 
 // How the channels of one head or group are dealt to threads.
 struct Slicing {
-  bool vector;
+  enum Loads { kVectors, kCovering, kScalars } loads;
   int lanes;
   int slices;  // teams for each head, when one has too few lanes for its channels
 
-  Slicing(int channels, Element type) : vector(channels % vector_width(type) == 0) {
-    const int loads = vector ? channels / vector_width(type) : channels;
-    lanes = !vector || loads > 4 ? 8 : loads > 2 ? 4 : 2;
-    slices = ceil_div(loads, lanes);
+  Slicing(int heads, int channels, Element type) {
+    const int width = vector_width(type), step = channels & -channels;  // heads start at multiples
+    loads = channels % width == 0 ? kVectors : heads * channels % width ? kScalars : kCovering;
+    const int lead = loads == kCovering ? width - step : 0;
+    const int count = loads == kScalars ? channels : ceil_div(lead + channels, width);
+    lanes = loads == kScalars || count > 4 ? 8 : count > 2 ? 4 : 2;
+    slices = ceil_div(count, lanes);
   }
 };
 
@@ -138,12 +185,17 @@ template <class Family>
 struct GatherKernels {
   Slicing slicing;
 
+  template <class Channels>
+  auto by_lanes() const {
+    if (slicing.lanes == 2) return Family::template kernel<Channels, 2>();
+    if (slicing.lanes == 4) return Family::template kernel<Channels, 4>();
+    return Family::template kernel<Channels, 8>();
+  }
+
   template <class T>
   auto kernel() const {
-    if (!slicing.vector) return Family::template kernel<Scalar<T>, 8>();
-    if (slicing.lanes == 2) return Family::template kernel<Vector<T>, 2>();
-    if (slicing.lanes == 4) return Family::template kernel<Vector<T>, 4>();
-    return Family::template kernel<Vector<T>, 8>();
+    if (slicing.loads == Slicing::kScalars) return Family::template kernel<Scalar<T>, 8>();
+    return slicing.loads == Slicing::kVectors ? by_lanes<Vector<T>>() : by_lanes<Covering<T>>();
   }
 };
 

@@ -39,8 +39,15 @@ TD_INLINE unsigned pack_halves(float low, float high) {
   return as_bits(__floats2half2_rn(low, high));
 }
 
+TD_INLINE uint2 load8(const void* from) { return __ldg(static_cast<const uint2*>(from)); }
 TD_INLINE uint4 load16(const void* from) { return __ldg(static_cast<const uint4*>(from)); }
 
+TD_INLINE void store8(float* to, const float* v) {
+  *reinterpret_cast<float2*>(to) = make_float2(v[0], v[1]);
+}
+TD_INLINE void store8(__half* to, const float* v) {
+  *reinterpret_cast<uint2*>(to) = make_uint2(pack_halves(v[0], v[1]), pack_halves(v[2], v[3]));
+}
 TD_INLINE void store16(float* to, const float* v) {
   *reinterpret_cast<float4*>(to) = make_float4(v[0], v[1], v[2], v[3]);
 }
@@ -84,6 +91,15 @@ TD_INLINE void copy16(void* to, const void* from, int bytes = 16) {
 #pragma unroll 1
   for (int i = 0; i < bytes % 16; ++i)
     static_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
+#endif
+}
+
+TD_INLINE void copy8(void* to, const void* from) {
+#if TD_ARCH >= 80
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+#else
+  *static_cast<uint2*>(to) = load8(from);
 #endif
 }
 

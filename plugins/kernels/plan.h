@@ -27,7 +27,7 @@ struct Device {
 // number is never given a second meaning. 3108 is splits = 4, tiling = 1, block = 8.
 //
 //                 splits share   tiling                             block
-//   convolution   the steps      0                                  direct: 1 to 5; a ConvTile's id
+//   convolution   the steps      a ConvTiling                       a ConvTile's id, or 1 to 9
 //   aggregation   nothing: 1     gather: 0; a WindowTile's tiling   log2(threads)
 //   attention     the points     log2(columns)                      log2(threads)
 //   multiview     nothing: 1     0                                  log2(threads)
@@ -57,12 +57,14 @@ struct Plan {
   int64_t blocks;
   int64_t workspace_bytes;
   double cost;  // Estimated time, comparable only among the plans of one problem.
+  // The first version of the stored data whose engines have the workspace for it.
+  int since = 1;
 };
 
 // Of fixed capacity, because plans are also listed in enqueue, which must not allocate.
 class PlanList {
  public:
-  static constexpr int kCapacity = 64;
+  static constexpr int kCapacity = 96;
 
   void add(const Plan& plan) {
     if (size_ == kCapacity) {

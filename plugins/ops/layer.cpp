@@ -12,7 +12,7 @@
 namespace trt_deform {
 namespace {
 
-constexpr int32_t kStoredVersion = 1;
+constexpr int32_t kStoredVersion = 2;  // the same fields as in 1, but see Plan::since
 constexpr char kChoiceField[] = "stored_choice";
 
 std::atomic<int64_t> launches[TD_OTHER_TYPE];
@@ -87,7 +87,7 @@ Layer::Layer(const OperatorType& type, std::string name, const TdField* fields, 
   }
   restore(fields, field_count);
   if (block_size > 0 || block_size == TD_BLOCK_DEFAULT) {
-    choice_ = {kStoredVersion, block_size, 0, std::max(block_size, 0), {}};
+    choice_ = {choice_.version, block_size, 0, std::max(block_size, 0), {}};
   }
   if (gpu_present()) check_device();
 }
@@ -103,7 +103,7 @@ void Layer::restore(const TdField* fields, int count) {
   require(choice_.version <= kStoredVersion, "The engine holds plugin data of version ",
           choice_.version, ", and this library reads up to ", kStoredVersion,
           ".\nUpgrade trt-deform, or build the engine again.");
-  require(choice_.version == kStoredVersion && field->count == sizeof choice_ / 4, damaged);
+  require(choice_.version >= 1 && field->count == sizeof choice_ / 4, damaged);
   std::memcpy(&choice_, field->data, sizeof choice_);
   require(choice_.request >= TD_BLOCK_DEFAULT && choice_.kernel[sizeof choice_.kernel - 1] == 0,
           damaged);
@@ -155,6 +155,7 @@ TdTensor Layer::output(Inputs inputs) const {
 }
 
 PlanList Layer::plans(Inputs inputs, const Device& device) const {
+  const auto may_run = [&](const Plan& p) { return fits(p, device) && p.since <= choice_.version; };
   PlanList offered, usable;
   op_->list_plans(inputs, device, offered);
   if (offered.size() == 0) {
@@ -163,13 +164,13 @@ PlanList Layer::plans(Inputs inputs, const Device& device) const {
                      " data) on sm_", device.arch, ".\nCheck the node against docs/plugins.md."));
   }
   for (const Plan& plan : offered) {
-    if (fits(plan, device) && (choice_.request <= 0 || plan.block_size == choice_.request))
+    if (may_run(plan) && (choice_.request <= 0 || plan.block_size == choice_.request))
       usable.add(plan);
   }
   if (usable.size() == 0) {
     std::set<int> sizes;
     for (const Plan& plan : offered) {
-      if (fits(plan, device)) sizes.insert(plan.block_size);
+      if (may_run(plan)) sizes.insert(plan.block_size);
     }
     std::string names;
     for (const int size : sizes) names += text(names.empty() ? "" : ", ", size);

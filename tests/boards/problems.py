@@ -93,6 +93,14 @@ BENCHMARKS = _flat(
     aggregate(64, 14, 14, 16, 16),
     aggregate(8, 200, 200, 4, 32),
     multiview(1, 6, 900),
+    *(
+        conv(1, channels, outputs, 180, 320, (3, 3), 1, 1, 16)
+        for channels in (32, 64, 128)
+        for outputs in (32, 64)
+    ),
+    conv(4, 36, 36, 76, 136),
+    attn(1, DECODER, 8400, size=12),
+    aggregate(1, 160, 160, 4, 12),
 )
 FIELD_CASES = _flat(
     *(conv(n, 16, 16, 12, 12) for n in (33, 48)),

@@ -152,8 +152,31 @@ def test_stored_fields_of_version_1_load(library):
     assert library.take_loaded() == [
         {"layer": 'a "name"', "op": nodes.CONV, "block_size": 256, "kernel": "mma", "tuned": True}
     ]
-    with pytest.raises(PluginError, match="version 2"):
-        library.create(nodes.CONV, {"stored_choice": [2, *choice[1:]]}, building=False)
+    with pytest.raises(PluginError, match="version 3"):
+        library.create(nodes.CONV, {"stored_choice": [3, *choice[1:]]}, building=False)
+
+
+@pytest.mark.parametrize("block_size", [None, 128])
+@pytest.mark.parametrize("channels", [3, 36])
+def test_an_engine_of_version_1_gets_no_plan_that_needs_more_workspace(
+    library, channels, block_size
+):
+    """It reserved none for odd channels, and may not even have stored a plan."""
+    tensors, built = conv_tensors(1, channels, 64, 64), library.create(nodes.CONV, CONV)
+    assert built.plans(tensors, ORIN)[0].workspace_bytes > 0
+    fields = {name: values.copy() for name, values in built.stored_fields().items()}
+    fields["stored_choice"][0] = 1
+    with library.block_size(block_size):
+        plans = library.create(nodes.CONV, fields, building=False).plans(tensors, ORIN)
+    assert {(plan.kernel, plan.workspace_bytes) for plan in plans} == {("direct", 0)}
+
+
+def test_a_map_too_large_to_repack_leaves_workspace_for_smaller_ones(library):
+    op, largest = library.create(nodes.CONV, CONV), conv_tensors(2, 3, 4200, 4200)
+    assert {plan.kernel for plan in op.plans(largest, ORIN)} == {"direct"}
+    for shape in [(2, 3, 2800, 2900), (1, 3, 8, 8), (2, 3, 1000, 1000)]:
+        needs = [plan.workspace_bytes for plan in op.plans(conv_tensors(*shape), ORIN)]
+        assert 0 < max(needs) <= op.workspace(largest) < 150 << 20
 
 
 @pytest.mark.parametrize("name", cases.RANDOM)

@@ -45,7 +45,7 @@ def test_paths_of_older_boards(gpu, path, name, monkeypatch, record_property):
     case = (
         cases.FIELD[name]("float16") if name in cases.FIELD else cases.random_conv("float16", name)
     )
-    assert "mma" not in check_every_plan(gpu, case, record_property)
+    assert not {"mma", "warp"} & check_every_plan(gpu, case, record_property)
 
 
 @each_type

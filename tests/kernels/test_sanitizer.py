@@ -35,6 +35,7 @@ def for_racecheck(op, dtype):
             cases.aggregate(dtype, (1, 17, 9, 32), groups=2, packed=1),
             cases.aggregate(dtype, (1, 9, 10, 32), np.float32, groups=1, softmax=1),
             cases.aggregate(dtype, (1, 5, 6, 12)),
+            cases.aggregate(dtype, (1, 5, 6, 24), groups=2),
         ],
         "attn": [
             cases.attn(dtype, 1, queries=9, softmax=1, reference_mode=2),
