@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from tests.export import zoo
+from tests.export import driving, zoo
 from trt_deform_export import export
 
 
@@ -39,3 +39,4 @@ if __name__ == "__main__":
         zoo.write(name, sys.argv[1])
     wide_layer_norm(sys.argv[1])
     fusable(sys.argv[1])
+    driving.write(sys.argv[1])

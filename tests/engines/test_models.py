@@ -28,6 +28,8 @@ NAMES = [
     "rewritten_conv",
     "rewritten_aggregate",
     "rewritten_attn",
+    "rewritten_mmdeploy_old",
+    "dyhead",
 ]
 WITHOUT_TORCH = (
     "import sys; sys.modules.update(torch=None, onnx=None); "
@@ -66,6 +68,13 @@ def test_engine_passes_verify(exported, name, fp16, tmp_path, record_property):
 
     error = verified_error(onnx, build(onnx, tmp_path / "m.engine", fp16), fp16)
     record_property(f"worst error of {name}, {fp16=}", error)
+
+
+@pytest.mark.parametrize("name", ["roi_nms", "rewritten_bevformer_nodes", "gather_attention"])
+def test_restated_operators_pass_verify(exported, name, tmp_path, record_property):
+    onnx = exported(name)
+    error = verified_error(onnx, build(onnx, tmp_path / "m.engine", False), False)
+    record_property(f"worst error of {name}", error)
 
 
 @pytest.mark.parametrize("fp16", [True, False], ids=["fp16", "fp32"])

@@ -79,6 +79,7 @@ class Options:
     tactic_sources: Sequence[str] = ()
     progress: bool = True
     plugins: Sequence[Path] = ()
+    optimization_level: int | None = None
     extra_outputs: Sequence[str] = ()
 
 
@@ -96,6 +97,7 @@ def build_engine(
     tactic_sources: Sequence[str] = (),
     progress: bool = True,
     plugins: others.Libraries = (),
+    optimization_level: int | None = None,
 ) -> Path:
     """Build an engine for this machine, and return its path.
 
@@ -114,6 +116,7 @@ def build_engine(
             hundreds of megabytes when the engine is loaded.
         progress: show a line on stderr while building.
         plugins: other projects' plugin libraries that the model needs.
+        optimization_level: from 0, the quickest build, to 5. TensorRT 8.5 has none, and says so.
     """
     source = Path(onnx_path)
     target = Path(engine_path) if engine_path else source.parent / f"{source.stem}.engine"
@@ -128,6 +131,7 @@ def build_engine(
         tactic_sources=tactic_sources,
         progress=progress,
         plugins=others.paths(plugins),
+        optimization_level=optimization_level,
     )
     build(source, target, options)
     return target
@@ -193,6 +197,10 @@ def _check_request(source: Path, target: Path, options: Options) -> None:
     workspace = options.workspace
     if workspace is not None and not (isinstance(workspace, int) and 0 <= workspace < 2**63):
         raise InputError(f"{workspace!r} is not a workspace limit.", "Give a number of bytes.")
+    if (level := options.optimization_level) is not None and not (
+        isinstance(level, int) and 0 <= level <= 5
+    ):
+        raise InputError(f"{level!r} is not an optimization level.", "Give a number from 0 to 5.")
     engine_file.check_destination(target)
     paths = [source, target, engine_file.record_path(target)]
     if options.timing_cache:
@@ -312,6 +320,11 @@ def _configure(
     workspace = default if options.workspace is None else options.workspace
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if options.optimization_level is not None:
+        if hasattr(config, "builder_optimization_level"):
+            config.builder_optimization_level = options.optimization_level
+        else:
+            _log.warning("%s has no optimization levels, and builds as usual.", backend.version())
     sources = config.get_tactic_sources()
     for name in LIBRARY_TACTICS:
         if hasattr(trt.TacticSource, name.upper()):

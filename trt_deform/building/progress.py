@@ -8,12 +8,14 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from trt_deform.library import backend
+
 if TYPE_CHECKING:
     from types import ModuleType
 
     import tensorrt
 
-_TERMINAL_SECONDS, _LOG_SECONDS = 1, 30
+_TERMINAL_SECONDS, _LOG_SECONDS = 1, 15
 
 
 class Progress:
@@ -46,7 +48,7 @@ class Progress:
         return Monitor()
 
     def __enter__(self) -> Progress:
-        self._start = time.monotonic()
+        self._start, self._timed = time.monotonic(), backend.timed()
         self._print("started")
         self._ticker.start()
         # A KeyboardInterrupt would be raised inside the logger, where TensorRT swallows it.
@@ -75,7 +77,10 @@ class Progress:
 
     def _tick(self) -> None:
         while not self._done.wait(_TERMINAL_SECONDS if self._terminal else _LOG_SECONDS):
-            self._print(f"{time.monotonic() - self._start:.0f} s{self._steps}")
+            # TensorRT 8 has no monitor, and its log does not tell how much is left.
+            timed = backend.timed() - self._timed
+            steps = self._steps or f", {timed} kinds of kernel timed" * bool(timed)
+            self._print(f"{time.monotonic() - self._start:.0f} s{steps}")
 
     def _print(self, state: str, last: bool = False) -> None:
         if self._shown:

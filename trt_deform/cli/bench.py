@@ -76,11 +76,12 @@ def measure(
     cuda_graph: bool = True,
     sweep: bool = False,
     plugins: others.Libraries = (),
+    mapped: bool | None = None,
 ) -> BenchReport:
     if runs < 1:
         raise InputError(f"Cannot time {runs} runs.", "Ask for one or more.")
     with Engine(
-        path, device, block_size=block_size, cuda_graph=cuda_graph, plugins=plugins
+        path, device, block_size=block_size, cuda_graph=cuda_graph, plugins=plugins, mapped=mapped
     ) as engine:
         inputs, origin = _inputs(engine, shapes)
         on_gpu = _time_on_gpu(engine, inputs, runs)

@@ -29,6 +29,7 @@ _log = logging.getLogger("trt_deform.tensorrt")
 # TensorRT keeps one logger for the process and calls it from threads of its own.
 # Each error has its place in the log, its thread and its text.
 _errors: deque[tuple[int, int, str]] = deque([(0, 0, "")], maxlen=256)
+_timed = 0
 
 
 @functools.lru_cache(maxsize=None)
@@ -77,9 +78,17 @@ def logger() -> ILogger:
         def log(self, severity: ILogger.Severity, message: str) -> None:
             if int(severity) <= error:
                 _record(message)
+            elif "Timing Runner" in message:
+                global _timed
+                _timed += 1
             _log.log(logging.INFO if int(severity) <= warning else logging.DEBUG, "%s", message)
 
     return Logger()
+
+
+def timed() -> int:
+    """How many kinds of kernel TensorRT 8 has begun to time for a layer, in all builds."""
+    return _timed
 
 
 def mark() -> int:

@@ -18,7 +18,7 @@ from trt_deform.formats.shapes import by_name
 from trt_deform.library import abi, backend, others
 from trt_deform.system import driver
 
-from . import memory
+from . import mapping, memory
 from .memory import DeviceArray
 from .session import Session
 from .tensors import Checked, TensorSpec
@@ -39,12 +39,14 @@ class Engine:
         device: the GPU's number. The caller's current device and context are left as they are.
         block_size: replaces the plugins' stored choice.
         cuda_graph: replay a CUDA graph while shapes and addresses stay the same.
-        mapped: let the GPU use pinned host memory in place. By default, where it shares the RAM.
+        mapped: let the GPU use pinned host memory in place. By default, where it shares the RAM,
+            for the tensors that no kernel reads more than once.
         plugins: other projects' plugin libraries that the engine needs.
 
     Attributes:
         inputs, outputs: a TensorSpec for each name, in the engine's order.
         plans: the stored launch plan of each plugin layer.
+        mapped: the names of the inputs and outputs that are used in host memory.
         activation_bytes: the GPU memory that one run needs besides weights, inputs and outputs.
     """
 
@@ -79,9 +81,6 @@ class Engine:
             engine_file.check_origin(
                 self.path, record, backend.version(), gpu.info.name, gpu.info.arch
             )
-        if mapped is None:
-            mapped = gpu.info.integrated
-        mapped = mapped and gpu.info.can_map
         library = backend.load_plugins(self.device)
         with gpu.current, library.block_size(block_size):
             library.check_device()
@@ -95,7 +94,11 @@ class Engine:
                 if hasattr(engine, "device_memory_size_v2")
                 else engine.device_memory_size
             )
-            self._session = Session(gpu, engine, self.inputs, self.outputs, cuda_graph, mapped)
+            self.mapped = {*self.inputs, *self.outputs} if mapped and gpu.info.can_map else set()
+            if mapped is None and gpu.info.integrated and gpu.info.can_map:
+                layers = mapping.layers_of(engine)
+                self.mapped = mapping.worth_mapping(layers, self.inputs, self.outputs)
+            self._session = Session(gpu, engine, self.inputs, self.outputs, cuda_graph, self.mapped)
             del engine
             self._key = gpu.current.adopt(self, self._session.close, at_exit=True)
         # Taken inside `gpu.current`: in a forked child, a thread that is gone may hold it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, Final, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Container, Final, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -39,13 +39,15 @@ class Session:
         inputs: Mapping[str, TensorSpec],
         outputs: Mapping[str, TensorSpec],
         cuda_graph: bool,
-        mapped: bool,
+        mapped: Container[str],
     ) -> None:
         self.gpu, self.engine = gpu, engine
         self.context = self._create_context()
 
         def port(spec: TensorSpec) -> Port:
-            return Port(gpu, spec, mapped, engine.get_tensor_location(spec.name).name == "HOST")
+            return Port(
+                gpu, spec, spec.name in mapped, engine.get_tensor_location(spec.name).name == "HOST"
+            )
 
         self._inputs = [port(spec) for spec in inputs.values()]
         self._outputs = [port(spec) for spec in outputs.values()]

@@ -6,6 +6,7 @@ import logging
 import signal
 import subprocess
 import sys
+import time
 from unittest import mock
 
 import numpy as np
@@ -16,7 +17,7 @@ from tests.device import onnx_writer
 from tests.device.models import MODELS, OPERATORS, conv_inputs, relative_error
 from tests.device.onnx_writer import node
 from trt_deform import BuildError, Engine, InputError, SetupError, build_engine, reference
-from trt_deform.building import builder
+from trt_deform.building import builder, progress
 from trt_deform.formats import engine_file, examples
 from trt_deform.library import backend
 from trt_deform.operators import nodes
@@ -162,11 +163,12 @@ def test_a_wrong_request_is_refused_at_once(tmp_path, monkeypatch, options, mess
 
 PARSE_DAMAGED = """
 import sys
+import time
 from pathlib import Path
 from tests.device.formats.test_files import damaged
 from tests.device.models import MODELS
 from trt_deform import Error
-from trt_deform.building import builder
+from trt_deform.building import builder, progress
 from trt_deform.formats import onnx_file
 from trt_deform.library import backend
 
@@ -234,3 +236,24 @@ def test_an_input_whose_values_are_a_shape(tmp_path):
     with Engine(build_engine(onnx)) as engine:
         for width in (2, 6, 6, 6, 6, 3):
             assert np.array_equal(engine(x, [-1, width])["y"], x.reshape(-1, width))
+
+
+def test_the_optimization_level_reaches_tensorrt_or_is_said_not_to(tmp_path, trt, caplog):
+    onnx = MODELS["layers"].write(tmp_path / "m.onnx")
+    with pytest.raises(InputError, match="6 is not an optimization level"):
+        build_engine(onnx, optimization_level=6)
+    own = trt.Builder(backend.logger())
+    config = builder._configure(trt, own, None, builder.Options(optimization_level=1))
+    if hasattr(trt.IBuilderConfig, "builder_optimization_level"):
+        assert config.builder_optimization_level == 1
+    else:
+        assert "has no optimization levels" in caplog.text
+
+
+def test_progress_counts_what_tensorrt_8_times(trt, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0.01)
+    with progress.Progress("Building", True):
+        for text in ("--- Timing Runner: a (CaskConvolution)", "Tactic: 1", "--- Timing Runner: b"):
+            backend.logger().log(trt.ILogger.VERBOSE, text)
+        time.sleep(0.5)
+    assert "s, 2 kinds of kernel timed" in capsys.readouterr().err

@@ -311,11 +311,13 @@ def test_a_steady_loop_allocates_nothing(fake_engine, fake_gpu):
     assert len(set(counts)) == 1
 
 
-def test_a_gpu_that_shares_ram_needs_no_second_copy(fake_engine, fake_gpu):
+@pytest.mark.parametrize(("mapped", "buffers"), [(True, 3), (None, 5), (False, 6)])
+def test_what_is_mapped_needs_no_second_copy(fake_engine, fake_gpu, mapped, buffers):
+    """By default the output alone: a plugin reads both inputs many times."""
     fake_gpu.integrated = True
-    with Engine(fake_engine("conv")) as engine:
+    with Engine(fake_engine("conv"), mapped=mapped) as engine:
         check(engine(conv_inputs()), conv_inputs())
-        assert len(fake_gpu.allocations) == 3
+        assert len(fake_gpu.allocations) == buffers
 
 
 def test_a_plugins_error_is_raised_even_if_tensorrt_reports_success(fake_engine):
