@@ -46,6 +46,14 @@ def attn_inputs(net, a, batch, grow, anchor=None):
     return [net.random(batch, shapes.prod(1).sum(), 2, 3), shapes, *rest]
 
 
+def multiview_inputs(net, _, batch, grow):
+    shapes = np.int32([[[5 + grow, 8], [3, 2]], [[1, 4], [2, 3 + grow]]])
+    areas, views = shapes.prod(2), (batch, 6 + grow, 3, 2)
+    starts = np.int32(areas.cumsum().reshape(2, 2) - areas)
+    locations = np.float32(net.random(*views, 2, scale=0.4) + 0.5)
+    return [net.random(batch, areas.sum(), 6), shapes, starts, locations, net.random(*views, 2, 3)]
+
+
 ODD = {"stride": [2, 1], "dilation": [1, 2]}
 POINTS = {"points": [2, 4, 3]}
 FORMS = [
@@ -67,8 +75,15 @@ FORMS = [
     (nodes.ATTN, {**POINTS, "reference_mode": 1}, {"anchor": (0, 3, 6)}),
     (nodes.ATTN, {**POINTS, "reference_mode": 2, "box_scale": 0.75}, {"anchor": (0, 1, 4)}),
     (nodes.ATTN, {**POINTS, "reference_mode": 2, "discrete": 1}, {"anchor": (1, 3, 4)}),
+    (nodes.MULTIVIEW, {}, {}),
+    (nodes.MULTIVIEW, {"gate": 0}, {}),
 ]
-MAKERS = {nodes.CONV: conv_inputs, nodes.AGGREGATE: aggregate_inputs, nodes.ATTN: attn_inputs}
+MAKERS = {
+    nodes.CONV: conv_inputs,
+    nodes.AGGREGATE: aggregate_inputs,
+    nodes.ATTN: attn_inputs,
+    nodes.MULTIVIEW: multiview_inputs,
+}
 
 
 def single_node(op, attrs, options, dynamic=False, **net_options):
