@@ -142,11 +142,11 @@ class Window {
     }
   }
 
-  // The corners of a vector of channels, from global memory.
-  TD_INLINE void load_missed(uint4 (&corners)[4], int y, int x, int channel) const {
+  // The corners of the vector at channel first + more, from global memory.
+  TD_INLINE void load_missed(uint4 (&corners)[4], int y, int x, int first, int more) const {
     const unsigned right = p_.channels, down = p_.x.size * p_.channels;
-    if (!kPadded) return load_corners(corners, input_at(y, x, channel), 0, right, down);
-    const int2 own = unpadded(channel);
+    if (!kPadded) return load_corners(corners, input_at(y, x, first), more, right, down);
+    const int2 own = unpadded(first + more);
     const T* origin = input_at(y, x, own.y > 0 ? own.x : 0);
     const int second = own.y > kVector / 2 ? kVector / 2 : 0;
 #pragma unroll
@@ -157,11 +157,13 @@ class Window {
     }
   }
 
-  TD_INLINE void store(T* pixel, int channel, const float* sums) const {
-    if (!kPadded) return store16(pixel + channel, sums);
-    const int2 own = unpadded(channel);
-    if (own.y > 0) store8(pixel + own.x, sums);
-    if (own.y > kVector / 2) store8(pixel + own.x + kVector / 2, sums + kVector / 2);
+  TD_INLINE void store(const Piece& piece, int more, const float* sums) const {
+    T* output = static_cast<T*>(a_.data.output);
+    const unsigned start = pixel(piece) * p_.channels;
+    if (!kPadded) return store16(output + (start + piece.channel) + more, sums);
+    const int2 own = unpadded(piece.channel + more);
+    if (own.y > 0) store8(output + (start + own.x), sums);
+    if (own.y > kVector / 2) store8(output + (start + own.x) + kVector / 2, sums + kVector / 2);
   }
 
   TD_INLINE void copy_window() const {
@@ -249,18 +251,17 @@ class Window {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         uint4 corners[4];
-        load_missed(corners, y.first, x.first, piece.channel + (h ^ piece.swap) * kVector);
+        load_missed(corners, y.first, x.first, piece.channel, (h ^ piece.swap) * kVector);
         add_sample(sums[h], w, corners);
       }
     }
 
     const float scale = p_.softmax ? __fdividef(1.f, total) : 1.f;
-    T* output = static_cast<T*>(a_.data.output) + pixel(piece) * p_.channels;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
 #pragma unroll
       for (float& part : sums[h]) part *= scale;
-      store(output, piece.channel + (h ^ piece.swap) * kVector, sums[h]);
+      store(piece, (h ^ piece.swap) * kVector, sums[h]);
     }
   }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,14 +13,13 @@ import numpy as np
 
 from trt_deform import files
 from trt_deform.errors import BuildError, InputError, raise_if_exhausted
-from trt_deform.files import PathLike, quoted
-from trt_deform.formats import destinations, engine_file, onnx_file, repairs
+from trt_deform.files import PathLike
+from trt_deform.formats import destinations, engine_file, onnx_file
 from trt_deform.formats import shapes as shape_rules
 from trt_deform.library import abi, backend, others
-from trt_deform.operators import nodes
 from trt_deform.system import driver
 
-from . import precision
+from . import parsing, precision
 from .progress import Progress
 
 if TYPE_CHECKING:
@@ -33,35 +31,10 @@ if TYPE_CHECKING:
         IHostMemory,
         INetworkDefinition,
         ITimingCache,
-        OnnxParser,
     )
 
-#: Nodes that other projects export for these operators, and that `rewrite` converts.
-FOREIGN_OPS = (
-    "DCNv2",
-    "DCNv2_2",
-    "DCNv4_Plugin",
-    "DeformConv",
-    "DeformableAggregationPlugin",
-    "DeformableAttentionAggrPlugin",
-    "MMCVDeformConv2d",
-    "MMCVModulatedDeformConv2d",
-    "MMCVMultiScaleDeformableAttention",
-    "MSDA",
-    "MSDAPlugin",
-    "ModulatedDeformConv2d",
-    "ModulatedDeformableConv2dTRT",
-    "ModulatedDeformableConv2dTRT2",
-    "MultiScaleDeformableAttentionPlugin",
-    "MultiScaleDeformableAttnTRT",
-    "MultiScaleDeformableAttnTRT2",
-    "MultiscaleDeformableAttnPlugin_TRT",
-    "TRTDCNv3",
-)
 LIBRARY_TACTICS = ("cublas", "cublas_lt", "cudnn")
 _MAX_DEFAULT_WORKSPACE = 4 << 30
-_NO_PLUGIN = re.compile("plugin not found|(not|cannot) find plugin", re.IGNORECASE)
-_OTHER_TARGET = "Export for the target that matches this TensorRT, such as `--target jetpack5`."
 _log = logging.getLogger("trt_deform")
 
 
@@ -152,7 +125,7 @@ def build(source: Path, target: Path, options: Options) -> None:
 def _build(source: Path, target: Path, options: Options) -> None:
     graph, digest = onnx_file.read(files.beside_weights(source)), files.digest(source)
     if not options.plugins:
-        _refuse_foreign_nodes(source, graph)
+        parsing.refuse_foreign_nodes(source, graph)
     trt = backend.tensorrt()
     if options.fp16 and not graph.fp16 and not hasattr(trt.BuilderFlag, "FP16"):
         raise BuildError(
@@ -213,16 +186,6 @@ def _check_request(source: Path, target: Path, options: Options) -> None:
         )
 
 
-def _refuse_foreign_nodes(source: Path, graph: onnx_file.Outline) -> None:
-    foreign = sorted({node.op for node in graph.nodes if node.op in FOREIGN_OPS})
-    if foreign:
-        raise BuildError(
-            f"{source} has another project's deformable nodes: {', '.join(foreign)}.",
-            f"Convert them with `trt-deform rewrite {quoted(source)} -o rewritten.onnx`, "
-            "and build that.",
-        )
-
-
 def _serialize(
     source: Path,
     graph: onnx_file.Outline,
@@ -237,7 +200,7 @@ def _serialize(
     parser = trt.OnnxParser(network, backend.logger())  # owns the weights until the build ends
     with Progress(f"Building {source.name}", options.progress) as progress:
         with library.block_size(options.block_size):
-            _parse(parser, source, graph)
+            parsing.parse(parser, source, graph)
         _mark_outputs(network, options.extra_outputs)
         config = _configure(trt, builder, gpu, options)
         ranges = _add_profile(builder, network, config, source, options.shapes)
@@ -265,42 +228,6 @@ def _serialize(
 def _network(trt: ModuleType, builder: Builder) -> INetworkDefinition:
     explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
     return builder.create_network(0 if explicit_batch is None else 1 << int(explicit_batch))
-
-
-def _parse(parser: OnnxParser, source: Path, graph: onnx_file.Outline) -> None:
-    start = backend.mark()
-    data = repairs.repaired(source.read_bytes())
-    if parser.parse(data, str(files.beside_weights(source).absolute())):
-        return
-    found, missing = [], {}
-    for error in map(parser.get_error, range(parser.num_errors)):
-        known = 0 <= error.node() < len(graph.outer_ops)  # TensorRT 8 gives only its number
-        domain, op = graph.outer_ops[error.node()] if known else ("", "")
-        found.append(f"{op}: {error}" if op else str(error))
-        if op and _NO_PLUGIN.search(str(error)):
-            missing[op] = domain
-    if missing:
-        raise _missing_plugins(source, missing)
-    logged = backend.errors_since(start)
-    raise BuildError(
-        *backend.explain(
-            f"{backend.version()} could not parse {source}",
-            found + [text for text in logged if backend.PLUGIN_PREFIX in text] or logged,
-            _OTHER_TARGET,
-        )
-    )
-
-
-def _missing_plugins(source: Path, domains: Mapping[str, str]) -> BuildError:
-    """The parser takes every op that it does not know for a plugin, the standard ones too."""
-    cause = (
-        f"{backend.version()} could not parse {source}, which needs a plugin that is not loaded: "
-        f"there is no op or plugin named {', '.join(domains)}."
-    )
-    if nodes.DOMAIN in domains.values():
-        return BuildError(cause, "Use the release of trt-deform that wrote the file.")
-    standard = f" If it is a standard op: {_OTHER_TARGET}" * ("" in domains.values())
-    return BuildError(cause, others.remedy() + standard)
 
 
 def _mark_outputs(network: INetworkDefinition, names: Sequence[str]) -> None:

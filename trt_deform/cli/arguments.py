@@ -176,6 +176,11 @@ def _block_size_option(add: _Add, default: str) -> None:
     add("--block-size", metavar="SIZE", help=f"auto, default, or 64 to 1024 threads ({default})")
 
 
+def _mapped_option(add: _Add) -> None:
+    summary = "use host memory in place (auto: on a Jetson, what is read at most once)"
+    add("--mapped", choices=commands.MAPPED, default="auto", help=summary)
+
+
 def _plugins_option(add: _Add) -> None:
     add(
         "--plugins",
@@ -210,6 +215,7 @@ def _build_commands(command: _Command) -> None:
         metavar="LIST",
         help=f"allow any of {','.join(LIBRARY_TACTICS)}",
     )
+    add("--optimization-level", type=int, metavar="0..5", help="from TensorRT 8.6 on (its own)")
     _plugins_option(add)
     add("-q", "--quiet", action="store_true", help="show no progress")
 
@@ -222,6 +228,7 @@ def _engine_commands(command: _Command) -> None:
     add("--shapes", action="append", help=f"what images are resized to, {_SHAPES}")
     _image_options(add)
     _block_size_option(add, "as built")
+    _mapped_option(add)
     _plugins_option(add)
 
     add = command("verify", "check an engine against PyTorch's saved outputs")
@@ -239,6 +246,7 @@ def _engine_commands(command: _Command) -> None:
     add("--shapes", action="append", help=f"{_SHAPES} (the engine's usual)")
     add("--runs", type=int, default=200, help="timed calls (200)")
     _block_size_option(add, "as built")
+    _mapped_option(add)
     add("--sweep", action="store_true", help="also time every block size")
     add("--no-cuda-graph", action="store_true", help="launch each kernel separately")
     add("--json", nargs="?", const="-", metavar="FILE", help="JSON, to a file or to stdout")

@@ -21,6 +21,8 @@ from trt_deform.runtime.engine import Engine
 from . import bench as benchmark
 from . import run_files
 
+MAPPED = {"auto": None, "on": True, "off": False}
+
 
 def _workstation(module: str, extra: str) -> ModuleType:
     """Import from the workstation side, whose packages a board does not have."""
@@ -150,6 +152,7 @@ def build(arguments: Namespace) -> None:
         timing_cache=arguments.timing_cache,
         tactic_sources=arguments.tactic_sources,
         progress=not arguments.quiet,
+        optimization_level=arguments.optimization_level,
         plugins=arguments.plugins,
     )
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.1f} MiB)")
@@ -161,6 +164,7 @@ def run(arguments: Namespace) -> None:
         arguments.engine,
         arguments.device,
         block_size=arguments.block_size,
+        mapped=MAPPED[arguments.mapped],
         plugins=arguments.plugins,
     ) as engine:
         run_files.run(engine, arguments.files, arguments.output, preprocessing, sizes)
@@ -216,6 +220,7 @@ def bench(arguments: Namespace) -> None:
         block_size=arguments.block_size,
         cuda_graph=not arguments.no_cuda_graph,
         sweep=arguments.sweep,
+        mapped=MAPPED[arguments.mapped],
         plugins=arguments.plugins,
     )
     text = json.dumps(report, indent=1)

@@ -17,7 +17,7 @@ from tests.device import onnx_writer
 from tests.device.models import MODELS, OPERATORS, conv_inputs, relative_error
 from tests.device.onnx_writer import node
 from trt_deform import BuildError, Engine, InputError, SetupError, build_engine, reference
-from trt_deform.building import builder, progress
+from trt_deform.building import builder, parsing, progress
 from trt_deform.formats import engine_file, examples
 from trt_deform.library import backend
 from trt_deform.operators import nodes
@@ -105,10 +105,10 @@ def test_ctrl_c_stops_a_build_although_tensorrt_swallows_exceptions(tmp_path, ca
         log.addHandler(Interrupt())
         real_parse(*arguments)
 
-    model, log, real_parse = MODELS["image"], logging.getLogger("trt_deform"), builder._parse
+    model, log, real_parse = MODELS["image"], logging.getLogger("trt_deform"), parsing.parse
     caplog.set_level(logging.DEBUG, "trt_deform")
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with mock.patch.object(builder, "_parse", parse), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(parsing, "parse", parse), pytest.raises(KeyboardInterrupt):
         build_engine(model.write(tmp_path / "m.onnx"), shapes=model.shapes)
     assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
@@ -168,7 +168,7 @@ from pathlib import Path
 from tests.device.formats.test_files import damaged
 from tests.device.models import MODELS
 from trt_deform import Error
-from trt_deform.building import builder, progress
+from trt_deform.building import builder, parsing, progress
 from trt_deform.formats import onnx_file
 from trt_deform.library import backend
 
@@ -181,7 +181,7 @@ for data in damaged(whole, 3000):
     try:
         graph = onnx_file.read(path)
         network = builder._network(trt, maker)
-        builder._parse(trt.OnnxParser(network, backend.logger()), path, graph)
+        parsing.parse(trt.OnnxParser(network, backend.logger()), path, graph)
     except Error:
         refused += 1
 print(refused)

@@ -13,7 +13,7 @@ import pytest
 from tests.device import onnx_writer
 from tests.device.models import MODELS, conv_inputs
 from trt_deform import BuildError, Engine, EngineError, InputError, build_engine
-from trt_deform.building import builder
+from trt_deform.building import parsing
 from trt_deform.formats import arrays, engine_file, examples, onnx_file
 
 
@@ -233,7 +233,7 @@ def test_oversized_files_are_refused_unread(tmp_path, limit, read):
     path.unlink()
 
 
-@pytest.mark.parametrize("op", builder.FOREIGN_OPS)
+@pytest.mark.parametrize("op", parsing.FOREIGN_OPS)
 def test_foreign_nodes_are_sent_to_rewrite(tmp_path, op):
     spec = "float32", (1,)
     graph = onnx_writer.model([onnx_writer.node(op, ["x"], ["y"])], {"x": spec}, {"y": spec})

@@ -8,7 +8,7 @@ import pytest
 from tests.graph import attention, foreign, zoo
 from tests.graph.build import Net, attributes, error, input_types, ops, run
 from trt_deform import Error
-from trt_deform.building import builder
+from trt_deform.building import parsing
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import graph
@@ -49,7 +49,7 @@ def test_each_foreign_node(rewrite, name, dtype):
 
 def test_every_node_that_build_sends_here_is_handled_and_tested():
     tested = {name.split(":")[-1] for name in foreign.CASES} | set(sparse4d.OPS)
-    assert set(builder.FOREIGN_OPS) == set(DEFORMABLE) == tested
+    assert set(parsing.FOREIGN_OPS) == set(DEFORMABLE) == tested
 
 
 @pytest.mark.parametrize("source", ["input", "shape"])

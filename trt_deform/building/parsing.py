@@ -1,0 +1,88 @@
+"""Gives an ONNX file to TensorRT's parser, and says why it is refused."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Mapping
+
+from trt_deform import files
+from trt_deform.errors import BuildError
+from trt_deform.files import quoted
+from trt_deform.formats import onnx_file, repairs
+from trt_deform.library import backend, others
+from trt_deform.operators import nodes
+
+if TYPE_CHECKING:
+    from tensorrt import OnnxParser
+
+#: Nodes that other projects export for these operators, and that `rewrite` converts.
+FOREIGN_OPS = (
+    "DCNv2",
+    "DCNv2_2",
+    "DCNv4_Plugin",
+    "DeformConv",
+    "DeformableAggregationPlugin",
+    "DeformableAttentionAggrPlugin",
+    "MMCVDeformConv2d",
+    "MMCVModulatedDeformConv2d",
+    "MMCVMultiScaleDeformableAttention",
+    "MSDA",
+    "MSDAPlugin",
+    "ModulatedDeformConv2d",
+    "ModulatedDeformableConv2dTRT",
+    "ModulatedDeformableConv2dTRT2",
+    "MultiScaleDeformableAttentionPlugin",
+    "MultiScaleDeformableAttnTRT",
+    "MultiScaleDeformableAttnTRT2",
+    "MultiscaleDeformableAttnPlugin_TRT",
+    "TRTDCNv3",
+)
+_NO_PLUGIN = re.compile("plugin not found|(not|cannot) find plugin", re.IGNORECASE)
+_OTHER_TARGET = "Export for the target that matches this TensorRT, such as `--target jetpack5`."
+
+
+def refuse_foreign_nodes(source: Path, graph: onnx_file.Outline) -> None:
+    foreign = sorted({node.op for node in graph.nodes if node.op in FOREIGN_OPS})
+    if foreign:
+        raise BuildError(
+            f"{source} has another project's deformable nodes: {', '.join(foreign)}.",
+            f"Convert them with `trt-deform rewrite {quoted(source)} -o rewritten.onnx`, "
+            "and build that.",
+        )
+
+
+def parse(parser: OnnxParser, source: Path, graph: onnx_file.Outline) -> None:
+    start = backend.mark()
+    data = repairs.repaired(source.read_bytes())
+    if parser.parse(data, str(files.beside_weights(source).absolute())):
+        return
+    found, missing = [], {}
+    for error in map(parser.get_error, range(parser.num_errors)):
+        known = 0 <= error.node() < len(graph.outer_ops)  # TensorRT 8 gives only its number
+        domain, op = graph.outer_ops[error.node()] if known else ("", "")
+        found.append(f"{op}: {error}" if op else str(error))
+        if op and _NO_PLUGIN.search(str(error)):
+            missing[op] = domain
+    if missing:
+        raise _missing_plugins(source, missing)
+    logged = backend.errors_since(start)
+    raise BuildError(
+        *backend.explain(
+            f"{backend.version()} could not parse {source}",
+            found + [text for text in logged if backend.PLUGIN_PREFIX in text] or logged,
+            _OTHER_TARGET,
+        )
+    )
+
+
+def _missing_plugins(source: Path, domains: Mapping[str, str]) -> BuildError:
+    """The parser takes every op that it does not know for a plugin, the standard ones too."""
+    cause = (
+        f"{backend.version()} could not parse {source}, which needs a plugin that is not loaded: "
+        f"there is no op or plugin named {', '.join(domains)}."
+    )
+    if nodes.DOMAIN in domains.values():
+        return BuildError(cause, "Use the release of trt-deform that wrote the file.")
+    standard = f" If it is a standard op: {_OTHER_TARGET}" * ("" in domains.values())
+    return BuildError(cause, others.remedy() + standard)
