@@ -179,15 +179,22 @@ class Window {
   // Copies `count` elements from tensor[first] in aligned vectors, shared among a pixel's
   // threads, and returns where the first one lands. Loading them one by one would cost more L1
   // cycles than the sampling does.
-  static TD_INLINE const O* stage(unsigned thread, char* row, const void* tensor, unsigned first,
-                                  int count) {
+  TD_INLINE const O* stage(unsigned thread, char* row, const void* tensor, unsigned pitch,
+                           unsigned first, int count) const {
     const unsigned skipped = first % (16 / sizeof(O));
     const char* from =
         reinterpret_cast<const char*>(static_cast<const O*>(tensor) + (first - skipped));
     const int bytes = (skipped + count) * sizeof(O);
+    // The last vector may reach past the end of the tensor, whose pixels have `pitch` elements.
+    if (first + count + 16 / sizeof(O) > p_.batch * p_.y.out_size * p_.x.out_size * pitch) {
+#pragma unroll 1
+      for (int i = skipped + thread % kPieces; i < skipped + count; i += kPieces)
+        reinterpret_cast<O*>(row)[i] = reinterpret_cast<const O*>(from)[i];
+      return reinterpret_cast<const O*>(row) + skipped;
+    }
 #pragma unroll 1
     for (int at = thread % kPieces * 16; at < bytes; at += kPieces * 16) {
-      copy16(row + at, from + at, min(16, bytes - at));
+      copy16(row + at, from + at);
     }
     return reinterpret_cast<const O*>(row) + skipped;
   }
@@ -198,12 +205,12 @@ class Window {
     const int own = a_.group_size.quotient(piece.channel) - first;
     const int each = (p_.packed ? 3 : 2) * p_.taps;
     char* row = rows() + thread / kPieces * a_.row_bytes;
-    piece.offsets = stage(thread, row, a_.data.offset, pixel(piece) * p_.offset_row + first * each,
-                          groups * each) +
+    piece.offsets = stage(thread, row, a_.data.offset, p_.offset_row,
+                          pixel(piece) * p_.offset_row + first * each, groups * each) +
                     own * each;
     piece.weights = p_.packed
                         ? piece.offsets + 2 * p_.taps
-                        : stage(thread, row + a_.offset_bytes, a_.data.mask,
+                        : stage(thread, row + a_.offset_bytes, a_.data.mask, p_.groups * p_.taps,
                                 (pixel(piece) * p_.groups + first) * p_.taps, groups * p_.taps) +
                               own * p_.taps;
   }
