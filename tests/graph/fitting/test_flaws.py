@@ -399,3 +399,13 @@ def test_a_flaw_ends_with_the_version_that_fixed_it(make, target, enough):
     with pytest.raises(ExportError, match=f"needs {enough}"):
         graph.fit_target(model, target)
     assert error(run(graph.fit_target(model, enough), feeds)[0], run(model, feeds)[0]) < 1e-6
+
+
+def test_nms_without_a_threshold_keeps_negative_scores():
+    net = Net()
+    corners = np.float32([[[0, 0, 1, 1], [0, 0, 1, 1.1], [3, 3, 4, 4]]])
+    boxes, scores = net.input("boxes", corners), net.input("scores", np.float32([[[-2, -1, 1]]]))
+    kept = net.NonMaxSuppression(boxes, scores, np.int64([3]), np.float32([0.5]))
+    fitted = graph.fit_target(net.model(net.Cast(kept, to=1)), "jetpack5")
+    assert each("NonMaxSuppression", lambda node: len(node.input) == 5)(fitted)
+    assert run(fitted, net.feeds)[0][:, 2].tolist() == [2, 1]

@@ -253,6 +253,8 @@ FLAWS = (
     Flaw("ScatterND", "a reduction", _other_than("reduction", "none"),
          remedy="Use scatter_add or scatter_reduce, with jetpack6 or later."),
     Flaw("Loop", "scan outputs and no trip count", _open_ended, remedy="Give it a trip count."),
+    Flaw("NonMaxSuppression", "no score threshold",  # the layer would take 0
+         lambda e, n: given(n, 2) is not None and given(n, 4) is None, restate=r.any_score),
     Flaw("Scan", "a negative axis", _negative_scan_axis, remedy="Count its axes from the front."),
 
     # Options that are refused.

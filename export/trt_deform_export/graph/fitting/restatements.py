@@ -186,6 +186,11 @@ def zero_bias(e: Editor, node: gs.Node) -> None:
         node.inputs.append(e.constant(np.zeros(scale.numbers, scale.dtype)))
 
 
+def any_score(e: Editor, node: gs.Node) -> None:
+    overlap = given(node, 3) or e.constant([0.0])
+    node.inputs = [*node.inputs[:3], overlap, e.constant([float(np.finfo(np.float32).min)])]
+
+
 def magnitudes(e: Editor, node: gs.Node) -> None:
     node.inputs[0] = e.op("Abs", node.inputs[0])
 
