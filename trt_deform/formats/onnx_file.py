@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Iterator, Sequence
@@ -62,19 +63,32 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read(path: Path) -> Outline:
-    data, graph = read_bytes(path), Outline([])
+    graph = Outline([])
+    with _opened(path) as model:
+        _read_graph(model[7][0], set(), graph, path)
+    graph.fp16 = mainly_fp16(graph.nodes, graph.types)
+    return graph
+
+
+def metadata(path: Path) -> dict[str, str]:
+    with _opened(path) as model:
+        return {_text(entry[1]): _text(entry[2]) for entry in map(_message, model[14])}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[dict[int, list[Any]]]:
+    """The model's fields. What goes wrong in reading them is blamed on the file."""
+    data = read_bytes(path)
     try:
         model = _message(memoryview(data))
         if not model[7] or not model[8]:
             raise ValueError("it has no graph or no opset")
-        _read_graph(model[7][0], set(), graph, path)
+        yield model
     except (ValueError, TypeError, IndexError, KeyError, RecursionError) as error:
         detail = error if type(error) is ValueError else "a field cannot be read"
         raise InputError(
             f"{path} is damaged, truncated or not an ONNX file: {detail}.", _EXPORT_AGAIN
         ) from error
-    graph.fp16 = mainly_fp16(graph.nodes, graph.types)
-    return graph
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:

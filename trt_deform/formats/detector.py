@@ -1,0 +1,159 @@
+"""What a whole detector does before and after its network, as its files record it."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Callable, Mapping
+
+from trt_deform.errors import InputError
+
+from . import onnx_file
+
+#: Where an ONNX file's metadata has the description, as JSON.
+KEY = "trt_deform.detector"
+VERSION = 1
+INPUT = "frame"
+OUTPUTS = ("boxes", "scores", "labels", "count")
+HEADS = ("detr", "detr-softmax", "centernet", "yolo", "yolov5", "yolo-end2end")
+RESIZES = ("stretch", "letterbox", "letterbox-corner")
+ORDERS = ("rgb", "bgr")
+#: The most rows that TensorRT's TopK gives.
+MAX_ROWS = 3840
+MAX_SIDE = 16384
+
+
+@dataclass(frozen=True)
+class Description:
+    """A whole detector. Sizes are (height, width); colours are in the network's order."""
+
+    head: str
+    #: The size of the network's own input.
+    size: tuple[int, int]
+    #: The name of each label.
+    classes: tuple[str, ...]
+    frame_order: str = "rgb"
+    #: Either way its values are from 0 to 255. TensorRT 8.2 has no uint8.
+    frame_type: str = "uint8"
+    #: The frames that an engine is built for by default.
+    min_frame: tuple[int, int] = (16, 16)
+    opt_frame: tuple[int, int] = (1080, 1920)
+    max_frame: tuple[int, int] = (2160, 3840)
+    resize: str = "stretch"
+    antialias: bool = True
+    #: The pixel value of a letterbox's bars; None is zero after normalisation.
+    fill: float | None = None
+    network_order: str = "rgb"
+    #: The network sees (pixel * scale - mean) / std.
+    scale: float = 1 / 255
+    mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    std: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    #: Rows that do not score more are left out. It is low, so that mAP can be measured.
+    threshold: float = 0.001
+    #: A box is dropped if a better one of its class overlaps it by more; None is no NMS.
+    iou: float | None = None
+    max_detections: int = 100
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            check(field.name, value)
+            if isinstance(value, list):
+                object.__setattr__(self, field.name, tuple(value))
+        if not all(a <= b <= c for a, b, c in zip(self.min_frame, self.opt_frame, self.max_frame)):
+            raise InputError(
+                f"The detector's frames {self.min_frame}, {self.opt_frame} and {self.max_frame} "
+                "are not in order.",
+                "Make min_frame <= opt_frame <= max_frame on both axes.",
+            )
+
+    def frame_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The input's least, usual and largest shape."""
+        return tuple((1, *size, 3) for size in (self.min_frame, self.opt_frame, self.max_frame))
+
+    def to_dict(self) -> dict[str, object]:
+        return {"version": VERSION, **asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+
+def _number(least: float = -math.inf, most: float = math.inf) -> Callable[[object], bool]:
+    return lambda x: (
+        isinstance(x, (int, float))
+        and not isinstance(x, bool)
+        and abs(x) < 1e30
+        and least <= x <= most
+    )
+
+
+def _whole(most: int) -> Callable[[object], bool]:
+    return lambda x: isinstance(x, int) and _number(1, most)(x)
+
+
+def _several(count: int, fits: Callable[[object], bool]) -> Callable[[object], bool]:
+    return lambda x: isinstance(x, (list, tuple)) and len(x) == count and all(map(fits, x))
+
+
+def _names(x: object) -> bool:
+    return isinstance(x, (list, tuple)) and bool(x) and all(isinstance(name, str) for name in x)
+
+
+_SIZE = (_several(2, _whole(MAX_SIDE)), f"a height and a width from 1 to {MAX_SIDE}")
+_CHOICES = {
+    "head": HEADS,
+    "resize": RESIZES,
+    "frame_order": ORDERS,
+    "network_order": ORDERS,
+    "frame_type": ("uint8", "float32"),
+}
+_RULES: dict[str, tuple[Callable[[object], bool], str]] = {
+    **{name: (kinds.__contains__, " or ".join(kinds)) for name, kinds in _CHOICES.items()},
+    **dict.fromkeys(("size", "min_frame", "opt_frame", "max_frame"), _SIZE),
+    "classes": (_names, "a list of names"),
+    "antialias": (lambda x: isinstance(x, bool), "true or false"),
+    "fill": (lambda x: x is None or _number(0, 255)(x), "a pixel value from 0 to 255"),
+    "scale": (_number(1e-30), "a positive number"),
+    "mean": (_several(3, _number()), "three numbers"),
+    "std": (_several(3, _number(1e-30)), "three positive numbers"),
+    "threshold": (_number(0, 1), "a number from 0 to 1"),
+    "iou": (lambda x: x is None or _number(0, 1)(x), "a number from 0 to 1"),
+    "max_detections": (_whole(MAX_ROWS), f"a whole number from 1 to {MAX_ROWS}"),
+}
+
+
+def check(name: str, value: object) -> None:
+    """Raise InputError unless a description can have this value in this field."""
+    if name not in _RULES:
+        raise InputError(f"A detector has no setting {name!r}.", f"It has {', '.join(_RULES)}.")
+    fits, expected = _RULES[name]
+    if not fits(value):
+        raise InputError(f"The detector's {name} cannot be {value!r}.", f"It must be {expected}.")
+
+
+def parse(stored: str | Mapping[str, object], source: object) -> Description:
+    """From `to_json`'s or `to_dict`'s result. Errors name `source`."""
+    try:
+        found = json.loads(stored) if isinstance(stored, str) else dict(stored)
+        version = found.pop("version")
+        if version == VERSION:
+            # A later release may add what a reader can do without, and keep the version.
+            return Description(**{name: found[name] for name in found if name in _RULES})
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, InputError) as error:
+        detail = error.cause if isinstance(error, InputError) else "It cannot be read."
+        raise InputError(
+            f"The detector's description in {source} is damaged. {detail}",
+            "Copy the file again, or make it again.",
+        ) from error
+    raise InputError(
+        f"{source} describes its detector in version {version!r}; this release reads {VERSION}.",
+        "Upgrade trt-deform, or make the file again with this release.",
+    )
+
+
+def read(path: Path) -> Description | None:
+    """That of an ONNX file, or None if it is a bare network."""
+    stored = onnx_file.metadata(path).get(KEY)
+    return None if stored is None else parse(stored, path)
