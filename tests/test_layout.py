@@ -11,7 +11,7 @@ from tests.data import REPOSITORY
 #: Lowest first. A module is in the layer with the longest name that it starts with.
 _FOLDERS = {
     "trt_deform": """errors files operators reference formats examples comparison system library
-        runtime building __init__ cli __main__""",
+        runtime building detection __init__ cli __main__""",
     "trt_deform_export.graph": """core passes marking fitting fusion importers pipeline checks
         rewriting commands __init__""",
     "trt_deform_export": """ops functional adapt freezing capture exporter checkpoints configs

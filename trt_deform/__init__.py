@@ -2,6 +2,7 @@
 
 from .building.builder import build_engine
 from .building.verification import verify
+from .detection.detector import Detections, Detector
 from .errors import (
     BuildError,
     EngineError,
@@ -20,6 +21,8 @@ from .runtime.memory import DeviceArray
 
 __all__ = [
     "BuildError",
+    "Detections",
+    "Detector",
     "DeviceArray",
     "Engine",
     "EngineError",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Mapping, Sequence
 
@@ -14,7 +14,7 @@ import numpy as np
 from trt_deform import files
 from trt_deform.errors import BuildError, InputError, raise_if_exhausted
 from trt_deform.files import PathLike
-from trt_deform.formats import destinations, engine_file, onnx_file
+from trt_deform.formats import destinations, detector, engine_file, onnx_file
 from trt_deform.formats import shapes as shape_rules
 from trt_deform.library import abi, backend, others
 from trt_deform.system import driver
@@ -80,7 +80,7 @@ def build_engine(
         block_size: "auto", "default" or a number of threads. None means the environment
             variable TRT_DEFORM_BLOCK_SIZE, or else "auto".
         shapes: for each dynamic input, one shape or (smallest, usual, largest). By default the
-            range that spans the examples saved by the exporter.
+            range that spans the examples saved by the exporter, or a whole detector's own.
         tf32: let TensorRT round the factors of FP32 products to 10 bits of mantissa.
         workspace: the most scratch memory that a layer may use, in bytes. By default a quarter
             of the GPU's memory, up to 4 GiB.
@@ -126,6 +126,10 @@ def _build(source: Path, target: Path, options: Options) -> None:
     graph, digest = onnx_file.read(files.beside_weights(source)), files.digest(source)
     if not options.plugins:
         parsing.refuse_foreign_nodes(source, graph)
+    description = detector.read(source)
+    if description:
+        frames = shape_rules.or_default(options.shapes, detector.INPUT, description.frame_shapes())
+        options = replace(options, shapes=frames)
     trt = backend.tensorrt()
     if options.fp16 and not graph.fp16 and not hasattr(trt.BuilderFlag, "FP16"):
         raise BuildError(
@@ -156,6 +160,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
         block_size=str(options.block_size or ""),
         shapes=ranges,
         plugins=list(map(str, options.plugins)),
+        detector=description.to_dict() if description else {},
     )
 
 

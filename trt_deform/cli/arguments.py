@@ -15,7 +15,7 @@ from typing import Callable, Sequence
 from trt_deform.building.builder import LIBRARY_TACTICS
 from trt_deform.errors import Error, InternalError, own_faults
 
-from . import commands
+from . import commands, detector_options
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _FP16_GRAPH = "write an FP16 graph, for strongly typed TensorRT"
@@ -142,6 +142,7 @@ def _workstation_commands(command: _Command) -> None:
     add("--target", default="jetpack5", help="jetpack4, jetpack5 (default), jetpack6 or jetpack7")
     add("--fp16", action="store_true", help=_FP16_GRAPH)
     add("--strict", action="store_true", help=_STRICT)
+    detector_options.declare(add)
 
     add = _conversion(command, "rewrite", "turn other projects' deformable nodes into plugin nodes")
     add("--target", help="the JetPack to fit the file to (the oldest possible from jetpack5 on)")
@@ -149,6 +150,7 @@ def _workstation_commands(command: _Command) -> None:
     add("--shapes", action="append", help=f"the shapes to check at and resize images to, {_SHAPES}")
     _example_options(add)
     add("--strict", action="store_true", help=_STRICT)
+    detector_options.declare(add)
 
     _conversion(command, "lower", "turn plugin nodes into standard ONNX")
 

@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 from argparse import Namespace
 from pathlib import Path
-from types import ModuleType
 from typing import Sequence
 
 import numpy as np
 
 from trt_deform.building import builder, verification
-from trt_deform.errors import InputError, SetupError
+from trt_deform.errors import InputError
 from trt_deform.files import write_bytes
 from trt_deform.formats import destinations, engine_file, feeds, images, shapes
 from trt_deform.library import native
 from trt_deform.runtime.engine import Engine
+from trt_deform.system.packages import workstation
 
 from . import bench as benchmark
-from . import run_files
+from . import detector_options, run_files
 
 MAPPED = {"auto": None, "on": True, "off": False}
-
-
-def _workstation(module: str, extra: str) -> ModuleType:
-    """Import from the workstation side, whose packages a board does not have."""
-    try:
-        return importlib.import_module(f"trt_deform_export.{module}")
-    except ImportError as error:
-        raise SetupError(
-            f"This command needs a package that cannot be imported: {error}.",
-            f"On a workstation, run `pip install '.[{extra}]'` in trt-deform's repository.",
-        ) from error
 
 
 def _shapes(texts: Sequence[str] | None) -> dict[str, shapes.Shape]:
@@ -56,12 +44,19 @@ def _image_options(arguments: Namespace) -> list[str]:
 
 
 def _need_inputs(arguments: Namespace) -> None:
-    if (options := _image_options(arguments)) and not arguments.inputs:
+    if arguments.inputs or detector_options.settings(arguments):
+        return
+    if options := _image_options(arguments):
         raise InputError(f"--{options[0]} is for images, and none is given.", "Add --inputs.")
 
 
+def _detector(arguments: Namespace) -> dict[str, object]:
+    settings = detector_options.settings(arguments)
+    return {"detector": settings} if settings else {}
+
+
 def demo(arguments: Namespace) -> int:
-    return int(_workstation("demo", "demo").main(arguments.output, arguments.fp16))
+    return int(workstation("demo", "demo").main(arguments.output, arguments.fp16))
 
 
 def export(arguments: Namespace) -> None:
@@ -73,7 +68,7 @@ def export(arguments: Namespace) -> None:
     for option in map(shapes.parse, arguments.dynamic or ()):
         for name, axes in option.items():
             dynamic[name] = sorted({*dynamic.get(name, ()), *axes})
-    _workstation("loading", "export").export_named(
+    workstation("loading", "export").export_named(
         arguments.model,
         arguments.output,
         weights=arguments.weights,
@@ -87,13 +82,14 @@ def export(arguments: Namespace) -> None:
         strict=arguments.strict,
         weights_key=arguments.weights_key,
         words=arguments.words,
+        **_detector(arguments),
     )
 
 
 def _converted_path(arguments: Namespace, suffix: str) -> Path:
     source = arguments.onnx
     output: Path = arguments.output or source.parent / f"{source.stem}.{suffix}.onnx"
-    _workstation("graph.core.storage", "graph").check_destination(output)
+    workstation("graph.core.storage", "graph").check_destination(output)
     return output
 
 
@@ -102,7 +98,7 @@ def _shapes_and_examples(
 ) -> tuple[dict[str, shapes.Shape], list[dict[str, np.ndarray]] | None]:
     if not arguments.shapes and not arguments.inputs:
         return {}, None
-    slots = _workstation("graph.core.storage", "graph").declared_inputs(arguments.onnx)
+    slots = workstation("graph.core.storage", "graph").declared_inputs(arguments.onnx)
     pictures = [name for name, slot in slots.items() if images.fits(slot.shape or ())]
     sizes = shapes.by_name(_shapes(arguments.shapes), list(slots), pictures)
     if not arguments.inputs:
@@ -116,7 +112,7 @@ def rewrite(arguments: Namespace) -> None:
     _need_inputs(arguments)
     output = _converted_path(arguments, "rewritten")
     sizes, inputs = _shapes_and_examples(arguments)
-    _workstation("graph", "graph").rewrite(
+    workstation("graph", "graph").rewrite(
         arguments.onnx,
         output,
         target=arguments.target,
@@ -124,13 +120,14 @@ def rewrite(arguments: Namespace) -> None:
         inputs=inputs,
         shapes=sizes or None,
         strict=arguments.strict,
+        **_detector(arguments),
     )
     print(f"Wrote {output}")
 
 
 def lower(arguments: Namespace) -> None:
     output = _converted_path(arguments, "lowered")
-    _workstation("graph", "graph").lower(arguments.onnx, output)
+    workstation("graph", "graph").lower(arguments.onnx, output)
     print(f"Wrote {output}")
 
 

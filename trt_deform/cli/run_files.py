@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Mapping, Sequence
 
@@ -33,6 +34,8 @@ def run(
         raise InputError(
             f"{output} cannot hold {len(engine.outputs)} outputs.", "Name a .npz file."
         )
+    for path in sources.skipped:
+        skip(path, "it is not an image, a .npy or a .npz file")
     for index, inputs in enumerate(feeds.Reader(slots, preprocessing).runs(sources)):
         outputs = engine(inputs)
         print(titles[index] if titles else engine.path)
@@ -41,6 +44,11 @@ def run(
         if paths:
             _save(paths[index], outputs, tidy=not index)
             print(f"  saved in {paths[index]}")
+
+
+def skip(path: Path, why: str) -> None:
+    why = "it is a folder" if path.is_dir() else "it is hidden" if path.name[0] == "." else why
+    print(f"Skipped {path}: {why}.", file=sys.stderr)
 
 
 def _slot(spec: TensorSpec, shape: Shape | None) -> feeds.Slot:

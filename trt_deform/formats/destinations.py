@@ -33,20 +33,23 @@ ARRAYS = Kind("a file of arrays", r"(?<!\.examples)\.np[yz]")
 RECORD = Kind("an engine's side file", r"\.json")
 REPORT = Kind("a bench report", r"\.json")
 LIBRARY = Kind("the plugin library", r"\.so(\.\d+)*")
+IMAGE = Kind("an image", r"\.(bmp|gif|jpe?g|png|p[gp]m|tiff?|webp)")
+VIDEO = Kind("a video", r"\.(avi|h26[45]|m4v|mkv|mov|mp4|mpe?g|ts|webm|wmv)")
+DETECTIONS = Kind("a file of detections", r"\.json")
 _CHECKPOINT = Kind("a checkpoint or an archive", r"\.(pth?|ckpt|safetensors|pkl|zip|tar|gz)")
-_IMAGE = Kind("an image", r"\.(bmp|gif|jpe?g|png|p[gp]m|tiff?|webp)")
 _SOURCE = Kind("a source file", r"\.(py|ipynb|sh|c|cc|cpp|cu|h|md|toml|ya?ml)")
 _JSON = Kind("another JSON file")
 _PROGRAM = Kind("another library or a program")
 _UNKNOWN = Kind("a file of another kind")
-_BY_NAME = (ONNX, ENGINE, TIMING_CACHE, EXAMPLES, ARRAYS, LIBRARY, _CHECKPOINT, _IMAGE, _SOURCE)
+_BY_NAME = (ONNX, ENGINE, TIMING_CACHE, EXAMPLES, ARRAYS, LIBRARY, _CHECKPOINT, IMAGE, _SOURCE)
 
 # How each kind begins; the first match wins.
 _SIGNATURES = (
     (rb".{4}\0{4}\{", _CHECKPOINT),  # safetensors
     (rb"\x93NUMPY|PK\x03\x04.{26}[^\0]{0,999}?\.npy", ARRAYS),
     (rb"PK\x03\x04|\x80[\x02-\x05]|\x1f\x8b", _CHECKPOINT),
-    (rb"\x89PNG|\xff\xd8\xff|GIF8|II\*\0|MM\0\*|RIFF....WEBP|BM.{4}\0{4}|P[56]\s", _IMAGE),
+    (rb"\x89PNG|\xff\xd8\xff|GIF8|II\*\0|MM\0\*|RIFF....WEBP|BM.{4}\0{4}|P[56]\s", IMAGE),
+    (rb'\{"info": \{"description": "trt-deform detections"', DETECTIONS),
     (rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", ONNX),  # ir_version, then the next field
 )
 # TensorRT 8 follows the header of an engine with its version, and that of a cache with a table.

@@ -17,7 +17,7 @@ from . import destinations
 
 VERSION = 2
 MAX_BYTES = 16 << 30
-_MAX_RECORD_BYTES = 1 << 20
+_MAX_RECORD_BYTES = 4 << 20
 REBUILD = "Build the engine on this machine with `trt-deform build`."
 NEEDS_PLUGIN = "needs a plugin that is not loaded"
 
@@ -47,6 +47,7 @@ class Record:
     crc32: int
     onnx_sha256: str = ""  # not known in version 1
     plugins: list = dataclasses.field(default_factory=list)  # only ever named, never loaded
+    detector: dict = dataclasses.field(default_factory=dict)  # a whole detector's description
 
 
 def record_path(engine_path: PathLike) -> Path:
@@ -93,7 +94,7 @@ def read_record(engine_path: PathLike) -> Record | None:
                 f"this trt-deform reads versions 1 to {VERSION}.",
                 remedy,
             )
-        facts = {"onnx_sha256": "", "plugins": [], **facts}
+        facts = {"onnx_sha256": "", "plugins": [], "detector": {}, **facts}
         for field in dataclasses.fields(Record):
             if type(facts.get(field.name)).__name__ != field.type:
                 raise ValueError(f"{field.name} is missing or not of type {field.type}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Iterator, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Sources:
 
     files: dict[str, list[Path]] = field(default_factory=dict)
     folders: bool = False
+    skipped: list[Path] = field(default_factory=list)  # what else the folders hold
 
     @classmethod
     def parse(cls, arguments: Sequence[str], names: Sequence[str]) -> Sources:
@@ -41,7 +42,9 @@ class Sources:
             name, _, path = argument.partition("=")
             if os.path.exists(argument) or not (path and (name in names or os.path.exists(path))):
                 name, path = "", argument
-            sources.files.setdefault(name, []).extend(_expand(Path(path)))
+            found, others = expand(Path(path))
+            sources.files.setdefault(name, []).extend(found)
+            sources.skipped += others
             sources.folders |= os.path.isdir(path)
         counts = {name or "no name": len(found) for name, found in sources.files.items()}
         if len(set(counts.values()) - {1}) > 1:
@@ -68,22 +71,27 @@ class Sources:
         return max([self.files.get("", []), *self.files.values()], key=len)
 
 
-def _expand(path: Path) -> list[Path]:
+def _is_input(file: Path) -> bool:
+    suffixes = images.SUFFIXES + arrays.SUFFIXES
+    return file.suffix.lower() in suffixes and not destinations.EXAMPLES.is_named(file)
+
+
+def expand(
+    path: Path, wanted: Callable[[Path], bool] = _is_input, kinds: str = "image, .npy or .npz file"
+) -> tuple[list[Path], list[Path]]:
+    """The file itself; or a folder's `wanted` files, and its other entries."""
     if not os.path.exists(path):
-        raise InputError(f"There is no file {path}.", "Name a .npy, .npz or image, or a folder.")
+        raise InputError(f"There is no file {path}.", f"Name a folder, or an {kinds}.")
     if not path.is_dir():
-        return [path]
-    found = [
-        file
-        for file in sorted(path.iterdir())
-        if file.suffix.lower() in images.SUFFIXES + arrays.SUFFIXES
-        and file.is_file()
-        and not file.name.startswith(".")
-        and not destinations.EXAMPLES.is_named(file)
-    ]
+        return [path], []
+    found: list[Path] = []
+    others: list[Path] = []
+    for file in sorted(path.iterdir()):
+        taken = wanted(file) and file.is_file() and not file.name.startswith(".")
+        (found if taken else others).append(file)
     if not found:
-        raise InputError(f"The folder {path} has no image, .npy or .npz file.")
-    return found
+        raise InputError(f"The folder {path} has no {kinds}.")
+    return found, others
 
 
 class Reader:

@@ -6,7 +6,7 @@ import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -15,11 +15,15 @@ from trt_deform.errors import InputError, SetupError, raise_if_exhausted
 from .shapes import Shape, spell
 
 if TYPE_CHECKING:
+    from types import ModuleType
+
     from PIL.Image import Image as Picture
 
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 1 << 26
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -84,22 +88,32 @@ def _layout(shape: Shape) -> tuple[Shape, bool]:
     )
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Picture]:
-    """The image, upright."""
+def _pillow() -> ModuleType:
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image
     except ImportError as error:
-        raise SetupError("Reading images needs Pillow.", "Run `pip install pillow`.") from error
+        raise SetupError("Images need Pillow.", "Run `pip install pillow`.") from error
+    return Image
+
+
+@contextmanager
+def _opened(path: Path, upright: bool = True) -> Iterator[Picture]:
+    """The image. A deep grey one comes as floats from 0 to 1."""
+    pillow = _pillow()
+    from PIL import ImageOps
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow's own, looser, size warning among them
-            with Image.open(path) as stored:
+            with pillow.open(path) as stored:
                 if stored.width * stored.height > MAX_PIXELS:
                     raise ValueError(
                         f"it has {stored.height}x{stored.width} pixels; the limit is {MAX_PIXELS:,}"
                     )
-                yield ImageOps.exif_transpose(stored)
+                tags = dict(getattr(stored, "tag_v2", {}))
+                yield _scaled(ImageOps.exif_transpose(stored) if upright else stored, tags, path)
+    except InputError:
+        raise
     except Exception as error:  # each of Pillow's decoders has its own
         raise_if_exhausted(error, f"Cannot read {path}")
         raise InputError(
@@ -107,17 +121,61 @@ def _opened(path: Path) -> Iterator[Picture]:
         ) from error
 
 
+def _scaled(image: Picture, tags: Mapping[int, Any], name: object) -> Picture:
+    """Pillow would clip deep grey images to 255 on the way to RGB. `tags` are a TIFF file's."""
+    bits, signed = tags.get(_BITS, (16,))[0], tags.get(_SAMPLE_FORMAT, (1,))[0] == 2
+    remedy = "Save it with 8 or 16 unsigned bits, or as floats from 0 to 1."
+    if signed or (bits > 16 and image.mode != "F"):
+        raise InputError(
+            f"The image {name} holds {'signed ' * signed}{bits}-bit integers, "
+            "which do not say what is black and white.",
+            remedy,
+        )
+    if not image.mode.startswith(("I", "F")):
+        return image
+    white = 1 if image.mode == "F" else 2**bits - 1
+    values = np.asarray(image, np.float32)
+    if not -_ROUNDING <= values.min() / white <= values.max() / white <= 1 + _ROUNDING:
+        raise InputError(
+            f"The image {name} has values from {values.min():g} to {values.max():g}; "
+            f"expected 0 to {white}.",
+            remedy,
+        )
+    values = np.clip(values / np.float32(white), 0, 1)
+    return _pillow().fromarray(1 - values if tags.get(_PHOTOMETRIC) == 0 else values)
+
+
+def _bilinear(image: Picture, height: int, width: int) -> Picture:
+    return image.resize((width, height), getattr(_pillow(), "Resampling", _pillow()).BILINEAR)
+
+
 def _read(path: Path, height: int, width: int, channels: int) -> np.ndarray:
     """[height, width, channels], from 0 to 1."""
     with _opened(path) as image:
-        from PIL import Image
-
-        # Pillow would clip deep grey images to 255 on the way to RGB.
-        white = 65535 if image.mode.startswith("I") else 1 if image.mode == "F" else 255
+        white = 1 if image.mode == "F" else 255
         if white == 255:
             image = image.convert("RGB").convert("RGB" if channels == 3 else "L")
-        else:
-            image = Image.fromarray(np.asarray(image, np.float32))
-        image = image.resize((width, height), getattr(Image, "Resampling", Image).BILINEAR)
+        image = _bilinear(image, height, width)
     pixels = np.asarray(image, np.float32).reshape(height, width, -1) / white
     return np.broadcast_to(pixels, (height, width, channels))
+
+
+def frame(path: Path, upright: bool = True) -> np.ndarray:
+    """The image at its own size, as uint8 [height, width, 3] in RGB."""
+    with _opened(path, upright) as image:
+        return pixels_of(image)
+
+
+def pixels_of(image: Picture) -> np.ndarray:
+    """The same for an image that is open already."""
+    image = _scaled(image, getattr(image, "tag_v2", {}), "given")
+    if image.mode == "F":
+        image = _pillow().fromarray(np.rint(255 * np.asarray(image)).astype(np.uint8))
+    return np.asarray(image.convert("RGB"))
+
+
+def resized(pixels: np.ndarray, size: Shape) -> np.ndarray:
+    """A frame of values from 0 to 255, at another (height, width)."""
+    whole = pixels if pixels.dtype == np.uint8 else np.rint(np.clip(pixels, 0, 255))
+    image = _pillow().fromarray(np.ascontiguousarray(whole, np.uint8))
+    return np.asarray(_bilinear(image, *size))

@@ -120,13 +120,29 @@ class Bounds(Dict[str, Range]):
     def __init__(
         self, low: Mapping[str, Shape], usual: Mapping[str, Shape], high: Mapping[str, Shape]
     ) -> None:
-        self._options = low, usual, high
+        self.options = low, usual, high
         for name, shape in {**low, **high, **usual}.items():
             self[name] = low.get(name, shape), shape, high.get(name, shape)
 
     def named(self, names: Sequence[str]) -> Bounds:
         """One option may name an input where another does not, so each is resolved by itself."""
-        return Bounds(*(by_name(option, names, list(self)) for option in self._options))
+        return Bounds(*(by_name(option, names, list(self)) for option in self.options))
+
+
+def or_default(
+    given: Mapping[str, RangeLike], name: str, default: Range
+) -> Mapping[str, RangeLike]:
+    """For a model of one input: `default`, with any bounds that are given without a usual shape."""
+    if not given:
+        return {name: default}
+    if not isinstance(given, Bounds):
+        return given
+    low, usual, high = (option.get(name) for option in given.named([name]).options)
+    if usual or any(bound and len(bound) != len(default[1]) for bound in (low, high)):
+        return given
+    low = low or tuple(map(min, default[0], high or default[0]))
+    high = high or tuple(map(max, default[2], low))
+    return {name: (low, tuple(map(min, map(max, default[1], low), high)), high)}
 
 
 def profile(

@@ -1,0 +1,1 @@
+"""Whole detectors: frames in, boxes out, and how right the boxes are."""
