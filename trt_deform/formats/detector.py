@@ -17,7 +17,7 @@ KEY = "trt_deform.detector"
 VERSION = 1
 INPUT = "frame"
 OUTPUTS = ("boxes", "scores", "labels", "count")
-HEADS = ("detr", "detr-softmax", "centernet", "yolo", "yolov5", "yolo-end2end")
+HEADS = ("detr", "detr-softmax", "detr-end2end", "centernet", "yolo", "yolov5", "yolo-end2end")
 RESIZES = ("stretch", "letterbox", "letterbox-corner")
 ORDERS = ("rgb", "bgr")
 #: The most rows that TensorRT's TopK gives.

@@ -1,0 +1,146 @@
+"""Judging a whole detector's boxes against the reference's; docs/detection.md gives the rules."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Mapping, NamedTuple
+
+import numpy as np
+
+from trt_deform.formats.detector import INPUT, OUTPUTS, Description
+from trt_deform.formats.orders import best_rows
+
+from .matching import closest_first
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from trt_deform.formats.examples import Case
+
+#: A row may be off by this many tolerances, and one of the best rows by that many.
+_ROW_SLACK, _BEST_SLACK = 5.0, 2.5
+#: A box is judged on its own sides, but on at least this share of the frame's.
+_LEAST_SIDE = 0.1
+#: Two peaks are neighbours if their centres are this close, in the network's pixels.
+_NEIGHBOURS = 12
+
+
+class _Rows(NamedTuple):
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+
+
+def judge(
+    actual: Mapping[str, ArrayLike], case: Case, detector: Description, tolerance: float
+) -> list[tuple[str, float, str]]:
+    """Outputs' names, each with its error and a remark."""
+    want = case.outputs
+    got = {name: np.asarray(actual[name], np.float64) for name in OUTPUTS if name in actual}
+    if faults := _malformed(got, want, detector):
+        return [(name, math.inf, fault) for name, fault in faults.items()]
+    ours, theirs = _rows(got), _rows(want)
+    extent = np.array(case.inputs[INPUT].shape[2:0:-1])
+    sides = np.maximum(theirs.boxes[:, 2:] - theirs.boxes[:, :2], _LEAST_SIDE * extent)
+    usual = math.sqrt((theirs.scores**2).sum() / max(len(theirs.scores), 1))
+    # Each is [reference's row, other row].
+    moved = (abs(theirs.boxes[:, None] - ours.boxes) / np.tile(sides, 2)[:, None]).max(2)
+    changed = abs(theirs.scores[:, None] - ours.scores) / np.maximum(theirs.scores, usual)[:, None]
+    ranks = np.arange(len(theirs.scores))
+    slack = np.where(ranks < best_rows(len(ranks)), _BEST_SLACK, _ROW_SLACK)
+    apart = np.maximum(moved, changed)
+    fits = (theirs.labels[:, None] == ours.labels) & (apart <= tolerance * slack[:, None])
+    partner = closest_first(np.where(fits, apart, 1 + _ROW_SLACK * tolerance))
+    paired = np.array([row for row in ranks if partner[row] >= 0 and fits[row, partner[row]]], int)
+    pairs = paired, partner[paired]
+
+    full = len(ranks) == want["scores"].shape[1]
+    edge = (theirs.scores[-1] if full else detector.threshold) * (1 + _ROW_SLACK * tolerance)
+    lone = 0
+    for rows, others, taken, text in (
+        (theirs, ours, pairs[0], "lacks row {}"),
+        (ours, theirs, pairs[1], "has a row {} that the reference lacks"),
+    ):
+        left = np.setdiff1d(np.arange(len(rows.scores)), taken)
+        lone = max(lone, len(left))
+        left = left[rows.scores[left] > edge]
+        tied = _tied(_Rows(*(part[left] for part in rows)), others, detector, extent, tolerance)
+        spare, unexplained = len(ranks) // 10, left[~tied]
+        if len(unexplained) > spare or (unexplained < best_rows(len(ranks))).any():
+            return [("boxes", math.inf, _name(text, rows, unexplained))]
+        if tied.sum() > max(spare, 1):
+            return [("boxes", math.inf, _name(text, rows, left))]
+    if len(ranks) >= 10 and len(paired) < len(ranks) / 2:  # the edge cannot excuse most of them
+        return [("boxes", math.inf, f"has only {len(paired)} of the reference's {len(ranks)} rows")]
+    # The mean of a few rows is as uncertain as one row.
+    chance = 1 + (_BEST_SLACK - 1) / math.sqrt(max(len(paired), 1))
+    boxes, scores = (
+        math.sqrt((errors[pairs] ** 2).sum() / max(len(paired), 1)) / chance
+        for errors in (moved, changed)
+    )
+    remark = f"(rows without a partner: {lone})" if lone else ""
+    return list(zip(OUTPUTS, (boxes, scores, 0.0, 0.0), (remark, "", "", "")))
+
+
+def _name(text: str, rows: _Rows, lone: np.ndarray) -> str:
+    row = lone[0]
+    box = ", ".join(f"{value:.1f}" for value in rows.boxes[row])
+    more = f", and {len(lone) - 1} more" if len(lone) > 1 else ""
+    return (
+        f"{text.format(row)}: label {rows.labels[row]:.0f}, {rows.scores[row]:.3f}, ({box}){more}"
+    )
+
+
+def _rows(outputs: Mapping[str, np.ndarray]) -> _Rows:
+    count = int(outputs["count"][0])
+    return _Rows(*(np.asarray(outputs[name][0, :count], np.float64) for name in OUTPUTS[:3]))
+
+
+def _malformed(
+    got: Mapping[str, np.ndarray], want: Mapping[str, np.ndarray], detector: Description
+) -> dict[str, str]:
+    faults = {}
+    for name in OUTPUTS:
+        if name not in got:
+            faults[name] = "is missing"
+        elif got[name].shape != want[name].shape:
+            faults[name] = f"has shape {got[name].shape}, expected {want[name].shape}"
+        elif not np.isfinite(got[name]).all():
+            faults[name] = "has NaN or an infinity"
+    if faults:
+        return faults
+    scores, count = got["scores"][0], got["count"][0]
+    if count != np.count_nonzero(scores):
+        return {"count": f"is {count:g}, but {np.count_nonzero(scores)} rows have a score"}
+    if (np.diff(scores) > 0).any() or (scores[: int(count)] < 0.99 * detector.threshold).any():
+        return {"scores": "are not best first, or not above the threshold"}
+    return {
+        n: "is not zero after the last row" for n in OUTPUTS[:3] if got[n][0, int(count) :].any()
+    }
+
+
+def _tied(
+    rows: _Rows, others: _Rows, detector: Description, extent: np.ndarray, tolerance: float
+) -> np.ndarray:
+    """Which of `rows` the other side may lack because it settled a close choice the other way."""
+    kin = rows.labels[:, None] == others.labels
+    lead = others.scores / rows.scores[:, None] - 1
+    level = abs(lead) <= tolerance
+    close = np.zeros(kin.shape, bool)
+    if detector.head == "centernet":
+        shrink = np.array(detector.size[::-1]) / extent
+        shrink = shrink if detector.resize == "stretch" else shrink.min()
+        steps = rows.boxes[:, None] - others.boxes
+        close |= level & (abs(steps[..., :2] + steps[..., 2:]) / 2 * shrink <= _NEIGHBOURS).all(2)
+    if detector.iou is not None:
+        # The other side has a box that may have suppressed this one.
+        close |= (lead >= -tolerance) & (overlaps(rows.boxes, others.boxes) > detector.iou * 0.9)
+    return np.asarray((kin & close).any(1))
+
+
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The intersection over the union of each box of `first` with each of `second`."""
+    low = np.maximum(first[:, None, :2], second[:, :2])
+    shared = (np.minimum(first[:, None, 2:], second[:, 2:]) - low).clip(0).prod(2)
+    own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(1) for boxes in (first, second))
+    return np.asarray(shared / np.maximum(own[:, None] + other - shared, 1e-30))
