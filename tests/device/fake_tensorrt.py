@@ -13,7 +13,7 @@ from tests.device import fake_cuda
 from tests.device.fake_cuda import array_at
 from tests.device.models import MODELS
 from trt_deform.building import builder
-from trt_deform.formats import engine_file
+from trt_deform.formats import detector, engine_file
 from trt_deform.library import backend
 from trt_deform.operators import nodes
 from trt_deform.runtime import memory
@@ -27,6 +27,7 @@ def _named(name):
 def build(source, target, options):
     """In place of builder.build. The ONNX file's name says which model it is."""
     plan = b"ptrt" + json.dumps([source.stem, list(options.extra_outputs)]).encode()
+    description = getattr(MODELS.get(source.stem), "description", None)
     engine_file.write(
         target,
         memoryview(plan),
@@ -37,7 +38,8 @@ def build(source, target, options):
         fp16=options.fp16,
         tf32=options.tf32,
         block_size="",
-        shapes={},
+        shapes={detector.INPUT: description.frame_shapes()} if description else {},
+        detector=description.to_dict() if description else {},
     )
 
 
@@ -64,6 +66,7 @@ class Engine:
         self.driver, self.model = driver, MODELS[name]
         self.outputs = {**self.model.outputs, **dict.fromkeys(extra_outputs, "float32")}
         self.types = {**{n: spec[0] for n, spec in self.model.inputs.items()}, **self.outputs}
+        self.fixed = dict(getattr(self.model, "OUTPUT_SHAPES", ()))
         self.num_io_tensors = len(self.types)
         self.profile_users = weakref.WeakSet()
         self.layers = [f"{name}_node" for name in self.model.plugin_outputs]
@@ -81,12 +84,14 @@ class Engine:
         return _named("DEVICE")
 
     def get_tensor_dtype(self, name):
-        return _named({"float32": "FLOAT", "int32": "INT32"}[self.types[name]])
+        return _named({"float32": "FLOAT", "int32": "INT32", "uint8": "UINT8"}[self.types[name]])
 
     def get_tensor_shape(self, name):
-        """Every test model's outputs have the rank of its first input."""
+        """Outputs that are not fixed have the rank of the first input."""
+        if name in self.fixed:
+            return self.fixed[name]
         _, shape = self.model.inputs.get(name) or next(iter(self.model.inputs.values()))
-        return [-1 if size == "n" or name in self.outputs else size for size in shape]
+        return [-1 if isinstance(size, str) or name in self.outputs else size for size in shape]
 
     def get_tensor_profile_shape(self, name, index):
         return self.model.shapes[name]
@@ -132,7 +137,7 @@ class Context:
             return 2, -1
         if len({shape[0] for shape in self.shapes.values()}) > 1:
             raise ValueError("__len__() should return >= 0")
-        return next(iter(self.shapes.values()))
+        return self.engine.fixed.get(name) or next(iter(self.shapes.values()))
 
     def set_tensor_address(self, name, address):
         self.addresses[name] = address
@@ -152,7 +157,8 @@ class Context:
         def work():
             inputs = {n: array_at(addresses[n], shapes[n], engine.types[n]) for n in shapes}
             for name in engine.outputs.keys() - allocators.keys():  # a layer writes as it reads
-                array_at(addresses[name], next(iter(shapes.values())), np.int32)[...] = -1
+                shape = engine.fixed.get(name) or next(iter(shapes.values()))
+                array_at(addresses[name], shape, np.int32)[...] = -1
             tensors = engine.model.compute(**inputs)
             for name, dtype in engine.outputs.items():
                 array = np.asarray(tensors[name], dtype)

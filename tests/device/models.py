@@ -7,7 +7,7 @@ import numpy as np
 from tests.device import onnx_writer
 from tests.device.onnx_writer import node
 from trt_deform import reference
-from trt_deform.formats import examples
+from trt_deform.formats import detector, examples
 from trt_deform.operators import nodes
 
 ATTRIBUTES = {"padding": (1, 1, 1, 1)}
@@ -75,6 +75,68 @@ class Model:
         )
 
 
+@dataclass
+class WholeDetector(Model):
+    """Its boxes are fixed parts of the frame, and its scores follow the brightest red."""
+
+    PARTS = np.float32([[[1, 1, 4, 3], [4, 4, 7, 8], [0, 5, 2, 7], [0, 0, 0, 0]]]) / 8
+    SCORES, LABELS = np.float32([[0.9, 0.5, 0.1, 0]]), np.float32([[1, 0, 1, 0]])
+    OUTPUT_SHAPES = (("boxes", (1, 4, 4)), ("scores", (1, 4)), ("labels", (1, 4)), ("count", (1,)))
+    description: object = None
+
+    @property
+    def shapes(self):
+        return {"frame": self.description.frame_shapes()}
+
+    def write(self, path):
+        constants = {
+            "parts": self.PARTS,
+            "weights": self.SCORES / 255,
+            "classes": self.LABELS,
+            "sides": np.int64([2, 1, 2, 1]),
+            "red": np.int64([2 if self.description.frame_order == "bgr" else 0]),
+            "zero": np.float32([0]),
+            "three": np.float32([3]),
+        }
+        outputs = {name: (self.outputs[name], shape) for name, shape in self.OUTPUT_SHAPES}
+        described = onnx_writer.metadata(detector.KEY, self.description.to_json())
+        path.write_bytes(onnx_writer.model(self.nodes, self.inputs, outputs, constants) + described)
+        return path
+
+
+def _whole_detector(**settings):
+    description = detector.Description("detr", (8, 8), ("cat", "traffic light"), **settings)
+
+    def compute(frame):
+        red = frame[..., 2 if description.frame_order == "bgr" else 0].max()
+        return {
+            "boxes": WholeDetector.PARTS * np.tile(frame.shape[2:0:-1], 2),
+            "scores": WholeDetector.SCORES * red / 255,
+            "labels": WholeDetector.LABELS,
+            "count": [3],
+        }
+
+    graph = [
+        node("Cast", ["frame"], ["pixels"], to=1),
+        node("Shape", ["pixels"], ["shape"]),
+        node("Gather", ["shape", "sides"], ["whole"]),
+        node("Cast", ["whole"], ["size"], to=1),
+        node("Gather", ["pixels", "red"], ["reds"], axis=3),
+        node("ReduceMax", ["reds"], ["brightest"], axes=[1, 2, 3], keepdims=0),
+        node("Mul", ["weights", "brightest"], ["scores"]),
+        node("Mul", ["parts", "size"], ["boxes"]),
+        node("Mul", ["zero", "brightest"], ["nothing"]),
+        node("Add", ["classes", "nothing"], ["label_values"]),
+        node("Cast", ["label_values"], ["labels"], to=6),
+        node("Add", ["three", "nothing"], ["count_value"]),
+        node("Cast", ["count_value"], ["count"], to=6),
+    ]
+    outputs = {"boxes": "float32", "scores": "float32", "labels": "int32", "count": "int32"}
+    inputs = {"frame": (description.frame_type, (1, "h", "w", 3))}
+    return WholeDetector(graph, inputs, outputs, compute, description=description)
+
+
+_SMALL = {"min_frame": (16, 16), "opt_frame": (32, 48), "max_frame": (64, 96)}
 _CONV_INPUTS = {"x": ("float32", ("n", 8, 5, 6)), "offset": ("float32", ("n", 18, 5, 6))}
 MODELS = {
     "conv": Model(
@@ -103,6 +165,9 @@ MODELS = {
         {"sum": "int32", "difference": "int32"},
         lambda a, out: {"sum": a + out, "difference": a - out},
     ),
+    "detector": _whole_detector(),
+    "small_detector": _whole_detector(**_SMALL, resize="letterbox", frame_order="bgr"),
+    "float_detector": _whole_detector(**_SMALL, frame_type="float32"),
     "nonzero": Model(
         [node("NonZero", ["x"], ["found"]), node("Cast", ["found"], ["y"], to=1)],
         {"x": ("float32", (2, 50))},

@@ -90,6 +90,11 @@ def model(graph_nodes, inputs, outputs, constants=None, opset=16):
     return _field(1, 8) + _field(7, graph) + imports
 
 
+def metadata(key, value):
+    """Bytes to add to a model's."""
+    return _field(14, _field(1, key) + _field(2, value))
+
+
 def plugin_model(op, inputs, constants=(), attributes=None, dynamic=None):
     """A model of one plugin node named "layer", whose output is "y".
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Callable, Sequence
 
 from trt_deform.building.builder import LIBRARY_TACTICS
+from trt_deform.detection.detector import SHOWN
 from trt_deform.errors import Error, InternalError, own_faults
 
 from . import commands, detector_options
@@ -20,6 +21,10 @@ from . import commands, detector_options
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _FP16_GRAPH = "write an FP16 graph, for strongly typed TensorRT"
 _INPUTS = ".npy, .npz, image, folder, or NAME=FILE"
+_RUN_OUTPUT = (
+    "a .npz or .npy file; for several runs, a folder. For a detector: an image or a video to draw "
+    "in, a .json file, or a folder for both"
+)
 _SHAPES = "such as x:1x3x640x640"
 _STRICT = "fail on any warning, and write nothing"
 _VERBOSE = "show TensorRT's log, and the traceback of a fault in trt-deform"
@@ -223,14 +228,29 @@ def _build_commands(command: _Command) -> None:
 
 
 def _engine_commands(command: _Command) -> None:
-    add = command("run", "run an engine on arrays or images")
-    add("engine", type=Path, help="the engine file")
-    add("files", nargs="*", metavar="INPUT", help=_INPUTS)
-    add("-o", "--output", type=Path, help="a .npz or .npy file; for several runs, a folder")
+    add = command("run", "run an engine on arrays or images, or a detector on images or videos")
+    add("engine", type=Path, help="the engine file; or a whole detector's ONNX file, on the CPU")
+    add("files", nargs="*", metavar="INPUT", help=f"{_INPUTS}; for a detector, a video too")
+    add("-o", "--output", type=Path, help=_RUN_OUTPUT)
+    add("--threshold", type=float, metavar="SCORE", help=f"a detector's least score ({SHOWN})")
+    add("--json", nargs="?", const="-", metavar="FILE", help="COCO JSON, to a file or to stdout")
     add("--shapes", action="append", help=f"what images are resized to, {_SHAPES}")
     _image_options(add)
     _block_size_option(add, "as built")
     _mapped_option(add)
+    _plugins_option(add)
+
+    add = command("eval", "measure a detector's mAP, or its agreement with another")
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="an engine or an ONNX file; the folder of images; then COCO annotations, another "
+        "model, or detections from `run` (the engine's own ONNX file)",
+    )
+    add("--json", action="store_true", help="print JSON")
+    add("--classes", metavar="NAMES", help="the labels' names in the annotations, as a,b,c")
+    add("--threshold", type=float, metavar="SCORE", help=f"another model's least score ({SHOWN})")
     _plugins_option(add)
 
     add = command("verify", "check an engine against PyTorch's saved outputs")

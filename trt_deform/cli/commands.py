@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Sequence
 
 import numpy as np
 
 from trt_deform.building import builder, verification
+from trt_deform.detection.detector import Detector, is_detector, shown_threshold
 from trt_deform.errors import InputError
 from trt_deform.files import write_bytes
-from trt_deform.formats import destinations, engine_file, feeds, images, shapes
+from trt_deform.formats import destinations, detector, engine_file, feeds, images, onnx_file, shapes
 from trt_deform.library import native
 from trt_deform.runtime.engine import Engine
 from trt_deform.system.packages import workstation
 
 from . import bench as benchmark
-from . import detector_options, run_files
+from . import detector_options, evaluate, run_files, run_frames
 
 MAPPED = {"auto": None, "on": True, "off": False}
 
@@ -155,16 +157,71 @@ def build(arguments: Namespace) -> None:
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.1f} MiB)")
 
 
-def run(arguments: Namespace) -> None:
-    preprocessing, sizes = _preprocessing(arguments), _shapes(arguments.shapes)
-    with Engine(
-        arguments.engine,
+def _engine(arguments: Namespace, path: Path) -> Engine:
+    return Engine(
+        path,
         arguments.device,
         block_size=arguments.block_size,
         mapped=MAPPED[arguments.mapped],
         plugins=arguments.plugins,
-    ) as engine:
-        run_files.run(engine, arguments.files, arguments.output, preprocessing, sizes)
+    )
+
+
+def run(arguments: Namespace) -> None:
+    preprocessing, sizes = _preprocessing(arguments), _shapes(arguments.shapes)
+    path, tensors = arguments.engine, run_frames.wants_tensors(arguments.files, arguments.output)
+    if not tensors and destinations.ONNX.is_named(path) and _has_detector(path):
+        _detect(arguments, path)
+        return
+    with _engine(arguments, path) as engine:
+        if is_detector(engine) and not tensors:
+            _detect(arguments, engine)
+        elif arguments.threshold is not None or arguments.json:
+            raise InputError(
+                "--threshold and --json are for a detector's boxes, and this run gives arrays.",
+                "Export with --detector, give it images or videos, and name no .npz file.",
+            )
+        else:
+            run_files.run(engine, arguments.files, arguments.output, preprocessing, sizes)
+
+
+def _has_detector(path: Path) -> bool:
+    with suppress(InputError):  # Engine then says what is wrong with the file
+        return detector.KEY in onnx_file.metadata(path)
+    return False
+
+
+def _detect(arguments: Namespace, model: Path | Engine) -> None:
+    if options := _image_options(arguments) + ["shapes"] * bool(arguments.shapes):
+        raise InputError(
+            f"--{options[0]} does not apply: a whole detector has its own steps.", "Leave it out."
+        )
+    with Detector(model, threshold=arguments.threshold or 0) as loaded:
+        if arguments.threshold is None:
+            loaded.threshold = shown_threshold(loaded.description)
+        run_frames.run(loaded, arguments.files, arguments.output, arguments.json)
+
+
+def eval(arguments: Namespace) -> None:
+    if len(arguments.files) not in (2, 3):
+        raise InputError(
+            "eval takes a model, a folder of images, and what to measure against.",
+            "For example: `trt-deform eval m.engine images/ annotations.json`.",
+        )
+    model, folder, *reference = map(Path, arguments.files)
+
+    def load(path: Path) -> Detector:
+        return Detector(path, arguments.device, plugins=arguments.plugins)
+
+    report = evaluate.measure(
+        load,
+        model,
+        folder,
+        reference[0] if reference else None,
+        arguments.threshold,
+        arguments.classes,
+    )
+    print(json.dumps(report.to_dict(), indent=1) if arguments.json else evaluate.table(report))
 
 
 def verify(arguments: Namespace) -> None:

@@ -88,7 +88,7 @@ def _layout(shape: Shape) -> tuple[Shape, bool]:
     )
 
 
-def _pillow() -> ModuleType:
+def pillow() -> ModuleType:
     try:
         from PIL import Image
     except ImportError as error:
@@ -99,13 +99,13 @@ def _pillow() -> ModuleType:
 @contextmanager
 def _opened(path: Path, upright: bool = True) -> Iterator[Picture]:
     """The image. A deep grey one comes as floats from 0 to 1."""
-    pillow = _pillow()
+    opener = pillow()
     from PIL import ImageOps
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow's own, looser, size warning among them
-            with pillow.open(path) as stored:
+            with opener.open(path) as stored:
                 if stored.width * stored.height > MAX_PIXELS:
                     raise ValueError(
                         f"it has {stored.height}x{stored.width} pixels; the limit is {MAX_PIXELS:,}"
@@ -142,11 +142,11 @@ def _scaled(image: Picture, tags: Mapping[int, Any], name: object) -> Picture:
             remedy,
         )
     values = np.clip(values / np.float32(white), 0, 1)
-    return _pillow().fromarray(1 - values if tags.get(_PHOTOMETRIC) == 0 else values)
+    return pillow().fromarray(1 - values if tags.get(_PHOTOMETRIC) == 0 else values)
 
 
 def _bilinear(image: Picture, height: int, width: int) -> Picture:
-    return image.resize((width, height), getattr(_pillow(), "Resampling", _pillow()).BILINEAR)
+    return image.resize((width, height), getattr(pillow(), "Resampling", pillow()).BILINEAR)
 
 
 def _read(path: Path, height: int, width: int, channels: int) -> np.ndarray:
@@ -170,12 +170,12 @@ def pixels_of(image: Picture) -> np.ndarray:
     """The same for an image that is open already."""
     image = _scaled(image, getattr(image, "tag_v2", {}), "given")
     if image.mode == "F":
-        image = _pillow().fromarray(np.rint(255 * np.asarray(image)).astype(np.uint8))
+        image = pillow().fromarray(np.rint(255 * np.asarray(image)).astype(np.uint8))
     return np.asarray(image.convert("RGB"))
 
 
 def resized(pixels: np.ndarray, size: Shape) -> np.ndarray:
     """A frame of values from 0 to 255, at another (height, width)."""
     whole = pixels if pixels.dtype == np.uint8 else np.rint(np.clip(pixels, 0, 255))
-    image = _pillow().fromarray(np.ascontiguousarray(whole, np.uint8))
+    image = pillow().fromarray(np.ascontiguousarray(whole, np.uint8))
     return np.asarray(_bilinear(image, *size))

@@ -18,7 +18,8 @@ from tests.device.models import MODELS, OPERATORS, conv_inputs, relative_error
 from tests.device.onnx_writer import node
 from trt_deform import BuildError, Engine, InputError, SetupError, build_engine, reference
 from trt_deform.building import builder, parsing, progress
-from trt_deform.formats import engine_file, examples
+from trt_deform.cli import main
+from trt_deform.formats import detector, engine_file, examples
 from trt_deform.library import backend
 from trt_deform.operators import nodes
 from trt_deform.system import driver
@@ -257,3 +258,21 @@ def test_progress_counts_what_tensorrt_8_times(trt, capsys, monkeypatch):
             backend.logger().log(trt.ILogger.VERBOSE, text)
         time.sleep(0.5)
     assert "s, 2 kinds of kernel timed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ([], None),
+        (["--max-shapes", "1x3840x3840x3"], [(16, 16), (1080, 1920), (3840, 3840)]),
+        (["--max-shapes", "frame:1x720x1280x3"], [(16, 16), (720, 1280), (720, 1280)]),
+        (["--shapes", "1x720x1280x3"], [(720, 1280)] * 3),
+    ],
+)
+def test_a_whole_detector_is_built_for_its_frames(tmp_path, options, sizes):
+    model = MODELS["detector"]
+    assert main(["build", str(model.write(tmp_path / "m.onnx")), "--quiet", *options]) == 0
+    record = engine_file.read_record(tmp_path / "m.engine")
+    assert detector.parse(record.detector, "it") == model.description
+    expected = [(1, *size, 3) for size in sizes] if sizes else model.description.frame_shapes()
+    assert record.shapes["frame"] == list(map(list, expected))

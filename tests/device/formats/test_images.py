@@ -66,3 +66,41 @@ def test_refusals(tmp_path, monkeypatch):
     path.write_bytes(path.read_bytes()[:60])
     with pytest.raises(InputError, match="Cannot read the image"):
         load(path)
+
+
+def test_float_and_inverted_tiffs_are_scaled(tmp_path):
+    tifffile, path = pytest.importorskip("tifffile"), tmp_path / "a.tif"
+    for stored, options in (
+        (np.float32(GREY / 255), {}),
+        (np.float32(GREY / 255), {"byteorder": ">"}),
+        (GREY * np.uint16(257), {"byteorder": ">"}),
+        (np.float32(1 - GREY / 255), {"photometric": "miniswhite"}),
+        (~GREY * np.uint16(257), {"photometric": "miniswhite"}),
+        (~GREY, {"photometric": "miniswhite"}),
+        (np.dstack([GREY * np.uint16(257)] * 3), {}),
+    ):
+        tifffile.imwrite(path, stored, **options)
+        np.testing.assert_allclose(load(path), planes(GREY), atol=1e-6)
+        assert np.array_equal(images.frame(path), np.dstack([GREY] * 3))
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        (np.float32(GREY), "expected 0 to 1"),
+        (np.float32(GREY / 255 - 0.5), "expected 0 to 1"),
+        (np.float32(GREY * np.nan), "nan"),
+        (np.uint32(GREY), "holds 32-bit integers"),
+        (np.int32(GREY) << 20, "signed 32-bit"),
+        (np.int16(GREY), "signed 16-bit"),
+        (np.int8(GREY // 2), "signed 8-bit"),
+        (np.float64(GREY), "a.tif"),
+        (np.float32(RGB), "a.tif"),
+    ],
+)
+def test_tiffs_with_no_known_white_are_refused(tmp_path, stored, message):
+    colours = "rgb" if stored.ndim == 3 else "minisblack"
+    pytest.importorskip("tifffile").imwrite(tmp_path / "a.tif", stored, photometric=colours)
+    for read in (load, images.frame):
+        with pytest.raises(InputError, match=message):
+            read(tmp_path / "a.tif")

@@ -1,0 +1,60 @@
+"""Boxes, names and scores, drawn on a frame."""
+
+from __future__ import annotations
+
+import colorsys
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trt_deform.files import replacing
+from trt_deform.formats import images
+
+from .detector import Detections
+
+if TYPE_CHECKING:
+    from PIL import ImageFont
+
+_GOLDEN = 0.618  # of a turn, which keeps neighbouring labels' hues far apart
+
+
+def colour(label: int) -> tuple[int, ...]:
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * _GOLDEN % 1, 0.6, 1))
+
+
+@functools.lru_cache(maxsize=8)
+def _font(size: int) -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
+    from PIL import ImageFont
+
+    try:
+        return ImageFont.load_default(size)
+    except TypeError:  # JetPack's Pillow has one size
+        return ImageFont.load_default()
+
+
+def draw(frame: np.ndarray, found: Detections) -> np.ndarray:
+    """A copy of an RGB frame, with the best boxes on top."""
+    picture = images.pillow().fromarray(np.ascontiguousarray(frame))
+    from PIL import ImageDraw
+
+    pen, side = ImageDraw.Draw(picture), max(picture.size)
+    size, width = max(side // 64, 11), max(side // 400, 1)
+    font = _font(size)
+    rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), found.names)
+    for (x1, y1, x2, y2), score, label, name in reversed(list(rows)):
+        x2, y2 = max(min(x2, picture.width - 1), x1), max(min(y2, picture.height - 1), y1)
+        pen.rectangle((x1, y1, x2, y2), outline=colour(label), width=width)
+        # Pillow's own fonts have only Latin letters.
+        text = f"{name if name.isascii() and name.isprintable() else label} {score:.2f}"
+        length = font.getmask(text).size[0] + 4
+        left, top = max(min(x1, picture.width - length), 0), max(y1 - size - 3, 0)
+        pen.rectangle((left, top, left + length, top + size + 3), fill=colour(label))
+        pen.text((left + 2, top), text, fill=(0, 0, 0), font=font)
+    return np.asarray(picture)
+
+
+def save(path: Path, pixels: np.ndarray, tidy: bool = True) -> None:
+    with replacing(path, tidy) as scratch:
+        images.pillow().fromarray(pixels).save(scratch, quality=90)

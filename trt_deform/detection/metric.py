@@ -1,0 +1,103 @@
+"""COCO's mean average precision, by pycocotools."""
+
+from __future__ import annotations
+
+import io
+from contextlib import redirect_stdout
+from types import ModuleType
+from typing import TYPE_CHECKING, Iterator, Sequence
+
+import numpy as np
+
+from trt_deform.formats.coco import Box
+from trt_deform.system import packages
+
+if TYPE_CHECKING:
+    from pycocotools.coco import COCO
+
+#: COCO counts this many detections of each class in an image.
+COCO_LIMIT = 100
+_SIZES = ("small", "medium", "large")
+
+
+def library(module: str) -> ModuleType:
+    return packages.optional(
+        module,
+        "Run `pip install '.[eval]'` in trt-deform's repository; docs/evaluation.md has more.",
+    )
+
+
+class Scores:
+    """Each image's `found` boxes against its `true` ones. A figure with no true box is None."""
+
+    def __init__(
+        self,
+        true: Sequence[Sequence[Box]],
+        found: Sequence[Sequence[Box]],
+        classes: Sequence[str],
+        limit: int = COCO_LIMIT,
+    ) -> None:
+        self._ids = {name: number for number, name in enumerate(classes)}
+        self._true, self._found = (
+            [(n, box) for n, boxes in enumerate(side) for box in boxes if box.name in self._ids]
+            for side in (true, found)
+        )
+        with redirect_stdout(io.StringIO()):
+            sides = (self._indexed(side, len(true)) for side in (self._true, self._found))
+            self._result = library("pycocotools.cocoeval").COCOeval(*sides, "bbox")
+            self._result.params.maxDets = [limit]
+            self._result.evaluate()
+            self._result.accumulate()
+
+    def _indexed(self, boxes: Sequence[tuple[int, Box]], images: int) -> COCO:
+        indexed = library("pycocotools.coco").COCO()
+        indexed.dataset = {
+            "images": [{"id": number} for number in range(images)],
+            "categories": [{"id": number} for number in self._ids.values()],
+            "annotations": [
+                {
+                    "id": number,
+                    "image_id": image,
+                    "category_id": self._ids[box.name],
+                    "bbox": list(box.bbox),
+                    "area": box.area,
+                    "iscrowd": int(box.crowd),
+                    "score": box.score,
+                }
+                for number, (image, box) in enumerate(boxes, 1)  # it takes 0 for no match
+            ],
+        }
+        indexed.createIndex()
+        return indexed
+
+    def figures(self, name: str | None = None) -> dict[str, float | None]:
+        """Of one class, or of all."""
+        chosen = slice(None) if name is None else self._ids[name]
+        # [IoU from 0.5 to 0.95, recall, (class), size]
+        precision = self._result.eval["precision"][:, :, chosen, :, 0]
+        parts = {
+            "map": precision[..., 0],
+            "map50": precision[0, ..., 0],
+            "map75": precision[5, ..., 0],
+            **{f"map_{size}": precision[..., at] for at, size in enumerate(_SIZES, 1)},
+            "recall": self._result.eval["recall"][:, chosen, 0, 0],
+        }
+        return {key: mean(part[part > -1]) for key, part in parts.items()}
+
+    def pairs(self) -> Iterator[tuple[Box, Box]]:
+        """Each true box that a found one of its class overlaps by half or more, with that one."""
+        for image in self._result.evalImgs:
+            if image and image["aRng"] == self._result.params.areaRng[0]:
+                for true, found in zip(image["gtIds"], image["gtMatches"][0]):
+                    if found:
+                        yield self._true[true - 1][1], self._found[int(found) - 1][1]
+
+
+def mean(values: Sequence[float] | np.ndarray) -> float | None:
+    return round(float(np.mean(values)), 6) if len(values) else None
+
+
+def overlap(first: Box, second: Box) -> float:
+    return float(
+        library("pycocotools.mask").iou([list(first.bbox)], [list(second.bbox)], [0])[0, 0]
+    )

@@ -1,0 +1,169 @@
+"""COCO's JSON: annotations as labelling tools save them, and detections."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+
+from trt_deform.errors import InputError
+from trt_deform.files import write_bytes
+
+MAX_BYTES = 1 << 30
+#: By this, a file of detections is told from annotations, which must never be overwritten.
+_INFO = {"description": "trt-deform detections", "version": 1}
+_FORMAT = "Export the labels as COCO JSON, with `images`, `categories` and `annotations`."
+
+
+class Box(NamedTuple):
+    """`bbox` is (x, y, width, height). Only a detection has a score."""
+
+    name: str
+    bbox: tuple[float, ...]
+    area: float
+    crowd: bool = False
+    score: float | None = None
+
+
+@dataclass
+class Picture:
+    """`size` is (height, width), if it is known; `frame` counts those of a video."""
+
+    file_name: str
+    size: tuple[int, int] | None = None
+    boxes: list[Box] = field(default_factory=list)
+    frame: int | None = None
+
+
+@dataclass
+class Dataset:
+    """Classes go by name: ids differ from tool to tool."""
+
+    pictures: list[Picture]
+    classes: list[str]
+    detections: bool = False
+
+
+def read(path: Path) -> Dataset:
+    try:
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise InputError(
+                f"{path} has {size:,} bytes; the limit for annotations is {MAX_BYTES:,}.",
+                "Measure on a part of the images.",
+            )
+        stored = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", _FORMAT) from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: {error}.", "Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}.", _FORMAT) from error
+    where = "it"
+    try:
+        if not isinstance(stored, dict) or not stored.get("images"):
+            raise ValueError("no images are listed")
+        names: dict[str, str] = {}
+        pictures: dict[str, Picture] = {}
+        categories = stored["categories"]
+        for index, entry in enumerate(categories):
+            where = f"categories[{index}]"
+            names[_new_id(entry, names)] = str(entry["name"]).strip()
+        for index, entry in enumerate(stored["images"]):
+            where = f"images[{index}]"
+            pictures[_new_id(entry, pictures)] = _picture(entry)
+        for index, entry in enumerate(stored.get("annotations") or ()):
+            where = f"annotations[{index}]"
+            for key, known in (("image_id", pictures), ("category_id", names)):
+                if _id(entry[key]) not in known:
+                    raise ValueError(f"its {key} {entry[key]!r} is not listed")
+            box = _box(entry, names[_id(entry["category_id"])])
+            pictures[_id(entry["image_id"])].boxes.append(box)
+    except (KeyError, ValueError, TypeError, AttributeError, OverflowError) as error:
+        why = f"{where} has no {error}" if isinstance(error, KeyError) else f"in {where}, {error}"
+        raise InputError(f"Cannot use {path} as annotations: {why}.", _FORMAT) from error
+    classes = list(dict.fromkeys(names.values()))
+    return Dataset(list(pictures.values()), classes, stored.get("info") == _INFO)
+
+
+def _id(value: object) -> str:
+    """7, 7.0 and "7" are the same."""
+    return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
+
+
+def _new_id(entry: Mapping[str, Any], known: Mapping[str, object]) -> str:
+    if _id(entry["id"]) in known:
+        raise ValueError(f"the id {entry['id']!r} is used twice")
+    return _id(entry["id"])
+
+
+def _picture(entry: Mapping[str, Any]) -> Picture:
+    height, width = (int(float(entry.get(side) or 0)) for side in ("height", "width"))
+    name = entry.get("file_name") or entry.get("coco_url") or entry["file_name"]  # LVIS has a URL
+    return Picture(str(name), (height, width) if height > 0 and width > 0 else None)
+
+
+def _box(entry: Mapping[str, Any], name: str) -> Box:
+    polygons = entry.get("segmentation")
+    if not entry.get("bbox") and polygons and isinstance(polygons, list):
+        xs, ys = ([float(v) for polygon in polygons for v in polygon[at::2]] for at in (0, 1))
+        numbers = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+    else:
+        numbers = list(map(float, entry["bbox"]))
+    if len(numbers) != 4 or not all(map(math.isfinite, numbers)):
+        raise ValueError(f"the bbox {entry.get('bbox')!r} is not x, y, width and height")
+    x, y, width, height = numbers
+    # A box that was drawn upwards or to the left is saved by some tools with negative sides.
+    bbox = min(x, x + width), min(y, y + height), abs(width), abs(height)
+    area, score = float(entry.get("area") or 0), entry.get("score")
+    return Box(
+        name,
+        bbox,
+        area if area > 0 else abs(width * height),
+        _id(entry.get("iscrowd")).lower() in ("1", "true"),
+        None if score is None else float(score),
+    )
+
+
+def boxes_of(
+    corners: Iterable[Sequence[float]], scores: Iterable[float], names: Iterable[str]
+) -> list[Box]:
+    """From detections as (x1, y1, x2, y2)."""
+    return [
+        Box(name, (x1, y1, x2 - x1, y2 - y1), (x2 - x1) * (y2 - y1), score=score)
+        for (x1, y1, x2, y2), score, name in zip(corners, scores, names)
+    ]
+
+
+def detections_text(pictures: Sequence[Picture], classes: Sequence[str]) -> str:
+    """A whole COCO file, whose `annotations` are also a list of results. Ids are labels."""
+    ids = {name: label for label, name in reversed(list(enumerate(classes)))}
+    images, annotations = [], []
+    for number, picture in enumerate(pictures, 1):
+        sides = dict(zip(("height", "width"), picture.size or ()))
+        frame = {} if picture.frame is None else {"frame": picture.frame}
+        images.append({"id": number, "file_name": picture.file_name, **sides, **frame})
+        for box in picture.boxes:
+            if box.name not in ids:  # a label without a name is called by its number
+                ids[box.name] = int(box.name)
+            annotations.append(
+                {
+                    "id": len(annotations) + 1,
+                    "image_id": number,
+                    "category_id": ids[box.name],
+                    "bbox": [round(value, 3) for value in box.bbox],
+                    "area": round(box.area, 3),
+                    "iscrowd": 0,
+                    "score": round(box.score or 0, 6),
+                }
+            )
+    categories = [{"id": ids[name], "name": name} for name in sorted(ids, key=ids.__getitem__)]
+    return json.dumps(
+        {"info": _INFO, "images": images, "categories": categories, "annotations": annotations}
+    )
+
+
+def write_detections(path: Path, pictures: Sequence[Picture], classes: Sequence[str]) -> None:
+    write_bytes(path, f"{detections_text(pictures, classes)}\n".encode())
