@@ -45,20 +45,23 @@ def test_deepstream_is_given_the_engine_and_the_library(shell, demo):
         assert (demo / config["property"][key]).is_file()
 
 
-def test_triton_is_given_a_valid_repository_and_the_library(shell, demo):
-    shell.stand_in("tritonserver")
-    assert shell.run("triton/serve.sh", demo).returncode == 0
-    options = shell.calls("tritonserver")[0]
-    assert f"--backend-config=tensorrt,plugins={demo}/libtrt_deform.so" in options
-    assert (demo / "models/resnet18_dcn/1/model.plan").read_text() == "plan"
-
+def triton_config(path):
     # Loaded by path, since importing its package needs grpc and an older protobuf.
     package = Path(pytest.importorskip("tritonclient").__path__[0])
     spec = importlib.util.spec_from_file_location("schema", package / "grpc/model_config_pb2.py")
     schema = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(schema)
     parse = pytest.importorskip("google.protobuf.text_format").Parse
-    config = parse((demo / "models/resnet18_dcn/config.pbtxt").read_text(), schema.ModelConfig())
+    return parse(path.read_text(), schema.ModelConfig())
+
+
+def test_triton_is_given_a_valid_repository_and_the_library(shell, demo):
+    shell.stand_in("tritonserver")
+    assert shell.run("triton/serve.sh", demo).returncode == 0
+    options = shell.calls("tritonserver")[0]
+    assert f"--backend-config=tensorrt,plugins={demo}/libtrt_deform.so" in options
+    assert (demo / "models/resnet18_dcn/1/model.plan").read_text() == "plan"
+    config = triton_config(demo / "models/resnet18_dcn/config.pbtxt")
     assert (config.name, config.platform) == ("resnet18_dcn", "tensorrt_plan")
     assert [tensor.name for tensor in (*config.input, *config.output)] == ["image", "logits"]
 

@@ -105,7 +105,9 @@ class WholeDetector(Model):
 
 
 def _whole_detector(**settings):
-    description = detector.Description("detr", (8, 8), ("cat", "traffic light"), **settings)
+    description = detector.Description(
+        "detr", (8, 8), ("cat", "traffic light"), max_detections=4, **settings
+    )
 
     def compute(frame):
         red = frame[..., 2 if description.frame_order == "bgr" else 0].max()

@@ -43,8 +43,7 @@ class Video:
             raise InputError(f"Cannot read the video {path}.", "Give a whole MP4 or AVI file.")
         if self._first[..., 0].size > MAX_PIXELS:
             raise InputError(f"The frames of {path} exceed the limit of {MAX_PIXELS:,} pixels.")
-        rate = self._capture.get(cv2.CAP_PROP_FPS)
-        self.rate: float = rate if 0 < rate < 1000 else _USUAL_RATE
+        self.rate: float = self._capture.get(cv2.CAP_PROP_FPS)
         self.length = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -56,9 +55,10 @@ class Video:
 
 
 @contextmanager
-def writing(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]:
+def writing(path: Path, rate: float, bgr: bool = False) -> Iterator[Callable[[np.ndarray], None]]:
     """A function that adds a frame. The file appears if the block succeeds."""
     cv2 = _opencv()
+    rate = rate if 0 < rate < 1000 else _USUAL_RATE  # a camera may not tell
     writer, count = cv2.VideoWriter(), 0
     failure = InputError(
         f"OpenCV cannot write the video {path}.", "Check the free space, or name an .avi file."
@@ -71,7 +71,7 @@ def writing(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]:
             codec = cv2.VideoWriter_fourcc(*CODECS[path.suffix.lower()])
             if not count and not writer.open(name, codec, rate, frame.shape[1::-1]):
                 raise failure
-            writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+            writer.write(frame if bgr else cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
             count += 1
 
         try:
