@@ -11,7 +11,7 @@ from trt_deform.formats import detector, images
 #: Each is passed on under its own name, and implies --detector.
 _SETTINGS = (
     "head classes preprocessor resize fill antialias scale frame_order frame_type network_order "
-    "threshold iou max_detections max_frame"
+    "threshold iou max_detections max_frame outputs"
 )
 
 
@@ -20,6 +20,10 @@ def _frame_size(text: str) -> tuple[int, int]:
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not HEIGHTxWIDTH, such as 2160x3840")
     return int(match[1]), int(match[2])
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def _factor(text: str) -> float:
@@ -37,6 +41,7 @@ def declare(add: Callable[..., argparse.Action]) -> None:
         help="write a whole detector, from a frame to boxes; the options below imply it",
     )
     add("--head", choices=detector.HEADS, help="how to decode the outputs (told from them)")
+    add("--outputs", type=_names, metavar="NAMES", help="those that the head reads, as a,b")
     add("--classes", metavar="NAMES", help="the classes' names, as a,b,c or a file")
     add("--preprocessor", metavar="NAME", help="a Hugging Face name, folder or file with the steps")
     add("--resize", choices=detector.RESIZES, help="how a frame gets the network's size")

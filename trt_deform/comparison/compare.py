@@ -11,6 +11,7 @@ import numpy as np
 from trt_deform.errors import InputError
 from trt_deform.formats.orders import Order, along_axis_1
 
+from . import detections
 from .judging import Expected
 from .matching import align
 
@@ -42,6 +43,9 @@ def compare_case(
     actual: Mapping[str, ArrayLike], case: Case, tolerance: float, unordered: Iterable[str] = ()
 ) -> list[Result]:
     """`compare` with a saved example. `unordered` serves one that has no record of its orders."""
+    if case.detector:
+        found = detections.judge(actual, case, case.detector, tolerance)
+        return [Result(name, error, error <= tolerance, text) for name, error, text in found]
     batches = [len(array) for array in case.inputs.values() if array.ndim]
     orders = unordered if case.orders is None else case.orders
     return compare(actual, case.outputs, tolerance, orders, batch=batches[0] if batches else 1)

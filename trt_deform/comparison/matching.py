@@ -154,7 +154,7 @@ def _partners(tables: Sequence[_Table], edge: int) -> np.ndarray:
         while len(waiting) and len(free := np.setdiff1d(np.arange(others), partners)):
             # Rounding moves a row only a little, so its partner is among the first free ones.
             block, waiting, free = waiting[:_BLOCK], waiting[_BLOCK:], free[: 2 * _BLOCK]
-            chosen = _closest_first(sum(_distances(table, block, free) for table in tables))
+            chosen = closest_first(sum(_distances(table, block, free) for table in tables))
             partners[block] = np.where(chosen < 0, -1, free[chosen])
     return partners
 
@@ -172,7 +172,7 @@ def _distances(table: _Table, rows: np.ndarray, others: np.ndarray) -> np.ndarra
     return total
 
 
-def _closest_first(distances: np.ndarray | int) -> np.ndarray:
+def closest_first(distances: np.ndarray | int) -> np.ndarray:
     """A column for each row, or -1, taking the closest free pair first."""
     distances = np.asarray(distances)
     rows, columns = map(np.arange, distances.shape)

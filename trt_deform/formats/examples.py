@@ -18,6 +18,7 @@ from trt_deform.files import PathLike, quoted
 
 from . import destinations
 from .arrays import read_entry, write_archive
+from .detector import Description, parse
 from .orders import Order
 
 VERSION = 2
@@ -35,6 +36,8 @@ class Case:
     layers: dict[str, np.ndarray] = field(default_factory=dict)
     #: None in a file of version 1, which has only `Examples.unordered`.
     orders: list[Order] | None = None
+    #: That of a whole detector, whose boxes have rules of their own.
+    detector: Description | None = None
 
 
 @dataclass
@@ -80,6 +83,8 @@ def pack(onnx_path: PathLike, examples: Examples, digest: str) -> dict[str, np.n
     for index, case in enumerate(examples.cases):
         orders = None if case.orders is None else [asdict(order) for order in case.orders]
         cases.append({**{part: list(getattr(case, part)) for part in _PARTS}, "orders": orders})
+        if case.detector:
+            cases[-1]["detector"] = case.detector.to_dict()
         for part in _PARTS:
             for position, array in enumerate(getattr(case, part).values()):
                 arrays[f"{index}.{part}.{position}"] = np.asarray(array)
@@ -167,7 +172,8 @@ def _read(path: Path, archive: zipfile.ZipFile) -> tuple[Examples, str]:
             for part in _PARTS
         )
         orders = None if stored.get("orders") is None else list(map(_order, stored["orders"]))
-        cases.append(Case(inputs, outputs, layers, orders))
+        detector = parse(stored["detector"], path) if "detector" in stored else None
+        cases.append(Case(inputs, outputs, layers, orders, detector))
     if not cases:
         raise ValueError("it has no case")
     tolerance = float(manifest.get("tolerance", 0))
