@@ -78,11 +78,13 @@ def main() -> int:
     saved, record = examples.load(options.onnx), engine_file.read_record(options.engine)
     if saved is None or record is None or len(saved.cases) < 2:
         parser.error("the model needs several examples, and the engine its side file")
+    if saved.cases[0].detector:
+        parser.error("it is for bare networks: export the detectors with --raw")
     cases = [case for case in saved.cases if _shapes(case) == _shapes(saved.cases[0])]
     with Engine(options.engine) as engine:
         runs = [engine(case.inputs) for case in cases]
     if options.annotations:
-        decode = decoding.DECODERS[options.onnx.stem]
+        decode = decoding.DECODERS[options.onnx.stem.partition("_")[0]]
         for side, outputs in (("PyTorch", [c.outputs for c in cases]), ("engine", runs)):
             both = bccd.average_precision(options.annotations, list(map(decode, outputs)))
             print("{}: mAP {:.2%}, AP50 {:.2%}".format(side, *both))

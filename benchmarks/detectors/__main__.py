@@ -1,6 +1,7 @@
 """Exports the trained detectors: python -m benchmarks.detectors FOLDER IMAGES
 
 It writes FOLDER/centernet.onnx and FOLDER/rtdetr.onnx, with every image in IMAGES as an example.
+They are whole detectors, from a frame to boxes; --raw writes the bare networks.
 """
 
 from __future__ import annotations
@@ -23,15 +24,19 @@ def main() -> None:
     parser.add_argument("--target", default="jetpack5")
     parser.add_argument("--fp16", action="store_true", help="write FP16 graphs")
     parser.add_argument("--only", choices=models.UNTRAINED, help="export this one alone")
+    parser.add_argument("--raw", action="store_true", help="write the networks alone")
+    parser.add_argument("--suffix", default="", help="add this to the files' names")
     options = parser.parse_args()
     files = [f for f in sorted(options.images.glob("[!.]*")) if f.suffix.lower() in SUFFIXES]
     if not files:
         parser.error(f"{options.images} is not a folder that has images")
-    first, *others = map(bccd.load_image, files)
+    first, *others = map(bccd.load_image, files if options.raw else files[:1])
+    whole = None if options.raw else {**bccd.DETECTOR, "frames": list(map(bccd.load_frame, files))}
     for name in [options.only] if options.only else models.UNTRAINED:
-        path = options.folder / f"{name}.onnx"
+        path = options.folder / f"{name}{options.suffix}.onnx"
         model = models.trained(name)
-        export(model, first, path, options.target, options.fp16, ["image"], examples=others)
+        target, fp16 = options.target, options.fp16
+        export(model, first, path, target, fp16, ["image"], examples=others, detector=whole)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,14 @@ from typing import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from trt_deform.formats.images import IMAGENET, Preprocessing
 
 CLASSES = ("RBC", "WBC", "Platelets")
 HEIGHT, WIDTH = 240, 320
+#: The settings that make either network a whole detector.
+DETECTOR = {"classes": CLASSES, "mean": IMAGENET[0], "std": IMAGENET[1]}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,12 @@ def load_image(path: Path) -> NDArray[np.float32]:
     """[1, 3, HEIGHT, WIDTH], as `trt-deform run --imagenet` reads it."""
     shape = (1, 3, HEIGHT, WIDTH)
     return Preprocessing(*IMAGENET).load(path, shape, np.dtype(np.float32)).copy()
+
+
+def load_frame(path: Path) -> NDArray[np.uint8]:
+    """[height, width, 3], in RGB."""
+    with Image.open(path) as image:
+        return np.asarray(image.convert("RGB"))
 
 
 def read_labels(annotations: Path) -> dict[str, Boxes]:

@@ -30,6 +30,15 @@ def rtdetr(outputs: Heads) -> Boxes:
     return Boxes(outputs["pred_boxes"][0, queries], labels, scores)
 
 
+def whole(outputs: Heads, frame: tuple[int, ...]) -> Boxes:
+    """What a whole detector found in a frame of that shape."""
+    boxes, labels, scores = (
+        outputs[name][0, : int(outputs["count"][0])] for name in ("boxes", "labels", "scores")
+    )
+    low, high = np.split(boxes / (frame[-2:-4:-1] * 2), 2, 1)
+    return Boxes(np.hstack([(low + high) / 2, high - low]), labels.astype(np.int64), scores)
+
+
 DECODERS = {"centernet": centernet, "rtdetr": rtdetr}
 
 

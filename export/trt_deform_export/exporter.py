@@ -6,7 +6,7 @@ import copy
 import threading
 from collections import Counter
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Iterator, Sequence
@@ -16,11 +16,12 @@ from torch import nn
 
 from trt_deform.errors import ExportError, InputError, own_faults, raise_if_exhausted
 from trt_deform.files import PathLike
+from trt_deform.formats.detector import Description
 
 from . import graph
 from .adapt import ego_motion, mmdetection, swap
 from .adapt.axes import DynamicAxes
-from .capture import blame, check
+from .capture import blame, check, frames
 from .capture.capture import EXPORTERS
 from .capture.conversion import Conversion, Unconvertible
 from .capture.observer import ModelFailure
@@ -28,6 +29,8 @@ from .capture.references import References
 from .capture.wrapper import ExampleInputs, FlatModel
 from .graph.checks import checking
 from .graph.core import storage, stubs
+from .graph.detecting.settings import Request
+from .graph.passes.precision import in_fp32
 
 # Swaps and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -52,6 +55,9 @@ class ExportReport:
     errors: dict[str, float]
     #: What may be wrong at other inputs, or makes the check say little.
     warnings: list[str] = field(default_factory=list)
+    #: The steps, head and classes of a whole detector.
+    detector: Description | None = None
+    notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"Exported {self.path} for {self.target}, with the {self.exporter} exporter."]
@@ -59,6 +65,7 @@ class ExportReport:
             lines += [f"Replaced {name} in:", *(f"  {layer}" for layer in layers)]
         counts = ", ".join(f"{count} {op}" for op, count in self.nodes.items())
         lines.append(f"Plugin nodes: {counts or 'none'}.")
+        lines += self.notes
         lines += [
             f"Checked against PyTorch at {shapes}: relative error {error:.1e}."
             for shapes, error in self.errors.items()
@@ -80,6 +87,7 @@ def export(
     exporter: str | None = None,
     examples: Sequence[ExampleInputs] | None = None,
     strict: bool = False,
+    detector: Request = None,
 ) -> ExportReport:
     """Write `model` to `path` with a plugin node for each deformable layer, and print a report.
 
@@ -97,6 +105,8 @@ def export(
         exporter: "tracing" or "dynamo"; by default the first that gives a correct graph.
         examples: further inputs in the form of `example_inputs`, to check and to save for verify.
         strict: raise ExportError, and write nothing, if there is a warning.
+        detector: write a whole detector, from a frame to boxes: True, the name of its head, or a
+            dict of the settings in docs/detection.md.
     """
     if target not in graph.TARGETS:
         raise InputError(f"Unknown target {target!r}.", f"Use one of {', '.join(graph.TARGETS)}.")
@@ -109,6 +119,16 @@ def export(
         )
     storage.check_destination(path)
     with own_faults("Cannot export the model"), stubs.set_aside():
+        plan = None
+        if detector not in (None, False):
+            if dynamic_axes or second_inputs is not None:
+                raise InputError(
+                    "A whole detector takes frames of any size, and its network one size.",
+                    "Export it without dynamic axes or second_inputs.",
+                )
+            chosen = frames.settings_of(model, detector, target)
+            given = [example_inputs, *(examples or ())]
+            plan, (example_inputs, *examples) = frames.planned(chosen, given)
         with _ONE_AT_A_TIME, _for_inference(model) as module:
             module = mmdetection.completed(module, example_inputs)
             flat = FlatModel(module, example_inputs, input_names, output_names)
@@ -130,14 +150,22 @@ def export(
         plugins = Counter(node.op_type for node in check.plugin_nodes(result.model))
         warnings = result.warnings + references.warnings() + ([] if plugins else [_NO_PLUGIN])
         warnings += ego_motion.warnings(example_inputs)
+        whole = None
+        if plan:
+            cases = [verdict.case for verdict in result.verdicts]
+            whole = plan.finish(result.model, cases, target, fp16, lambda: in_fp32(result.model))
+            warnings += whole.warnings
         if strict and warnings:
             raise ExportError(
                 "With strict set, these warnings are errors:\n  " + "\n  ".join(warnings),
                 "Change what they name, or export without strict.",
             )
 
-        record = checking.examples_for(result.model, result.verdicts, target)
-        storage.save_with_examples(result.model, path, record)
+        if whole:
+            storage.save_with_examples(whole.model, path, whole.examples)
+        else:
+            record = checking.examples_for(result.model, result.verdicts, target)
+            storage.save_with_examples(result.model, path, record)
     errors: dict[str, float] = {}
     for verdict in result.verdicts:
         shapes = check.describe(verdict.case)
@@ -145,6 +173,9 @@ def export(
     report = ExportReport(
         Path(path), target, result.exporter, references.replaced, dict(plugins), errors, warnings
     )
+    if whole:
+        errors.update(whole.errors)
+        report = replace(report, detector=whole.description, notes=whole.notes)
     print(report)
     return report
 

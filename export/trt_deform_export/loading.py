@@ -21,10 +21,12 @@ from trt_deform.formats.shapes import MAX_ELEMENTS, Shape, spell
 
 from . import configs, sources
 from .adapt.extensions import without_extensions
+from .capture import frames
 from .capture.advice import WRAP, NeedsWrapper
 from .checkpoints.weights import load_weights
 from .exporter import ExportReport, export
 from .graph.core import storage
+from .graph.detecting.settings import Request
 
 
 def export_named(
@@ -42,6 +44,7 @@ def export_named(
     strict: bool = False,
     weights_key: str | None = None,
     words: Sequence[str] = (),
+    detector: Request = None,
 ) -> ExportReport:
     """Export on the files `inputs`, and on seeded values for the `shapes` that those leave out.
 
@@ -59,15 +62,20 @@ def export_named(
     dynamic = dict(dynamic or {})
     with without_extensions(), sources.importable(Path.cwd()):
         if is_config:
-            detector = configs.load_mmdet(model_spec, weights, weights_key=weights_key)
-            preprocessing = preprocessing or configs.preprocessing_of(detector)
-            model: nn.Module = detector
+            raw = configs.load_mmdet(model_spec, weights, weights_key=weights_key)
+            preprocessing = preprocessing or configs.preprocessing_of(raw)
+            model: nn.Module = raw
         elif is_hub:
             model = sources.from_hub(model_spec, weights, weights_key, kind)
         else:
             model = sources.call(model_spec, words)
             if weights is not None:
                 load_weights(model, weights, key=weights_key)
+        if detector not in (None, False):
+            # Images are read as the detector's steps will prepare them.
+            steps = frames.settings_of(model, detector, target).steps((1, 1))
+            mean, std = (np.divide(x, 255 * steps.scale).tolist() for x in (steps.mean, steps.std))
+            preprocessing = Preprocessing(mean, std, steps.network_order == "bgr")
         shapes = shapes or {}
         if is_hub and "" not in shapes and (inputs or not shapes):
             shapes = {**sources.usual_shapes(model, model_spec), **shapes}
@@ -111,6 +119,7 @@ def export_named(
                 axes,
                 examples=others,
                 strict=strict,
+                detector=detector,
             )
         except NeedsWrapper as error:
             if is_config:

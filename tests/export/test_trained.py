@@ -37,7 +37,8 @@ def test_the_weights_are_small_and_find_the_cells(name):
 def test_fp16_passes_and_every_corruption_fails(name, tmp_path, monkeypatch):
     for file in sorted((BCCD / "val").iterdir())[:4]:
         shutil.copy(file, tmp_path)
-    monkeypatch.setattr(sys, "argv", ["detectors", str(tmp_path), str(tmp_path), "--only", name])
+    folder = str(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["detectors", folder, folder, "--raw", "--only", name])
     command.main()
     path = tmp_path / f"{name}.onnx"
     cases, halved = examples.load(path).cases, graph.to_fp16(onnx.load(path))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Callable, Iterable, Mapping, Sequence
 
 import onnx
@@ -23,6 +24,8 @@ from .core.guesses import Search
 from .core.runtime import typed_inputs
 from .core.storage import check_destination, input_slots, read, save_with_examples
 from .core.traits import unordered_outputs
+from .detecting import settings
+from .detecting.whole import Plan, sample_images
 from .fitting import targets
 from .importers import foreign
 from .importers.integer_clips import made_valid
@@ -70,6 +73,7 @@ def rewrite(
     inputs: _Arrays | Sequence[_Arrays] | None = None,
     shapes: str | Mapping[str, ShapeLike] | None = None,
     strict: bool = False,
+    detector: settings.Request = None,
 ) -> RewriteReport:
     """Write `src` to `dst` with plugin nodes for its foreign nodes and attention in standard ops.
 
@@ -84,6 +88,8 @@ def rewrite(
         shapes: sizes for the dynamic inputs, as "x:1x3x640x640" or by name, at which the graph is
             checked and its engine is built by default. The file's axes stay dynamic.
         strict: make each warning an error, and write nothing then.
+        detector: write a whole detector, from a frame to boxes: True, the name of its head, or a
+            dict of the settings in docs/detection.md.
     """
     if target is not None:
         targets.named(target)
@@ -96,7 +102,13 @@ def rewrite(
         given += [typed_inputs(original, case.inputs) for case in known.cases] if known else []
         source = Original(original)
         declared = {name: slot.shape for name, slot in input_slots(original).items()}
-        search = Search(resolved(shapes, declared), source.runs, not (shapes or known))
+        sizes, plan = resolved(shapes, declared), None
+        if detector not in (None, False):
+            chosen = settings.gather(detector, target, settings.of_file(original), _home(src))
+            plan = Plan(chosen, sample_images({**declared, **sizes}, given, chosen))
+            given = [typed_inputs(original, dict.fromkeys(declared, x)) for x in plan.inputs]
+            known, sizes = None, {}
+        search = Search(sizes, source.runs, not (shapes or known or plan))
         model, report, tried = rewrite_model(original, given, target, fp16, search)
         report.notes += [stale] if stale else []
         if known:
@@ -115,7 +127,12 @@ def rewrite(
             report.notes += [_RESTATED] * source.restated
             if not given and not shapes:
                 report.notes += _guessed(declared, saved)
-        if not report.changed and not any(n.domain == nodes.DOMAIN for n in model.graph.node):
+        if plan:
+            whole = plan.finish(model, cases, report.target, fp16, lambda: in_fp32(model))
+            model, saved = whole.model, whole.examples
+            report.notes += whole.notes
+            report.warnings += whole.warnings
+        elif not report.changed and not any(n.domain == nodes.DOMAIN for n in model.graph.node):
             report.warnings.append(_NOTHING + (" See what was left, and why." * bool(report.left)))
         if strict and report.warnings:
             print(replace(report, warnings=[]))
@@ -126,6 +143,12 @@ def rewrite(
         save_with_examples(model, dst, saved, external)
     print(report)
     return report
+
+
+def _home(src: PathLike) -> str:
+    """Where the model's Hugging Face files would be: the hub keeps ONNX files in a subfolder."""
+    folder = Path(src).absolute().parent
+    return str(folder.parent if folder.name == "onnx" else folder)
 
 
 def _listed(inputs: _Arrays | Sequence[_Arrays] | None) -> list[_Arrays]:

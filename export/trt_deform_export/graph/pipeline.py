@@ -249,6 +249,12 @@ def prepare(
     return run_passes(Job(Task.PREPARE, Editor(model), target, fp16, inputs or ()))
 
 
+def refit(editor: Editor, target: str | None, fp16: bool) -> onnx.ModelProto:
+    """Finish a prepared graph again, after nodes were added with their marks."""
+    passes = [_NARROW, _RESTATE, _FIT, Pass(_retype), _FOLD, Pass(_mark_constants)]
+    return run_passes(Job(Task.PREPARE, editor, target, fp16), passes)
+
+
 def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with standard ONNX in place of its plugin nodes."""
     return run_passes(Job(Task.LOWER, lowering.opened(model)))

@@ -15,7 +15,7 @@ from trt_deform.comparison.compare import (
     compare,
     compare_case,
 )
-from trt_deform.formats import examples
+from trt_deform.formats import detector, examples
 from trt_deform.formats.examples import Case, Examples
 from trt_deform.operators import nodes
 from trt_deform_export.graph.core.runtime import typed_inputs
@@ -64,15 +64,17 @@ class Checker:
         self._fp16 = (exact is not None if fp16 is None else fp16) or is_fp16(model)
         self._limit = FP16_TOLERANCE if self._fp16 else FP32_MOST
         self._layers = [node.output[0] for node in model.graph.node if node.domain == nodes.DOMAIN]
-        self._orders = Orders(model)
-        self._run = runner(model, self._layers + self._orders.needs)
+        stored = {entry.key: entry.value for entry in model.metadata_props}.get(detector.KEY)
+        self._detector = detector.parse(stored, "the model") if stored else None
+        self._orders = None if stored else Orders(model)
+        self._run = runner(model, self._layers + (self._orders.needs if self._orders else []))
 
     def __call__(self, case: Case) -> Verdict:
         """Raises ExportError or InputError if the graph cannot run on the case's inputs."""
-        seen = Case(typed_inputs(self._model, case.inputs), case.outputs)
+        seen = Case(typed_inputs(self._model, case.inputs), case.outputs, detector=self._detector)
         actual = self._run(seen.inputs)
         seen.layers = {name: examples.sample(actual[name]) for name in self._layers}
-        seen.orders = self._orders.of(seen, actual)
+        seen.orders = self._orders.of(seen, actual) if self._orders else []
         results = compare_case(actual, seen, self._limit)
         worst = max(results, key=lambda result: result.error)
         needed = min(max(FP32_TOLERANCE, _HEADROOM * worst.error), FP32_MOST)

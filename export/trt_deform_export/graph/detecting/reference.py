@@ -1,0 +1,110 @@
+"""A detector's steps in NumPy, which its graph is checked against."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from trt_deform.comparison.detections import overlaps
+from trt_deform.formats.detector import OUTPUTS, Description
+
+from .heads import Arrays, Head
+
+#: NMS compares this many of the best boxes, or as many as it may give.
+CANDIDATES = 1024
+
+
+def placement(frame: np.ndarray, steps: Description) -> tuple[np.ndarray, np.ndarray]:
+    """Where the frame starts in the network's input, and its size there, as (y, x)."""
+    own, size = np.array(frame.shape[:2]), np.array(steps.size)
+    if steps.resize == "stretch":
+        return 0 * size, size
+    inner = np.clip(np.rint(own * size[::-1] / own[::-1]), 1, size).astype(int)
+    return (size - inner) // 2 * (steps.resize == "letterbox"), inner
+
+
+def before(frame: np.ndarray, steps: Description) -> np.ndarray:
+    """The network's input for a frame [height, width, 3]."""
+    (top, left), (height, width) = placement(frame, steps)
+    pixels = frame.transpose(2, 0, 1)[:: 1 if steps.frame_order == steps.network_order else -1]
+    down, across = (_weights(a, b, steps.antialias) for a, b in zip(frame.shape, (height, width)))
+    mean, std = (np.reshape(values, (3, 1, 1)) for values in (steps.mean, steps.std))
+    image = np.zeros((3, *steps.size)) + (mean if steps.fill is None else steps.fill * steps.scale)
+    image[:, top : top + height, left : left + width] = down @ pixels @ across.T * steps.scale
+    return np.asarray((image - mean) / std, np.float32)[None]
+
+
+def frame_of(image: np.ndarray, steps: Description) -> np.ndarray:
+    """The frame that comes nearest to giving this input [3, height, width]."""
+    pixels = (image.transpose(1, 2, 0) * steps.std + steps.mean) / steps.scale
+    pixels = pixels[..., :: 1 if steps.frame_order == steps.network_order else -1]
+    return np.asarray(np.nan_to_num(pixels).clip(0, 255).round(), np.uint8, order="C")
+
+
+def _weights(old: int, new: int, antialias: bool) -> np.ndarray:
+    """[new, old]: a triangle around each new pixel's centre."""
+    distances = abs((np.arange(new)[:, None] + 0.5) * old / new - (np.arange(old) + 0.5))
+    weights = (1 - distances / (max(old / new, 1) if antialias else 1)).clip(0)
+    return np.asarray(weights / weights.sum(1, keepdims=True))
+
+
+def after(
+    outputs: Arrays, head: Head, frame: np.ndarray, steps: Description
+) -> dict[str, np.ndarray]:
+    """The detector's outputs for the network's."""
+    boxes, scores, labels = _decoded([outputs[name][0] for name in head.outputs], head, steps)
+    most = steps.max_detections
+    rows = np.argsort(-scores, kind="stable")[
+        : most if steps.iou is None else max(most, CANDIDATES)
+    ]
+    rows = rows[scores[rows] > steps.threshold]
+    if steps.iou is not None:
+        rivals = overlaps(boxes[rows], boxes[rows]) > steps.iou
+        rivals &= labels[rows, None] == labels[rows]
+        kept = np.zeros(len(rows), bool)
+        for rank, its_rivals in enumerate(rivals):
+            kept[rank] = not (its_rivals & kept).any()
+        rows = rows[kept][:most]
+    start, inner = (np.tile(pair[::-1], 2) for pair in placement(frame, steps))
+    extent = np.tile(frame.shape[1::-1], 2)
+    found = ((boxes[rows] - start) * extent / inner).clip(0, extent), scores[rows], labels[rows]
+    result = {}
+    for name, values, dtype in zip(OUTPUTS, found, ("f4", "f4", "i4")):
+        result[name] = np.zeros((1, most, *values.shape[1:]), dtype)
+        result[name][0, : len(rows)] = values
+    return {**result, "count": np.array([len(rows)], np.int32)}
+
+
+def _decoded(
+    parts: list[np.ndarray], head: Head, steps: Description
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every box that the head offers, by its corners in the network's pixels."""
+    first = parts[0].astype(np.float64)
+    first = first.T if head.turned else first
+    if head.kind == "detr-softmax" and head.logits:
+        first = np.exp(first - np.logaddexp.reduce(first, 1, keepdims=True))
+    elif head.logits:
+        first = np.exp(-np.logaddexp(0, -first))
+    unit = np.array(steps.size[::-1] * 2, float) if head.kind.startswith("detr") else np.ones(4)
+    if head.kind == "centernet":
+        padded = np.pad(first, ((0, 0), (1, 1), (1, 1)))
+        peaks = first == sliding_window_view(padded, (3, 3), (1, 2)).max((-2, -1))
+        scores = (first * peaks).reshape(len(first), -1).T
+        centres = np.indices(first.shape[1:])[::-1] + (parts[2] if len(parts) > 2 else 0.5)
+        boxes = np.concatenate([centres, parts[1]]).reshape(4, -1).T
+        unit = np.tile(np.divide(steps.size, first.shape[1:])[::-1], 2)
+    elif len(parts) == 2:
+        boxes, scores = parts[1], first[:, : head.classes]
+    else:
+        boxes, scores = first[:, :4], first[:, 4:]
+    if head.kind != "yolo-end2end":
+        boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+    boxes = boxes * unit
+    if head.kind in ("detr", "centernet"):
+        places, labels = np.indices(scores.shape).reshape(2, -1)
+        return boxes[places], scores.ravel(), labels
+    if not head.classes:
+        return boxes, scores[:, 0], scores[:, 1]
+    if head.kind == "yolov5":
+        scores = scores[:, :1] * scores[:, 1:]
+    return boxes, scores.max(1), scores.argmax(1)
