@@ -1,6 +1,5 @@
 """Whole detectors give the boxes that their own packages give, on a frame that export never saw."""
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -10,7 +9,6 @@ from torch import nn
 from torchvision.ops import DeformConv2d
 
 from trt_deform import InputError
-from trt_deform.cli import main
 from trt_deform.formats import detector
 from trt_deform_export import export, graph
 
@@ -22,7 +20,6 @@ FRAME = data.coffee()[:, :570]
 def assert_same_boxes(path, boxes, scores, labels):
     """Their packages round the resized image to bytes, which moves scores a little."""
     found = graph.run_model(onnx.load(path), {"frame": FRAME[None]})
-    boxes = np.clip(boxes, 0, FRAME.shape[1::-1] * 2)
     same = abs(boxes[:, None] - found["boxes"][0]).max(2) < 1
     same &= abs(scores[:, None] - found["scores"][0]) < 0.005
     same &= labels[:, None] == found["labels"][0]
@@ -33,15 +30,16 @@ def assert_same_boxes(path, boxes, scores, labels):
 @pytest.mark.parametrize("make", [detectors.rt_detr, detectors.d_fine])
 def test_transformers(path, make):
     normalised = make is detectors.d_fine
-    model, size = make(num_queries=30) if normalised else make(), {"height": 96, "width": 128}
+    model, size = make(num_queries=30), {"height": 96, "width": 128}
     model.config.id2label = dict(enumerate("abcdefgh"))
     processor = transformers.RTDetrImageProcessor(size=size, do_normalize=normalised)
     if normalised:
         example = dict(processor(data.astronaut(), return_tensors="pt"))
         export(model, example, path, detector={"preprocessor": processor})
     else:
-        model.save_pretrained(path.parent), processor.save_pretrained(path.parent)
-        assert main(["export", str(path.parent), "-o", str(path), "--detector"]) == 0
+        processor.save_pretrained(path.parent)
+        model.config.name_or_path = str(path.parent)  # as from_pretrained leaves it
+        export(model, torch.rand(1, 3, 96, 128), path, detector=True)
     assert detector.read(path).classes == tuple("abcdefgh")
     with torch.no_grad():
         outputs = model(**processor(FRAME, return_tensors="pt"))

@@ -133,8 +133,10 @@ def _tied(
         steps = rows.boxes[:, None] - others.boxes
         close |= level & (abs(steps[..., :2] + steps[..., 2:]) / 2 * shrink <= _NEIGHBOURS).all(2)
     if detector.iou is not None:
-        # The other side has a box that may have suppressed this one.
-        close |= (lead >= -tolerance) & (overlaps(rows.boxes, others.boxes) > detector.iou * 0.9)
+        # A box on the other side won a tie with this one, or overlaps it by about the limit.
+        excess = overlaps(rows.boxes, others.boxes) - detector.iou
+        margin = _BEST_SLACK * tolerance
+        close |= (level & (excess > -margin)) | ((lead > 0) & (abs(excess) <= margin))
     return np.asarray((kin & close).any(1))
 
 

@@ -55,6 +55,8 @@ class Description:
     #: A box is dropped if a better one of its class overlaps it by more; None is no NMS.
     iou: float | None = None
     max_detections: int = 100
+    #: Whether boxes are cut off at the frame's borders.
+    clip: bool = True
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -113,7 +115,7 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
     **{name: (kinds.__contains__, " or ".join(kinds)) for name, kinds in _CHOICES.items()},
     **dict.fromkeys(("size", "min_frame", "opt_frame", "max_frame"), _SIZE),
     "classes": (_names, "a list of names"),
-    "antialias": (lambda x: isinstance(x, bool), "true or false"),
+    **dict.fromkeys(("antialias", "clip"), (lambda x: isinstance(x, bool), "true or false")),
     "fill": (lambda x: x is None or _number(0, 255)(x), "a pixel value from 0 to 255"),
     "scale": (_number(1e-30), "a positive number"),
     "mean": (_several(3, _number()), "three numbers"),

@@ -39,7 +39,8 @@ def add(
         scores, best = _best(e, kept, most)
         rows = _Rows(e.op("Gather", rows.boxes, best), scores, e.op("Gather", rows.labels, best))
     extent, start, ratio = (e.op("Concat", x, y, x, y, axis=0) for y, x in zip(*axes))
-    boxes = clamped(e, e.op("Mul", e.op("Sub", rows.boxes, start), ratio), 0.0, extent)
+    boxes: gs.Tensor = e.op("Mul", e.op("Sub", rows.boxes, start), ratio)
+    boxes = clamped(e, boxes, 0.0, extent) if steps.clip else boxes
     found = positive(e, e.op("Sub", rows.scores, float(steps.threshold)))
     return [
         e.op("Mul", e.reshape(boxes, 1, most, 4), e.reshape(found, 1, most, 1)),

@@ -67,7 +67,8 @@ def after(
         rows = rows[kept][:most]
     start, inner = (np.tile(pair[::-1], 2) for pair in placement(frame, steps))
     extent = np.tile(frame.shape[1::-1], 2)
-    found = ((boxes[rows] - start) * extent / inner).clip(0, extent), scores[rows], labels[rows]
+    boxes = (boxes[rows] - start) * extent / inner
+    found = boxes.clip(0, extent) if steps.clip else boxes, scores[rows], labels[rows]
     result = {}
     for name, values, dtype in zip(OUTPUTS, found, ("f4", "f4", "i4")):
         result[name] = np.zeros((1, most, *values.shape[1:]), dtype)

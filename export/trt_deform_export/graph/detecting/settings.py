@@ -200,6 +200,7 @@ def _hugging_face(steps: Fields, config: Fields, warnings: list[str]) -> Fields:
         found["head"] = "detr" if focal else "detr-softmax"
     if not (steps or kind):
         return found
+    found["clip"] = False  # as in post_process_object_detection
     plain = kind in _UNNORMALISED or steps.get("image_processor_type", "").startswith("RTDetr")
     if steps.get("do_normalize", not plain):
         found["mean"] = steps.get("image_mean") or IMAGENET[0]

@@ -19,6 +19,7 @@ from trt_deform_export.graph.checks.checking import Checker, examples_for
 from trt_deform_export.graph.core.editor import Editor
 from trt_deform_export.graph.core.probes import Example
 from trt_deform_export.graph.core.storage import input_slots
+from trt_deform_export.graph.passes.opsets import raised
 
 from . import after, before, heads, reference
 from .heads import Head
@@ -26,6 +27,8 @@ from .settings import Settings
 
 #: The sides of the frame that is made up to check another size, over those of the first.
 _OTHER_SIZE = (1.3, 2.1)
+#: Every target has it, and it has Min and Max of integers.
+_OPSET = 13
 ONE_IMAGE = (
     "A whole detector needs a network with one input, a float image of 1x3xHxW. Leave other "
     "inputs to their defaults, or wrap the model."
@@ -79,7 +82,7 @@ class Plan:
         fp16: bool,
         exact: Callable[[], onnx.ModelProto] | None = None,
     ) -> Whole:
-        """`cases` have the model's outputs for each of `inputs`; `exact` makes `network` in FP32."""
+        """`cases` have the model's outputs for `inputs`; `exact` makes `network` in FP32."""
         runs = [case.outputs for case in cases[: len(self.inputs)]]
         if len(runs) < len(self.inputs):
             raise ExportError(
@@ -136,7 +139,7 @@ def attached(
     network: onnx.ModelProto, head: Head, steps: Description, target: str | None, fp16: bool
 ) -> onnx.ModelProto:
     """The network between its steps."""
-    e = Editor(network)
+    e = Editor(raised(network, _OPSET))
     if len(e.graph.inputs) != 1:
         raise InputError(
             f"The network has the inputs {', '.join(input_slots(network))}.", ONE_IMAGE
