@@ -30,7 +30,7 @@ def assert_same_boxes(path, boxes, scores, labels):
 @pytest.mark.parametrize("make", [detectors.rt_detr, detectors.d_fine])
 def test_transformers(path, make):
     normalised = make is detectors.d_fine
-    model, size = make(num_queries=30), {"height": 96, "width": 128}
+    model, size = make(), {"height": 96, "width": 128}
     model.config.id2label = dict(enumerate("abcdefgh"))
     processor = transformers.RTDetrImageProcessor(size=size, do_normalize=normalised)
     if normalised:
