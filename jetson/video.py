@@ -26,7 +26,7 @@ import numpy as np
 
 import trt_deform
 from trt_deform.detection.detector import is_detector, shown_threshold
-from trt_deform.detection.drawing import colour
+from trt_deform.detection.drawing import colour, visible
 from trt_deform.formats import destinations, videos
 
 Item = TypeVar("Item")
@@ -120,7 +120,7 @@ class Clock:
 def draw(frame: np.ndarray, found: trt_deform.Detections) -> None:
     """On a BGR frame, with the best boxes on top."""
     font, size = cv2.FONT_HERSHEY_SIMPLEX, max(frame.shape[1] / 2000, 0.4)
-    rows = zip(found.boxes.round().astype(int).tolist(), found.scores, found.labels, found.names)
+    rows = zip(visible(found.boxes, *frame.shape[:2]), found.scores, found.labels, found.names)
     for (x1, y1, x2, y2), score, label, name in reversed(list(rows)):
         ink, text = colour(label)[::-1], f"{name if name.isascii() else label} {score:.2f}"
         (width, height), _ = cv2.getTextSize(text, font, size, 1)

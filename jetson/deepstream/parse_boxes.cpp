@@ -20,7 +20,7 @@ const NvDsInferLayerInfo* find(const std::vector<NvDsInferLayerInfo>& layers, co
 }  // namespace
 
 extern "C" bool NvDsInferParseTrtDeform(const std::vector<NvDsInferLayerInfo>& layers,
-                                        const NvDsInferNetworkInfo&,
+                                        const NvDsInferNetworkInfo& frame,
                                         const NvDsInferParseDetectionParams& params,
                                         std::vector<NvDsInferObjectDetectionInfo>& objects) {
   const auto *boxes = find(layers, "boxes", FLOAT), *scores = find(layers, "scores", FLOAT);
@@ -34,10 +34,12 @@ extern "C" bool NvDsInferParseTrtDeform(const std::vector<NvDsInferLayerInfo>& l
     NvDsInferObjectDetectionInfo object{};
     object.classId = static_cast<const int*>(labels->buffer)[i];
     object.detectionConfidence = static_cast<const float*>(scores->buffer)[i];
-    object.left = box[0];
-    object.top = box[1];
-    object.width = box[2] - box[0];
-    object.height = box[3] - box[1];
+    // Not every model clips its boxes, and DeepStream's must lie in the frame.
+    object.left = std::max(box[0], 0.f);
+    object.top = std::max(box[1], 0.f);
+    object.width = std::min<float>(box[2], frame.width) - object.left;
+    object.height = std::min<float>(box[3], frame.height) - object.top;
+    if (!(object.width > 0 && object.height > 0)) continue;
     if (object.classId < thresholds.size() &&
         object.detectionConfidence >= thresholds[object.classId]) {
       objects.push_back(object);

@@ -33,7 +33,7 @@ struct NvDsInferLayerInfo {
   NvDsInferDataType dataType; struct { unsigned numElements; } inferDims;
   const char* layerName; void* buffer;
 };
-struct NvDsInferNetworkInfo {};
+struct NvDsInferNetworkInfo { unsigned width, height; };
 struct NvDsInferParseDetectionParams { std::vector<float> perClassPreclusterThreshold; };
 struct NvDsInferObjectDetectionInfo {
   unsigned classId; float left, top, width, height, detectionConfidence;
@@ -49,12 +49,12 @@ using Parse = bool(const std::vector<NvDsInferLayerInfo>&, const NvDsInferNetwor
                    const NvDsInferParseDetectionParams&, Objects&);
 int main(int, char** argv) {
   auto parse = (Parse*)dlsym(dlopen(argv[1], RTLD_LAZY), argv[2]);
-  float boxes[] = {1, 2, 4, 8, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1}, scores[] = {.9, .8, .2, .9};
+  float boxes[] = {1,-2, 4, 9, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1}, scores[] = {.9, .8, .2, .9};
   int labels[] = {1, 7, 0, 0}, count = 3;
   Objects found;
   if (!parse({{INT32, {1}, "count", &count}, {FLOAT, {4}, "scores", scores},
-              {INT32, {4}, "labels", labels}, {FLOAT, {16}, "boxes", boxes}}, {}, {{.3, .3}}, found)
-      || parse({}, {}, {}, found)) return 1;
+              {INT32, {4}, "labels", labels}, {FLOAT, {16}, "boxes", boxes}}, {8, 6}, {{.3, .3}},
+             found) || parse({}, {}, {}, found)) return 1;
   for (auto& o : found)
     printf("%u %g %g %g %g %g\\n", o.classId, o.detectionConfidence,
            o.left, o.top, o.width, o.height);
@@ -94,7 +94,7 @@ def test_deepstream_gets_a_parser_that_loads_the_plugins(board, fake_engine, tmp
     command = ["g++", "-xc++", "-", f"-I{headers}", "-ldl", "-o", tmp_path / "nvinfer"]
     subprocess.run(command, input=NVINFER, text=True, check=True)
     command = [command[-1], folder / values["custom-lib-path"], values["parse-bbox-func-name"]]
-    assert subprocess.check_output(command, text=True) == "plugins\n1 0.9 1 2 3 6\n"
+    assert subprocess.check_output(command, text=True) == "plugins\n1 0.9 1 0 3 6\n"
 
 
 def test_triton_is_configured_and_its_client_prints_boxes(board, fake_engine, tmp_path, capsys):

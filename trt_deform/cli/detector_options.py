@@ -11,7 +11,7 @@ from trt_deform.formats import detector, images
 #: Each is passed on under its own name, and implies --detector.
 _SETTINGS = (
     "head classes preprocessor resize fill antialias scale frame_order frame_type network_order "
-    "threshold iou max_detections max_frame outputs"
+    "threshold iou max_detections max_frame outputs clip"
 )
 
 
@@ -54,6 +54,8 @@ def declare(add: Callable[..., argparse.Action]) -> None:
     add("--network-order", choices=detector.ORDERS, help="the colours that the network takes")
     add("--threshold", type=float, metavar="SCORE", help="boxes must score more (0.001)")
     add("--iou", type=float, help="NMS drops a box that overlaps a better one by more")
+    add("--clip", action="store_const", const=True, help="cut boxes off at the frame's edges")
+    add("--no-clip", action="store_const", const=False, dest="clip", help="let them reach beyond")
     add("--max-detections", type=int, metavar="N", help="the outputs' rows")
     add("--max-frame", type=_frame_size, metavar="HxW", help="the largest frame to build for")
 

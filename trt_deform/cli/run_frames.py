@@ -78,7 +78,7 @@ class _Job:
 
     def _detect(self, path: Path, frame: np.ndarray, number: int | None = None) -> Detections:
         model = self._model
-        found = model(frame[..., ::-1] if model.frame_order == "bgr" else frame)
+        found = model(model.ordered(frame))
         title = path if number is None else f"{path}, frame {number}"
         self.say(f"{title}: {len(found) or 'none'} with a score of {model.threshold:g} or more")
         width = max(map(len, found.names), default=0)
@@ -126,7 +126,7 @@ def _frame(path: Path, model: Detector) -> np.ndarray:
             f"{path} holds {array.dtype} of shape {array.shape}, which is not a frame.",
             "Save uint8 of height x width x 3.",
         )
-    return array[..., ::-1] if model.frame_order == "bgr" else array
+    return model.ordered(array)
 
 
 def _destinations(

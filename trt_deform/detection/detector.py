@@ -21,6 +21,8 @@ from trt_deform.runtime.tensors import TensorSpec
 from trt_deform.system import packages
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from trt_deform.runtime.interfaces import Input
 
 #: The least score worth showing to a person.
@@ -110,7 +112,7 @@ class Detector:
             except BaseException:
                 engine.close()
                 raise
-        self.classes = self.description.classes if self.description else ()
+        self.classes: Sequence[str] = self.description.classes if self.description else ()
         self.frame_order = self.description.frame_order if self.description else "rgb"
 
     def _adopt(self, engine: Engine) -> None:
@@ -159,6 +161,10 @@ class Detector:
             boxes = (boxes * scale).astype(np.float32)
         return Detections(boxes, scores[:count], outputs["labels"][0, :count], self.classes)
 
+    def ordered(self, rgb: np.ndarray) -> np.ndarray:
+        """A view of an RGB frame in `frame_order`, or the other way round."""
+        return rgb[..., ::-1] if self.frame_order == "bgr" else rgb
+
     def _gpu_frame(self, layout: Mapping[str, object]) -> _GpuFrame:
         if self.engine is None:
             raise InputError(
@@ -175,7 +181,7 @@ class Detector:
     def _host_frame(self, frame: Input) -> tuple[np.ndarray, np.ndarray | None]:
         """The model's input; and if that had to be resized, the factors that undo it in a box."""
         if hasattr(frame, "getbands"):  # Pillow's, which knows its own colours
-            frame = images.pixels_of(frame)[..., :: -1 if self.frame_order == "bgr" else 1]
+            frame = self.ordered(images.pixels_of(cast("Image", frame)))
         given = array = np.asarray(frame)
         if array.dtype != np.uint8 and array.dtype != self._frame.dtype:
             kind = f"holds {array.dtype}" if array.ndim else f"is {type(frame).__name__}"

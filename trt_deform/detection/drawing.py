@@ -34,6 +34,12 @@ def _font(size: int) -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
         return ImageFont.load_default()
 
 
+def visible(boxes: np.ndarray, height: int, width: int) -> list[list[int]]:
+    """Whole pixels within the frame: not every model clips its boxes, or orders their corners."""
+    inside = np.clip(np.nan_to_num(boxes).round(), 0, [width - 1, height - 1] * 2).astype(int)
+    return list(np.sort(inside.reshape(-1, 2, 2), axis=1).reshape(-1, 4).tolist())
+
+
 def draw(frame: np.ndarray, found: Detections) -> np.ndarray:
     """A copy of an RGB frame, with the best boxes on top."""
     picture = images.pillow().fromarray(np.ascontiguousarray(frame))
@@ -42,9 +48,9 @@ def draw(frame: np.ndarray, found: Detections) -> np.ndarray:
     pen, side = ImageDraw.Draw(picture), max(picture.size)
     size, width = max(side // 64, 11), max(side // 400, 1)
     font = _font(size)
-    rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist(), found.names)
+    boxes = visible(found.boxes, *frame.shape[:2])
+    rows = zip(boxes, found.scores.tolist(), found.labels.tolist(), found.names)
     for (x1, y1, x2, y2), score, label, name in reversed(list(rows)):
-        x2, y2 = max(min(x2, picture.width - 1), x1), max(min(y2, picture.height - 1), y1)
         pen.rectangle((x1, y1, x2, y2), outline=colour(label), width=width)
         # Pillow's own fonts have only Latin letters.
         text = f"{name if name.isascii() and name.isprintable() else label} {score:.2f}"

@@ -52,7 +52,7 @@ def detect(detector: Detector, paths: Sequence[Path], listed: Sequence[Picture] 
     with bar:
         for index, path in enumerate(bar):
             frame = pairing.frame_of(path, listed[index].size if listed else None)
-            found = detector(frame[..., ::-1] if detector.frame_order == "bgr" else frame)
+            found = detector(detector.ordered(frame))
             boxes = coco.boxes_of(found.boxes.tolist(), found.scores.tolist(), found.names)
             pictures.append(Picture(str(path), (frame.shape[0], frame.shape[1]), boxes))
     seen = (box.name for picture in pictures for box in picture.boxes)

@@ -140,7 +140,8 @@ def boxes_of(
 def detections_text(pictures: Sequence[Picture], classes: Sequence[str]) -> str:
     """A whole COCO file, whose `annotations` are also a list of results. Ids are labels."""
     ids = {name: label for label, name in reversed(list(enumerate(classes)))}
-    images, annotations = [], []
+    images = []
+    annotations: list[dict[str, object]] = []
     for number, picture in enumerate(pictures, 1):
         sides = dict(zip(("height", "width"), picture.size or ()))
         frame = {} if picture.frame is None else {"frame": picture.frame}

@@ -79,7 +79,7 @@ def pack(onnx_path: PathLike, examples: Examples, digest: str) -> dict[str, np.n
     """The arrays of an examples file, for the model with that SHA-256."""
     # Tensor names may hold any character, so they go in a manifest and the arrays are numbered.
     arrays = {}
-    cases = []
+    cases: list[dict[str, object]] = []
     for index, case in enumerate(examples.cases):
         orders = None if case.orders is None else [asdict(order) for order in case.orders]
         cases.append({**{part: list(getattr(case, part)) for part in _PARTS}, "orders": orders})

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from trt_deform import Detections
 from trt_deform.cli import commands, main
-from trt_deform.detection.drawing import colour
+from trt_deform.detection.drawing import colour, draw
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -37,6 +38,13 @@ def test_an_image_is_printed_and_drawn(run):
     assert [drawn.getpixel(at) for at in ((12, 20), (84, 50))] == [colour(1), colour(0)]
     assert drawn.getpixel((0, 50)) == drawn.getpixel((66, 50)) == (255, 0, 0)
     assert "3 with a score of 0.05" in run("in/a.png", "--threshold", "0.05").out
+
+
+def test_boxes_beyond_the_frame_and_any_name_can_be_drawn():
+    boxes = np.float32([[-9, -9, 1e9, 70], [60, 30, 50, 20], [np.nan] * 4])
+    found = Detections(boxes, np.float32([0.9, 0.8, 0.7]), np.int32([0, 1, 2]), ("猫", "a\nb"))
+    drawn = draw(np.zeros((64, 96, 3), np.uint8), found)
+    assert [tuple(drawn[at]) for at in ((63, 95), (50, 0), (30, 55))] == [*map(colour, (0, 0, 1))]
 
 
 def test_a_folder_gives_coco_json_and_names_what_it_skips(run, tmp_path):
