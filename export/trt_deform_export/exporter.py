@@ -30,7 +30,6 @@ from .capture.wrapper import ExampleInputs, FlatModel
 from .graph.checks import checking
 from .graph.core import storage, stubs
 from .graph.detecting.settings import Request
-from .graph.passes.precision import in_fp32
 
 # Swaps and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -153,7 +152,7 @@ def export(
         whole = None
         if plan:
             cases = [verdict.case for verdict in result.verdicts]
-            whole = plan.finish(result.model, cases, target, fp16, lambda: in_fp32(result.model))
+            whole = plan.finish(result.model, cases, target, fp16)
             warnings += whole.warnings
         if strict and warnings:
             raise ExportError(

@@ -128,7 +128,7 @@ def rewrite(
             if not given and not shapes:
                 report.notes += _guessed(declared, saved)
         if plan:
-            whole = plan.finish(model, cases, report.target, fp16, lambda: in_fp32(model))
+            whole = plan.finish(model, cases, report.target, fp16)
             model, saved = whole.model, whole.examples
             report.notes += whole.notes
             report.warnings += whole.warnings

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 from PIL import Image
 
-from trt_deform import InputError, VerificationError, verify
+from trt_deform import ExportError, InputError, VerificationError, verify
 from trt_deform.formats import detector, examples
 from trt_deform.system import toolchain
 from trt_deform_export import graph
@@ -131,6 +131,7 @@ def test_each_head_is_recognised_and_decoded(tmp_path, head):
     settings = {"classes": "a, b"} if head == "detr-softmax" else True
     model, description = whole(tmp_path, outputs, settings, fp16=head != "yolo", opset=11)
     assert description.head == head
+    assert [node.op_type for node in model.graph.node if "frame" in node.input] == ["Cast"]
     assert_finds(model, *wanted)
 
 
@@ -161,6 +162,14 @@ def test_a_whole_detector_can_be_lowered_rewritten_and_verified(tmp_path):
         verify(tmp_path / "again.onnx", outputs={**found, "boxes": found["boxes"] * 0.9})
     with pytest.raises(InputError, match="already"):
         graph.rewrite(tmp_path / "m.onnx", tmp_path / "twice.onnx", detector=True)
+
+
+def test_a_wrong_step_is_not_written(tmp_path, monkeypatch):
+    right = after._corners
+    monkeypatch.setattr(after, "_corners", lambda e, a, b, unit: right(e, a, b, unit[::-1]))
+    with pytest.raises(ExportError, match="differs from the model"):
+        whole(tmp_path, DETR)
+    assert not (tmp_path / "m.onnx").exists()
 
 
 def test_settings_come_from_the_files_beside_it_and_from_its_metadata(tmp_path):

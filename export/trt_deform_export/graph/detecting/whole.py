@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Callable, Mapping, Sequence
 
@@ -9,17 +10,20 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from trt_deform.comparison.compare import FP16_TOLERANCE, FP32_MOST
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats import detector
 from trt_deform.formats.detector import Description
 from trt_deform.formats.examples import Case, Examples
 from trt_deform.formats.shapes import Shape, spell
 from trt_deform_export.graph import pipeline
-from trt_deform_export.graph.checks.checking import Checker, examples_for
+from trt_deform_export.graph.checks.checking import Checker, Verdict, examples_for
 from trt_deform_export.graph.core.editor import Editor
 from trt_deform_export.graph.core.probes import Example
+from trt_deform_export.graph.core.runtime import Runner
 from trt_deform_export.graph.core.storage import input_slots
 from trt_deform_export.graph.passes.opsets import raised
+from trt_deform_export.graph.passes.precision import in_fp32
 
 from . import after, before, heads, reference
 from .heads import Head
@@ -80,9 +84,8 @@ class Plan:
         cases: Sequence[Case],
         target: str | None,
         fp16: bool,
-        exact: Callable[[], onnx.ModelProto] | None = None,
     ) -> Whole:
-        """`cases` have the model's outputs for `inputs`; `exact` makes `network` in FP32."""
+        """`cases` have the model's outputs for `inputs`."""
         runs = [case.outputs for case in cases[: len(self.inputs)]]
         if len(runs) < len(self.inputs):
             raise ExportError(
@@ -92,21 +95,21 @@ class Plan:
         head = heads.find(runs, self._settings)
         steps = heads.described(head, self._steps, self._settings, runs)
         model = attached(network, head, steps, target, fp16)
-        wide = (lambda: attached(exact(), head, steps, target, False)) if exact else None
-        checker, verdicts = Checker(model, wide, fp16), []
+        checker, verdicts = Checker(model, fp16=fp16), []
         errors: dict[str, float] = {}
         warnings = list(self._settings.warnings)
+        own_error = _own_error(network, head, steps, target)
         for number, (frame, outputs) in enumerate(zip(self._frames, runs), 1):
-            wanted = reference.after(outputs, head, frame, steps)
-            verdicts.append(verdict := checker(Case({detector.INPUT: frame[None]}, wanted)))
+            verdict = checker(_case(outputs, head, frame, steps))
             if verdict.failure:
-                raise ExportError(
-                    f"The whole detector differs from the model on frame {number}: "
-                    f"{verdict.failure}.",
-                    "Use trained weights and real images: tied scores give other boxes. If it "
-                    "still differs, and passes without fp16, convert it so.",
+                warnings.append(
+                    f"Frame {number}: rounding breaks tied scores differently, so "
+                    f"{verdict.failure}. The network and its steps are each right, but verify may "
+                    "fail here: use trained weights and real images."
                 )
-            warnings += [f"Frame {number}: {verdict.warning}"] if verdict.warning else []
+                limit = FP16_TOLERANCE if fp16 else FP32_MOST
+                verdict = Verdict(verdict.case, own_error(frame), tolerance=limit)
+            verdicts.append(verdict)
             shape = f"{detector.INPUT} {spell((1, *frame.shape))}"
             errors[shape] = max(verdict.error, errors.get(shape, 0))
         if not any(verdict.case.outputs["count"][0] for verdict in verdicts):
@@ -115,6 +118,35 @@ class Plan:
             )
         record = replace(examples_for(model, verdicts, target), unordered=[])
         return Whole(model, steps, record, errors, _summary(steps, head) + self._notes, warnings)
+
+
+def _case(outputs: heads.Arrays, head: Head, frame: np.ndarray, steps: Description) -> Case:
+    return Case({detector.INPUT: frame[None]}, reference.after(outputs, head, frame, steps))
+
+
+def _own_error(
+    network: onnx.ModelProto, head: Head, steps: Description, target: str | None
+) -> Callable[[np.ndarray], float]:
+    """A function that checks the steps alone, with the same FP32 network on both sides."""
+
+    @functools.lru_cache(maxsize=None)
+    def sides() -> tuple[Runner, Checker]:
+        wide = in_fp32(network)
+        return pipeline.runner(wide), Checker(attached(wide, head, steps, target, False))
+
+    def error(frame: np.ndarray) -> float:
+        run, checker = sides()
+        outputs = run(dict.fromkeys(input_slots(network), reference.before(frame, steps)))
+        verdict = checker(_case(outputs, head, frame, steps))
+        if verdict.failure:
+            raise ExportError(
+                f"The whole detector differs from the model on a frame of {spell(frame.shape)}: "
+                f"{verdict.failure}.",
+                "Use trained weights and real images: tied scores give other boxes.",
+            )
+        return verdict.error
+
+    return error
 
 
 def sample_images(

@@ -7,6 +7,7 @@ from typing import Hashable
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats import detector
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.editor import Editor, made_by, unmarked
 from trt_deform_export.graph.core.facts import has_subgraphs, is_standard
@@ -51,7 +52,9 @@ class _Folder:
         #: The first axis that has each dynamic size.
         self.origins: dict[Dim, tuple[gs.Tensor, int]] = {}
         for tensor in editor.graph.inputs:
-            self._note_sizes(tensor)
+            # TensorRT lets only a cast read UINT8, so a detector measures its frame after that.
+            if tensor.name != detector.INPUT or tensor.dtype != np.uint8:
+                self._note_sizes(tensor)
 
     def visit(self, node: gs.Node) -> None:
         if (
