@@ -72,6 +72,8 @@ def test_an_ultralytics_yolo_with_a_deformable_block(path, monkeypatch):
     model.model[-1].dfl.conv.weight.data = torch.arange(16.0).view(1, 16, 1, 1) / 2
     report = export(model, torch.rand(1, 3, 96, 96), path, detector=True)
     assert report.nodes == {"TrtDeformConv": 1} and report.detector.classes == ("cat", "dog", "owl")
+    written = [node for node in onnx.load(path).graph.node if "detector/" not in node.name]
+    assert all(node.name.startswith("fp32/") for node in written if node.op_type == "Sub")
     options = {"imgsz": 96, "rect": False, "conf": 0.001, "save": False, "verbose": False}
     predictor = DetectionPredictor(overrides={**options, "project": str(path.parent)})
     theirs = predictor(FRAME[..., ::-1].copy(), model)[0].boxes.numpy()

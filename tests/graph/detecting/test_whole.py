@@ -150,6 +150,12 @@ def test_nms_is_greedy_along_a_chain_and_within_a_class(tmp_path):
     assert_finds(model, boxes, [*scores[::2], 0.3], [0] * (len(boxes) - 1) + [1])
 
 
+def test_boxes_that_are_inside_out_suppress_nothing(tmp_path):
+    table = rows([[8, 8, -4, 4], [30, 8, 2, 2]], [0.9, 0.8], [0, 0])
+    boxes = [[40, 12, 24, 20], [116, 14, 124, 18]]
+    assert_finds(whole(tmp_path, {"y": table.T})[0], boxes, [0.9, 0.8], [0, 0])
+
+
 def test_a_whole_detector_can_be_lowered_rewritten_and_verified(tmp_path):
     model, description = whole(tmp_path, DETR, shape=("n", 3, "h", "w"), shapes="1x3x32x48")
     graph.lower(tmp_path / "m.onnx", tmp_path / "low.onnx")

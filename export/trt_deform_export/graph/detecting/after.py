@@ -8,7 +8,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.formats.detector import Description
-from trt_deform_export.graph.core.editor import Editor
+from trt_deform_export.graph.core import kinds
+from trt_deform_export.graph.core.editor import Editor, made_by, walk
+from trt_deform_export.graph.marking.marks import set_marks
 
 from .before import Axis, clamped, positive
 from .heads import Head
@@ -16,6 +18,7 @@ from .reference import CANDIDATES
 
 #: NMS is exact unless this many boxes form a chain in which each suppresses the next.
 ROUNDS = 16
+_DECODING = kinds.LAYOUT | kinds.ELEMENTWISE | kinds.PICKERS | kinds.names("Cast")
 
 
 class _Rows(NamedTuple):
@@ -48,6 +51,16 @@ def add(
         e.cast(e.op("Mul", e.reshape(rows.labels, 1, most), found), np.int32),
         e.cast(e.along("ReduceSum", found, [1], keepdims=0), np.int32),
     ]
+
+
+def mark_decoding(e: Editor, table: gs.Tensor) -> None:
+    """A YOLO computes pixels itself, after its last layers. From 512 on, FP16 has only halves."""
+
+    def steps(tensors: Sequence[gs.Tensor]) -> list[gs.Node]:
+        found = (made_by(tensor, *_DECODING) for tensor in tensors if e.facts[tensor].is_float)
+        return [node for node in found if node]
+
+    set_marks(e, walk(steps([table]), lambda node: steps(node.inputs)))
 
 
 def _best(e: Editor, scores: gs.Tensor, count: int) -> tuple[gs.Tensor, gs.Tensor]:
@@ -141,7 +154,8 @@ def _survivors(e: Editor, rows: _Rows, count: int, iou: float) -> gs.Tensor:
         for low, high in ((x1, x2), (y1, y2))
     )
     # shared / (areas − shared) > iou, without the division.
-    shares = e.op("Mul", e.op("Mul", e.op("Sub", x2, x1), e.op("Sub", y2, y1)), iou / (1 + iou))
+    areas = e.op("Relu", e.op("Mul", e.op("Sub", x2, x1), e.op("Sub", y2, y1)))
+    shares = e.op("Mul", areas, iou / (1 + iou))
     excess = e.op("Sub", e.op("Mul", width, height), pairs("Add", shares))
     # Two keys are less than `count` apart only within a class, and there they follow the ranks.
     keys = e.op("Add", e.op("Mul", rows.labels, 2.0 * count), np.arange(count, dtype=np.float32))

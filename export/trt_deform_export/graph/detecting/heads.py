@@ -120,7 +120,7 @@ def _are_scores(array: np.ndarray) -> bool:
 def _detr(outputs: Arrays, kind: str, known: int, in_order: bool) -> Head | None:
     tables = {name: array for name, array in outputs.items() if array.ndim == 3}
     names = list(tables) if in_order else _named(tables, _DETR)
-    if len(names) != 2:
+    if len(names) != 2 and (len(tables) == 2 or not _table(outputs, kind, known)):
         names = list(tables)[:2]
     for scores, boxes in (names, names[::-1]) if len(names) == 2 else ():
         logits, places = tables[scores], tables[boxes]

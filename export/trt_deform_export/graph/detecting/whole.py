@@ -177,6 +177,8 @@ def attached(
             f"The network has the inputs {', '.join(input_slots(network))}.", ONE_IMAGE
         )
     image, parts = e.graph.inputs[0], {tensor.name: tensor for tensor in e.graph.outputs}
+    if head.kind.startswith("yolo"):
+        after.mark_decoding(e, parts[head.outputs[0]])
     e.set_outputs([])
     for name, tensor in e.graph.tensors().items():
         if name in (detector.INPUT, *detector.OUTPUTS):
