@@ -220,10 +220,14 @@ class Detector:
     def _out_of_range(self, shape: Shape) -> tuple[str, str]:
         smallest, _, largest = self._frame.range
         low, high = list(map(min, smallest, shape)), list(map(max, largest, shape))
-        record = engine_file.read_record(self.path) if self.engine else None
+        taken = spell_range(self._frame.range)
+        cause = f"The frame is {spell(shape)}, and {self.path} takes {taken}."
+        if self.engine is None:
+            return cause, f"Resize it, or export with `--max-frame {spell(high[1:3])}`."
+        record = engine_file.read_record(self.path)
         model = self.path.parent / record.onnx if record else self.path.with_suffix(".onnx")
         return (
-            f"The frame is {spell(shape)}, and {self.path} takes {spell_range(self._frame.range)}.",
+            cause,
             f"Build for it with `trt-deform build {quoted(model)} --min-shapes {spell(low)} "
             f"--max-shapes {spell(high)}`.",
         )

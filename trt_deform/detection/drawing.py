@@ -46,7 +46,7 @@ def draw(frame: np.ndarray, found: Detections) -> np.ndarray:
     from PIL import ImageDraw
 
     pen, side = ImageDraw.Draw(picture), max(picture.size)
-    size, width = max(side // 64, 11), max(side // 400, 1)
+    size, width = max(side // 64, 11), max(side // 320, 1)
     font = _font(size)
     boxes = visible(found.boxes, *frame.shape[:2])
     rows = zip(boxes, found.scores.tolist(), found.labels.tolist(), found.names)

@@ -55,11 +55,11 @@ def locate(pictures: Sequence[Picture], folder: Path) -> list[Path]:
     found, missing = [], []
     for picture in pictures:
         spelled = picture.file_name.replace("\\", "/")
-        options = (_best(text, by_name, folder) for text in (spelled, unquote(spelled)))
+        options = (_best(text, by_name, folder) for text in (spelled, unquote(spelled).strip()))
         if path := next(filter(None, options), None):
             found.append(path)
         else:
-            missing.append(picture.file_name)
+            missing.append(repr(picture.file_name))
     if missing:
         raise InputError(
             f"{folder} lacks {len(missing)} of the {len(pictures)} images that are listed: "

@@ -136,7 +136,7 @@ def test_files_as_tools_save_them(evaluate, variant):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda s: s["images"][2].update(file_name="gone.png"), "listed: gone.png."),
+        (lambda s: s["images"][2].update(file_name="gone.png"), "listed: 'gone.png'."),
         (lambda s: s["images"][2].update(file_name="old/a.png"), "Both a.png and old/a.png"),
         (lambda s: s["images"][2].update(id=0), "images[2], the id 0 is used twice"),
         (lambda s: s["images"][0].update(height=32), "was labelled at 32x96"),
