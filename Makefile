@@ -22,11 +22,14 @@ QUICK := tests/test_layout.py tests/graph/fitting/test_targets.py tests/graph/fu
 	tests/graph/marking tests/graph/passes tests/export/capture/test_checks.py \
 	$(addprefix tests/device/,comparison formats runtime system cli/test_cli.py)
 
+# With several threads each, the workers would spend their time waiting for one another.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
 check: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not gpu" $(QUICK)
+	$(PYTEST) -q -m "not gpu" $(QUICK)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .

@@ -34,7 +34,10 @@ constexpr int kPieces = kSlabBytes / kPieceBytes;
 constexpr int kMostWindowTaps = 32;  // one bit each
 
 // Before Orin the kernel needs more than 64 registers, and there is little shared memory anyway.
-TD_HOST_DEVICE constexpr int window_threads(int arch) { return arch >= 80 ? 1024 : 256; }
+// On Thor it needs a few more too: 896 threads leave it 72.
+TD_HOST_DEVICE constexpr int window_threads(int arch) {
+  return arch >= 100 ? 896 : arch >= 80 ? 1024 : 256;
+}
 TD_HOST_DEVICE constexpr int window_resident(int arch) { return arch >= 80 ? 1 : 2; }
 
 // Each tap's place (x, y) relative to the kernel's centre.

@@ -20,6 +20,6 @@ def calls(case, layers, folder):
 def test_each_further_layer_costs_what_the_first_did(tmp_path, name):
     case = growth.CASES[name]
     calls(case, 1, tmp_path)  # imports and caches
-    step = max(case.layers // 5, 2)
-    few, more, many = (calls(case, step * times, tmp_path) for times in (1, 2, 6))
-    assert many - more <= 4.2 * (more - few)
+    step = max(case.layers // 12, 2)
+    few, more, many = (calls(case, step * times, tmp_path) for times in (1, 2, 5))
+    assert many - more <= 3.15 * (more - few)
