@@ -6,7 +6,7 @@ import json
 import math
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Callable, Mapping
+from typing import Any, Callable, Mapping
 
 from trt_deform.errors import InputError
 
@@ -138,7 +138,7 @@ def check(name: str, value: object) -> None:
 def parse(stored: str | Mapping[str, object], source: object) -> Description:
     """From `to_json`'s or `to_dict`'s result. Errors name `source`."""
     try:
-        found = json.loads(stored) if isinstance(stored, str) else dict(stored)
+        found: dict[str, Any] = json.loads(stored) if isinstance(stored, str) else dict(stored)
         version = found.pop("version")
         if version == VERSION:
             # A later release may add what a reader can do without, and keep the version.
