@@ -48,7 +48,10 @@ class Layer(NamedTuple):
 
     def workload(self, dtype: str) -> workloads.Workload:
         return workloads.conv(
-            *self[:4],
+            self.batch,
+            self.channels,
+            self.height,
+            self.width,
             dtype,
             outputs=self.outputs,
             kernel=self.kernel,

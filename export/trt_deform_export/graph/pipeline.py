@@ -26,6 +26,7 @@ from .importers import converting, foreign, oversized, restated
 from .importers.converting import RewriteReport as RewriteReport
 from .marking.marks import mark, mark_constants, set_marks
 from .passes import lowering, precision
+from .passes.assignments import join_assignments
 from .passes.folding import fold
 from .passes.opsets import raised
 from .passes.rounding import round_fp16
@@ -111,6 +112,11 @@ def _fuse(job: Job) -> None:
             "Fusions that depend on shapes were not tried: give --shapes or --inputs."
         )
     job.probes = ()
+
+
+def _join_assignments(job: Job) -> None:
+    if join_assignments(job.editor):
+        fold(job.editor)
 
 
 def _infer_again(job: Job) -> None:
@@ -215,6 +221,7 @@ PASSES = (
     replace(_PROBE, when=_BUILDING),
     Pass(_convert_grid_samples, needs=State.PROBED | _FOLDED, when=_REWRITING),
     replace(_FUSE, when=_BUILDING),
+    Pass(_join_assignments, needs=_FOLDED, spoils=_MARKED, when=_BUILDING),
     Pass(_infer_again, needs=_FOLDED, when=_PREPARING),
     replace(_RESTATE, when=_PREPARING),
     replace(_READABLE, when=_LOWERING),
