@@ -34,7 +34,8 @@ def test_transformers(path, make):
     model.config.id2label = dict(enumerate("abcdefgh"))
     processor = transformers.RTDetrImageProcessor(size=size, do_normalize=normalised)
     if normalised:
-        example = dict(processor(data.astronaut(), return_tensors="pt"))
+        example = processor(data.astronaut(), return_tensors="pt")
+        example["pixel_mask"] = torch.ones(1, 96, 128, dtype=torch.long)
         export(model, example, path, detector={"preprocessor": processor})
     else:
         processor.save_pretrained(path.parent)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -40,12 +40,22 @@ def planned(
     chosen: settings.Settings, examples: Sequence[ExampleInputs]
 ) -> tuple[Plan, list[ExampleInputs]]:
     """The plan, and the first example with each of its frames in place of the image."""
+    examples = list(map(_without_mask, examples))
     images = [_image(example) for example in examples]
     plan = Plan(chosen, images)
     return plan, [
         pytree.tree_map_only((torch.Tensor, np.ndarray), lambda _, x=x: x, examples[0])
         for x in map(torch.from_numpy, plan.inputs)
     ]
+
+
+def _without_mask(example: ExampleInputs) -> ExampleInputs:
+    """A preprocessor's result, less a mask that hides nothing: the model makes that itself."""
+    if not isinstance(example, Mapping):
+        return example
+    mask = example.get("pixel_mask")
+    idle = isinstance(mask, (torch.Tensor, np.ndarray)) and bool(mask.all())
+    return {name: value for name, value in example.items() if not (idle and value is mask)}
 
 
 def _image(example: ExampleInputs) -> np.ndarray:

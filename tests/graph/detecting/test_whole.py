@@ -179,6 +179,7 @@ def test_a_wrong_step_is_not_written(tmp_path, monkeypatch):
 
 
 def test_settings_come_from_the_files_beside_it_and_from_its_metadata(tmp_path):
+    (tmp_path / "config.json").write_text("// not a model's")
     _, found = whole(tmp_path, HEADS["yolo"][0], notes={"names": "{0: 'cat', 1: 'dog'}"})
     assert (found.classes, found.resize, found.fill) == (("cat", "dog"), "letterbox", 114)
     steps = {"image_mean": [0.5] * 3, "size": {"shortest_edge": 800, "longest_edge": 1333}}

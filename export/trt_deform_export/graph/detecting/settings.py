@@ -172,7 +172,10 @@ def _stored(name: str, required: bool) -> tuple[Fields, Fields]:
             f"No {_PREPROCESSORS[0]} was found for {name}.",
             "Give its folder or its Hugging Face name, or give the mean and std instead.",
         )
-    return steps.get("image_processor", steps), _json(find("config.json"))
+    config: Fields = {}
+    with suppress(*() if steps else (InputError,)):  # alone, it may be another program's
+        config = _json(find("config.json"))
+    return steps.get("image_processor", steps), config
 
 
 def _from_hub(name: str, file: str) -> Path | None:
