@@ -67,7 +67,8 @@ class Times(NamedTuple):
 
 
 def layers(count: int) -> list[Layer]:
-    pick, found = random.Random(0).choice, []
+    pick = random.Random(0).choice
+    found: list[Layer] = []
     while len(found) < count:
         channels, (height, width), batch = pick(_WIDTHS), pick(_MAPS), pick((1, 1, 1, 2, 4))
         outputs, kernel = (
