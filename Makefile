@@ -44,6 +44,7 @@ models: $(VENV)/test.installed
 	$(BIN)/python -m tests.engines.models build/models
 	$(BIN)/python -m tests.graph.zoo build/models
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val
+	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val --raw --suffix _raw
 
 test-gpu: models
 	$(BIN)/pytest --gpu tests/kernels tests/device/library/test_plugin_v3_gpu.py
