@@ -45,6 +45,8 @@ models: $(VENV)/test.installed
 	$(BIN)/python -m tests.graph.zoo build/models
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val --raw --suffix _raw
+	test ! -d $(BCCD) || for name in centernet rtdetr; do \
+		$(BIN)/trt-deform quantize build/models/$$name.onnx --calibration $(BCCD)/train || exit; done
 
 test-gpu: models
 	$(BIN)/pytest --gpu tests/kernels tests/device/library/test_plugin_v3_gpu.py

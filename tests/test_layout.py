@@ -13,7 +13,7 @@ _FOLDERS = {
     "trt_deform": """errors files operators reference formats examples comparison system library
         runtime building detection __init__ cli __main__""",
     "trt_deform_export.graph": """core passes marking fitting fusion importers pipeline checks
-        detecting rewriting commands __init__""",
+        detecting quantizing rewriting commands __init__""",
     "trt_deform_export": """ops functional adapt freezing capture exporter checkpoints configs
         sources loading demo_model demo __init__""",
 }

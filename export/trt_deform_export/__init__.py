@@ -13,19 +13,20 @@ if TYPE_CHECKING:
     from .checkpoints.weights import load_weights
     from .configs import load_mmdet
     from .exporter import export
-    from .graph import lower, rewrite
+    from .graph import lower, quantize, rewrite
 
 __all__ = [
     "export",
     "load_mmdet",
     "load_weights",
     "lower",
+    "quantize",
     "register",
     "rewrite",
     "without_extensions",
 ]
 
-# Each name is imported on first use, so that lower and rewrite work without torch.
+# Each name is imported on first use, so that lower, quantize and rewrite work without torch.
 _HOMES = {
     "export": ("exporter", "export"),
     "load_mmdet": ("configs", "export"),
@@ -33,6 +34,7 @@ _HOMES = {
     "register": ("adapt.registry", "export"),
     "without_extensions": ("adapt.extensions", "export"),
     "lower": ("graph", "graph"),
+    "quantize": ("graph", "graph"),
     "rewrite": ("graph", "graph"),
 }
 

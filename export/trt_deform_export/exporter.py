@@ -19,7 +19,7 @@ from trt_deform.files import PathLike
 from trt_deform.formats.detector import Description
 
 from . import graph
-from .adapt import ego_motion, mmdetection, swap
+from .adapt import ego_motion, mmdetection, quantizers, swap
 from .adapt.axes import DynamicAxes
 from .capture import blame, check, frames
 from .capture.capture import EXPORTERS
@@ -201,6 +201,7 @@ def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
     with swap.attributes_kept(model):
         with _models_own("be put in evaluation mode", "Make model.eval() work."):
             model.eval()
+        quantizers.freeze(model)
         yield model
 
 

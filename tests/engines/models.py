@@ -3,10 +3,12 @@
 import sys
 from pathlib import Path
 
+import onnx
 import torch
 
 from tests.export import driving, zoo
-from trt_deform_export import export
+from tests.graph import quantized
+from trt_deform_export import export, quantize
 
 
 def wide_layer_norm(folder):
@@ -34,9 +36,16 @@ def fusable(folder):
     export(Fusable(), torch.randn(1, 32, 8, 8), Path(folder, "fusable.onnx"))
 
 
+def int8(folder):
+    onnx.save(quantized.network(), source := Path(folder, "layers.onnx"))
+    for name, fp16 in (("layers.int8", False), ("layers.int8_fp16", True)):
+        quantize(source, Path(folder, f"{name}.onnx"), quantized.inputs(32), fp16=fp16)
+
+
 if __name__ == "__main__":
     for name in zoo.SMALL:
         zoo.write(name, sys.argv[1])
     wide_layer_norm(sys.argv[1])
     fusable(sys.argv[1])
+    int8(sys.argv[1])
     driving.write(sys.argv[1])

@@ -12,9 +12,12 @@ from benchmarks import checks
 from benchmarks.detectors import __main__ as command
 from benchmarks.detectors import bccd, decoding, models, train
 from tests.data import BCCD
+from tests.graph.quantized import on_integers
+from trt_deform import Detector, VerificationError, verify
 from trt_deform.comparison.compare import FP16_TOLERANCE
-from trt_deform.formats import examples
-from trt_deform_export import graph
+from trt_deform.detection import evaluation, pairing
+from trt_deform.formats import coco, examples
+from trt_deform_export import export, graph, quantize
 
 pytestmark = pytest.mark.skipif(not BCCD.exists(), reason=f"needs {BCCD}")
 each = pytest.mark.parametrize("name", models.UNTRAINED)
@@ -44,6 +47,24 @@ def test_fp16_passes_and_every_corruption_fails(name, tmp_path, monkeypatch):
     cases, halved = examples.load(path).cases, graph.to_fp16(onnx.load(path))
     runs = [graph.run_model(halved, case.inputs) for case in cases]
     assert len(cases) == 4 and checks.report(cases, runs, FP16_TOLERANCE)
+
+
+@each
+def test_int8_loses_less_than_a_point_of_map(name, tmp_path):
+    files, path = sorted((BCCD / "val").iterdir()), tmp_path / "m.onnx"
+    export(models.trained(name), bccd.load_image(files[0]), path, detector=bccd.DETECTOR)
+    report = quantize(path, path, sorted((BCCD / "train").iterdir())[::6], progress=False)
+    assert report.warnings == [] and 0 < report.agreement.drop < 5
+    first, other = examples.load(path).cases[:2]
+    assert verify(path, outputs=on_integers(onnx.load(path), first.inputs)).passed
+    for wrong in (other.outputs, {**first.outputs, "boxes": first.outputs["boxes"] * 1.05}):
+        with pytest.raises(VerificationError):
+            verify(path, outputs=wrong)
+    labelled = coco.read(BCCD / "val.json")
+    with Detector(path) as detector:
+        paths = pairing.locate(labelled.pictures, BCCD / "val")
+        found = evaluation.accuracy(detector, paths, labelled).figures["map"]
+    assert found > {"centernet": 0.5735, "rtdetr": 0.4001}[name] - 0.01  # PyTorch's
 
 
 def test_augmented_boxes_follow_their_pixels():

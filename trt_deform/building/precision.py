@@ -1,4 +1,4 @@
-"""Telling a weakly typed TensorRT which layers may be FP16, and which must stay FP32."""
+"""Telling a weakly typed TensorRT which layers may be FP16 or INT8, and which must stay FP32."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def configure(
     """Set the precision flags, and pin layers. `fp16` is whether the user asked for it."""
     if not hasattr(trt.BuilderFlag, "FP16"):  # strongly typed: the graph's own types hold
         return
-    if fp16 or graph.fp16:
+    if graph.int8:
+        config.set_flag(trt.BuilderFlag.INT8)
+    # A pin on a layer between Q/DQ nodes would keep it out of INT8.
+    if fp16 or graph.fp16 or (graph.int8 and graph.has_fp16):
         pinned = pin_fp32(trt, network, graph)
     elif graph.has_fp16:
         # A cast to FP16 is refused without the flag, and the flag frees every other layer too.

@@ -13,6 +13,7 @@ from trt_deform.comparison import host_outputs
 from trt_deform.comparison.compare import (
     FP16_TOLERANCE,
     FP32_TOLERANCE,
+    INT8_TOLERANCE,
     Result,
     compare,
     compare_case,
@@ -75,7 +76,8 @@ def verify(
         engine_path: without one, an engine is built for the check and thrown away.
         fp16: build that engine in FP16; or say that `outputs`, or an engine with no JSON file,
             is FP16.
-        tolerance: of the relative error. By default 1e-4, or 2e-2 for FP16 and TF32.
+        tolerance: of the relative error. By default 1e-4, 2e-2 for FP16 and TF32, and for
+            INT8 what was measured when the file was written.
         layers: on a mismatch, build again to name the first plugin layer that diverges.
         outputs: in place of an engine, what another host computed for the first example: arrays
             by name, or a .npz, .npy or trtexec's JSON file. That needs no GPU.
@@ -128,8 +130,11 @@ def verify(
 
 
 def _usual_tolerance(source: Path, saved: examples.Examples, fp16: bool) -> float:
-    if not (fp16 or saved.tolerance) and source.exists():  # version 1 does not say
-        fp16 = onnx_file.read(source).fp16
+    if not saved.tolerance and source.exists():  # version 1 does not say
+        graph = onnx_file.read(source)
+        if graph.int8:
+            return INT8_TOLERANCE
+        fp16 = fp16 or graph.fp16
     return max(FP16_TOLERANCE if fp16 else FP32_TOLERANCE, saved.tolerance)
 
 

@@ -96,6 +96,13 @@ def _numbers(text: str) -> list[float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not numbers with commas between") from None
 
 
+def _percent(text: str) -> float:
+    try:
+        return float(text.rstrip("%"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 2.5") from None
+
+
 def _words(text: str) -> list[str]:
     return re.findall(r"[^,;\s]+", text.lower())
 
@@ -158,6 +165,19 @@ def _workstation_commands(command: _Command) -> None:
     detector_options.declare(add)
 
     _conversion(command, "lower", "turn plugin nodes into standard ONNX")
+
+    add = _conversion(command, "quantize", "calibrate on images, and write an INT8 model")
+    many = {"nargs": "+", "action": "extend", "default": []}
+    add("--calibration", **many, required=True, metavar="INPUT", help=_INPUTS)
+    add("--exclude", **many, metavar="LAYER", help="keep these in floating point; * is a wildcard")
+    add("--include", **many, metavar="LAYER", help="quantize these linear or decoder layers too")
+    add("--linear", action="store_true", help="quantize the linear layers outside a decoder")
+    add("--max-drop", type=_percent, metavar="PERCENT", help="keep layers out to lose no more")
+    add("--method", default="percentile", help="of the ranges: percentile (default) or max")
+    add("--fp16", action="store_true", help=_FP16_GRAPH)
+    add("--shapes", action="append", help=f"what images are resized to, {_SHAPES}")
+    _image_options(add)
+    add("-q", "--quiet", action="store_true", help="show no progress")
 
 
 def _example_options(add: _Add) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import re
 import time
 from pathlib import Path
-from typing import Callable, Mapping, TypedDict
+from typing import Any, Callable, Iterable, Mapping, TypedDict
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class LayerTime(TypedDict):
     name: str
     us: float
     plugin: bool
+    int8: bool
 
 
 class SweepRow(TypedDict, total=False):
@@ -89,6 +91,7 @@ def measure(
         on_host = _time(lambda: engine(inputs), runs)
         outputs = engine(inputs)
         times = engine.profile(inputs, min(runs, 20))
+        int8 = in_int8(engine.layers())
     plugins = {plan["layer"] for plan in engine.plans}
     plugin_time = sum(us for name, us in times.items() if name in plugins)
     batch = next((len(array) for array in inputs.values() if array.ndim), 1)
@@ -111,7 +114,10 @@ def measure(
             "activations": engine.activation_bytes,
             "inputs_and_outputs": sum(a.nbytes for a in (*inputs.values(), *outputs.values())),
         },
-        "layers": [{"name": n, "us": us, "plugin": n in plugins} for n, us in times.items()],
+        "layers": [
+            {"name": name, "us": us, "plugin": name in plugins, "int8": name in int8}
+            for name, us in times.items()
+        ],
         "plugin_share": plugin_time / (sum(times.values()) or 1),
         "plans": engine.plans,
     }
@@ -119,6 +125,17 @@ def measure(
         choices = (None, "default", *abi.BLOCK_SIZES)
         report["sweep"] = [_try(path, device, size, cuda_graph, inputs, runs) for size in choices]
     return report
+
+
+def in_int8(layers: Iterable[Mapping[str, Any] | str]) -> set[str]:
+    """The names of the layers that read INT8. An engine from trtexec describes none."""
+    described = [layer for layer in layers if not isinstance(layer, str)]
+    return {
+        layer["Name"]
+        for layer in described
+        for tensor in layer.get("Inputs", ())
+        if re.search(r"(?i)\bint8\b", tensor.get("Format/Datatype") or tensor.get("Datatype", ""))
+    }
 
 
 def _inputs(engine: Engine, shapes: Mapping[str, Shape]) -> tuple[dict[str, np.ndarray], str]:
@@ -218,10 +235,13 @@ def _layer_lines(report: BenchReport) -> list[str]:
     total = sum(layer["us"] for layer in layers) or 1
     plans = {plan["layer"]: plan for plan in report["plans"]}
     lines = [f"Layers: {len(layers)}; plugins take {report['plugin_share']:.0%} of their time"]
+    if narrow := [layer["us"] for layer in layers if layer["int8"]]:
+        lines[0] += f", and the {len(narrow)} in INT8 {sum(narrow) / total:.0%}"
     for rank, layer in enumerate(layers):
         plan = plans.get(layer["name"])
         if plan or rank < _SHOWN_LAYERS:
             note = f"  [{plan['op']}, block size {plan['block_size']}]" if plan else ""
+            note += "  [INT8]" * layer["int8"]
             lines.append(
                 f"{layer['us']:10.1f} us {layer['us'] / total:6.1%}  {layer['name'][:70]}{note}"
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Sequence
 
@@ -131,6 +132,28 @@ def lower(arguments: Namespace) -> None:
     output = _converted_path(arguments, "lowered")
     workstation("graph", "graph").lower(arguments.onnx, output)
     print(f"Wrote {output}")
+
+
+def quantize(arguments: Namespace) -> None:
+    preprocessing = _preprocessing(arguments)
+    workstation("graph", "graph").quantize(
+        arguments.onnx,
+        _converted_path(arguments, "int8"),
+        arguments.calibration,
+        exclude=_listed(arguments.exclude),
+        include=_listed(arguments.include),
+        linear=arguments.linear,
+        max_drop=arguments.max_drop,
+        method=arguments.method,
+        fp16=arguments.fp16,
+        shapes=_shapes(arguments.shapes) or None,
+        progress=not arguments.quiet,
+        **asdict(preprocessing),
+    )
+
+
+def _listed(words: Sequence[str]) -> list[str]:
+    return [part.strip() for word in words for part in word.split(",") if part.strip()]
 
 
 def plugins(arguments: Namespace) -> None:

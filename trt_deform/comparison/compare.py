@@ -24,6 +24,10 @@ FP32_TOLERANCE = 1e-4
 #: A graph in FP32 that is further than this from its reference is wrong, not badly conditioned.
 FP32_MOST = 1e-3
 FP16_TOLERANCE = 2e-2  # also for TF32, which has FP16's mantissa
+#: A graph with Q/DQ nodes gets the least of these that leaves room for its own rounding.
+INT8_TOLERANCES = (0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2)
+#: For one whose rounding was not measured.
+INT8_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)

@@ -132,9 +132,9 @@ class Reader:
                     f"The example inputs exceed the limit of {MAX_EXAMPLE_BYTES:,} bytes.",
                     "Give fewer files, or smaller shapes.",
                 )
-        return [{name: self._typed(name, a) for name, a in inputs.items()} for inputs in found]
+        return [{name: self.typed(name, a) for name, a in inputs.items()} for inputs in found]
 
-    def _typed(self, name: str, array: np.ndarray) -> np.ndarray:
+    def typed(self, name: str, array: np.ndarray) -> np.ndarray:
         dtype = self._slots.get(name, Slot()).dtype
         with np.errstate(invalid="ignore"):
             typed = np.array(array, dtype, order="C")

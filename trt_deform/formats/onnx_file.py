@@ -14,7 +14,7 @@ from typing import Any, Iterator, Sequence
 
 from trt_deform.errors import InputError
 
-from .float_types import FLOAT16, TYPE_ATTRIBUTES, Node, mainly_fp16
+from .float_types import DEQUANTIZE, FLOAT16, TYPE_ATTRIBUTES, Node, mainly_fp16
 
 MAX_BYTES = (2 << 30) - 1  # protobuf's own limit; larger models keep their weights in other files
 _ITEM_SIZES = {1: 4, 2: 1, 3: 1, 4: 2, 5: 2, 6: 4, 7: 8, 9: 1, 10: 2, 11: 8, 12: 4, 13: 8, 16: 2}
@@ -36,6 +36,11 @@ class Outline:
     def has_fp16(self) -> bool:
         """Whether any tensor is FP16."""
         return FLOAT16 in {*self.types.values(), *(node.result_type for node in self.nodes)}
+
+    @property
+    def int8(self) -> bool:
+        """Whether it has Q/DQ nodes."""
+        return any(node.op == DEQUANTIZE for node in self.nodes)
 
 
 def read_bytes(path: Path) -> bytes:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
 from trt_deform.operators import nodes
-from trt_deform_export.adapt import huggingface, registry, swap, tracing, widening
+from trt_deform_export.adapt import huggingface, quantizers, registry, swap, tracing, widening
 from trt_deform_export.adapt.axes import Axes
 from trt_deform_export.adapt.registry import Site
 from trt_deform_export.freezing.watch import Watch
@@ -88,6 +88,7 @@ def _adapted(
             tracing.exportable(flat.model, opset, watch is not None),
         ):
             stack.enter_context(context)
+        quantizers.restate(flat.model)
         if watch:
             stack.enter_context(swap.member(flat, "forward", watch.run))
         yield

@@ -14,6 +14,7 @@ from .pipeline import (
     run_model,
     to_fp16,
 )
+from .quantizing.quantization import quantize
 
 __all__ = [
     "TARGETS",
@@ -26,6 +27,7 @@ __all__ = [
     "lower_model",
     "mark_fp32",
     "prepare",
+    "quantize",
     "rewrite",
     "run_model",
     "save_model",

@@ -25,7 +25,7 @@ from .fusion.fusion import fuse_plugins
 from .importers import converting, foreign, oversized, restated
 from .importers.converting import RewriteReport as RewriteReport
 from .marking.marks import mark, mark_constants, set_marks
-from .passes import lowering, precision
+from .passes import lowering, precision, quantizers
 from .passes.assignments import join_assignments
 from .passes.folding import fold
 from .passes.opsets import raised
@@ -90,6 +90,11 @@ def _convert_foreign(job: Job) -> None:
     job.exact = set(map(unmarked, marked - earlier))
     if lax:
         oversized.mend_dynamic(editor, lax, job.examples[:1])
+
+
+def _normalise_quantizers(job: Job) -> None:
+    if quantizers.normalise(job.editor):
+        fold(job.editor)
 
 
 def _probe(job: Job) -> None:
@@ -218,6 +223,7 @@ UPKEEP = (_FOLD, Pass(_mark, needs=_FOLDED, leaves=_MARKED, spoils=_NOTHING))
 PASSES = (
     replace(_NARROW, when=_BUILDING),
     Pass(_convert_foreign, needs=State.NARROWED, when=_REWRITING),
+    Pass(_normalise_quantizers, needs=_FOLDED, spoils=_MARKED, when=_BUILDING),
     replace(_PROBE, when=_BUILDING),
     Pass(_convert_grid_samples, needs=State.PROBED | _FOLDED, when=_REWRITING),
     replace(_FUSE, when=_BUILDING),
@@ -325,11 +331,14 @@ def run_model(
     return runner(model, extra_outputs)(inputs)
 
 
-def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = ()) -> Runner:
-    """`run_model` as a function of the inputs, which lowers and loads the model only once."""
+def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = (), only: bool = False) -> Runner:
+    """`run_model` as a function of the inputs, which lowers and loads the model only once.
+
+    With `only`, it computes no more than `extra_outputs`.
+    """
     editor = lowering.opened(bare.of(model))
     tensors = editor.graph.tensors()
-    outputs = {tensor.name: tensor for tensor in editor.graph.outputs}
+    outputs = {tensor.name: tensor for tensor in editor.graph.outputs if not only}
     for name in extra_outputs:
         if name not in tensors:
             raise InputError(f"The graph has no tensor {name!r}.")

@@ -13,7 +13,7 @@ from trt_deform.building import precision
 from trt_deform.formats import onnx_file
 from trt_deform.formats.onnx_file import Node, Outline
 
-FLAGS = SimpleNamespace(FP16="fp16", PREFER_PRECISION_CONSTRAINTS="prefer")
+FLAGS = SimpleNamespace(FP16="fp16", INT8="int8", PREFER_PRECISION_CONSTRAINTS="prefer")
 TRT = SimpleNamespace(float32="float32", float16="float16", BuilderFlag=FLAGS)
 
 
@@ -91,6 +91,28 @@ def test_one_fp16_cast_sets_the_flag_and_pins_the_rest(tmp_path, cast_to, asked,
     precision.configure(TRT, network, SimpleNamespace(set_flag=found.append), graph, asked)
     assert not graph.fp16 and found == flags
     assert [layer.name for layer in layers if layer.precision] == pinned
+
+
+@pytest.mark.parametrize(
+    ("cast_to", "asked", "flags"),
+    [
+        ("float32", False, ["int8"]),
+        ("float32", True, ["int8", "fp16"]),
+        ("float16", False, ["int8", "fp16"]),
+    ],
+)
+def test_q_dq_nodes_set_the_int8_flag_and_pin_no_layer(tmp_path, cast_to, asked, flags):
+    steps = [
+        node("Cast", ["x"], ["narrow"], to=onnx_writer.TYPES[cast_to]),
+        node("Cast", ["narrow"], ["back"], to=onnx_writer.TYPES["float32"]),
+        node("QuantizeLinear", ["back", "scale"], ["steps"]),
+        node("DequantizeLinear", ["steps", "scale"], ["y"]),
+    ]
+    graph, found = read(tmp_path, steps, {"scale": np.float32(0.1)}), []
+    layer = Layer("y_node", "DEQUANTIZE", [], "y")
+    network = SimpleNamespace(num_layers=1, get_layer=lambda _: layer)
+    precision.configure(TRT, network, SimpleNamespace(set_flag=found.append), graph, asked)
+    assert found == flags and layer.precision is None
 
 
 @pytest.mark.gpu

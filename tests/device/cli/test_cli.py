@@ -13,6 +13,7 @@ from tests.data import REPOSITORY
 from tests.device.models import MODELS, conv_inputs, convolve, relative_error
 from trt_deform import VerificationError, cli, verify
 from trt_deform.building import builder, verification
+from trt_deform.cli import bench
 from trt_deform.formats import examples
 
 
@@ -182,6 +183,16 @@ def test_verify_names_the_first_layer_that_diverges(engine_of, tmp_path):
     examples.save(model, examples.Examples([MODELS["layers"].case(conv_inputs(9))]))
     with pytest.raises(VerificationError, match="Nothing could be checked"):
         verify(model, engine)
+
+
+def test_bench_tells_int8_layers_in_each_inspectors_words():
+    layers = [
+        {"Name": "old", "Inputs": [{"Format/Datatype": "Thirty-two wide row major Int8 format"}]},
+        {"Name": "new", "Inputs": [{"Datatype": "Float"}, {"Datatype": "Int8"}]},
+        {"Name": "frame", "Inputs": [{"Datatype": "UInt8"}], "Outputs": [{"Datatype": "Int8"}]},
+        "from trtexec",
+    ]
+    assert bench.in_int8(layers) == {"old", "new"}
 
 
 def test_bench(command, engine_of, tmp_path):

@@ -359,7 +359,7 @@ REFUSED = {
     "QuantizeLinear with a zero point": (
         lambda n, x: floats(n, n.QuantizeLinear(x, 0.1, np.int8(3)))
     ),
-    "QuantizeLinear with UINT8": lambda n, x: floats(n, n.QuantizeLinear(x, 0.1)),
+    "QuantizeLinear with another type than INT8": lambda n, x: floats(n, n.QuantizeLinear(x, 0.1)),
     "LSTM with layout": lambda n, x: lstm(n, x, layout=1),
     "LSTM with input_forget": lambda n, x: lstm(n, x, input_forget=1),
     "LSTM with other activations": lambda n, x: lstm(

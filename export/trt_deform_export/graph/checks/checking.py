@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Callable, Sequence
 
 import onnx
@@ -12,6 +12,7 @@ from trt_deform.comparison.compare import (
     FP16_TOLERANCE,
     FP32_MOST,
     FP32_TOLERANCE,
+    INT8_TOLERANCES,
     compare,
     compare_case,
 )
@@ -20,13 +21,19 @@ from trt_deform.formats.examples import Case, Examples
 from trt_deform.operators import nodes
 from trt_deform_export.graph.core.runtime import typed_inputs
 from trt_deform_export.graph.core.traits import is_fp16, unordered_outputs
+from trt_deform_export.graph.passes.quantizers import is_quantized
 from trt_deform_export.graph.pipeline import run_model, runner
 
 from . import choices
+from .noise import Noise
 from .ordering import Orders
 
 #: An engine sums in another order than the CPU does, so its error may be a few times the graph's.
 _HEADROOM = 4
+_UNSTEADY = (
+    "With INT8, rounding alone changes the results by more than any tolerance, so verify may fail "
+    "on a right engine. Use trained weights and real inputs, or judge the engine with eval."
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class Verdict:
     error: float
     #: Which output differs, where and by how much; empty if the graph is right.
     failure: str = ""
-    #: Set if the graph differs only by how it breaks tied scores.
+    #: Set if a right engine may differ: by how it breaks tied scores, or rounds to INT8.
     warning: str = ""
     #: The limit that a right engine will keep to.
     tolerance: float = FP32_TOLERANCE
@@ -62,7 +69,7 @@ class Checker:
         self._model = model
         self._exact = exact and functools.lru_cache(maxsize=None)(exact)
         self._fp16 = (exact is not None if fp16 is None else fp16) or is_fp16(model)
-        self._limit = FP16_TOLERANCE if self._fp16 else FP32_MOST
+        self._noise = Noise(model) if is_quantized(model) else None
         self._layers = [node.output[0] for node in model.graph.node if node.domain == nodes.DOMAIN]
         stored = {entry.key: entry.value for entry in model.metadata_props}.get(detector.KEY)
         self._detector = detector.parse(stored, "the model") if stored else None
@@ -75,14 +82,19 @@ class Checker:
         actual = self._run(seen.inputs)
         seen.layers = {name: examples.sample(actual[name]) for name in self._layers}
         seen.orders = self._orders.of(seen, actual) if self._orders else []
-        results = compare_case(actual, seen, self._limit)
+        limit, unsteady = FP16_TOLERANCE if self._fp16 else FP32_MOST, ""
+        if self._noise:
+            own = {name: actual[name] for name in seen.outputs if name in actual}
+            measured = self._noise.limit(replace(seen, outputs=own))
+            limit, unsteady = measured or INT8_TOLERANCES[-1], _UNSTEADY * (not measured)
+        results = compare_case(actual, seen, limit)
         worst = max(results, key=lambda result: result.error)
         needed = min(max(FP32_TOLERANCE, _HEADROOM * worst.error), FP32_MOST)
-        tolerance = FP16_TOLERANCE if self._fp16 else needed
+        tolerance = limit if self._fp16 or self._noise else needed
         if worst.passed:
-            return Verdict(seen, worst.error, tolerance=tolerance)
+            return Verdict(seen, worst.error, warning=unsteady, tolerance=tolerance)
         failure = f"the output {worst}"
-        if (error := self._error_without_ties(seen)) is None:
+        if (error := self._error_without_ties(seen, limit)) is None:
             return Verdict(seen, worst.error, failure)
         warning = (
             f"Rounding breaks tied scores differently, so {failure}. Given the same choices the "
@@ -90,7 +102,7 @@ class Checker:
         )
         return Verdict(seen, error, warning=warning, tolerance=tolerance)
 
-    def _error_without_ties(self, case: Case) -> float | None:
+    def _error_without_ties(self, case: Case, limit: float) -> float | None:
         """The error when the graph is given the exact one's choices; None if it still differs."""
         ours = choices.find(self._model, choices.CHOOSING)
         if not (self._exact and ours):
@@ -109,8 +121,8 @@ class Checker:
         truth = run_model(exact, case.inputs, [*shared, *scores.values()])
         steered = choices.forced(self._model, {name: truth[name] for name in shared}, scores)
         actual = run_model(steered, case.inputs)
-        results = compare_case(actual, case, self._limit)
-        inner = compare(actual, {mine: truth[other] for mine, other in scores.items()}, self._limit)
+        results = compare_case(actual, case, limit)
+        inner = compare(actual, {mine: truth[other] for mine, other in scores.items()}, limit)
         passed = all(result.passed for result in results + inner)
         return max(result.error for result in results) if passed else None
 

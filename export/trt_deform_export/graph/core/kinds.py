@@ -27,3 +27,11 @@ RANDOM = names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
 )
 QUANTIZERS = names("DequantizeLinear QuantizeLinear")
+#: Given a constant as their second input, these are a network's layers.
+WEIGHTED = names("Conv ConvTranspose Gemm MatMul")
+#: TensorRT computes these within the layer before them.
+EPILOGUES = names(
+    "Add BatchNormalization Clip HardSigmoid HardSwish LeakyRelu Mul PRelu Relu Sigmoid"
+)
+#: TensorRT runs these on INT8, where they stand between Q/DQ nodes of one scale.
+INT8_MOVES = names("AveragePool Concat MaxPool Resize Slice Split")

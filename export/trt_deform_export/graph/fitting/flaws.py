@@ -35,6 +35,10 @@ _TO_FLOAT = "Convert the tensor with .float() first."
 _CONSTANT = "Make it a constant of the model."
 _EVAL = "Export the model in evaluation mode."
 _STATIC = "Export with that size fixed."
+_SYMMETRIC = (
+    "Quantize symmetrically, to INT8, as docs/int8.md shows; or convert the model in floating "
+    "point and use `trt-deform quantize`."
+)
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,8 @@ def _foreign_type(e: Editor, node: gs.Node) -> bool:
 
 
 def _any_uint8(e: Editor, node: gs.Node) -> bool:
-    return any(is_uint8(e, tensor) for tensor in node.inputs + node.outputs)
+    tensors = [] if node.op in kinds.QUANTIZERS else node.inputs + node.outputs  # see _not_int8
+    return any(is_uint8(e, tensor) for tensor in tensors)
 
 
 def _inner_uint8(e: Editor, node: gs.Node) -> bool:
@@ -107,6 +112,11 @@ def _inner_uint8(e: Editor, node: gs.Node) -> bool:
         return _any_uint8(e, node)
     result = node.outputs[0]
     return is_uint8(e, result) and not e.is_output(result) and _readers(result) != {"Identity"}
+
+
+def _not_int8(e: Editor, node: gs.Node) -> bool:
+    stored = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
+    return (dtype := e.facts[stored].dtype) is not None and dtype != np.int8
 
 
 def _readers(tensor: gs.Tensor) -> set[str]:
@@ -171,6 +181,7 @@ def _same_padding(node: gs.Node) -> bool:
 # fmt: off
 FLAWS = (
     # Types and ranks.
+    Flaw(_QUANTIZE, "another type than INT8", _not_int8, remedy=_SYMMETRIC),
     Flaw("*", "a type that TensorRT lacks", _foreign_type, remedy="Use float32, int32 or int64."),
     Flaw("*", "UINT8", _any_uint8, (8, 5)),
     Flaw("*", "UINT8", _inner_uint8,
@@ -287,8 +298,7 @@ FLAWS = (
          remedy="Move the resized axes to the end first."),
     Flaw("Scatter ScatterElements", "more indices than data", _more_indices_than_data,
          remedy="Pad the data to the size of the indices, and slice the result."),
-    Flaw(_QUANTIZE, "a zero point", _any_value(2, np.asarray),
-         remedy="Quantize symmetrically, to INT8."),
+    Flaw(_QUANTIZE, "a zero point", _any_value(2, np.asarray), remedy=_SYMMETRIC),
     Flaw("LSTM", "input_forget", _other_than("input_forget", 0)),
     Flaw(_RECURRENT, "other activations in each direction", _uneven_directions),
 

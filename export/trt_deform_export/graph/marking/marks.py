@@ -55,7 +55,8 @@ def set_marks(editor: Editor, found: Iterable[gs.Node]) -> None:
         # TensorRT refuses a float precision on a layer of integers, as on a cast to FP16.
         result = editor.facts[node.outputs[0]]
         narrows = node.op == "Cast" and result.dtype != np.float32
-        if id(node) in chosen and result.is_float and not narrows and not is_marked(node):
+        markable = result.is_float and not narrows and node.op not in kinds.QUANTIZERS
+        if id(node) in chosen and markable and not is_marked(node):
             editor.rename(node, _marked_name(node.name))
 
 

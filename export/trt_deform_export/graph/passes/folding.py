@@ -123,6 +123,8 @@ class _Folder:
             ):
                 if (simpler := rule(node)) is not None:
                     return [simpler]
+        if node.op in kinds.QUANTIZERS:  # TensorRT 8 fuses best with a pair for each reader
+            return []
         self._skip_expansion(node)
         key = (node.op, _key(node.attrs), len(results), *(_key(t) for t in node.inputs))
         first, _ = self.seen.setdefault(key, (node, list(node.inputs)))

@@ -20,13 +20,15 @@ from trt_deform_export.graph.core.editor import (
     made_by,
     reads,
     unmarked,
+    walk,
 )
 from trt_deform_export.graph.core.facts import has_subgraphs, is_standard
 from trt_deform_export.graph.core.runtime import type_code
 
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 #: These have no FP16 form in ONNX or in TensorRT.
-_ONLY_FP32 = kinds.QUANTIZERS | kinds.names("Celu NonMaxSuppression Range Upsample")
+_ONLY_FP32 = kinds.names("Celu NonMaxSuppression Range Upsample")
+_BETWEEN_PAIRS = kinds.EPILOGUES | kinds.INT8_MOVES | {"Cast", "Identity"}
 
 
 def narrow_float64(editor: Editor) -> None:
@@ -55,15 +57,41 @@ def halve(editor: Editor) -> None:
     # A cast between floats already stands at a border, and stays as it is.
     borders = {id(node) for node in editor.find("Cast") if facts[node.inputs[0]].is_float}
     borders.update(id(node) for node in editor.graph.nodes if _compares_fp32(editor, node))
-    _retype(editor, lambda n: None if id(n) in borders else _F32 if is_marked(n) else _F16)
+    wide = _in_int8(editor) | {id(node) for node in editor.graph.nodes if is_marked(node)}
+    _retype(editor, lambda n: None if id(n) in borders else _F32 if id(n) in wide else _F16)
 
 
 def widen_marked(editor: Editor) -> None:
     """In an FP16 graph, make the marked nodes FP32, since strong typing ignores the marks."""
-    marked = [node for node in editor.graph.nodes if is_marked(node)]
-    if any(editor.facts[node.outputs[0]].dtype == _F16 for node in marked):
-        wide = {id(n) for n in editor.graph.nodes if is_marked(n) or _compares_fp32(editor, n)}
+    wide = _in_int8(editor) | {id(node) for node in editor.graph.nodes if is_marked(node)}
+    if any(id(n) in wide and editor.facts[n.outputs[0]].dtype == _F16 for n in editor.graph.nodes):
+        wide.update(id(node) for node in editor.graph.nodes if _compares_fp32(editor, node))
         _retype(editor, lambda node: _F32 if id(node) in wide else None)
+
+
+def _in_int8(editor: Editor) -> set[int]:
+    """The ids of Q/DQ nodes and of the nodes that TensorRT fuses with them.
+
+    They are all typed FP32: older opsets have no other Q/DQ, and a cast would stop the fusion.
+    """
+
+    def behind(tensor: gs.Tensor) -> list[gs.Node]:
+        """The nodes from a DequantizeLinear to `tensor`, if they only cast and reorder it."""
+        path: list[gs.Node] = []
+        while move := made_by(tensor, "Cast", *kinds.REORDERS):
+            path, tensor = [*path, move], move.inputs[0]
+        start = made_by(tensor, "DequantizeLinear")
+        return [*path, start] if start else []
+
+    def readers(node: gs.Node) -> list[gs.Node]:
+        return [n for tensor in node.outputs for n in tensor.outputs if n.op in _BETWEEN_PAIRS]
+
+    found = editor.find("DequantizeLinear")
+    for node in editor.find(*kinds.WEIGHTED) if found else ():
+        if all(paths := [behind(tensor) for tensor in node.inputs[:2]]):
+            found += [node, *paths[0], *paths[1]]
+    found = walk(found, readers) + editor.find("QuantizeLinear")
+    return {id(node) for node in found if node.op != "Cast"}
 
 
 def widen_all(editor: Editor) -> None:
@@ -171,6 +199,8 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
 def _set_output_type(node: gs.Node, dtype: np.dtype) -> None:
     if node.op == "Cast":
         node.attrs["to"] = type_code(dtype)
+    elif node.op == "DequantizeLinear":  # it then follows the scale's
+        node.attrs.pop("output_dtype", None)
     elif node.op in kinds.RANDOM or node.op == "EyeLike":
         node.attrs["dtype"] = type_code(dtype)
     elif node.op in ("Constant", "ConstantOfShape"):

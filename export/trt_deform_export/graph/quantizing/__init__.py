@@ -1,0 +1,1 @@
+"""Post-training quantization to INT8, as Q/DQ nodes."""

@@ -1,0 +1,40 @@
+"""Files with Q/DQ nodes in real engines, against what onnxruntime computed from them."""
+
+import pytest
+
+from benchmarks.detectors import bccd, decoding
+from tests.data import BCCD
+from trt_deform import Engine, verify
+from trt_deform.cli import bench
+from trt_deform.formats import examples
+
+from .test_models import build
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("name", "fp16"), [("layers.int8", False), ("layers.int8", True), ("layers.int8_fp16", False)]
+)
+def test_the_quantized_layers_run_in_int8_and_pass_verify(exported, name, fp16, tmp_path):
+    path = build(exported(name), tmp_path / "m.engine", fp16)
+    assert verify(exported(name), path).passed
+    narrow = [layer["name"] for layer in bench.measure(path, {}, runs=2)["layers"] if layer["int8"]]
+    for layer in ("stem", "block/conv1", "block/conv10", "neck", "head"):
+        assert any(f"/{layer}/Conv" in each for each in narrow), narrow
+
+
+@pytest.mark.parametrize("name", decoding.DECODERS)
+def test_a_trained_detector_loses_less_than_a_point(exported, name, tmp_path, record_property):
+    onnx, raw = exported(f"{name}.int8"), examples.load(exported(f"{name}_raw")).cases
+    if not BCCD.exists():
+        pytest.skip(f"needs the labels in {BCCD}")
+    path = build(onnx, tmp_path / "m.engine", True)
+    frames = [case.inputs["frame"] for case in examples.load(exported(name)).cases[: len(raw)]]
+    with Engine(path) as engine:
+        ours = [decoding.whole(engine({"frame": frame}), frame.shape) for frame in frames]
+    theirs = [decoding.DECODERS[name](case.outputs) for case in raw]
+    found, wanted = (bccd.average_precision(BCCD / "val.json", side)[0] for side in (ours, theirs))
+    record_property(f"mAP of {name} in INT8", found)
+    assert found >= wanted - 0.01
+    assert verify(onnx, path).passed
