@@ -14,6 +14,8 @@ from trt_deform import ExportError, InputError, VerificationError, build_engine,
 from trt_deform.cli import main
 from trt_deform.formats import examples, onnx_file
 from trt_deform_export import graph, lower, quantize, rewrite
+from trt_deform_export.graph.core.editor import Editor
+from trt_deform_export.graph.quantizing import layers
 
 LAYERS = [f"/{name}/Conv" for name in ("stem", "block/conv1", "block/conv10", "neck", "head")]
 
@@ -140,6 +142,41 @@ def test_a_decoder_stays_in_floats_unless_it_is_named(quantized):
     assert "/offset/Conv" in quantized(include="*")[0].kept
 
 
+@pytest.mark.parametrize(
+    "queries, kept", [("pixels", False), ("unknown", False), ("named", True), ("fixed", True)]
+)
+def test_attention_over_any_image_size_is_a_decoder_by_its_queries(queries, kept):
+    net = Net()
+    value = net.input("value", net.random(1, 12, 1, 8), {1: "pixels"})
+    axes = {"pixels": {1: "pixels"}, "named": {1: "queries"}}.get(queries)
+    places = net.input("places", net.random(1, 12, 1, 1, 2), axes)
+    if queries == "unknown":  # as when positions are added to the pixels
+        places = net.Reshape(places, net.input("shape", np.array([1, 12, 1, 1, 2])))
+    weights = net.ReduceMax(places, axes=[4], keepdims=0)
+    levels = np.array([[3, 4]], np.int32)
+    rows = net.plugin("TrtDeformAttn", value, levels, places, weights, points=[1])
+    model = net.model(net.MatMul(rows, net.random(8, 8)))
+    names, reasons = layers.choose(Editor(model), layers.Choice(linear=True))
+    assert ("in a decoder" in reasons.values()) == kept and len(names) == (not kept)
+
+
+def test_with_nothing_to_quantize_the_remedy_is_one_that_works(quantized):
+    net = Net()
+    x = net.input("x", inputs(1))
+    linear = net.model(net.MatMul(x, net.random(SHAPE[-1], 8)))
+    narrow = net.model(net.conv(x, 3, 2))
+    volume = net.model(net.Conv(net.Unsqueeze(x, [2]), net.random(8, 3, 1, 1, 1)))
+    for model, remedy, options in (
+        (linear, "Add --linear", {"linear": True}),
+        (narrow, "Name layers with --include", {"include": "*"}),
+        (volume, "Build it in FP16", None),
+    ):
+        with pytest.raises(ExportError, match=f"Remedy: {remedy}.$"):
+            quantized(model)
+        if options:
+            assert quantized(model, **options)[0].quantized
+
+
 def test_rewrite_and_lower_keep_the_pairs_and_the_limit(quantized, tmp_path):
     report, model = quantized(network(opset=11))
     for convert in (rewrite, lower):
@@ -162,7 +199,7 @@ def test_bad_requests_are_named_and_write_nothing(quantized, tmp_path):
         (InputError, "name like 'conv'.*/stem/Conv", {"exclude": "conv"}),
         (InputError, "no method 'mean'", {"method": "mean"}),
         (InputError, "no drop", {"max_drop": -1}),
-        (ExportError, "no layer to quantize.*excluded", {"exclude": ["*"]}),
+        (ExportError, "no layer to quantize.*excluded.*Exclude fewer", {"exclude": ["*"]}),
         (ExportError, "no layer", {"model": net.model(net.Relu(net.input("x", inputs(1))))}),
     ):
         with pytest.raises(kind, match=f"(?s){text}"):

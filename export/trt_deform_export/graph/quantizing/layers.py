@@ -17,9 +17,17 @@ from trt_deform.operators.deform_attn import DeformAttn
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.contracts import plugins
 from trt_deform_export.graph.core.editor import Editor, is_marked, producer, unmarked, walk
+from trt_deform_export.graph.core.sizes import is_unknown
 
 #: With fewer output channels a layer fills no tile of a tensor core, and is mostly a head.
 _LEAST_CHANNELS = 8
+_NARROW = f"has fewer than {_LEAST_CHANNELS} outputs"
+#: The reasons for keeping a layer out that the user can lift, and how.
+REMEDIES = {
+    "excluded": "Exclude fewer.",
+    "linear": "Add --linear.",
+    **dict.fromkeys(("in a decoder", _NARROW), "Name layers with --include."),
+}
 
 
 @dataclass(frozen=True)
@@ -81,8 +89,7 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
             return "in a decoder"
         if weights.ndim == 2 and not choice.linear:
             return "linear"
-        narrow = weights.shape[channel_axis(layer)] < _LEAST_CHANNELS
-        return f"has fewer than {_LEAST_CHANNELS} outputs" * narrow
+        return _NARROW if weights.shape[channel_axis(layer)] < _LEAST_CHANNELS else ""
 
     reasons = {unmarked(n.name): "deformable" for n in e.graph.nodes if n.domain == nodes.DOMAIN}
     reasons.update((layer.name, reason(layer)) for layer in layers)
@@ -118,7 +125,9 @@ def _in_decoder(e: Editor) -> set[int]:
     """The ids of the nodes after a top-k, or after attention with other queries than pixels."""
     starts = e.find("TopK")
     for plugin in plugins(e, DeformAttn.op):
-        if e.facts[plugin.output].dims[1:2] != e.facts[plugin.node.inputs[0]].dims[1:2]:
+        queries, pixels = (e.facts[t].dims[1:2] for t in (plugin.output, plugin.node.inputs[0]))
+        # A decoder's count is fixed or an input's. One that cannot be told comes from the image.
+        if queries != pixels and not any(map(is_unknown, queries)):
             starts.append(plugin.node)
 
     def step(node: gs.Node) -> list[gs.Node]:

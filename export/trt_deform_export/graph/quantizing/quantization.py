@@ -181,9 +181,10 @@ def _in_floats(model: onnx.ModelProto, path: PathLike) -> onnx.ModelProto:
 
 def _nothing(path: PathLike, kept: Mapping[str, str]) -> ExportError:
     reasons = ", ".join(f"{count} ({why})" for why, count in Counter(kept.values()).items())
+    remedies = (remedy for why, remedy in layers.REMEDIES.items() if why in kept.values())
     return ExportError(
         f"{path} has no layer to quantize." + f" These stay as they are: {reasons}." * bool(kept),
-        "Exclude fewer, or add --linear or --include." if kept else "Build it in FP16.",
+        next(remedies, "Build it in FP16."),
     )
 
 
