@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.utils import _pytree as pytree
 
-from trt_deform.errors import InputError
+from trt_deform.errors import ExportError, InputError
 
 from . import bevformer, catalog, convolutions, sparse4d, swap
 from .inlining import function_classes
@@ -71,6 +72,8 @@ class Site:
     runnable: bool
     #: Whether it is only named like a known Function. If it does run, it is compared.
     copy: bool = False
+    #: Whether it has options that its replacements ignore. If they differ, it is no site.
+    tentative: bool = False
     #: For a Function, the namespaces that may hold its `apply`.
     holders: Sequence[swap.Namespace] = ()
 
@@ -79,13 +82,17 @@ def find_sites(model: nn.Module) -> list[Site]:
     sites: dict[Swappable | str, Site] = {}
     for name, target in _candidates(model):
         forward = target.forward if _is_function_class(target) else target
-        variants = [_fit(forward, target, new) for new in catalog.RESTATEMENTS.get(name, ())]
+        known = catalog.RESTATEMENTS.get(name, ())
+        # Only an original that runs can show that an unknown option changes nothing.
+        unknown = [_unknown_options(forward, new) if forward is target else [] for new in known]
+        fewest: list[str] = min(unknown, key=len, default=[])
+        variants = [_fit(forward, target, new, fewest) for new in known]
         copy = not any(variants) and forward is not target and convolutions.is_copy(name)
         if copy:
             variants = [_fit(forward, target, convolutions.copied_conv)]
         if fitting := [variant for variant in variants if variant]:
             label = f"{target.__module__}.{name}"
-            sites[target] = Site(label, target, fitting, forward is target, copy)
+            sites[target] = Site(label, target, fitting, forward is target, copy, bool(fewest))
 
     operator = getattr(torch.ops.torchvision, "deform_conv2d", None)
     if operator is not None:
@@ -173,13 +180,25 @@ def _candidates(model: nn.Module) -> Iterator[tuple[str, Swappable]]:
             yield kind.__name__, kind
 
 
-def _fit(forward: swap.Call, target: Swappable, restatement: Replacement) -> Replacement | None:
-    """`restatement` behind the original's signature, if their parameters have the same names."""
+def _unknown_options(forward: swap.Call, restatement: Replacement) -> list[str]:
+    """The original's optional parameters that `restatement` lacks."""
+    known = inspect.signature(restatement).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+        return []
+    parameters = inspect.signature(forward).parameters.values()
+    return [p.name for p in parameters if p.default is not p.empty and p.name not in known]
+
+
+def _fit(
+    forward: swap.Call, target: Swappable, restatement: Replacement, ignored: Sequence[str] = ()
+) -> Replacement | None:
+    """`restatement` behind the original's signature, if it has the parameters not `ignored`."""
     parameters = list(inspect.signature(forward).parameters.values())
     if _is_function_class(target) and not _is_called_as_instance(target):
         del parameters[: swap.takes_context(target)]
+    names = [parameter.name for parameter in parameters if parameter.name not in ignored]
     try:
-        inspect.signature(restatement).bind(**{parameter.name: None for parameter in parameters})
+        inspect.signature(restatement).bind(**dict.fromkeys(names))
     except TypeError:
         return None
     signature = inspect.Signature(parameters)
@@ -187,7 +206,10 @@ def _fit(forward: swap.Call, target: Swappable, restatement: Replacement) -> Rep
     def replacement(*args: object, **kwargs: object) -> object:
         arguments = signature.bind(*args, **kwargs)
         arguments.apply_defaults()
-        return restatement(**arguments.arguments)
+        for name in ignored:  # a tensor may matter on other inputs than the example
+            if any(map(torch.is_tensor, pytree.tree_leaves(arguments.arguments[name]))):
+                raise ExportError(f"The parameter {name!r} is not known.")
+        return restatement(**{name: arguments.arguments[name] for name in names})
 
     return replacement
 

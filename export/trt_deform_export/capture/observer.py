@@ -57,6 +57,17 @@ class Observer(TorchFunctionMode):
         self, call: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], vet: bool
     ) -> Sequence[Tensor]:
         """With `vet`, each replacement is compared with its original, and dropped if it differs."""
+        while True:
+            try:
+                return self._run(call, inputs, vet)
+            except ExportError:
+                if not any(site.tentative and not site.variants for site in self.sites):
+                    raise
+                self.sites[:] = [site for site in self.sites if site.variants]
+
+    def _run(
+        self, call: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], vet: bool
+    ) -> Sequence[Tensor]:
         self.replaced, self._stack, self._vet = {}, [], vet
         with swap.attributes_kept(self.model), warnings.catch_warnings(), ExitStack() as stack:
             warnings.simplefilter("ignore")
@@ -146,12 +157,14 @@ class Observer(TorchFunctionMode):
                 emit.calls.set(emit.calls.get() + 1)
                 return original(*args, **kwargs)
             else:
-                attempts = [_attempt(variant, args, kwargs) for variant in site.variants]
+                attempts = [_attempt(v, args, kwargs, site.tentative) for v in site.variants]
                 expected = original(*args, **kwargs)
         finally:
             self._inside_site = False
         faults = [_fault(attempt, expected) for attempt in attempts]
         site.variants = [variant for variant, fault in zip(site.variants, faults) if not fault]
+        if site.tentative and not isinstance(expected, Tensor):
+            site.variants = []
         if not site.variants:
             raise ExportError(
                 f"{site.name} does not compute what its replacement does: {faults[0]}", _REGISTER
@@ -192,14 +205,16 @@ def jittered(seed: int) -> Iterator[Callable[[Tensor], Tensor]]:
         yield shake
 
 
-def _attempt(variant: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> object:
+def _attempt(variant: swap.Call, args: swap.Args, kwargs: swap.Kwargs, tentative: bool) -> object:
     try:
         return variant(*args, **kwargs)
-    except LimitError:  # no other variant would fit the kernel either
-        raise
-    except (Error, RuntimeError) as error:
+    except Exception as error:
         raise_if_exhausted(error)
-        return error
+        # Past a limit, no other variant would fit the kernel either.
+        differs = isinstance(error, (Error, RuntimeError)) and not isinstance(error, LimitError)
+        if differs or tentative:
+            return error
+        raise
 
 
 def _if_it_runs(original: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> object:

@@ -12,7 +12,7 @@ from tests.export.detectors import seeded
 from tests.export.parity import Calls, assert_computes, assert_exports, operators
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
-from trt_deform_export import without_extensions
+from trt_deform_export import export, without_extensions
 from trt_deform_export.ops.functional import deform_attn
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -106,6 +106,41 @@ def test_a_copy_that_computes_something_else_is_refused(path, monkeypatch):
     inputs = torch.randn(1, 12, 2, 4), torch.rand(1, 5, 2, 1, 3, 2), torch.rand(1, 5, 2, 1, 3)
     with pytest.raises(ExportError, match="ms_deform_attn_core_pytorch does not compute"):
         assert_exports(model, inputs, path, nodes.ATTN, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "converted"),
+    [
+        ({}, True),
+        ({"sampler": torch.nn.functional.grid_sample, "gain": 1}, True),
+        ({"gain": 2.0}, False),
+        ({"gain": torch.ones(())}, False),
+        ({"with_weights": True}, False),
+    ],
+)
+def test_a_copy_may_have_more_options_that_change_nothing(path, monkeypatch, options, converted):
+    def ms_deform_attn_core_pytorch(
+        value, value_spatial_shapes, sampling_locations, attention_weights,
+        sampler=None, gain=1.0, with_weights=False,
+    ):  # fmt: skip
+        maps = value[:, :, 0].transpose(1, 2).unflatten(2, value_spatial_shapes[0])
+        grid = 2 * sampling_locations[:, :, 0, 0] - 1
+        samples = (sampler or torch.nn.functional.grid_sample)(maps, grid, align_corners=False)
+        rows = gain * (samples * attention_weights[:, None, :, 0, 0]).sum(3).transpose(1, 2)
+        return (rows, attention_weights) if with_weights else rows
+
+    def attend(value, *rest):
+        result = function(value, [(3, 4)], *rest, **options)
+        return result[0] if "with_weights" in options else result
+
+    def inputs():
+        return torch.randn(1, 12, 1, 4), torch.rand(1, 5, 1, 1, 3, 2), torch.rand(1, 5, 1, 1, 3)
+
+    function = ms_deform_attn_core_pytorch
+    monkeypatch.setattr(research, function.__name__, function, raising=False)
+    report = export(Calls(attend), inputs(), path)
+    assert ("ms_deform_attn_core_pytorch" in str(report)) == converted
+    assert_computes(path, attend, *inputs())
 
 
 def test_code_imports_without_its_extension(tmp_path, monkeypatch):
