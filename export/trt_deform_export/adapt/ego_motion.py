@@ -75,10 +75,6 @@ def _texts(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-def _holds_tensor(data: object) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(data))
-
-
 def stacked(data: object) -> Tensor:
     """Nested lists of tensors, arrays and numbers as one FP32 tensor."""
     if isinstance(data, (list, tuple)):
@@ -89,7 +85,7 @@ def stacked(data: object) -> Tensor:
 
 def _new_tensor(original: swap.Call, like: Tensor, data: object, **options: Any) -> Tensor:
     dtype = options.get("dtype") or like.dtype
-    if not (_holds_tensor(data) and dtype.is_floating_point):
+    if not (swap.has_tensor(data) and dtype.is_floating_point):
         return original(like, data, **options)
     return stacked(data).to(dtype).clone()
 
@@ -128,7 +124,7 @@ class _LiveNumpy:
 
         def call(*args: object, **kwargs: object) -> object:
             real = kwargs in ({}, {"dtype": np.float32}, {"dtype": np.float64})
-            if real and len(args) == getattr(own, "nin", 1) and _holds_tensor(args):
+            if real and len(args) == getattr(own, "nin", 1) and swap.has_tensor(args):
                 return _IN_TORCH[name](*map(stacked, args))
             return own(*args, **kwargs)
 

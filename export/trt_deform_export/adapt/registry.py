@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
-from torch.utils import _pytree as pytree
 
 from trt_deform.errors import ExportError, InputError
 
@@ -84,7 +83,7 @@ def find_sites(model: nn.Module) -> list[Site]:
         forward = target.forward if _is_function_class(target) else target
         known = catalog.RESTATEMENTS.get(name, ())
         # Only an original that runs can show that an unknown option changes nothing.
-        unknown = [_unknown_options(forward, new) if forward is target else [] for new in known]
+        unknown = [_unknown_options(forward, new) for new in known if forward is target]
         fewest: list[str] = min(unknown, key=len, default=[])
         variants = [_fit(forward, target, new, fewest) for new in known]
         copy = not any(variants) and forward is not target and convolutions.is_copy(name)
@@ -183,8 +182,6 @@ def _candidates(model: nn.Module) -> Iterator[tuple[str, Swappable]]:
 def _unknown_options(forward: swap.Call, restatement: Replacement) -> list[str]:
     """The original's optional parameters that `restatement` lacks."""
     known = inspect.signature(restatement).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-        return []
     parameters = inspect.signature(forward).parameters.values()
     return [p.name for p in parameters if p.default is not p.empty and p.name not in known]
 
@@ -207,7 +204,7 @@ def _fit(
         arguments = signature.bind(*args, **kwargs)
         arguments.apply_defaults()
         for name in ignored:  # a tensor may matter on other inputs than the example
-            if any(map(torch.is_tensor, pytree.tree_leaves(arguments.arguments[name]))):
+            if swap.has_tensor(arguments.arguments[name]):
                 raise ExportError(f"The parameter {name!r} is not known.")
         return restatement(**{name: arguments.arguments[name] for name in names})
 

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapping, Sequence
 
 import torch
+from torch.utils import _pytree as pytree
 
 #: A function of the model's or of torch's, whose arguments and result are only passed on.
 Call = Callable[..., Any]
@@ -151,6 +152,10 @@ def autograd_function(
         stack.enter_context(attribute(target, "forward", staticmethod(inner)))
         stack.enter_context(attribute(target, "symbolic", None))
         yield
+
+
+def has_tensor(data: object) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(data))
 
 
 def takes_context(kind: type[torch.autograd.Function]) -> bool:
