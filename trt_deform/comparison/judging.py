@@ -84,6 +84,7 @@ class Expected:
         deviations += self._mismatches(difference * counted, tolerance, best)
         deviations += self._measures(difference * ~counted, best)
         deviations += self._vanished(np.where(self._masked, 0, got))
+        deviations += self._lost_lines(np.where(self._masked, 0, got), tolerance)
         # The largest error, at the failure that says most about where.
         failures = [finding for finding in deviations if finding.error > tolerance] or deviations
         place = max(failures, key=lambda f: ("image" in f.where, "column" in f.where, f.error))
@@ -124,6 +125,16 @@ class Expected:
             own = self._rms(keep)
             dense = self._mean(abs(self._values) > _TINY / 10, keep) > 0.5
             lost = dense & (self._mean(got**2, keep) < (own / 100) ** 2)
+            if lost.any() and got.size >= _FEW**2 * own.size:
+                yield self._worst(lost * 1.0, "has vanished", keep)
+
+    def _lost_lines(self, got: np.ndarray, tolerance: float) -> Iterator[Deviation]:
+        """A faint line of a map fits in a line's slack, but noise would not leave it empty."""
+        for axis in self._free[-2:] if len(self._free) > 2 and not self._integers else ():
+            keep = (0, axis)
+            own, scale = self._rms(keep), np.sqrt(self._mean(self._scale**2 + 0 * got, keep))
+            dense = self._mean(abs(self._values) > _TINY / 10, keep) > 0.5
+            lost = dense & (own > tolerance * scale) & (self._mean(got**2, keep) < (own / 100) ** 2)
             if lost.any() and got.size >= _FEW**2 * own.size:
                 yield self._worst(lost * 1.0, "has vanished", keep)
 

@@ -240,3 +240,12 @@ def test_indices_alone_keep_their_order():
     want, order = np.argsort(normal(1, 300)), top_k(1, 0, 0)
     assert only(want.reshape(1, -1, 3)[..., ::-1].reshape(1, -1), want, FP16, order).passed
     assert "another order" in only(want[:, ::-1], want, FP16, order).detail
+
+
+def test_a_faint_line_of_a_map_may_not_vanish():
+    want = changed(normal(1, 1, 80, 96), np.s_[:, :, 7], lambda x: 0.04 * x)
+    assert only(want + 1e-2 * normal(*want.shape, seed=1), want, FP16).passed
+    result = only(changed(want, np.s_[:, :, 7], 0), want, FP16)
+    assert not result.passed and "7 of axis 2 has vanished" in result.detail
+    fainter = changed(want, np.s_[:, :, 7], 0.01)  # as FP16 may push below a ReLU's threshold
+    assert only(changed(fainter, np.s_[:, :, 7], 0), fainter, FP16).passed
