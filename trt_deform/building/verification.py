@@ -12,11 +12,11 @@ import numpy as np
 from trt_deform.comparison import host_outputs
 from trt_deform.comparison.compare import (
     FP16_TOLERANCE,
-    FP32_TOLERANCE,
     INT8_TOLERANCE,
     Result,
     compare,
     compare_case,
+    tolerance_for,
 )
 from trt_deform.errors import InputError, StaleError, VerificationError
 from trt_deform.files import PathLike
@@ -135,7 +135,7 @@ def _usual_tolerance(source: Path, saved: examples.Examples, fp16: bool) -> floa
         if graph.int8:
             return INT8_TOLERANCE
         fp16 = fp16 or graph.fp16
-    return max(FP16_TOLERANCE if fp16 else FP32_TOLERANCE, saved.tolerance)
+    return tolerance_for(saved, fp16)
 
 
 def _verify_outputs(

@@ -18,7 +18,7 @@ from .matching import align
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from trt_deform.formats.examples import Case
+    from trt_deform.formats.examples import Case, Examples
 
 FP32_TOLERANCE = 1e-4
 #: A graph in FP32 that is further than this from its reference is wrong, not badly conditioned.
@@ -41,6 +41,11 @@ class Result:
 
     def __str__(self) -> str:
         return f"{self.name}: error {self.error:.2e} {self.detail}".rstrip()
+
+
+def tolerance_for(saved: Examples, fp16: bool) -> float:
+    """The precision's limit, or the one that the examples record if that is larger."""
+    return max(FP16_TOLERANCE if fp16 else FP32_TOLERANCE, saved.tolerance)
 
 
 def compare_case(
