@@ -148,5 +148,6 @@ def _session(source: str | bytes, threads: int) -> onnxruntime.InferenceSession:
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.intra_op_num_threads = threads
     options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False  # planning one is quadratic in the tensors that stay alive
     options.log_severity_level = 4
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
