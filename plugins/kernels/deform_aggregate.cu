@@ -53,7 +53,7 @@ struct Source {
 };
 
 template <class Channels, int kLanes>
-__global__ void TD_GATHER_BOUNDS deform_aggregate_gather_kernel(const GatherArgs a) {
+__global__ void TD_ANY_BLOCK deform_aggregate_gather_kernel(const GatherArgs a) {
   using T = typename Channels::T;
   const AggregateProblem& p = a.p;
   extern __shared__ uint4 shared[];

@@ -176,11 +176,12 @@ TD_INLINE void attend(const Args& a) {
                     ((image * p.pixels * p.heads + head) * p.head_size + share.first);
   gather_sum<Channels, kLanes, kOverlap>(
       source, p.points, 1 << a.team_shift, p.softmax, values, a.data.output,
-      exists && share.own ? row * p.head_size + share.first : kNowhere, share.own);
+      exists && share.own ? row * p.head_size + share.first : kNowhere, share.own,
+      std::is_integral<T>::value ? p.step_ratio / 65536.f : 1.f);
 }
 
 template <class Channels, int kLanes>
-__global__ void TD_GATHER_BOUNDS deform_attn_kernel(const Args a) {
+__global__ void TD_ANY_BLOCK deform_attn_kernel(const Args a) {
   attend<Channels, kLanes, 4>(a);
 }
 
@@ -192,6 +193,22 @@ __global__ void __launch_bounds__(kLeanThreads, TD_ARCH >= 80 ? 5 : 4)
     deform_attn_lean_kernel(const Args a) {
   attend<Vector<float>, 8, 2>(a);
 }
+
+// INT8 has 16 sums to a thread, and needs more than 64 registers.
+constexpr int kInt8Threads = 256, kInt8Resident = 3;
+
+template <int kLanes>
+__global__ void __launch_bounds__(kInt8Threads, kInt8Resident)
+    deform_attn_int8_kernel(const Args a) {
+  attend<Vector<int8_t>, kLanes, 2>(a);
+}
+
+struct Int8Family {
+  template <class Channels, int kLanes>
+  static auto kernel() {
+    return &deform_attn_int8_kernel<kLanes>;
+  }
+};
 
 struct Family {
   template <class Channels, int kLanes>
@@ -231,7 +248,8 @@ double cost(const AttnProblem& p, const Slicing& slicing, const Layout& layout, 
 }
 
 bool has_kernels(const AttnProblem& p) {
-  return RealTypes::has(p.type) && RealTypes::has(p.locations_type) &&
+  const bool int8 = p.type == Element::kInt8 && p.step_ratio > 0;
+  return (RealTypes::has(p.type) || int8) && RealTypes::has(p.locations_type) &&
          RealTypes::has(p.weights_type);
 }
 
@@ -240,10 +258,13 @@ bool has_kernels(const AttnProblem& p) {
 void list_deform_attn_plans(const AttnProblem& p, const Device& device, PlanList& plans) {
   if (!has_kernels(p)) return;
   const Slicing slicing(p.heads, p.head_size, p.type);
+  const bool int8 = p.type == Element::kInt8;
+  const int registers = int8 ? register_bound(kInt8Threads, kInt8Resident) : kGatherRegisters;
   for (const int threads : kBlockSizes) {
+    if (int8 && threads > kInt8Threads) break;
     for (const int splits : {1, 2, 4}) {
       if (splits > 1 && slicing.lanes * splits / 2 >= p.points) continue;
-      for (const int columns : {1, 2, 8}) {
+      for (const int columns : {1, int8 ? 4 : 2, 8}) {
         const Layout layout{splits, columns, threads};
         if (columns / 2 >= p.heads * slicing.slices || block_queries(slicing, layout) == 0)
           continue;
@@ -252,8 +273,9 @@ void list_deform_attn_plans(const AttnProblem& p, const Device& device, PlanList
         const int shared = p.points * sizeof(Point) + block_queries(slicing, layout) * sizeof(int);
         const char* name = columns == 1   ? "gather, 1 head"
                            : columns == 2 ? "gather, 2 heads"
+                           : columns == 4 ? "gather, 4 heads"
                                           : "gather, 8 heads";
-        plans.add({name, layout.variant(), threads, kGatherRegisters, shared, blocks, 0,
+        plans.add({name, layout.variant(), threads, registers, shared, blocks, 0,
                    cost(p, slicing, layout, blocks, device)});
       }
     }
@@ -269,8 +291,10 @@ cudaError_t launch_deform_attn(const AttnProblem& p, const AttnData& data, const
                   log2_of(layout.columns)};
   const bool lean = p.type == Element::kFloat && slicing.loads == Slicing::kVectors &&
                     slicing.lanes == 8 && layout.threads <= kLeanThreads;
-  const auto kernel =
-      lean ? &deform_attn_lean_kernel : RealTypes::kernel(p.type, GatherKernels<Family>{slicing});
+  const auto kernel = p.type == Element::kInt8
+                          ? GatherKernels<Int8Family>{slicing}.by_lanes<Vector<int8_t>>()
+                      : lean ? &deform_attn_lean_kernel
+                             : RealTypes::kernel(p.type, GatherKernels<Family>{slicing});
   return launch_kernel(kernel, grid_of(p, slicing, layout), layout.threads, plan.shared_bytes,
                        stream, args);
 }

@@ -8,6 +8,7 @@ namespace trt_deform {
 
 constexpr int kMaxLevels = 32;
 constexpr int kMaxPoints = 1024;
+constexpr int kMaxInt8Points = 255;  // of up to 2^23 each, in a 32-bit sum
 
 enum class Reference { kNone, kPoints, kBoxes };
 
@@ -21,6 +22,7 @@ struct AttnProblem {
   Reference reference;
   int reference_batch, reference_levels, reference_width;
   float box_scale;
+  float step_ratio;  // for INT8: the size of the values' steps over that of the output's
 };
 
 struct AttnData {

@@ -1,4 +1,4 @@
-// DCNv1 and DCNv2: the plans, and the implicit GEMM's two helpers. A problem has up to three
+// DCNv1 and DCNv2: the plans, and the implicit GEMM's reduction. A problem has up to three
 // routes.
 //
 //   as given    groups of whole vectors?
@@ -12,6 +12,7 @@
 
 #include "deform_conv_common.cuh"
 #include "deform_conv_repack.h"
+#include "transpose.h"
 
 namespace trt_deform {
 namespace {
@@ -28,7 +29,7 @@ constexpr int kHelperThreads = 256;
 //   partials   split 0   | run | run | ...
 //              split 1   | run | run | ...
 //                           +
-//                           '-> bias, ReLU -> output
+//                           '-> bias, rectifier -> output
 template <class T>
 __global__ void __launch_bounds__(kHelperThreads, 2) deform_conv_reduce_kernel(const ConvArgs a) {
   const unsigned thread = blockIdx.x * kHelperThreads + threadIdx.x, runs = output_runs(a.p);
@@ -46,37 +47,6 @@ __global__ void __launch_bounds__(kHelperThreads, 2) deform_conv_reduce_kernel(c
   write_outputs<T>(a, out.image, out.place, out.group, out.first, sums);
 }
 
-struct TransposeArgs {
-  const void* planar;
-  void* channels_last;
-  unsigned channels, pixels;
-};
-
-// A block turns 32 channels of 32 pixels, so that its loads and its stores are both contiguous.
-//
-//   planar     pixels ->                       channels last   channels ->
-//   channels   a b c      ->  shared tile  ->  pixels          a d
-//              d e f                                           b e
-//                                                              c f
-template <class T>
-__global__ void __launch_bounds__(kHelperThreads, 2)
-    deform_conv_transpose_kernel(const TransposeArgs a) {
-  __shared__ T tile[32][32 + 4 / sizeof(T)];
-  const unsigned image = blockIdx.z * a.channels * a.pixels, lane = threadIdx.x % 32;
-  const unsigned pixel = blockIdx.x * 32, channel = blockIdx.y * 32;
-  for (unsigned c = threadIdx.x / 32; c < 32; c += kHelperThreads / 32) {
-    if (channel + c >= a.channels || pixel + lane >= a.pixels) break;
-    tile[c][lane] =
-        static_cast<const T*>(a.planar)[image + (channel + c) * a.pixels + pixel + lane];
-  }
-  __syncthreads();
-  for (unsigned i = threadIdx.x / 32; i < 32; i += kHelperThreads / 32) {
-    if (pixel + i >= a.pixels || channel + lane >= a.channels) break;
-    static_cast<T*>(a.channels_last)[image + (pixel + i) * a.channels + channel + lane] =
-        tile[lane][i];
-  }
-}
-
 struct ReduceKernels {
   template <class T>
   auto kernel() const {
@@ -84,21 +54,21 @@ struct ReduceKernels {
   }
 };
 
-struct TransposeKernels {
-  template <class T>
-  auto kernel() const {
-    return &deform_conv_transpose_kernel<T>;
-  }
-};
-
-bool has_kernels(const ConvProblem& p) {
-  return RealTypes::has(p.type) && RealTypes::has(p.offset_type);
-}
+using GemmTypes = ElementTypes<float, __half, int8_t>;
 
 // The GEMM loads 16 bytes of channels at a time, which must lie in one group of each kind.
 bool suits_gemm(const ConvProblem& p) {
   const int vector = vector_width(p.type);
   return p.group_inputs % vector == 0 && p.offset_inputs % vector == 0;
+}
+
+// INT8 comes from deform_conv_int8.cu, and has only the GEMM as given.
+bool has_kernels(const ConvProblem& p) {
+  constexpr int kMostProducts = (1 << 17) - 1;  // of up to 2^14 each, in a 32-bit sum
+  if (!RealTypes::has(p.offset_type)) return false;
+  if (p.type != Element::kInt8) return RealTypes::has(p.type);
+  return p.channels_last && suits_gemm(p) && p.group_outputs % 8 == 0 &&
+         p.taps * p.group_inputs <= kMostProducts;
 }
 
 // One way from a problem to a kernel. Its workspace has the filters, then images, then partial
@@ -126,6 +96,7 @@ struct Route {
 // Whether a route serves these channels, on a small enough map.
 bool serves(const Route& route, const ConvProblem& p) {
   if (route.tiling == kAsGiven) return suits_gemm(p);
+  if (p.type == Element::kInt8) return false;
   if (route.filter_bytes > kRepackedFiltersLimit || !route.repacking.fits) return false;
   if (route.tiling == kRepacked) return !suits_gemm(p) || route.part.groups != p.groups;
   // The warp kernel locates a sample again for each piece, so it is for those of few channels.
@@ -162,6 +133,17 @@ dim3 gemm_grid(const ConvProblem& part, const ConvTile& tile, int splits) {
               part.groups * ceil_div(part.group_outputs, tile.outputs), splits);
 }
 
+// The products that an SM's tensor cores make in a cycle.
+double tensor_rate(Element type, const Device& device) {
+  constexpr double kXavier = 512.0, kOrin = 1024.0;  // in FP16, from their data sheets
+  constexpr double kOthers = 4096.0;                 // empirical, on an H200
+  constexpr double kTf32Loss =
+      16.0;  // three products at half the rate, and splitting their factors
+  const double half = device.arch < 80 ? kXavier : device.arch == 87 ? kOrin : kOthers;
+  if (type == Element::kFloat) return std::min(kOthers / kTf32Loss, half / 6);
+  return type == Element::kInt8 ? 2 * half : half;
+}
+
 // In cycles of the SM with the most blocks. They share its throughput, and hide each other's
 // latency while they are resident together.
 double gemm_cost(const ConvProblem& p, const ConvTile& tile, int splits, int64_t blocks,
@@ -181,12 +163,15 @@ double gemm_cost(const ConvProblem& p, const ConvTile& tile, int splits, int64_t
                             ceil_div(p.taps % taps * chunks, splits));
   const int refills = runs * ceil_div(p.taps, taps) - 1;
   // step_cycles counts bytes, but L1 gives no more than one line in a cycle, however little of it.
-  const double lines = sets - tile.depth * element_bytes(p.type) / 128.0;
+  const int pair = p.type == Element::kInt8 ? 2 : 1;
+  const double lines = std::max(sets - tile.depth * pair * element_bytes(p.type) / 128.0, 0.0);
+  const double products = tile.on_tensor_cores ? tile.pixels * tile.outputs * tile.depth : 0;
+  const double step_cycles = tile.step_cycles + products / tensor_rate(p.type, device);
 
   const int resident =
       std::max(std::min(tile.resident, device.shared_per_block / tile.shared_bytes), 1);
   const int64_t queue = ceil_div(blocks, device.sm_count);
-  const double step = queue * tile.step_cycles + ceil_div(queue, resident) * kStepLatency;
+  const double step = queue * step_cycles + ceil_div(queue, resident) * kStepLatency;
   const double scatter =
       queue * tile.pixels * (steps * lines * kLineCycles + refills * kRefillCycles);
   const double reduce =
@@ -249,10 +234,7 @@ cudaError_t stage(const Route& route, bool first, ConvProblem& part, ConvData& d
   if (!route.image_bytes) return cudaSuccess;
   const unsigned channels = part.channels, pixels = part.y.size * part.x.size;
   part.input = {channels * pixels, 1, channels};
-  return launch_kernel(RealTypes::kernel(part.type, TransposeKernels{}),
-                       dim3(ceil_div(pixels, 32), ceil_div(channels, 32), part.batch),
-                       kHelperThreads, 0, stream,
-                       TransposeArgs{given.input, images, channels, pixels});
+  return launch_transpose(part.type, given.input, images, part.batch, channels, pixels, stream);
 }
 
 cudaError_t launch_gemm(const ConvProblem& p, const ConvData& data, const Variant& variant,
@@ -273,7 +255,7 @@ cudaError_t launch_gemm(const ConvProblem& p, const ConvData& data, const Varian
   const cudaError_t status = launch_kernel(tile->kernel, gemm_grid(p, *tile, variant.splits),
                                            tile->threads, tile->shared_bytes, stream, a);
   if (status || variant.splits == 1) return status;
-  return launch_kernel(RealTypes::kernel(p.type, ReduceKernels{}),
+  return launch_kernel(GemmTypes::kernel(p.type, ReduceKernels{}),
                        ceil_div(output_threads(p), kHelperThreads), kHelperThreads, 0, stream, a);
 }
 

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include "plan.h"
+#include "rectifier.h"
 
 namespace trt_deform {
 
@@ -22,7 +23,9 @@ struct ConvProblem {
   int group_inputs, group_outputs, offset_inputs;  // the channels of one group of each kind
   ConvAxis y, x;
   Strides input, offset, mask, output;
-  bool mask_sigmoid, relu;
+  bool mask_sigmoid;
+  Rectifier rectifier;
+  float input_scale, output_scale;  // the sizes of INT8 steps
 };
 
 struct ConvData {
@@ -33,6 +36,7 @@ struct ConvData {
   const float* bias;   // or null
   void* output;
   void* workspace;
+  const float* weight_scale;  // of INT8 filters, for each output
 };
 
 // Enough for any plan of this problem, and of one with a smaller batch or map.

@@ -26,9 +26,12 @@ struct ConvTile {
   int first_arch, last_arch;
   int pixels, outputs, depth;           // the tile's M, N and K
   int threads, resident, shared_bytes;  // `resident` blocks share an SM's registers
-  double step_cycles;                   // an estimate for one step along K
+  double step_cycles;                   // an estimate for one step along K, but for tensor cores
+  bool on_tensor_cores;
   void (*kernel)(ConvArgs);
 };
+
+constexpr int kFirstIntegerTile = 60;  // the ids from here on are INT8's
 
 struct ConvTiles {
   const ConvTile *first, *last;
@@ -118,19 +121,31 @@ TD_INLINE unsigned step_down(const ConvProblem& p) {
   return p.y.size > 1 ? p.x.size * p.input.pixel : 0;
 }
 
-// Adds the bias to 8 sums, applies the ReLU and writes those that exist, from output `first` of
-// a group.
+// Calls f(i, value) for 8 aligned floats.
+template <class Visitor>
+TD_INLINE void for_each_of_run(const float* run, Visitor f) {
+#pragma unroll
+  for (int i = 0; i < 8; i += 4) {
+    const float4 v = __ldg(reinterpret_cast<const float4*>(run + i));
+    f(i, v.x), f(i + 1, v.y), f(i + 2, v.z), f(i + 3, v.w);
+  }
+}
+
+// Adds the bias to 8 sums, applies the rectifier and writes those that exist, from output `first`
+// of a group.
 template <class T>
 TD_INLINE void write_outputs(const ConvArgs& a, unsigned image, unsigned place, int group,
                              int first, float (&sums)[8]) {
   constexpr bool kMayBeHwc8 = ElementOf<T>::kValue == Element::kHalf;
   const ConvProblem& p = a.p;
   const int channel = group * p.group_outputs + first, count = p.group_outputs - first;
+  if (a.data.bias && (p.group_outputs % 8 || reinterpret_cast<uintptr_t>(a.data.bias) % 16)) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (a.data.bias && i < count) sums[i] += __ldg(a.data.bias + channel + i);
-    if (p.relu && sums[i] < 0.f) sums[i] = 0.f;
+    for (int i = 0; i < 8; ++i) sums[i] += __ldg(a.data.bias + channel + min(i, count - 1));
+  } else if (a.data.bias) {
+    for_each_of_run(a.data.bias + channel, [&](int i, float bias) { sums[i] += bias; });
   }
+  p.rectifier.apply(sums);
   T* to = static_cast<T*>(a.data.output) +
           (image * p.output.image + place * p.output.pixel + channel * p.output.channel);
   if (kMayBeHwc8 && p.channels_last && p.group_outputs % 8 == 0) return store16(to, sums);
@@ -143,6 +158,31 @@ TD_INLINE void write_outputs(const ConvArgs& a, unsigned image, unsigned place, 
 #pragma unroll 1
     for (int i = count; (channel + i) % 8; ++i) store_one(to + i, 0.f);
   }
+}
+
+// Within an image in CHW32.
+TD_INLINE unsigned plane_index(const Strides& strides, unsigned pixel, unsigned channel) {
+  return channel / kPlaneChannels * strides.channel + pixel * kPlaneChannels +
+         channel % kPlaneChannels;
+}
+
+// The sums are of whole numbers, and a group's outputs are whole runs.
+template <>
+TD_INLINE void write_outputs<int8_t>(const ConvArgs& a, unsigned image, unsigned place, int group,
+                                     int first, float (&sums)[8]) {
+  const ConvProblem& p = a.p;
+  const int channel = group * p.group_outputs + first;
+  for_each_of_run(a.data.weight_scale + channel,
+                  [&](int i, float step) { sums[i] *= p.input_scale * step; });
+  if (a.data.bias)
+    for_each_of_run(a.data.bias + channel, [&](int i, float bias) { sums[i] += bias; });
+  p.rectifier.apply(sums);
+  int8_t* to = static_cast<int8_t*>(a.data.output) +
+               (image * p.output.image + plane_index(p.output, place, channel));
+  store_steps(to, sums, p.output_scale);
+  if (channel + 8 != p.groups * p.group_outputs) return;
+#pragma unroll 1
+  for (int i = 8; (channel + i) % kPlaneChannels; i += 8) *reinterpret_cast<uint2*>(to + i) = {};
 }
 
 }  // namespace trt_deform

@@ -35,7 +35,7 @@ struct Shape {
   static constexpr int kM = M, kN = N, kK = K;
 };
 
-// The samples that a thread keeps in flight. Each holds 16 registers of corners.
+// The samples that a thread keeps in flight. Each holds 16 registers of corners, or 8 in INT8.
 template <int kCount>
 struct Ahead {
   static constexpr int kSamples = kCount;
@@ -58,7 +58,10 @@ class ImplicitGemm {
  public:
   using T = typename Math::T;
   static constexpr int kM = Math::kM, kN = Math::kN, kK = Math::kK, kThreads = Math::kThreads;
-  static constexpr int kVector = 16 / sizeof(T), kLanes = kK / kVector, kRows = kThreads / kLanes;
+  // kLanes threads share a row of samples, and kFilterLanes a row of filters.
+  static constexpr int kVector = Corners<T>::kChannels, kLanes = kK / kVector;
+  static constexpr int kFilterVector = 16 / sizeof(T), kFilterLanes = kK / kFilterVector;
+  static constexpr int kRows = kThreads / kLanes, kFilterRows = kThreads / kFilterLanes;
   static constexpr int kSamples = kM / kRows;  // for each thread in a step
   static_assert(kM % kRows == 0 && kSamples % kAhead == 0, "threads must divide the tile");
 
@@ -90,9 +93,9 @@ class ImplicitGemm {
     const int width = p_.group_inputs, offset_width = p_.offset_inputs;
     const int taps = p_.taps;
     const int segment_taps = kTableSlots >> a_.set_shift;
-    for (int begin = group_ * width, end; begin < (group_ + 1) * width; begin = end) {
-      end = min((a_.offset_inputs.quotient(begin) + (1 << a_.set_shift)) * offset_width,
-                (group_ + 1) * width);
+    for (int begin = group_ * width, end; begin < group_end(); begin = end) {
+      end =
+          min((a_.offset_inputs.quotient(begin) + (1 << a_.set_shift)) * offset_width, group_end());
       for (int tap = 0; tap < taps; tap += segment_taps) {
         run_segment({begin, end, tap, min(segment_taps, taps - tap)});
       }
@@ -101,6 +104,11 @@ class ImplicitGemm {
   }
 
  private:
+  // Worked out anew each time, so that it holds no register through the steps.
+  TD_INLINE int group_end() const {
+    return (a_.output_tiles.quotient(fresh_block_row()) + 1) * p_.group_inputs;
+  }
+
   // The channels and taps that one filling of the table serves.
   struct Segment {
     int begin, end, first_tap, taps;
@@ -116,7 +124,7 @@ class ImplicitGemm {
   };
 
   struct Pending {
-    uint4 corners[4];
+    Corners<T> corners;
     Weights<T> weights;
   };
 
@@ -136,7 +144,7 @@ class ImplicitGemm {
     __syncthreads();
 
     const int set = a_.set_shift ? lane >> (__ffs(kK) - 1 - a_.set_shift) : 0;
-    const int entry = threadIdx.x / kLanes * kTableSlots + set;
+    const int entry = sample_row() * kTableSlots + set;
     Pending pending[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) fetch(segment, step, entry, i, pending[i]);
@@ -169,41 +177,40 @@ class ImplicitGemm {
     __syncthreads();
   }
 
+  // A thread keeps to one slot, so that it works out its tap once.
   template <class O>
   TD_INLINE void fill_table(const Segment& segment) {
-    constexpr int kEntries = kM * kTableSlots, kEach = ceil_div(kEntries, kThreads);
-    // Loads in flight together: fewer where the sums leave few registers.
-    constexpr int kMost = kM * kN > 128 * 128 ? 2 : 5, kBatch = kEach < kMost ? kEach : kMost;
-    const int taps = p_.taps;
-    const int first_group = a_.offset_inputs.quotient(segment.begin);
+    constexpr int kPixels = kThreads / kTableSlots, kEach = ceil_div(kM, kPixels);
+    // Loads in flight together: fewer where the sums, or CUDA 11's compiler, leave few registers.
+    constexpr int kMost = kM * kN > 128 * 128 ? 2 : __CUDACC_VER_MAJOR__ < 12 ? 3 : 5;
+    constexpr int kBatch = kEach < kMost ? kEach : kMost;
+    const unsigned thread = fresh_thread_index();
+    if (thread >= kPixels * kTableSlots) return;
     // Neighbouring threads read neighbouring offsets: a pixel's if channels are last, else a tap's.
-    const auto place = [&](int e) {
-      e = min(e, kEntries - 1);
-      return p_.offset.channel == 1 ? make_int2(e / kTableSlots, e % kTableSlots)
-                                    : make_int2(e % kM, e / kM);
-    };
-    const auto tap_of = [&](int slot) {
-      return min(segment.first_tap + (slot >> a_.set_shift), taps - 1);
-    };
+    const bool by_pixel = p_.offset.channel == 1;
+    const int slot = by_pixel ? thread % kTableSlots : thread / kPixels;
+    const int tap = min(segment.first_tap + (slot >> a_.set_shift), p_.taps - 1);
+    // The second channel is of the same group, and its quotient is none that run() would keep.
+    const int group =
+        min(a_.offset_inputs.quotient(segment.begin + 1) + (slot & ((1 << a_.set_shift) - 1)),
+            p_.offset_groups - 1);
+    const int row = a_.kernel_width.quotient(tap), column = tap - row * p_.x.kernel;
 #pragma unroll 1
-    for (int start = fresh_thread_index(); start < kEntries; start += kBatch * kThreads) {
+    for (int start = by_pixel ? thread / kTableSlots : thread % kPixels; start < kM;
+         start += kBatch * kPixels) {
       TapInputs inputs[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int2 e = place(start + i * kThreads);
-        const int group =
-            min(first_group + (e.y & ((1 << a_.set_shift) - 1)), p_.offset_groups - 1);
-        inputs[i] = load_tap<O>(a_, s_.pixels[e.x].z, s_.pixels[e.x].w, group * taps + tap_of(e.y));
+        const int4& pixel = s_.pixels[min(start + i * kPixels, kM - 1)];
+        inputs[i] = load_tap<O>(a_, pixel.z, pixel.w, group * p_.taps + tap);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (start + i * kThreads >= kEntries) break;
-        const int2 e = place(start + i * kThreads);
-        const int4 pixel = s_.pixels[e.x];
-        const int tap = tap_of(e.y), row = a_.kernel_width.quotient(tap),
-                  at = e.x * kTableSlots + e.y;
-        s_.origins[at] = locate_tap(p_, pixel.z, pixel.y, pixel.x, row, tap - row * p_.x.kernel,
-                                    inputs[i], s_.weights[at]);
+        if (start + i * kPixels >= kM) break;
+        const int4 pixel = s_.pixels[start + i * kPixels];
+        const int at = (start + i * kPixels) * kTableSlots + slot;
+        s_.origins[at] =
+            locate_tap(p_, pixel.z, pixel.y, pixel.x, row, column, inputs[i], s_.weights[at]);
       }
     }
   }
@@ -213,51 +220,56 @@ class ImplicitGemm {
                        Pending& pending) const {
     entry += i * kRows * kTableSlots + (step.tap << a_.set_shift);
     pending.weights = s_.weights[entry];
-    load_corners(pending.corners, static_cast<const T*>(a_.data.input),
-                 s_.origins[entry] + min(step.channel, segment.end - kVector), step_right(p_),
-                 step_down(p_));
+    pending.corners.load(a_.data.input,
+                         s_.origins[entry] + min(step.channel, segment.end - kVector),
+                         step_right(p_), step_down(p_));
   }
 
   // Stores sample i of a step, and starts the loads of the one kAhead later.
   TD_INLINE void advance(const Segment& segment, Step step, int entry, int i, int buffer,
                          Pending (&pending)[kAhead]) {
     Pending& slot = pending[i % kAhead];
-    *reinterpret_cast<uint4*>(s_.samples[buffer] + tile_index(i)) =
-        blend(slot.weights, slot.corners);
+    const int at = (i * kRows + sample_row()) * Math::kPitch + threadIdx.x % kLanes * kVector;
+    slot.corners.blend_into(s_.samples[buffer] + at, slot.weights);
     fetch(segment, i + kAhead < kSamples ? step : step.next(segment), entry,
           (i + kAhead) % kSamples, slot);
   }
 
   TD_INLINE void copy_filters(const Segment& segment, Step step, int buffer) {
     const int width = p_.group_inputs, outputs = p_.group_outputs;
-    const unsigned pitch = p_.taps * width, row = threadIdx.x / kLanes;
+    const unsigned pitch = p_.taps * width, row = threadIdx.x / kFilterLanes;
+    const int lane = threadIdx.x % kFilterLanes * kFilterVector;
+    if (kFilterLanes != kLanes) step.channel += lane - threadIdx.x % kLanes * kVector;
     const int output = first_output_ + Math::source_row(row);
     const int rows_left = step.channel < segment.end ? outputs - output : 0;
     const unsigned first = (group_ * outputs + output) * pitch +
                            (segment.first_tap + step.tap - group_) * width + step.channel;
 #pragma unroll
-    for (int i = 0; i < ceil_div(kN, kRows); ++i) {
-      if (kN < kRows && row >= kN) break;
-      const int down = Math::source_row(i * kRows);  // source_row permutes bits, so it is additive
-      copy16(s_.filters[buffer] + tile_index(i),
+    for (int i = 0; i < ceil_div(kN, kFilterRows); ++i) {
+      if (kN < kFilterRows && row >= kN) break;
+      const int down = Math::source_row(i * kFilterRows);  // it permutes bits, so it is additive
+      copy16(s_.filters[buffer] + ((i * kFilterRows + row) * Math::kPitch + lane),
              static_cast<const T*>(a_.data.weight) + (first + down * pitch),
              down < rows_left ? 16 : 0);
     }
   }
 
-  static TD_INLINE int tile_index(int i) {
-    return (i * kRows + threadIdx.x / kLanes) * Math::kPitch + threadIdx.x % kLanes * kVector;
+  // Rows of 64 bytes are stored two at a time, and share no bank if they are four apart.
+  static TD_INLINE unsigned sample_row() {
+    const unsigned row = threadIdx.x / kLanes;
+    return kK * sizeof(T) == 64 && kLanes == 8 ? row / 8 * 8 + row % 2 * 4 + row % 8 / 2 : row;
   }
 
   TD_INLINE void write() {
     const unsigned map = p_.y.out_size * p_.x.out_size, pixels = p_.batch * map;
     const int outputs = p_.group_outputs;
+    const unsigned tile = fresh_block_row(), group = a_.output_tiles.quotient(tile);
     math_.visit(&s_, [&](int row, int column, float (&sums)[8]) {
-      column += first_output_;
+      column += (tile - group * a_.output_tiles.value) * kN;
       if (blockIdx.x * kM + row >= pixels || column >= outputs) return;
       const int4 pixel = s_.pixels[row];
-      if (a_.splits.value == 1) return write_outputs<T>(a_, pixel.z, pixel.w, group_, column, sums);
-      const unsigned line = (blockIdx.z * pixels + pixel.z * map + pixel.w) * p_.groups + group_;
+      if (a_.splits.value == 1) return write_outputs<T>(a_, pixel.z, pixel.w, group, column, sums);
+      const unsigned line = (blockIdx.z * pixels + pixel.z * map + pixel.w) * p_.groups + group;
       float* to = a_.partials + (line * round_up(outputs, 8) + column);
       store16(to, sums);
       store16(to + 4, sums + 4);
@@ -312,6 +324,7 @@ ConvTile conv_tile(int id, const char* method) {
                 kResident,
                 sizeof(typename ImplicitGemm<Math, kAhead>::Shared),
                 step_cycles<Math>(),
+                Math::kFirstArch >= 70,
                 deform_conv_gemm_kernel<Math, kAhead, kResident>};
   std::snprintf(tile.name, sizeof tile.name, "%s %dx%dx%d", method, tile.pixels, tile.outputs,
                 tile.depth);

@@ -1,5 +1,5 @@
 // The implicit GEMM on tensor cores: wmma for Xavier, mma.sync with ldmatrix from Orin on.
-// The latter also serves FP32, by splitting each factor into two TF32 numbers.
+// The latter also serves INT8, and FP32 by splitting each factor into two TF32 numbers.
 //
 //   a block's tile, Warps<2, 2>        a warp's part: kRows x kColumns fragments
 //   +----------+----------+            +----+----+----+----+
@@ -11,6 +11,7 @@
 #include <mma.h>
 
 #include <iterator>
+#include <type_traits>
 
 #include "deform_conv_gemm.cuh"
 #include "mma.cuh"
@@ -24,19 +25,6 @@ struct Warps {
   static constexpr int kDown = kWarpsDown, kAcross = kWarpsAcross;
 };
 
-// The products that add one cycle to a step. Empirical, and the same for every GPU: these are not
-// the rates of any one's tensor cores.
-template <class T>
-struct TensorRate;
-template <>
-struct TensorRate<__half> {
-  static constexpr double kProducts = 4096.0;
-};
-template <>
-struct TensorRate<float> {
-  static constexpr double kProducts = 256.0;  // three TF32 products, and splitting their factors
-};
-
 template <class Data, class Tile, class Grid>
 struct WarpTiles {
   using T = Data;
@@ -47,11 +35,14 @@ struct WarpTiles {
   static constexpr int kSubsteps = kK / (2 * kVector);
   static constexpr int kThreads = 32 * kDown * kAcross, kWarpM = kM / kDown, kWarpN = kN / kAcross;
   // Each warp reads its rows of both factors from shared memory, which gives 8 vectors a cycle.
-  static constexpr double kCycles = kDown * kAcross * (kWarpM + kWarpN) * kK / (8.0 * kVector) +
-                                    kM * kN * kK / TensorRate<T>::kProducts;
+  static constexpr double kCycles = kDown * kAcross * (kWarpM + kWarpN) * kK / (8.0 * kVector);
 
-  static TD_INLINE int warp_row() { return threadIdx.x / 32 / kAcross * kWarpM; }
-  static TD_INLINE int warp_column() { return threadIdx.x / 32 % kAcross * kWarpN; }
+  static TD_INLINE int warp_row(unsigned thread = threadIdx.x) {
+    return thread / 32 / kAcross * kWarpM;
+  }
+  static TD_INLINE int warp_column(unsigned thread = threadIdx.x) {
+    return thread / 32 % kAcross * kWarpN;
+  }
 };
 
 template <class T>
@@ -71,7 +62,7 @@ struct Mma : WarpTiles<T, Tile, Grid> {
   static constexpr int kRows = Tiles::kWarpM / 16, kColumns = Tiles::kWarpN / 8;
   static_assert(kColumns % 4 == 0, "a thread's 8 outputs come from 4 fragments");
 
-  float sums[kRows][kColumns][4] = {};
+  std::conditional_t<std::is_integral<T>::value, int, float> sums[kRows][kColumns][4] = {};
 
   static TD_INLINE int source_row(unsigned row) { return fragment_output(row); }
 
@@ -97,7 +88,7 @@ struct Mma : WarpTiles<T, Tile, Grid> {
 
   template <class Visitor>
   TD_INLINE void visit(void*, Visitor visitor) {
-    const int lane = threadIdx.x % 32;
+    const unsigned thread = fresh_thread_index(), lane = thread % 32;
 #pragma unroll
     for (int j = 0; j < kColumns; j += 4) {
 #pragma unroll
@@ -105,8 +96,8 @@ struct Mma : WarpTiles<T, Tile, Grid> {
         float run[8];
 #pragma unroll
         for (int c = 0; c < 8; ++c) run[c] = sums[i / 2][j + c / 2][i % 2 * 2 + c % 2];
-        visitor(Tiles::warp_row() + 8 * i + lane / 4, Tiles::warp_column() + 8 * j + lane % 4 * 8,
-                run);
+        visitor(Tiles::warp_row(thread) + 8 * i + lane / 4,
+                Tiles::warp_column(thread) + 8 * j + lane % 4 * 8, run);
       }
     }
   }
@@ -190,6 +181,16 @@ ConvTiles tensor_core_tiles() {
       conv_tile<Mma<float, Shape<64, 64, 32>, Warps<2, 2>>, Ahead<2>, Resident<2>>(50, "3xtf32"),
       conv_tile<Mma<float, Shape<128, 64, 32>, Warps<4, 2>>, Ahead<2>, Resident<1>>(51, "3xtf32"),
       conv_tile<Mma<float, Shape<64, 128, 32>, Warps<2, 4>>, Ahead<2>, Resident<1>>(52, "3xtf32"),
+      conv_tile<Mma<int8_t, Shape<32, 32, 64>, Warps<2, 1>>, Ahead<4>, Resident<8>>(60, "imma"),
+      conv_tile<Mma<int8_t, Shape<64, 64, 64>, Warps<2, 2>>, Ahead<4>, Resident<4>>(61, "imma"),
+      conv_tile<Mma<int8_t, Shape<128, 64, 64>, Warps<4, 2>>, Ahead<4>, Resident<2>>(62, "imma"),
+      conv_tile<Mma<int8_t, Shape<128, 64, 64>, Warps<8, 2>>, Ahead<2>, Resident<2>>(63, "imma"),
+      conv_tile<Mma<int8_t, Shape<64, 128, 128>, Warps<2, 4>>, Ahead<4>, Resident<2>>(64, "imma"),
+      conv_tile<Mma<int8_t, Shape<128, 128, 128>, Warps<4, 4>>, Ahead<4>, Resident<1>>(65, "imma"),
+      conv_tile<Mma<int8_t, Shape<64, 256, 128>, Warps<2, 8>>, Ahead<2>, Resident<1>>(66, "imma"),
+#if __CUDACC_VER_MAJOR__ >= 12  // CUDA 11's compiler spills
+      conv_tile<Mma<int8_t, Shape<128, 256, 128>, Warps<2, 4>>, Ahead<4>, Resident<1>>(67, "imma"),
+#endif
   };
   return {std::begin(tiles), std::end(tiles)};
 }

@@ -102,7 +102,7 @@ TD_INLINE Entry<Blend> locate(const Args& a, const View& view, int level) {
 }
 
 template <class Channels>
-__global__ void TD_GATHER_BOUNDS deform_multiview_kernel(const Args a) {
+__global__ void TD_ANY_BLOCK deform_multiview_kernel(const Args a) {
   using T = typename Channels::T;
   using Row = Entry<typename Channels::Blend>;
   constexpr int kCount = Channels::kCount;

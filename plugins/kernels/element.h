@@ -22,6 +22,8 @@ constexpr ElementFacts kElementFacts[] = {{4, "FP32"}, {2, "FP16"}, {1, "INT8"},
 constexpr int element_bytes(Element type) { return kElementFacts[int(type)].bytes; }
 constexpr const char* element_name(Element type) { return kElementFacts[int(type)].name; }
 
+constexpr int kPlaneChannels = 32;  // of CHW32
+
 // The number of channels in a vector, which is one 16-byte load.
 constexpr int vector_width(Element type) { return 16 / element_bytes(type); }
 
@@ -34,6 +36,10 @@ struct ElementOf<float> {
 template <>
 struct ElementOf<__half> {
   static constexpr Element kValue = Element::kHalf;
+};
+template <>
+struct ElementOf<int8_t> {
+  static constexpr Element kValue = Element::kInt8;
 };
 
 // The C++ types for which a kernel is compiled.

@@ -26,9 +26,10 @@ template <class Data>
 struct Vector {
   using T = Data;
   using Blend = Weights<T>;
+  using Sum = std::conditional_t<std::is_integral<T>::value, int, float>;
   static constexpr int kCount = 16 / sizeof(T);
 
-  static TD_INLINE void add(float (&sum)[kCount], const Blend& w, const T* base, unsigned index,
+  static TD_INLINE void add(Sum (&sum)[kCount], const Blend& w, const T* base, unsigned index,
                             uint2 step) {
     uint4 corners[4];
     load_corners(corners, base, index, step.x, step.y);
@@ -65,6 +66,7 @@ template <class Data>
 struct Scalar {
   using T = Data;
   using Blend = Weights<float>;
+  using Sum = float;
   static constexpr int kCount = 1;
 
   static TD_INLINE void add(float (&sum)[1], const Blend& w, const T* base, unsigned index,
@@ -106,11 +108,11 @@ constexpr unsigned kNowhere = ~0u;
 // Source gives, for sample s: load(s), weight(raw), logit(s), locate(s, raw), and steps(s), the
 // distances to the pixels to the right and below. Whole warps must call this; a thread with
 // nothing to write passes kNowhere as `at`, and `own` is its Share's. The loads of up to kOverlap
-// samples overlap.
+// samples overlap. `factor` turns INT8's whole sums into the output's steps.
 template <class Channels, int kLanes, int kOverlap = 4, class Source>
 TD_INLINE void gather_sum(const Source& source, int samples, int team, bool softmax,
                           const typename Channels::T* values, void* output, unsigned at,
-                          unsigned own) {
+                          unsigned own, float factor = 1.f) {
   constexpr int kTogether = kLanes < kOverlap ? kLanes : kOverlap;
   const int member = threadIdx.x & (team - 1), last = samples - 1;
   RawSample next = source.load(min(member, last));
@@ -123,7 +125,7 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
       largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, d));
   }
 
-  float sum[Channels::kCount] = {};
+  typename Channels::Sum parts[Channels::kCount] = {};
 #pragma unroll 1
   for (int round = 0; round < samples; round += team) {
     const int s = round + member;
@@ -140,13 +142,16 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
         const int lane = first + i;
-        Channels::add(sum, weights.from_lane(lane, kLanes), values,
+        Channels::add(parts, weights.from_lane(lane, kLanes), values,
                       __shfl_sync(kWholeWarp, sample.index, lane, kLanes),
                       source.steps(min((s & -kLanes) + lane, last)));
       }
     }
   }
 
+  float sum[Channels::kCount];
+#pragma unroll
+  for (int i = 0; i < Channels::kCount; ++i) sum[i] = parts[i] * factor;
   for (int d = kLanes; d < team; d *= 2) {
 #pragma unroll
     for (float& part : sum) part += __shfl_xor_sync(kWholeWarp, part, d);
@@ -200,8 +205,5 @@ struct GatherKernels {
 };
 
 constexpr int kGatherRegisters = register_bound(1024, 1);
-
-// Nano and TX2 cannot launch 1,024 threads of 64 registers, and ptxas would halve the registers.
-#define TD_GATHER_BOUNDS __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 : 2)
 
 }  // namespace trt_deform

@@ -16,6 +16,10 @@
 
 #define TD_INLINE __device__ __forceinline__
 
+// For a kernel that takes every block size. Nano and TX2 cannot launch 1,024 threads of 64
+// registers, and ptxas would halve the registers.
+#define TD_ANY_BLOCK __launch_bounds__(TD_ARCH >= 70 ? 1024 : 512, TD_ARCH >= 70 ? 1 : 2)
+
 namespace trt_deform {
 
 constexpr unsigned kWholeWarp = 0xffffffffu;
@@ -25,6 +29,13 @@ constexpr unsigned kWholeWarp = 0xffffffffu;
 TD_INLINE unsigned fresh_thread_index() {
   unsigned index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+// The same for blockIdx.y.
+TD_INLINE unsigned fresh_block_row() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%ctaid.y;" : "=r"(index));
   return index;
 }
 
@@ -54,6 +65,24 @@ TD_INLINE void store16(float* to, const float* v) {
 TD_INLINE void store16(__half* to, const float* v) {
   *reinterpret_cast<uint4*>(to) = make_uint4(pack_halves(v[0], v[1]), pack_halves(v[2], v[3]),
                                              pack_halves(v[4], v[5]), pack_halves(v[6], v[7]));
+}
+
+// Four values times `factor`, each rounded to the nearest INT8.
+TD_INLINE unsigned pack_bytes(const float* v, float factor = 1.f) {
+  unsigned word = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    word |= (max(min(__float2int_rn(v[i] * factor), 127), -128) & 255u) << 8 * i;
+  return word;
+}
+TD_INLINE void store16(int8_t* to, const float* v) {
+  *reinterpret_cast<uint4*>(to) =
+      make_uint4(pack_bytes(v), pack_bytes(v + 4), pack_bytes(v + 8), pack_bytes(v + 12));
+}
+// Eight values, as whole numbers of `step`.
+TD_INLINE void store_steps(int8_t* to, const float* v, float step) {
+  const float inverse = __frcp_rn(step);
+  *reinterpret_cast<uint2*>(to) = make_uint2(pack_bytes(v, inverse), pack_bytes(v + 4, inverse));
 }
 
 // For one of RealTypes, which a launcher checks before a kernel can ask.

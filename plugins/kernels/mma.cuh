@@ -14,6 +14,15 @@ TD_INLINE void mma(__half, float (&d)[4], const unsigned (&a)[4], unsigned b0, u
 #endif
 }
 
+TD_INLINE void mma(int8_t, int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#if TD_ARCH >= 80
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
+}
+
 TD_INLINE void mma_tf32(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
 #if TD_ARCH >= 80
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "

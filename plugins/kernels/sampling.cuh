@@ -21,25 +21,25 @@ struct Span {
   float near, far;
 };
 
-TD_INLINE float first_corner(float position, float size) {
-  return fmaxf(fminf(floorf(position), size - 2.f), 0.f);
-}
-
-TD_INLINE Span make_span(float start, float distance, float size) {
+TD_INLINE Span make_span(int first, float distance, float size) {
   const float far = __saturatef(1.f - fabsf(distance - 1.f));  // saturating turns NaN into zero
-  return {static_cast<int>(start), __saturatef(1.f - fabsf(distance)), size > 1.f ? far : 0.f};
+  return {first, __saturatef(1.f - fabsf(distance)), size > 1.f ? far : 0.f};
 }
 
 // At pixel + offset. The whole numbers cancel before the offset is added, which keeps its digits
 // on large maps.
 TD_INLINE Span span_at_pixel(float pixel, float offset, float size) {
-  const float start = first_corner(pixel + offset, size);
-  return make_span(start, (pixel - start) + offset, size);
+  // Around this number floats are whole, so a sum that is rounded down is a floor, and its bits
+  // count pixels. Both are cheaper than converting.
+  constexpr float kOrigin = (1 << 23) + (1 << 21);
+  const float from = pixel + kOrigin;
+  const float start = fmaxf(fminf(__fadd_rd(from, offset), size + (kOrigin - 2.f)), kOrigin);
+  return make_span(__float_as_int(start) - __float_as_int(kOrigin), (from - start) + offset, size);
 }
 
 // At fraction * size - 0.5 + offset, with the same care.
 TD_INLINE Span span_at_fraction(float fraction, float offset, float size) {
-  const float start = first_corner(fmaf(fraction, size, offset - 0.5f), size);
+  const float start = fmaxf(fminf(floorf(fmaf(fraction, size, offset - 0.5f)), size - 2.f), 0.f);
   return make_span(start, fmaf(fraction, size, -0.5f - start) + offset, size);
 }
 
@@ -95,6 +95,54 @@ TD_INLINE uint4 blend(const Weights<T>& w, const uint4 (&c)[4]) {
       w.blend(c[0].z, c[1].z, c[2].z, c[3].z), w.blend(c[0].w, c[1].w, c[2].w, c[3].w));
 }
 
+// Adds to each sum a pair of signed bytes, times the two unsigned halves of `weights`.
+TD_INLINE void add_pairs(int& first, int& second, unsigned weights, unsigned pairs) {
+#if TD_ARCH >= 61
+  asm("dp2a.lo.u32.s32 %0, %1, %2, %0;" : "+r"(first) : "r"(weights), "r"(pairs));
+  asm("dp2a.hi.u32.s32 %0, %1, %2, %0;" : "+r"(second) : "r"(weights), "r"(pairs));
+#else
+  const int left = weights & 0xffff, right = weights >> 16;
+  first += left * int8_t(pairs) + right * int8_t(pairs >> 8);
+  second += left * int8_t(pairs >> 16) + right * int8_t(pairs >> 24);
+#endif
+}
+
+// The first two or the last two channels of a word of each pixel, as such pairs.
+TD_INLINE unsigned first_pairs(unsigned left, unsigned right) {
+  return __byte_perm(left, right, 0x5140);
+}
+TD_INLINE unsigned last_pairs(unsigned left, unsigned right) {
+  return __byte_perm(left, right, 0x7362);
+}
+
+// In 65,536ths, of a scale between 0 and 1.
+template <>
+struct alignas(8) Weights<int8_t> {
+  unsigned top, bottom;
+
+  static TD_INLINE Weights of(const Span& y, const Span& x, float scale) {
+    const Weights<float> exact = Weights<float>::of(y, x, __saturatef(scale) * 65536.f);
+    const auto pack = [](float left, float right) {
+      return min(__float2uint_rn(left), 65535u) | min(__float2uint_rn(right), 65535u) << 16;
+    };
+    return {pack(exact.w[0], exact.w[1]), pack(exact.w[2], exact.w[3])};
+  }
+  TD_INLINE Weights from_lane(int lane, int width) const {
+    return {__shfl_sync(kWholeWarp, top, lane, width),
+            __shfl_sync(kWholeWarp, bottom, lane, width)};
+  }
+  // `upper` and `lower` hold two channels, each as a pair of its left and its right pixel.
+  TD_INLINE void add(int& first, int& second, unsigned upper, unsigned lower) const {
+    add_pairs(first, second, top, upper), add_pairs(first, second, bottom, lower);
+  }
+  // The same, rounded into the low two bytes.
+  TD_INLINE unsigned blend(unsigned upper, unsigned lower) const {
+    int first = 32768, second = 32768;
+    add(first, second, upper, lower);
+    return __byte_perm(first, second, 0x62);
+  }
+};
+
 TD_INLINE void add_scaled(float (&sum)[4], float scale, uint4 v) {
   const unsigned words[] = {v.x, v.y, v.z, v.w};
 #pragma unroll
@@ -120,6 +168,15 @@ TD_INLINE void add_sample(float (&sum)[8], const Weights<__half>& w, const uint4
   add_scaled(sum, 1.f, blend(w, c));
 }
 
+TD_INLINE void add_sample(int (&sum)[16], const Weights<int8_t>& w, const uint4 (&c)[4]) {
+  const auto add = [&](int i, unsigned a, unsigned b, unsigned c, unsigned d) {
+    w.add(sum[i], sum[i + 1], first_pairs(a, b), first_pairs(c, d));
+    w.add(sum[i + 2], sum[i + 3], last_pairs(a, b), last_pairs(c, d));
+  };
+  add(0, c[0].x, c[1].x, c[2].x, c[3].x), add(4, c[0].y, c[1].y, c[2].y, c[3].y);
+  add(8, c[0].z, c[1].z, c[2].z, c[3].z), add(12, c[0].w, c[1].w, c[2].w, c[3].w);
+}
+
 // The corners whose origin is base[index]. `right` and `down` are in elements.
 template <class T>
 TD_INLINE void load_corners(uint4 (&c)[4], const T* base, unsigned index, unsigned right,
@@ -130,6 +187,37 @@ TD_INLINE void load_corners(uint4 (&c)[4], const T* base, unsigned index, unsign
   c[2] = load16(bottom);
   c[3] = load16(bottom + right);
 }
+
+// A sample's corners for 16 bytes of channels, between their loads and their blending.
+template <class T>
+struct Corners {
+  static constexpr int kChannels = 16 / sizeof(T);
+  uint4 c[4];
+
+  TD_INLINE void load(const void* map, unsigned index, unsigned right, unsigned down) {
+    load_corners(c, static_cast<const T*>(map), index, right, down);
+  }
+  TD_INLINE void blend_into(T* to, const Weights<T>& w) const {
+    *reinterpret_cast<uint4*>(to) = blend(w, c);
+  }
+};
+
+// Of a paired map, whose elements are two bytes: see deform_conv_int8.cu.
+template <>
+struct Corners<int8_t> {
+  static constexpr int kChannels = 8;
+  uint4 upper, lower;
+
+  TD_INLINE void load(const void* map, unsigned index, unsigned, unsigned down) {
+    const uint16_t* top = static_cast<const uint16_t*>(map) + index;
+    upper = load16(top), lower = load16(top + down);
+  }
+  TD_INLINE void blend_into(int8_t* to, const Weights<int8_t>& w) const {
+    *reinterpret_cast<uint2*>(to) =
+        make_uint2(__byte_perm(w.blend(upper.x, lower.x), w.blend(upper.y, lower.y), 0x5410),
+                   __byte_perm(w.blend(upper.z, lower.z), w.blend(upper.w, lower.w), 0x5410));
+  }
+};
 
 template <class T>
 TD_INLINE float sample_one(const Weights<float>& w, const T* base, unsigned index, unsigned right,

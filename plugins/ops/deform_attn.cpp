@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "levels.h"
@@ -123,7 +124,7 @@ class DeformAttn : public Operator {
     return position > weights() ? typical_references(problem(in)) : noise(0.25f);
   }
 
- private:
+ protected:
   bool has_reference() const { return p_.reference != Reference::kNone; }
   int weights() const { return p_.packed ? 2 : 3; }  // the input that holds them
 
@@ -149,17 +150,40 @@ class DeformAttn : public Operator {
   AttnProblem p_{};  // the part that the attributes decide
 };
 
+// The same, with INT8 values and output.
+class DeformAttnInt8 : public DeformAttn {
+ public:
+  explicit DeformAttnInt8(const Attributes& a) : DeformAttn(a) {
+    const Steps steps = steps_of(a);
+    p_.step_ratio = std::max(steps.input / steps.output, std::numeric_limits<float>::min());
+    expect_within(p_.points, "number of points", 1, kMaxInt8Points);
+  }
+
+  bool supports(const TdTensor* in, int position) const override {
+    return position ? DeformAttn::supports(in, position) : is_linear(in[0], TD_INT8);
+  }
+
+  void check(Inputs in) const override {
+    DeformAttn::check(in);
+    require(in[0].dims[3] % vector_width(Element::kInt8) == 0,
+            "An INT8 head's size must be a multiple of 16, not ", in[0].dims[3], ".");
+  }
+};
+
+Schema attn_schema() {
+  return {{"points", TD_INT32, {}, 1, kMaxPoints},   {"reference_mode", TD_INT32, {0}, 0, 2},
+          {"box_scale", TD_FLOAT, {0.5}, -1e6, 1e6}, {"softmax", TD_INT32, {0}, 0, 1},
+          {"packed", TD_INT32, {0}, 0, 1},           {"discrete", TD_INT32, {0}, 0, 2}};
+}
+
 }  // namespace
 
 OperatorType deform_attn_type() {
-  return {"TrtDeformAttn",
-          {{"points", TD_INT32, {}, 1, kMaxPoints},
-           {"reference_mode", TD_INT32, {0}, 0, 2},
-           {"box_scale", TD_FLOAT, {0.5}, -1e6, 1e6},
-           {"softmax", TD_INT32, {0}, 0, 1},
-           {"packed", TD_INT32, {0}, 0, 1},
-           {"discrete", TD_INT32, {0}, 0, 2}},
-          make_operator<DeformAttn>};
+  return {"TrtDeformAttn", attn_schema(), make_operator<DeformAttn>};
+}
+
+OperatorType deform_attn_int8_type() {
+  return {"TrtDeformAttnInt8", with_steps(attn_schema()), make_operator<DeformAttnInt8>};
 }
 
 }  // namespace trt_deform

@@ -15,7 +15,7 @@ namespace {
 constexpr int32_t kStoredVersion = 2;  // the same fields as in 1, but see Plan::since
 constexpr char kChoiceField[] = "stored_choice";
 
-std::atomic<int64_t> launches[TD_OTHER_TYPE];
+std::atomic<int64_t> launches[TD_INT8 + 1];
 
 int environment_block_size() {
   const char* variable = std::getenv("TRT_DEFORM_BLOCK_SIZE");
@@ -52,9 +52,7 @@ const Plan* find_plan(const PlanList& plans, Test test) {
 
 }  // namespace
 
-int64_t launch_count(int type) {
-  return type >= 0 && type < TD_OTHER_TYPE ? launches[type].load() : 0;
-}
+int64_t launch_count(int type) { return type >= 0 && type <= TD_INT8 ? launches[type].load() : 0; }
 
 void describe(const Plan& plan, char (&kernel)[48]) {
   std::memset(kernel, 0, sizeof kernel);
@@ -143,7 +141,7 @@ TdTensor Layer::output(Inputs inputs) const {
     stored_elements(inputs[i]);
   }
   op_->check(inputs);
-  expect_within(inputs[0].dims[0], "batch size", 0, kMaxBatch);
+  expect_within(inputs[0].dims[0], "batch size", 0, op_->most_batch());
 
   TdTensor output{inputs[0].type, inputs[0].format, 0, {}};
   for (const TdDimRule& rule : rules_) {
@@ -231,7 +229,7 @@ void Layer::enqueue(Inputs inputs, const Buffers& buffers, int variant, cudaStre
   const cudaError_t status = op_->launch(inputs, buffers, *plan, stream);
   if (status) check_device();
   check_cuda(status, "launching the kernel");
-  ++launches[inputs[0].type];
+  if (op_->is_deformable()) ++launches[inputs[0].type];
 }
 
 }  // namespace trt_deform

@@ -6,14 +6,38 @@ namespace trt_deform {
 
 const std::vector<OperatorType>& operator_types() {
   static const std::vector<OperatorType> types = [] {
-    std::vector<OperatorType> all{deform_conv_type(), deform_aggregate_type(), deform_attn_type(),
-                                  deform_multiview_type()};
+    std::vector<OperatorType> all{deform_conv_type(),      deform_aggregate_type(),
+                                  deform_attn_type(),      deform_multiview_type(),
+                                  deform_conv_int8_type(), deform_attn_int8_type(),
+                                  layer_norm_type(),       group_norm_type()};
     for (OperatorType& type : all) {
       type.schema.push_back({"block_size", TD_INT32, {TD_BLOCK_UNSET}, TD_BLOCK_DEFAULT, 1 << 16});
     }
     return all;
   }();
   return types;
+}
+
+Schema with_rectifier(Schema schema) {
+  schema.push_back({"relu", TD_INT32, {Rectifier::kNone}, Rectifier::kNone, Rectifier::kSilu});
+  schema.push_back({"slope", TD_FLOAT, {0}, -1e6, 1e6});
+  return schema;
+}
+
+Rectifier rectifier_of(const Attributes& a) {
+  return {Rectifier::Kind(a.integer("relu")), a.real("slope")};
+}
+
+Schema with_steps(Schema schema) {
+  for (const char* name : {"input_scale", "output_scale"})
+    schema.push_back({name, TD_FLOAT, {1}, 0, 1e6});
+  return schema;
+}
+
+Steps steps_of(const Attributes& a) {
+  const Steps steps{a.real("input_scale"), a.real("output_scale")};
+  require(steps.input > 0 && steps.output > 0, "input_scale and output_scale must be above 0.");
+  return steps;
 }
 
 std::vector<float> noise(float deviation, int64_t count) {

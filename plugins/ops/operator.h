@@ -7,6 +7,7 @@
 #include "attributes.h"
 #include "error.h"
 #include "kernels/plan.h"
+#include "kernels/rectifier.h"
 #include "tensor.h"
 
 namespace trt_deform {
@@ -21,6 +22,8 @@ class Operator {
  public:
   virtual ~Operator() = default;
 
+  virtual bool is_deformable() const { return true; }
+  virtual int64_t most_batch() const { return kMaxBatch; }
   virtual bool takes(int input_count) const = 0;
   virtual std::vector<TdDimRule> output_rules() const = 0;
 
@@ -53,9 +56,24 @@ std::unique_ptr<Operator> make_operator(const Attributes& attributes) {
 }
 
 OperatorType deform_conv_type();
+OperatorType deform_conv_int8_type();
 OperatorType deform_aggregate_type();
 OperatorType deform_attn_type();
+OperatorType deform_attn_int8_type();
 OperatorType deform_multiview_type();
+OperatorType layer_norm_type();
+OperatorType group_norm_type();
+
+// A schema with the attributes of a rectifier, and their values.
+Schema with_rectifier(Schema schema);
+Rectifier rectifier_of(const Attributes& attributes);
+
+// The same for the sizes of an INT8 operator's steps.
+struct Steps {
+  float input, output;
+};
+Schema with_steps(Schema schema);
+Steps steps_of(const Attributes& attributes);
 
 // Every operator, its schema extended by block_size.
 const std::vector<OperatorType>& operator_types();

@@ -20,9 +20,15 @@ Element element_of(const TdTensor& tensor) {
       return Element::kHalf;
     case TD_INT32:
       return Element::kInt32;
+    case TD_INT8:
+      return Element::kInt8;
   }
   throw Error(TD_INVALID,
               "A tensor has a type that no plugin takes.\nCheck the node against docs/plugins.md.");
+}
+
+int64_t stored_channels(int format, int64_t channels) {
+  return round_up(channels, format == TD_HWC8 ? 8 : format == TD_CHW32 ? kPlaneChannels : 1);
 }
 
 int64_t stored_elements(const TdTensor& tensor) {
@@ -30,7 +36,7 @@ int64_t stored_elements(const TdTensor& tensor) {
   for (int i = 0; i < tensor.rank; ++i) {
     require(tensor.dims[i] >= 0, "The shape ", tensor, " has a negative size.");
     const int64_t size = std::min(tensor.dims[i], kMaxElements + 1);
-    count *= tensor.format == TD_HWC8 && i == 1 ? round_up(size, 8) : size;
+    count *= i == 1 ? stored_channels(tensor.format, size) : size;
     require(count <= kMaxElements, "A tensor of ", tensor, " exceeds the limit of ", kMaxElements,
             " elements.\nUse a smaller batch or image.");
   }

@@ -37,7 +37,14 @@ inline bool is_linear_real(const TdTensor& tensor) {
   return is_real(tensor) && tensor.format == TD_LINEAR;
 }
 
-// With HWC8's padding. Throws if there are more than kMaxElements.
+inline bool is_hwc8(const TdTensor& tensor) {
+  return tensor.type == TD_HALF && tensor.format == TD_HWC8;
+}
+
+// Those of [N, C, H, W], with the format's padding.
+int64_t stored_channels(int format, int64_t channels);
+
+// With the format's padding. Throws if there are more than kMaxElements.
 int64_t stored_elements(const TdTensor& tensor);
 int64_t stored_bytes(const TdTensor& tensor);
 

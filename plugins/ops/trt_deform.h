@@ -18,8 +18,8 @@ enum { TD_ABI_VERSION = 1, TD_MAX_RANK = 8 };
 enum { TD_BLOCK_UNSET = 0, TD_BLOCK_AUTO = -1, TD_BLOCK_DEFAULT = -2 };
 
 typedef enum { TD_OK, TD_INVALID, TD_NO_PLAN, TD_CUDA, TD_INTERNAL } TdStatus;
-typedef enum { TD_FLOAT, TD_HALF, TD_INT32, TD_OTHER_TYPE } TdType;
-typedef enum { TD_LINEAR, TD_HWC8, TD_OTHER_FORMAT } TdFormat;
+typedef enum { TD_FLOAT, TD_HALF, TD_INT32, TD_OTHER_TYPE, TD_INT8 } TdType;
+typedef enum { TD_LINEAR, TD_HWC8, TD_OTHER_FORMAT, TD_CHW32 } TdFormat;
 
 /* dims are logical (N, C, H, W in every format). */
 typedef struct {
@@ -100,8 +100,8 @@ TD_API const char* td_take_loaded(void);
 /* How many times this process has timed plans. */
 TD_API int64_t td_tuning_count(void);
 
-/* How many times this process has enqueued an operator on data of this TdType. It shows which type
- * an engine chose for its plugins, which TensorRT 8 does not tell for dynamic shapes. */
+/* How many times this process has enqueued a deformable operator on data of this TdType. It shows
+ * which type an engine chose for them, which TensorRT 8 does not tell for dynamic shapes. */
 TD_API int64_t td_launch_count(int32_t type);
 
 /* `rules` has room for TD_MAX_RANK. The output has the type of input 0. */

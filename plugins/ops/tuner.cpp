@@ -49,9 +49,10 @@ std::vector<char> encode(const std::vector<float>& values, Element type) {
       return encode_as<__half>(values);
     case Element::kInt32:
       return encode_as<int32_t>(values);
-    default:
-      throw Error(TD_INTERNAL, text("The tuner cannot make ", element_name(type), " inputs."));
+    case Element::kInt8:
+      return encode_as<int8_t>(values);
   }
+  throw Error(TD_INTERNAL, "The tuner cannot make inputs of this type.");
 }
 
 class Bench {

@@ -14,8 +14,10 @@ TdTensor to_tensor(const PluginTensorDesc& desc, const Dims& dims) {
   if (desc.type == DataType::kFLOAT) tensor.type = TD_FLOAT;
   if (desc.type == DataType::kHALF) tensor.type = TD_HALF;
   if (desc.type == DataType::kINT32) tensor.type = TD_INT32;
+  if (desc.type == DataType::kINT8) tensor.type = TD_INT8;
   if (desc.format == TensorFormat::kLINEAR) tensor.format = TD_LINEAR;
   if (desc.format == TensorFormat::kHWC8) tensor.format = TD_HWC8;
+  if (desc.format == TensorFormat::kCHW32) tensor.format = TD_CHW32;
   std::copy(dims.d, dims.d + tensor.rank, tensor.dims);
   return tensor;
 }

@@ -12,7 +12,7 @@
 namespace trt_deform {
 
 constexpr char kPluginVersion[] = "1";
-constexpr int kMostTensors = 6;  // five inputs and the output
+constexpr int kMostTensors = 7;  // six inputs and the output
 
 struct OpDeleter {
   void operator()(TdOp* op) const { td_destroy(op); }

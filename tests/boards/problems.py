@@ -39,6 +39,26 @@ def conv(n, c, co, h, w, kernel=(3, 3), stride=1, groups=1, offset_groups=1):
         )
 
 
+def conv_int8(n, c, co, h, w):
+    inputs = [Tensor.of((n, c, h, w), abi.INT8, abi.CHW32), Tensor.of((n, 18, h, w))]
+    inputs += [Tensor.of((co, 3, 3, c // 4), abi.INT32), Tensor.of((co,))]
+    yield Problem(nodes.CONV_INT8, {"padding": (1,) * 4}, inputs)
+
+
+def attn_int8(*shape):
+    for problem in attn(*shape):
+        problem.inputs[0].type = abi.INT8
+        yield Problem(nodes.ATTN_INT8, problem.attributes, problem.inputs)
+
+
+def norms(n, c, h, w, group_size):
+    affine = [Tensor.of((c,))] * 2
+    for type, format in ((abi.FLOAT, abi.LINEAR), (abi.HALF, abi.LINEAR), (abi.HALF, abi.HWC8)):
+        x = Tensor.of((n, c, h, w), type, format)
+        yield Problem(nodes.GROUP_NORM, {"group_size": group_size}, [x, *affine])
+        yield Problem(nodes.LAYER_NORM, {}, [Tensor.of((n, h * w, c), type), *affine])
+
+
 def aggregate(n, h, w, groups, size, kernel=3):
     attributes = {"kernel": (kernel,) * 2, "padding": (kernel // 2,) * 2, "groups": groups}
     taps = groups * kernel * kernel
@@ -93,6 +113,11 @@ BENCHMARKS = _flat(
     aggregate(64, 14, 14, 16, 16),
     aggregate(8, 200, 200, 4, 32),
     multiview(1, 6, 900),
+    conv_int8(1, 64, 64, 128, 128),
+    conv_int8(1, 256, 256, 50, 84),
+    attn_int8(1, ENCODER, 22223),
+    norms(1, 256, 100, 168, 8),
+    norms(1, 36, 25, 21, 3),
     *(
         conv(1, channels, outputs, 180, 320, (3, 3), 1, 1, 16)
         for channels in (32, 64, 128)
@@ -118,6 +143,8 @@ ODD = _flat(
     conv(1, 8, 8, 4000, 4000),
     conv(1, 8, 8, 40, 40, kernel=(31, 31)),
     conv(1, 4096, 4096, 3, 3),
+    conv_int8(33, 12, 5, 7, 1),
+    norms(33, 1024, 1, 1, 256),
     aggregate(1, 2000, 2000, 1, 8),
     aggregate(1, 40, 40, 2, 16, kernel=31),
     attn(1, [(50, 50)], 300, heads=16, size=16, points=2),

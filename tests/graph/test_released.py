@@ -54,7 +54,7 @@ def test_a_released_model_is_rewritten(path, tmp_path):
     graph.rewrite(path, tmp_path / "m.onnx", target="jetpack5")
     model = graph.load_model(tmp_path / "m.onnx")
     before, after = ops(onnx.load(path)), ops(model)
-    assert [after[op] for op in nodes.DEFAULTS] == [before[op] for op in nodes.DEFAULTS]
+    assert all(after[op] == before[op] for op in nodes.DEFORMABLE)
     assert_stored_outputs(path, lambda inputs: graph.run_model(model, inputs))
 
 

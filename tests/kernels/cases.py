@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, in_int8
 from trt_deform.operators import nodes
 
 TOLERANCE = {np.dtype("float32"): 1e-5, np.dtype("float16"): 1e-3}
@@ -115,6 +115,38 @@ def multiview(
     return Workload(nodes.MULTIVIEW, [features, shapes, starts, locations, weights], attributes)
 
 
+def conv_int8(dtype, *arguments, **settings):
+    """`dtype` is the offsets'."""
+    return in_int8(conv(dtype, *arguments, **{"mask_sigmoid": 1, **settings}))
+
+
+def attn_int8(dtype, *arguments, **settings):
+    return in_int8(attn(dtype, *arguments, **{"softmax": 1, **settings}))
+
+
+def _affine(rng, channels):
+    return [np.float32(rng.normal(mean, 0.3, channels)) for mean in (1, 0)]
+
+
+def layer_norm(dtype, shape=(2, 37, 256), mean=0.5, seed=0, **attributes):
+    rng = np.random.default_rng(seed)
+    rows = [rng.normal(mean, 1, shape) for _ in range(1 + attributes.get("residual", 0))]
+    inputs = [*(x.astype(dtype) for x in rows), *_affine(rng, shape[-1])]
+    return Workload(nodes.LAYER_NORM, inputs, {"rank": len(shape), **attributes})
+
+
+def group_norm(dtype, shape=(2, 64, 9, 11), mean=0.5, seed=0, **attributes):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(mean, 1, shape) + rng.normal(size=(*shape[:2], 1, 1))
+    inputs = [x.astype(dtype), *_affine(rng, shape[1])]
+    return Workload(nodes.GROUP_NORM, inputs, {"group_size": 8, **attributes})
+
+
+def channels_first(case):
+    inputs = [np.moveaxis(x, 3, 1) for x in case.inputs]
+    return Workload(case.op, inputs, {**case.attributes, "channels_first": 1})
+
+
 class _Dice:
     def __init__(self, seed):
         self._rng = np.random.default_rng(seed)
@@ -127,11 +159,11 @@ class _Dice:
         return int(values) if count is None else tuple(values.tolist())
 
 
-def random_conv(dtype, seed):
+def random_conv(dtype, seed, make=conv, widths=(1, 3, 8, 8, 16, 24, 72)):
     dice = _Dice(seed)
     groups, offset_groups = dice.pick(1, 1, 2, 3), dice.pick(1, 1, 2, 4)
-    channels = int(np.lcm(groups, offset_groups)) * dice.pick(1, 3, 8, 8, 16, 24, 72)
-    return conv(
+    channels = int(np.lcm(groups, offset_groups)) * dice.pick(*widths)
+    return make(
         dtype,
         (dice.between(1, 3), channels, *dice.between(9, 24, 2)),
         groups * dice.pick(1, 5, 8, 36, 64, 136),
@@ -145,9 +177,28 @@ def random_conv(dtype, seed):
         groups=groups,
         offset_groups=offset_groups,
         mask_mode=dice.between(0, 2),
-        mask_sigmoid=dice.between(0, 1),
-        relu=dice.between(0, 1),
+        mask_sigmoid=dice.between(0, 1) or int(make is conv_int8),
+        relu=dice.between(0, 3),
+        slope=0.1,
     )
+
+
+def random_conv_int8(dtype, seed):
+    return random_conv(dtype, seed, conv_int8, (4, 16, 16, 32, 48, 64, 144))
+
+
+def random_layer_norm(dtype, seed):
+    dice = _Dice(seed)
+    channels = dice.pick(3, 8, 24, 77, 256, 256, 384, 2056)
+    shape = (*dice.between(1, 7, dice.between(1, 4)), channels)
+    return layer_norm(dtype, shape, seed=seed, residual=seed % 2, epsilon=dice.pick(1e-5, 0.1))
+
+
+def random_group_norm(dtype, seed):
+    dice = _Dice(seed)
+    size = dice.pick(1, 2, 3, 8, 8, 10, 16, 33, 256)
+    shape = (dice.between(1, 3), size * dice.pick(1, 5, 32), *dice.pick((2, 3), (8, 9), (13, 21)))
+    return group_norm(dtype, shape, seed=seed, group_size=size, relu=seed % 4, slope=0.1)
 
 
 def random_aggregate(dtype, seed):
@@ -170,16 +221,16 @@ def random_aggregate(dtype, seed):
     )
 
 
-def random_attn(dtype, seed):
+def random_attn(dtype, seed, make=attn, sizes=(5, 8, 16, 24, 32, 32, 64, 136)):
     dice = _Dice(seed)
     levels = [dice.between(1, 14, 2) for _ in range(dice.between(1, 5))]
-    return attn(
+    return make(
         dtype,
         dice.between(1, 3),
         levels,
         queries=dice.pick(None, 5, 70),
         heads=dice.pick(1, 3, 8, 16),
-        size=dice.pick(5, 8, 16, 24, 32, 32, 64, 136),
+        size=dice.pick(*sizes),
         anchors=(dice.pick(True, False), dice.pick(True, False), dice.pick(1, 1, 4)),
         offset_dtype=dice.pick(None, np.float32, np.float16),
         seed=seed,
@@ -190,6 +241,10 @@ def random_attn(dtype, seed):
         packed=dice.pick(0, 0, 1),
         discrete=dice.pick(0, 0, 0, 1, 2),
     )
+
+
+def random_attn_int8(dtype, seed):
+    return random_attn(dtype, seed, attn_int8, (16, 32, 32, 48, 64, 144))
 
 
 def random_multiview(dtype, seed):
@@ -215,6 +270,10 @@ RANDOM = {
     "aggregate": random_aggregate,
     "attn": random_attn,
     "multiview": random_multiview,
+    "conv_int8": random_conv_int8,
+    "attn_int8": random_attn_int8,
+    "layer_norm": random_layer_norm,
+    "group_norm": random_group_norm,
 }
 
 
@@ -282,6 +341,7 @@ FIELD = {
     "a long map": lambda t: conv(t, (1, 8, 2, 5000), 8),
     "wild convolution": lambda t: wild(conv(t)),
     "wild direct convolution": lambda t: wild(conv(t, (2, 3, 9, 11))),
+    "groups of whole slabs on an odd map": lambda t: aggregate(t, (1, 13, 7, 128), softmax=1),
     "wild aggregate": lambda t: wild(aggregate(t, (2, 30, 30, 64))),
     "wild attention": lambda t: wild(attn(t, levels=[(8, 8)]), 2, _on_pixels),
     "wild discrete attention": lambda t: wild(attn(t, discrete=1), 2, np.positive),
@@ -290,6 +350,24 @@ FIELD = {
     "batch 33, multiview": lambda t: multiview(t, 33),
     "no camera sees a point": lambda t: _with_input(multiview(t), 3, lambda places: places + 2),
     "1,100 views, all visible": lambda t: multiview(t, 1, [[(4, 5)] * 3] * 11, 2, 100, spread=0.4),
+    "channels first": lambda t: channels_first(aggregate(t, (2, 19, 21, 64), packed=1)),
+    "channels first, with padding": lambda t: channels_first(
+        _with_input(aggregate(t, packed=1), 1, lambda x: x[..., :108])
+    ),
+    "wild INT8 convolution": lambda t: wild(conv_int8(t, (2, 32, 9, 11), 40)),
+    "wild INT8 attention": lambda t: wild(attn_int8(t, levels=[(8, 8)]), 2, _on_pixels),
+    "INT8 with packed offsets": lambda t: conv_int8(t, (2, 256, 9, 11), 256, mask_mode=2, relu=1),
+    "INT8 on a map of one column": lambda t: conv_int8(t, (2, 64, 9, 1), 64),
+    "INT8 with 4 offset groups": lambda t: conv_int8(t, (1, 64, 9, 11), 24, offset_groups=4),
+    "more rows than a batch has": lambda t: layer_norm(t, (70000, 16)),
+    "rows far from zero": lambda t: layer_norm(t, mean=50, residual=1),
+    "groups far from zero": lambda t: group_norm(t, (1, 64, 50, 84), mean=50),
+    "groups on a map of one pixel": lambda t: group_norm(t, (3, 64, 1, 1)),
+    "a group with a spike": lambda t: _with_input(
+        group_norm(t, (1, 8, 70, 100)),
+        0,
+        lambda x: x + 3e4 * (np.arange(7000) == 3000).reshape(70, 100),
+    ),
     "locations near 1": lambda t: _with_input(
         attn(t, 1, [(200, 200)], heads=2), 2, lambda places: 0.95 + places / 20
     ),

@@ -5,9 +5,10 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from benchmarks.gpu import describe
+from benchmarks.workloads import Workload
 from trt_deform import PluginError
 from trt_deform.library import abi
+from trt_deform.library.layouts import describe
 from trt_deform.operators import nodes
 
 from . import cases
@@ -31,18 +32,34 @@ def test_schemas_and_defaults_are_those_of_the_python_side(library):
         op: set(defaults) for op, defaults in nodes.DEFAULTS.items()
     }
     for op, defaults in nodes.DEFAULTS.items():
-        given = {"points": (4,)} if op == nodes.ATTN else {}
+        given = {"points": (4,)} if "points" in defaults else {}
         stored = library.create(op, given).stored_fields()
         for name, value in {**defaults, **given}.items():
-            assert stored[name].tolist() == np.atleast_1d(value).tolist()
+            assert stored[name].tolist() == np.atleast_1d(value).astype(stored[name].dtype).tolist()
+
+
+def random_case(name, seed):
+    return cases.RANDOM[name]("float16" if seed % 2 else "float32", seed)
 
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("name", cases.RANDOM)
-def test_shapes_and_plans(library, name, seed):
-    case = cases.RANDOM[name]("float16" if seed % 2 else "float32", seed)
-    op, tensors = library.create(case.op, case.attributes), describe(case)
-    assert op.output(tensors).shape == case.expected().shape
+def test_the_output_has_the_references_shape(library, name, seed):
+    case = random_case(name, seed)
+    op = library.create(case.op, case.attributes)
+    assert op.output(describe(op, case.inputs)).shape == case.expected().shape
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("name", cases.RANDOM)
+def test_shapes_and_plans(library, name, seed, monkeypatch):
+    # An INT8 case takes its output's scale from the reference. No shape or plan depends on it.
+    monkeypatch.setattr(Workload, "expected", lambda _: np.ones(1))
+    case = random_case(name, seed)
+    op = library.create(case.op, case.attributes)
+    tensors = describe(op, case.inputs)
+    spec = nodes.spec_of(case.op).of(case.attributes)
+    assert list(op.output(tensors).shape) == spec.output_shape([x.shape for x in case.inputs])
     for device in (TX2, XAVIER, ORIN):
         plans = op.plans(tensors, device)
         assert len({plan.variant for plan in plans}) == len(plans) > 0
@@ -129,17 +146,18 @@ def test_every_size_that_disagrees_is_refused(library, make):
     op = library.create(case.op, case.attributes)
     for position in range(1, len(case.inputs)):
         for axis in range(case.inputs[position].ndim):
-            tensors = describe(case)
+            tensors = describe(op, case.inputs)
             tensors[position].dims[axis] += 1
             with pytest.raises(PluginError, match=r"expected \S+, got \S+"):
                 op.output(tensors)
     with pytest.raises(PluginError, match="1 inputs"):
-        op.output(describe(case)[:1])
+        op.output(describe(op, case.inputs)[:1])
 
 
 def test_ready_locations_must_be_fp32(library):
     case = cases.attn("float16")
-    op, tensors = library.create(case.op, case.attributes), describe(case)
+    op = library.create(case.op, case.attributes)
+    tensors = describe(op, case.inputs)
     assert op.supports(tensors, 4, 2)
     tensors[2].type = abi.HALF
     assert not op.supports(tensors, 4, 2)
@@ -184,9 +202,13 @@ def test_damaged_fields_and_shapes_give_errors_or_valid_plans(library, name):
     rng, refused = np.random.default_rng(0), 0
     values = np.int32([0, -1, 1, 2, 3, 7, 1024, 65535, 2**31 - 1, -(2**31)])
     case = cases.RANDOM[name]("float16", 1)
-    stored = library.create(case.op, case.attributes).stored_fields()
+    op = library.create(case.op, case.attributes)
+    stored = op.stored_fields()
     for _ in range(1500):
-        fields, tensors = {key: value.copy() for key, value in stored.items()}, describe(case)
+        fields, tensors = (
+            {key: value.copy() for key, value in stored.items()},
+            describe(op, case.inputs),
+        )
         key = rng.choice(list(fields))
         fields[key].view(np.int32)[rng.integers(fields[key].size)] = rng.choice(values)
         if rng.random() < 0.2:

@@ -13,10 +13,43 @@ pytestmark = pytest.mark.gpu
 each_type = pytest.mark.parametrize("dtype", ["float32", "float16"])
 
 
+def unrounded(case):
+    """An INT8 convolution's result in steps, with nothing rounded on the way."""
+    operator = nodes.spec_of(case.op).of(case.attributes)
+    arrays = operator.in_reals(operator.by_role(case.inputs))
+    del arrays["weight_scale"]
+    result = workloads.Workload(nodes.CONV, list(arrays.values()), case.attributes).expected()
+    return (result / operator.output_scale).clip(-128, 127)
+
+
+def int8_references(case):
+    """A function of a kernel's name: the convolution's FP16 route does not round its samples."""
+    rounded = case.expected()
+    other = unrounded(case) if case.op == nodes.CONV_INT8 else rounded
+    return lambda kernel: rounded if kernel.startswith("imma") else other
+
+
+def check_every_int8_plan(library, case, record_property):
+    expected, kernels = int8_references(case), set()
+    for hwc8 in (True, False):
+        node = GpuNode(library, case, hwc8)
+        for plan in node.plans():
+            kernels.add(plan.kernel.split()[0])
+            steps = abs(node.run(plan) - expected(plan.kernel))
+            assert steps.max() <= 1 and steps.mean() < 0.3, (plan.kernel, plan.block_size, hwc8)
+            record_property(f"worst steps of {case.op}", steps.max())
+    return kernels
+
+
 def check_every_plan(library, case, record_property):
+    if case.op in nodes.INT8:
+        return check_every_int8_plan(library, case, record_property)
     expected, dtype = case.expected(), case.inputs[0].dtype
     errors = {}
-    for hwc8 in (True, False) if case.op == nodes.CONV and dtype == np.float16 else (False,):
+    has_hwc8 = (
+        case.op in (nodes.CONV, nodes.GROUP_NORM) or "channels_first" in case.attributes
+    ) and dtype == np.float16
+    for hwc8 in (True, False) if has_hwc8 else (False,):
         node = GpuNode(library, case, hwc8)
         for plan in node.plans():
             errors[plan.kernel, plan.block_size, hwc8] = relative_error(node.run(plan), expected)
@@ -45,7 +78,7 @@ def test_paths_of_older_boards(gpu, path, name, monkeypatch, record_property):
     case = (
         cases.FIELD[name]("float16") if name in cases.FIELD else cases.random_conv("float16", name)
     )
-    assert not {"mma", "warp"} & check_every_plan(gpu, case, record_property)
+    assert not {"mma", "imma", "warp"} & check_every_plan(gpu, case, record_property)
 
 
 @each_type

@@ -31,10 +31,15 @@ def for_racecheck(op, dtype):
             cases.conv(dtype, (1, 32, 4, 5), 8, (2, 3), offset_groups=2),  # refills the tap table
             cases.conv(dtype, (1, 72, 4, 5), 8),  # several chunks of channels, and every split
         ],
+        "conv_int8": [cases.conv_int8(dtype, (1, 144, 4, 5), 8, (2, 3))],
+        "attn_int8": [cases.attn_int8(dtype, 1, queries=9)],
+        "layer_norm": [cases.layer_norm(dtype, (3, 24))],
+        "group_norm": [cases.group_norm(dtype, (1, 20, 4, 6), group_size=10)] * 2,
         "aggregate": [
             cases.aggregate(dtype, (1, 17, 9, 32), groups=2, packed=1),
             cases.aggregate(dtype, (1, 9, 10, 32), np.float32, groups=1, softmax=1),
             cases.aggregate(dtype, (1, 5, 6, 12)),
+            cases.aggregate(dtype, (1, 5, 3, 64)),
             cases.aggregate(dtype, (1, 5, 6, 24), groups=2),
         ],
         "attn": [
@@ -56,7 +61,7 @@ def launch_everything(library_path, tool, op):
     with driver.primary_context(0), pytest.MonkeyPatch.context() as patch:
         for dtype in ("float32", "float16"):
             for i, case in enumerate(SAMPLES[tool](op, dtype)):
-                older = case.op == nodes.CONV and dtype == "float16"
+                older = case.op in (nodes.CONV, nodes.CONV_INT8) and dtype == "float16"
                 for path in ("", "simt", "wmma") if older else ("",):
                     patch.setenv("TRT_DEFORM_FORCE_PATH", path)
                     node = GpuNode(library, case, hwc8=i % 3 > 0)

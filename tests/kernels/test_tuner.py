@@ -3,8 +3,10 @@ import pytest
 
 from benchmarks.gpu import GpuNode, relative_error
 from trt_deform import PluginError
+from trt_deform.operators import nodes
 
 from . import cases
+from .test_numerics import int8_references
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +30,10 @@ def test_winner_is_shared_by_clones_and_stored(gpu, name, seed):
     assert (report["kernel"], report["block_size"]) in {
         (plan.kernel, plan.block_size) for plan in node.plans()
     }
-    assert relative_error(node.run(), case.expected()) <= 1e-3
+    if case.op in nodes.INT8:
+        assert abs(node.run() - int8_references(case)(report["kernel"])).max() <= 1
+    else:
+        assert relative_error(node.run(), case.expected()) <= 1e-3
     assert gpu.tuning_count() == before + 1
 
 

@@ -28,7 +28,7 @@ _SOURCES = names("Cast CastLike Constant ConstantOfShape")
 _NO_FLOATS = names(
     """ArgMax ArgMin Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual NonMaxSuppression
     NonZero QuantizeLinear Shape Size"""
-)
+).union(nodes.INT8)
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,16 @@ import numpy as np
 from trt_deform.errors import InputError, PluginError, SetupError
 from trt_deform.files import PathLike
 from trt_deform.operators.attributes import AttributeValue
-from trt_deform.operators.limits import BLOCK_MODES, BLOCK_SIZES
+from trt_deform.operators.limits import BLOCK_MODES, BLOCK_SIZES, MAX_RANK
 
 ABI_VERSION = 1
-MAX_RANK = 8
-FLOAT, HALF, INT32, OTHER_TYPE = range(4)
-LINEAR, HWC8, OTHER_FORMAT = range(3)
+FLOAT, HALF, INT32, OTHER_TYPE, INT8 = range(5)
+LINEAR, HWC8, OTHER_FORMAT, CHW32 = range(4)
 TYPES: dict[np.dtype, int] = {
     np.dtype("float32"): FLOAT,
     np.dtype("float16"): HALF,
     np.dtype("int32"): INT32,
+    np.dtype("int8"): INT8,
 }
 DTYPES = {code: dtype for dtype, code in TYPES.items()}
 _MAX_PLANS = 96
@@ -178,7 +178,7 @@ class Library:
         return int(self.dll.td_tuning_count())
 
     def launch_count(self, dtype: str) -> int:
-        """How many times this process has enqueued a plugin on data of this type."""
+        """How many times this process has enqueued a deformable plugin on data of this type."""
         self.dll.td_launch_count.restype = c_int64
         return int(self.dll.td_launch_count(TYPES[np.dtype(dtype)]))
 

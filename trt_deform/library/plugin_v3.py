@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 OnError = Callable[[str], None]
 
-_TYPES = {"FLOAT": abi.FLOAT, "HALF": abi.HALF, "INT32": abi.INT32}
-_FORMATS = {"LINEAR": abi.LINEAR, "HWC8": abi.HWC8}
+_TYPES = {"FLOAT": abi.FLOAT, "HALF": abi.HALF, "INT32": abi.INT32, "INT8": abi.INT8}
+_FORMATS = {"LINEAR": abi.LINEAR, "HWC8": abi.HWC8, "CHW32": abi.CHW32}
 _PARSER_FIELDS = ("plugin_version", "plugin_namespace")
 
 # TensorRT's registry does not own its creators.

@@ -6,6 +6,9 @@ from itertools import product
 
 import numpy as np
 
+#: The values of the attribute `relu`, besides 0 for no activation.
+RELU, LEAKY_RELU, SILU = 1, 2, 3
+
 
 def sample(maps: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
     """Bilinear samples [N, Q, G, D] of maps [N, H, W, G, D] at y and x [N, Q, G]."""
@@ -20,6 +23,14 @@ def sample(maps: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
         corner = maps[image, (row * valid).astype(int), (column * valid).astype(int), group]
         total += np.where(valid[..., None], corner * weight[..., None], 0)
     return total
+
+
+def rectify(values: np.ndarray, relu: int, slope: float) -> np.ndarray:
+    if relu == SILU:
+        return values / (1 + np.exp(-values))
+    if relu == LEAKY_RELU:
+        return np.where(values < 0, slope * values, values)
+    return np.maximum(values, 0) if relu else values
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -28,6 +28,8 @@ class DeformAggregate(Operator):
     #: 1: each group's weights follow its pairs in offset.
     packed: int = mode()
     softmax: int = mode()
+    #: 1: x, a packed offset and the output are [N, C, H, W].
+    channels_first: int = mode()
 
     @property
     def taps(self) -> int:
@@ -41,6 +43,8 @@ class DeformAggregate(Operator):
         ]
 
     def output_axes(self) -> list[OutputAxis]:
+        if self.channels_first:
+            return [("x", 0), ("x", 1), ("offset", 2), ("offset", 3)]
         return [("x", 0), ("offset", 1), ("offset", 2), ("x", 3)]
 
     def check_attributes(self) -> None:
@@ -48,10 +52,14 @@ class DeformAggregate(Operator):
             raise NodeError(
                 f"remove_center needs odd kernel sizes and more than one tap, got {self.kernel}"
             )
+        if self.channels_first and not self.packed:
+            raise NodeError("channels_first needs packed offsets")
         within("the number of taps", self.taps, MAX_TAPS)
 
     def check_shapes(self, shapes: InputShapes) -> None:
+        shapes = shapes.channels_last() if self.channels_first else shapes
         batch, *size, channels = shapes.expect("x", "N", "H", "W", "C")
+        divide(channels, "the vector of channels_first", 8 if self.channels_first else 1)
         within("the number of channels", channels, MAX_CHANNELS)
         divide(channels, "groups", self.groups)
         pads = [2 * pad for pad in self.padding]
@@ -63,7 +71,9 @@ class DeformAggregate(Operator):
         shapes.expect("mask", batch, *size, samples)
 
     def reference(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        x, offset = arrays["x"], arrays["offset"]
+        x, offset = (
+            np.moveaxis(arrays[r], 1 if self.channels_first else 3, 3) for r in ("x", "offset")
+        )
         batch, height, width, channels = x.shape
         out_h, out_w = offset.shape[1:3]
         (kh, kw), (dh, dw), groups = self.kernel, self.dilation, self.groups
@@ -99,7 +109,8 @@ class DeformAggregate(Operator):
                 + scale * (j * dw - cx + offset[..., k, 0])
             )
             total += sample(maps, y, x) * mask[..., k, None]
-        return total.reshape(batch, out_h, out_w, channels)
+        result = total.reshape(batch, out_h, out_w, channels)
+        return np.moveaxis(result, 3, 1 if self.channels_first else 3)
 
     @classmethod
     def self_test(cls, dtype: str) -> tuple[dict[str, AttributeValue], list[np.ndarray]]:

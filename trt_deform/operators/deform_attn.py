@@ -67,6 +67,10 @@ class DeformAttn(Operator):
         if numbers is not None and (numbers < 2 or numbers % 2):
             raise NodeError(f"reference must end in (x, y) pairs, got {numbers} numbers")
 
+    def factors(self, weights: np.ndarray) -> np.ndarray:
+        """What the samples are multiplied by."""
+        return softmax(weights) if self.softmax else weights
+
     def reference(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         value, shapes, locations = arrays["value"], arrays["shapes"], arrays["locations"]
         batch, _, heads, size = value.shape
@@ -76,8 +80,7 @@ class DeformAttn(Operator):
             locations = locations.reshape(batch, queries, heads, points, 2)
         else:
             weights = arrays["weights"]
-        if self.softmax:
-            weights = softmax(weights)
+        weights = self.factors(weights)
 
         total = np.zeros((batch, queries, heads, size))
         start = first_point = 0

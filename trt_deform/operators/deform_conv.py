@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import product
-from typing import Mapping
+from typing import ClassVar, Mapping
 
 import numpy as np
 
-from .arithmetic import noise, pixel_grid, sample
+from .arithmetic import SILU, noise, pixel_grid, rectify, sample
 from .attributes import AttributeValue, attribute, mode
-from .limits import MAX_CHANNELS, MAX_PADDING, MAX_STEP, MAX_TAPS, within
+from .limits import MAX_CHANNELS, MAX_PADDING, MAX_SCALE, MAX_STEP, MAX_TAPS, within
 from .shapes import InputShapes, divide, output_size, times
 from .spec import FP32, InputSpec, Operator, OutputAxis
 
@@ -19,6 +19,8 @@ from .spec import FP32, InputSpec, Operator, OutputAxis
 class DeformConv(Operator):
     op = "TrtDeformConv"
     channel_axis = 1
+    #: The channels in each of weight's elements.
+    packing: ClassVar[int] = 1
 
     stride: tuple[int, ...] = attribute((1, 1), 1, MAX_STEP)
     #: Top, left, bottom, right.
@@ -29,7 +31,9 @@ class DeformConv(Operator):
     #: 0: no mask; 1: an input of its own; 2: the last third of offset's channels.
     mask_mode: int = mode(2)
     mask_sigmoid: int = mode()
-    relu: int = mode()
+    #: 1: ReLU; 2: LeakyReLU with `slope`; 3: SiLU.
+    relu: int = mode(SILU)
+    slope: float = attribute(0.0, -MAX_SCALE, MAX_SCALE)
 
     def inputs(self) -> list[InputSpec]:
         mask = [InputSpec("mask", like="offset")] * (self.mask_mode == 1)
@@ -43,7 +47,7 @@ class DeformConv(Operator):
         batch, channels, *size = shapes.expect("x", "N", "C", "H", "W")
         within("the number of input channels", channels, MAX_CHANNELS)
         divide(channels, "offset_groups", self.offset_groups)
-        inner = divide(channels, "groups", self.groups)
+        inner = divide(divide(channels, "groups", self.groups), "a word's size", self.packing)
         outputs, *kernel, _ = shapes.expect("weight", "Co", "kh", "kw", inner)
         within("the number of output channels", outputs, MAX_CHANNELS)
         within("the number of taps", times(*kernel), MAX_TAPS)
@@ -55,6 +59,10 @@ class DeformConv(Operator):
         samples = times(self.offset_groups, *kernel)
         shapes.expect("offset", batch, times(3 if self.mask_mode == 2 else 2, samples), *size)
         shapes.expect("mask", batch, samples, *size)
+
+    def columns(self, samples: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """What the filters multiply."""
+        return samples * mask
 
     def reference(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         x, offset, weight = arrays["x"], arrays["offset"], arrays["weight"]
@@ -82,13 +90,12 @@ class DeformConv(Operator):
         for i, j in product(range(kh), range(kw)):
             y = oy * self.stride[0] - self.padding[0] + i * self.dilation[0] + offset[..., i, j, 0]
             x = ox * self.stride[1] - self.padding[1] + j * self.dilation[1] + offset[..., i, j, 1]
-            column = (sample(maps, y, x) * mask[..., i, j, :]).reshape(
-                -1, groups, channels // groups
-            )
+            column = self.columns(sample(maps, y, x), mask[..., i, j, :])
+            column = column.reshape(-1, groups, channels // groups)
             total += column.transpose(1, 0, 2) @ filters[:, :, i, j].transpose(0, 2, 1).copy()
         result = total.transpose(1, 0, 2).reshape(batch, out_h, out_w, outputs)
         result = result + arrays.get("bias", 0)
-        return (np.maximum(result, 0) if self.relu else result).transpose(0, 3, 1, 2)
+        return rectify(result, self.relu, self.slope).transpose(0, 3, 1, 2)
 
     @classmethod
     def self_test(cls, dtype: str) -> tuple[dict[str, AttributeValue], list[np.ndarray]]:

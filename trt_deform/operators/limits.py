@@ -5,6 +5,7 @@ from __future__ import annotations
 from trt_deform.errors import InputError
 
 MAX_ELEMENTS = (1 << 31) - 1
+MAX_RANK = 8
 MAX_SIDE = 1 << 22
 MAX_BATCH = 65535
 MAX_CHANNELS = 32768

@@ -11,6 +11,8 @@ from .deform_aggregate import DeformAggregate
 from .deform_attn import DeformAttn
 from .deform_conv import DeformConv
 from .deform_multiview import DeformMultiview
+from .int8 import DeformAttnInt8, DeformConvInt8
+from .norm import GroupNorm, LayerNorm
 from .spec import Operator
 
 DOMAIN = "trt_deform"
@@ -25,10 +27,26 @@ CONV = DeformConv.op
 AGGREGATE = DeformAggregate.op
 ATTN = DeformAttn.op
 MULTIVIEW = DeformMultiview.op
+CONV_INT8 = DeformConvInt8.op
+ATTN_INT8 = DeformAttnInt8.op
+INT8 = (CONV_INT8, ATTN_INT8)
+LAYER_NORM = LayerNorm.op
+GROUP_NORM = GroupNorm.op
 
 SPECS: dict[str, type[Operator]] = {
-    spec.op: spec for spec in (DeformConv, DeformAggregate, DeformAttn, DeformMultiview)
+    spec.op: spec
+    for spec in (
+        DeformConv,
+        DeformAggregate,
+        DeformAttn,
+        DeformMultiview,
+        DeformConvInt8,
+        DeformAttnInt8,
+        LayerNorm,
+        GroupNorm,
+    )
 }
+DEFORMABLE = tuple(op for op, spec in SPECS.items() if spec.is_deformable)
 DEFAULTS = {op: spec.defaults() for op, spec in SPECS.items()}
 
 

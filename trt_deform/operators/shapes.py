@@ -17,6 +17,9 @@ class InputShapes:
     def __init__(self, shapes: Mapping[str, Sequence[Extent]]) -> None:
         self._shapes = shapes
 
+    def channels_last(self) -> InputShapes:
+        return InputShapes({r: [*s[:1], *s[2:], *s[1:2]] for r, s in self._shapes.items()})
+
     def expect(self, role: str, *expected: Extent | str) -> list[Extent]:
         """The input's sizes. An expected size that is None or a name is free."""
         if role not in self._shapes:

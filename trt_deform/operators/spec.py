@@ -49,6 +49,9 @@ class Operator(ABC):
     op: ClassVar[str]
     #: The output's axis that tracing must know as a number, for the layers after it.
     channel_axis: ClassVar[int] = -1
+    #: False for one that only stands in for standard ops, and has no call in PyTorch.
+    is_deformable: ClassVar[bool] = True
+    most_batch: ClassVar[int] = MAX_BATCH
 
     block_size: int = mode(max(BLOCK_SIZES), least=min(BLOCK_MODES.values()))
 
@@ -118,7 +121,7 @@ class Operator(ABC):
         ]
         ranked = {role: shape for role, shape in self.by_role(known).items() if shape is not None}
         self.check_shapes(InputShapes(ranked))
-        within("the batch size", known[0][0] if known[0] else None, MAX_BATCH, least=0)
+        within("the batch size", known[0][0] if known[0] else None, self.most_batch, least=0)
         for name, shape in {**ranked, "the output": self.output_shape(known)}.items():
             check_elements(name, shape)
 

@@ -1,4 +1,4 @@
-"""Each plugin node in plain, differentiable PyTorch, on the node's own inputs and attributes."""
+"""Each deformable layer in plain, differentiable PyTorch, on its node's inputs and attributes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from trt_deform.operators.arithmetic import LEAKY_RELU, SILU
 from trt_deform.operators.deform_aggregate import DeformAggregate
 from trt_deform.operators.deform_attn import DeformAttn
 from trt_deform.operators.deform_conv import DeformConv
@@ -66,11 +67,17 @@ def _conv(inputs: Mapping[str, Tensor], a: DeformConv) -> Tensor:
         total = total + torch.nn.functional.conv2d(
             tap.reshape(batch, channels, *size), weight[:, i, j, :, None, None], groups=a.groups
         )
+    if a.relu == SILU:
+        return torch.nn.functional.silu(total)
+    if a.relu == LEAKY_RELU:
+        return torch.nn.functional.leaky_relu(total, a.slope)
     return total.relu() if a.relu else total
 
 
 def _aggregate(inputs: Mapping[str, Tensor], a: DeformAggregate) -> Tensor:
     x, offset = inputs["x"], inputs["offset"]
+    if a.channels_first:
+        x, offset = x.movedim(1, 3), offset.movedim(1, 3)
     batch, _, _, channels = x.shape
     size, groups, scale = offset.shape[1:3], a.groups, a.offset_scale
     (kh, kw), (dh, dw) = a.kernel, a.dilation
@@ -97,7 +104,9 @@ def _aggregate(inputs: Mapping[str, Tensor], a: DeformAggregate) -> Tensor:
         y = rows + cy + scale * (i * dh - cy + offset[:, 2 * k + 1])
         x = columns + cx + scale * (j * dw - cx + offset[:, 2 * k])
         total = total + _sample(maps, y, x) * mask[:, k, None]
-    return total.reshape(batch, channels, *size).permute(0, 2, 3, 1).contiguous()
+    return (
+        total.reshape(batch, channels, *size).movedim(1, 1 if a.channels_first else 3).contiguous()
+    )
 
 
 def _attn(inputs: Mapping[str, Tensor], a: DeformAttn) -> Tensor:

@@ -22,7 +22,8 @@ def test_the_doctor_passes_on_a_gpu(capsys):
     checks = json.loads(capsys.readouterr().out)["checks"]
     for op, dtype in CASES:
         assert checks[op]["status"] == "ok", checks
-        assert 0 < checks[op]["facts"][dtype] <= selftest.TOLERANCES[dtype]
+        error = checks[op]["facts"][dtype]
+        assert error == 0 if op in nodes.INT8 else 0 < error <= selftest.TOLERANCES[dtype]
     assert driver.device().arch in checks["plugin library"]["facts"]["archs"]
     assert code == 0, checks
 
@@ -65,15 +66,22 @@ def test_the_error_of_a_launch_is_measured(library, memory, monkeypatch, op, dty
         if tensor.format == abi.LINEAR:
             return flat.reshape(tensor.shape)
         n, c, h, w = tensor.shape
+        if tensor.format == abi.CHW32:
+            planes = flat.reshape(n, -1, h, w, 32).transpose(0, 1, 4, 2, 3)
+            return planes.reshape(n, -1, h, w)[:, :c]
         return flat.reshape(n, h, w, -(-c // 8) * 8)[..., :c].transpose(0, 3, 1, 2)
 
     def launch(self, tensors, data, output, _):
         inputs = list(map(view, tensors, data))
         result = reference.compute(op, inputs, nodes.spec_of(op).self_test(dtype)[0])
-        view(self.output(tensors), output)[...] = 1.25 * result
+        if op == nodes.CONV_INT8:
+            planes = (-result).reshape(2, -1, 32, *result.shape[2:]).transpose(0, 1, 3, 4, 2)
+            memory[output].view(np.int8)[:] = planes.ravel()
+        else:
+            view(self.output(tensors), output)[...] = -result
 
     monkeypatch.setattr(abi.Op, "enqueue", launch)
-    assert selftest.measure(library, op, dtype, 0) == pytest.approx(0.25, abs=1e-3)
+    assert selftest.measure(library, op, dtype, 0) == pytest.approx(2, abs=1e-3)
     monkeypatch.setattr(abi.Op, "enqueue", lambda *_: None)
-    assert np.isnan(selftest.measure(library, op, dtype, 0))
+    assert not selftest.measure(library, op, dtype, 0) < 1
     assert not memory

@@ -3,9 +3,12 @@
 Written from docs/plugins.md, with the limits spelled out, so as to depend on neither side's checks.
 """
 
+from functools import partial
+
 from trt_deform.operators import nodes
 
 CONV, AGGREGATE, ATTN, MULTIVIEW = nodes.CONV, nodes.AGGREGATE, nodes.ATTN, nodes.MULTIVIEW
+CONV_INT8, LAYER_NORM, GROUP_NORM = nodes.CONV_INT8, nodes.LAYER_NORM, nodes.GROUP_NORM
 
 
 def _out(*geometry):
@@ -27,11 +30,26 @@ def conv(a, batch=2, size=(9, 11), channels=12, outputs=6, taps=(2, 3), bias=Tru
     ]
 
 
-def aggregate(a, batch=2, size=(9, 11), channels=12, spare=2):
+def conv_int8(a, channels=48, bias=True, **sizes):
+    *maps, (*filters, inner) = conv(a, channels=channels, bias=False, **sizes)
+    return [*maps, (*filters, inner // 4), *[(filters[0],)] * (1 + bias)]
+
+
+def layer_norm(a, batch=2, rows=3, channels=12):
+    x = (batch, *[rows, 1, 2, 1, 1, 1][: max(a["rank"] - 2, 0)], channels)
+    return [x, *[x] * (a["residual"] == 1), (channels,), (channels,)]
+
+
+def group_norm(_, batch=2, size=(9, 11), channels=12):
+    return [(batch, channels, *size), (channels,), (channels,)]
+
+
+def aggregate(a, batch=2, size=(9, 11), channels=24, spare=2):
     out = _out(size, a["kernel"], a["stride"], [2 * pad for pad in a["padding"]], a["dilation"])
     samples = a["groups"] * (a["kernel"][0] * a["kernel"][1] - a["remove_center"])
     rows = [3 * samples + spare] if a["packed"] else [2 * samples, samples]
-    return [(batch, *size, channels), *((batch, *out, row) for row in rows)]
+    maps = [(*size, channels), *((*out, row) for row in rows)]
+    return [(batch, c, h, w) if a["channels_first"] else (batch, h, w, c) for h, w, c in maps]
 
 
 def attn(a, batch=2, pixels=47, heads=2, channels=3, queries=5, anchors=(None, None, 4)):
@@ -50,7 +68,16 @@ def multiview(
     return [(batch, pixels, channels), *tables, (*views, 2), (*views, levels, groups)]
 
 
-SHAPES = {CONV: conv, AGGREGATE: aggregate, ATTN: attn, MULTIVIEW: multiview}
+SHAPES = {
+    CONV: conv,
+    AGGREGATE: aggregate,
+    ATTN: attn,
+    MULTIVIEW: multiview,
+    CONV_INT8: conv_int8,
+    nodes.ATTN_INT8: partial(attn, channels=16),
+    LAYER_NORM: layer_norm,
+    GROUP_NORM: group_norm,
+}
 #: Values for the integer inputs of those shapes, in order.
 TABLES = {
     ATTN: [[[5, 7], [3, 4]]],
@@ -65,6 +92,7 @@ VALUES = {
         "dilation": [(1, 1), (1, 2), (3, 1)],
         "groups": [1, 2, 3],
         "offset_groups": [1, 2, 4],
+        "slope": [0.0, 0.25],
     },
     AGGREGATE: {
         "kernel": [(3, 3), (3, 5), (2, 3)],
@@ -76,7 +104,13 @@ VALUES = {
     },
     ATTN: {"points": [(3, 3), (2, 4)], "box_scale": [0.5, 0.75]},
     MULTIVIEW: {"gate": [1, 0]},
+    LAYER_NORM: {"rank": [3, 2, 5], "epsilon": [1e-5, 0.5]},
+    GROUP_NORM: {"group_size": [1, 3, 12], "epsilon": [1e-5, 0.5], "slope": [0.0, 0.25]},
 }
+for op, real in ((CONV_INT8, CONV), (nodes.ATTN_INT8, ATTN)):
+    VALUES[op] = {**VALUES[real], "input_scale": [1.0, 0.25], "output_scale": [1.0, 4.0]}
+#: What a mode needs of other attributes.
+NEEDS = {"channels_first": {"packed": 1}}
 
 
 def choices(op):
@@ -96,8 +130,8 @@ def node(op, **settings):
 
 def _maps(op):
     """The limits that convolution and aggregation share."""
-    sides = 4 if op == CONV else 2
-    taps, one = ("taps", {"outputs": 1}) if op == CONV else ("kernel", {})
+    sides, word = 2 if op == AGGREGATE else 4, 4 if op == CONV_INT8 else 1
+    taps, one = ("kernel", {}) if op == AGGREGATE else ("taps", {"outputs": 1})
 
     def at(axis, value, rest, count=2):
         return tuple(value if i == axis else rest for i in range(count))
@@ -116,11 +150,16 @@ def _maps(op):
         yield 65535, +1, lambda n, i=side: {"padding": at(i, n, 0, sides)}
         yield 0, -1, lambda n, i=side: {"padding": at(i, n, 0, sides)}
     yield 32, +1, lambda n: {taps: (32, n), "size": (33, 33)}
-    yield 32768, +1, lambda n: {"channels": n}
-    yield 1, -1, lambda n: {"channels": n}
+    yield 32768, +word, lambda n: {"channels": n}
+    yield word, -word, lambda n: {"channels": n}
     yield 1, -1, lambda n: {"groups": n}
     huge = {"batch": 1, "channels": 512, "stride": (1024, 1024), **one}
     yield 2047, +1, lambda n: {"size": (2048, n), **huge}
+
+
+def _range(name, least, most=1e6):
+    """Of a float. The steps lead to FP32's next number."""
+    return [(most, +0.0625, lambda n: {name: n}), (least, -0.0625, lambda n: {name: n})]
 
 
 #: (the last value that is taken, the step to one that is not, the settings for a value)
@@ -136,6 +175,44 @@ LIMITS = {
         (12, +1, lambda n: {"groups": 2, "outputs": n}),
         (12, +1, lambda n: {"offset_groups": 2, "channels": n}),
         (255, +1, lambda n: {"batch": 1, "outputs": 32768, "size": (256, n), "taps": (1, 1)}),
+        *_range("slope", -1e6),
+    ],
+    CONV_INT8: [
+        *_maps(CONV_INT8),
+        (8192, +1, lambda n: {"groups": n, "channels": 4 * n, "outputs": n}),
+        (32768, +1, lambda n: {"offset_groups": n, "channels": n}),
+        (1, -1, lambda n: {"offset_groups": n}),
+        (16, +4, lambda n: {"groups": 2, "channels": n}),
+        *_range("slope", -1e6),
+        *_range("input_scale", 0.0625),
+        *_range("output_scale", 0.0625),
+    ],
+    nodes.ATTN_INT8: [
+        (255, +1, lambda n: {"points": (n,)}),
+        (1, -1, lambda n: {"points": (2, n)}),
+        (32, +8, lambda n: {"channels": n}),
+        *_range("box_scale", -1e6),
+        *_range("input_scale", 0.0625),
+        *_range("output_scale", 0.0625),
+    ],
+    LAYER_NORM: [
+        (8, +1, lambda n: {"rank": n}),
+        (2, -1, lambda n: {"rank": n}),
+        (32768, +1, lambda n: {"channels": n}),
+        (1, -1, lambda n: {"channels": n}),
+        (0, -1, lambda n: {"rows": n}),
+        (2**31 - 1, +1, lambda n: {"rank": 2, "batch": n, "channels": 1}),
+        *_range("epsilon", 0),
+    ],
+    GROUP_NORM: [
+        (32768, +1, lambda n: {"channels": n}),
+        (32768, +1, lambda n: {"channels": n, "group_size": n}),
+        (1, -1, lambda n: {"channels": n}),
+        (1, -1, lambda n: {"group_size": n}),
+        (12, +1, lambda n: {"group_size": 2, "channels": n}),
+        (2047, +1, lambda n: {"batch": 1, "channels": 512, "size": (2048, n)}),
+        *_range("epsilon", 0),
+        *_range("slope", -1e6),
     ],
     AGGREGATE: [
         *_maps(AGGREGATE),
@@ -146,8 +223,9 @@ LIMITS = {
         (3, -2, lambda n: {"kernel": (1, n), "remove_center": 1}),
         (3, +1, lambda n: {"kernel": (3, n), "remove_center": 1}),
         (0, -1, lambda n: {"packed": 1, "spare": n}),
-        (1e6, +0.0625, lambda n: {"offset_scale": n}),  # FP32's next number
-        (-1e6, -0.0625, lambda n: {"offset_scale": n}),
+        (24, +3, lambda n: {"channels_first": 1, "packed": 1, "channels": n}),
+        (1, -1, lambda n: {"channels_first": 1, "packed": n}),
+        *_range("offset_scale", -1e6),
     ],
     ATTN: [
         (32, +1, lambda n: {"points": (1,) * n}),
@@ -167,8 +245,7 @@ LIMITS = {
         (6, +1, lambda n: {"reference_mode": 1, "anchors": (1, 1, n)}),
         (2, -2, lambda n: {"reference_mode": 1, "anchors": (1, 1, n)}),
         (4, +2, lambda n: {"reference_mode": 2, "anchors": (1, 1, n)}),
-        (1e6, +0.0625, lambda n: {"box_scale": n}),
-        (-1e6, -0.0625, lambda n: {"box_scale": n}),
+        *_range("box_scale", -1e6),
     ],
     MULTIVIEW: [
         (32, +1, lambda n: {"levels": n}),
@@ -184,9 +261,10 @@ LIMITS = {
         ),
     ],
 }
+for op in LIMITS.keys() - {LAYER_NORM}:
+    LIMITS[op].append((65535, +1, lambda n: {"batch": n}))
 #: Those of every operator.
 COMMON_LIMITS = [
-    (65535, +1, lambda n: {"batch": n}),
     (0, -1, lambda n: {"batch": n}),
     (-2, -1, lambda n: {"block_size": n}),
     (64, -1, lambda n: {"block_size": n}),

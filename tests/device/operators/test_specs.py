@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from trt_deform import InputError, PluginError, reference
-from trt_deform.library import abi, native
+from trt_deform.library import abi, layouts, native
 from trt_deform.operators import SPECS, nodes, spec_of
 from trt_deform.operators.limits import LimitError, NodeError
 
@@ -34,13 +34,21 @@ def by_python(op, attributes, shapes):
     return tuple(operator.output_shape(shapes))
 
 
+def takes(layer, tensors, position, types):
+    """Leaves the input with the first type and format that the layer takes, planar if it can."""
+    for kind in product(types, (abi.LINEAR, abi.HWC8, abi.CHW32)):
+        tensors[position].type, tensors[position].format = kind
+        if layer.supports([*tensors, tensors[0]], len(tensors), position):
+            return True
+    return False
+
+
 def by_library(library, op, attributes, shapes):
     try:
         layer = library.create(op, attributes)
         tensors = [abi.Tensor.of(shape) for shape in shapes]
-        for position, tensor in enumerate(tensors):
-            if not layer.supports([*tensors, tensors[0]], len(tensors), position):
-                tensor.type = abi.INT32
+        for position in range(len(tensors)):
+            takes(layer, tensors, position, abi.TYPES.values())
         return layer.output(tensors).shape
     except PluginError:
         return None
@@ -52,7 +60,9 @@ def edges(op):
     for name, values in forms.choices(op).items():
         if isinstance(values, range):
             limits += [(0, -1, lambda n, name=name: {name: n})]
-            limits += [(values[-1], +1, lambda n, name=name: {name: n})]
+            limits += [
+                (values[-1], +1, lambda n, name=name: {name: n, **forms.NEEDS.get(name, {})})
+            ]
     return [[forms.node(op, **make(n)) for n in (last, last + step)] for last, step, make in limits]
 
 
@@ -61,6 +71,8 @@ def seeded(op, count):
     rng, choices, limits = random.Random(0), forms.choices(op), forms.LIMITS[op]
     for _ in range(count):
         settings = {name: rng.choice(values) for name, values in choices.items()}
+        for name in forms.NEEDS.keys() & settings.keys():
+            settings.update(forms.NEEDS[name] if settings[name] else {})
         for last, _, make in rng.sample(limits + forms.COMMON_LIMITS, rng.choice([0, 0, 1, 2])):
             settings.update(make(last))
         attributes, shapes = forms.node(op, **settings)
@@ -85,7 +97,7 @@ def _change_shape(rng, _, shapes):
         axis = rng.randrange(len(shape))
         shape[axis] = rng.choice([shape[axis] - 1, shape[axis] + 1, 1, rng.choice(WILD)])
     elif kind < 0.85:
-        shape[:] = rng.choice([shape[:-1], [*shape, 1]])
+        shape[:] = rng.choice([shape[:-1], [*shape, 1][: abi.MAX_RANK]])
     else:
         shapes[:] = rng.choice([shapes[:-1], [*shapes, list(shapes[-1])]])
 
@@ -127,7 +139,7 @@ def test_python_and_the_library_take_the_same_nodes_and_give_the_same_shape(judg
         (nodes.CONV, "deform_conv.MAX_CHANNELS", 32768),
         (nodes.CONV, "shapes.MAX_SIDE", 1 << 22),
         (nodes.AGGREGATE, "deform_aggregate.MAX_CHANNELS", 32768),
-        (nodes.AGGREGATE, "spec.MAX_BATCH", 65535),
+        (nodes.AGGREGATE, "deform_aggregate.DeformAggregate.most_batch", 65535),
         (nodes.ATTN, "deform_attn.MAX_LEVELS", 32),
         (nodes.ATTN, "deform_attn.MAX_POINTS", 1024),
         (nodes.ATTN, "deform_attn.MAX_PIXELS", 1 << 24),
@@ -146,7 +158,11 @@ def test_a_wrong_range_or_output_rule_is_found(judged, monkeypatch, op):
         for change in ({"least": attribute.least + 1}, {"most": attribute.most - 1}):
             planted = {**attributes, name: replace(attribute, **change)}
             monkeypatch.setattr(spec, "attributes", lambda planted=planted: planted)
-            assert differences(op, some), (name, change)
+            # A word of filters has four channels, so no INT8 node has that many groups.
+            # Nor has INT8 attention that many points.
+            capped = (nodes.CONV_INT8, "groups"), (nodes.ATTN_INT8, "points")
+            beyond_reach = (op, name) in capped and "most" in change
+            assert beyond_reach or differences(op, some), (name, change)
     monkeypatch.undo()
     monkeypatch.setattr(spec, "output_axes", lambda self: axes(self)[::-1])
     assert differences(op, some)
@@ -163,7 +179,7 @@ def test_python_and_the_library_take_the_same_types(library, op):
             allowed = all(t in each.types for each, t in zip(operator.inputs(), types.values()))
             ours = allowed and operator.required_types(types).items() <= types.items()
             tensors = [abi.Tensor.of(s, abi.TYPES[dtype]) for s, dtype in zip(shapes, dtypes)]
-            theirs = all(layer.supports(tensors, len(shapes), i) for i in range(len(shapes)))
+            theirs = all(takes(layer, tensors, i, [t.type]) for i, t in enumerate(tensors))
             assert ours == theirs, (attributes, types)
 
 
@@ -190,10 +206,9 @@ def test_what_is_known_of_a_shape_is_checked():
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_self_test_is_a_node_that_the_library_takes(library, op, dtype):
     attributes, arrays = spec_of(op).self_test(dtype)
-    tensors = [abi.Tensor.of(array.shape, abi.TYPES[array.dtype]) for array in arrays]
-    expected = reference.compute(op, arrays, attributes)
-    assert library.create(op, attributes).output(tensors).shape == expected.shape
-    assert arrays[0].dtype == dtype and expected.std() > 0.1
+    layer, expected = library.create(op, attributes), reference.compute(op, arrays, attributes)
+    assert layer.output(layouts.describe(layer, arrays)).shape == expected.shape
+    assert dtype in [array.dtype for array in arrays] and expected.std() > 0.1
 
 
 def test_only_positions_on_a_whole_map_are_coordinates():

@@ -11,6 +11,7 @@ import torchvision
 from tests.device.operators import forms
 from tests.export.parity import TARGET, Calls
 from tests.graph.build import Net, error, ops, run
+from tests.kernels import cases
 from trt_deform import Error, InputError, reference
 from trt_deform.operators import SPECS, nodes, spec_of
 from trt_deform_export import export, functional, graph
@@ -46,13 +47,14 @@ def matters(op, attributes, arrays, name, expected):
     return error(other, expected) > 1e-2
 
 
-@pytest.mark.parametrize("op", SPECS)
+@pytest.mark.parametrize("op", [op for op in SPECS if op not in nodes.INT8])
 def test_pytorch_and_lowering_honour_every_attribute(op):
     untried = {(name, v) for name, values in forms.choices(op).items() for v in values[1:]}
-    for attributes, arrays in usual_nodes(op, 16):
+    for attributes, arrays in usual_nodes(op, 24):
         expected = reference.compute(op, arrays, attributes)
-        computed = eager.compute(spec_of(op).of(attributes), [torch.tensor(a) for a in arrays])
-        assert error(computed.numpy(), expected) < 1e-5, attributes
+        if op in nodes.DEFORMABLE:
+            computed = eager.compute(spec_of(op).of(attributes), [torch.tensor(a) for a in arrays])
+            assert error(computed.numpy(), expected) < 1e-5, attributes
         net = Net()
         inputs = [net.input(f"i{index}", array) for index, array in enumerate(arrays)]
         lowered = graph.lower_model(net.model(net.plugin(op, *inputs, **attributes)))
@@ -60,6 +62,28 @@ def test_pytorch_and_lowering_honour_every_attribute(op):
         tried = untried & attributes.items()
         untried -= {pair for pair in tried if matters(op, attributes, arrays, pair[0], expected)}
     assert {name for name, _ in untried} == {"block_size"}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_int8_convolution_is_lowered_to_within_a_step(seed):
+    case, net = cases.random_conv_int8("float32", seed), Net()
+    count = 2 + (case.attributes["mask_mode"] == 1)
+    arrays = [x if x.dtype == np.int8 else x.astype("f4") for x in case.inputs[:count]]
+    maps = [net.input(f"i{index}", array) for index, array in enumerate(arrays)]
+    y = net.plugin(case.op, *maps, *case.inputs[count:], **case.attributes)
+    steps = abs(graph.run_model(net.model(y, dtype=np.int8), net.feeds)["y"] - case.expected())
+    assert steps.max() <= 1 and steps.mean() < 0.02 and case.expected().std() > 10
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_int8_attention_is_lowered_to_within_a_step(seed):
+    case, net = cases.random_attn_int8("float32", seed), Net()
+    arrays = [x.astype("f4") if x.dtype == np.float16 else x for x in case.inputs]
+    y = net.plugin(
+        case.op, *(net.input(f"i{i}", x) for i, x in enumerate(arrays)), **case.attributes
+    )
+    steps = abs(graph.run_model(net.model(y, dtype=np.int8), net.feeds)["y"] - case.expected())
+    assert steps.max() <= 1 and steps.mean() < 0.02 and case.expected().std() > 3
 
 
 def test_an_unknown_op_is_refused():

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform_export.graph.core.editor import Editor
+from trt_deform_export.graph.passes.lowering import standardised
 
 #: Gives the tensor that replaces the node's first output: None if it cannot, or edits the node.
 Rule = Callable[[Editor, gs.Node], Optional[gs.Tensor]]
@@ -21,11 +22,7 @@ def like(e: Editor, tensor: gs.Tensor, number: float) -> np.ndarray:
 def _standardised(
     e: Editor, node: gs.Node, x: gs.Tensor, axes: Sequence[int], epsilon: float = 1e-5
 ) -> gs.Tensor:
-    wide = e.cast(x, np.float32)
-    centred = e.op("Sub", wide, e.along("ReduceMean", wide, axes))
-    variance = e.along("ReduceMean", e.op("Pow", centred, 2.0), axes)
-    deviation = e.op("Sqrt", e.op("Add", variance, float(node.attrs.get("epsilon", epsilon))))
-    return e.cast(e.op("Div", centred, deviation), e.facts.dtype(x))
+    return standardised(e, x, axes, node.attrs.get("epsilon", epsilon))
 
 
 def _affine(e: Editor, node: gs.Node, x: gs.Tensor, *shape: int) -> gs.Tensor:

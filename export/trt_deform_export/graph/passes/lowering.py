@@ -11,17 +11,22 @@ from typing import Callable, Sequence
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from numpy.typing import DTypeLike
 
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
+from trt_deform.operators.arithmetic import LEAKY_RELU, SILU
 from trt_deform.operators.deform_aggregate import DeformAggregate
 from trt_deform.operators.deform_attn import DeformAttn
 from trt_deform.operators.deform_conv import DeformConv
 from trt_deform.operators.deform_multiview import DeformMultiview
+from trt_deform.operators.int8 import DeformAttnInt8, DeformConvInt8, unpacked
+from trt_deform.operators.norm import GroupNorm, LayerNorm
 from trt_deform_export.graph.core.contracts import Plugin, plugins
 from trt_deform_export.graph.core.editor import Editor, all_nodes
 
 from .opsets import raised
+from .quantizers import pair, quantizer
 
 #: The first opset with GridSample.
 OPSET = 16
@@ -55,8 +60,31 @@ def lower_plugins(editor: Editor) -> None:
 
 
 def _conv(e: Editor, plugin: Plugin, a: DeformConv) -> gs.Tensor:
-    x, offset = plugin.inputs["x"], plugin.inputs["offset"]
-    weight, mask = plugin.inputs["weight"], plugin.inputs.get("mask")
+    x, weight = plugin.inputs["x"], plugin.inputs["weight"]
+    return _convolved(e, plugin, a, _columns(e, plugin, a, x, plugin.dtype), weight, plugin.dtype)
+
+
+def _conv_int8(e: Editor, plugin: Plugin, a: DeformConvInt8) -> gs.Tensor:
+    words, steps = (e.facts[plugin.inputs[role]].value for role in ("weight", "weight_scale"))
+    if words is None or steps is None:
+        raise ExportError(
+            f"The weights of the INT8 node {plugin.node.name!r} are not constant.",
+            "Write it again with trt-deform quantize.",
+        )
+    weight = e.constant(unpacked(words) * steps[:, None, None, None])
+    x = quantizer(e, "DequantizeLinear", plugin.inputs["x"], a.input_scale)
+    columns = pair(e, _columns(e, plugin, a, x, _F32), a.input_scale)
+    result = _convolved(e, plugin, a, columns, weight, _F32)
+    return quantizer(e, "QuantizeLinear", result, a.output_scale)
+
+
+def _columns(e: Editor, plugin: Plugin, a: DeformConv, x: gs.Tensor, dtype: DTypeLike) -> gs.Tensor:
+    """The masked samples, as [N, C·K, Ho, Wo]."""
+    offset, weight, mask = (
+        plugin.inputs["offset"],
+        plugin.inputs["weight"],
+        plugin.inputs.get("mask"),
+    )
     groups, kernel = a.offset_groups, [e.size(weight, 1), e.size(weight, 2)]
     taps = e.op("Mul", *kernel)
     out_size = [e.size(offset, 2), e.size(offset, 3)]
@@ -74,21 +102,70 @@ def _conv(e: Editor, plugin: Plugin, a: DeformConv) -> gs.Tensor:
 
     size = [e.size(x, 2), e.size(x, 3)]
     maps = e.reshape(x, -1, e.op("Div", e.size(x, 1), [groups]), *size)
-    columns = _sample(e, maps, _normalised(e, places, size), plugin.dtype)
+    columns = _sample(e, maps, _normalised(e, places, size), dtype)
     if mask is not None:
         mask = e.op("Sigmoid", mask) if a.mask_sigmoid else mask
-        mask = e.reshape(e.cast(mask, plugin.dtype), -1, 1, taps, e.op("Mul", *out_size))
+        if isinstance(a, DeformConvInt8) and not a.mask_sigmoid:
+            mask = e.op("Clip", e.cast(mask, _F32), 0.0, 1.0)
+        mask = e.reshape(e.cast(mask, dtype), -1, 1, taps, e.op("Mul", *out_size))
         columns = e.op("Mul", columns, mask)
-    columns = e.reshape(columns, -1, e.op("Mul", e.size(x, 1), taps), *out_size)
+    return e.reshape(columns, -1, e.op("Mul", e.size(x, 1), taps), *out_size)
+
+
+def _convolved(
+    e: Editor,
+    plugin: Plugin,
+    a: DeformConv,
+    columns: gs.Tensor,
+    weight: gs.Tensor,
+    dtype: DTypeLike,
+) -> gs.Tensor:
     filters = [e.reshape(e.transpose(weight, 0, 3, 1, 2), 0, -1, 1, 1)]
     if "bias" in plugin.inputs:
-        filters.append(e.cast(plugin.inputs["bias"], plugin.dtype))
-    result = e.op("Conv", columns, *filters, group=a.groups, kernel_shape=[1, 1])
-    return e.op("Relu", result) if a.relu else result
+        filters.append(e.cast(plugin.inputs["bias"], dtype))
+    return _rectified(e, e.op("Conv", columns, *filters, group=a.groups, kernel_shape=[1, 1]), a)
+
+
+def _rectified(e: Editor, x: gs.Tensor, a: DeformConv | GroupNorm) -> gs.Tensor:
+    if a.relu == SILU:
+        return e.op("Mul", x, e.op("Sigmoid", x))
+    if a.relu == LEAKY_RELU:
+        return e.op("LeakyRelu", x, alpha=a.slope)
+    return e.op("Relu", x) if a.relu else x
+
+
+def _layer_norm(e: Editor, plugin: Plugin, a: LayerNorm) -> gs.Tensor:
+    x = plugin.inputs["x"]
+    rows = e.op("Add", x, plugin.inputs["residual"]) if a.residual else x
+    return _scaled(e, plugin, standardised(e, rows, [-1], a.epsilon), -1)
+
+
+def _group_norm(e: Editor, plugin: Plugin, a: GroupNorm) -> gs.Tensor:
+    x = plugin.inputs["x"]
+    rows = e.reshape(x, 0, e.op("Div", e.size(x, 1), [a.group_size]), -1)
+    maps = e.op("Reshape", standardised(e, rows, [-1], a.epsilon), e.op("Shape", x))
+    return _rectified(e, _scaled(e, plugin, maps, -1, 1, 1), a)
+
+
+def standardised(e: Editor, x: gs.Tensor, axes: Sequence[int], epsilon: float) -> gs.Tensor:
+    """With a mean of 0 and a variance of 1 along `axes`, computed in FP32."""
+    wide = e.cast(x, _F32)
+    centred = e.op("Sub", wide, e.along("ReduceMean", wide, axes))
+    variance = e.along("ReduceMean", e.op("Pow", centred, 2.0), axes)
+    deviation = e.op("Sqrt", e.op("Add", variance, float(epsilon)))
+    return e.cast(e.op("Div", centred, deviation), e.facts.dtype(x))
+
+
+def _scaled(e: Editor, plugin: Plugin, x: gs.Tensor, *shape: int) -> gs.Tensor:
+    for op, role in (("Mul", "scale"), ("Add", "bias")):
+        x = e.op(op, x, e.reshape(e.cast(plugin.inputs[role], plugin.dtype), *shape))
+    return x
 
 
 def _aggregate(e: Editor, plugin: Plugin, a: DeformAggregate) -> gs.Tensor:
     x, offset = plugin.inputs["x"], plugin.inputs["offset"]
+    if a.channels_first:
+        x, offset = (e.transpose(tensor, 0, 2, 3, 1) for tensor in (x, offset))
     (kh, kw), (dh, dw), groups = a.kernel, a.dilation, a.groups
     centre = np.array([dw * (kw - 1) // 2, dh * (kh - 1) // 2])
     taps = np.stack(np.meshgrid(np.arange(kw) * dw, np.arange(kh) * dh, indexing="ij"), -1)
@@ -111,18 +188,31 @@ def _aggregate(e: Editor, plugin: Plugin, a: DeformAggregate) -> gs.Tensor:
     grid = _heads_first(e, _normalised(e, places, size), count)
     maps = e.reshape(e.transpose(x, 0, 3, 1, 2), -1, e.op("Div", e.size(x, 3), [groups]), *size)
     total = _weighted_sum(e, _sample(e, maps, grid, plugin.dtype), mask, plugin.dtype)
-    return e.transpose(e.reshape(total, -1, e.size(x, 3), *out_size), 0, 2, 3, 1)
+    result = e.reshape(total, -1, e.size(x, 3), *out_size)
+    return result if a.channels_first else e.transpose(result, 0, 2, 3, 1)
 
 
 def _attn(e: Editor, plugin: Plugin, a: DeformAttn) -> gs.Tensor:
-    value, locations = plugin.inputs["value"], plugin.inputs["locations"]
-    total = sum(a.points)
+    return _attended(e, plugin, a, plugin.inputs["value"], plugin.dtype)
+
+
+def _attn_int8(e: Editor, plugin: Plugin, a: DeformAttnInt8) -> gs.Tensor:
+    value = quantizer(e, "DequantizeLinear", plugin.inputs["value"], a.input_scale)
+    return quantizer(e, "QuantizeLinear", _attended(e, plugin, a, value, _F32), a.output_scale)
+
+
+def _attended(
+    e: Editor, plugin: Plugin, a: DeformAttn, value: gs.Tensor, dtype: DTypeLike
+) -> gs.Tensor:
+    locations, total = plugin.inputs["locations"], sum(a.points)
     if a.packed:
         weights = e.slice(locations, 3, 2 * total, 3 * total)
         locations = e.reshape(e.slice(locations, 3, 0, 2 * total), 0, 0, 0, total, 2)
     else:
         weights = plugin.inputs["weights"]
     weights = e.op("Softmax", weights, axis=3) if a.softmax else weights
+    if isinstance(a, DeformAttnInt8) and not a.softmax:
+        weights = e.op("Clip", e.cast(weights, _F32), 0.0, 1.0)
 
     shapes = e.cast(plugin.inputs["shapes"], np.int64)
     level_of = np.repeat(np.arange(len(a.points)), a.points)
@@ -148,9 +238,9 @@ def _attn(e: Editor, plugin: Plugin, a: DeformAttn) -> gs.Tensor:
         maps = e.reshape(maps, -1, e.size(value, 3), *size)
         grid = _heads_first(e, e.slice(grids, 3, first, first + count), count)
         mode = {"mode": "nearest"} if a.discrete else {}
-        samples.append(_sample(e, maps, grid, plugin.dtype, **mode))
+        samples.append(_sample(e, maps, grid, dtype, **mode))
         start, first = end, first + count
-    summed = _weighted_sum(e, e.op("Concat", *samples, axis=3), weights, plugin.dtype)
+    summed = _weighted_sum(e, e.op("Concat", *samples, axis=3), weights, dtype)
     channels = e.op("Mul", e.size(value, 2), e.size(value, 3))
     return e.transpose(e.reshape(summed, -1, channels, e.size(weights, 1)), 0, 2, 1)
 
@@ -240,11 +330,13 @@ def _heads_first(e: Editor, grid: gs.Tensor, points: int) -> gs.Tensor:
     return e.reshape(e.transpose(grid, 0, 2, 1, 3, 4), -1, e.size(grid, 1), points, 2)
 
 
-def _sample(e: Editor, maps: gs.Tensor, grid: gs.Tensor, dtype: np.dtype, **mode: str) -> gs.Tensor:
+def _sample(
+    e: Editor, maps: gs.Tensor, grid: gs.Tensor, dtype: DTypeLike, **mode: str
+) -> gs.Tensor:
     return e.cast(e.op("GridSample", e.cast(maps, _F32), grid, **mode), dtype)
 
 
-def _weighted_sum(e: Editor, samples: gs.Tensor, weights: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
+def _weighted_sum(e: Editor, samples: gs.Tensor, weights: gs.Tensor, dtype: DTypeLike) -> gs.Tensor:
     """[N·M, D, Q] from samples [N·M, D, Q, P] and weights [N, Q, M, P]."""
     moved = e.transpose(e.cast(weights, dtype), 0, 2, 1, 3)
     moved = e.reshape(moved, -1, 1, e.size(weights, 1), e.size(weights, 3))
@@ -256,4 +348,8 @@ _RULES: dict[str, Callable[..., gs.Tensor]] = {
     DeformAggregate.op: _aggregate,
     DeformAttn.op: _attn,
     DeformMultiview.op: _multiview,
+    DeformConvInt8.op: _conv_int8,
+    DeformAttnInt8.op: _attn_int8,
+    LayerNorm.op: _layer_norm,
+    GroupNorm.op: _group_norm,
 }
