@@ -146,7 +146,7 @@ def export(
                 for reason in failure.errors.values():
                     blame.raise_if_ours(reason)
                 raise job.refusal(target, failure) from failure
-        plugins = Counter(node.op_type for node in check.plugin_nodes(result.model))
+        plugins = Counter(node.op_type for node in check.deformable_nodes(result.model))
         warnings = result.warnings + references.warnings() + ([] if plugins else [_NO_PLUGIN])
         warnings += ego_motion.warnings(example_inputs)
         whole = None

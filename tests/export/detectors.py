@@ -166,6 +166,15 @@ def deformable_detr_r50():
     return build("DeformableDetrForObjectDetection", backbone_config=backbone, num_labels=91)
 
 
+def rt_detr_r18():
+    backbone = transformers.RTDetrResNetConfig(
+        hidden_sizes=[64, 128, 256, 512], depths=[2] * 4, layer_type="basic", out_indices=[2, 3, 4]
+    )
+    options = {"encoder_in_channels": [128, 256, 512], "hidden_expansion": 0.5}
+    options.update(decoder_layers=3, num_labels=80)
+    return build("RTDetrForObjectDetection", 1.2, backbone_config=backbone, **options)
+
+
 class RTDetrDecoder(nn.Module):
     """RT-DETR-R18's three decoder layers and their heads, for a 640×640 image."""
 

@@ -55,7 +55,7 @@ def assert_exports(model, inputs, path, op, layers, exporter="tracing", **option
     with warnings.catch_warnings(record=True) as noise:
         report = export(model, inputs, path, input_names=names, exporter=exporter, **options)
     written = operators(path)
-    assert [kind for kind in written if kind in nodes.DEFAULTS] == [op] * layers
+    assert [kind for kind in written if kind in nodes.DEFORMABLE] == [op] * layers
     assert "GridSample" not in written
     assert len(report.errors) == (2 if options["dynamic_axes"] else 1)
     assert max(report.errors.values()) <= (2e-2 if options.get("fp16") else 1e-4)

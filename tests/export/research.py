@@ -9,6 +9,7 @@ import math
 import torch
 from torch import nn
 from torch.autograd import Function
+from torchvision.ops import DeformConv2d
 
 from trt_deform import reference
 from trt_deform.operators import nodes
@@ -112,6 +113,21 @@ class AggregationNet(nn.Module):
         for layer, norm in zip(self.layers, self.norms):
             x = x + norm(layer(x))
         return x
+
+
+class ChannelsFirstNet(nn.Module):
+    """DCNv4 as YOLO's forks wrap it, and then a head with GroupNorm and a DCNv2 layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.layer, self.norm = nn.Conv2d(3, 64, 4, 4), DCNv4(64, 4), nn.BatchNorm2d(64)
+        self.head = nn.Sequential(nn.Conv2d(64, 64, 3, 1, 1), nn.GroupNorm(8, 64), nn.ReLU())
+        self.offset, self.conv = nn.Conv2d(64, 18, 3, 1, 1), DeformConv2d(64, 32, 3, 1, 1)
+
+    def forward(self, image):
+        x = self.layer(self.stem(image).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        x = self.head(self.norm(x).relu())
+        return nn.functional.silu(self.conv(x, self.offset(x)))
 
 
 class _DCNv2(Function):

@@ -58,6 +58,10 @@ def centernet_dla34():
     return seeded(on_dla34()), photograph(512, 512), None
 
 
+def rt_detr_r18():
+    return detectors.rt_detr_r18(), photograph(640, 640), None
+
+
 def rt_detr_r18_decoder():
     model = detectors.RTDetrDecoder()
     torch.manual_seed(0)
@@ -77,12 +81,13 @@ SMALL = {
     "mask2former": lambda: (detectors.mask2former(), photograph(128, 160), BATCH),
     "dcnv3": lambda: aggregation_net(research.DCNv3),
     "dcnv4": lambda: aggregation_net(research.DCNv4),
+    "channels_first": lambda: (seeded(research.ChannelsFirstNet()), photograph(96, 128), BATCH),
     "dyhead": lambda: (seeded(openmmlab.DyHead()), photograph(64, 96), BATCH),
     "roi_nms": lambda: (seeded(openmmlab.RoiNms()), photograph(64, 64), BATCH),
 }
 FULL_SIZE = {
     make.__name__: make
-    for make in (deformable_detr_r50, centernet, centernet_dla34, rt_detr_r18_decoder)
+    for make in (deformable_detr_r50, centernet, centernet_dla34, rt_detr_r18, rt_detr_r18_decoder)
 }
 
 

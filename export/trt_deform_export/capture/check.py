@@ -18,8 +18,8 @@ class ForeignNodes(ExportError):
     """The graph has another project's nodes."""
 
 
-def plugin_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for node in model.graph.node if node.domain == nodes.DOMAIN]
+def deformable_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for node in model.graph.node if node.op_type in nodes.DEFORMABLE]
 
 
 def used_tensors(body: onnx.GraphProto) -> set[str]:

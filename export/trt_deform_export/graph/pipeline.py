@@ -21,7 +21,9 @@ from .core.guesses import Search
 from .core.probes import Example, Probe, make_probes
 from .core.runtime import Runner, standard_runner, typed_inputs
 from .fitting import other_plugins, targets
+from .fusion.channels_first import fuse_layouts
 from .fusion.fusion import fuse_plugins
+from .fusion.norms import fuse_norms
 from .importers import converting, foreign, oversized, restated
 from .importers.converting import RewriteReport as RewriteReport
 from .marking.marks import mark, mark_constants, set_marks
@@ -168,6 +170,14 @@ def _name_plugins(job: Job) -> None:
         )
 
 
+def _fuse_for_tensorrt_8(job: Job) -> None:
+    """A graph with no deformable layer gets no node that would make it need the library."""
+    if _is_for_tensorrt_8(job) and job.editor.find(*nodes.DEFORMABLE):
+        _keep_marks(job)
+        fuse_layouts(job.editor)
+        set_marks(job.editor, fuse_norms(job.editor))
+
+
 def _lower(job: Job) -> None:
     editor = job.editor
     scopes = {plugin.scope for plugin in plugins(editor) if is_marked(plugin.node)}
@@ -186,7 +196,7 @@ def _measure(job: Job) -> None:
 
 
 def _speed_up(job: Job) -> None:
-    if job.target and targets.named(job.target).version < (10,):
+    if _is_for_tensorrt_8(job):
         speed_up(job.editor)
 
 
@@ -202,8 +212,12 @@ def _during(*tasks: Task) -> Callable[[Job], bool]:
     return lambda job: job.task in tasks
 
 
+def _is_for_tensorrt_8(job: Job) -> bool:
+    return job.target is not None and targets.named(job.target).version < (10,)
+
+
 def _may_be_tensorrt_8(job: Job) -> bool:
-    return targets.named(job.target).version < (10,) if job.target else job.task is Task.REWRITE
+    return _is_for_tensorrt_8(job) if job.target else job.task is Task.REWRITE
 
 
 _PREPARING, _REWRITING, _LOWERING = map(_during, Task)
@@ -234,6 +248,11 @@ PASSES = (
     replace(_FIT, when=_during(Task.PREPARE, Task.LOWER)),
     Pass(_fit_oldest, needs=_FOLDED, leaves=State.FITTED, when=_REWRITING),
     Pass(_name_plugins, spoils=_NOTHING, when=_REWRITING),
+    Pass(
+        _fuse_for_tensorrt_8,
+        needs=State.FITTED | _FOLDED,
+        when=lambda job: _BUILDING(job) and _may_be_tensorrt_8(job),
+    ),
     Pass(_lower, needs=State.FITTED, when=_LOWERING),
     Pass(_measure, needs=State.FITTED | _FOLDED, leaves=State.MEASURED | _MARKED, spoils=_NOTHING),
     Pass(_speed_up, needs=State.MEASURED | _MARKED, when=_may_be_tensorrt_8),

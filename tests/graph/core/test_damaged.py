@@ -97,10 +97,11 @@ def test_damaged_bytes(tmp_path, seed):
 
 @pytest.mark.parametrize("op", nodes.DEFAULTS)
 def test_a_wild_plugin_attribute_is_named(op):
-    form = next(form for form in FORMS if form[0] == op)
     for name in nodes.DEFAULTS[op]:
         for value in ("text", float("nan"), -(1 << 30), [-3, 1], 1 << 40):
-            model, _ = single_node(op, form[1], form[2])
+            net, (attributes, arrays) = Net(), nodes.spec_of(op).self_test("float32")
+            inputs = [net.input(f"i{index}", array) for index, array in enumerate(arrays)]
+            model = net.model(net.plugin(op, *inputs, **attributes))
             node = model.graph.node[0]
             with contextlib.suppress(StopIteration):
                 node.attribute.remove(next(a for a in node.attribute if a.name == name))

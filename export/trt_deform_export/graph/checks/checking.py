@@ -70,7 +70,8 @@ class Checker:
         self._exact = exact and functools.lru_cache(maxsize=None)(exact)
         self._fp16 = (exact is not None if fp16 is None else fp16) or is_fp16(model)
         self._noise = Noise(model) if is_quantized(model) else None
-        self._layers = [node.output[0] for node in model.graph.node if node.domain == nodes.DOMAIN]
+        in_floats = set(nodes.DEFORMABLE) - set(nodes.INT8)
+        self._layers = [node.output[0] for node in model.graph.node if node.op_type in in_floats]
         stored = {entry.key: entry.value for entry in model.metadata_props}.get(detector.KEY)
         self._detector = detector.parse(stored, "the model") if stored else None
         self._orders = None if stored else Orders(model)

@@ -158,8 +158,8 @@ class Facts:
         if node.domain == nodes.DOMAIN:
             return [Fact(inputs[0].dtype) for _ in node.outputs]
         results = [_declared(tensor) for tensor in node.outputs]
-        if node.op == "If":
-            branches = [graph.outputs for graph in node.subgraphs()]
+        branches = [graph.outputs for graph in node.subgraphs()]
+        if node.op == "If" and len(branches) == 2:
             for result, one, other in zip(results, *branches):
                 a, b = self[one], self[other]
                 result.dtype = result.dtype if a.dtype is None else a.dtype

@@ -8,7 +8,6 @@ from typing import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.contracts import Plugin
 from trt_deform_export.graph.core.editor import made_by
 from trt_deform_export.graph.core.probes import (
@@ -19,8 +18,7 @@ from trt_deform_export.graph.core.probes import (
     moves_or_rescales,
 )
 
-# A slope measured over a long step is not lost in the rounding of the shift.
-_STEP = 1024.0
+from .epilogues import folded_affine, take_rectifier
 
 
 def sigmoid(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
@@ -105,49 +103,21 @@ def _pack(plugin: Plugin, whole: gs.Tensor) -> None:
 
 
 def normalisation(plugin: Plugin, _: Sequence[Probe]) -> str | None:
-    """BatchNorm, or any other scale and shift of each channel, goes into the weights and bias."""
-    editor, probe = plugin.editor, Probe(plugin.editor)
+    editor = plugin.editor
     weight = editor.facts[plugin.inputs["weight"]].value
-    bias = editor.facts[plugin.inputs["bias"]].value if "bias" in plugin.inputs else 0
+    bias = editor.facts[plugin.inputs["bias"]].value if "bias" in plugin.inputs else 0.0
     if plugin.attrs["relu"] or weight is None or bias is None:
         return None
-    points = np.zeros((3, len(weight), 1, 1), np.float32)
-    points[1], points[2] = _STEP, probe.rng.standard_normal(points.shape[1:])
-    best, tensor, values = None, plugin.output, points
-    while (node := editor.only_reader(tensor)) and len(node.outputs) == 1:
-        if node.op not in kinds.ARITHMETIC | {"BatchNormalization"}:
-            break
-        found = probe.evaluate(node.outputs[0], [(tensor, values)])
-        if found is None or found.shape != points.shape:
-            break
-        tensor, values = node.outputs[0], found
-        shift = values[0].astype(np.float64)
-        scale = (values[1] - shift) / _STEP
-        scaled = weight * scale[..., None]
-        fits = (abs(scaled) <= np.finfo(weight.dtype).max).all()
-        if not fits or not probe.agree(values[2], points[2] * scale + shift):
-            break
-        best = tensor, scaled, bias * scale.ravel() + shift.ravel()
-    if best is None:
+    if (folded := folded_affine(editor, plugin.output, weight, bias)) is None:
         return None
-    _set_constant(plugin, "weight", best[1].astype(weight.dtype))
-    _set_constant(plugin, "bias", best[2].astype(np.float32))
-    editor.replace(best[0], plugin.output)
+    _set_constant(plugin, "weight", folded.weight)
+    _set_constant(plugin, "bias", folded.bias.astype(np.float32))
+    editor.replace(folded.result, plugin.output)
     return "BatchNorm"
 
 
 def relu(plugin: Plugin, _: Sequence[Probe]) -> str | None:
-    editor, probe = plugin.editor, Probe(plugin.editor)
-    node = editor.only_reader(plugin.output)
-    if node is None or node.op not in ("Relu", "Max", "Clip") or plugin.attrs["relu"]:
-        return None
-    points = np.array([-1e30, -1, -1e-3, 0, 1e-3, 1, 1e30], np.float32).reshape(-1, 1, 1, 1)
-    values = probe.evaluate(node.outputs[0], [(plugin.output, points)])
-    if values is None or not np.array_equal(values, np.maximum(points, 0)):
-        return None
-    plugin.attrs["relu"] = 1
-    editor.replace(node.outputs[0], plugin.output)
-    return "ReLU"
+    return take_rectifier(plugin)
 
 
 def _set_constant(plugin: Plugin, role: str, values: np.ndarray) -> None:

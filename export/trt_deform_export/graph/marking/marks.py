@@ -33,6 +33,9 @@ _COORDINATE = (kinds.LAYOUT | kinds.ELEMENTWISE | kinds.REDUCTIONS | kinds.PICKE
     "Atan ConstantOfShape CumSum Range"
 )
 _LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_FOLLOWED = {("", op) for op in (*_COORDINATE, *_LINEAR)} | {
+    (nodes.DOMAIN, op) for op in (nodes.LAYER_NORM, nodes.GROUP_NORM)
+}
 _BROADCASTING = kinds.ARITHMETIC | kinds.names("Max Min Mod Pow Sum Where")
 #: Homogeneous coordinates in space have four components.
 _MAX_COMPONENTS = 4
@@ -90,8 +93,9 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
     facts, origins = editor.facts, _origins(editor)
 
     def arithmetic(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
-        sources = [made_by(t, *_COORDINATE, *_LINEAR) for t in tensors if facts[t].is_float]
-        return [node for node in sources if node and not _finishes_layer(editor, origins, node)]
+        made = (producer(tensor) for tensor in tensors if facts[tensor].is_float)
+        sources = [node for node in made if node and (node.domain, node.op) in _FOLLOWED]
+        return [node for node in sources if not _finishes_layer(editor, origins, node)]
 
     ends = [
         plugin.inputs[role]

@@ -1,0 +1,197 @@
+"""The chains of standard ops that make up a normalisation, as one plugin node each.
+
+TensorRT 8 has no layer for them: each link is a launch, a pass over FP32, and a kernel to compile.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import NamedTuple, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trt_deform.errors import ExportError
+from trt_deform.operators import nodes
+from trt_deform_export.graph.core.contracts import Plugin, add_plugin
+from trt_deform_export.graph.core.editor import Editor, is_marked, made_by, producer, unmarked, walk
+from trt_deform_export.graph.core.sizes import Dim, is_unknown
+
+from .epilogues import take_rectifier
+
+#: A block takes whole groups, so fewer would leave most of a Jetson's SMs idle.
+_LEAST_GROUPS = 4
+#: A warp takes a whole row, so a longer one is better left to a reduction.
+_LONGEST_ROW = 8192
+
+
+class _Chain(NamedTuple):
+    """`result` is (x - mean) / sqrt(variance + epsilon), along `axes`."""
+
+    x: gs.Tensor
+    axes: list[int]
+    epsilon: float
+    result: gs.Tensor
+
+
+class _Affine(NamedTuple):
+    result: gs.Tensor
+    scale: np.ndarray
+    bias: np.ndarray
+
+
+def fuse_norms(e: Editor) -> list[gs.Node]:
+    """Returns the new nodes that lie between FP32 marks, and so need one."""
+    exact = []
+    # TensorRT 8 gives no plugin a tensor whose size depends on values.
+    late = walk(
+        e.find("NonZero", "NonMaxSuppression"), lambda n: [r for t in n.outputs for r in t.outputs]
+    )
+    ragged = {id(node) for node in late if any(map(is_unknown, e.facts[node.outputs[0]].dims))}
+    for root in e.find("Sqrt"):
+        chain = None if id(root) in ragged else _chain(e, root)
+        # One that is beyond the plugin's limits stays as it is.
+        with e.naming(unmarked(root.name).rpartition("/")[0] or "norm"), suppress(ExportError):
+            plugin = chain and (_group_norm(e, chain) or _layer_norm(e, chain))
+            if plugin and any(n and is_marked(n) for n in map(producer, plugin.node.inputs)):
+                exact.append(plugin.node)
+    e.tidy()
+    return exact
+
+
+def _chain(e: Editor, root: gs.Node) -> _Chain | None:
+    division, guard = e.only_reader(root.outputs[0]), made_by(root.inputs[0], "Add")
+    if not (division and guard and made_by(division.outputs[0], "Div")) or e.is_nested(division):
+        return None
+    centred = division.inputs[0]
+    variance, epsilon = sorted(guard.inputs, key=lambda tensor: isinstance(tensor, gs.Constant))
+    spread, centring = made_by(variance, "ReduceMean"), made_by(centred, "Sub")
+    if not (spread and centring and _is_square(e, spread.inputs[0], centred)):
+        return None
+    x, mean = centring.inputs[0], made_by(centring.inputs[1], "ReduceMean")
+    value, fact = e.facts[epsilon].value, e.facts[x]
+    if not mean or mean.inputs[0] is not x or not fact.is_float or not fact.shape:
+        return None
+    if value is None or value.size != 1 or value.ndim > len(fact.shape) or not value.item() >= 0:
+        return None
+    axes = [sorted(a % len(fact.shape) for a in n.attrs.get("axes", ())) for n in (mean, spread)]
+    if axes[0] != axes[1] or not all(node.attrs.get("keepdims", 1) for node in (mean, spread)):
+        return None
+    return _Chain(_narrow(e, x), axes[0], value.item(), division.outputs[0])
+
+
+def _is_square(e: Editor, tensor: gs.Tensor, of: gs.Tensor) -> bool:
+    node = made_by(tensor, "Mul", "Pow")
+    if node is None or node.inputs[0] is not of:
+        return False
+    if node.op == "Mul":
+        return node.inputs[1] is of
+    exponent = e.facts[node.inputs[1]].value
+    return exponent is not None and exponent.size == 1 and exponent.item() == 2
+
+
+def _narrow(e: Editor, x: gs.Tensor) -> gs.Tensor:
+    """The FP16 tensor that `x` was widened from, or `x`."""
+    cast = made_by(x, "Cast")
+    return cast.inputs[0] if cast and e.facts[cast.inputs[0]].dtype == np.float16 else x
+
+
+def _layer_norm(e: Editor, chain: _Chain) -> Plugin | None:
+    shape = e.facts[chain.x].dims
+    last = len(shape) - 1
+    if not last or chain.axes != [last] or not (affine := _affine(e, chain.result, shape, last)):
+        return None
+    if len(affine.scale) > _LONGEST_ROW:
+        return None
+    plugin = _replace(e, nodes.LAYER_NORM, chain.x, affine, rank=last + 1, epsilon=chain.epsilon)
+    add = made_by(chain.x, "Add")
+    if not add or is_marked(add) or e.only_reader(chain.x) is not plugin.node:
+        return plugin
+    if all(not isinstance(t, gs.Constant) and e.facts[t].shape == shape for t in add.inputs):
+        plugin.inputs["x"], plugin.inputs["residual"] = add.inputs
+        plugin.attrs["residual"] = 1
+        plugin.store()
+    return plugin
+
+
+def _group_norm(e: Editor, chain: _Chain) -> Plugin | None:
+    """The chain's rows are those of [N, groups, ...], which is a map or a map reshaped."""
+    x, rows = chain.x, e.facts[chain.x].dims
+    if len(rows) < 3 or chain.axes != list(range(2, len(rows))):
+        return None
+    if not isinstance(groups := rows[1], int) or groups < _LEAST_GROUPS:
+        return None
+    sources = [x]
+    while view := made_by(sources[0], "Reshape"):
+        sources.insert(0, view.inputs[0])
+    for x in sources:
+        shape = e.facts[x].dims
+        if (
+            len(shape) == 4
+            and _divides(rows, shape)
+            and (affine := _affine(e, chain.result, shape, 1))
+        ):
+            attrs = {"group_size": len(affine.scale) // groups, "epsilon": chain.epsilon}
+            plugin = _replace(e, nodes.GROUP_NORM, x, affine, **attrs)
+            take_rectifier(plugin)
+            plugin.store()
+            return plugin
+    return None
+
+
+def _divides(view: Sequence[Dim], shape: Sequence[Dim]) -> bool:
+    """Whether a reshaped map keeps its images, and has whole channels along axis 1."""
+    if len(view) < 2 or view[0] != shape[0]:
+        return False
+    parts, channels = view[1], shape[1]
+    return (
+        isinstance(parts, int) and isinstance(channels, int) and parts > 0 and not channels % parts
+    )
+
+
+def _affine(e: Editor, tensor: gs.Tensor, shape: Sequence[Dim], axis: int) -> _Affine | None:
+    """The last tensor of `shape` that only scales and shifts the channels of `tensor`."""
+    if not isinstance(channels := shape[axis], int) or not channels:
+        return None
+    best, scale, bias = None, np.ones(channels), np.zeros(channels)
+    while True:
+        if e.facts[tensor].shape == shape:
+            best = _Affine(tensor, scale, bias)
+        node = e.only_reader(tensor)
+        if node is None or node.domain or e.is_nested(node):
+            return best
+        result = e.facts[node.outputs[0]]
+        if node.op in ("Mul", "Add") and not is_marked(node):
+            other = node.inputs[node.inputs[0] is tensor]
+            values = _along(e.facts[other].value, e.facts[tensor].dims, axis, channels)
+            if values is None:
+                return best
+            scale, bias = (
+                (scale * values, bias * values) if node.op == "Mul" else (scale, bias + values)
+            )
+        elif node.op == "Reshape":
+            if len(shape) != 4 or axis != 1 or not _divides(result.dims, shape):
+                return best
+        elif node.op != "Cast" or not result.is_float:
+            return best
+        tensor = node.outputs[0]
+
+
+def _along(
+    values: np.ndarray | None, shape: Sequence[Dim], axis: int, channels: int
+) -> np.ndarray | None:
+    """A constant's value for each channel, if it varies only along `axis` of that shape."""
+    if values is None or values.ndim > len(shape):
+        return None
+    sizes = (1,) * (len(shape) - values.ndim) + values.shape
+    if sizes[axis] != values.size or sizes[axis] not in (1, shape[axis]):
+        return None
+    return np.repeat(values.astype(np.float64), channels // values.size)
+
+
+def _replace(e: Editor, op: str, x: gs.Tensor, affine: _Affine, **attrs: float) -> Plugin:
+    scale, bias = (e.constant(values.astype(np.float32)) for values in affine[1:])
+    plugin = add_plugin(e, op, {"x": x, "scale": scale, "bias": bias}, "", **attrs)
+    e.replace(affine.result, e.cast(plugin.output, e.facts.dtype(affine.result)))
+    e.settle()
+    return plugin
