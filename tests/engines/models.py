@@ -40,6 +40,11 @@ def int8(folder):
     onnx.save(quantized.network(), source := Path(folder, "layers.onnx"))
     for name, fp16 in (("layers.int8", False), ("layers.int8_fp16", True)):
         quantize(source, Path(folder, f"{name}.onnx"), quantized.inputs(32), fp16=fp16)
+    onnx.save(quantized.neck(), source := Path(folder, "neck.onnx"))
+    quantize(source, Path(folder, "neck.int8.onnx"), quantized.inputs(32, shape=(1, 32, 64, 64)))
+    onnx.save(quantized.encoder(), source := Path(folder, "encoder.onnx"))
+    rows = quantized.inputs(32, shape=(1, 256, 64))
+    quantize(source, Path(folder, "encoder.int8.onnx"), rows, linear=True)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,27 @@ def test_the_quantized_layers_run_in_int8_and_pass_verify(exported, name, fp16, 
         assert any(f"/{layer}/Conv" in each for each in narrow), narrow
 
 
+@pytest.mark.parametrize("path", ["", "wmma"])
+def test_int8_plugins_between_convolutions_need_no_reformat(exported, path, tmp_path, monkeypatch):
+    """The second path is Xavier's, in FP16."""
+    monkeypatch.setenv("TRT_DEFORM_FORCE_PATH", path)
+    engine = build(exported("neck.int8"), tmp_path / "m.engine", True)
+    assert verify(exported("neck.int8"), engine).passed
+    report = bench.measure(engine, {}, runs=2)
+    assert {plan["kernel"].split()[0] for plan in report["plans"]} == {path or "imma"}
+    layers = report["layers"]
+    first, *_, last = (i for i, layer in enumerate(layers) if layer["int8"])
+    inner = [layer for layer in layers[first : last + 1] if layer["plugin"] or layer["us"] > 0.5]
+    assert len(inner) == 6 and all(layer["int8"] for layer in inner), layers
+
+
+def test_attention_takes_int8_values(exported, tmp_path):
+    engine = build(exported("encoder.int8"), tmp_path / "m.engine", True)
+    assert verify(exported("encoder.int8"), engine).passed
+    layers = bench.measure(engine, {}, runs=2)["layers"]
+    assert [layer["int8"] for layer in layers if layer["plugin"]] == [True]
+
+
 @pytest.mark.parametrize("name", decoding.DECODERS)
 def test_a_trained_detector_loses_less_than_a_point(exported, name, tmp_path, record_property):
     onnx, raw = exported(f"{name}.int8"), examples.load(exported(f"{name}_raw")).cases

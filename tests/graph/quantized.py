@@ -37,8 +37,39 @@ def network(opset=17, dynamic=None):
     return net.model(product, conv("heat", features, 32, 2))
 
 
-def inputs(count, seed=1):
-    return np.random.default_rng(seed).standard_normal((count, *SHAPE[1:])).astype(np.float32)
+def neck(size=64):
+    """Two DCNv2 layers between two convolutions, as in CenterNet."""
+    net = Net()
+    x = net.Relu(net.conv(net.input("x", net.random(1, 32, size, size)), 32, 64))
+    for _ in range(2):
+        filters, options = net.random(64, 3, 3, 64, scale=0.1), {"mask_mode": 2, "mask_sigmoid": 1}
+        x = net.plugin(
+            nodes.CONV,
+            x,
+            net.conv(x, 64, 27),
+            filters,
+            net.random(64, scale=0.1),
+            padding=[1] * 4,
+            relu=1,
+            **options,
+        )
+    return net.model(net.conv(x, 64, 32))
+
+
+def encoder():
+    """Attention among the pixels of a map, between its two projections."""
+    net, side = Net(), 16
+    rows = net.input("x", net.random(1, side * side, 64))
+    value = net.Reshape(net.linear(rows, 64, 64), [1, -1, 2, 32])
+    places = net.Reshape(net.linear(rows, 64, 24), [1, -1, 2, 12])
+    centres = np.float32(np.indices((side, side)).T.reshape(1, -1, 1, 2) + 0.5) / side
+    options = {"points": [4], "reference_mode": 1, "packed": 1, "softmax": 1}
+    y = net.plugin(nodes.ATTN, value, np.int32([[side, side]]), places, centres, **options)
+    return net.model(net.linear(y, 64, 64))
+
+
+def inputs(count, seed=1, shape=SHAPE):
+    return np.random.default_rng(seed).standard_normal((count, *shape[1:])).astype(np.float32)
 
 
 def pairs(model):
@@ -51,8 +82,11 @@ def pairs(model):
             if name in made and made[name].op_type == "DequantizeLinear":
                 second, first = made[name], made[made[name].input[0]]
                 scale, zero = (constants[each] for each in second.input[1:])
-                assert first.op_type == "QuantizeLinear"
-                assert np.array_equal(constants[first.input[1]], scale)
+                if first.op_type in nodes.INT8:
+                    assert {a.name: a.f for a in first.attribute}["output_scale"] == scale
+                else:
+                    assert first.op_type == "QuantizeLinear"
+                    assert np.array_equal(constants[first.input[1]], scale)
                 assert (scale.dtype, zero.dtype, zero.any()) == ("float32", "int8", False)
                 key = node.name if node.op_type in ("Conv", "MatMul", "Add") else node.op_type
                 found.setdefault(key, {})[index] = scale

@@ -171,7 +171,9 @@ def _workstation_commands(command: _Command) -> None:
     add("--calibration", **many, required=True, metavar="INPUT", help=_INPUTS)
     add("--exclude", **many, metavar="LAYER", help="keep these in floating point; * is a wildcard")
     add("--include", **many, metavar="LAYER", help="quantize these linear or decoder layers too")
-    add("--linear", action="store_true", help="quantize the linear layers outside a decoder")
+    add(
+        "--linear", action="store_true", help="quantize linear layers and attention, but no decoder"
+    )
     add("--max-drop", type=_percent, metavar="PERCENT", help="keep layers out to lose no more")
     add("--method", default="percentile", help="of the ranges: percentile (default) or max")
     add("--fp16", action="store_true", help=_FP16_GRAPH)

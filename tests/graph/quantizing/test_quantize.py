@@ -9,15 +9,17 @@ import pytest
 
 from tests.graph import foreign
 from tests.graph.build import Net, error, input_types, run
-from tests.graph.quantized import SHAPE, inputs, network, on_integers, pairs
+from tests.graph.quantized import SHAPE, encoder, inputs, neck, network, on_integers, pairs
 from trt_deform import ExportError, InputError, VerificationError, build_engine, verify
 from trt_deform.cli import main
 from trt_deform.formats import examples, onnx_file
+from trt_deform.operators import nodes
 from trt_deform_export import graph, lower, quantize, rewrite
 from trt_deform_export.graph.core.editor import Editor
 from trt_deform_export.graph.quantizing import layers
 
-LAYERS = [f"/{name}/Conv" for name in ("stem", "block/conv1", "block/conv10", "neck", "head")]
+LAYERS = [f"/{n}/Conv" for n in ("stem", "block/conv1", "block/conv10", "neck", "offset", "head")]
+PLUGIN = "TrtDeformConv12"
 
 
 @pytest.fixture
@@ -33,20 +35,84 @@ def quantized(tmp_path):
 
 def test_pairs_stand_where_tensorrt_fuses_them(quantized):
     report, model = quantized()
-    assert report.quantized == LAYERS and report.warnings == []
-    assert report.kept == {
-        "/offset/Conv": "makes offsets or coordinates",
-        "TrtDeformConv12": "deformable",
-        "/fc/MatMul": "linear",
-        "/heat/Conv": "has fewer than 8 outputs",
-    }
+    assert report.quantized == [*LAYERS[:5], PLUGIN, LAYERS[5]] and report.warnings == []
+    assert report.kept == {"/fc/MatMul": "linear", "/heat/Conv": "has fewer than 8 outputs"}
+    assert input_types(model, nodes.CONV_INT8) == ["int8", "float32", "int32", "float32"]
     found = pairs(model)
     moves = {"MaxPool": [0], "Resize": [0], "Concat": [0, 1], "residual": [1]}
     assert {k: list(v) for k, v in found.items()} == {**{key: [0, 1] for key in LAYERS}, **moves}
-    assert all(found[name][1].shape == (32,) and found[name][0].shape == () for name in LAYERS)
+    assert all(len(found[name][1]) in (18, 32) and found[name][0].shape == () for name in LAYERS)
     joined = [found[name][i] for name, places in moves.items() for i in places]
     assert len({*map(float, joined), float(found["/neck/Conv"][0])}) == 1
     onnx.checker.check_model(graph.lower_model(model), full_check=True)
+
+
+def test_int8_plugins_follow_one_another_with_no_pair(quantized):
+    x = inputs(32, shape=(1, 32, 8, 8))
+    report, model = quantized(neck(8), x)
+    made = {node.output[0]: node.op_type for node in model.graph.node}
+    sources = [[made[n] for n in node.input[:2]] for node in model.graph.node if node.domain]
+    assert sources == [["QuantizeLinear", "Conv"], [nodes.CONV_INT8, "Conv"]]
+    assert len(report.quantized) == len(report.losses) == 6 and min(report.losses.values()) > 0.05
+    got, want = (run(graph.lower_model(each), {"x": x[:1]})[0] for each in (model, neck(8)))
+    assert 0.005 < error(got, want) < 0.08
+
+
+def test_an_encoders_attention_goes_with_the_linear_layers(quantized):
+    x = inputs(32, shape=(1, 256, 64))
+    with pytest.raises(ExportError, match=r"(?s)1 \(attention\).*Add --linear"):
+        quantized(encoder(), x)
+    report, model = quantized(encoder(), x, linear=True)
+    assert input_types(model, nodes.ATTN_INT8) == ["int8", "int32", "float32", "float32"]
+    assert list(report.kept.values()) == ["makes offsets or coordinates"]
+    got, want = (run(graph.lower_model(each), {"x": x[:1]})[0] for each in (model, encoder()))
+    assert 0.005 < error(got, want) < 0.05
+
+
+def test_batch_norm_goes_into_a_transposed_convolution(quantized):
+    net, x = Net(), inputs(32)
+    y = net.ConvTranspose(net.input("x", x[:1]), net.random(3, 8, 4, 4), strides=[2, 2])
+    model = net.model(net.BatchNormalization(y, *net.random(3, 8), 1 + net.random(8) ** 2))
+    _, result = quantized(model, x)
+    assert result.graph.node[-1].op_type == "ConvTranspose"
+    assert error(*(run(each, {"x": x[:1]})[0] for each in (result, model))) < 0.02
+
+
+def test_each_convolution_names_its_kernel(quantized, tmp_path):
+    """TensorRT 8 cannot parse one that has a pair on its weights and does not."""
+    report, model = quantized()
+    for node in model.graph.node:
+        if node.op_type == "Conv" and node.name in LAYERS:
+            (kernel,) = [a for a in node.attribute if a.name == "kernel_shape"]
+            node.attribute.remove(kernel)
+    onnx.save(model, report.path)
+    rewrite(report.path, tmp_path / "next.onnx")
+    layers = [node for node in onnx.load(tmp_path / "next.onnx").graph.node if node.name in LAYERS]
+    assert [a.ints for n in layers for a in n.attribute if a.name == "kernel_shape"] == [[3, 3]] * 6
+
+
+@pytest.mark.parametrize(
+    ("channels", "attributes", "options", "reason"),
+    [
+        (32, {}, {"exclude": "TrtDeformConv*"}, "excluded"),
+        (24, {}, {}, "has no INT8 form"),
+        (32, {"offset_groups": 4}, {}, "has no INT8 form"),
+        (32, {"mask_mode": 2}, {}, "has no INT8 form"),
+    ],
+)
+def test_a_plugin_in_floats_keeps_its_offsets_layer_so(
+    quantized, channels, attributes, options, reason
+):
+    net = Net()
+    x = net.conv(net.input("x", inputs(1)), 3, channels)
+    offset = net.conv(
+        x, channels, 27 if "mask_mode" in attributes else 18 * attributes.get("offset_groups", 1)
+    )
+    y = net.plugin(
+        nodes.CONV, x, offset, net.random(8, 3, 3, channels), padding=[1] * 4, **attributes
+    )
+    report, _ = quantized(net.model(y), **options)
+    assert report.kept == {"Conv1": "makes offsets or coordinates", "TrtDeformConv2": reason}
 
 
 def test_a_layer_computes_what_integers_do(quantized):
@@ -72,10 +138,10 @@ def test_the_default_method_clips_a_rare_outlier(quantized):
 
 @pytest.mark.parametrize("fp16", [False, True])
 def test_verify_passes_integer_kernels_and_fails_wrong_results(quantized, fp16):
-    report, model = quantized(fp16=fp16)
+    report, model = quantized(fp16=fp16, exclude=PLUGIN)
     assert onnx_file.read(report.path).fp16 == fp16 and report.tolerance <= 0.07
     assert input_types(model, "MatMul")[0] == ("float16" if fp16 else "float32")
-    assert set(LAYERS) <= pairs(model).keys()
+    assert set(LAYERS) - pairs(model).keys() == {"/offset/Conv"}
     first, second = examples.load(report.path).cases[:2]
     right = on_integers(model, first.inputs)
     assert verify(report.path, outputs=right).tolerance == report.tolerance
@@ -118,11 +184,11 @@ def test_max_drop_keeps_out_the_layer_that_loses_and_no_other(quantized):
 
 @pytest.mark.parametrize(
     ("pattern", "left_out"),
-    [("block.conv1", [1]), ("/block/conv1/Conv", [1]), ("block", [1, 2]), ("*e?d", [4])],
+    [("block.conv1", [1]), ("/block/conv1/Conv", [1]), ("block", [1, 2]), ("*e?d", [5])],
 )
 def test_exclude_takes_whole_parts_of_names(quantized, pattern, left_out):
     report, model = quantized(exclude=pattern)
-    assert [i for i, name in enumerate(LAYERS) if name not in pairs(model)] == left_out
+    assert [i for i, name in enumerate(LAYERS) if 1 not in pairs(model).get(name, ())] == left_out
     assert all(report.kept[LAYERS[i]] == "excluded" for i in left_out)
 
 
@@ -139,7 +205,7 @@ def test_a_decoder_stays_in_floats_unless_it_is_named(quantized):
     kept = float(re.search(r"top-k keeps (\S+)%", str(report))[1])
     assert 80 < kept < 100 and report.agreement.drop < 5
     assert decoder in quantized(model, include=decoder)[0].quantized
-    assert "/offset/Conv" in quantized(include="*")[0].kept
+    assert "/offset/Conv" in quantized(include="*", exclude=PLUGIN)[0].kept
 
 
 @pytest.mark.parametrize(
@@ -181,7 +247,7 @@ def test_rewrite_and_lower_keep_the_pairs_and_the_limit(quantized, tmp_path):
     report, model = quantized(network(opset=11))
     for convert in (rewrite, lower):
         convert(report.path, tmp_path / "next.onnx")
-        assert pairs(onnx.load(tmp_path / "next.onnx")).keys() == pairs(model).keys()
+        assert set(LAYERS) <= pairs(model).keys() <= pairs(onnx.load(tmp_path / "next.onnx")).keys()
         assert examples.load(tmp_path / "next.onnx").tolerance == report.tolerance
 
 
@@ -217,7 +283,7 @@ def test_the_command(tmp_path, capsys):
     words = ["--calibration", tmp_path / "x.npy", "--exclude", "stem,head", "--max-drop", "20%"]
     assert main(["quantize", str(tmp_path / "m.onnx"), *map(str, words)]) == 0
     printed = capsys.readouterr()
-    assert "3 of 9 layers in INT8" in printed.out and "Too few calibration inputs: 4" in printed.out
+    assert "5 of 9 layers in INT8" in printed.out and "Too few calibration inputs: 4" in printed.out
     assert "4/4" in printed.err
     assert LAYERS[1] in pairs(onnx.load(tmp_path / "m.int8.onnx"))
 
@@ -231,4 +297,4 @@ def test_tensorrt_rtx_builds_the_layers_in_int8(quantized, fp16, caplog):
     pattern = r"Name: (\S+/Conv)\w*, LayerType: \w+, Inputs: .*?Datatype: (\w+)"
     types = dict(re.findall(pattern, caplog.text))
     assert sorted(name for name, kind in types.items() if kind == "Int8") == sorted(LAYERS)
-    assert types["/offset/Conv"] == ("Half" if fp16 else "Float")
+    assert types["/heat/Conv"] == ("Half" if fp16 else "Float")

@@ -13,6 +13,7 @@ from trt_deform_export.graph.core.editor import Editor, all_nodes, unmarked
 from trt_deform_export.graph.core.facts import is_standard
 from trt_deform_export.graph.core.kinds import names
 from trt_deform_export.graph.passes.opsets import reduce_opset
+from trt_deform_export.graph.passes.quantizers import name_kernels
 
 from . import decompose, flaws, other_plugins, restatements
 from .uint8 import Carriers
@@ -87,6 +88,7 @@ def fit(editor: Editor, name: str | None, any_plugin: bool = False) -> None:
         if editor.opset == 20 and all(is_standard(node, target.opset) for node in standard):
             reduce_opset(editor, target.opset)
     _respell(editor)
+    name_kernels(editor)
 
 
 def missing_plugins(editor: Editor, name: str) -> list[str]:

@@ -16,10 +16,31 @@ from trt_deform_export.graph.core.runtime import run_node
 
 from . import precision
 
-_UINT8_MIDDLE = 128
+_UINT8_MIDDLE, _LARGEST = 128, 127
+#: For a tensor or a filter of zeros: TensorRT takes only positive scales.
+_LEAST_SCALE = 1e-10
 
 
-def pair(e: Editor, tensor: gs.Tensor, scale: np.ndarray, axis: int | None = None) -> gs.Tensor:
+def scale_for(largest: np.ndarray) -> np.ndarray:
+    return np.asarray(np.maximum(largest / _LARGEST, _LEAST_SCALE), np.float32)
+
+
+def name_kernels(e: Editor) -> None:
+    """TensorRT 8 takes a convolution's kernel from its weights only if they are a constant."""
+    for node in e.find("Conv", "ConvTranspose"):
+        weights = e.facts[node.inputs[1]]
+        if not isinstance(node.inputs[1], gs.Constant) and weights.static:
+            node.attrs.setdefault("kernel_shape", list(weights.numbers[2:]))
+
+
+def quantizer(e: Editor, op: str, tensor: gs.Tensor, scale: float) -> gs.Tensor:
+    """Half of a pair, for the INT8 side of a plugin."""
+    return e.op(op, tensor, np.array(scale, np.float32), np.array(0, np.int8))
+
+
+def pair(
+    e: Editor, tensor: gs.Tensor, scale: np.ndarray | float, axis: int | None = None
+) -> gs.Tensor:
     """`tensor` rounded to INT8 steps: of one size, or of one for each place along `axis`."""
     constants = e.constant(np.asarray(scale, np.float32)), e.constant(np.zeros_like(scale, np.int8))
     for op in ("QuantizeLinear", "DequantizeLinear"):

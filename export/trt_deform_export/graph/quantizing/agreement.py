@@ -20,7 +20,7 @@ from trt_deform_export.graph.core.editor import Editor
 from trt_deform_export.graph.passes.quantizers import pair
 from trt_deform_export.graph.pipeline import runner
 
-from . import layers, placement
+from . import deformable, layers, placement
 from .calibration import shown
 from .samples import Arrays, Samples
 
@@ -114,16 +114,25 @@ def losses(
     e = Editor(model)
     plan = placement.Placement(e, names)
     scales, switches = plan.scales(ranges), {}
-    ends = [layer.outputs[0] for layer in layers.last(e, plan.layers)]
+    ends = {layer.name: layer.outputs[0] for layer in layers.last(e, plan.layers)}
+    inputs_of = {layer.name: layer.inputs[0].name for layer in plan.layers}
+    e.set_outputs([])
     for layer in plan.layers:
         x, weights = layer.inputs[:2]
         switch = gs.Variable(e.name("switch"), np.dtype(bool), [])
-        rounded = pair(e, x, scales[x.name]), placement.rounded_weights(e, layer)
-        layer.inputs[0] = e.op("Where", switch, rounded[0], x)
-        layer.inputs[1] = e.op("Where", switch, rounded[1], weights)
         e.graph.inputs.append(switch)
         switches[layer.name] = switch.name
-    e.set_outputs(ends)
+        rounded = pair(e, x, scales[inputs_of[layer.name]])
+        if layer.domain:
+            exact = layer.outputs[0]
+            narrow = deformable.in_int8(e, layer, rounded, scales[exact.name])
+            e.replace(exact, either := e.op("Where", switch, narrow, narrow))
+            either.inputs[0].inputs[2] = exact
+            ends.update({layer.name: either} if layer.name in ends else {})
+        else:
+            layer.inputs[0] = e.op("Where", switch, rounded, x)
+            layer.inputs[1] = e.op("Where", switch, placement.rounded_weights(e, layer), weights)
+    e.set_outputs(ends.values())
     run, off = runner(e.close()), dict.fromkeys(switches.values(), False)
     tried = [samples[index] for index in samples.spread(_TRIED)]
     originals = [run({**inputs, **off}) for inputs in tried]

@@ -18,6 +18,9 @@ from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.contracts import plugins
 from trt_deform_export.graph.core.editor import Editor, is_marked, producer, unmarked, walk
 from trt_deform_export.graph.core.sizes import is_unknown
+from trt_deform_export.graph.fusion.epilogues import folded_affine
+
+from . import deformable
 
 #: With fewer output channels a layer fills no tile of a tensor core, and is mostly a head.
 _LEAST_CHANNELS = 8
@@ -25,7 +28,7 @@ _NARROW = f"has fewer than {_LEAST_CHANNELS} outputs"
 #: The reasons for keeping a layer out that the user can lift, and how.
 REMEDIES = {
     "excluded": "Exclude fewer.",
-    "linear": "Add --linear.",
+    **dict.fromkeys(("linear", "attention"), "Add --linear."),
     **dict.fromkeys(("in a decoder", _NARROW), "Name layers with --include."),
 }
 
@@ -40,13 +43,17 @@ class Choice:
 
 
 def is_layer(node: gs.Node) -> bool:
-    standard = node.op in kinds.WEIGHTED and not node.domain
-    return standard and isinstance(node.inputs[1], gs.Constant)
+    weighted = node.op == nodes.CONV or (node.op in kinds.WEIGHTED and not node.domain)
+    return node.op == nodes.ATTN or (weighted and isinstance(weights_of(node), gs.Constant))
+
+
+def weights_of(layer: gs.Node) -> gs.Tensor:
+    return deformable.filters_of(layer) if layer.op == nodes.CONV else layer.inputs[1]
 
 
 def channel_axis(layer: gs.Node) -> int:
     """The axis of the layer's weights that has its output channels."""
-    return int(not (layer.op == "Conv" or layer.attrs.get("transB")))
+    return int(not (layer.op in ("Conv", nodes.CONV) or layer.attrs.get("transB")))
 
 
 def matches(layer: gs.Node, pattern: str) -> bool:
@@ -55,8 +62,22 @@ def matches(layer: gs.Node, pattern: str) -> bool:
     `/` and `.` both divide parts, so that PyTorch's names serve too; `*` and `?` are wildcards.
     """
     wanted = f"*.{pattern.replace('/', '.').strip('. ')}.*"
-    names = layer.name, layer.inputs[1].name
+    names = layer.name, weights_of(layer).name
     return pattern in names or any(fnmatchcase(f".{n.replace('/', '.')}.", wanted) for n in names)
+
+
+def fold_upsampling_norms(e: Editor) -> None:
+    """Exporters fold BatchNorm into a convolution, but not into a transposed one."""
+    for node in e.find("ConvTranspose"):
+        constants = [tensor.values for tensor in node.inputs[1:] if isinstance(tensor, gs.Constant)]
+        if len(constants) != len(node.inputs) - 1 or not _has_int8_form(e, node):
+            continue
+        weight, bias, *_ = *constants, 0.0
+        if folded := folded_affine(e, node.outputs[0], weight.swapaxes(0, 1), bias):
+            values = folded.weight.swapaxes(0, 1), folded.bias.astype(np.float32)
+            node.inputs = [node.inputs[0], *(e.constant(x, node.inputs[1].name) for x in values)]
+            e.replace(folded.result, node.outputs[0])
+    e.tidy()
 
 
 def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
@@ -71,29 +92,42 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
     offsets, decoder = _make_offsets(e), _in_decoder(e)
 
     def reason(layer: gs.Node) -> str:
-        weights = layer.inputs[1].values
-        grouped = layer.op == "ConvTranspose" and layer.attrs.get("group", 1) > 1
         if any(matches(layer, pattern) for pattern in choice.exclude):
             return "excluded"
         if id(layer) in offsets:
             return "makes offsets or coordinates"
         if is_marked(layer):
             return "needs FP32"
-        if grouped or weights.ndim != (4 if layer.op.startswith("Conv") else 2):
-            return "has no INT8 form"
-        if weights.dtype != np.float32 or not weights.size or not np.isfinite(weights).all():
+        if not _has_int8_form(e, layer):
             return "has no INT8 form"
         if any(matches(layer, pattern) for pattern in choice.include):
             return ""
         if id(layer) in decoder:
             return "in a decoder"
-        if weights.ndim == 2 and not choice.linear:
+        if layer.op == nodes.ATTN:
+            return "" if choice.linear else "attention"
+        if "Conv" not in layer.op and not choice.linear:
             return "linear"
-        return _NARROW if weights.shape[channel_axis(layer)] < _LEAST_CHANNELS else ""
+        return _NARROW if weights_of(layer).shape[channel_axis(layer)] < _LEAST_CHANNELS else ""
 
-    reasons = {unmarked(n.name): "deformable" for n in e.graph.nodes if n.domain == nodes.DOMAIN}
+    # Beside an INT8 plugin, a layer in floating point would need a copy of x for itself.
+    for layer in layers:
+        if layer.op == nodes.CONV and not reason(layer):
+            offsets -= set(map(id, deformable.offset_layers(layer)))
+    reasons = {unmarked(n.name): "deformable" for n in e.find(*nodes.DEFORMABLE) if not is_layer(n)}
     reasons.update((layer.name, reason(layer)) for layer in layers)
     return [n for n, why in reasons.items() if not why], {n: w for n, w in reasons.items() if w}
+
+
+def _has_int8_form(e: Editor, layer: gs.Node) -> bool:
+    if layer.op == nodes.ATTN:
+        return deformable.suits(e, layer)
+    weights = weights_of(layer).values
+    if weights.ndim != (4 if "Conv" in layer.op else 2) or weights.dtype != np.float32:
+        return False
+    grouped = layer.op == "ConvTranspose" and layer.attrs.get("group", 1) > 1
+    sound = weights.size and np.isfinite(weights).all() and not grouped
+    return bool(sound) and (not layer.domain or deformable.suits(e, layer))
 
 
 def last(e: Editor, layers: Sequence[gs.Node]) -> list[gs.Node]:
@@ -110,7 +144,7 @@ def _before(e: Editor, node: gs.Node) -> list[gs.Node]:
 
 def _make_offsets(e: Editor) -> set[int]:
     """The ids of the last layers before a plugin's or a sampler's inputs other than its data."""
-    samplers = [plugin.node for plugin in plugins(e)] + e.find("GridSample", "RoiAlign")
+    samplers = e.find(*nodes.DEFORMABLE, "GridSample", "RoiAlign")
     starts = [made for node in samplers for t in node.inputs[1:] if (made := producer(t))]
 
     def step(node: gs.Node) -> list[gs.Node]:

@@ -14,13 +14,10 @@ import onnx_graphsurgeon as gs
 
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.editor import Editor, is_marked, made_by, operands, walk
-from trt_deform_export.graph.passes.quantizers import pair
+from trt_deform_export.graph.passes.quantizers import name_kernels, pair, scale_for
 
+from . import deformable
 from .layers import channel_axis
-
-_LARGEST = 127
-#: For a tensor or a filter of zeros: TensorRT takes only positive scales.
-_LEAST_SCALE = 1e-10
 
 
 class Placement:
@@ -33,7 +30,9 @@ class Placement:
         for node in e.find("Add"):
             self._add_residual(node, wanted)
         #: The tensors whose ranges must be measured.
-        self.measured = list(dict.fromkeys(n.inputs[i].name for (_, i), n in self._ports.items()))
+        tensors = [node.inputs[index] for (_, index), node in self._ports.items()]
+        tensors += [layer.outputs[0] for layer in self.layers if layer.domain]
+        self.measured = list(dict.fromkeys(tensor.name for tensor in tensors))
         self._twins: dict[str, list[str]] = {}
         for node in reversed(e.find(*kinds.INT8_MOVES)):
             self._add_move(node)
@@ -49,7 +48,7 @@ class Placement:
                     group |= fresh
                     waiting += fresh
                 largest = max(ranges[each] for each in group.intersection(self.measured))
-                found.update(dict.fromkeys(group, _scale(np.asarray(largest))))
+                found.update(dict.fromkeys(group, scale_for(np.asarray(largest))))
         return found
 
     def apply(self, ranges: Mapping[str, float]) -> None:
@@ -58,9 +57,22 @@ class Placement:
             with e.naming(node.name):
                 node.inputs[index] = pair(e, node.inputs[index], scales[node.inputs[index].name])
         for layer in self.layers:
+            if layer.domain:
+                self._convert(layer, scales[layer.outputs[0].name])
+                continue
             with e.naming(f"{layer.name}/weights"):
                 layer.inputs[1] = rounded_weights(e, layer)
         e.tidy()
+        name_kernels(e)
+
+    def _convert(self, plugin: gs.Node, scale: np.ndarray) -> None:
+        """The pairs after an INT8 plugin have its scale, and lose their Q."""
+        e, old = self._editor, plugin.outputs[0]
+        with e.naming(plugin.name):
+            result = deformable.in_int8(e, plugin, plugin.inputs[0], scale)
+            for reader in [node for node in old.outputs if node.op == "QuantizeLinear"]:
+                e.replace(reader.outputs[0], result.inputs[0].inputs[0])
+            e.replace(old, result)
 
     def _add_residual(self, add: gs.Node, layers: Collection[str]) -> None:
         e = self._editor
@@ -101,11 +113,7 @@ def rounded_weights(e: Editor, layer: gs.Node) -> gs.Tensor:
     weights, axis = layer.inputs[1], channel_axis(layer)
     others = tuple(each for each in range(weights.values.ndim) if each != axis)
     own = e.constant(weights.values, weights.name)
-    return pair(e, own, _scale(np.abs(weights.values).max(others)), axis)
-
-
-def _scale(largest: np.ndarray) -> np.ndarray:
-    return np.asarray(np.maximum(largest / _LARGEST, _LEAST_SCALE), np.float32)
+    return pair(e, own, scale_for(np.abs(weights.values).max(others)), axis)
 
 
 def _convolution_behind(tensor: gs.Tensor) -> gs.Node | None:

@@ -95,7 +95,7 @@ def quantize(
             any iterable of arrays, or of arrays by name.
         exclude: layers to keep in floating point, by whole parts of their names, or with `*`.
         include: linear, narrow or decoder layers to quantize all the same.
-        linear: also quantize the linear layers outside a decoder.
+        linear: also quantize the linear layers and attention outside a decoder.
         max_drop: keep out the layers that lose the most until the report's drop is at most this.
         method: "percentile", which clips the rarest values, or "max".
         fp16: write the rest as an FP16 graph, for strongly typed TensorRT. An FP16 file stays so.
@@ -176,7 +176,9 @@ def _in_floats(model: onnx.ModelProto, path: PathLike) -> onnx.ModelProto:
             f"{path} has other projects' nodes: {', '.join(sorted(others))}.",
             "Run trt-deform rewrite on it first.",
         )
-    return pipeline.fold_constants(in_fp32(raised(model, _OPSET)))
+    e = Editor(pipeline.fold_constants(in_fp32(raised(model, _OPSET))))
+    layers.fold_upsampling_norms(e)
+    return e.close()
 
 
 def _nothing(path: PathLike, kept: Mapping[str, str]) -> ExportError:
