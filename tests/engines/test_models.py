@@ -25,6 +25,7 @@ NAMES = [
     "demo",
     "dcnv3",
     "dcnv4",
+    "channels_first",
     "rewritten_conv",
     "rewritten_aggregate",
     "rewritten_attn",
@@ -60,6 +61,7 @@ def verified_error(onnx, engine, fp16):
 
 @pytest.mark.parametrize("fp16", [True, False], ids=["fp16", "fp32"])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.usefixtures("narrow")
 def test_engine_passes_verify(exported, name, fp16, tmp_path, record_property):
     onnx = exported(name)
     shapes = {next(iter(case.inputs.values())).shape for case in examples.load(onnx).cases}

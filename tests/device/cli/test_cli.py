@@ -161,9 +161,11 @@ def test_verify_builds_an_engine_if_given_none(command, engine_of):
     assert "Tolerance: 0.02\nPassed." in printed
 
 
-def test_verify_fails_on_a_wrong_engine(command, engine_of):
+def test_verify_fails_on_a_wrong_engine(command, engine_of, tmp_path):
+    """Its side file stays behind, or that would name the cause at once."""
     model = engine_of("layers").with_suffix(".onnx")
-    printed = command("verify", engine_of("conv"), model, "--layers", status=1)
+    (engine := tmp_path / "bare.engine").write_bytes(engine_of("conv").read_bytes())
+    printed = command("verify", engine, model, "--layers", status=1)
     assert "FAILED y" in printed
     assert "An engine built afresh" in printed
 
