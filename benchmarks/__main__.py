@@ -22,6 +22,7 @@ from trt_deform.system import driver
 
 from .gpu import TOLERANCE, GpuNode, new_stream, relative_error
 from .green import enter_green_context
+from .orin import LIMITS
 from .results import Measurement, PeerTime, WorkloadRow
 from .workloads import WORKLOADS, Workload
 
@@ -63,13 +64,16 @@ def write_lowered(case: Workload, path: Path) -> None:
     graph.save_model(graph.lower_model(model), path)
 
 
-def time_ours(library: abi.Library, case: Workload, folder: Path, stream: int) -> Measurement:
+def time_ours(
+    library: abi.Library, case: Workload, folder: Path, stream: int, orin: bool
+) -> Measurement:
     node = GpuNode(library, case)
-    plans = node.plans()
-    times = [node.time(stream, plan) for plan in plans]
+    plans = node.plans(orin)
+    times = [node.time(stream, plan, orin) for plan in plans]
     best = plans[int(np.argmin(times))]
-    node.tune()
-    microseconds = node.time(stream)
+    if not orin:  # the tuner would time with this GPU's own L1
+        node.tune()
+    microseconds = node.time(stream, best if orin else None, orin)
     output = node.read()
     error = relative_error(output, np.load(folder / "expected.npy"))
     if not error <= TOLERANCE[output.dtype.name]:
@@ -111,7 +115,9 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[WorkloadRow]:
     with driver.primary_context(0):
         sms = enter_green_context(options.sms) if options.sms else driver.device(0).sm_count
         stream = new_stream()
-        rows = {f.name: time_ours(library, c, f, stream) for f, c in zip(folders, cases)}
+        rows = {
+            f.name: time_ours(library, c, f, stream, options.orin) for f, c in zip(folders, cases)
+        }
 
     modules = (
         []
@@ -130,7 +136,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[WorkloadRow]:
                 row["peer_errors"][peer["peer"]] = peer["error"]
             else:
                 row["floor_us"] = peer["us"]
-    gpu = f"{driver.device(0).name}, {sms} SMs"
+    gpu = f"{driver.device(0).name}, {sms} SMs" + ", Orin's L1" * options.orin
     return [
         {"workload": name, **rows[f"{name}.float16"], "gpu": gpu, "fp32": rows[f"{name}.float32"]}
         for name in names
@@ -159,10 +165,12 @@ def main() -> None:
     add("--json", metavar="FILE", help="write the results there")
     add("--no-peers", action="store_true", help="leave out the built-in peers")
     add("--sms", type=int, help="use only this many SMs, and time no peers")
+    add("--orin", action="store_true", help="use 8 SMs with Orin's L1 and plans, and time no peers")
     add("--peers", action="append", default=[], metavar="MODULE", help="see benchmarks/peer.py")
     add("--tensorrt-python", default=sys.executable, help="the Python that has TensorRT")
     add("--timeout", type=float, default=600, help="seconds for each module of peers")
     options = parser.parse_args()
+    options.sms = LIMITS.sm_count if options.orin else options.sms
     try:
         if options.json:
             check_report_path(Path(options.json))

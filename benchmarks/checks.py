@@ -15,7 +15,7 @@ from typing import Dict, Sequence
 import numpy as np
 
 from trt_deform import Engine
-from trt_deform.comparison.compare import FP16_TOLERANCE, FP32_TOLERANCE, compare_case
+from trt_deform.comparison.compare import compare_case, tolerance_for
 from trt_deform.formats import engine_file, examples
 from trt_deform.formats.examples import Case
 
@@ -88,8 +88,7 @@ def main() -> int:
         for side, outputs in (("PyTorch", [c.outputs for c in cases]), ("engine", runs)):
             both = bccd.average_precision(options.annotations, list(map(decode, outputs)))
             print("{}: mAP {:.2%}, AP50 {:.2%}".format(side, *both))
-    tolerance = max(FP16_TOLERANCE if record.fp16 else FP32_TOLERANCE, saved.tolerance)
-    return int(not report(cases, runs, tolerance))
+    return int(not report(cases, runs, tolerance_for(saved, record.fp16)))
 
 
 if __name__ == "__main__":

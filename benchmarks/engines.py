@@ -1,72 +1,154 @@
-"""Whole FP16 engines, with plugins and lowered: python -m benchmarks.engines DIR NAME...
+"""Builds and times whole FP16 engines, one at a time, and prints a line of JSON for each.
 
-DIR holds NAME.onnx and NAME.lowered.onnx. The latter is built twice: as `build_engine` does, and
-with nothing pinned to FP32, as `trtexec --fp16` does. Engines that are there are not built again.
+A model's kinds are NAME.onnx (plugins), NAME.int8.onnx (int8) and NAME.lowered.onnx. The last is
+built twice: as `build_engine` does (lowered), and with nothing pinned to FP32, as `trtexec --fp16`
+does (unpinned). An engine that is there is built again only if its model has changed.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
+import multiprocessing
 import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple, Sequence, TypedDict
 from unittest import mock
 
-from trt_deform import Engine, build_engine
+import numpy as np
+
+from trt_deform import Engine, Error, InputError, build_engine
 from trt_deform.building import precision
 from trt_deform.cli import bench
-from trt_deform.comparison.compare import FP16_TOLERANCE, compare_case
-from trt_deform.formats import examples
+from trt_deform.comparison.compare import compare_case, tolerance_for
+from trt_deform.formats import engine_file, examples
+
+from .replay import Arrays, replay
+
+#: What follows the model's name in the names of each kind's ONNX file and engine.
+KINDS = {
+    "plugins": ("", ""),
+    "int8": (".int8", ".int8"),
+    "lowered": (".lowered", ".lowered"),
+    "unpinned": (".lowered", ".unpinned"),
+}
 
 
-class EngineRow(TypedDict):
-    engine: str
-    gpu: str
+class Subject(NamedTuple):
+    kind: str
+    onnx: Path
+    engine: Path
+    saved: examples.Examples
+
+    def error(self, outputs: Arrays) -> float:
+        tolerance = tolerance_for(self.saved, fp16=True)
+        results = compare_case(outputs, self.saved.cases[0], tolerance, self.saved.unordered)
+        return max(result.error for result in results)
+
+
+class Timing(TypedDict):
     us: float
-    cuda_graph: bool
-    activation_bytes: int
     error: float
-    plugin_share: float
     layers: list[bench.LayerTime]
 
 
-def build(source: Path, kind: str) -> Path:
-    onnx = source.with_suffix(".lowered.onnx") if kind else source
-    path = source.with_suffix(f"{kind}.engine")
-    if not path.exists():
-        unpinned = mock.patch.object(precision, "pin_fp32", return_value=0)
-        with unpinned if kind == ".unpinned" else nullcontext():
-            build_engine(onnx, path, fp16=True)
-    return path
+class Confined(Timing):
+    sms: int
 
 
-def measure(path: Path, saved: examples.Examples) -> EngineRow:
-    case = saved.cases[0]
-    with Engine(path) as engine:
-        results = compare_case(engine(case.inputs), case, FP16_TOLERANCE, saved.unordered)
-    report = bench.measure(path, {}, runs=100)
+class EngineRow(Timing):
+    engine: str
+    gpu: str
+    #: None if the engine was there already.
+    build_seconds: float | None
+    cuda_graph: bool
+    activation_bytes: int
+    plugin_share: float
+    confined: Confined | None
+
+
+def subjects(folder: Path, name: str, kinds: Sequence[str] | None) -> list[Subject]:
+    """The kinds that were asked for, or else the plugins and every other that has its file."""
+    found = []
+    for kind in kinds or KINDS:
+        model, engine = (f"{name}{suffix}" for suffix in KINDS[kind])
+        onnx = folder / f"{model}.onnx"
+        if not (kinds or kind == "plugins" or onnx.exists()):
+            continue
+        reference = onnx if kind == "int8" else folder / f"{name}.onnx"
+        if not onnx.exists() or (saved := examples.load(reference)) is None:
+            raise InputError(
+                f"The {kind} engine needs {onnx} and {examples.path_for(reference)}.",
+                "docs/performance.md has the commands that write them.",
+            )
+        found.append(Subject(kind, onnx, folder / f"{engine}.engine", saved))
+    return found
+
+
+def build(subject: Subject, timing_cache: Path | None) -> float | None:
+    """The seconds that it took, if the engine had to be built."""
+    kind, onnx, engine, _ = subject
+    if engine.exists() and not engine_file.staleness(engine_file.read_record(engine), onnx):
+        return None
+    start, unpinned = time.perf_counter(), mock.patch.object(precision, "pin_fp32", return_value=0)
+    with unpinned if kind == "unpinned" else nullcontext():
+        build_engine(onnx, engine, fp16=True, timing_cache=timing_cache)
+    return time.perf_counter() - start
+
+
+def measure(subject: Subject, timing_cache: Path | None, sms: int | None) -> EngineRow:
+    seconds, given = build(subject, timing_cache), subject.saved.cases[0].inputs
+    with Engine(subject.engine) as engine:
+        inputs = {name: np.asarray(given[name], spec.dtype) for name, spec in engine.inputs.items()}
+        outputs = engine(inputs)
+    report = bench.measure(subject.engine, {n: x.shape for n, x in inputs.items()}, runs=100)
     return {
-        "engine": path.name,
+        "engine": subject.engine.name,
         "gpu": report["gpu"],
+        "build_seconds": seconds,
         "us": report["latency_us"]["gpu_arrays"]["median"],
         "cuda_graph": report["cuda_graph"],
         "activation_bytes": report["memory_bytes"]["activations"],
-        "error": max(result.error for result in results),
+        "error": subject.error(outputs),
         "plugin_share": report["plugin_share"],
         "layers": report["layers"],
+        "confined": _confined(subject, sms, inputs, outputs, report["layers"]) if sms else None,
     }
 
 
-def main(folder: str, *names: str) -> None:
-    for name in names:
-        source = Path(folder, f"{name}.onnx")
-        saved = examples.load(source)
-        if saved is None:
-            sys.exit(f"There is no {examples.path_for(source)}.")
-        for kind in ("", ".lowered", ".unpinned"):
-            print(json.dumps(measure(build(source, kind), saved)), flush=True)
+def _confined(
+    subject: Subject, sms: int, inputs: Arrays, like: Arrays, layers: list[bench.LayerTime]
+) -> Confined:
+    """In a process of its own, so that later builds have the whole GPU."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        found = pool.submit(replay, subject.engine, sms, inputs, like).result()
+    return {
+        "sms": found.sms,
+        "us": found.us,
+        "error": subject.error(found.outputs),
+        "layers": [{**layer, "us": found.layers.get(layer["name"], 0.0)} for layer in layers],
+    }
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.engines", description=__doc__)
+    add = parser.add_argument
+    add("folder", type=Path)
+    add("names", nargs="+", metavar="name")
+    add("--kind", action="append", choices=KINDS, help="default: each that has its file")
+    add("--sms", type=int, help="also time each engine on only this many SMs")
+    add("--timing-cache", type=Path, help="one for all builds, which then are no first builds")
+    options = parser.parse_args(arguments)
+    try:
+        wanted = [s for name in options.names for s in subjects(options.folder, name, options.kind)]
+        for subject in wanted:
+            print(json.dumps(measure(subject, options.timing_cache, options.sms)), flush=True)
+    except Error as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

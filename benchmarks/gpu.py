@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Callable, Sequence
 
 import numpy as np
 
-from trt_deform.library import abi
-from trt_deform.operators import nodes
+from trt_deform.library import abi, layouts
 from trt_deform.system import driver
 
+from . import orin as orin_cache
 from .workloads import Workload
 
 if TYPE_CHECKING:
@@ -70,46 +70,25 @@ class ExactBuffer:
         return array
 
 
-def describe(case: Workload, hwc8: bool = True) -> list[abi.Tensor]:
-    """The inputs' descriptions. With `hwc8`, a convolution's FP16 maps are channels last."""
-    maps = 3 if case.attributes.get("mask_mode") == 1 else 2
-    hwc8 = hwc8 and case.op == nodes.CONV and case.inputs[0].dtype == np.float16
-    return [
-        abi.Tensor.of(
-            x.shape,
-            abi.TYPES[x.dtype],
-            abi.HWC8 if hwc8 and i < maps and x.dtype == np.float16 else abi.LINEAR,
-        )
-        for i, x in enumerate(case.inputs)
-    ]
-
-
-def to_hwc8(array: np.ndarray) -> np.ndarray:
-    """The padding is NaN, which shows if a kernel reads it."""
-    padding = [(0, 0)] * 3 + [(0, -array.shape[1] % 8)]
-    return np.pad(array.transpose(0, 2, 3, 1), padding, constant_values=np.nan)
-
-
 class GpuNode:
     """A workload whose inputs are on the GPU."""
 
     def __init__(self, library: abi.Library, case: Workload, hwc8: bool = True) -> None:
         self.op = library.create(case.op, case.attributes)
-        self.tensors = describe(case, hwc8)
+        self.tensors = layouts.describe(self.op, case.inputs, planar=not hwc8)
+        # The padding is NaN, or in INT8 the largest value, which shows if a kernel reads it.
         self.inputs = [
-            ExactBuffer.of(to_hwc8(x) if tensor.format == abi.HWC8 else x)
-            for x, tensor in zip(case.inputs, self.tensors)
+            ExactBuffer.of(layouts.to_memory(x, t.format, np.nan if x.dtype.kind == "f" else 127))
+            for x, t in zip(case.inputs, self.tensors)
         ]
-        self.result = self.op.output(self.tensors)
-        self._dtype, self._stored = case.inputs[0].dtype, self.result.shape
-        if self.result.format == abi.HWC8:
-            batch, channels, height, width = self.result.shape
-            self._stored = (batch, height, width, channels + -channels % 8)
-        self.output = ExactBuffer(int(np.prod(self._stored)) * self._dtype.itemsize)
+        self.result, self._dtype = self.op.output(self.tensors), case.inputs[0].dtype
+        stored = layouts.to_memory(np.empty(self.result.shape, self._dtype), self.result.format)
+        self._stored, self.output = stored.shape, ExactBuffer(stored.nbytes)
         self.workspace = ExactBuffer(self.op.workspace(self.tensors))
 
-    def plans(self) -> list[abi.Plan]:
-        return self.op.plans(self.tensors, self.op.library.current_device())
+    def plans(self, orin: bool = False) -> list[abi.Plan]:
+        device = orin_cache.LIMITS if orin else self.op.library.current_device()
+        return self.op.plans(self.tensors, device)
 
     def tune(self) -> None:
         """Choose a plan as a build with `auto` does; `enqueue` then uses it by default."""
@@ -122,22 +101,22 @@ class GpuNode:
         )
 
     def read(self) -> np.ndarray:
-        stored = self.output.read(self._stored, self._dtype)
-        if self.result.format != abi.HWC8:
-            return stored
+        padded = layouts.from_memory(
+            self.output.read(self._stored, self._dtype), self.result.format
+        )
         channels = self.result.shape[1]
-        if stored[..., channels:].any():
-            raise AssertionError("The output's HWC8 padding is not zero.")
-        return stored[..., :channels].transpose(0, 3, 1, 2)
+        if padded[:, channels:].any():
+            raise AssertionError("The output's padding is not zero.")
+        return padded[:, :channels]
 
     def run(self, plan: abi.Plan | None = None) -> np.ndarray:
         self.output.poison()
         self.enqueue(plan)
         return self.read()
 
-    def time(self, stream: int, plan: abi.Plan | None = None) -> float:
+    def time(self, stream: int, plan: abi.Plan | None = None, orin: bool = False) -> float:
         """Microseconds for one launch. `read` then gives what the timed launches computed."""
-        return time_graph(lambda: self.enqueue(plan, stream), stream, self.output.poison)
+        return time_graph(lambda: self.enqueue(plan, stream), stream, self.output.poison, orin)
 
 
 def elapsed(work: Callable[[], object], stream: int) -> float:
@@ -172,10 +151,12 @@ def time_loop(launch: Callable[[], object], stream: int) -> float:
     return _median(batch, stream) / count
 
 
-def time_graph(launch: Callable[[], object], stream: int, poison: Callable[[], object]) -> float:
+def time_graph(
+    launch: Callable[[], object], stream: int, poison: Callable[[], object], orin: bool = False
+) -> float:
     """As `time_loop`, but replaying a CUDA graph, after `poison` has spoilt the output."""
     batch, count = _batch(launch, stream)
-    graph = driver.CudaGraph.capture(stream, batch)
+    graph = (orin_cache.capture if orin else driver.CudaGraph.capture)(stream, batch)
     if graph is None:
         raise RuntimeError("The launch cannot be captured in a CUDA graph.")
     poison()

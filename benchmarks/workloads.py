@@ -12,6 +12,7 @@ import numpy as np
 
 from trt_deform import reference
 from trt_deform.operators import nodes
+from trt_deform.operators.int8 import packed
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -21,6 +22,8 @@ HEADS, HEAD_SIZE, POINTS = 8, 32, 4
 ENCODER = ((100, 167), (50, 84), (25, 42), (13, 21))
 DECODER = ((80, 80), (40, 40), (20, 20))
 SPARSE4D_R50 = ((64, 176), (32, 88), (16, 44), (8, 22))
+#: The inputs that all images share.
+_SHARED = ("weight", "weight_scale", "scale", "bias", "shapes", "starts")
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,10 @@ class Workload:
 
     def image(self, index: int) -> Workload:
         """The same node on one image of the batch."""
-        weight = 3 if self.attributes.get("mask_mode") == 1 else 2
-        shared = {nodes.CONV: (weight, weight + 1), nodes.ATTN: (1,), nodes.MULTIVIEW: (1, 2)}.get(
-            self.op, ()
-        )
+        by_role = nodes.spec_of(self.op).of(self.attributes).by_role(self.inputs)
         inputs = [
-            x if i in shared or len(x) == 1 else x[index : index + 1]
-            for i, x in enumerate(self.inputs)
+            x if role in _SHARED or len(x) == 1 else x[index : index + 1]
+            for role, x in by_role.items()
         ]
         return replace(self, inputs=inputs)
 
@@ -86,6 +86,23 @@ def conv(
     return Workload(nodes.CONV, [x.astype(dtype) for x in inputs], attributes)
 
 
+def in_int8(case: Workload) -> Workload:
+    """A convolution or attention, with the scales that its largest values give."""
+    arrays = nodes.spec_of(case.op).of(case.attributes).by_role(case.inputs)
+    x, filters = arrays.pop(next(iter(arrays))).astype(np.float32), []
+    step = float(abs(x).max()) / 127
+    if case.op == nodes.CONV:
+        weight = arrays.pop("weight").astype(np.float32)
+        steps = abs(weight).max((1, 2, 3)) / 127
+        filters = [packed(np.rint(weight / steps[:, None, None, None])), steps]
+        filters += [arrays.pop("bias")] if "bias" in arrays else []
+    scales = {"input_scale": step, "output_scale": float(abs(case.image(0).expected()).max()) / 127}
+    inputs = [np.rint(x / step).astype(np.int8), *arrays.values(), *filters]
+    return Workload(
+        nodes.CONV_INT8 if filters else nodes.ATTN_INT8, inputs, {**case.attributes, **scales}
+    )
+
+
 def attention(
     batch: int,
     levels: Sequence[tuple[int, int]],
@@ -118,9 +135,9 @@ def aggregate(batch: int, side: int, groups: int, group_size: int, dtype: DTypeL
     rng = np.random.default_rng(0)
     rows = (batch, side, side, groups)
     blocks = [_normal(rng, (*rows, 18), OFFSET_DEVIATION), rng.random((*rows, 9), np.float32)]
-    packed = np.concatenate(blocks, -1).reshape(batch, side, side, -1)
-    packed = np.pad(packed, [(0, 0)] * 3 + [(0, -packed.shape[-1] % 8)])
-    inputs = [_normal(rng, (batch, side, side, groups * group_size)), packed]
+    offset = np.concatenate(blocks, -1).reshape(batch, side, side, -1)
+    offset = np.pad(offset, [(0, 0)] * 3 + [(0, -offset.shape[-1] % 8)])
+    inputs = [_normal(rng, (batch, side, side, groups * group_size)), offset]
     attributes = {"padding": (1, 1), "groups": groups, "packed": 1}
     return Workload(nodes.AGGREGATE, [x.astype(dtype) for x in inputs], attributes)
 

@@ -124,7 +124,8 @@ def test_the_device_side_passes_its_tests_on_jetpack_5s_python(clone, wheel, tmp
     report = run(python, "-m", "pip", "install", "--no-index", wheel)
     assert report.splitlines()[-1].split()[2:] == [f"trt-deform-{wheel.name.split('-')[1]}"]
 
-    shutil.copytree(clone / "tests", tmp_path / "tests")
+    for folder in ("tests", "benchmarks"):
+        shutil.copytree(clone / folder, tmp_path / folder)
     shutil.copy(clone / "pyproject.toml", tmp_path)
     library = native.load_library(tensorrt=False).path
     command = (python, "-m", "pytest", "-q", "-m", "not gpu", "tests/device")

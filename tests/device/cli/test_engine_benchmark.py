@@ -1,0 +1,89 @@
+"""`python -m benchmarks.engines` on the fakes, whose times mean nothing."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks import engines, gpu, replay
+from tests.device import fake_cuda
+from tests.device.models import MODELS, conv_inputs
+from trt_deform.building import precision
+from trt_deform.formats import examples
+
+
+def write(folder, name, seed=0):
+    path = MODELS["conv"].write(folder / f"{name}.onnx")
+    examples.save(path, examples.Examples([MODELS["conv"].case(conv_inputs(3, seed))]))
+    return path
+
+
+@pytest.fixture
+def run(fake_gpu, tmp_path, monkeypatch, capsys):
+    def allocate(address, size):
+        address._obj.value = fake_gpu.allocate(size.value).ctypes.data
+
+    def fill(address, byte, size):
+        fake_cuda.array_at(address.value, (size.value,), "u1")[...] = byte
+
+    calls = {
+        "cuMemAlloc_v2": allocate,
+        "cuMemFree_v2": lambda address: fake_gpu.free(address.value),
+        "cuMemsetD8_v2": fill,
+        "cuCtxSynchronize": lambda: None,
+        "cuEventElapsedTime": lambda time, *_: setattr(time._obj, "value", 1.0),
+    }
+    vars(fake_gpu).update(calls)
+    monkeypatch.setattr(replay, "enter_green_context", lambda sms: sms + 1)
+    monkeypatch.setattr(engines, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    for name in ("conv.int8", "conv.lowered"):
+        monkeypatch.setitem(MODELS, name, MODELS["conv"])
+    write(tmp_path, "conv")
+
+    def run(*arguments):
+        engines.main([str(tmp_path), "conv", *arguments])
+        return {row["engine"]: row for row in map(json.loads, capsys.readouterr().out.splitlines())}
+
+    return run
+
+
+def test_each_kind_that_has_its_file_is_built_once_and_checked(run, tmp_path, monkeypatch):
+    write(tmp_path, "conv.int8", seed=1)
+    MODELS["conv"].write(tmp_path / "conv.lowered.onnx")
+    build, pin, pinned = engines.build_engine, precision.pin_fp32, []
+
+    def watched(*arguments, **options):
+        pinned.append(precision.pin_fp32 is pin)
+        build(*arguments, **options)
+
+    monkeypatch.setattr(engines, "build_engine", watched)
+    rows = run()
+    assert list(rows) == [f"conv{kind}.engine" for kind in ("", ".int8", ".lowered", ".unpinned")]
+    assert pinned == [True, True, True, False]
+    for row in rows.values():
+        assert row["build_seconds"] > 0 and row["error"] < 1e-5 and row["confined"] is None
+    assert run("--kind", "int8")["conv.int8.engine"]["build_seconds"] is None
+
+
+def test_an_engine_of_another_model_is_built_again(run, tmp_path):
+    run()
+    path = tmp_path / "conv.engine.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "onnx_sha256": "0" * 64}))
+    assert run()["conv.engine"]["build_seconds"] > 0
+
+
+def test_the_confined_run_is_checked_by_what_the_timed_launches_wrote(run, monkeypatch):
+    confined = run("--sms", "7")["conv.engine"]["confined"]
+    assert confined["sms"] == 8 and confined["error"] < 1e-5
+    assert [(layer["plugin"], layer["us"]) for layer in confined["layers"]] == [
+        (True, pytest.approx(10)),
+        (False, pytest.approx(10)),
+    ]
+    monkeypatch.setattr(gpu, "_median", lambda work, stream: 1.0)  # which launches nothing
+    assert run("--sms", "7")["conv.engine"]["confined"]["error"] == float("inf")
+
+
+def test_a_missing_file_is_named_before_anything_is_built(run, tmp_path):
+    with pytest.raises(SystemExit, match=r"unpinned engine needs \S+conv\.lowered\.onnx"):
+        run("--kind", "plugins", "--kind", "unpinned")
+    assert not list(tmp_path.glob("*.engine"))
