@@ -9,7 +9,7 @@ TENSORRT_PYTHON ?= $(BIN)/python
 BCCD ?= ../shared/data/bccd
 export TRT_DEFORM_BCCD := $(BCCD)
 
-.PHONY: demo check test lint hooks models test-gpu
+.PHONY: demo check test suite boards lint hooks models test-gpu
 
 # With a GPU the demo runs on TensorRT; without one it builds with TensorRT-RTX.
 DEMO_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),tensorrt,rtx)
@@ -23,13 +23,22 @@ QUICK := tests/test_layout.py tests/graph/fitting/test_targets.py tests/graph/fu
 	$(addprefix tests/device/,comparison formats runtime system cli/test_cli.py)
 
 # With several threads each, the workers would spend their time waiting for one another.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+# By default the files with the fewest tests go last, and those are the slowest.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 check: lint
 	$(PYTEST) -q -m "not gpu" $(QUICK)
 
-test: lint
+# Installing and linting use one core, so the boards' libraries are compiled meanwhile.
+test: $(VENV)/images.installed
+	$(MAKE) -j2 suite boards
+
+suite: lint
 	$(PYTEST)
+
+# The tests report a failure of this, and skip on a machine that cannot cross-compile.
+boards: $(VENV)/images.installed
+	-$(BIN)/python -m tools.cross_compile
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
@@ -59,5 +68,5 @@ $(BIN)/python:
 # The name lists the extras, with dots between them.
 comma := ,
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e '.[$(subst .,$(comma),$*)]'
+	$(BIN)/python -m pip install --no-compile -e '.[$(subst .,$(comma),$*)]'
 	touch $@

@@ -201,9 +201,13 @@ def test_the_c_abi_passes_its_tests_on_arm(jobs):
     except installers.MissingToolError as error:
         pytest.skip(str(error))
     command = [*python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/test_abi.py"]
+    # These compute a reference, whose products take minutes when they are emulated.
+    command += ["-k", "not references_shape"]
     environment = {**os.environ, "PYTHONPATH": "", "TRT_DEFORM_LIBRARY": str(library)}
     done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
-    assert re.search(r"^\d+ passed in", done.stdout, re.MULTILINE), done.stdout + done.stderr
+    assert re.search(r"^\d+ passed, \d+ deselected in", done.stdout, re.MULTILINE), (
+        done.stdout + done.stderr
+    )
 
 
 @pytest.mark.parametrize(
