@@ -8,6 +8,7 @@ TENSORRT_PYTHON ?= $(BIN)/python
 # The images and labels that the trained detectors are measured on.
 BCCD ?= ../shared/data/bccd
 export TRT_DEFORM_BCCD := $(BCCD)
+CALIBRATION = $(wordlist 1,100,$(sort $(wildcard $(BCCD)/train/*.jpg)))
 
 .PHONY: demo check test suite boards lint hooks models test-gpu
 
@@ -55,7 +56,7 @@ models: $(VENV)/test.installed
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val --raw --suffix _raw
 	test ! -d $(BCCD) || for name in centernet rtdetr; do \
-		$(BIN)/trt-deform quantize build/models/$$name.onnx --calibration $(BCCD)/train || exit; done
+		$(BIN)/trt-deform quantize build/models/$$name.onnx --calibration $(CALIBRATION) || exit; done
 
 test-gpu: models
 	$(BIN)/pytest --gpu tests/kernels tests/device/library/test_plugin_v3_gpu.py
