@@ -79,12 +79,12 @@ class Expected:
         best = np.zeros(got.shape, bool) if best is None else self._arranged(best) > 0
         if not (finite := np.isfinite(difference)).all():
             return self._worst(np.where(finite, 0, np.inf), "is infinite in only one of them")
-        counted = self._whole & self._is_whole(np.where(self._masked, 0, got)) & ~self._masked
+        unmasked = np.where(self._masked, 0, got)
+        counted = self._whole & self._is_whole(unmasked) & ~self._masked
         deviations = [self._worst(abs(difference) * self._masked / self._scale / _BEST_SLACK)]
         deviations += self._mismatches(difference * counted, tolerance, best)
         deviations += self._measures(difference * ~counted, best)
-        deviations += self._vanished(np.where(self._masked, 0, got))
-        deviations += self._lost_lines(np.where(self._masked, 0, got), tolerance)
+        deviations += self._vanished(unmasked, tolerance)
         # The largest error, at the failure that says most about where.
         failures = [finding for finding in deviations if finding.error > tolerance] or deviations
         place = max(failures, key=lambda f: ("image" in f.where, "column" in f.where, f.error))
@@ -119,24 +119,23 @@ class Expected:
             slacks = np.where(self._mean(best, keep) == 1, _BEST_SLACK, _ROW_SLACK)
             yield self._worst(np.sqrt(self._mean(squares, keep)) / slacks, keep=keep)
 
-    def _vanished(self, got: np.ndarray) -> Iterator[Deviation]:
-        """Under the floor a column may drown in noise, but noise does not take its values away."""
+    def _vanished(self, got: np.ndarray, tolerance: float) -> Iterator[Deviation]:
+        """A faint column or line of a map may drown in noise, but noise does not leave it empty."""
         for keep in {self._cell, *((0, axis) for axis in self._free[:1])}:
-            own = self._rms(keep)
-            dense = self._mean(abs(self._values) > _TINY / 10, keep) > 0.5
-            lost = dense & (self._mean(got**2, keep) < (own / 100) ** 2)
-            if lost.any() and got.size >= _FEW**2 * own.size:
-                yield self._worst(lost * 1.0, "has vanished", keep)
-
-    def _lost_lines(self, got: np.ndarray, tolerance: float) -> Iterator[Deviation]:
-        """A faint line of a map fits in a line's slack, but noise would not leave it empty."""
+            yield from self._emptied(got, keep, 0)
         for axis in self._free[-2:] if len(self._free) > 2 and not self._integers else ():
-            keep = (0, axis)
-            own, scale = self._rms(keep), np.sqrt(self._mean(self._scale**2 + 0 * got, keep))
-            dense = self._mean(abs(self._values) > _TINY / 10, keep) > 0.5
-            lost = dense & (own > tolerance * scale) & (self._mean(got**2, keep) < (own / 100) ** 2)
-            if lost.any() and got.size >= _FEW**2 * own.size:
-                yield self._worst(lost * 1.0, "has vanished", keep)
+            scale = np.sqrt(self._mean(self._scale**2 + 0 * got, (0, axis)))
+            yield from self._emptied(got, (0, axis), tolerance * scale)
+
+    def _emptied(
+        self, got: np.ndarray, keep: Sequence[int], floor: np.ndarray | float
+    ) -> Iterator[Deviation]:
+        """Among the slices whose expected values are above `floor`."""
+        own = self._rms(keep)
+        dense = self._mean(abs(self._values) > _TINY / 10, keep) > 0.5
+        lost = dense & (own > floor) & (self._mean(got**2, keep) < (own / 100) ** 2)
+        if lost.any() and got.size >= _FEW**2 * own.size:
+            yield self._worst(lost * 1.0, "has vanished", keep)
 
     def _slices(self) -> Iterator[tuple[tuple[int, ...], float]]:
         """The axes to keep for each set of slices that is judged on its own scales, and a slack."""
