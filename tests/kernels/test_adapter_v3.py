@@ -9,11 +9,13 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from benchmarks.gpu import GpuNode, relative_error
 from tests.data import REPOSITORY
 from tests.device import onnx_writer
+from tests.device.operators import forms
 from trt_deform.library import abi
 from trt_deform.operators import nodes
 from trt_deform.system import driver, toolchain
@@ -101,12 +103,13 @@ def test_the_timing_id_tells_apart_all_that_changes_a_layers_speed(built):
 
         ids = []
         for op, defaults in nodes.DEFAULTS.items():
-            given = {"points": (4, 4)} if op == nodes.ATTN else {}
+            given = {"points": (4, 4)} if "points" in defaults else {}
             ids.append(id_of(op, given))
             assert id_of(op, {**defaults, **given}, layer="other") == ids[-1]
             for name, value in {**defaults, **given}.items():
-                changed = 64 if name == "block_size" else another(value)
-                ids.append(id_of(op, {**given, name: changed}))
+                most = nodes.spec_of(op).attributes()[name].most
+                changed = 64 if name == "block_size" else another(value, most)
+                ids.append(id_of(op, {**given, **forms.NEEDS.get(name, {}), name: changed}))
             for options in (
                 {"block_size": 128},
                 {"BLOCK_SIZE": "default"},
@@ -118,11 +121,13 @@ def test_the_timing_id_tells_apart_all_that_changes_a_layers_speed(built):
     assert len(set(ids)) == len(ids)
 
 
-def another(value):
+def another(value, most):
     """The nearest valid value."""
     if isinstance(value, tuple):
         return (*value[:-1], value[-1] + 1)
-    return value * (1 + 2**-23) if isinstance(value, float) else value + 1
+    if isinstance(value, float):
+        return float(np.nextafter(value, np.inf, dtype="f4"))
+    return value + 1 if value < most else value - 1
 
 
 @pytest.mark.gpu
