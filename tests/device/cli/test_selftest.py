@@ -83,5 +83,6 @@ def test_the_error_of_a_launch_is_measured(library, memory, monkeypatch, op, dty
     monkeypatch.setattr(abi.Op, "enqueue", launch)
     assert selftest.measure(library, op, dtype, 0) == pytest.approx(2, abs=1e-3)
     monkeypatch.setattr(abi.Op, "enqueue", lambda *_: None)
-    assert not selftest.measure(library, op, dtype, 0) < 1
+    unset = selftest.measure(library, op, dtype, 0)
+    assert unset >= 1 if op in nodes.INT8 else np.isnan(unset)
     assert not memory

@@ -208,6 +208,7 @@ def test_the_self_test_is_a_node_that_the_library_takes(library, op, dtype):
     attributes, arrays = spec_of(op).self_test(dtype)
     layer, expected = library.create(op, attributes), reference.compute(op, arrays, attributes)
     assert layer.output(layouts.describe(layer, arrays)).shape == expected.shape
+    assert arrays[0].dtype == ("int8" if op in nodes.INT8 else dtype)
     assert dtype in [array.dtype for array in arrays] and expected.std() > 0.1
 
 

@@ -247,7 +247,9 @@ def test_rewrite_and_lower_keep_the_pairs_and_the_limit(quantized, tmp_path):
     report, model = quantized(network(opset=11))
     for convert in (rewrite, lower):
         convert(report.path, tmp_path / "next.onnx")
-        assert set(LAYERS) <= pairs(model).keys() <= pairs(onnx.load(tmp_path / "next.onnx")).keys()
+        before, after = pairs(model).keys(), pairs(onnx.load(tmp_path / "next.onnx")).keys()
+        lowered = {f"{PLUGIN}/{nodes.CONV_INT8}/Conv", "GridSample"} if convert is lower else set()
+        assert set(LAYERS) <= before and after == before | lowered
         assert examples.load(tmp_path / "next.onnx").tolerance == report.tolerance
 
 
