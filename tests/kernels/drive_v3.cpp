@@ -45,12 +45,13 @@ struct Sizes final : IExprBuilder, apiv::VExprBuilder {
 };
 
 DynamicPluginTensorDesc describe(const TdTensor& tensor) {
-  const DataType types[] = {DataType::kFLOAT, DataType::kHALF, DataType::kINT32};
+  const DataType types[] = {DataType::kFLOAT, DataType::kHALF, DataType::kINT32, DataType::kBOOL,
+                            DataType::kINT8};
+  const TensorFormat formats[] = {TensorFormat::kLINEAR, TensorFormat::kHWC8, TensorFormat::kCHW2,
+                                  TensorFormat::kCHW32};
   Dims dims{tensor.rank, {}};
   std::copy(tensor.dims, tensor.dims + tensor.rank, dims.d);
-  const TensorFormat format =
-      tensor.format == TD_HWC8 ? TensorFormat::kHWC8 : TensorFormat::kLINEAR;
-  return {{dims, types[tensor.type], format, 1.f}, dims, dims, dims};
+  return {{dims, types[tensor.type], formats[tensor.format], 1.f}, dims, dims, dims};
 }
 
 template <class Capability>

@@ -21,6 +21,7 @@ from trt_deform.operators import nodes
 from trt_deform.system import driver, toolchain
 
 from . import cases
+from .test_numerics import int8_references
 
 PLUGINS = REPOSITORY / "plugins"
 
@@ -153,8 +154,14 @@ def test_adapter_gives_the_numbers_of_the_reference(gpu, built, cached):
             cached,
         )
         assert failed_line == 0
-        assert relative_error(node.read(), case.expected()) <= cases.TOLERANCE[case.inputs[0].dtype]
-        assert [plan["tuned"] for plan in library.take_loaded()] == [not cached]
+        (plan,) = library.take_loaded()
+        assert plan["tuned"] != cached
+        if case.op in nodes.INT8:
+            kernel = node.plans()[0].kernel if cached else plan["kernel"]
+            assert abs(node.read() - int8_references(case)(kernel)).max() <= 1
+        else:
+            error = relative_error(node.read(), case.expected())
+            assert error <= cases.TOLERANCE[case.inputs[0].dtype]
 
 
 if __name__ == "__main__":
