@@ -35,12 +35,13 @@ def quantized(tmp_path):
 
 def test_pairs_stand_where_tensorrt_fuses_them(quantized):
     report, model = quantized()
-    assert report.quantized == [*LAYERS[:5], PLUGIN, LAYERS[5]] and report.warnings == []
-    assert report.kept == {"/fc/MatMul": "linear", "/heat/Conv": "has fewer than 8 outputs"}
+    assert report.quantized == [*LAYERS[:5], PLUGIN, LAYERS[5], "/heat/Conv"]
+    assert report.kept == {"/fc/MatMul": "linear"} and report.warnings == []
     assert input_types(model, nodes.CONV_INT8) == ["int8", "float32", "int32", "float32"]
     found = pairs(model)
     moves = {"MaxPool": [0], "Resize": [0], "Concat": [0, 1], "residual": [1]}
-    assert {k: list(v) for k, v in found.items()} == {**{key: [0, 1] for key in LAYERS}, **moves}
+    layers = {key: [0, 1] for key in (*LAYERS, "/heat/Conv")}
+    assert {k: list(v) for k, v in found.items()} == {**layers, **moves}
     assert all(len(found[name][1]) in (18, 32) and found[name][0].shape == () for name in LAYERS)
     joined = [found[name][i] for name, places in moves.items() for i in places]
     assert len({*map(float, joined), float(found["/neck/Conv"][0])}) == 1
@@ -230,11 +231,11 @@ def test_with_nothing_to_quantize_the_remedy_is_one_that_works(quantized):
     net = Net()
     x = net.input("x", inputs(1))
     linear = net.model(net.MatMul(x, net.random(SHAPE[-1], 8)))
-    narrow = net.model(net.conv(x, 3, 2))
+    decoder = net.model(net.conv(net.TopK(x, [4], outputs=2)[0], 3, 2))
     volume = net.model(net.Conv(net.Unsqueeze(x, [2]), net.random(8, 3, 1, 1, 1)))
     for model, remedy, options in (
         (linear, "Add --linear", {"linear": True}),
-        (narrow, "Name layers with --include", {"include": "*"}),
+        (decoder, "Name layers with --include", {"include": "*"}),
         (volume, "Build it in FP16", None),
     ):
         with pytest.raises(ExportError, match=f"Remedy: {remedy}.$"):
@@ -285,7 +286,7 @@ def test_the_command(tmp_path, capsys):
     words = ["--calibration", tmp_path / "x.npy", "--exclude", "stem,head", "--max-drop", "20%"]
     assert main(["quantize", str(tmp_path / "m.onnx"), *map(str, words)]) == 0
     printed = capsys.readouterr()
-    assert "5 of 9 layers in INT8" in printed.out and "Too few calibration inputs: 4" in printed.out
+    assert "6 of 9 layers in INT8" in printed.out and "Too few calibration inputs: 4" in printed.out
     assert "4/4" in printed.err
     assert LAYERS[1] in pairs(onnx.load(tmp_path / "m.int8.onnx"))
 
@@ -293,7 +294,7 @@ def test_the_command(tmp_path, capsys):
 @pytest.mark.parametrize("fp16", [False, True])
 def test_tensorrt_rtx_builds_the_layers_in_int8(quantized, fp16, caplog):
     pytest.importorskip("tensorrt_rtx")
-    report, _ = quantized(fp16=fp16, progress=False)
+    report, _ = quantized(fp16=fp16, exclude="heat", progress=False)
     with caplog.at_level(logging.DEBUG, "trt_deform"):
         build_engine(report.path, block_size="default", progress=False)
     pattern = r"Name: (\S+/Conv)\w*, LayerType: \w+, Inputs: .*?Datatype: (\w+)"

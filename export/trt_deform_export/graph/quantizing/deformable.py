@@ -15,8 +15,12 @@ from trt_deform_export.graph.passes.quantizers import quantizer, scale_for
 _OUTPUTS = 8
 
 
+def _inputs(node: gs.Node) -> dict[str, gs.Tensor]:
+    return nodes.spec_of(node.op).of(node.attrs).by_role(node.inputs)
+
+
 def filters_of(node: gs.Node) -> gs.Tensor:
-    return node.inputs[3 if node.attrs.get("mask_mode") == 1 else 2]
+    return _inputs(node)["weight"]
 
 
 def suits(e: Editor, node: gs.Node) -> bool:
@@ -34,7 +38,7 @@ def suits(e: Editor, node: gs.Node) -> bool:
 
 def offset_layers(node: gs.Node) -> list[gs.Node]:
     """The convolutions that make its offsets and mask straight from its own input."""
-    places = node.inputs[1 : 3 if node.attrs.get("mask_mode") == 1 else 2]
+    places = [tensor for role, tensor in _inputs(node).items() if role in ("offset", "mask")]
     found = [made_by(tensor, "Conv") for tensor in places]
     return [layer for layer in found if layer and layer.inputs[0] is node.inputs[0]]
 

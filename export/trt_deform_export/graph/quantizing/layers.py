@@ -22,14 +22,11 @@ from trt_deform_export.graph.fusion.epilogues import folded_affine
 
 from . import deformable
 
-#: With fewer output channels a layer fills no tile of a tensor core, and is mostly a head.
-_LEAST_CHANNELS = 8
-_NARROW = f"has fewer than {_LEAST_CHANNELS} outputs"
 #: The reasons for keeping a layer out that the user can lift, and how.
 REMEDIES = {
     "excluded": "Exclude fewer.",
     **dict.fromkeys(("linear", "attention"), "Add --linear."),
-    **dict.fromkeys(("in a decoder", _NARROW), "Name layers with --include."),
+    "in a decoder": "Name layers with --include.",
 }
 
 
@@ -106,9 +103,7 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
             return "in a decoder"
         if layer.op == nodes.ATTN:
             return "" if choice.linear else "attention"
-        if "Conv" not in layer.op and not choice.linear:
-            return "linear"
-        return _NARROW if weights_of(layer).shape[channel_axis(layer)] < _LEAST_CHANNELS else ""
+        return "" if "Conv" in layer.op or choice.linear else "linear"
 
     # Beside an INT8 plugin, a layer in floating point would need a copy of x for itself.
     for layer in layers:
