@@ -161,9 +161,14 @@ PlanList Layer::plans(Inputs inputs, const Device& device) const {
                 text("No kernel takes this layer's types (", element_name(element_of(inputs[0])),
                      " data) on sm_", device.arch, ".\nCheck the node against docs/plugins.md."));
   }
+  const auto is_asked = [&](const Plan& p) {
+    return may_run(p) && p.block_size == choice_.request;
+  };
+  // A size is asked for with the deformable layers in mind, so no stand-in may refuse it.
+  const bool any_size =
+      choice_.request <= 0 || !(op_->is_deformable() || find_plan(offered, is_asked));
   for (const Plan& plan : offered) {
-    if (may_run(plan) && (choice_.request <= 0 || plan.block_size == choice_.request))
-      usable.add(plan);
+    if (any_size ? may_run(plan) : is_asked(plan)) usable.add(plan);
   }
   if (usable.size() == 0) {
     std::set<int> sizes;

@@ -77,6 +77,11 @@ def attn(n, levels, queries, heads=8, size=32, points=4):
         yield Problem(nodes.ATTN, {"points": (points,) * len(levels)}, inputs)
 
 
+def dense_attn(*shape):
+    for type in (abi.FLOAT, abi.HALF):
+        yield Problem(nodes.DENSE_ATTN, {}, [Tensor.of(shape, type)] * 3)
+
+
 def multiview(n, cameras, anchors, points=13, groups=8, size=32, levels=4, pixels=14960):
     views, maps = (n, anchors, points, cameras), (cameras, levels)
     for type in (abi.FLOAT, abi.HALF):
@@ -118,6 +123,8 @@ BENCHMARKS = _flat(
     attn_int8(1, ENCODER, 22223),
     norms(1, 256, 100, 168, 8),
     norms(1, 36, 25, 21, 3),
+    dense_attn(1, 300, 8, 32),
+    dense_attn(2, 1600, 6, 64),
     *(
         conv(1, channels, outputs, 180, 320, (3, 3), 1, 1, 16)
         for channels in (32, 64, 128)

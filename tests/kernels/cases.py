@@ -142,6 +142,12 @@ def group_norm(dtype, shape=(2, 64, 9, 11), mean=0.5, seed=0, **attributes):
     return Workload(nodes.GROUP_NORM, inputs, {"group_size": 8, **attributes})
 
 
+def dense_attn(dtype, batch=2, queries=37, keys=50, heads=3, size=32, seed=0, **attributes):
+    rng = np.random.default_rng(seed)
+    inputs = [rng.normal(size=(batch, n, heads, size)).astype(dtype) for n in (queries, keys, keys)]
+    return Workload(nodes.DENSE_ATTN, inputs, {"scale": size**-0.5, **attributes})
+
+
 def channels_first(case):
     inputs = [np.moveaxis(x, 3, 1) for x in case.inputs]
     return Workload(case.op, inputs, {**case.attributes, "channels_first": 1})
@@ -192,6 +198,15 @@ def random_layer_norm(dtype, seed):
     channels = dice.pick(3, 8, 24, 77, 256, 256, 384, 2056)
     shape = (*dice.between(1, 7, dice.between(1, 4)), channels)
     return layer_norm(dtype, shape, seed=seed, residual=seed % 2, epsilon=dice.pick(1e-5, 0.1))
+
+
+def random_dense_attn(dtype, seed):
+    dice = _Dice(seed)
+    rows = dice.pick(1, 16, 23, 100), dice.pick(1, 3, 32, 33, 77, 300)
+    heads, size = dice.pick(1, 3, 8), dice.pick(8, 16, 24, 32, 32, 40, 64)
+    return dense_attn(
+        dtype, dice.between(1, 3), *rows, heads, size, seed, scale=dice.pick(0.2, 1.0, -0.1)
+    )
 
 
 def random_group_norm(dtype, seed):
@@ -274,6 +289,7 @@ RANDOM = {
     "attn_int8": random_attn_int8,
     "layer_norm": random_layer_norm,
     "group_norm": random_group_norm,
+    "dense_attn": random_dense_attn,
 }
 
 
@@ -368,6 +384,10 @@ FIELD = {
         0,
         lambda x: x + 3e4 * (np.arange(7000) == 3000).reshape(70, 100),
     ),
+    "scores that grow with every key": lambda t: _with_input(
+        dense_attn(t, keys=200), 1, lambda keys: keys * np.linspace(0, 20, 200)[:, None, None]
+    ),
+    "thousands of keys": lambda t: dense_attn(t, 1, 20, 5000, size=64),
     "locations near 1": lambda t: _with_input(
         attn(t, 1, [(200, 200)], heads=2), 2, lambda places: 0.95 + places / 20
     ),

@@ -37,7 +37,7 @@ def check_every_int8_plan(library, case, record_property):
             kernels.add(plan.kernel.split()[0])
             steps = abs(node.run(plan) - expected(plan.kernel))
             assert steps.max() <= 1 and steps.mean() < 0.3, (plan.kernel, plan.block_size, hwc8)
-            record_property(f"worst steps of {case.op}", steps.max())
+            record_property(f"worst steps of {case.op}", int(steps.max()))
     return kernels
 
 
@@ -79,6 +79,13 @@ def test_paths_of_older_boards(gpu, path, name, monkeypatch, record_property):
         cases.FIELD[name]("float16") if name in cases.FIELD else cases.random_conv("float16", name)
     )
     assert not {"mma", "imma", "warp"} & check_every_plan(gpu, case, record_property)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_dense_attention_of_older_boards(gpu, seed, monkeypatch, record_property):
+    monkeypatch.setenv("TRT_DEFORM_FORCE_PATH", "wmma")
+    case = cases.random_dense_attn("float16", seed)
+    assert check_every_plan(gpu, case, record_property) == {"simt"}
 
 
 @each_type

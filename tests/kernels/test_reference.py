@@ -69,6 +69,15 @@ def test_normalisation_matches_pytorch(seed):
     assert relative_error(case.expected(), rectified(y, case.attributes)) < 1e-12
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_dense_attention_matches_pytorch(seed):
+    case = cases.random_dense_attn("float32", seed)
+    query, key, value = (x.transpose(1, 2) for x in tensors(case))
+    scaled = query * case.attributes["scale"]
+    y = torch.nn.functional.scaled_dot_product_attention(scaled, key, value, scale=1)
+    assert relative_error(case.expected(), y.transpose(1, 2).numpy()) < 1e-12
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_aggregate_matches_grid_sample(seed):
     case = cases.random_aggregate("float32", seed)

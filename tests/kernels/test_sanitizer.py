@@ -35,6 +35,7 @@ def for_racecheck(op, dtype):
         "attn_int8": [cases.attn_int8(dtype, 1, queries=9)],
         "layer_norm": [cases.layer_norm(dtype, (3, 24))],
         "group_norm": [cases.group_norm(dtype, (1, 20, 4, 6), group_size=10)] * 2,
+        "dense_attn": [cases.dense_attn(dtype, 1, 9, 5, 1)],
         "aggregate": [
             cases.aggregate(dtype, (1, 17, 9, 32), groups=2, packed=1),
             cases.aggregate(dtype, (1, 9, 10, 32), np.float32, groups=1, softmax=1),

@@ -11,6 +11,7 @@ from .deform_aggregate import DeformAggregate
 from .deform_attn import DeformAttn
 from .deform_conv import DeformConv
 from .deform_multiview import DeformMultiview
+from .dense_attn import DenseAttn
 from .int8 import DeformAttnInt8, DeformConvInt8
 from .norm import GroupNorm, LayerNorm
 from .spec import Operator
@@ -32,6 +33,7 @@ ATTN_INT8 = DeformAttnInt8.op
 INT8 = (CONV_INT8, ATTN_INT8)
 LAYER_NORM = LayerNorm.op
 GROUP_NORM = GroupNorm.op
+DENSE_ATTN = DenseAttn.op
 
 SPECS: dict[str, type[Operator]] = {
     spec.op: spec
@@ -44,6 +46,7 @@ SPECS: dict[str, type[Operator]] = {
         DeformAttnInt8,
         LayerNorm,
         GroupNorm,
+        DenseAttn,
     )
 }
 DEFORMABLE = tuple(op for op, spec in SPECS.items() if spec.is_deformable)

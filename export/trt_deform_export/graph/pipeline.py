@@ -22,6 +22,7 @@ from .core.probes import Example, Probe, make_probes
 from .core.runtime import Runner, standard_runner, typed_inputs
 from .fitting import other_plugins, targets
 from .fusion.channels_first import fuse_layouts
+from .fusion.dense_attn import fuse_dense_attention
 from .fusion.fusion import fuse_plugins
 from .fusion.norms import fuse_norms
 from .importers import converting, foreign, oversized, restated
@@ -170,9 +171,13 @@ def _name_plugins(job: Job) -> None:
         )
 
 
-def _fuse_for_tensorrt_8(job: Job) -> None:
+def _takes_stand_ins(job: Job) -> bool:
     """A graph with no deformable layer gets no node that would make it need the library."""
-    if _is_for_tensorrt_8(job) and job.editor.find(*nodes.DEFORMABLE):
+    return _is_for_tensorrt_8(job) and bool(job.editor.find(*nodes.DEFORMABLE))
+
+
+def _fuse_for_tensorrt_8(job: Job) -> None:
+    if _takes_stand_ins(job):
         _keep_marks(job)
         fuse_layouts(job.editor)
         set_marks(job.editor, fuse_norms(job.editor))
@@ -198,6 +203,8 @@ def _measure(job: Job) -> None:
 def _speed_up(job: Job) -> None:
     if _is_for_tensorrt_8(job):
         speed_up(job.editor)
+    if _takes_stand_ins(job):
+        fuse_dense_attention(job.editor)
 
 
 def _retype(job: Job) -> None:

@@ -44,6 +44,10 @@ def group_norm(_, batch=2, size=(9, 11), channels=12):
     return [(batch, channels, *size), (channels,), (channels,)]
 
 
+def dense_attn(_, batch=2, queries=5, keys=7, heads=3, channels=8):
+    return [(batch, rows, heads, channels) for rows in (queries, keys, keys)]
+
+
 def aggregate(a, batch=2, size=(9, 11), channels=24, spare=2):
     out = _out(size, a["kernel"], a["stride"], [2 * pad for pad in a["padding"]], a["dilation"])
     samples = a["groups"] * (a["kernel"][0] * a["kernel"][1] - a["remove_center"])
@@ -77,6 +81,7 @@ SHAPES = {
     nodes.ATTN_INT8: partial(attn, channels=16),
     LAYER_NORM: layer_norm,
     GROUP_NORM: group_norm,
+    nodes.DENSE_ATTN: dense_attn,
 }
 #: Values for the integer inputs of those shapes, in order.
 TABLES = {
@@ -106,6 +111,7 @@ VALUES = {
     MULTIVIEW: {"gate": [1, 0]},
     LAYER_NORM: {"rank": [3, 2, 5], "epsilon": [1e-5, 0.5]},
     GROUP_NORM: {"group_size": [1, 3, 12], "epsilon": [1e-5, 0.5], "slope": [0.0, 0.25]},
+    nodes.DENSE_ATTN: {"scale": [1.0, -0.25]},
 }
 for op, real in ((CONV_INT8, CONV), (nodes.ATTN_INT8, ATTN)):
     VALUES[op] = {**VALUES[real], "input_scale": [1.0, 0.25], "output_scale": [1.0, 4.0]}
@@ -213,6 +219,15 @@ LIMITS = {
         (2047, +1, lambda n: {"batch": 1, "channels": 512, "size": (2048, n)}),
         *_range("epsilon", 0),
         *_range("slope", -1e6),
+    ],
+    nodes.DENSE_ATTN: [
+        (64, +8, lambda n: {"channels": n}),
+        (16, +4, lambda n: {"channels": n}),
+        (8, -8, lambda n: {"channels": n}),
+        (1, -1, lambda n: {"keys": n}),
+        (0, -1, lambda n: {"queries": n}),
+        (2**28 - 1, +1, lambda n: {"batch": 1, "heads": 1, "keys": n}),
+        *_range("scale", -1e6),
     ],
     AGGREGATE: [
         *_maps(AGGREGATE),

@@ -42,12 +42,7 @@ class _Affine(NamedTuple):
 
 def fuse_norms(e: Editor) -> list[gs.Node]:
     """Returns the new nodes that lie between FP32 marks, and so need one."""
-    exact = []
-    # TensorRT 8 gives no plugin a tensor whose size depends on values.
-    late = walk(
-        e.find("NonZero", "NonMaxSuppression"), lambda n: [r for t in n.outputs for r in t.outputs]
-    )
-    ragged = {id(node) for node in late if any(map(is_unknown, e.facts[node.outputs[0]].dims))}
+    exact, ragged = [], ragged_nodes(e)
     for root in e.find("Sqrt"):
         chain = None if id(root) in ragged else _chain(e, root)
         # One that is beyond the plugin's limits stays as it is.
@@ -57,6 +52,14 @@ def fuse_norms(e: Editor) -> list[gs.Node]:
                 exact.append(plugin.node)
     e.tidy()
     return exact
+
+
+def ragged_nodes(e: Editor) -> set[int]:
+    """The ids of those with sizes that depend on values: TensorRT 8 gives no plugin such."""
+    late = walk(
+        e.find("NonZero", "NonMaxSuppression"), lambda n: [r for t in n.outputs for r in t.outputs]
+    )
+    return {id(node) for node in late if any(map(is_unknown, e.facts[node.outputs[0]].dims))}
 
 
 def _chain(e: Editor, root: gs.Node) -> _Chain | None:

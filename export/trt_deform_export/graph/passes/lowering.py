@@ -20,6 +20,7 @@ from trt_deform.operators.deform_aggregate import DeformAggregate
 from trt_deform.operators.deform_attn import DeformAttn
 from trt_deform.operators.deform_conv import DeformConv
 from trt_deform.operators.deform_multiview import DeformMultiview
+from trt_deform.operators.dense_attn import DenseAttn
 from trt_deform.operators.int8 import DeformAttnInt8, DeformConvInt8, unpacked
 from trt_deform.operators.norm import GroupNorm, LayerNorm
 from trt_deform_export.graph.core.contracts import Plugin, plugins
@@ -160,6 +161,14 @@ def _scaled(e: Editor, plugin: Plugin, x: gs.Tensor, *shape: int) -> gs.Tensor:
     for op, role in (("Mul", "scale"), ("Add", "bias")):
         x = e.op(op, x, e.reshape(e.cast(plugin.inputs[role], plugin.dtype), *shape))
     return x
+
+
+def _dense_attn(e: Editor, plugin: Plugin, a: DenseAttn) -> gs.Tensor:
+    query, value = (e.transpose(plugin.inputs[role], 0, 2, 1, 3) for role in ("query", "value"))
+    if a.scale != 1:
+        query = e.op("Mul", query, np.array(a.scale, plugin.dtype))
+    scores = e.op("MatMul", query, e.transpose(plugin.inputs["key"], 0, 2, 3, 1))
+    return e.transpose(e.op("MatMul", e.op("Softmax", scores, axis=3), value), 0, 2, 1, 3)
 
 
 def _aggregate(e: Editor, plugin: Plugin, a: DeformAggregate) -> gs.Tensor:
@@ -352,4 +361,5 @@ _RULES: dict[str, Callable[..., gs.Tensor]] = {
     DeformAttnInt8.op: _attn_int8,
     LayerNorm.op: _layer_norm,
     GroupNorm.op: _group_norm,
+    DenseAttn.op: _dense_attn,
 }
