@@ -33,6 +33,7 @@ struct Device {
 //   multiview     nothing: 1     0                                  log2(threads)
 //   normalisation nothing: 1     0; in HWC8, 1 + a band's doublings log2(threads)
 //   dense         nothing: 1     simt: 0; mma: 1                    log2(threads)
+//   upsampling    nothing: 1     0                                  log2(threads)
 struct Variant {
   int splits;  // into how many parts a sum is split; the thousands hold one less
   int tiling;  // how the outputs are dealt to blocks; the hundreds

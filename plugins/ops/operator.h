@@ -64,6 +64,7 @@ OperatorType deform_multiview_type();
 OperatorType layer_norm_type();
 OperatorType group_norm_type();
 OperatorType dense_attn_type();
+OperatorType upsample_type();
 
 // A schema with the attributes of a rectifier, and their values.
 Schema with_rectifier(Schema schema);

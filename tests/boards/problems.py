@@ -82,6 +82,13 @@ def dense_attn(*shape):
         yield Problem(nodes.DENSE_ATTN, {}, [Tensor.of(shape, type)] * 3)
 
 
+def upsample(n, c, h, w):
+    for type, format in ((abi.FLOAT, abi.LINEAR), (abi.HALF, abi.LINEAR), (abi.HALF, abi.HWC8)):
+        maps = [Tensor.of((n, c, h * k, w * k), type, format) for k in (1, 2)]
+        attributes = {"stride": (2, 2), "padding": (1, 1)}
+        yield Problem(nodes.UPSAMPLE, attributes, [*maps, Tensor.of((4, 4, c), type)])
+
+
 def multiview(n, cameras, anchors, points=13, groups=8, size=32, levels=4, pixels=14960):
     views, maps = (n, anchors, points, cameras), (cameras, levels)
     for type in (abi.FLOAT, abi.HALF):
@@ -123,6 +130,7 @@ BENCHMARKS = _flat(
     attn_int8(1, ENCODER, 22223),
     norms(1, 256, 100, 168, 8),
     norms(1, 36, 25, 21, 3),
+    upsample(1, 64, 64, 64),
     dense_attn(1, 300, 8, 32),
     dense_attn(2, 1600, 6, 64),
     *(

@@ -148,6 +148,14 @@ def dense_attn(dtype, batch=2, queries=37, keys=50, heads=3, size=32, seed=0, **
     return Workload(nodes.DENSE_ATTN, inputs, {"scale": size**-0.5, **attributes})
 
 
+def upsample(dtype, shape=(2, 16, 5, 6), kernel=(4, 4), stride=(2, 2), padding=(1, 1), seed=0):
+    rng = np.random.default_rng(seed)
+    size = [(n - 1) * s + k - 2 * p for n, k, s, p in zip(shape[2:], kernel, stride, padding)]
+    shapes = shape, (*shape[:2], *size), (*kernel, shape[1])
+    inputs = [rng.normal(size=each).astype(dtype) for each in shapes]
+    return Workload(nodes.UPSAMPLE, inputs, {"stride": stride, "padding": padding})
+
+
 def channels_first(case):
     inputs = [np.moveaxis(x, 3, 1) for x in case.inputs]
     return Workload(case.op, inputs, {**case.attributes, "channels_first": 1})
@@ -207,6 +215,13 @@ def random_dense_attn(dtype, seed):
     return dense_attn(
         dtype, dice.between(1, 3), *rows, heads, size, seed, scale=dice.pick(0.2, 1.0, -0.1)
     )
+
+
+def random_upsample(dtype, seed):
+    dice = _Dice(seed)
+    shape = (dice.between(1, 3), dice.pick(8, 24, 64, 264), *dice.between(5, 19, 2))
+    kernel, stride = dice.pick((4, 4), (8, 8), (1, 3), (5, 2)), dice.between(1, 4, 2)
+    return upsample(dtype, shape, kernel, stride, dice.between(0, 2, 2), seed)
 
 
 def random_group_norm(dtype, seed):
@@ -290,6 +305,7 @@ RANDOM = {
     "layer_norm": random_layer_norm,
     "group_norm": random_group_norm,
     "dense_attn": random_dense_attn,
+    "upsample": random_upsample,
 }
 
 
@@ -388,6 +404,7 @@ FIELD = {
         dense_attn(t, keys=200), 1, lambda keys: keys * np.linspace(0, 20, 200)[:, None, None]
     ),
     "thousands of keys": lambda t: dense_attn(t, 1, 20, 5000, size=64),
+    "upsampling a map of one pixel": lambda t: upsample(t, (3, 8, 1, 1)),
     "locations near 1": lambda t: _with_input(
         attn(t, 1, [(200, 200)], heads=2), 2, lambda places: 0.95 + places / 20
     ),

@@ -78,6 +78,15 @@ def test_dense_attention_matches_pytorch(seed):
     assert relative_error(case.expected(), y.transpose(1, 2).numpy()) < 1e-12
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_upsampling_matches_pytorch(seed):
+    case = cases.random_upsample("float32", seed)
+    x, residual, weight = tensors(case)
+    filters = weight.permute(2, 0, 1)[:, None]
+    y = torch.nn.functional.conv_transpose2d(x, filters, groups=len(filters), **case.attributes)
+    assert relative_error(case.expected(), (y + residual).numpy()) < 1e-12
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_aggregate_matches_grid_sample(seed):
     case = cases.random_aggregate("float32", seed)

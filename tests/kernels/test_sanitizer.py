@@ -36,6 +36,7 @@ def for_racecheck(op, dtype):
         "layer_norm": [cases.layer_norm(dtype, (3, 24))],
         "group_norm": [cases.group_norm(dtype, (1, 20, 4, 6), group_size=10)] * 2,
         "dense_attn": [cases.dense_attn(dtype, 1, 9, 5, 1)],
+        "upsample": [cases.upsample(dtype)],
         "aggregate": [
             cases.aggregate(dtype, (1, 17, 9, 32), groups=2, packed=1),
             cases.aggregate(dtype, (1, 9, 10, 32), np.float32, groups=1, softmax=1),

@@ -15,6 +15,7 @@ from .dense_attn import DenseAttn
 from .int8 import DeformAttnInt8, DeformConvInt8
 from .norm import GroupNorm, LayerNorm
 from .spec import Operator
+from .upsample import Upsample
 
 DOMAIN = "trt_deform"
 DOMAIN_VERSION = 1
@@ -34,6 +35,7 @@ INT8 = (CONV_INT8, ATTN_INT8)
 LAYER_NORM = LayerNorm.op
 GROUP_NORM = GroupNorm.op
 DENSE_ATTN = DenseAttn.op
+UPSAMPLE = Upsample.op
 
 SPECS: dict[str, type[Operator]] = {
     spec.op: spec
@@ -47,6 +49,7 @@ SPECS: dict[str, type[Operator]] = {
         LayerNorm,
         GroupNorm,
         DenseAttn,
+        Upsample,
     )
 }
 DEFORMABLE = tuple(op for op, spec in SPECS.items() if spec.is_deformable)

@@ -25,6 +25,7 @@ from .fusion.channels_first import fuse_layouts
 from .fusion.dense_attn import fuse_dense_attention
 from .fusion.fusion import fuse_plugins
 from .fusion.norms import fuse_norms
+from .fusion.upsampling import fuse_upsampling
 from .importers import converting, foreign, oversized, restated
 from .importers.converting import RewriteReport as RewriteReport
 from .marking.marks import mark, mark_constants, set_marks
@@ -201,6 +202,8 @@ def _measure(job: Job) -> None:
 
 
 def _speed_up(job: Job) -> None:
+    if _takes_stand_ins(job):
+        fuse_upsampling(job.editor)
     if _is_for_tensorrt_8(job):
         speed_up(job.editor)
     if _takes_stand_ins(job):

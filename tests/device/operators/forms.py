@@ -48,6 +48,12 @@ def dense_attn(_, batch=2, queries=5, keys=7, heads=3, channels=8):
     return [(batch, rows, heads, channels) for rows in (queries, keys, keys)]
 
 
+def upsample(a, batch=2, size=(4, 5), channels=8, taps=(4, 3)):
+    axes = zip(size, taps, a["stride"], a["padding"])
+    out = [max((n - 1) * s + k - 2 * pad, 0) for n, k, s, pad in axes]
+    return [(batch, channels, *size), (batch, channels, *out), (*taps, channels)]
+
+
 def aggregate(a, batch=2, size=(9, 11), channels=24, spare=2):
     out = _out(size, a["kernel"], a["stride"], [2 * pad for pad in a["padding"]], a["dilation"])
     samples = a["groups"] * (a["kernel"][0] * a["kernel"][1] - a["remove_center"])
@@ -82,6 +88,7 @@ SHAPES = {
     LAYER_NORM: layer_norm,
     GROUP_NORM: group_norm,
     nodes.DENSE_ATTN: dense_attn,
+    nodes.UPSAMPLE: upsample,
 }
 #: Values for the integer inputs of those shapes, in order.
 TABLES = {
@@ -112,6 +119,7 @@ VALUES = {
     LAYER_NORM: {"rank": [3, 2, 5], "epsilon": [1e-5, 0.5]},
     GROUP_NORM: {"group_size": [1, 3, 12], "epsilon": [1e-5, 0.5], "slope": [0.0, 0.25]},
     nodes.DENSE_ATTN: {"scale": [1.0, -0.25]},
+    nodes.UPSAMPLE: {"stride": [(1, 1), (2, 2), (3, 5)], "padding": [(0, 0), (1, 2)]},
 }
 for op, real in ((CONV_INT8, CONV), (nodes.ATTN_INT8, ATTN)):
     VALUES[op] = {**VALUES[real], "input_scale": [1.0, 0.25], "output_scale": [1.0, 4.0]}
@@ -228,6 +236,19 @@ LIMITS = {
         (0, -1, lambda n: {"queries": n}),
         (2**28 - 1, +1, lambda n: {"batch": 1, "heads": 1, "keys": n}),
         *_range("scale", -1e6),
+    ],
+    nodes.UPSAMPLE: [
+        (32768, +8, lambda n: {"channels": n}),
+        (16, +4, lambda n: {"channels": n}),
+        (8, -8, lambda n: {"channels": n}),
+        (32, +1, lambda n: {"taps": (32, n)}),
+        (1, -1, lambda n: {"taps": (n, 2)}),
+        (1, -1, lambda n: {"size": (n, 2)}),
+        (65532, +1, lambda n: {"size": (n, 2)}),
+        (1024, +1, lambda n: {"stride": (1, n)}),
+        (1, -1, lambda n: {"stride": (n, 1)}),
+        (3, +1, lambda n: {"padding": (n, 0)}),
+        (0, -1, lambda n: {"padding": (0, n)}),
     ],
     AGGREGATE: [
         *_maps(AGGREGATE),

@@ -131,6 +131,22 @@ def test_grouped_upsampling_gets_one_group_unless_its_weights_would_be_huge(
     assert attributes(prepared(net, y), "ConvTranspose")["group"] == left
 
 
+@pytest.mark.parametrize(
+    ("residual", "outputs", "taps", "joins"),
+    [(True, 8, 1, 0), (False, 8, 1, 1), (True, 32, 1, 1), (True, 8, 3, 1)],
+)
+def test_a_narrow_1x1_convolution_of_residual_blocks_needs_no_concat(
+    residual, outputs, taps, joins
+):
+    net = Net()
+    x = net.input("x", net.random(2, 8, 6, 7), {0: "n"})
+    branch = net.conv(x, 8, 8)
+    parts = net.Relu(net.Add(branch, x) if residual else branch), x, net.conv(x, 8, 4)
+    weight, bias = net.random(outputs, 20, taps, taps, scale=0.2), net.random(outputs)
+    y = net.Conv(net.Concat(*parts, axis=1), weight, bias, strides=[2, 1], pads=[1, 0, 0, 1])
+    assert ops(prepared(net, y, shapes=[(1, 8, 6, 7)]))["Concat"] == joins
+
+
 def test_an_fp16_graph_gets_the_same_forms():
     net, x = start()
     model = net.model(feed_forward(net, x))

@@ -227,6 +227,32 @@ def test_attention_over_any_image_size_is_a_decoder_by_its_queries(queries, kept
     assert ("in a decoder" in reasons.values()) == kept and len(names) == (not kept)
 
 
+@pytest.mark.parametrize(
+    ("side", "width", "stride", "kept"),
+    [(260, 16, 1, 2), (260, 32, 1, 1), (260, 16, 2, 1), (260, 32, 2, 0), (256, 16, 1, 0)],
+)
+def test_few_channels_on_a_large_map_stay_floats(side, width, stride, kept):
+    net = Net()
+    x = net.input("x", net.random(1, 3, side, side))
+    stem = net.Conv(x, net.random(width, 3, 1, 1), strides=[stride] * 2)
+    model = net.model(net.conv(net.conv(stem, width, 32), 32, 8))
+    names, reasons = layers.choose(Editor(model), layers.Choice())
+    assert list(reasons.values()) == ["has few channels on a large map"] * kept
+    assert len(names) == 3 - kept
+    assert len(layers.choose(Editor(model), layers.Choice(include=["*"]))[0]) == 3
+
+
+def test_the_upsampling_plugin_becomes_an_int8_layer(quantized):
+    net = Net()
+    x = net.conv(net.input("x", inputs(1)), 3, 8)
+    larger = net.plugin(nodes.UPSAMPLE, x, net.Tanh(x), net.random(3, 3, 8), padding=[1, 1])
+    source = net.model(net.conv(larger, 8, 8))
+    report, model = quantized(source)
+    assert len(report.quantized) == 3 and not any(node.domain for node in model.graph.node)
+    got, want = (run(graph.lower_model(each), net.feeds)[0] for each in (model, source))
+    assert 0.001 < error(got, want) < 0.05
+
+
 def test_with_nothing_to_quantize_the_remedy_is_one_that_works(quantized):
     net = Net()
     x = net.input("x", inputs(1))

@@ -23,6 +23,7 @@ from trt_deform.operators.deform_multiview import DeformMultiview
 from trt_deform.operators.dense_attn import DenseAttn
 from trt_deform.operators.int8 import DeformAttnInt8, DeformConvInt8, unpacked
 from trt_deform.operators.norm import GroupNorm, LayerNorm
+from trt_deform.operators.upsample import Upsample
 from trt_deform_export.graph.core.contracts import Plugin, plugins
 from trt_deform_export.graph.core.editor import Editor, all_nodes
 
@@ -41,8 +42,9 @@ def opened(model: onnx.ModelProto) -> Editor:
     return Editor(model)
 
 
-def lower_plugins(editor: Editor) -> None:
-    for plugin in plugins(editor):
+def lower_plugins(editor: Editor, *ops: str) -> None:
+    """All of them, or those of some types."""
+    for plugin in plugins(editor, *ops):
         name = plugin.output.name
         with editor.naming(plugin.scope):
             result = _RULES[plugin.node.op](editor, plugin, plugin.operator)
@@ -53,7 +55,7 @@ def lower_plugins(editor: Editor) -> None:
             plugin.output.name, result.name = editor.name(name), name
     editor.tidy()
     for node in all_nodes(editor.graph):
-        if node.domain == nodes.DOMAIN:
+        if node.domain == nodes.DOMAIN and not ops:
             raise ExportError(
                 f"The {node.op} node {node.name!r} cannot be lowered inside an If or a Loop.",
                 "Export the model without control flow around its deformable layers.",
@@ -169,6 +171,22 @@ def _dense_attn(e: Editor, plugin: Plugin, a: DenseAttn) -> gs.Tensor:
         query = e.op("Mul", query, np.array(a.scale, plugin.dtype))
     scores = e.op("MatMul", query, e.transpose(plugin.inputs["key"], 0, 2, 3, 1))
     return e.transpose(e.op("MatMul", e.op("Softmax", scores, axis=3), value), 0, 2, 1, 3)
+
+
+def _upsample(e: Editor, plugin: Plugin, a: Upsample) -> gs.Tensor:
+    x, residual, weight = plugin.inputs.values()
+    if not e.facts[weight].static:
+        raise ExportError(
+            f"The weights of the node {plugin.node.name!r} have no fixed shape.",
+            "Export the model again.",
+        )
+    *kernel, channels = e.facts[weight].numbers
+    filters = e.reshape(e.transpose(weight, 2, 0, 1), channels, 1, *kernel)
+    pads, strides = list(a.padding) * 2, list(a.stride)
+    larger = e.op(
+        "ConvTranspose", x, filters, group=channels, kernel_shape=kernel, pads=pads, strides=strides
+    )
+    return e.op("Add", larger, residual)
 
 
 def _aggregate(e: Editor, plugin: Plugin, a: DeformAggregate) -> gs.Tensor:
@@ -362,4 +380,5 @@ _RULES: dict[str, Callable[..., gs.Tensor]] = {
     LayerNorm.op: _layer_norm,
     GroupNorm.op: _group_norm,
     DenseAttn.op: _dense_attn,
+    Upsample.op: _upsample,
 }

@@ -24,7 +24,8 @@ def speed_up(editor: Editor) -> None:
         ("MatMul", _linear),
         ("Mul", _scale),
         ("ReduceMean", _mean_square),
-        ("ConvTranspose", _grouped_upsampling),
+        ("ConvTranspose", join_groups),
+        ("Concat", _joined_residuals),
     ):
         for node in editor.find(op):
             with editor.naming(unmarked(node.name)):
@@ -92,7 +93,7 @@ def _mean_square(e: Editor, mean: gs.Node) -> None:
         )
 
 
-def _grouped_upsampling(e: Editor, node: gs.Node) -> None:
+def join_groups(e: Editor, node: gs.Node) -> None:
     """Without cuDNN each group is a launch of its own, so zeros join the groups into one."""
     groups, weight = node.attrs.get("group", 1), node.inputs[1]
     if groups < 2 or not isinstance(weight, gs.Constant):
@@ -104,6 +105,38 @@ def _grouped_upsampling(e: Editor, node: gs.Node) -> None:
         dense[range(groups), :, range(groups)] = weight.values.reshape(groups, -1, outputs, *kernel)
         node.inputs[1] = e.constant(dense.reshape(inputs, groups * outputs, *kernel), weight.name)
         node.attrs["group"] = 1
+
+
+def _joined_residuals(e: Editor, join: gs.Node) -> None:
+    """A 1×1 convolution of residual blocks' results, as DLA has it, is a sum over them.
+
+    A layer that adds a residual cannot write into a Concat, so each part would be copied.
+    """
+    conv, parts = _next(e, join), list(join.inputs)
+    if conv is None or conv.op != "Conv" or join.attrs["axis"] != 1 or len(parts) < 2:
+        return
+    _, weight, *bias = conv.inputs
+    if not _is_weight(e, weight, 4) or tuple(weight.shape[2:]) != (1, 1):
+        return
+    widths = [n for part in parts for n in e.facts[part].dims[1:2] if isinstance(n, int)]
+    if len(widths) != len(parts) or sum(widths) != weight.shape[1]:
+        return
+    # Each part writes and reads the whole sum, which only pays if that is no wider than the parts.
+    if 2 * min(widths) < weight.shape[0] or not any(map(_ends_residual_block, parts)):
+        return
+    total = None
+    for part, values in zip(parts, np.split(weight.values, np.cumsum(widths)[:-1], 1)):
+        own = e.op("Conv", part, e.constant(values, weight.name), *bias, **conv.attrs)
+        e.rename(own.inputs[0], conv.name)
+        total, bias = own if total is None else e.op("Add", own, total), []
+    e.replace(conv.outputs[0], total)
+    e.settle()
+
+
+def _ends_residual_block(tensor: gs.Tensor) -> bool:
+    relu = made_by(tensor, "Relu")
+    add = relu and made_by(relu.inputs[0], "Add")
+    return bool(add and any(made_by(each, "Conv") for each in add.inputs))
 
 
 def _is_weight(e: Editor, tensor: gs.Tensor, rank: int) -> bool:

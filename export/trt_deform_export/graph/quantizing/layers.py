@@ -19,14 +19,20 @@ from trt_deform_export.graph.core.contracts import plugins
 from trt_deform_export.graph.core.editor import Editor, is_marked, producer, unmarked, walk
 from trt_deform_export.graph.core.sizes import is_unknown
 from trt_deform_export.graph.fusion.epilogues import folded_affine
+from trt_deform_export.graph.passes.folding import fold
+from trt_deform_export.graph.passes.lowering import lower_plugins
+from trt_deform_export.graph.passes.speedups import join_groups
 
 from . import deformable
 
+#: INT8 pads a map to this many channels. On a large one, that costs more than it gains.
+_PLANE, _LARGE_MAP = 32, 256 * 256
+_THIN = "has few channels on a large map"
 #: The reasons for keeping a layer out that the user can lift, and how.
 REMEDIES = {
     "excluded": "Exclude fewer.",
     **dict.fromkeys(("linear", "attention"), "Add --linear."),
-    "in a decoder": "Name layers with --include.",
+    **dict.fromkeys(("in a decoder", _THIN), "Name layers with --include."),
 }
 
 
@@ -61,6 +67,15 @@ def matches(layer: gs.Node, pattern: str) -> bool:
     wanted = f"*.{pattern.replace('/', '.').strip('. ')}.*"
     names = layer.name, weights_of(layer).name
     return pattern in names or any(fnmatchcase(f".{n.replace('/', '.')}.", wanted) for n in names)
+
+
+def lower_upsampling(e: Editor) -> None:
+    """That plugin has no INT8 form, and a transposed convolution of one group has."""
+    if e.find(nodes.UPSAMPLE):
+        lower_plugins(e, nodes.UPSAMPLE)
+        fold(e)
+        for node in e.find("ConvTranspose"):
+            join_groups(e, node)
 
 
 def fold_upsampling_norms(e: Editor) -> None:
@@ -103,7 +118,9 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
             return "in a decoder"
         if layer.op == nodes.ATTN:
             return "" if choice.linear else "attention"
-        return "" if "Conv" in layer.op or choice.linear else "linear"
+        if "Conv" not in layer.op:
+            return "" if choice.linear else "linear"
+        return _THIN if _is_thin(e, layer) else ""
 
     # Beside an INT8 plugin, a layer in floating point would need a copy of x for itself.
     for layer in layers:
@@ -123,6 +140,19 @@ def _has_int8_form(e: Editor, layer: gs.Node) -> bool:
     grouped = layer.op == "ConvTranspose" and layer.attrs.get("group", 1) > 1
     sound = weights.size and np.isfinite(weights).all() and not grouped
     return bool(sound) and (not layer.domain or deformable.suits(e, layer))
+
+
+def _is_thin(e: Editor, layer: gs.Node) -> bool:
+    """A stem as ResNet's is not: TensorRT has kernels for an image, a stride and whole planes."""
+    fact = e.facts[layer.inputs[0]]
+    if layer.op != "Conv" or len(fact.dims) != 4 or not isinstance(channels := fact.dims[1], int):
+        return False
+    height, width = fact.dims[2:]
+    if not (isinstance(height, int) and isinstance(width, int) and height * width > _LARGE_MAP):
+        return False
+    strided = min(layer.attrs.get("strides", [1])) > 1
+    is_stem = channels <= 4 and strided and not weights_of(layer).shape[0] % _PLANE
+    return channels <= _PLANE // 2 and not is_stem
 
 
 def last(e: Editor, layers: Sequence[gs.Node]) -> list[gs.Node]:

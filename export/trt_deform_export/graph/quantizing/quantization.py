@@ -177,6 +177,7 @@ def _in_floats(model: onnx.ModelProto, path: PathLike) -> onnx.ModelProto:
             "Run trt-deform rewrite on it first.",
         )
     e = Editor(pipeline.fold_constants(in_fp32(raised(model, _OPSET))))
+    layers.lower_upsampling(e)
     layers.fold_upsampling_norms(e)
     return e.close()
 
