@@ -94,7 +94,7 @@ def quantize(
         calibration: a folder or files of images or arrays; an array of inputs; arrays by name; or
             any iterable of arrays, or of arrays by name.
         exclude: layers to keep in floating point, by whole parts of their names, or with `*`.
-        include: linear or decoder layers to quantize all the same.
+        include: linear, thin or decoder layers to quantize all the same.
         linear: also quantize the linear layers and attention outside a decoder.
         max_drop: keep out the layers that lose the most until the report's drop is at most this.
         method: "percentile", which clips the rarest values, or "max".
