@@ -18,7 +18,10 @@ constexpr int kWarpQueries = 16, kChunk = 32, kMostThreads = 256;
 enum Product { kSimt, kMma };  // a variant's tiling
 
 // With one chunk, the 152 warps of a DETR's decoder are resident on 8 SMs all at once.
-TD_HOST_DEVICE constexpr int resident_blocks(int chunks) { return chunks == 1 ? 3 : 1; }
+// Thor has more SMs, and needs more registers than three blocks leave.
+TD_HOST_DEVICE constexpr int resident_blocks(int chunks, int arch = TD_ARCH) {
+  return chunks > 1 ? 1 : arch < 100 ? 3 : 2;
+}
 
 struct Args {
   DenseAttnProblem p;
@@ -256,7 +259,7 @@ void list_dense_attn_plans(const DenseAttnProblem& p, const Device& device, Plan
     plans.add({product == kMma ? "mma" : "simt",
                {1, product, log2_of(threads)},
                threads,
-               register_bound(kMostThreads, resident_blocks(chunks(p))),
+               register_bound(kMostThreads, resident_blocks(chunks(p), device.arch)),
                0,
                blocks,
                0,
