@@ -248,6 +248,7 @@ LIMITS = {
         (1024, +1, lambda n: {"stride": (1, n)}),
         (1, -1, lambda n: {"stride": (n, 1)}),
         (3, +1, lambda n: {"padding": (n, 0)}),
+        (65535, +1, lambda n: {"padding": (n, 0), "stride": (1024, 1), "size": (130, 2)}),
         (0, -1, lambda n: {"padding": (0, n)}),
     ],
     AGGREGATE: [
