@@ -10,6 +10,9 @@ BCCD ?= ../shared/data/bccd
 export TRT_DEFORM_BCCD := $(BCCD)
 CALIBRATION = $(wordlist 1,100,$(sort $(wildcard $(BCCD)/train/*.jpg)))
 
+# Many container images set this. Each process that a test starts would then compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo check test suite boards lint hooks models test-gpu
 
 # With a GPU the demo runs on TensorRT; without one it builds with TensorRT-RTX.
