@@ -82,17 +82,30 @@ def test_a_users_type_checker_sees_real_types(wheel, tmp_path):
     run(*command, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_the_demo(request, clone, tmp_path, monkeypatch, source):
-    pytest.importorskip("timm")
-    requirement = request.getfixturevalue("wheel") if source == "wheel" else f"git+{clone.as_uri()}"
-    venv, python = tmp_path / "venv", tmp_path / "venv/bin/python"
+def install(requirement, venv):
+    """Install into a new virtual environment, and return its site-packages."""
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     # This borrows torch and the rest, but not the editable install, which is another .pth file.
     (site,) = venv.glob("lib/python*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    options = ("--no-deps", "--no-build-isolation", "--ignore-installed")
-    run(python, "-m", "pip", "install", *options, requirement, cwd=tmp_path)
+    options = ("--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile")
+    run(venv / "bin/python", "-m", "pip", "install", *options, requirement, cwd=venv)
+    return site
+
+
+def test_a_git_url_installs_the_wheels_files(clone, wheel, tmp_path):
+    site = install(f"git+{clone.as_uri()}", tmp_path / "venv")
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/RECORD")]
+        assert [name for name in names if (site / name).read_bytes() != archive.read(name)] == []
+    assert "trt_deform/plugins/CMakeLists.txt" in names
+    assert "demo" in run(tmp_path / "venv/bin/trt-deform", "--help", cwd=tmp_path)
+
+
+def test_an_install_runs_the_demo(clone, wheel, tmp_path, monkeypatch):
+    pytest.importorskip("timm")
+    venv, python = tmp_path / "venv", tmp_path / "venv/bin/python"
+    site = install(wheel, venv)
 
     script = (
         "import trt_deform_export; "
