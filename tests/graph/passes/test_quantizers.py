@@ -74,7 +74,7 @@ def test_each_reader_keeps_its_own_pair():
 
 def test_a_plugins_weights_keep_their_rounding_and_take_in_batch_norm():
     net = Net(19)
-    x = net.input("x", net.random(*SHAPE))
+    x = net.input("x", net.random(1, 3, 5, 6))  # small, since onnx's reference loops in Python
     weights = rounded(net, net.random(8, 3, 3, 3), 0.5, np.int8(0))
     y = net.DeformConv(x, weights, net.conv(x, 3, 18), pads=[1] * 4)
     model = net.model(net.BatchNormalization(y, *(abs(net.random(8)) for _ in range(4))))
