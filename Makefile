@@ -13,7 +13,7 @@ CALIBRATION = $(wordlist 1,100,$(sort $(wildcard $(BCCD)/train/*.jpg)))
 # Many container images set this. Each process that a test starts would then compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test suite boards lint hooks models test-gpu
+.PHONY: demo check test test-all suite boards lint hooks models test-gpu
 
 # With a GPU the demo runs on TensorRT; without one it builds with TensorRT-RTX.
 DEMO_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),tensorrt,rtx)
@@ -37,8 +37,12 @@ check: lint
 test: $(VENV)/images.installed
 	$(MAKE) -j2 suite boards
 
+test-all: $(VENV)/images.installed
+	$(MAKE) -j2 suite boards MARKS=
+
+MARKS := not slow
 suite: lint
-	$(PYTEST)
+	$(PYTEST) -m "$(MARKS)"
 
 # The tests report a failure of this, and skip on a machine that cannot cross-compile.
 boards: $(VENV)/images.installed

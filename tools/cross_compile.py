@@ -46,7 +46,7 @@ class CrossTarget:
 #: The older boards are compiled by the CMake that their JetPack has.
 TARGETS = {
     "nano-tx2": CrossTarget((53, 62), "12.6", "3.10.3"),
-    "xavier-orin": CrossTarget((72, 87), "12.6", "3.16.3.post1"),
+    "orin": CrossTarget((87,), "12.6", "3.16.3.post1"),
     # JetPack 5's generation of compilers. CUDA 11.2 predates Orin, so sm_86 stands in for it.
     "jetpack5": CrossTarget((72, 86), "11.2", "3.16.3.post1", gcc="9.4"),
     "thor": CrossTarget((110,), "13.0"),

@@ -13,7 +13,7 @@ REALS = {"FP32", "FP16"}
 
 def test_only_real_types_have_plans_and_launch(tmp_path):
     try:
-        job = cross_compile.compile_boards()["xavier-orin"]
+        job = cross_compile.compile_boards()["orin"]
     except installers.MissingToolError as error:
         pytest.skip(str(error))
     include = toolchains.cuda_file(job.nvcc, "include", "cuda_runtime_api.h").parent

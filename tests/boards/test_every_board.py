@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.data import REPOSITORY
+from tests.marks import slow
 from tools import cross_compile, installers, ptxas, toolchains
 from trt_deform.errors import PluginError
 from trt_deform.library import abi
@@ -123,7 +124,7 @@ def test_every_plan_launches(simulators, name):
 
 def test_a_layer_that_was_not_tuned_for_its_format_runs_one_of_its_own_plans(simulators):
     """With a timing cache, TensorRT may store a plugin without timing the format that it chose."""
-    board, simulator = BOARDS["AGX Orin"], simulators["xavier-orin"]
+    board, simulator = BOARDS["AGX Orin"], simulators["orin"]
     ops = [simulator.library.create(p.op, p.attributes) for p in problems.BENCHMARKS]
     plans = [op.plans(p.inputs, board) for op, p in zip(ops, problems.BENCHMARKS)]
     winners = {0} | {plan.variant for offered in plans for plan in offered}
@@ -193,7 +194,8 @@ def test_cuda_11s_copy_of_the_arguments_is_caught(jobs, tmp_path):
     assert len(copies(bad)) == len(bad) > 0
 
 
-def test_the_c_abi_passes_its_tests_on_arm(jobs):
+@pytest.mark.parametrize("names", ["not damaged", slow("damaged")])
+def test_the_c_abi_passes_its_tests_on_arm(jobs, names):
     library = jobs["arm"].folder / "libtrt_deform.so"
     assert library.read_bytes()[18] == 183  # e_machine: EM_AARCH64
     try:
@@ -202,7 +204,7 @@ def test_the_c_abi_passes_its_tests_on_arm(jobs):
         pytest.skip(str(error))
     command = [*python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels/test_abi.py"]
     # These compute a reference, whose products take minutes when they are emulated.
-    command += ["-k", "not references_shape"]
+    command += ["-k", f"{names} and not references_shape"]
     environment = {**os.environ, "PYTHONPATH": "", "TRT_DEFORM_LIBRARY": str(library)}
     done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
     assert re.search(r"^\d+ passed, \d+ deselected in", done.stdout, re.MULTILINE), (
@@ -211,7 +213,7 @@ def test_the_c_abi_passes_its_tests_on_arm(jobs):
 
 
 @pytest.mark.parametrize(
-    ("job", "version"), [("nano-tx2", "3.10"), ("xavier-orin", "3.16"), ("jetpack5", "3.16")]
+    ("job", "version"), [("nano-tx2", "3.10"), ("orin", "3.16"), ("jetpack5", "3.16")]
 )
 def test_old_cmake_builds_the_library(jobs, job, version):
     assert list(jobs[job].folder.glob(f"CMakeFiles/{version}.*"))

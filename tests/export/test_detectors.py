@@ -8,6 +8,7 @@ from skimage import data
 from torch import nn
 from torchvision.ops import DeformConv2d
 
+from tests.marks import slow
 from trt_deform import InputError
 from trt_deform.formats import detector
 from trt_deform_export import export, graph
@@ -27,7 +28,7 @@ def assert_same_boxes(path, boxes, scores, labels):
     assert same.any(1)[:5].all() and same.any(1).mean() >= 0.9
 
 
-@pytest.mark.parametrize("make", [detectors.rt_detr, detectors.d_fine])
+@pytest.mark.parametrize("make", [detectors.rt_detr, slow(detectors.d_fine)])
 def test_transformers(path, make):
     normalised = make is detectors.d_fine
     model, size = make(), {"height": 96, "width": 128}

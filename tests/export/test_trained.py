@@ -49,6 +49,7 @@ def test_fp16_passes_and_every_corruption_fails(name, tmp_path, monkeypatch):
     assert len(cases) == 4 and checks.report(cases, runs, FP16_TOLERANCE)
 
 
+@pytest.mark.slow
 @each
 def test_int8_loses_less_than_a_point_of_map(name, tmp_path):
     files, path = sorted((BCCD / "val").iterdir()), tmp_path / "m.onnx"

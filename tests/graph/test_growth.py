@@ -5,6 +5,7 @@ import cProfile
 import pytest
 
 from benchmarks import growth
+from tests.marks import slow
 
 
 def calls(case, layers, folder):
@@ -15,7 +16,16 @@ def calls(case, layers, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["attention-fp16", "dcnv2", "dcnv2-lower", "outputs", "size-chain", "readers", "fan"]
+    "name",
+    [
+        "attention-fp16",
+        slow("dcnv2"),
+        "dcnv2-lower",
+        slow("outputs"),
+        "size-chain",
+        "readers",
+        "fan",
+    ],
 )
 def test_each_further_layer_costs_what_the_first_did(tmp_path, name):
     case = growth.CASES[name]

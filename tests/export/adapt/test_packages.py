@@ -12,6 +12,7 @@ from torchvision.ops import deform_conv2d as renamed
 from tests.export import zoo
 from tests.export.detectors import seeded
 from tests.export.parity import Calls, assert_computes, assert_exports
+from tests.marks import slow
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform_export import export, without_extensions
@@ -60,7 +61,7 @@ def test_torchvision(path, exporter):
 
 
 @pytest.mark.skipif(not zoo.ALIKED_WEIGHTS.exists(), reason="needs ALIKED's trained weights")
-@both_exporters
+@pytest.mark.parametrize("exporter", ["tracing", slow("dynamo")])
 def test_aliked(path, exporter):
     model, image, _ = zoo.aliked()
     axes = {"in0": [0, 2, 3] if exporter == "tracing" else [0]}
@@ -159,7 +160,7 @@ def test_ultralytics(path, monkeypatch):
     assert_computes(path, model, torch.randn(3, 3, 128, 160))
 
 
-@pytest.mark.parametrize("export_mode", [False, True])
+@pytest.mark.parametrize("export_mode", [False, slow(True)])
 def test_rfdetr(path, export_mode):
     config = pytest.importorskip("rfdetr.config")
     from rfdetr.models import build_model_from_config

@@ -9,6 +9,7 @@ import transformers
 from tests.export import detectors
 from tests.export.detectors import build
 from tests.export.parity import Calls, assert_computes, assert_exports, operators
+from tests.marks import slow
 from trt_deform.errors import ExportError
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
@@ -52,13 +53,15 @@ FAMILIES = {
     "pp_doclayout_v3": (lambda: layout_model(3, x4_feat_dim=16, mask_feature_channels=[8, 8]), 1),
     "pp_doclayout_v4": (lambda: layout_model(4), 1),
 }
+# Each of these is close to another family.
+RELATIVES = {"deformable_detr", "rt_detr_v2", "deimv2", "pp_doclayout_v3", "pp_doclayout_v4"}
 
 
 def images(batch, height=128, width=128):
     return photograph(height, width) + 0.3 * torch.randn(batch, 3, height, width)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [slow(f) if f in RELATIVES else f for f in FAMILIES])
 def test_family(path, family):
     make, layers = FAMILIES[family]
     model = make()
@@ -66,7 +69,7 @@ def test_family(path, family):
     assert_computes(path, model, images(3))
 
 
-@pytest.mark.parametrize("family", ["deformable_detr", "rf_detr"])
+@pytest.mark.parametrize("family", ["deformable_detr", slow("rf_detr")])
 def test_family_under_dynamo(path, family):
     make, layers = FAMILIES[family]
     model = make()
@@ -74,7 +77,7 @@ def test_family_under_dynamo(path, family):
     assert_computes(path, model, images(3))
 
 
-@pytest.mark.parametrize("family", ["deformable_detr", "rt_detr", "mask2former"])
+@pytest.mark.parametrize("family", [slow("deformable_detr"), "rt_detr", slow("mask2former")])
 def test_level_sizes_change_at_run_time(path, family):
     make, layers = FAMILIES[family]
     model = make()
@@ -102,14 +105,14 @@ def test_padded_images(path):
     assert_computes(path, model, images(3), masks(3))
 
 
-@pytest.mark.parametrize("family", ["deformable_detr", "rt_detr"])
+@pytest.mark.parametrize("family", [slow("deformable_detr"), "rt_detr"])
 def test_jetpack4(path, family):
     make, layers = FAMILIES[family]
     assert_exports(make(), images(1), path, nodes.ATTN, layers, target="jetpack4")
     assert "LayerNormalization" not in operators(path)
 
 
-@pytest.mark.parametrize("family", ["deformable_detr", "rt_detr"])
+@pytest.mark.parametrize("family", [slow("deformable_detr"), "rt_detr"])
 def test_fp16(path, family):
     make, layers = FAMILIES[family]
     report = assert_exports(make(), images(1), path, nodes.ATTN, layers, fp16=True)
@@ -137,13 +140,14 @@ def test_pp_doclayout_v2_is_refused_by_name(path):
         export(model, images(1), path, "jetpack7", exporter="tracing")
 
 
+@pytest.mark.slow
 def test_oneformer(path):
     model = detectors.oneformer()
     assert_exports(model, (images(1), torch.randint(9, (1, 8))), path, nodes.ATTN, 1)
     assert_computes(path, model, images(3), torch.randint(9, (3, 8)))
 
 
-@pytest.mark.parametrize("prefix", ["", "MM"])
+@pytest.mark.parametrize("prefix", ["", slow("MM")])
 def test_grounding_dino_takes_its_text_masks_as_inputs(path, prefix):
     model = detectors.grounding_dino(f"{prefix}GroundingDinoForObjectDetection")
     tokens = torch.tensor([[101, 2000, 1012, 2001, 2002, 1012, 102]])
@@ -162,6 +166,7 @@ def test_grounding_dino_takes_its_text_masks_as_inputs(path, prefix):
     assert_computes(path, ignoring_masks, images(1), tokens, *make(tokens, *special))
 
 
+@pytest.mark.slow
 def test_omdet_turbo_follows_its_prompt_past_its_cache(path):
     model = build(
         "OmDetTurboForObjectDetection",
