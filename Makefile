@@ -37,8 +37,8 @@ check: lint
 test: $(VENV)/images.installed
 	$(MAKE) -j2 suite boards
 
-test-all: $(VENV)/images.installed
-	$(MAKE) -j2 suite boards MARKS=
+test-all:
+	$(MAKE) test MARKS=
 
 MARKS := not slow
 suite: lint
