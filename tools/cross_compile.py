@@ -32,15 +32,13 @@ FOLDER = installers.BUILD / "boards"
 @dataclass(frozen=True)
 class CrossTarget:
     archs: tuple[int, ...]
-    cuda: str  # installed if no nvcc here knows the architectures; 11.2 always is
+    cuda: str
     cmake: str | None = None  # by default, the machine's
     arm: bool = False
     gcc: str | None = None  # by default, the machine's
 
     def nvcc(self) -> toolchain.Nvcc:
-        return (
-            toolchains.nvcc_11() if self.cuda == "11.2" else toolchains.nvcc(self.cuda, self.archs)
-        )
+        return toolchains.nvcc_11() if self.cuda == "11.2" else toolchains.nvcc(self.cuda)
 
 
 #: The older boards are compiled by the CMake that their JetPack has.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Sequence
 
 from trt_deform.errors import SetupError
 from trt_deform.library.compiler import locked
@@ -32,10 +31,10 @@ def _installed_nvcc(path: Path, folder: Path) -> Nvcc:
     return installed
 
 
-def nvcc(release: str, archs: Sequence[int]) -> Nvcc:
-    """A compiler that knows `archs`; CUDA `release` from conda-forge if the machine has none."""
+def nvcc(release: str) -> Nvcc:
+    """The compiler of that CUDA release; from conda-forge if the machine has none."""
     for found in toolchain.compilers():
-        if set(archs) <= set(found.archs):
+        if found.version.startswith(f"{release}."):
             return found
     prefix = conda(f"cuda-{release}", f"cuda-nvcc-impl={release}", f"cuda-cudart-dev={release}")
     return _installed_nvcc(prefix / "bin/nvcc", prefix)

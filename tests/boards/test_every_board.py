@@ -221,9 +221,13 @@ def test_old_cmake_builds_the_library(jobs, job, version):
     assert tuple(library.info["archs"]) == jobs[job].target.archs
 
 
-def test_jetpack_5s_build_is_by_the_old_compilers(jobs):
-    path = jobs["jetpack5"].folder / "libtrt_deform.so"
-    assert abi.Library(path).info["cuda"] == "11.2"
+@pytest.mark.parametrize("build", ["nano-tx2", "orin", "jetpack5", "thor"])
+def test_each_build_is_by_its_own_cuda_release(jobs, build):
+    library = abi.Library(jobs[build].folder / "libtrt_deform.so")
+    assert library.info["cuda"] == jobs[build].target.cuda
+
+
+def test_jetpack_5s_build_is_by_the_old_gcc(jobs):
     for compiled in jobs["jetpack5"].objects():
         assert re.search(rb"GCC: \([^)]*\) 9\.4", compiled.read_bytes())
 
