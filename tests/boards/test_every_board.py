@@ -221,10 +221,12 @@ def test_old_cmake_builds_the_library(jobs, job, version):
     assert tuple(library.info["archs"]) == jobs[job].target.archs
 
 
-@pytest.mark.parametrize("build", ["nano-tx2", "orin", "jetpack5", "thor"])
-def test_each_build_is_by_its_own_cuda_release(jobs, build):
-    library = abi.Library(jobs[build].folder / "libtrt_deform.so")
-    assert library.info["cuda"] == jobs[build].target.cuda
+@pytest.mark.parametrize(
+    ("job", "release"),
+    [("nano-tx2", "12.6"), ("orin", "12.6"), ("jetpack5", "11.2"), ("thor", "13.0")],
+)
+def test_each_build_is_by_its_own_cuda_release(jobs, job, release):
+    assert abi.Library(jobs[job].folder / "libtrt_deform.so").info["cuda"] == release
 
 
 def test_jetpack_5s_build_is_by_the_old_gcc(jobs):
