@@ -67,6 +67,8 @@ def test_family(path, family):
     model = make()
     assert_exports(model, images(1), path, nodes.ATTN, layers)
     assert_computes(path, model, images(3))
+    for order in examples.load(path).cases[0].orders:
+        assert {"logits", "pred_boxes"} <= set(order.axes), "a query's outputs move together"
 
 
 @pytest.mark.parametrize("family", ["deformable_detr", slow("rf_detr")])

@@ -28,6 +28,11 @@ def kept_by_nms(x):
     return x[nms(torch.cat([x[:, 1:3], x[:, 1:3] + 0.1], 1), x[:, 0], 0.3)]
 
 
+def with_quality(x, k=3):
+    """Adds a statistic of each row's own highest values, as D-FINE and GFLv2 do to their scores."""
+    return x + x.topk(k)[0].mean(-1, keepdim=True)
+
+
 #: The function, its input's shape, the axis of its rows, and the axes of its lists.
 RANKED = {
     "no batch": (lambda x: best(x, 40, 0), (200, 5), 0, []),
@@ -39,6 +44,19 @@ RANKED = {
     "levels": (lambda x: torch.cat([best(p, 20) for p in x.chunk(2, 1)], 1), (2, 200, 5), 1, [0]),
     "nms": (kept_by_nms, (60, 5), 0, []),
     "threshold": (lambda x: x[x[:, 0] > 0.5], (80, 5), 0, []),
+    "a top-k in each row": (lambda x: with_quality(best(x, 40)), (2, 200, 5), 1, [0]),
+    "of all its columns": (lambda x: with_quality(best(x, 40), 5), (2, 200, 5), 1, [0]),
+    "two in each row": (lambda x: with_quality(with_quality(best(x, 40))), (2, 200, 5), 1, [0]),
+    "between two": (lambda x: best(with_quality(best(x, 100)), 40), (2, 200, 5), 1, [0]),
+    "after two": (lambda x: with_quality(best(best(x, 100).flip(2), 40)), (2, 200, 5), 1, [0]),
+    "after an nms": (lambda x: with_quality(kept_by_nms(x)), (60, 5), 0, []),
+    "each row's best": (lambda x: best(best(x, 40).view(2, 40, 6, 5), 3, 2), (2, 200, 30), 1, [0]),
+    "as many classes as rows": (
+        lambda x: best(x, 40).transpose(1, 2).topk(20)[0],
+        (2, 200, 40),
+        2,
+        [0, 1],
+    ),
 }
 
 
@@ -55,6 +73,16 @@ def test_rows_are_matched_on_the_axis_that_is_ordered(kind, path):
     np.moveaxis(swapped, axis, 0)[:8] *= 0.5
     with pytest.raises(VerificationError, match="FAILED y"):
         verify(path, outputs={"y": swapped})
+
+
+def test_a_statistic_of_as_many_values_as_columns_does_not_let_them_swap(path):
+    x = torch.rand(2, 50, 4)
+    model = Calls(lambda x: with_quality(x, 4))
+    export(model, x, path, output_names=["y"], exporter="tracing")
+    y = model(x).numpy()
+    assert verify(path, outputs={"y": y}).passed
+    with pytest.raises(VerificationError, match="FAILED y"):
+        verify(path, outputs={"y": y[..., [0, 1, 3, 2]]})
 
 
 @pytest.mark.parametrize(("count", "tied", "edge"), [(100, 0, 0), (400, 0, 5), (400, 340, 40)])

@@ -27,33 +27,56 @@ class Orders:
         self._model = model
         self._nodes = choices.find(model, choices.RANKING)
         self._lineage = Lineage(model, self._nodes)
-        #: The outputs, by the choices that are the last before them.
-        self._groups: dict[tuple[str, ...], list[str]] = {}
-        for output in model.graph.output:
-            if last := self._lineage.last(output.name):
-                self._groups.setdefault(last, []).append(output.name)
+        #: The choices that are the last before each output.
+        self._last = {out.name: self._lineage.last(out.name) for out in model.graph.output}
+        self._read = {name for node in model.graph.node for name in node.input} | set(self._last)
         self._fixed = {
             output.name: [dim.dim_value > 0 for dim in output.type.tensor_type.shape.dim]
             for output in model.graph.output
         }
         #: The outputs with the choices of the group at hand reversed.
         self._backwards: dict[tuple[str, ...], Arrays] = {}
-        self._settled: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+        self._settled: dict[tuple[str, tuple[str, ...], tuple[int, ...]], list[int]] = {}
         self.needs = [name for node in self._nodes.values() for name in node.output]
         self.needs += [node.input[0] for node in self._nodes.values() if node.op_type == "TopK"]
 
     def of(self, case: Case, tensors: Arrays) -> list[Order]:
         orders, self._backwards = [], {}
-        for last, outputs in self._groups.items():
+        for last, outputs in self._groups(case, tensors).items():
             by_rows: dict[int, dict[str, list[int]]] = {}
             for name in outputs:
-                want = case.outputs.get(name)
-                if want is not None and want.ndim == tensors[name].ndim:
-                    axes = self._row_axes(name, last, case, tensors)
-                    if len({want.shape[axis] for axis in axes}) == 1:
-                        by_rows.setdefault(want.shape[axes[0]], {})[name] = axes
+                shape, axes = case.outputs[name].shape, self._row_axes(name, last, case, tensors)
+                if len({shape[axis] for axis in axes}) == 1:
+                    by_rows.setdefault(shape[axes[0]], {})[name] = axes
             orders += [self._order(last, axes, case, tensors) for axes in by_rows.values()]
         return orders
+
+    def _groups(self, case: Case, tensors: Arrays) -> dict[tuple[str, ...], list[str]]:
+        """The outputs, by the choices that order their rows."""
+        groups: dict[tuple[str, ...], list[str]] = {}
+        outer = self._without_inner_choices(tensors)
+        for name, last in self._last.items():
+            if last and name in case.outputs and case.outputs[name].ndim == tensors[name].ndim:
+                before = outer.last(name)
+                follows = before != last and self._reordered(name, before, case, tensors)
+                groups.setdefault(before if follows else last, []).append(name)
+        return groups
+
+    def _without_inner_choices(self, tensors: Arrays) -> Lineage:
+        """Leaves out each top-k whose sizes suggest that it works within an earlier choice's rows.
+
+        Such a one, like D-FINE's over each query's bins, keeps those rows in their order.
+        """
+        outer: dict[str, onnx.NodeProto] = {}
+        earlier: set[int] = set()
+        for name, node in self._nodes.items():
+            rows, is_top_k = tensors[name].shape[self._axis(name, tensors)], node.op_type == "TopK"
+            lists = tensors[name].size // max(rows, 1) if is_top_k else 1
+            if not (name in self._lineage.later and any(lists % size == 0 for size in earlier)):
+                outer[name] = node
+                if rows > 1 and lists:
+                    earlier.add(lists * rows)
+        return self._lineage if len(outer) == len(self._nodes) else Lineage(self._model, outer)
 
     def _axis(self, choice: str, tensors: Arrays) -> int:
         """The axis of the choice's own tensor along which its rows lie."""
@@ -74,14 +97,19 @@ class Orders:
             axes = [axis for axis in axes if not fixed[axis]] or axes
         elif max(counts) < 2:
             return []
+        elif self._read.isdisjoint(last):  # a top-k's values alone may be a mere statistic
+            return self._reordered(name, last, case, tensors)
         if len(axes) == 1 or max(counts) < 2:
             return axes[-1:] if shape[:1] == (1,) and len(shape) > 2 else axes[:1]
-        if (name, shape) not in self._settled:
-            self._settled[name, shape] = self._reordered(name, last, case, tensors) or axes[:1]
-        return self._settled[name, shape]
+        return self._reordered(name, last, case, tensors) or axes[:1]
 
     def _reordered(self, name: str, last: Sequence[str], case: Case, tensors: Arrays) -> list[int]:
         """Where sizes do not tell: the axes along which reversed choices permute the output."""
+        if (key := (name, tuple(last), tensors[name].shape)) not in self._settled:
+            self._settled[key] = self._permuted(name, last, case, tensors)
+        return self._settled[key]
+
+    def _permuted(self, name: str, last: Sequence[str], case: Case, tensors: Arrays) -> list[int]:
         if (key := tuple(last)) not in self._backwards:
             flipped = {one: np.flip(tensors[one], self._axis(one, tensors)) for one in last}
             self._backwards = {key: run_model(choices.forced(self._model, flipped), case.inputs)}
