@@ -97,8 +97,7 @@ class Engine:
         return self.model.shapes[name]
 
     def create_engine_inspector(self):
-        text = json.dumps({"Layers": [{"Name": name} for name in self.layers]})
-        return SimpleNamespace(get_engine_information=lambda _: text)
+        return Inspector(self)
 
     def create_execution_context(self):
         context = Context(self)
@@ -106,6 +105,24 @@ class Engine:
             context.set_optimization_profile_async(0, 0)
         self.had_context = True
         return context
+
+
+class Inspector:
+    """Every layer reads the engine's first input."""
+
+    execution_context = None
+
+    def __init__(self, engine):
+        self.engine = engine
+
+    def get_engine_information(self, form):
+        layer = {}
+        if self.execution_context:
+            shape = next(iter(self.execution_context.shapes.values()))
+            known = all(isinstance(size, int) for size in shape)
+            described = "Row major linear FP32" if known else "N/A due to dynamic shapes"
+            layer["Inputs"] = [{"Dimensions": shape, "Format/Datatype": described}]
+        return json.dumps({"Layers": [{"Name": name, **layer} for name in self.engine.layers]})
 
 
 class Context:

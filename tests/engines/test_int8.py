@@ -59,3 +59,5 @@ def test_a_trained_detector_loses_less_than_a_point(exported, name, tmp_path, re
     record_property(f"mAP of {name} in INT8", found)
     assert found >= wanted - 0.01
     assert verify(onnx, path).passed
+    layers = bench.measure(path, {}, runs=2)["layers"]
+    assert sum(layer["int8"] for layer in layers) >= 20, layers

@@ -253,12 +253,13 @@ class Engine:
             raise memory.out_of_memory("host", f"converting the input {name!r}") from error
 
     def layers(self) -> list[dict[str, Any] | str]:
-        """The engine inspector's description of each layer: its type, formats and tactic."""
+        """The engine inspector's description of each layer: its type, formats and tactic.
+
+        Dynamic shapes are the last call's, or the usual ones before a call and after `profile`.
+        """
         with self._gpu.current, self._lock:
             self._check_open()
-            inspector = self._session.engine.create_engine_inspector()
-            text = inspector.get_engine_information(backend.tensorrt().LayerInformationFormat.JSON)
-            del inspector  # before another thread can close the engine
+            text = self._session.describe()
         return list(json.loads(text)["Layers"])
 
     def profile(self, inputs: Mapping[str, Input], runs: int = 20) -> dict[str, float]:

@@ -90,6 +90,17 @@ class Session:
             raise self._failure("TensorRT could not create an execution context", start)
         return context
 
+    def describe(self) -> str:
+        """The inspector's JSON, which names no format unless every input has a shape."""
+        if self.context is None:
+            self.context = self._create_context()
+        if self._shapes is None:
+            for spec in (port.spec for port in self._inputs if -1 in port.spec.shape):
+                self.context.set_input_shape(spec.name, spec.range[1])
+        inspector = self.engine.create_engine_inspector()
+        inspector.execution_context = self.context
+        return str(inspector.get_engine_information(backend.tensorrt().LayerInformationFormat.JSON))
+
     def profile(self, arrays: Sequence[Checked], profiler: tensorrt.IProfiler, runs: int) -> None:
         """A profiler cannot be taken off a context, so the next call makes a new one."""
         self.run(arrays, {}, False, None)

@@ -57,6 +57,22 @@ def test_describes_itself(engine):
     assert engine.profile(conv_inputs(), runs=3)["y_node"] > 0
 
 
+def test_layers_have_their_shapes_though_the_engines_are_dynamic(engine):
+    def shape():
+        (layer,) = (each for each in engine.layers() if each["Name"] == "y_node")
+        assert "dynamic" not in layer["Inputs"][0]["Format/Datatype"]
+        return layer["Inputs"][0]["Dimensions"]
+
+    assert shape() == [2, 8, 5, 6]
+    inputs = conv_inputs(3)
+    for _ in range(4):
+        check(engine(inputs), inputs)
+        assert shape() == [3, 8, 5, 6]
+    engine.profile(inputs, runs=1)
+    assert shape() == [2, 8, 5, 6]
+    check(engine(inputs), inputs)
+
+
 def test_calls_go_on_after_profiling(engine):
     inputs = conv_inputs(2)
     on_gpu = upload(engine, inputs)
