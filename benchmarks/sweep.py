@@ -66,8 +66,8 @@ class Times(NamedTuple):
     torchvision: float
 
 
-def layers(count: int) -> list[Layer]:
-    pick = random.Random(0).choice
+def layers(count: int, seed: int = 0) -> list[Layer]:
+    pick = random.Random(seed).choice
     found: list[Layer] = []
     while len(found) < count:
         channels, (height, width), batch = pick(_WIDTHS), pick(_MAPS), pick((1, 1, 1, 2, 4))
@@ -104,7 +104,9 @@ def measure(library: abi.Library, case: workloads.Workload, stream: int) -> Time
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=100)
-    chosen, failed = layers(parser.parse_args().layers), False
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    chosen, failed = layers(options.layers, options.seed), False
     library = native.load_library(tensorrt=False)
     with driver.primary_context(0):
         stream = new_stream()

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kHelperThreads, 2) deform_conv_reduce_kernel(c
   if (thread >= threads) return;
   float low[4] = {}, high[4] = {};
 #pragma unroll 4
-  for (int split = 0; split < a.splits.value; ++split) {
+  for (int split = 0; split < a.splits; ++split) {
     const float* from = a.partials + (split * threads + thread) * 8;
     add_scaled(low, 1.f, load16(from));
     add_scaled(high, 1.f, load16(from + 4));
@@ -128,6 +128,22 @@ int set_shift(const ConvProblem& p, const ConvTile& tile) {
   return shared ? log2_of(tile.depth / p.offset_inputs) : 0;
 }
 
+// How a tile goes through one group's K: by spans of channels that share a table, each in chunks.
+struct Walk {
+  int sets;                         // the offset groups in a chunk
+  int span_steps, steps, segments;  // at most
+
+  Walk(const ConvProblem& p, const ConvTile& tile) : sets(1 << set_shift(p, tile)) {
+    const int width = std::min(p.group_inputs, p.offset_inputs * sets);
+    const bool nested =
+        p.group_inputs % p.offset_inputs == 0 || p.offset_inputs % p.group_inputs == 0;
+    const int spans = ceil_div(p.group_inputs, width) + !nested;  // a group may start within one
+    span_steps = ceil_div(width, tile.depth) * p.taps;
+    steps = spans * span_steps;
+    segments = spans * ceil_div(p.taps, kTableSlots / sets);
+  }
+};
+
 dim3 gemm_grid(const ConvProblem& part, const ConvTile& tile, int splits) {
   return dim3(ceil_div(int64_t{output_pixels(part)}, tile.pixels),
               part.groups * ceil_div(part.group_outputs, tile.outputs), splits);
@@ -155,13 +171,9 @@ double gemm_cost(const ConvProblem& p, const ConvTile& tile, int splits, int64_t
   constexpr double kReduceCycles = 4000.0;        // launching the reducing kernel: empirical
   constexpr double kPartialBytesPerCycle = 12.0;  // for an SM to write and read back: empirical
 
-  // Each segment is split by itself, so short ones gain little.
-  const int sets = 1 << set_shift(p, tile), taps = kTableSlots / sets;
-  const int width = std::min(p.group_inputs, p.offset_inputs * sets);
-  const int chunks = ceil_div(width, tile.depth), runs = ceil_div(p.group_inputs, width);
-  const int steps = runs * (p.taps / taps * ceil_div(taps * chunks, splits) +
-                            ceil_div(p.taps % taps * chunks, splits));
-  const int refills = runs * ceil_div(p.taps, taps) - 1;
+  const Walk walk(p, tile);
+  const int sets = walk.sets, steps = ceil_div(walk.steps, splits);
+  const int refills = ceil_div(walk.segments - 1, splits);
   // step_cycles counts bytes, but L1 gives no more than one line in a cycle, however little of it.
   const int pair = p.type == Element::kInt8 ? 2 : 1;
   const double lines = std::max(sets - tile.depth * pair * element_bytes(p.type) / 128.0, 0.0);
@@ -182,8 +194,7 @@ double gemm_cost(const ConvProblem& p, const ConvTile& tile, int splits, int64_t
 void add_tile_plans(const Route& route, const ConvTile& tile, const Device& device,
                     PlanList& plans) {
   const ConvProblem& part = route.part;
-  const int width = std::min(part.group_inputs, part.offset_inputs << set_shift(part, tile));
-  const int steps = part.taps * ceil_div(width, tile.depth) * ceil_div(part.group_inputs, width);
+  const int steps = Walk(part, tile).steps;
   for (const int splits : kSplits) {
     const int64_t partials = partial_bytes(part, splits);
     if (partials > kPartialsLimit || (splits > 1 && steps < 2 * splits)) continue;
@@ -244,10 +255,13 @@ cudaError_t launch_gemm(const ConvProblem& p, const ConvData& data, const Varian
     if (each.id == variant.block && each.type == p.type) tile = &each;
   });
   if (!tile) return cudaErrorInvalidConfiguration;
+  const Walk walk(p, *tile);
   const ConvArgs a{p,
                    data,
                    set_shift(p, *tile),
                    variant.splits,
+                   ceil_div(walk.steps, variant.splits),
+                   walk.span_steps,
                    ceil_div(p.group_outputs, tile->outputs),
                    p.offset_inputs,
                    p.x.kernel,

@@ -10,7 +10,9 @@ struct ConvArgs {
   ConvProblem p;
   ConvData data;
   int set_shift;         // log2 of the number of offset groups that make up a chunk of channels
-  Divisor splits;        // of the sum over taps and channels
+  int splits;            // of the sum over taps and channels
+  int split_steps;       // the most steps that one of them takes
+  int span_steps;        // and that the channels of one table take, with all their taps
   Divisor output_tiles;  // of each group
   Divisor offset_inputs, kernel_width;
   float* partials;  // [splits, N * Ho * Wo, Co rounded up to 8 in each group]
@@ -139,7 +141,7 @@ TD_INLINE void write_outputs(const ConvArgs& a, unsigned image, unsigned place, 
   constexpr bool kMayBeHwc8 = ElementOf<T>::kValue == Element::kHalf;
   const ConvProblem& p = a.p;
   const int channel = group * p.group_outputs + first, count = p.group_outputs - first;
-  if (a.data.bias && (p.group_outputs % 8 || reinterpret_cast<uintptr_t>(a.data.bias) % 16)) {
+  if (a.data.bias && (p.group_outputs % 8 || !is_aligned(a.data.bias))) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] += __ldg(a.data.bias + channel + min(i, count - 1));
   } else if (a.data.bias) {

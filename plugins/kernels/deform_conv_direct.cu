@@ -86,7 +86,7 @@ void list_direct_plans(const ConvProblem& p, const Device& device, PlanList& pla
 cudaError_t launch_direct(const ConvProblem& p, const ConvData& data, const Plan& plan,
                           cudaStream_t stream) {
   return launch_kernel(RealTypes::kernel(p.type, DirectKernels{}), plan.blocks, plan.block_size, 0,
-                       stream, ConvArgs{p, data, 0, 1, 1, 1, 1, nullptr});
+                       stream, ConvArgs{p, data, 0, 1, 0, 0, 1, 1, 1, nullptr});
 }
 
 }  // namespace trt_deform

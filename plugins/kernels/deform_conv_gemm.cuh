@@ -19,6 +19,7 @@
 //   buffer 1            | sample 1   | multiply 1 | sample 3   | ...
 //
 // Taps are the inner loop, so that the lines which one tap loads are still in L1 for the next.
+// A split takes consecutive steps, so it fills the table for its own segments only.
 #pragma once
 
 #include <cstdio>
@@ -47,16 +48,34 @@ struct Resident {
   static constexpr int kBlocks = kCount;
 };
 
-// Math multiplies the tiles. It gives the type T; the sizes kM, kN, kK, kThreads, kSubsteps and
-// kPitch (of a row in shared memory); kFirstArch and kLastArch; kCycles for a step's product; and
-//   source_row(r)        the output channel whose weights belong in row r of the shared tile,
-//   multiply(a, b, i)    adds substep i of the product,
-//   visit(scratch, f)    calls f(row, column, sums) for each run of 8 output channels.
+// Rows of K elements in shared memory, of which eight neighbours must spread a column over the
+// banks. Each has a spare vector, or else, if it is 128 bytes long, its own order of vectors.
+template <class T, int K, bool kSwizzle = false>
+struct SharedRows {
+  static constexpr bool kSwizzled = kSwizzle;
+  static constexpr int kVector = 16 / sizeof(T), kPitch = kSwizzled ? K : K + kVector;
+
+  // Where element k of a row lies in it. This repeats every 8 rows.
+  static TD_INLINE unsigned column(unsigned row, unsigned k) {
+    return kSwizzled ? k ^ row % 8 * kVector : k;
+  }
+};
+
+// Their sums take half of an SM's registers.
+template <class Math>
+constexpr bool kLargest = (Math::kM * Math::kN) > 128 * 128;
+
+// Math multiplies the tiles. It gives the types T and Rows (a SharedRows); the sizes kM, kN, kK,
+// kThreads and kSubsteps; kFirstArch and kLastArch; kCycles for a step's product; and
+//   source_row(r)         the output channel whose weights belong in row r of the shared tile,
+//   multiply(a, b, i, t)  adds thread t's part of substep i of the product,
+//   visit(scratch, f)     calls f(row, column, sums) for each run of 8 output channels.
 // kAhead is how many 16-byte samples a thread keeps in flight.
 template <class Math, int kAhead>
 class ImplicitGemm {
  public:
   using T = typename Math::T;
+  using Rows = typename Math::Rows;
   static constexpr int kM = Math::kM, kN = Math::kN, kK = Math::kK, kThreads = Math::kThreads;
   // kLanes threads share a row of samples, and kFilterLanes a row of filters.
   static constexpr int kVector = Corners<T>::kChannels, kLanes = kK / kVector;
@@ -64,10 +83,11 @@ class ImplicitGemm {
   static constexpr int kRows = kThreads / kLanes, kFilterRows = kThreads / kFilterLanes;
   static constexpr int kSamples = kM / kRows;  // for each thread in a step
   static_assert(kM % kRows == 0 && kSamples % kAhead == 0, "threads must divide the tile");
+  static_assert(kRows % 8 == 0 && kFilterRows % 8 == 0, "a thread's rows must have one order");
 
   struct Shared {
-    T samples[2][kM * Math::kPitch];
-    T filters[2][kN * Math::kPitch];
+    T samples[2][kM * Rows::kPitch];
+    T filters[2][kN * Rows::kPitch];
     Weights<T> weights[kM * kTableSlots];
     unsigned origins[kM * kTableSlots];
     int4 pixels[kM];  // ox, oy, image, oy * Wo + ox
@@ -129,11 +149,18 @@ class ImplicitGemm {
   };
 
   TD_INLINE void run_segment(const Segment& segment) {
-    const int steps = ceil_div(segment.end - segment.begin, kK) * segment.taps;
-    const int first = a_.splits.quotient(steps * blockIdx.z);
-    const int count = a_.splits.quotient(steps * (blockIdx.z + 1)) - first;
-    if (count == 0) return;
-    const int lane = fresh_thread_index() % kLanes * kVector;
+    const int chunks = ceil_div(segment.end - segment.begin, kK);
+    // Counted from the segment's first step. A running count would hold a register.
+    const int span = (a_.offset_inputs.quotient(segment.begin + 1) -
+                      a_.offset_inputs.quotient(group_end() - p_.group_inputs)) >>
+                     a_.set_shift;
+    const int ours =
+        blockIdx.z * a_.split_steps - span * a_.span_steps - segment.first_tap * chunks;
+    const int first = max(ours, 0);
+    const int count = min(ours + a_.split_steps, chunks * segment.taps) - first;
+    if (count <= 0) return;
+    thread_ = kLargest<Math> ? fresh_thread_index() : threadIdx.x;
+    const int lane = (kCuda11 ? fresh_thread_index() : thread_) % kLanes * kVector;
     Step step{segment.begin + first / segment.taps * kK + lane, first % segment.taps};
     copy_filters(segment, step, 0);
     if (is_half(p_.offset_type)) {
@@ -160,7 +187,7 @@ class ImplicitGemm {
       copy_filters(segment, step, buffer ^ 1);
 #pragma unroll
       for (int substep = 0; substep < Math::kSubsteps; ++substep) {
-        math_.multiply(s_.samples[buffer], s_.filters[buffer], substep);
+        math_.multiply(s_.samples[buffer], s_.filters[buffer], substep, thread_);
 #pragma unroll
         for (int i = 0; i < kSamples; ++i) {
           if (i * Math::kSubsteps / kSamples == substep)
@@ -172,7 +199,7 @@ class ImplicitGemm {
     }
 #pragma unroll
     for (int substep = 0; substep < Math::kSubsteps; ++substep) {
-      math_.multiply(s_.samples[buffer], s_.filters[buffer], substep);
+      math_.multiply(s_.samples[buffer], s_.filters[buffer], substep, thread_);
     }
     __syncthreads();
   }
@@ -182,7 +209,7 @@ class ImplicitGemm {
   TD_INLINE void fill_table(const Segment& segment) {
     constexpr int kPixels = kThreads / kTableSlots, kEach = ceil_div(kM, kPixels);
     // Loads in flight together: fewer where the sums, or CUDA 11's compiler, leave few registers.
-    constexpr int kMost = kM * kN > 128 * 128 ? 2 : __CUDACC_VER_MAJOR__ < 12 ? 3 : 5;
+    constexpr int kMost = kLargest<Math> ? (kCuda11 ? 1 : 2) : (kCuda11 ? 3 : 5);
     constexpr int kBatch = kEach < kMost ? kEach : kMost;
     const unsigned thread = fresh_thread_index();
     if (thread >= kPixels * kTableSlots) return;
@@ -229,7 +256,8 @@ class ImplicitGemm {
   TD_INLINE void advance(const Segment& segment, Step step, int entry, int i, int buffer,
                          Pending (&pending)[kAhead]) {
     Pending& slot = pending[i % kAhead];
-    const int at = (i * kRows + sample_row()) * Math::kPitch + threadIdx.x % kLanes * kVector;
+    const int at = (i * kRows + sample_row()) * Rows::kPitch +
+                   Rows::column(sample_row(), thread_ % kLanes * kVector);
     slot.corners.blend_into(s_.samples[buffer] + at, slot.weights);
     fetch(segment, i + kAhead < kSamples ? step : step.next(segment), entry,
           (i + kAhead) % kSamples, slot);
@@ -237,9 +265,9 @@ class ImplicitGemm {
 
   TD_INLINE void copy_filters(const Segment& segment, Step step, int buffer) {
     const int width = p_.group_inputs, outputs = p_.group_outputs;
-    const unsigned pitch = p_.taps * width, row = threadIdx.x / kFilterLanes;
-    const int lane = threadIdx.x % kFilterLanes * kFilterVector;
-    if (kFilterLanes != kLanes) step.channel += lane - threadIdx.x % kLanes * kVector;
+    const unsigned pitch = p_.taps * width, row = thread_ / kFilterLanes;
+    const int lane = thread_ % kFilterLanes * kFilterVector;
+    if (kFilterLanes != kLanes) step.channel += lane - thread_ % kLanes * kVector;
     const int output = first_output_ + Math::source_row(row);
     const int rows_left = step.channel < segment.end ? outputs - output : 0;
     const unsigned first = (group_ * outputs + output) * pitch +
@@ -248,15 +276,16 @@ class ImplicitGemm {
     for (int i = 0; i < ceil_div(kN, kFilterRows); ++i) {
       if (kN < kFilterRows && row >= kN) break;
       const int down = Math::source_row(i * kFilterRows);  // it permutes bits, so it is additive
-      copy16(s_.filters[buffer] + ((i * kFilterRows + row) * Math::kPitch + lane),
-             static_cast<const T*>(a_.data.weight) + (first + down * pitch),
-             down < rows_left ? 16 : 0);
+      copy16(
+          s_.filters[buffer] + ((i * kFilterRows + row) * Rows::kPitch + Rows::column(row, lane)),
+          static_cast<const T*>(a_.data.weight) + (first + down * pitch),
+          down < rows_left ? 16 : 0);
     }
   }
 
   // Rows of 64 bytes are stored two at a time, and share no bank if they are four apart.
-  static TD_INLINE unsigned sample_row() {
-    const unsigned row = threadIdx.x / kLanes;
+  TD_INLINE unsigned sample_row() const {
+    const unsigned row = thread_ / kLanes;
     return kK * sizeof(T) == 64 && kLanes == 8 ? row / 8 * 8 + row % 2 * 4 + row % 8 / 2 : row;
   }
 
@@ -268,7 +297,7 @@ class ImplicitGemm {
       column += (tile - group * a_.output_tiles.value) * kN;
       if (blockIdx.x * kM + row >= pixels || column >= outputs) return;
       const int4 pixel = s_.pixels[row];
-      if (a_.splits.value == 1) return write_outputs<T>(a_, pixel.z, pixel.w, group, column, sums);
+      if (a_.splits == 1) return write_outputs<T>(a_, pixel.z, pixel.w, group, column, sums);
       const unsigned line = (blockIdx.z * pixels + pixel.z * map + pixel.w) * p_.groups + group;
       float* to = a_.partials + (line * round_up(outputs, 8) + column);
       store16(to, sums);
@@ -280,6 +309,7 @@ class ImplicitGemm {
   const ConvProblem& p_;
   Shared& s_;
   int group_, first_output_;
+  unsigned thread_;  // the largest tiles read it afresh for each segment
   Math math_;
 };
 
@@ -291,9 +321,9 @@ template <class Math, int kAhead, int kResident>
 __global__ void __launch_bounds__(Math::kThreads, kResident)
     deform_conv_gemm_kernel(const ConvArgs args) {
   // On Thor the largest tile has no registers for a second sample.
-  constexpr bool kCrowded = TD_ARCH >= 100 && Math::kM * Math::kN > 128 * 128;
+  constexpr bool kCrowded = TD_ARCH >= 100 && kLargest<Math>;
   using Gemm = ImplicitGemm<Math, kCrowded ? 1 : kAhead>;
-  extern __shared__ __align__(32) unsigned char gemm_shared[];
+  extern __shared__ __align__(128) unsigned char gemm_shared[];
   if (TD_ARCH >= kFirstArch<Math, kResident>)
     Gemm(args, *reinterpret_cast<typename Gemm::Shared*>(gemm_shared)).run();
 }

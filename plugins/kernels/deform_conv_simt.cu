@@ -32,7 +32,8 @@ struct Simt {
   // From Xavier on, FP16 goes to tensor cores.
   static constexpr int kLastArch = ElementOf<T>::kValue == Element::kHalf ? 69 : 9999;
   static constexpr int kM = Tile::kM, kN = Tile::kN, kK = Tile::kK, kRows = Thread::kRows;
-  static constexpr int kPitch = kK + 16 / sizeof(T);  // a spare vector spreads rows over the banks
+  using Rows = SharedRows<T, kK>;
+  static constexpr int kPitch = Rows::kPitch;
   static constexpr int kThreads = kM / kRows * kN / 8, kSubsteps = 2;
 
   static constexpr double kProductsPerCycle = 128.0;  // an SM's FP32 cores, except on Xavier
@@ -49,7 +50,7 @@ struct Simt {
   static TD_INLINE int warp_column() { return threadIdx.x / 32 % (kN / 64) * 64; }
   static TD_INLINE int source_row(int row) { return row / 64 * 64 + row % 8 * 8 + row % 64 / 8; }
 
-  TD_INLINE void multiply(const T* a, const T* b, int substep) {
+  TD_INLINE void multiply(const T* a, const T* b, int substep, unsigned) {
     a += first_row() * kPitch + substep * kK / kSubsteps;
     b += (warp_column() + threadIdx.x % 8) * kPitch + substep * kK / kSubsteps;
 #pragma unroll 1

@@ -31,7 +31,6 @@ struct WarpTiles {
   static constexpr int kVector = 16 / sizeof(T);  // a row of one of ldmatrix's matrices
   static constexpr int kM = Tile::kM, kN = Tile::kN, kK = Tile::kK;
   static constexpr int kDown = Grid::kDown, kAcross = Grid::kAcross;
-  static constexpr int kPitch = kK + kVector;  // a spare vector spreads rows over the banks
   static constexpr int kSubsteps = kK / (2 * kVector);
   static constexpr int kThreads = 32 * kDown * kAcross, kWarpM = kM / kDown, kWarpN = kN / kAcross;
   // Each warp reads its rows of both factors from shared memory, which gives 8 vectors a cycle.
@@ -45,12 +44,19 @@ struct WarpTiles {
   }
 };
 
-template <class T>
-TD_INLINE void load_matrices(unsigned (&to)[4], const T* base, int offset) {
+// Four matrices. This lane's row of them is `down` rows below `row`, at `vector` of the substep.
+template <class Rows, class T>
+TD_INLINE void load_matrices(unsigned (&to)[4], const T* tile, unsigned row, unsigned vector,
+                             int substep, int down) {
 #if TD_ARCH >= 80
+  constexpr unsigned kBytes = sizeof(T), kSubstepBytes = 32;
+  unsigned at = shared_address(tile) +
+                kBytes * (row * Rows::kPitch + Rows::column(row, vector * Rows::kVector));
+  // On the whole address, or each substep's column would hold a register through the steps.
+  at = Rows::kSwizzled ? at ^ kSubstepBytes * substep : at + kSubstepBytes * substep;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(shared_address(base) + unsigned{sizeof(T)} * offset)
+               : "r"(at + kBytes * down * Rows::kPitch)
                : "memory");
 #endif
 }
@@ -58,6 +64,7 @@ TD_INLINE void load_matrices(unsigned (&to)[4], const T* base, int offset) {
 template <class T, class Tile, class Grid>
 struct Mma : WarpTiles<T, Tile, Grid> {
   using Tiles = WarpTiles<T, Tile, Grid>;
+  using Rows = SharedRows<T, Tile::kK, Tile::kK * sizeof(T) == 128>;
   static constexpr int kFirstArch = 80, kLastArch = 9999;
   static constexpr int kRows = Tiles::kWarpM / 16, kColumns = Tiles::kWarpN / 8;
   static_assert(kColumns % 4 == 0, "a thread's 8 outputs come from 4 fragments");
@@ -66,18 +73,17 @@ struct Mma : WarpTiles<T, Tile, Grid> {
 
   static TD_INLINE int source_row(unsigned row) { return fragment_output(row); }
 
-  TD_INLINE void multiply(const T* a, const T* b, int substep) {
-    const unsigned lane = threadIdx.x % 32, pitch = Tiles::kPitch, vector = Tiles::kVector;
-    a += (Tiles::warp_row() + lane % 16) * pitch + lane / 16 * vector;
-    b += (Tiles::warp_column() + lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * vector;
+  TD_INLINE void multiply(const T* a, const T* b, int substep, unsigned thread) {
+    const unsigned lane = thread % 32, pixel = Tiles::warp_row(thread) + lane % 16;
+    const unsigned output = Tiles::warp_column(thread) + lane / 16 * 8 + lane % 8;
     unsigned samples[kRows][4];
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      load_matrices(samples[i], a, 16 * i * pitch + 2 * vector * substep);
+      load_matrices<Rows>(samples[i], a, pixel, lane / 16, substep, 16 * i);
 #pragma unroll
     for (int j = 0; j < kColumns; j += 2) {
       unsigned filters[4];
-      load_matrices(filters, b, 8 * j * pitch + 2 * vector * substep);
+      load_matrices<Rows>(filters, b, output, lane / 8 % 2, substep, 8 * j);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         mma(T(), sums[i][j], samples[i], filters[0], filters[1]);
@@ -106,6 +112,7 @@ struct Mma : WarpTiles<T, Tile, Grid> {
 template <class Tile, class Grid>
 struct Wmma : WarpTiles<__half, Tile, Grid> {
   using Tiles = WarpTiles<__half, Tile, Grid>;
+  using Rows = SharedRows<__half, Tile::kK>;
   static constexpr int kFirstArch = 70, kLastArch = 79;
   static constexpr int kRows = Tiles::kWarpM / 16, kColumns = Tiles::kWarpN / 16;
 
@@ -120,9 +127,9 @@ struct Wmma : WarpTiles<__half, Tile, Grid> {
       nvcuda::wmma::fill_fragment(sums[i / kColumns][i % kColumns], 0.f);
   }
 
-  TD_INLINE void multiply(const __half* a, const __half* b, int substep) {
+  TD_INLINE void multiply(const __half* a, const __half* b, int substep, unsigned) {
     using namespace nvcuda::wmma;
-    const int pitch = Tiles::kPitch;
+    const int pitch = Rows::kPitch;
     fragment<matrix_a, 16, 16, 16, __half, row_major> samples[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -156,7 +163,7 @@ struct Wmma : WarpTiles<__half, Tile, Grid> {
     }
   }
 #else
-  TD_INLINE void multiply(const __half*, const __half*, int) {}
+  TD_INLINE void multiply(const __half*, const __half*, int, unsigned) {}
   template <class Visitor>
   TD_INLINE void visit(void*, Visitor) {}
 #endif

@@ -193,7 +193,7 @@ cudaError_t launch_warp(const ConvProblem& p, const ConvData& data, const Plan& 
                         cudaStream_t stream) {
   return launch_kernel(
       RealTypes::kernel(p.type, Kernels{p}), grid_of(p, plan.block_size), plan.block_size, 0,
-      stream, ConvArgs{p, data, 0, 1, output_tiles(p), p.offset_inputs, p.x.kernel, nullptr});
+      stream, ConvArgs{p, data, 0, 1, 0, 0, output_tiles(p), p.offset_inputs, p.x.kernel, nullptr});
 }
 
 }  // namespace trt_deform

@@ -163,7 +163,7 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
     for (float& part : sum) part *= scale;
   }
   // For Xavier, CUDA 11's compiler spills unless `member` is worked out again.
-  constexpr bool kCrowded = TD_ARCH == 72 && __CUDACC_VER_MAJOR__ < 12;
+  constexpr bool kCrowded = TD_ARCH == 72 && kCuda11;
   const int writer = kCrowded ? fresh_thread_index() & (team - 1) : member;
   if (at != kNowhere && writer < kLanes)
     Channels::store(static_cast<typename Channels::T*>(output) + at, sum, own);

@@ -23,6 +23,7 @@
 namespace trt_deform {
 
 constexpr unsigned kWholeWarp = 0xffffffffu;
+constexpr bool kCuda11 = __CUDACC_VER_MAJOR__ < 12;  // or older: these need more registers
 
 // threadIdx.x, read afresh. What is computed from it cannot be hoisted out of an outer loop, where
 // it would hold registers all through the inner one.
@@ -48,6 +49,10 @@ TD_INLINE __half2 as_half2(unsigned bits) { return *reinterpret_cast<const __hal
 TD_INLINE unsigned as_bits(__half2 pair) { return *reinterpret_cast<const unsigned*>(&pair); }
 TD_INLINE unsigned pack_halves(float low, float high) {
   return as_bits(__floats2half2_rn(low, high));
+}
+
+__host__ TD_INLINE bool is_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % 16 == 0;
 }
 
 TD_INLINE uint2 load8(const void* from) { return __ldg(static_cast<const uint2*>(from)); }
@@ -102,6 +107,25 @@ struct Reals {
     return is_half(type) ? __low2float(as_half2(bits)) : __uint_as_float(bits);
   }
   TD_INLINE float operator[](unsigned i) const { return value(bits(i)); }
+
+  // Elements from `first` on, in an aligned tensor. It and kCount are multiples of 4.
+  template <int kCount>
+  TD_INLINE void load(unsigned first, float* to) const {
+    if (is_half(type)) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) {
+        const uint2 v = load8(static_cast<const __half*>(data) + first + i);
+        const float2 low = __half22float2(as_half2(v.x)), high = __half22float2(as_half2(v.y));
+        to[i] = low.x, to[i + 1] = low.y, to[i + 2] = high.x, to[i + 3] = high.y;
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 v = __ldg(static_cast<const float4*>(data) + (first + i) / 4);
+      to[i] = v.x, to[i + 1] = v.y, to[i + 2] = v.z, to[i + 3] = v.w;
+    }
+  }
 };
 
 #if TD_ARCH >= 80

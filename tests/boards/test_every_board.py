@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -35,9 +36,6 @@ BUILDS = {
     for build, target in cross_compile.TARGETS.items()
     if board.arch in target.archs and not target.arm
 }
-# The one exception: it uses all 255 registers, and CUDA 11.2 needs six more.
-LARGEST_TILE = "deform_conv_gemm_kernel<Mma<__half, Shape<128, 256, 64>, Warps<2, 4> >, 2, 1>"
-KNOWN_FRAMES = {"sm_86, jetpack5": {LARGEST_TILE: 24}}
 ADDRESS = 1 << 20  # never read
 
 
@@ -160,8 +158,7 @@ def test_no_tuned_kernel_spills_or_has_a_stack_frame(simulators, name):
         for plan in op.plans(problem.inputs, board):
             kernels |= {launch[0] for launch in simulator.launches(op, problem, board, plan)}
     assert len(kernels) >= 2 * len(nodes.DEFAULTS)
-    known = KNOWN_FRAMES.get(name, {})
-    faults = [k for k in kernels if k.stack_bytes > known.get(k.name, 0)]
+    faults = [k for k in kernels if k.stack_bytes]
     assert not faults, "\n".join(sorted(kernel.local_memory() for kernel in faults))
 
 
@@ -183,13 +180,15 @@ def test_cuda_11s_copy_of_the_arguments_is_caught(jobs, tmp_path):
     source, loops = re.subn(
         r"for \(; point >= count;.*\) {",
         "for (; point >= p.level_points[level]; point -= p.level_points[level++]) {",
-        (kernels / "deform_attn.cu").read_text(),
+        (kernels / "deform_attn_task.cuh").read_text(),
     )
     assert loops == 1
-    (tmp_path / "bad.cu").write_text(source.replace("scale, count", "scale, p.level_points[level]"))
-    command = [job.nvcc.path, "-ccbin", job.options["CMAKE_CXX_COMPILER"], f"-I{kernels}"]
-    command += ["-cubin", "-arch=sm_72", "-Xptxas=-v", "bad.cu"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    copy = shutil.copytree(kernels, tmp_path / "kernels")
+    source = source.replace("scale, count", "scale, p.level_points[level]")
+    (copy / "deform_attn_task.cuh").write_text(source)
+    command = [job.nvcc.path, "-ccbin", job.options["CMAKE_CXX_COMPILER"]]
+    command += ["-cubin", "-arch=sm_72", "-Xptxas=-v", "deform_attn.cu"]
+    done = subprocess.run(command, cwd=copy, capture_output=True, text=True, check=True)
     bad = ptxas.parse(done.stderr)
     assert len(copies(bad)) == len(bad) > 0
 

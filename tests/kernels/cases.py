@@ -277,6 +277,26 @@ def random_attn_int8(dtype, seed):
     return random_attn(dtype, seed, attn_int8, (16, 32, 32, 48, 64, 144))
 
 
+def random_quads(make, seed):
+    """Attention with heads of 32, whose levels have their points in fours."""
+    dice = _Dice(seed)
+    points = dice.pick((4,), (4, 4), (4, 4, 4), (4, 4, 4, 4), (8, 4), (4, 12))
+    return make(
+        "float16",
+        dice.between(1, 3),
+        [dice.between(1, 14, 2) for _ in points],
+        queries=dice.pick(None, 5, 70),
+        heads=dice.pick(1, 3, 8),
+        anchors=(dice.pick(True, False), dice.pick(True, False), 1),
+        offset_dtype=dice.pick(np.float32, np.float16),
+        seed=seed,
+        points=points,
+        reference_mode=seed % 3,
+        softmax=dice.between(0, 1),
+        packed=seed % 2,
+    )
+
+
 def random_multiview(dtype, seed):
     dice = _Dice(seed)
     levels, cameras = dice.between(1, 5), dice.pick(1, 2, 6, 7, 40)
@@ -348,6 +368,7 @@ FIELD = {
         t, kernel=(3, 5), stride=(2, 1), padding=(1, 2, 1, 2), dilation=(1, 2)
     ),
     "unequal groups": lambda t: conv(t, (2, 96, 9, 11), 48, groups=3, offset_groups=2),
+    "many short segments": lambda t: conv(t, (1, 160, 9, 11), 24, (7, 7), offset_groups=4),
     "depthwise": lambda t: conv(t, groups=16),
     "16 offset groups": lambda t: conv(t, (1, 128, 9, 11), 64, offset_groups=16),
     "3 channels": lambda t: conv(t, (2, 3, 9, 11)),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks import workloads
-from benchmarks.gpu import GpuNode, relative_error
+from benchmarks.gpu import ExactBuffer, GpuNode, relative_error
 from trt_deform.operators import nodes
 
 from . import cases
@@ -72,6 +72,22 @@ def test_field_cases(gpu, name, dtype, record_property):
     check_every_plan(gpu, cases.FIELD[name](dtype), record_property)
 
 
+@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("make", [cases.attn, cases.attn_int8])
+def test_attention_by_quads(gpu, make, seed, record_property):
+    assert "quads," in check_every_plan(gpu, cases.random_quads(make, seed), record_property)
+
+
+@pytest.mark.parametrize("position", [2, 3])
+def test_attentions_locations_and_weights_need_no_alignment(gpu, position):
+    case = cases.attn("float16")
+    node, values = GpuNode(gpu, case), case.inputs[position].ravel()
+    node.inputs[position] = ExactBuffer.of(np.insert(values, 0, np.nan))
+    node.inputs[position].address += values.itemsize
+    for plan in node.plans():
+        assert relative_error(node.run(plan), case.expected()) <= 1e-3, plan.kernel
+
+
 @pytest.mark.parametrize("path", ["simt", "wmma"])
 @pytest.mark.parametrize("name", [*range(24), *cases.FIELD])
 def test_paths_of_older_boards(gpu, path, name, monkeypatch, record_property):
@@ -102,18 +118,21 @@ def test_large_batch_needs_no_column_buffer(gpu, dtype):
         assert relative_error(image, expected * sign) <= cases.TOLERANCE[x.dtype]
 
 
+@each_type
 @pytest.mark.parametrize(
     "shapes", [[(9, 11), (50, 60)], [(9, 11), (-5, 6)], [(9, 11), (2**30, 2**30)]]
 )
-def test_a_level_that_does_not_fit_adds_nothing(gpu, shapes):
-    case = cases.attn("float32", queries=None)
+def test_a_level_that_does_not_fit_adds_nothing(gpu, shapes, dtype):
+    case = cases.attn(dtype, queries=None)
     value, _, locations, weights = case.inputs
     node = GpuNode(
         gpu,
         workloads.Workload(case.op, [value, np.int32(shapes), locations, weights], case.attributes),
     )
     weights[..., 4:] = 0
-    assert relative_error(node.run(), case.expected()) <= 1e-5
+    expected = case.expected()
+    for plan in node.plans():
+        assert relative_error(node.run(plan), expected) <= cases.TOLERANCE[value.dtype]
 
 
 @pytest.mark.parametrize(
