@@ -33,17 +33,20 @@ constexpr int kHelperThreads = 256;
 template <class T>
 __global__ void __launch_bounds__(kHelperThreads, 2) deform_conv_reduce_kernel(const ConvArgs a) {
   const unsigned thread = blockIdx.x * kHelperThreads + threadIdx.x, runs = output_runs(a.p);
-  const unsigned threads = output_pixels(a.p) * runs;
+  const unsigned pixels = output_pixels(a.p), threads = pixels * runs;
   if (thread >= threads) return;
+  // Neighbouring threads write neighbouring outputs.
+  const unsigned pixel = a.p.channels_last ? thread / runs : thread % pixels;
+  const unsigned run = a.p.channels_last ? thread % runs : thread / pixels;
   float low[4] = {}, high[4] = {};
 #pragma unroll 4
   for (int split = 0; split < a.splits; ++split) {
-    const float* from = a.partials + (split * threads + thread) * 8;
+    const float* from = a.partials + (split * threads + pixel * runs + run) * 8;
     add_scaled(low, 1.f, load16(from));
     add_scaled(high, 1.f, load16(from + 4));
   }
   float sums[] = {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
-  const Outputs out(a.p, thread / runs, thread % runs);
+  const Outputs out(a.p, pixel, run);
   write_outputs<T>(a, out.image, out.place, out.group, out.first, sums);
 }
 

@@ -104,7 +104,7 @@ class ImplicitGemm {
     const unsigned map = p_.y.out_size * p_.x.out_size;
     for (int row = threadIdx.x; row < kM; row += kThreads) {
       const unsigned i = min(blockIdx.x * kM + row, p_.batch * map - 1);
-      const int2 at = strip_order(i % map, p_.y.out_size, p_.x.out_size);
+      const int2 at = patch_order(i % map, p_.y.out_size, p_.x.out_size);
       s_.pixels[row] = make_int4(at.x, at.y, i / map, at.y * p_.x.out_size + at.x);
     }
     __syncthreads();

@@ -233,4 +233,13 @@ TD_INLINE int2 strip_order(unsigned i, unsigned height, unsigned width) {
   return make_int2(rest / rows, top + rest % rows);
 }
 
+// The same strips, in patches of 8 columns that are each walked row by row. Neighbours are then
+// neighbours in a planar map too.
+TD_INLINE int2 patch_order(unsigned i, unsigned height, unsigned width) {
+  const unsigned top = i / (8 * width) * 8, rows = min(8u, height - top);
+  const unsigned left = (i - top * width) / (8 * rows) * 8, columns = min(8u, width - left);
+  const unsigned rest = i - top * width - left * rows;
+  return make_int2(left + rest % columns, top + rest / columns);
+}
+
 }  // namespace trt_deform
