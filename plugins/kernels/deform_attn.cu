@@ -100,22 +100,28 @@ dim3 grid_of(const AttnProblem& p, const Slicing& slicing, const Layout& layout)
 // In units of the time that a warp takes to add one sample to each of its threads' sums.
 double cost(const AttnProblem& p, const Slicing& slicing, const Layout& layout, int64_t blocks,
             const Device& device) {
-  constexpr int kWarpOverhead = 2;  // the tables, the sum across a team and the store: empirical
+  constexpr double kWarpOverhead =
+      9.3;  // the tables, the sum across a team and the store: empirical
+  constexpr double kQuadsSample = 0.71;  // a sample's time in the quads' kernel: empirical
   // Rounds follow one another, however idle the SM, which is what splits are for: empirical.
-  constexpr double kRoundLatency = 40.0;
-  constexpr int kLineLanes = 128 / 16;   // the lanes whose vectors fill a cache line
-  constexpr double kPartLineLoss = 1.1;  // narrower columns use part of each line: empirical
+  constexpr double kRoundLatency = 77.0;
+  constexpr double kPartLineLoss = 1.1;  // with a single vector of each cache line: empirical
   // A block of 1,024 has an SM to itself, which idles while it starts and ends: empirical.
-  constexpr double kAloneLoss = 1.1;
+  constexpr double kAloneLoss = 1.2;
 
   const int rounds = ceil_div(p.points, slicing.lanes * layout.splits);
+  const double samples = layout.quads ? p.points * kQuadsSample : rounds * slicing.lanes;
   const double warps = double(ceil_div(blocks, device.sm_count)) * layout.threads / 32;
-  // More queries in a block share more cache lines. The square root is empirical.
-  const double misses = 1 + 1 / std::sqrt(double(block_queries(slicing, layout)));
-  const double lines = layout.columns * slicing.lanes < kLineLanes ? kPartLineLoss : 1.0;
+  // In an encoder, more queries in a block share more cache lines. A decoder's share few, and a
+  // large block only waits longer for its slowest warp. The forms and factors are empirical.
+  const double sharing = 1 / std::sqrt(double(block_queries(slicing, layout)));
+  const double misses = p.queries == p.pixels
+                            ? 1 + 1.5 * sharing
+                            : (1 + 0.11 * sharing) * (1 + 0.26 * layout.threads / 1024);
+  const double lines = 1 + kPartLineLoss / (layout.columns * slicing.lanes);
   const double bubbles = layout.threads == 1024 ? kAloneLoss : 1.0;
-  return warps * (rounds * slicing.lanes + kWarpOverhead) * misses * lines * bubbles +
-         kRoundLatency * rounds;
+  return overlapped(warps * (samples + kWarpOverhead) * misses * lines * bubbles,
+                    kRoundLatency * rounds);
 }
 
 // The gathering kernel takes the same launch as the other, and any addresses.

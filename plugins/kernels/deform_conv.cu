@@ -114,10 +114,12 @@ int64_t image_limit(ConvTiling tiling, const ConvProblem& p) {
 
 // In cycles.
 double staging_cost(const Route& route, const Device& device) {
-  constexpr double kLaunchCycles = 3000.0;      // one more kernel: empirical
-  constexpr double kStagedBytesPerCycle = 4.0;  // for an SM to read and write: empirical
-  const int64_t bytes = route.staged_bytes();
-  return bytes ? kLaunchCycles + bytes / (kStagedBytesPerCycle * device.sm_count) : 0;
+  constexpr double kLaunchCycles = 3700.0;  // one more kernel: empirical
+  // For an SM to read and write. Filters are moved element by element: empirical.
+  constexpr double kImageBytesPerCycle = 16.0, kFilterBytesPerCycle = 1.4;
+  const double moving = route.part.batch * route.image_bytes / kImageBytesPerCycle +
+                        route.filter_bytes / kFilterBytesPerCycle;
+  return route.staged_bytes() ? kLaunchCycles + moving / device.sm_count : 0;
 }
 
 int64_t partial_bytes(const ConvProblem& part, int splits) {
@@ -167,31 +169,33 @@ double tensor_rate(Element type, const Device& device) {
 // latency while they are resident together.
 double gemm_cost(const ConvProblem& p, const ConvTile& tile, int splits, int64_t blocks,
                  const Device& device) {
-  constexpr int kOverheadSteps = 3;       // the table, the first samples and the output: empirical
-  constexpr double kStepLatency = 400.0;  // a step waits for loads and a barrier: empirical
-  constexpr double kRefillCycles = 14.0;  // for each pixel of a further table: empirical
-  constexpr double kLineCycles = 2.0;     // for a further line in a pixel's sample: empirical
-  constexpr double kReduceCycles = 4000.0;        // launching the reducing kernel: empirical
-  constexpr double kPartialBytesPerCycle = 12.0;  // for an SM to write and read back: empirical
+  constexpr double kStepLatency = 820.0;   // a step waits for loads and a barrier: empirical
+  constexpr double kFillLatency = 2100.0;  // a table waits for offsets, then for samples: empirical
+  constexpr double kFillCycles = 5.3;      // for each pixel of a table: empirical
+  constexpr double kLineCycles = 2.5;      // for a further line in a pixel's sample: empirical
+  constexpr double kOutputCycles = 0.28;   // to finish and write one: empirical
+  constexpr double kReduceCycles = 2300.0;       // launching the reducing kernel: empirical
+  constexpr double kPartialBytesPerCycle = 9.3;  // for an SM to write and read back: empirical
 
   const Walk walk(p, tile);
-  const int sets = walk.sets, steps = ceil_div(walk.steps, splits);
-  const int refills = ceil_div(walk.segments - 1, splits);
+  const int steps = ceil_div(walk.steps, splits), fills = 1 + ceil_div(walk.segments - 1, splits);
   // step_cycles counts bytes, but L1 gives no more than one line in a cycle, however little of it.
   const int pair = p.type == Element::kInt8 ? 2 : 1;
-  const double lines = std::max(sets - tile.depth * pair * element_bytes(p.type) / 128.0, 0.0);
+  const double lines = std::max(walk.sets - tile.depth * pair * element_bytes(p.type) / 128.0, 0.0);
   const double products = tile.on_tensor_cores ? tile.pixels * tile.outputs * tile.depth : 0;
   const double step_cycles = tile.step_cycles + products / tensor_rate(p.type, device);
 
   const int resident =
       std::max(std::min(tile.resident, device.shared_per_block / tile.shared_bytes), 1);
-  const int64_t queue = ceil_div(blocks, device.sm_count);
-  const double step = queue * step_cycles + ceil_div(queue, resident) * kStepLatency;
-  const double scatter =
-      queue * tile.pixels * (steps * lines * kLineCycles + refills * kRefillCycles);
+  const double queue = ceil_div(blocks, device.sm_count);
+  const double pixel_cycles = steps * lines * kLineCycles + fills * kFillCycles +
+                              std::min(tile.outputs, p.group_outputs) * kOutputCycles;
+  const double busy = queue * (steps * step_cycles + tile.pixels * pixel_cycles);
+  const double latency =
+      std::max(queue / resident, 1.0) * (steps * kStepLatency + fills * kFillLatency);
   const double reduce =
       kReduceCycles + partial_bytes(p, splits) / (kPartialBytesPerCycle * device.sm_count);
-  return (steps + kOverheadSteps) * step + scatter + (splits > 1 ? reduce : 0);
+  return overlapped(busy, latency) + (splits > 1 ? reduce : 0);
 }
 
 void add_tile_plans(const Route& route, const ConvTile& tile, const Device& device,
@@ -312,8 +316,12 @@ void list_deform_conv_plans(const ConvProblem& p, const Device& device, PlanList
   if (!suits_gemm(p)) list_direct_plans(p, device, plans);
   for (const ConvTiling tiling : {kAsGiven, kRepacked, kInPieces}) {
     const Route route(p, tiling);
-    if (serves(route, p) && route.image_bytes <= image_limit(tiling, p))
-      add_plans(route, device, plans);
+    if (!serves(route, p) || route.image_bytes > image_limit(tiling, p)) continue;
+    Plan* plan = plans.end();
+    add_plans(route, device, plans);
+    // Their costs are of one part of the batch.
+    for (; plan != plans.end() && p.batch; ++plan)
+      plan->cost *= ceil_div(p.batch, route.part.batch);
   }
 }
 

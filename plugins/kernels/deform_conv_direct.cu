@@ -60,16 +60,17 @@ struct DirectKernels {
 double cost(const ConvProblem& p, int threads, int64_t blocks, const Device& device) {
   // A warp's loads for one channel of one tap; they touch more lines if channels are last:
   // empirical.
-  const double channel_cycles = p.channels_last ? 30.0 : 15.0;
-  constexpr double kLocateCycles = 40.0;  // and those of an offset group's tap: empirical
-  constexpr double kLatency = 800.0;      // a thread's channels follow one another: empirical
+  const double channel_cycles = p.channels_last ? 110.0 : 23.0;
+  constexpr double kLocateCycles = 28.0;  // and those of an offset group's tap: empirical
+  constexpr double kLatency = 620.0;      // a thread's channels follow one another: empirical
   // Block sizes differ little, so near ties go to this one: empirical.
   constexpr int kBestThreads = 256;
   constexpr double kOtherLoss = 1.05;
   const double warps = double(ceil_div(blocks, device.sm_count)) * threads / 32 *
                        (threads == kBestThreads ? 1.0 : kOtherLoss);
   const double locating = ceil_div(p.group_inputs, p.offset_inputs) * warps * kLocateCycles;
-  return p.taps * (p.group_inputs * (warps * channel_cycles + kLatency) + locating);
+  return p.taps *
+         overlapped(p.group_inputs * warps * channel_cycles + locating, p.group_inputs * kLatency);
 }
 
 }  // namespace

@@ -164,14 +164,17 @@ dim3 grid_of(const ConvProblem& p, int threads) {
 
 // In cycles of the SM with the most blocks.
 double cost(const ConvProblem& p, int threads, int64_t blocks, const Device& device) {
-  constexpr double kSampleCycles = 30.0;  // for a warp's two samples, beyond latency: empirical
-  constexpr double kStepLatency = 850.0;  // a step waits for offsets, and then corners: empirical
-  constexpr double kLoneWarpLoss = 0.4;   // the warps of a block share lines in L1: empirical
-  // A product with the load of its filters. FP32 takes three, and splits their factors: empirical.
-  const double product_cycles = p.type == Element::kHalf ? 3.0 : 12.0;
+  constexpr double kSampleCycles = 51.0;  // for a warp's two samples, beyond latency: empirical
+  constexpr double kProductCycles = 7.3;  // a product with the load of its filters: empirical
+  constexpr double kStepLatency = 960.0;  // a step waits for offsets, and then corners: empirical
+  constexpr double kLoneWarpLoss = 0.12;  // the warps of a block share lines in L1: empirical
+  constexpr double kLossPerWarp =
+      0.028;  // a block holds its place until its last warp ends: empirical
   const int products = warp_fragments(p) * p.input.pixel * element_bytes(p.type) / sizeof(Piece<2>);
-  const double warps = ceil_div(blocks, device.sm_count) * (threads / 32 + kLoneWarpLoss);
-  return (warp_steps(p) + 1) * (warps * (kSampleCycles + products * product_cycles) + kStepLatency);
+  const double block = (threads / 32 + kLoneWarpLoss) * (1 + threads / 32 * kLossPerWarp);
+  const double busy =
+      ceil_div(blocks, device.sm_count) * block * (kSampleCycles + products * kProductCycles);
+  return (warp_steps(p) + 1) * overlapped(busy, kStepLatency);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 // docs/kernels.md has a glossary of the words that this folder uses.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <stdexcept>
 
@@ -29,7 +30,7 @@ struct Device {
 //                 splits share   tiling                             block
 //   convolution   the steps      a ConvTiling                       a ConvTile's id, or 1 to 9
 //   aggregation   nothing: 1     gather: 0; a WindowTile's tiling   log2(threads)
-//   attention     the points     log2(columns)                      log2(threads)
+//   attention     the points     log2(columns); by quads, 4 more    log2(threads)
 //   multiview     nothing: 1     0                                  log2(threads)
 //   normalisation nothing: 1     0; in HWC8, 1 + a band's doublings log2(threads)
 //   dense         nothing: 1     simt: 0; mma: 1                    log2(threads)
@@ -92,6 +93,10 @@ class PlanList {
   Plan plans_[kCapacity];
   int size_ = 0;
 };
+
+// The time of work that keeps an SM busy for `busy` and waits for `latency`. Either hides most of
+// the other.
+inline double overlapped(double busy, double latency) { return std::hypot(busy, latency); }
 
 constexpr int kBlockSizes[] = {64, 128, 256, 512, 1024};
 
