@@ -100,8 +100,7 @@ dim3 grid_of(const AttnProblem& p, const Slicing& slicing, const Layout& layout)
 // In units of the time that a warp takes to add one sample to each of its threads' sums.
 double cost(const AttnProblem& p, const Slicing& slicing, const Layout& layout, int64_t blocks,
             const Device& device) {
-  constexpr double kWarpOverhead =
-      9.3;  // the tables, the sum across a team and the store: empirical
+  constexpr double kWarpOverhead = 9.3;  // the tables, the team's sum and the store: empirical
   constexpr double kQuadsSample = 0.71;  // a sample's time in the quads' kernel: empirical
   // Rounds follow one another, however idle the SM, which is what splits are for: empirical.
   constexpr double kRoundLatency = 77.0;

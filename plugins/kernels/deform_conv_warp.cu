@@ -168,8 +168,7 @@ double cost(const ConvProblem& p, int threads, int64_t blocks, const Device& dev
   constexpr double kProductCycles = 7.3;  // a product with the load of its filters: empirical
   constexpr double kStepLatency = 960.0;  // a step waits for offsets, and then corners: empirical
   constexpr double kLoneWarpLoss = 0.12;  // the warps of a block share lines in L1: empirical
-  constexpr double kLossPerWarp =
-      0.028;  // a block holds its place until its last warp ends: empirical
+  constexpr double kLossPerWarp = 0.028;  // a block waits for its last warp: empirical
   const int products = warp_fragments(p) * p.input.pixel * element_bytes(p.type) / sizeof(Piece<2>);
   const double block = (threads / 32 + kLoneWarpLoss) * (1 + threads / 32 * kLossPerWarp);
   const double busy =

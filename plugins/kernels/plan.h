@@ -96,7 +96,9 @@ class PlanList {
 
 // The time of work that keeps an SM busy for `busy` and waits for `latency`. Either hides most of
 // the other.
-inline double overlapped(double busy, double latency) { return std::hypot(busy, latency); }
+inline double overlapped(double busy, double latency) {
+  return std::sqrt(busy * busy + latency * latency);
+}
 
 constexpr int kBlockSizes[] = {64, 128, 256, 512, 1024};
 
