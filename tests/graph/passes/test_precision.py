@@ -59,11 +59,7 @@ def inverse_sigmoid(net, x):
     return net.Log(net.Div(net.Clip(p, 1e-5), net.Clip(net.Sub(1.0, p), 1e-5)))
 
 
-def refined_box(net, x):
-    return net.Sigmoid(net.Add(x, inverse_sigmoid(net, x)))
-
-
-@pytest.mark.parametrize("part", [rms_norm, l2_norm, additive_mask, inverse_sigmoid, refined_box])
+@pytest.mark.parametrize("part", [rms_norm, l2_norm, additive_mask, inverse_sigmoid])
 def test_what_would_overflow_stays_fp32_and_the_layers_around_it_do_not(part):
     net, x = start(scale=1000)
     model = net.model(net.Relu(net.linear(part(net, x), 8, 8)))

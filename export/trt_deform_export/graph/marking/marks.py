@@ -112,10 +112,7 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
         for node in editor.find("Cast")
         if getattr(facts[node.outputs[0]].dtype, "kind", "") == "i"
     ]
-    logits = [node.outputs[0] for node in editor.find("Log") if made_by(node.inputs[0], "Div")]
-    # A DETR's last refined box too: every refinement is then one expression, compiled once.
-    sums = [node.outputs[0] for logit in logits for node in logit.outputs if node.op == "Add"]
-    ends += logits + [n.outputs[0] for total in sums for n in total.outputs if n.op == "Sigmoid"]
+    ends += [node.outputs[0] for node in editor.find("Log") if made_by(node.inputs[0], "Div")]
     ends += [tensor for node in editor.find("Resize") for tensor in node.inputs[1:]]
     ends += [node.outputs[0] for node in editor.find("Range")]
     return samplers + walk(arithmetic(ends), lambda node: arithmetic(node.inputs))
