@@ -42,9 +42,13 @@ def _replay(path: Path, sms: int, inputs: Arrays, like: Arrays) -> Replay:
         def report_layer_time(self, name: str, milliseconds: float) -> None:
             layers[name] += 1000 * milliseconds / _PROFILED_RUNS
 
+    start = backend.mark()
     # The stored plans were tuned for the whole GPU.
     with backend.load_plugins(0).block_size("default"):
         engine = trt.Runtime(backend.logger()).deserialize_cuda_engine(path.read_bytes())
+    if engine is None:
+        what, messages = f"{path} did not load on {sms} SMs", backend.errors_since(start)
+        raise EngineError(*backend.explain(what, messages, "Time it without --sms."))
     context, stream = engine.create_execution_context(), new_stream()
     sources = {name: ExactBuffer.of(array) for name, array in inputs.items()}
     results = {name: ExactBuffer(array.nbytes) for name, array in like.items()}

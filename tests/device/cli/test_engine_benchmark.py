@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -81,6 +82,17 @@ def test_the_confined_run_is_checked_by_what_the_timed_launches_wrote(run, monke
     ]
     monkeypatch.setattr(gpu, "_median", lambda work, stream: 1.0)  # which launches nothing
     assert run("--sms", "7")["conv.engine"]["confined"]["error"] == float("inf")
+
+
+def test_an_engine_that_does_not_load_on_few_sms_is_named(run, monkeypatch):
+    def confine(sms):
+        refusing = SimpleNamespace(deserialize_cuda_engine=lambda plan: None)
+        monkeypatch.setattr(replay.backend.tensorrt(), "Runtime", lambda _: refusing)
+        return sms
+
+    monkeypatch.setattr(replay, "enter_green_context", confine)
+    with pytest.raises(SystemExit, match=r"conv\.engine did not load on 8 SMs"):
+        run("--sms", "8")
 
 
 def test_a_missing_file_is_named_before_anything_is_built(run, tmp_path):
