@@ -17,8 +17,7 @@
 namespace trt_deform {
 namespace {
 
-constexpr int kSplits[] = {1, 2, 4, 9};  // 9 divides the steps of any 3x3 kernel
-constexpr int kMostSplits = 9;
+constexpr int kMostSplits = 9;                // it divides the steps of any 3x3 kernel
 constexpr int64_t kPartialsLimit = 18 << 20;  // splitting is for problems with few pixels
 constexpr int64_t kStagedLimit = 32 << 20;    // a larger batch is taken in parts
 constexpr int64_t kRepackedImageLimit = 128 << 20, kRepackedFiltersLimit = 16 << 20;
@@ -165,6 +164,10 @@ double tensor_rate(Element type, const Device& device) {
   return type == Element::kInt8 ? 2 * half : half;
 }
 
+int resident_blocks(const ConvTile& tile, const Device& device) {
+  return std::max(std::min(tile.resident, device.shared_per_block / tile.shared_bytes), 1);
+}
+
 // In cycles of the SM with the most blocks. They share its throughput, and hide each other's
 // latency while they are resident together.
 double gemm_cost(const ConvProblem& p, const ConvTile& tile, int splits, int64_t blocks,
@@ -185,8 +188,7 @@ double gemm_cost(const ConvProblem& p, const ConvTile& tile, int splits, int64_t
   const double products = tile.on_tensor_cores ? tile.pixels * tile.outputs * tile.depth : 0;
   const double step_cycles = tile.step_cycles + products / tensor_rate(p.type, device);
 
-  const int resident =
-      std::max(std::min(tile.resident, device.shared_per_block / tile.shared_bytes), 1);
+  const int resident = resident_blocks(tile, device);
   const double queue = ceil_div(blocks, device.sm_count);
   const double pixel_cycles = steps * lines * kLineCycles + fills * kFillCycles +
                               std::min(tile.outputs, p.group_outputs) * kOutputCycles;
@@ -202,11 +204,16 @@ void add_tile_plans(const Route& route, const ConvTile& tile, const Device& devi
                     PlanList& plans) {
   const ConvProblem& part = route.part;
   const int steps = Walk(part, tile).steps;
-  for (const int splits : kSplits) {
+  const dim3 tiles = gemm_grid(part, tile, 1);
+  const int64_t unsplit = int64_t{tiles.x} * tiles.y;
+  for (int splits = 1; splits <= kMostSplits; ++splits) {
+    // Besides the usual ones, the most that leave all blocks resident at once.
+    const int64_t blocks = unsplit * splits,
+                  places = device.sm_count * resident_blocks(tile, device);
+    const bool usual = splits <= 2 || splits == 4 || splits == kMostSplits;
+    if (!usual && (blocks > places || blocks + unsplit <= places)) continue;
     const int64_t partials = partial_bytes(part, splits);
     if (partials > kPartialsLimit || (splits > 1 && steps < 2 * splits)) continue;
-    const dim3 grid = gemm_grid(part, tile, splits);
-    const int64_t blocks = int64_t{grid.x} * grid.y * grid.z;
     const Variant variant{splits, route.tiling, tile.id};
     plans.add({route.tiling == kAsGiven ? tile.name : tile.repacked_name, variant, tile.threads,
                register_bound(tile.threads, tile.resident), tile.shared_bytes, blocks,

@@ -164,16 +164,18 @@ dim3 grid_of(const ConvProblem& p, int threads) {
 
 // In cycles of the SM with the most blocks.
 double cost(const ConvProblem& p, int threads, int64_t blocks, const Device& device) {
-  constexpr double kSampleCycles = 51.0;  // for a warp's two samples, beyond latency: empirical
-  constexpr double kProductCycles = 7.3;  // a product with the load of its filters: empirical
+  constexpr double kSampleCycles = 44.0;  // for a warp's two samples, beyond latency: empirical
+  constexpr double kProductCycles = 8.4;  // a product with the load of its filters: empirical
   constexpr double kStepLatency = 960.0;  // a step waits for offsets, and then corners: empirical
-  constexpr double kLoneWarpLoss = 0.12;  // the warps of a block share lines in L1: empirical
-  constexpr double kLossPerWarp = 0.028;  // a block waits for its last warp: empirical
+  constexpr double kLoneWarpLoss = 0.2;   // the warps of a block share lines in L1: empirical
+  // In steps, for each of a block's warps: it holds its place until the last ends. Empirical.
+  constexpr double kWaitSteps = 0.4;
   const int products = warp_fragments(p) * p.input.pixel * element_bytes(p.type) / sizeof(Piece<2>);
-  const double block = (threads / 32 + kLoneWarpLoss) * (1 + threads / 32 * kLossPerWarp);
+  const int warps = threads / 32, steps = warp_steps(p);
+  const double block_steps = steps * (warps + kLoneWarpLoss) + warps * warps * kWaitSteps;
   const double busy =
-      ceil_div(blocks, device.sm_count) * block * (kSampleCycles + products * kProductCycles);
-  return (warp_steps(p) + 1) * overlapped(busy, kStepLatency);
+      ceil_div(blocks, device.sm_count) * block_steps * (kSampleCycles + products * kProductCycles);
+  return overlapped(busy, (steps + 1) * kStepLatency);
 }
 
 }  // namespace

@@ -68,7 +68,7 @@ struct Plan {
 // Of fixed capacity, because plans are also listed in enqueue, which must not allocate.
 class PlanList {
  public:
-  static constexpr int kCapacity = 96;
+  static constexpr int kCapacity = 128;
 
   void add(const Plan& plan) {
     if (size_ == kCapacity) {

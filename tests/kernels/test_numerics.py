@@ -72,6 +72,15 @@ def test_field_cases(gpu, name, dtype, record_property):
     check_every_plan(gpu, cases.FIELD[name](dtype), record_property)
 
 
+@each_type
+@pytest.mark.parametrize("sms", [3, 5, 7, 8])
+def test_splits_that_fill_a_small_gpu(gpu, sms, dtype, monkeypatch, record_property):
+    monkeypatch.setenv("TRT_DEFORM_SM_COUNT", str(sms))
+    case = cases.conv(dtype, (1, 96, 7, 8), 24, (5, 5), padding=(2,) * 4, offset_groups=2)
+    assert f"split {sms}" in " ".join(plan.kernel for plan in GpuNode(gpu, case).plans())
+    check_every_plan(gpu, case, record_property)
+
+
 @pytest.mark.parametrize("seed", range(18))
 @pytest.mark.parametrize("make", [cases.attn, cases.attn_int8])
 def test_attention_by_quads(gpu, make, seed, record_property):

@@ -27,7 +27,7 @@ TYPES: dict[np.dtype, int] = {
     np.dtype("int8"): INT8,
 }
 DTYPES = {code: dtype for dtype, code in TYPES.items()}
-_MAX_PLANS = 96
+_MAX_PLANS = 128
 _Attributes = Mapping[str, Union[AttributeValue, np.ndarray]]
 
 
