@@ -144,7 +144,8 @@ def test_a_block_of_1024_is_refused_on_a_tx2(simulators):
         op.plans(problem.inputs, board)
     # Rightly so: its real registers would not fit.
     op = simulator.library.create(nodes.CONV, problem.attributes)
-    kernel = next(simulator.launches(op, problem, board, None))[0]
+    direct = next(plan for plan in op.plans(problem.inputs, board) if plan.kernel == "direct")
+    kernel = next(simulator.launches(op, problem, board, direct))[0]
     assert "registers" in refusal(board, kernel, 1, 1, 1, 1024, 0, 0)
 
 
