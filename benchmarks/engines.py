@@ -20,7 +20,7 @@ from unittest import mock
 
 import numpy as np
 
-from trt_deform import Engine, Error, InputError, build_engine
+from trt_deform import Engine, EngineError, Error, InputError, build_engine
 from trt_deform.building import precision
 from trt_deform.cli import bench
 from trt_deform.comparison.compare import compare_case, tolerance_for
@@ -68,6 +68,8 @@ class EngineRow(Timing):
     activation_bytes: int
     plugin_share: float
     confined: Confined | None
+    #: Why `confined` is None, though it was asked for.
+    confined_failure: str | None
 
 
 def subjects(folder: Path, name: str, kinds: Sequence[str] | None) -> list[Subject]:
@@ -105,6 +107,11 @@ def measure(subject: Subject, timing_cache: Path | None, sms: int | None) -> Eng
         inputs = {name: np.asarray(given[name], spec.dtype) for name, spec in engine.inputs.items()}
         outputs = engine(inputs)
     report = bench.measure(subject.engine, {n: x.shape for n, x in inputs.items()}, runs=100)
+    confined, failure = None, None
+    try:
+        confined = _confined(subject, sms, inputs, outputs, report["layers"]) if sms else None
+    except EngineError as error:
+        failure = str(error)
     return {
         "engine": subject.engine.name,
         "gpu": report["gpu"],
@@ -115,7 +122,8 @@ def measure(subject: Subject, timing_cache: Path | None, sms: int | None) -> Eng
         "error": subject.error(outputs),
         "plugin_share": report["plugin_share"],
         "layers": report["layers"],
-        "confined": _confined(subject, sms, inputs, outputs, report["layers"]) if sms else None,
+        "confined": confined,
+        "confined_failure": failure,
     }
 
 
@@ -142,12 +150,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--sms", type=int, help="also time each engine on only this many SMs")
     add("--timing-cache", type=Path, help="one for all builds, which then are no first builds")
     options = parser.parse_args(arguments)
+    rows = []
     try:
         wanted = [s for name in options.names for s in subjects(options.folder, name, options.kind)]
         for subject in wanted:
-            print(json.dumps(measure(subject, options.timing_cache, options.sms)), flush=True)
+            rows.append(measure(subject, options.timing_cache, options.sms))
+            print(json.dumps(rows[-1]), flush=True)
     except Error as error:
         sys.exit(str(error))
+    if failures := [row["confined_failure"] for row in rows if row["confined_failure"]]:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -84,15 +84,24 @@ def test_the_confined_run_is_checked_by_what_the_timed_launches_wrote(run, monke
     assert run("--sms", "7")["conv.engine"]["confined"]["error"] == float("inf")
 
 
-def test_an_engine_that_does_not_load_on_few_sms_is_named(run, monkeypatch):
-    def confine(sms):
+def test_an_engine_that_does_not_load_on_few_sms_loses_no_other_figure(
+    run, tmp_path, monkeypatch, capsys
+):
+    def refused_in_int8(path, *arguments):
         refusing = SimpleNamespace(deserialize_cuda_engine=lambda plan: None)
-        monkeypatch.setattr(replay.backend.tensorrt(), "Runtime", lambda _: refusing)
-        return sms
+        with monkeypatch.context() as patch:
+            if path.name == "conv.int8.engine":
+                patch.setattr(replay.backend.tensorrt(), "Runtime", lambda _: refusing)
+            return replay.replay(path, *arguments)
 
-    monkeypatch.setattr(replay, "enter_green_context", confine)
-    with pytest.raises(SystemExit, match=r"conv\.engine did not load on 8 SMs"):
-        run("--sms", "8")
+    write(tmp_path, "conv.int8")
+    monkeypatch.setattr(engines, "replay", refused_in_int8)
+    with pytest.raises(SystemExit, match=r"conv\.int8\.engine did not load on 8 SMs"):
+        run("--sms", "7", "--kind", "int8", "--kind", "plugins")
+    refused, later = map(json.loads, capsys.readouterr().out.splitlines())
+    assert refused["build_seconds"] > 0 and refused["error"] < 1e-5 and not refused["confined"]
+    assert "did not load" in refused["confined_failure"]
+    assert later["confined"]["sms"] == 8 and later["confined_failure"] is None
 
 
 def test_a_missing_file_is_named_before_anything_is_built(run, tmp_path):
