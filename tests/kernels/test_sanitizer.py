@@ -16,10 +16,13 @@ from . import cases
 
 NAMES = [name for name in cases.FIELD if "wild" in name or "map of" in name]
 SEEDS = range(6)
+BY_QUADS = {"attn": cases.attn, "attn_int8": cases.attn_int8}
 
 
 def for_memcheck(op, dtype):
     random = [cases.RANDOM[op](dtype, seed).image(0) for seed in SEEDS]
+    if op in BY_QUADS and dtype == "float16":
+        random += [cases.random_quads(BY_QUADS[op], seed) for seed in SEEDS]
     field = [cases.FIELD[name](dtype) for name in NAMES]
     return random + [case for case in field if case.op == random[0].op]
 
