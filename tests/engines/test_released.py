@@ -41,7 +41,7 @@ def test_a_released_model_builds_and_passes_verify(path, tmp_path):
 @each("*.engine")
 def test_a_released_engine_loads_and_passes_verify(path, tmp_path):
     record = json.loads(path.with_suffix(".engine.json").read_text())
-    if (record["tensorrt"], record["gpu"]) != (backend.version(), driver.device().name):
-        pytest.skip(f"a plan runs only where it was built: {record['tensorrt']}, {record['gpu']}")
+    if (record["tensorrt"], record["arch"]) != (backend.version(), driver.device().arch):
+        pytest.skip(f"this plan needs {record['tensorrt']} and sm_{record['arch']}")
     engine = copied(path, tmp_path)
     assert_verified(verify(tmp_path / record["onnx"], engine))
