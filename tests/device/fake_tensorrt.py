@@ -118,7 +118,7 @@ class Inspector:
     def get_engine_information(self, form):
         layer = {}
         if self.execution_context:
-            shape = next(iter(self.execution_context.shapes.values()))
+            shape = next(iter(self.execution_context.inferred.values()))
             known = all(isinstance(size, int) for size in shape)
             described = "Row major linear FP32" if known else "N/A due to dynamic shapes"
             layer["Inputs"] = [{"Dimensions": shape, "Format/Datatype": described}]
@@ -132,7 +132,7 @@ class Context:
     def __init__(self, engine):
         self.engine, self.addresses, self.allocators = engine, {}, {}
         self.shapes = {name: tuple(spec[1]) for name, spec in engine.model.inputs.items()}
-        self.owner = engine.driver.stack[-1]
+        self.inferred, self.owner = dict(self.shapes), engine.driver.stack[-1]
 
     def __del__(self):
         self.engine.driver.check_process()
@@ -149,7 +149,11 @@ class Context:
         self.shapes[name] = shape
         return True
 
+    def infer_shapes(self):
+        self.inferred = dict(self.shapes)
+
     def get_tensor_shape(self, name):
+        self.infer_shapes()
         if self.engine.model is MODELS["nonzero"]:
             return 2, -1
         if len({shape[0] for shape in self.shapes.values()}) > 1:

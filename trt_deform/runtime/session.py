@@ -91,12 +91,14 @@ class Session:
         return context
 
     def describe(self) -> str:
-        """The inspector's JSON, which names no format unless every input has a shape."""
+        """The inspector's JSON, which names no format until the context has inferred its shapes."""
         if self.context is None:
             self.context = self._create_context()
         if self._shapes is None:
             for spec in (port.spec for port in self._inputs if -1 in port.spec.shape):
                 self.context.set_input_shape(spec.name, spec.range[1])
+            with suppress(RuntimeError):  # a shape input may hold a refused call's values
+                self.context.infer_shapes()
         inspector = self.engine.create_engine_inspector()
         inspector.execution_context = self.context
         return str(inspector.get_engine_information(backend.tensorrt().LayerInformationFormat.JSON))

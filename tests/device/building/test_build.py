@@ -235,8 +235,12 @@ def test_an_input_whose_values_are_a_shape(tmp_path):
     cases = [examples.Case({"x": x, "size": np.int32([-1, n])}, {}) for n in (4, 2, 6)]
     examples.save(onnx, examples.Examples(cases))
     with Engine(build_engine(onnx)) as engine:
+        assert engine.layers()
         for width in (2, 6, 6, 6, 6, 3):
             assert np.array_equal(engine(x, [-1, width])["y"], x.reshape(-1, width))
+        with pytest.raises(InputError, match="cannot take these inputs"):
+            engine(x, [-1, 5])
+        assert engine.layers()
 
 
 def test_the_optimization_level_reaches_tensorrt_or_is_said_not_to(tmp_path, trt, caplog):
