@@ -97,7 +97,7 @@ class Session:
         if self._shapes is None:
             for spec in (port.spec for port in self._inputs if -1 in port.spec.shape):
                 self.context.set_input_shape(spec.name, spec.range[1])
-            with suppress(RuntimeError):  # a shape input may hold a refused call's values
+            if not self._shape_inputs:  # a refused call's values in those crash TensorRT 8.5
                 self.context.infer_shapes()
         inspector = self.engine.create_engine_inspector()
         inspector.execution_context = self.context
