@@ -29,6 +29,7 @@ def fake_gpu(monkeypatch):
     if fake.allocations:
         gc.collect()
     assert not (fake.allocations or fake.graphs or fake.events or fake.stack)
+    assert not fake.execution_contexts
 
 
 @pytest.fixture

@@ -39,6 +39,7 @@ class Driver:
         self.allocation_count = 0
         self.gpus, self.integrated = 1, False
         self.graphs, self.events = {}, {}
+        self.execution_contexts = 0
         self._queues, self._captures = defaultdict(list), {}
         self._stacks = defaultdict(list)
         self._handles = itertools.count(0x2000)

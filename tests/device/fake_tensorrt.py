@@ -133,9 +133,12 @@ class Context:
         self.engine, self.addresses, self.allocators = engine, {}, {}
         self.shapes = {name: tuple(spec[1]) for name, spec in engine.model.inputs.items()}
         self.inferred, self.owner = dict(self.shapes), engine.driver.stack[-1]
+        engine.driver.execution_contexts += 1
 
     def __del__(self):
-        self.engine.driver.check_process()
+        """Outside its CUDA context, TensorRT's would leave one current on the thread."""
+        if self.engine.driver.stack[-1:] == [self.owner]:
+            self.engine.driver.execution_contexts -= 1
 
     def set_optimization_profile_async(self, index, stream):
         """As in TensorRT 8.5, a profile serves one context until that is destroyed."""

@@ -210,14 +210,17 @@ def test_a_failed_capture_falls_back_to_plain_launches(engine):
     class Uncapturable:
         """Waits for the stream, as some of TensorRT's layers do, which ends a capture."""
 
+        def __init__(self, context):
+            self.context = context
+
         def __getattr__(self, name):
-            return getattr(context, name)
+            return getattr(self.context, name)
 
         def execute_async_v3(self, stream):
             driver._library().cuStreamSynchronize(ctypes.c_void_p(stream))
-            return context.execute_async_v3(stream)
+            return self.context.execute_async_v3(stream)
 
-    context, engine._session.context = engine._session.context, Uncapturable()
+    engine._session.context = Uncapturable(engine._session.context)
     for seed in range(WARM_RUNS + 3):
         check(engine(conv_inputs(1, seed)), conv_inputs(1, seed))
         assert not engine.replaying
@@ -381,7 +384,8 @@ def test_no_memory_for_an_output_whose_shape_depends_on_the_values(fake_engine, 
 def test_tensorrt_out_of_memory_is_not_blamed_on_the_engine(
     fake_engine, monkeypatch, step, failure, message
 ):
-    def fail(*_):
+    def fail(*arguments):
+        del arguments  # TensorRT's own methods leave no frame that holds the context
         if isinstance(failure, MemoryError):
             raise MemoryError
         backend._record(failure)
