@@ -90,8 +90,8 @@ def measure(
         replaying = engine.replaying
         on_host = _time(lambda: engine(inputs), runs)
         outputs = engine(inputs)
+        int8 = in_int8(engine.layers())  # at this call's shapes, which profiling forgets
         times = engine.profile(inputs, min(runs, 20))
-        int8 = in_int8(engine.layers())
     plugins = {plan["layer"] for plan in engine.plans}
     plugin_time = sum(us for name, us in times.items() if name in plugins)
     batch = next((len(array) for array in inputs.values() if array.ndim), 1)

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 from tests.data import REPOSITORY
+from tests.device import onnx_writer
 from tests.device.models import MODELS, conv_inputs, convolve, relative_error
-from trt_deform import VerificationError, cli, verify
+from tests.device.onnx_writer import node
+from trt_deform import VerificationError, build_engine, cli, verify
 from trt_deform.building import builder, verification
 from trt_deform.cli import bench
 from trt_deform.formats import examples
@@ -195,6 +197,31 @@ def test_bench_tells_int8_layers_in_each_inspectors_words():
         "from trtexec",
     ]
     assert bench.in_int8(layers) == {"old", "new"}
+
+
+@pytest.mark.gpu
+def test_bench_tells_int8_layers_whose_shapes_an_inputs_values_decide(tmp_path):
+    def rounded(name):
+        return [
+            node("QuantizeLinear", [name, "scale", "zero"], [f"{name}_steps"]),
+            node("DequantizeLinear", [f"{name}_steps", "scale", "zero"], [f"{name}_rounded"]),
+        ]
+
+    graph = [
+        node("Slice", ["image", "start", "rows", "axis"], ["top"]),
+        *rounded("top"),
+        *rounded("weight"),
+        node("Conv", ["top_rounded", "weight_rounded"], ["y"], name="narrow", kernel_shape=[1, 1]),
+    ]
+    inputs = {"image": np.ones((1, 32, 8, 8), np.float32), "rows": np.int32([4])}
+    constants = {"start": np.int32([0]), "axis": np.int32([2]), "zero": np.int8(0)}
+    constants.update(scale=np.float32(0.1), weight=np.ones((32, 32, 1, 1), np.float32))
+    onnx = tmp_path / "m.onnx"
+    onnx.write_bytes(onnx_writer.model(graph, inputs, {"y": ("float32", None)}, constants))
+    cases = [examples.Case({**inputs, "rows": np.int32([rows])}, {}) for rows in (4, 2, 8)]
+    examples.save(onnx, examples.Examples(cases))
+    layers = bench.measure(build_engine(onnx), {}, runs=2)["layers"]
+    assert any(layer["int8"] and "narrow" in layer["name"] for layer in layers), layers
 
 
 def test_bench(command, engine_of, tmp_path):
