@@ -31,9 +31,11 @@ from .importers.converting import RewriteReport as RewriteReport
 from .marking.marks import mark, mark_constants, set_marks
 from .passes import lowering, precision, quantizers
 from .passes.assignments import join_assignments
+from .passes.fences import add_fences, remove_fences
 from .passes.folding import fold
 from .passes.opsets import raised
 from .passes.rounding import round_fp16
+from .passes.selection import pick_rows_first
 from .passes.speedups import speed_up
 
 # Slice, Clip and Resize take inputs rather than attributes from here on.
@@ -128,6 +130,11 @@ def _join_assignments(job: Job) -> None:
         fold(job.editor)
 
 
+def _pick_rows_first(job: Job) -> None:
+    if pick_rows_first(job.editor):
+        fold(job.editor)
+
+
 def _infer_again(job: Job) -> None:
     """Folding has made sizes constant that the first inference could not follow."""
     job.editor.refresh()
@@ -218,6 +225,15 @@ def _mark_constants(job: Job) -> None:
     mark_constants(job.editor)
 
 
+def _add_fences(job: Job) -> None:
+    if _takes_stand_ins(job):
+        add_fences(job.editor)
+
+
+def _remove_fences(job: Job) -> None:
+    remove_fences(job.editor)
+
+
 def _during(*tasks: Task) -> Callable[[Job], bool]:
     return lambda job: job.task in tasks
 
@@ -245,6 +261,7 @@ _FIT = Pass(_fit, needs=State.RESTATED | _FOLDED, leaves=State.FITTED)
 #: The driver puts these in wherever a pass needs what they leave.
 UPKEEP = (_FOLD, Pass(_mark, needs=_FOLDED, leaves=_MARKED, spoils=_NOTHING))
 PASSES = (
+    Pass(_remove_fences, when=_during(Task.REWRITE, Task.LOWER)),
     replace(_NARROW, when=_BUILDING),
     Pass(_convert_foreign, needs=State.NARROWED, when=_REWRITING),
     Pass(_normalise_quantizers, needs=_FOLDED, spoils=_MARKED, when=_BUILDING),
@@ -253,6 +270,7 @@ PASSES = (
     replace(_FUSE, when=_BUILDING),
     Pass(_join_assignments, needs=_FOLDED, spoils=_MARKED, when=_BUILDING),
     Pass(_infer_again, needs=_FOLDED, when=_PREPARING),
+    Pass(_pick_rows_first, needs=_FOLDED, spoils=_MARKED, when=_BUILDING),
     replace(_RESTATE, when=_PREPARING),
     replace(_READABLE, when=_LOWERING),
     replace(_FIT, when=_during(Task.PREPARE, Task.LOWER)),
@@ -268,6 +286,7 @@ PASSES = (
     Pass(_speed_up, needs=State.MEASURED | _MARKED, when=_may_be_tensorrt_8),
     Pass(_retype, needs=State.MEASURED | _FOLDED | _MARKED, leaves=State.TYPED),
     Pass(_mark_constants, needs=State.TYPED | _FOLDED | _MARKED),
+    Pass(_add_fences, needs=State.TYPED, when=_may_be_tensorrt_8),
 )
 
 

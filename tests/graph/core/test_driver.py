@@ -55,5 +55,6 @@ def test_every_task_has_an_order_that_works(task, target):
     job = pipeline.Job(task, None, target)
     planned = driver.plan([p for p in pipeline.PASSES if p.when(job)], pipeline.UPKEEP)
     names = [p.name for p in planned]
-    assert names[-3:] == ["fold", "mark", "mark_constants"]
+    last = ["fold", "mark", "mark_constants"] + ["add_fences"] * (target == "jetpack5")
+    assert names[-len(last) :] == last
     assert ("speed_up" in names) == (target == "jetpack5")

@@ -133,6 +133,14 @@ def _slice(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     return [shape]
 
 
+def _top_k(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+    shape: list[Dim | None] = list(inputs[0].dims)
+    if not shape or not (count := _listed(inputs, 1)):
+        return None
+    shape[node.attrs.get("axis", -1)] = count[0]
+    return [shape] * len(node.outputs)
+
+
 def _resize(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     if "axes" in node.attrs or node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         return None
@@ -183,5 +191,6 @@ _RULES: dict[str, _Rule] = {
     "Slice": _slice,
     "Split": _split,
     "Tile": _tile,
+    "TopK": _top_k,
     **dict.fromkeys(SPECS, _plugin),
 }

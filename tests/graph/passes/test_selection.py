@@ -1,0 +1,152 @@
+"""A two-stage DETR's choice of queries: its box head runs after it, and fences stand around it."""
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.graph.build import Net, error, marked, ops, run
+from trt_deform.operators import nodes
+from trt_deform_export import graph
+from trt_deform_export.graph import pipeline
+
+ROWS, PICKED, WIDTH = 20, 3, 8
+
+
+def start(axes=None, batch=2):
+    net = Net()
+    return net, net.input("x", net.random(batch, ROWS, WIDTH), axes)
+
+
+def best_rows(net, x, count=PICKED):
+    scores = net.ReduceMax(net.linear(x, WIDTH, 5), axes=[2], keepdims=0)
+    return net.Unsqueeze(net.op("TopK", scores, [count], outputs=2, axis=1)[1], [2])
+
+
+def pick(net, data, rows, width, repeat="Tile"):
+    return net.GatherElements(data, net.op(repeat, rows, [1, 1, width]), axis=1)
+
+
+def head(net, x):
+    return net.linear(net.Relu(net.linear(x, WIDTH, 6)), 6, 4)
+
+
+def rows_of_products(net, *outputs, shapes=()):
+    """How many rows each product of the head takes, once the results are known to be the same."""
+    model = net.model(*outputs)
+    result = graph.prepare(model, "jetpack6")
+    onnx.checker.check_model(result, full_check=True)
+    for feeds in [net.feeds, *({"x": net.random(*shape)} for shape in shapes)]:
+        for actual, expected in zip(run(result, feeds), run(model, feeds)):
+            assert error(actual, expected) < 1e-6
+    products = [node.output[0] for node in result.graph.node if node.op_type == "MatMul"]
+    values = pipeline.run_model(result, net.feeds, products)
+    return [values[name].shape[1] for name in products if values[name].shape[2] != 5]
+
+
+@pytest.mark.parametrize("repeat", ["Tile", "Expand"])
+@pytest.mark.parametrize("anchors", [(1, ROWS, 4), (ROWS, 4), (1, ROWS, 1), (1, 1, 4), ()])
+@pytest.mark.parametrize(("axes", "batch"), [(None, 1), (None, 2), ({0: "n"}, 2)])
+def test_the_head_runs_on_the_picked_rows(axes, batch, anchors, repeat):
+    net, x = start(axes, batch)
+    boxes = net.Sub(np.asarray(net.random(*anchors)), head(net, x))
+    boxes = pick(net, net.Clip(boxes, "", 1.0), best_rows(net, x), 4, repeat)
+    assert rows_of_products(net, boxes, shapes=[(3, ROWS, WIDTH)] if axes else []) == [PICKED] * 2
+
+
+def test_any_number_of_rows_with_computed_anchors_and_two_heads():
+    net, x = start({0: "n", 1: "pixels"})
+    boxes = net.Add(net.Mul(head(net, x), head(net, x)), net.Sin(net.Slice(x, [0], [4], [2])))
+    boxes = pick(net, boxes, best_rows(net, x), 4)
+    assert rows_of_products(net, boxes, shapes=[(1, 7, WIDTH)]) == [PICKED] * 4
+
+
+def test_the_features_are_gathered_once():
+    net, x = start({0: "n"})
+    rows = best_rows(net, x)
+    model = net.model(pick(net, head(net, x), rows, 4), pick(net, x, rows, WIDTH))
+    assert ops(graph.prepare(model, "jetpack6"))["GatherElements"] == 1
+
+
+def test_a_layer_whose_other_rows_are_read_keeps_them():
+    net, x = start()
+    hidden = net.Relu(net.linear(x, WIDTH, 6))
+    boxes = pick(net, net.linear(hidden, 6, 4), best_rows(net, x), 4)
+    assert rows_of_products(net, boxes, hidden) == [ROWS, PICKED]
+
+
+UNMOVED = {
+    "mixed rows": lambda net, y, rows: pick(net, net.Softmax(y, axis=1), rows, 4),
+    "a mask": lambda net, y, rows: pick(net, net.Where(net.random(ROWS, 1) > 0, y, 1.0), rows, 4),
+    "some columns": lambda net, y, rows: pick(net, y, rows, 2),
+    "some images": lambda net, y, rows: pick(net, y, net.Slice(rows, [0], [1], [0]), 4),
+    "as many rows": lambda net, y, rows: pick(net, y, net.Tile(rows, [1, 7, 1]), 4),
+    "a row for each column": lambda net, y, rows: net.GatherElements(
+        y, net.Tile(net.Concat(rows, net.Div(rows, [2]), axis=2), [1, 1, 2]), axis=1
+    ),
+    "columns": lambda net, y, rows: net.GatherElements(
+        y, net.Tile(net.Div(rows, [7]), [1, 1, 4]), axis=2
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNMOVED)
+def test_what_is_no_choice_of_whole_rows_stays(case):
+    net, x = start()
+    assert rows_of_products(net, UNMOVED[case](net, head(net, x), best_rows(net, x))) == [ROWS] * 2
+
+
+def two_stages(all_boxes=False, attends=True):
+    """Its anchors reach infinity, as RT-DETR's do at the borders."""
+    net, x = start({0: "n"})
+    memory, anchors = net.Tanh(x), net.random(1, ROWS, 4)
+    anchors[:, ::2] = np.inf
+    boxes, rows = net.Add(head(net, memory), anchors), best_rows(net, memory)
+    picked, queries = net.Sigmoid(pick(net, boxes, rows, 4)), pick(net, memory, rows, WIDTH)
+    inputs = (
+        net.Reshape(x, [0, ROWS, 1, WIDTH]),
+        np.int32([[4, 5]]),
+        net.Reshape(picked, [0, PICKED, 1, 2, 2]),
+        net.Reshape(net.linear(queries, WIDTH, 2), [0, PICKED, 1, 2]),
+    )
+    result = net.plugin(nodes.ATTN, *inputs, points=[2]) if attends else picked
+    return net, net.model(result, *([net.Sigmoid(boxes)] if all_boxes else []))
+
+
+def joined_to_the_choice(model):
+    """The ops that the TopK reaches either way, without crossing a fence or a plugin."""
+    left = [n for n in model.graph.node if n.op_type != "LeakyRelu" and not n.domain]
+    found = [node for node in left if node.op_type == "TopK"]
+    for node in found:
+        found += [
+            other
+            for other in left
+            if other not in found
+            and ({*other.input} & {*node.output} or {*other.output} & {*node.input})
+        ]
+    return {node.op_type for node in found}
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize("all_boxes", [False, True])
+def test_fences_part_the_choice_from_every_layer_and_change_nothing(all_boxes, fp16):
+    net, model = two_stages(all_boxes)
+    fenced, plain = (graph.prepare(model, target, fp16) for target in ("jetpack5", "jetpack6"))
+    assert "MatMul" in joined_to_the_choice(plain)
+    assert not {"Gemm", "MatMul", "Add"} & joined_to_the_choice(fenced)
+    expected = pipeline.run_model(model, net.feeds)["y"]
+    assert error(pipeline.run_model(fenced, net.feeds)["y"], expected) < (5e-3 if fp16 else 1e-6)
+    # The boxes are FP32 on both sides of the gather, and the scores and features need not be.
+    assert marked(fenced)["LeakyRelu"] == 2 < ops(fenced)["LeakyRelu"]
+
+
+def test_a_choice_that_no_attention_follows_has_no_fences():
+    assert not ops(graph.prepare(two_stages(attends=False)[1], "jetpack5"))["LeakyRelu"]
+
+
+def test_rewriting_keeps_the_fences_and_lowering_drops_them(tmp_path):
+    fenced, again, lowered = (tmp_path / f"{name}.onnx" for name in ("m", "again", "lowered"))
+    onnx.save(model := graph.prepare(two_stages()[1], "jetpack5"), fenced)
+    graph.rewrite(fenced, again)
+    graph.lower(fenced, lowered)
+    assert ops(onnx.load(again)) == ops(model) and marked(onnx.load(again)) == marked(model)
+    assert ops(model)["LeakyRelu"] and not ops(onnx.load(lowered))["LeakyRelu"]
