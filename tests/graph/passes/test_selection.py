@@ -95,7 +95,7 @@ def test_what_is_no_choice_of_whole_rows_stays(case):
     assert rows_of_products(net, UNMOVED[case](net, head(net, x), best_rows(net, x))) == [ROWS] * 2
 
 
-def two_stages(all_boxes=False, attends=True):
+def two_stages(all_boxes=False, attends=True, at_boxes=True):
     """Its anchors reach infinity, as RT-DETR's do at the borders."""
     net, x = start({0: "n"})
     memory, anchors = net.Tanh(x), net.random(1, ROWS, 4)
@@ -105,7 +105,7 @@ def two_stages(all_boxes=False, attends=True):
     inputs = (
         net.Reshape(x, [0, ROWS, 1, WIDTH]),
         np.int32([[4, 5]]),
-        net.Reshape(picked, [0, PICKED, 1, 2, 2]),
+        net.Reshape(picked if at_boxes else net.linear(queries, WIDTH, 4), [0, PICKED, 1, 2, 2]),
         net.Reshape(net.linear(queries, WIDTH, 2), [0, PICKED, 1, 2]),
     )
     result = net.plugin(nodes.ATTN, *inputs, points=[2]) if attends else picked
@@ -139,8 +139,10 @@ def test_fences_part_the_choice_from_every_layer_and_change_nothing(all_boxes, f
     assert marked(fenced)["LeakyRelu"] == 2 < ops(fenced)["LeakyRelu"]
 
 
-def test_a_choice_that_no_attention_follows_has_no_fences():
-    assert not ops(graph.prepare(two_stages(attends=False)[1], "jetpack5"))["LeakyRelu"]
+@pytest.mark.parametrize("without", ["attends", "at_boxes"])
+def test_a_choice_with_no_attention_after_it_or_no_fp32_in_it_has_no_fences(without):
+    found = ops(graph.prepare(two_stages(**{without: False})[1], "jetpack5"))
+    assert found["TopK"] and not found["LeakyRelu"]
 
 
 def test_rewriting_keeps_the_fences_and_lowering_drops_them(tmp_path):
