@@ -78,7 +78,9 @@ def test_an_ultralytics_yolo_with_a_deformable_block(path, monkeypatch):
     assert all(node.name.startswith("fp32/") for node in written if node.op_type == "Sub")
     options = {"imgsz": 96, "rect": False, "conf": 0.001, "save": False, "verbose": False}
     predictor = DetectionPredictor(overrides={**options, "project": str(path.parent)})
-    theirs = predictor(FRAME[..., ::-1].copy(), model)[0].boxes.numpy()
+    # Its summary would run the model on unset memory, and NaN offsets crash torchvision.
+    predictor.setup_model(model, verbose=False)
+    theirs = predictor(FRAME[..., ::-1].copy())[0].boxes.numpy()
     assert len(theirs) < report.detector.max_detections  # NMS has dropped some
     assert_same_boxes(path, theirs.xyxy, theirs.conf, theirs.cls)
 
