@@ -38,7 +38,7 @@ class Schedule:
             graph.nodes.sort(key=lambda node: places.get(id(node), _LAST))
         found: dict[int, list[gs.Node]] = {id(node): [] for node in graph.nodes}
         for node in graph.nodes:
-            found[id(node)] += [source for source in _producers(node) if id(source) in found]
+            found[id(node)] += [source for source in producers(node) if id(source) in found]
 
         def sources(node: gs.Node) -> list[gs.Node]:
             return found[id(node)]
@@ -81,7 +81,7 @@ class Schedule:
         place = places[id(node)]
 
         def later(reader: gs.Node) -> list[gs.Node]:
-            return [source for source in _producers(reader) if places.get(id(source), ()) >= place]
+            return [source for source in producers(reader) if places.get(id(source), ()) >= place]
 
         for key in list(_depth_first([node], later))[:-1]:
             places[key] = *place[:-1], next(self._clock), math.inf
@@ -107,7 +107,7 @@ def reads(node: gs.Node) -> list[gs.Tensor]:
     return tensors
 
 
-def _producers(node: gs.Node) -> list[gs.Node]:
+def producers(node: gs.Node) -> list[gs.Node]:
     return [tensor.inputs[0] for tensor in reads(node) if tensor.inputs]
 
 

@@ -12,18 +12,16 @@ import onnx_graphsurgeon as gs
 from trt_deform.operators import nodes
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.editor import Editor, is_marked, producer, walk
+from trt_deform_export.graph.core.schedule import producers
 
 
 def add_fences(e: Editor) -> None:
     """The graph must have its final FP32 marks, which are not followed through a fence."""
 
-    def sources(node: gs.Node) -> list[gs.Node]:
-        return [made for tensor in node.inputs if (made := producer(tensor))]
-
     def index_readers(node: gs.Node) -> list[gs.Node]:
         return [n for t in node.outputs if not e.facts[t].is_float for n in _readers(e, t)]
 
-    before_attention = {id(node) for node in walk(e.find(nodes.ATTN), sources)}
+    before_attention = {id(node) for node in walk(e.find(nodes.ATTN), producers)}
     choices = [node for node in e.find("TopK") if id(node) in before_attention]
     inside = {id(node): node for node in walk(choices, index_readers)}
     if not any(map(is_marked, inside.values())):
