@@ -104,6 +104,7 @@ def losses(
     model: onnx.ModelProto,
     names: Sequence[str],
     ranges: Mapping[str, float],
+    biases: Mapping[str, np.ndarray],
     samples: Samples,
     progress: bool,
 ) -> dict[str, float]:
@@ -123,6 +124,8 @@ def losses(
         e.graph.inputs.append(switch)
         switches[layer.name] = switch.name
         rounded = pair(e, x, scales[inputs_of[layer.name]])
+        if layer.name in biases:
+            layer.inputs[-1] = e.op("Where", switch, biases[layer.name], layer.inputs[-1])
         if layer.domain:
             exact = layer.outputs[0]
             narrow = deformable.in_int8(e, layer, rounded, scales[exact.name])

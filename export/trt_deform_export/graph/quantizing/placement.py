@@ -17,7 +17,7 @@ from trt_deform_export.graph.core.editor import Editor, is_marked, made_by, oper
 from trt_deform_export.graph.passes.quantizers import name_kernels, pair, scale_for
 
 from . import deformable
-from .layers import channel_axis
+from .layers import channel_axis, weights_of
 
 
 class Placement:
@@ -51,12 +51,14 @@ class Placement:
                 found.update(dict.fromkeys(group, scale_for(np.asarray(largest))))
         return found
 
-    def apply(self, ranges: Mapping[str, float]) -> None:
+    def apply(self, ranges: Mapping[str, float], biases: Mapping[str, np.ndarray]) -> None:
         e, scales = self._editor, self.scales(ranges)
         for (_, index), node in self._ports.items():
             with e.naming(node.name):
                 node.inputs[index] = pair(e, node.inputs[index], scales[node.inputs[index].name])
         for layer in self.layers:
+            if layer.name in biases:
+                layer.inputs[-1] = e.constant(biases[layer.name], layer.inputs[-1].name)
             if layer.domain:
                 self._convert(layer, scales[layer.outputs[0].name])
                 continue
@@ -110,7 +112,7 @@ class Placement:
 
 def rounded_weights(e: Editor, layer: gs.Node) -> gs.Tensor:
     """A copy of the layer's weights behind a pair, with a scale for each output channel."""
-    weights, axis = layer.inputs[1], channel_axis(layer)
+    weights, axis = weights_of(layer), channel_axis(layer)
     others = tuple(each for each in range(weights.values.ndim) if each != axis)
     own = e.constant(weights.values, weights.name)
     return pair(e, own, scale_for(np.abs(weights.values).max(others)), axis)

@@ -26,7 +26,7 @@ from trt_deform_export.graph.passes import quantizers
 from trt_deform_export.graph.passes.opsets import raised
 from trt_deform_export.graph.passes.precision import in_fp32
 
-from . import agreement, layers, records
+from . import agreement, biases, layers, records
 from .agreement import Agreement
 from .calibration import METHODS, ranges
 from .placement import Placement
@@ -132,13 +132,14 @@ def quantize(
             if not names:
                 raise _nothing(src, kept)
             limits = ranges(model, Placement(e, names).measured, samples, method, progress)
-            losses = agreement.losses(model, names, limits, samples, progress)
+            shifted = biases.corrected(model, names, samples, progress)
+            losses = agreement.losses(model, names, limits, shifted, samples, progress)
             compare = agreement.Comparison(model, samples, steps, progress)
             if steps and not compare.has_boxes:
                 warnings.append("The original detects nothing in these images: use real ones.")
 
             def without(count: int) -> onnx.ModelProto:
-                Placement(e := Editor(model), list(losses)[count:]).apply(limits)
+                Placement(e := Editor(model), list(losses)[count:]).apply(limits, shifted)
                 return e.close()
 
             count, agreed = _fewest(lambda n: compare(without(n)), len(names), max_drop)
