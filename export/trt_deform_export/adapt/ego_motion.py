@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import math
 import sys
+from collections import OrderedDict
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import CodeType, FunctionType
@@ -18,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from trt_deform.errors import ExportError
+from trt_deform.errors import ExportError, InputError
 
 from . import methods, swap
 
@@ -50,6 +51,33 @@ def _with_tensors(original: FunctionType, *args: object, **kwargs: object) -> ob
             for name in [name for name, value in namespace.items() if value is np]:
                 stack.enter_context(swap.item(namespace, name, _LiveNumpy()))
         return original(*args, **kwargs)
+
+
+def as_arrays(value: object, name: object = None) -> object:
+    """An example's argument, with arrays for any calibration and ego motion in Python numbers.
+
+    Numbers would be constants of the graph, and arrays are its inputs.
+    """
+    if name in _KEYS and _are_numbers(value):
+        return np.array(value, np.float32)
+    if type(value) in (dict, OrderedDict):
+        assert isinstance(value, dict)
+        return type(value)((key, as_arrays(each, key)) for key, each in value.items())
+    if type(value) is list or type(value) is tuple:
+        return type(value)(as_arrays(each, name) for each in value)
+    for key in _KEYS if pytree.tree_structure(value).is_leaf() else ():
+        if key in value if isinstance(value, Mapping) else hasattr(value, key):
+            raise InputError(
+                f"The example holds {key} in a {type(value).__name__}, so it would be frozen, and "
+                "the graph would be wrong for frames in which it differs.",
+                f"Give the metas as plain dicts, or wrap the model to take {key} as a tensor.",
+            )
+    return value
+
+
+def _are_numbers(value: object) -> bool:
+    leaves = pytree.tree_leaves(value) if isinstance(value, (list, tuple)) else []
+    return bool(leaves) and all(isinstance(leaf, (int, float, np.number)) for leaf in leaves)
 
 
 def warnings(example_inputs: object) -> list[str]:

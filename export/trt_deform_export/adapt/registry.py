@@ -75,6 +75,8 @@ class Site:
     tentative: bool = False
     #: For a Function, the namespaces that may hold its `apply`.
     holders: Sequence[swap.Namespace] = ()
+    #: The options with which it has been tried far from the example. None if it needs no trial.
+    tried: set[str] | None = None
 
 
 def find_sites(model: nn.Module) -> list[Site]:
@@ -92,6 +94,7 @@ def find_sites(model: nn.Module) -> list[Site]:
         if fitting := [variant for variant in variants if variant]:
             label = f"{target.__module__}.{name}"
             sites[target] = Site(label, target, fitting, forward is target, copy, bool(fewest))
+            sites[target].tried = None if label.startswith("torchvision.") else set()
 
     operator = getattr(torch.ops.torchvision, "deform_conv2d", None)
     if operator is not None:
