@@ -48,6 +48,7 @@ class Record:
     onnx_sha256: str = ""  # not known in version 1
     plugins: list = dataclasses.field(default_factory=list)  # only ever named, never loaded
     detector: dict = dataclasses.field(default_factory=dict)  # a whole detector's description
+    size_rules: dict = dataclasses.field(default_factory=dict)  # as the ONNX file has them
 
 
 def record_path(engine_path: PathLike) -> Path:
@@ -94,7 +95,7 @@ def read_record(engine_path: PathLike) -> Record | None:
                 f"this trt-deform reads versions 1 to {VERSION}.",
                 remedy,
             )
-        facts = {"onnx_sha256": "", "plugins": [], "detector": {}, **facts}
+        facts = {"onnx_sha256": "", "plugins": [], "detector": {}, "size_rules": {}, **facts}
         for field in dataclasses.fields(Record):
             if type(facts.get(field.name)).__name__ != field.type:
                 raise ValueError(f"{field.name} is missing or not of type {field.type}")

@@ -13,7 +13,7 @@ import numpy as np
 from trt_deform.errors import InputError
 from trt_deform.files import PathLike
 
-from . import examples
+from . import examples, size_rules
 
 Shape = Tuple[int, ...]
 Range = Tuple[Shape, ...]  # smallest, usual, largest
@@ -146,15 +146,23 @@ def or_default(
 
 
 def profile(
-    onnx_path: PathLike, declared: Mapping[str, Shape], given: Mapping[str, RangeLike]
+    onnx_path: PathLike,
+    declared: Mapping[str, Shape],
+    given: Mapping[str, RangeLike],
+    rules: size_rules.Rules | None = None,
 ) -> dict[str, Range]:
-    """The range of each input: as given, or fixed by the model, or spanning its examples."""
-    names = list(declared)
+    """The range of each input: as given, or fixed by the model, or spanning its examples.
+
+    Given shapes must obey the model's `rules`, and the examples' are brought within them.
+    """
+    names, rules = list(declared), rules or {}
     given = given.named(names) if isinstance(given, Bounds) else by_name(given, names)
     ranges = {name: _as_range(name, value) for name, value in given.items()}
     missing = [n for n, shape in declared.items() if n not in ranges and -1 in shape]
     if missing:
         spans = {name: span(onnx_path, name, np.shape) for name in missing}
+        for name in rules.keys() & spans.keys():
+            spans[name] = tuple(size_rules.fitted(rules[name], shape) for shape in spans[name])
         _log.warning(
             "No shapes given: building for the examples' (%s).",
             "; ".join(f"{name} {spell_range(shapes)}" for name, shapes in spans.items()),
@@ -163,6 +171,8 @@ def profile(
     ranges = {name: ranges.get(name, (shape,) * 3) for name, shape in declared.items()}
     for name, shapes in ranges.items():
         _check(name, declared[name], shapes)
+        for shape in shapes:
+            size_rules.check(name, rules.get(name, {}), shape)
     return ranges
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Union, final
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Mapping, NamedTuple, Union, final
 
 import numpy as np
 
 from trt_deform.errors import InputError
+from trt_deform.formats import size_rules
 from trt_deform.formats.shapes import Range, Shape, spell, spell_range
 
 from .memory import DeviceArray
@@ -19,12 +20,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """`shape` has -1 on dynamic axes. An input's `range` is (smallest, usual, largest)."""
+    """`shape` has -1 on dynamic axes. An input's `range` is (smallest, usual, largest).
+
+    Within that range, an axis that is in `rules` takes only the sizes that its rule allows.
+    """
 
     name: str
     dtype: np.dtype
     shape: Shape
     range: Range = ()
+    rules: Mapping[int, size_rules.Rule] = field(default_factory=dict, hash=False)
     # The last array interface that passed the checks, and its GpuArray: a loop repeats them.
     _last: list[tuple[object, GpuArray | None]] = field(
         default_factory=lambda: [(None, None)], repr=False, compare=False
@@ -32,9 +37,8 @@ class TensorSpec:
 
     def fits(self, shape: Shape) -> bool:
         smallest, _, largest = self.range
-        return len(shape) == len(smallest) and all(
-            low <= size <= high for low, size, high in zip(smallest, shape, largest)
-        )
+        inside = all(low <= size <= high for low, size, high in zip(smallest, shape, largest))
+        return len(shape) == len(smallest) and inside and size_rules.allow(self.rules, shape)
 
     def check_shape(self, shape: Shape) -> None:
         if self.fits(shape):
@@ -46,6 +50,7 @@ class TensorSpec:
                 f"expected rank {len(self.shape)} ({expected}).",
                 "Add or remove axes; a single image needs a batch axis too.",
             )
+        size_rules.check(self.name, self.rules, shape)
         raise InputError(
             f"The input {self.name!r} has shape {spell(shape)}; expected {expected}.",
             "Resize it, or build the engine for a range of shapes that includes it.",
@@ -125,6 +130,10 @@ class TensorSpec:
             f"out[{self.name!r}] is {type(value).__name__} {getattr(value, 'dtype', '')}; "
             f"expected a writable array of {self.dtype}."
         )
+
+
+def with_rules(specs: Mapping[str, TensorSpec], rules: size_rules.Rules) -> dict[str, TensorSpec]:
+    return {name: replace(spec, rules=rules.get(name, {})) for name, spec in specs.items()}
 
 
 @final

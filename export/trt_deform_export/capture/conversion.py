@@ -15,7 +15,8 @@ from trt_deform.comparison.compare import compare
 from trt_deform.errors import ExportError, raise_if_exhausted
 from trt_deform_export import graph
 from trt_deform_export.adapt.inlining import Inliner
-from trt_deform_export.freezing import frozen
+from trt_deform_export.freezing import accepting, frozen
+from trt_deform_export.freezing.accepting import Accept
 from trt_deform_export.freezing.following import Line
 from trt_deform_export.freezing.frozen import Frozen
 from trt_deform_export.freezing.views import Views
@@ -39,6 +40,7 @@ class Converted:
     #: Of the cases to save, all of which it passed.
     verdicts: list[Verdict] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     #: The made-up inputs at which it is wrong.
     wrong_at: list[Reference] = field(default_factory=list)
 
@@ -79,7 +81,10 @@ class Unconvertible(Exception):
 class Conversion:
     """A model with its reference outputs, ready to be converted for any target."""
 
-    def __init__(self, references: References, fp16: bool, exporters: Sequence[str]) -> None:
+    def __init__(
+        self, references: References, fp16: bool, exporters: Sequence[str], accept: Accept = None
+    ) -> None:
+        self.accept = accepting.listed(accept)
         self.references, self.fp16, self.exporters = references, fp16, exporters
         self.flat, self.sites = references.flat, references.observer.sites
 

@@ -14,8 +14,10 @@ from torch import Tensor
 from trt_deform.comparison.compare import FP32_MOST, compare_case
 from trt_deform.errors import ExportError
 from trt_deform.formats.examples import Case
+from trt_deform.formats.size_rules import Rules
 from trt_deform_export.adapt import axes as dynamic
-from trt_deform_export.adapt import registry, widening
+from trt_deform_export.adapt import narrowing, registry, widening
+from trt_deform_export.adapt.narrowing import Narrowing
 
 from .check import describe
 from .observer import ModelFailure, Observer, jittered
@@ -47,6 +49,7 @@ class References:
         examples: Sequence[ExampleInputs],
         dynamic_axes: dynamic.DynamicAxes | None,
         second_inputs: ExampleInputs | None,
+        narrowed: Narrowing | None = None,
     ) -> None:
         self.flat, self.observer = flat, Observer(flat.model)
         self.all: list[Reference] = []
@@ -69,6 +72,10 @@ class References:
         guessed = dynamic.guessed_batches(dynamic_axes, self.axes)
         for label, tensors in given.items():
             dynamic.admit(self.axes, guessed, inputs, dict(zip(inputs, tensors)), label)
+        narrowed = narrowed or Narrowing()
+        self.rules = narrowed.rules(self.axes, inputs)
+        for label, tensors in {"the example": flat.example, **given}.items():
+            narrowing.admit(self.rules, self.axes, dict(zip(inputs, tensors)), label)
         for label, tensors in given.items():
             try:
                 self._add(label, Role.GIVEN, self.run(tensors, vet=label == "second_inputs"))
@@ -76,13 +83,19 @@ class References:
                 raise ExportError(f"At {label}: {error.cause}", error.remedy) from error
 
         broadcast = self._separate_batches(inputs, guessed)
-        self._samples = Samples(inputs, {name: dict(named) for name, named in self.axes.items()})
+        axes = {name: dict(named) for name, named in self.axes.items()}
+        self.rules = narrowed.rules(axes, inputs)  # a batch may have got a name of its own
+        self._samples = Samples(inputs, axes, self.rules)
         if self.axes and second_inputs is None and not self._covers_the_axes():
             self._add_second_shape()
         self._add_extras()
         for name in broadcast:
             self.axes[name][0] = f"{name}_0"
         self.axes.update(flat.text_masks.axes(self.axes))
+
+    def declared(self) -> Rules:
+        """What the file says of its inputs' sizes."""
+        return narrowing.by_input(self.rules, self._samples.axes)
 
     def run(self, inputs: Sequence[Tensor], vet: bool = False) -> Case:
         outputs = self.observer.run(self.flat, inputs, vet)
@@ -175,11 +188,12 @@ class References:
         return None if _has_nan(case) else case
 
     def _covers_the_axes(self) -> bool:
-        """Whether the user's examples already vary every dynamic axis."""
+        """Whether the user's examples already vary every dynamic axis that can vary."""
         return all(
             len({each.case.inputs[name].shape[axis] for each in self.all}) > 1
             for name, labels in self.axes.items()
-            for axis in labels
+            for axis, label in labels.items()
+            if label not in self.rules or self.rules[label].smallest < self.rules[label].largest
         )
 
     def _add_second_shape(self) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Dict, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from trt_deform_export.adapt.axes import Axes
+from trt_deform_export.adapt.narrowing import AxisRules
 
 #: The size of each named axis.
 Sizes = Dict[str, int]
@@ -18,10 +20,15 @@ _MATRICES = {(2, 3), (3, 3), (3, 4), (4, 4)}
 
 
 class Samples:
-    """Each kind of size comes as candidates, of which the first that the model takes is used."""
+    """Each kind of size comes as candidates, of which the first that the model takes is used.
 
-    def __init__(self, inputs: Mapping[str, Tensor], axes: Axes) -> None:
-        self.inputs, self.axes = inputs, axes
+    All obey the `rules` that the user has declared.
+    """
+
+    def __init__(
+        self, inputs: Mapping[str, Tensor], axes: Axes, rules: AxisRules | None = None
+    ) -> None:
+        self.inputs, self.axes, self.rules = inputs, axes, rules or {}
         self.sizes: Sizes = {}
         self._batches: list[str] = []
         self._sides: list[str] = []
@@ -39,7 +46,7 @@ class Samples:
                 # Unequal growth shows up a height that was taken for a width.
                 times, size = 2 if uneven and index % 2 else 1, self.sizes[label]
                 sizes[label] = size + (times * (step if size >= 32 else 2) if step else size)
-            yield sizes
+            yield self._allowed(sizes)
             if not self._sides:
                 return
 
@@ -49,13 +56,15 @@ class Samples:
             sizes: Sizes = {}
             for label in (*self._batches, *self._sides):
                 step = unit if label in self._sides else 1
+                if label in self.rules:
+                    step = math.lcm(step, self.rules[label].multiple_of)
                 # A batch is costly, and grows here only if nothing else can.
                 keep = label in self._batches and self._sides
                 size = self.sizes[label] if keep else (self.sizes[label] // step + 2 | 1) * step
                 while size in sizes.values():
                     size += 2 * step
                 sizes[label] = size
-            yield sizes
+            yield self._allowed(sizes)
 
     def turned(self) -> Iterator[Sizes]:
         """The other orientation, in multiples of a stride, with a batch of one."""
@@ -72,9 +81,20 @@ class Samples:
                     short, long = sorted(pair, key=self.sizes.__getitem__)
                     sizes[short], sizes[long] = rounded[long] + step, rounded[short]
             if any(size != self.sizes[label] for label, size in sizes.items()):
-                yield {**single, **sizes}
+                yield self._allowed({**single, **sizes})
         if any(self.sizes[label] > 1 for label in single):
-            yield single
+            yield self._allowed(single)
+
+    def _allowed(self, sizes: Sizes) -> Sizes:
+        """Where the example is at the top of its range, a larger size becomes a smaller one."""
+        allowed = dict(sizes)
+        for label in sizes.keys() & self.rules.keys():
+            rule, own = self.rules[label], self.sizes[label]
+            allowed[label] = rule.fitted(sizes[label])
+            if allowed[label] == own < sizes[label]:
+                below = min(2 * own - sizes[label], own - rule.multiple_of)
+                allowed[label] = rule.fitted(below)
+        return allowed
 
     def at(self, sizes: Sizes) -> list[Tensor]:
         """The example, cropped or repeated. Its values are thus valid ones."""
