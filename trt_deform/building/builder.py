@@ -131,12 +131,6 @@ def _build(source: Path, target: Path, options: Options) -> None:
         frames = shape_rules.or_default(options.shapes, detector.INPUT, description.frame_shapes())
         options = replace(options, shapes=frames)
     trt = backend.tensorrt()
-    if options.fp16 and not graph.fp16 and not hasattr(trt.BuilderFlag, "FP16"):
-        raise BuildError(
-            f"{source} is an FP32 graph, and {backend.version()} is strongly typed: "
-            "it cannot build that in FP16.",
-            "Export with `fp16=True` (`trt-deform export --fp16`), or build without FP16.",
-        )
     # Only TensorRT-RTX builds without a GPU, and its engines run on any that it supports.
     portable = backend.is_rtx(trt)
     gpu = None if portable and not driver.device_count() else driver.device(options.device)
@@ -201,15 +195,20 @@ def _serialize(
     """The plan, its shapes, and the timing cache to write with it."""
     trt, start = backend.tensorrt(), backend.mark()
     builder = trt.Builder(backend.logger())
-    network = _network(trt, builder)
+    typed = precision.is_strongly_typed(trt, graph, options.fp16)
+    model = None
+    if typed and options.fp16 and not graph.fp16:
+        model, graph = precision.in_fp16(files.beside_weights(source))
+    network = _network(trt, builder, typed)
     parser = trt.OnnxParser(network, backend.logger())  # owns the weights until the build ends
     with Progress(f"Building {source.name}", options.progress) as progress:
         with library.block_size(options.block_size):
-            parsing.parse(parser, source, graph)
+            parsing.parse(parser, source, graph, model)
         _mark_outputs(network, options.extra_outputs)
         config = _configure(trt, builder, gpu, options)
         ranges = _add_profile(builder, network, config, source, options.shapes)
-        precision.configure(trt, network, config, graph, options.fp16)
+        if not typed:
+            precision.configure(trt, network, config, graph, options.fp16)
         if hasattr(trt, "IProgressMonitor"):
             monitor = progress.monitor(trt)
             config.progress_monitor = monitor
@@ -230,9 +229,10 @@ def _serialize(
     return plan, ranges, {}
 
 
-def _network(trt: ModuleType, builder: Builder) -> INetworkDefinition:
-    explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
-    return builder.create_network(0 if explicit_batch is None else 1 << int(explicit_batch))
+def _network(trt: ModuleType, builder: Builder, strongly_typed: bool = False) -> INetworkDefinition:
+    name = "STRONGLY_TYPED" if strongly_typed else "EXPLICIT_BATCH"
+    flag = getattr(trt.NetworkDefinitionCreationFlag, name, None)
+    return builder.create_network(0 if flag is None else 1 << int(flag))
 
 
 def _mark_outputs(network: INetworkDefinition, names: Sequence[str]) -> None:

@@ -52,9 +52,12 @@ def refuse_foreign_nodes(source: Path, graph: onnx_file.Outline) -> None:
         )
 
 
-def parse(parser: OnnxParser, source: Path, graph: onnx_file.Outline) -> None:
+def parse(
+    parser: OnnxParser, source: Path, graph: onnx_file.Outline, model: bytes | None = None
+) -> None:
+    """`graph` is the outline of the file, or of the `model` that is parsed in its place."""
     start = backend.mark()
-    data = repairs.repaired(source.read_bytes())
+    data = repairs.repaired(model or source.read_bytes())
     if parser.parse(data, str(files.beside_weights(source).absolute())):
         return
     found, missing = [], {}

@@ -1,9 +1,16 @@
-"""Telling a weakly typed TensorRT which layers may be FP16 or INT8, and which must stay FP32."""
+"""Which layers are FP16 or INT8, and which stay FP32.
+
+A strongly typed network takes that from the graph; a weakly typed one from flags and pins.
+"""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trt_deform.errors import BuildError
+from trt_deform.formats import halving, onnx_file
+from trt_deform.formats.float_types import LAYERS, Node
 from trt_deform.formats.onnx_file import Outline
 from trt_deform.operators.nodes import FP32_PREFIX
 
@@ -13,12 +20,39 @@ if TYPE_CHECKING:
     from tensorrt import IBuilderConfig, ILayer, INetworkDefinition, ITensor
 
 
+def is_strongly_typed(trt: ModuleType, graph: Outline, fp16: bool) -> bool:
+    """TensorRT 11 and RTX always are, and 8 never. 10 is, for a graph that says what is FP16."""
+    if not hasattr(trt.BuilderFlag, "FP16"):
+        return True
+    typed = graph.fp16 or (graph.has_fp16 and not fp16)
+    return typed and hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+
+
+def in_fp16(source: Path) -> tuple[bytes, Outline]:
+    """The FP32 model in `source` as an FP16 one, for a strongly typed network."""
+    data = halving.halved(source)
+    remedy = "Export with `fp16=True` (`trt-deform export --fp16`), or build without FP16."
+    if len(data) > onnx_file.MAX_BYTES:
+        raise BuildError(
+            f"{source} is too large to be made FP16 while building: that takes {len(data):,} "
+            f"bytes, and the limit is {onnx_file.MAX_BYTES:,}.",
+            remedy,
+        )
+    graph = onnx_file.read(source, data)
+    layers = [node for node in graph.nodes if node.op in LAYERS and not node.marked]
+    if layers and not graph.fp16 and not graph.int8:
+        raise BuildError(
+            f"{source} cannot be built in FP16: most of its layers are inside an If or a Loop, "
+            "or read numbers that FP16 cannot hold.",
+            "Build without FP16, or export the branch or the loop's body alone.",
+        )
+    return data, graph
+
+
 def configure(
     trt: ModuleType, network: INetworkDefinition, config: IBuilderConfig, graph: Outline, fp16: bool
 ) -> None:
-    """Set the precision flags, and pin layers. `fp16` is whether the user asked for it."""
-    if not hasattr(trt.BuilderFlag, "FP16"):  # strongly typed: the graph's own types hold
-        return
+    """Set a weakly typed network's flags, and pin layers. `fp16` is what the user asked for."""
     if graph.int8:
         config.set_flag(trt.BuilderFlag.INT8)
     # A pin on a layer between Q/DQ nodes would keep it out of INT8.
@@ -70,14 +104,19 @@ def _outputs(layer: ILayer) -> list[ITensor]:
     return [layer.get_output(index) for index in range(layer.num_outputs)]
 
 
+def _needs_fp32(node: Node) -> bool:
+    """The exporter marks nothing inside an If or a Loop, so any arithmetic there may need it."""
+    return node.marked or (node.nested and node.op not in LAYERS)
+
+
 def _marked_layers(network: INetworkDefinition, graph: Outline) -> list[ILayer]:
     """The marked nodes' own layers, and the helpers that the parser puts around them.
 
     The parser names one layer after a node. The constants, broadcasts and casts that it adds are
     found by walking back from the node's output until the output of another node is reached.
     """
-    marked = [node for node in graph.nodes if node.name.startswith(FP32_PREFIX)]
-    others = [node for node in graph.nodes if not node.name.startswith(FP32_PREFIX)]
+    marked = [node for node in graph.nodes if _needs_fp32(node)]
+    others = [node for node in graph.nodes if not _needs_fp32(node)]
     borders = {name for node in others if node.op != "Constant" for name in node.outputs}
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     producers = {t.name: index for index, layer in enumerate(layers) for t in _outputs(layer)}

@@ -6,15 +6,17 @@ Reading it also finds damage that would crash TensorRT's parser. Field numbers a
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Iterator
+
+import numpy as np
 
 from trt_deform.errors import InputError
 
 from .float_types import DEQUANTIZE, FLOAT16, TYPE_ATTRIBUTES, Node, mainly_fp16
+from .protobuf import DAMAGE, Fields, integers, message, text, texts
 
 MAX_BYTES = (2 << 30) - 1  # protobuf's own limit; larger models keep their weights in other files
 _ITEM_SIZES = {1: 4, 2: 1, 3: 1, 4: 2, 5: 2, 6: 4, 7: 8, 9: 1, 10: 2, 11: 8, 12: 4, 13: 8, 16: 2}
@@ -67,9 +69,10 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
-def read(path: Path) -> Outline:
+def read(path: Path, data: bytes | None = None) -> Outline:
+    """Of the file, or of `data` in its place."""
     graph = Outline([])
-    with _opened(path) as model:
+    with _opened(path, data) as model:
         _read_graph(model[7][0], set(), graph, path)
     graph.fp16 = mainly_fp16(graph.nodes, graph.types)
     return graph
@@ -77,124 +80,103 @@ def read(path: Path) -> Outline:
 
 def metadata(path: Path) -> dict[str, str]:
     with _opened(path) as model:
-        return {_text(entry[1]): _text(entry[2]) for entry in map(_message, model[14])}
+        return {text(entry[1]): text(entry[2]) for entry in map(message, model[14])}
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[dict[int, list[Any]]]:
+def _opened(path: Path, data: bytes | None = None) -> Iterator[Fields]:
     """The model's fields. What goes wrong in reading them is blamed on the file."""
-    data = read_bytes(path)
+    data = data or read_bytes(path)
     try:
-        model = _message(memoryview(data))
+        model = message(memoryview(data))
         if not model[7] or not model[8]:
             raise ValueError("it has no graph or no opset")
         yield model
-    except (ValueError, TypeError, IndexError, KeyError, RecursionError) as error:
+    except DAMAGE as error:
         detail = error if type(error) is ValueError else "a field cannot be read"
         raise InputError(
             f"{path} is damaged, truncated or not an ONNX file: {detail}.", _EXPORT_AGAIN
         ) from error
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        value |= (data[at] & 0x7F) << shift
-        at += 1
-        if data[at - 1] < 0x80:
-            return value, at
-    raise ValueError("a number has no end")
-
-
-def _message(data: memoryview) -> dict[int, list[Any]]:
-    """The values of each field number: integers or views of bytes, as onnx.proto has it."""
-    fields = defaultdict(list)
-    at = 0
-    while at < len(data):
-        tag, at = _varint(data, at)
-        value: int | memoryview
-        if tag & 7 == 0:
-            value, at = _varint(data, at)
-        else:
-            size, at = _varint(data, at) if tag & 7 == 2 else ({1: 8, 5: 4}[tag & 7], at)
-            value, at = data[at : at + size], at + size
-            if at > len(data):
-                raise ValueError(f"it ends {at - len(data):,} bytes too soon")
-        fields[tag >> 3].append(value)
-    return fields
-
-
-def _texts(values: list[memoryview]) -> list[str]:
-    return [str(value, "utf-8") for value in values]
-
-
-def _text(values: list[memoryview]) -> str:
-    return "".join(_texts(values[-1:]))
-
-
-def _integers(values: Sequence[int | memoryview]) -> Iterator[int]:
-    """A repeated integer field, packed or not."""
-    for value in values:
-        if isinstance(value, int):
-            yield value
-            continue
-        at = 0
-        while at < len(value):
-            number, at = _varint(value, at)
-            yield number
-
-
 def _read_graph(data: memoryview, outer: set[str], graph: Outline, path: Path) -> None:
-    fields = _message(data)
-    defined = {"", *outer}
-    for value in map(_message, fields[11]):
-        defined.add(_text(value[1]))
-        for kind in _message(_message(value[2][0])[1][0])[1]:
-            graph.types[_text(value[1])] = int(kind)
+    fields = message(data)
+    inputs = declared_types(fields[11])
+    graph.types.update(inputs)
+    defined = {"", *outer, *inputs}
     constants = dict(_read_tensor(tensor, path) for tensor in fields[5])
     graph.types.update(constants)
     defined.update(constants)
-    nodes = [_message(node) for node in fields[1]]
-    defined.update(name for node in nodes for name in _texts(node[2]))
+    nodes = [message(node) for node in fields[1]]
+    defined.update(name for node in nodes for name in texts(node[2]))
     if not outer:
-        graph.outer_ops = [(_text(node[7]), _text(node[4])) for node in nodes]
+        graph.outer_ops = [(text(node[7]), text(node[4])) for node in nodes]
     for node in nodes:
-        attributes, kind = [_message(attribute) for attribute in node[5]], 0
-        for attribute in attributes:
-            if _text(attribute[1]) in TYPE_ATTRIBUTES and attribute[3]:
-                kind = int(attribute[3][-1])
-            for tensor in attribute[5]:
-                _, kind = _read_tensor(tensor, path)
-        outputs, inputs = tuple(_texts(node[2])), tuple(_texts(node[1]))
-        graph.nodes.append(Node(_text(node[3]), _text(node[4]), outputs, inputs, kind))
-        for subgraph in (part for attribute in attributes for part in attribute[6]):
+        graph.nodes.append(read_node(node, path, nested=bool(outer)))
+        for subgraph in subgraphs(node):
             _read_graph(subgraph, defined, graph, path)
-    used = [name for node in nodes for name in _texts(node[1])]
-    for name in used + [_text(_message(value)[1]) for value in fields[12]]:
+    used = [name for node in nodes for name in texts(node[1])]
+    for name in used + [text(message(value)[1]) for value in fields[12]]:
         if name not in defined:
             raise ValueError(f"nothing produces the tensor {name!r}")
     if not fields[12]:
         raise ValueError("it has no output")
 
 
+def declared_types(values: list[memoryview]) -> dict[str, int]:
+    """The element type of each of a graph's inputs or outputs, or 0 where it is not said."""
+    return {
+        text(value[1]): int([0, *message(message(value[2][0])[1][0])[1]][-1])
+        for value in map(message, values)
+    }
+
+
+def read_node(node: Fields, path: Path, nested: bool = False) -> Node:
+    kind = 0
+    for attribute in map(message, node[5]):
+        if text(attribute[1]) in TYPE_ATTRIBUTES and attribute[3]:
+            kind = int(attribute[3][-1])
+        for tensor in attribute[5]:
+            _, kind = _read_tensor(tensor, path)
+    outputs, inputs = tuple(texts(node[2])), tuple(texts(node[1]))
+    return Node(text(node[3]), text(node[4]), outputs, inputs, kind, nested)
+
+
+def subgraphs(node: Fields) -> list[memoryview]:
+    return [part for attribute in map(message, node[5]) for part in attribute[6]]
+
+
+def floats(tensor: Fields, path: Path) -> np.ndarray:
+    """The values of an FP32 constant of the file `path`, which has been read, in one row."""
+    if not tensor[13]:
+        return np.frombuffer(b"".join(tensor[9] or tensor[4]), "<f4")
+    weights, offset = _location(tensor, path)
+    return np.fromfile(weights, "<f4", math.prod(integers(tensor[1])), offset=offset)
+
+
+def _location(tensor: Fields, path: Path) -> tuple[Path, int]:
+    """The file that holds a constant's external data, and where in it they start."""
+    where = {text(entry[1]): text(entry[2]) for entry in map(message, tensor[13])}
+    return path.parent / where["location"], int(where.get("offset", 0))
+
+
 def _read_tensor(data: memoryview, path: Path) -> tuple[str, int]:
     """Check that a constant has as many values as its shape says, and return its name and type."""
-    fields = _message(data)
-    name, kind = _text(fields[8]), int(fields[2][-1])
+    fields = message(data)
+    name, kind = text(fields[8]), int(fields[2][-1])
     if kind not in _ITEM_SIZES:
         return name, kind
-    expected = math.prod(_integers(fields[1])) * _ITEM_SIZES[kind]
+    expected = math.prod(integers(fields[1])) * _ITEM_SIZES[kind]
     if fields[13]:
-        where = {_text(entry[1]): _text(entry[2]) for entry in map(_message, fields[13])}
-        weights = path.parent / where["location"]
-        if not weights.is_file() or weights.stat().st_size < int(where.get("offset", 0)) + expected:
+        weights, offset = _location(fields, path)
+        if not weights.is_file() or weights.stat().st_size < offset + expected:
             raise InputError(
                 f"{weights}, which holds the weights of {path.name}, is missing or truncated.",
                 "Copy it along with the ONNX file.",
             )
         return name, kind
     stored = sum(map(len, fields[4] + fields[9] + fields[10]))
-    stored += _ITEM_SIZES[kind] * sum(1 for _ in _integers(fields[5] + fields[7] + fields[11]))
+    stored += _ITEM_SIZES[kind] * sum(1 for _ in integers(fields[5] + fields[7] + fields[11]))
     if stored != expected:
         raise ValueError(f"the constant {name!r} has {stored:,} bytes instead of {expected:,}")
     return name, kind

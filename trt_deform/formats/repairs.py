@@ -8,12 +8,9 @@ from __future__ import annotations
 import string
 import struct
 from functools import partial
-from typing import Callable, Mapping, Optional
+from typing import Callable
 
-from .onnx_file import _message, _text, _varint
-
-#: Gives a field's new contents, or None to remove the field.
-_Edit = Callable[[memoryview], Optional["bytes | memoryview"]]
+from .protobuf import DAMAGE, Bytes, edited, field, message, text, varint
 
 
 def _lower_case(equation: str) -> str:
@@ -48,70 +45,37 @@ def repaired(data: bytes) -> bytes:
     """The model `data` as TensorRT must be given it: the same object, if that needs no change."""
     view = memoryview(data)
     try:
-        result = _edited({7: _graph, 25: partial(_edited, {7: _node})}, view)
-    except (ValueError, TypeError, IndexError, KeyError, RecursionError):
+        result = edited({7: _graph, 25: partial(edited, {7: _node})}, view)
+    except DAMAGE:
         return data  # `onnx_file.read` names the damage
     return data if result is view else bytes(result)
 
 
-def _graph(data: memoryview) -> bytes | memoryview:
-    return _edited({1: _node}, data)
+def _graph(data: memoryview) -> Bytes:
+    return edited({1: _node}, data)
 
 
-def _node(data: memoryview) -> bytes | memoryview:
-    fields = _message(data)
-    op = _text(fields[4]) if _text(fields[7]) in ("", "ai.onnx") else ""
-    node = _edited({5: partial(_attribute, op)}, data)
+def _node(data: memoryview) -> Bytes:
+    fields = message(data)
+    op = text(fields[4]) if text(fields[7]) in ("", "ai.onnx") else ""
+    node = edited({5: partial(_attribute, op)}, data)
     for name, value in DEFAULTS.get(op, {}).items():
-        if all(_text(_message(attribute)[1]) != name for attribute in fields[5]):
-            node = bytes(node) + _field(5, _field(1, name.encode()) + _number(value))
+        if all(text(message(attribute)[1]) != name for attribute in fields[5]):
+            node = bytes(node) + field(5, field(1, name) + _number(value))
     return node
 
 
 def _number(value: float) -> bytes:
     """An attribute's fields for its value and its type: i and INT, or f and FLOAT."""
-    kind = _encoded(20 << 3)
     if isinstance(value, int):
-        return _encoded(3 << 3) + _encoded(value) + kind + _encoded(2)
-    return _encoded(2 << 3 | 5) + struct.pack("<f", value) + kind + _encoded(1)
+        return field(3, value) + field(20, 2)
+    return varint(2 << 3 | 5) + struct.pack("<f", value) + field(20, 1)
 
 
-def _attribute(op: str, data: memoryview) -> bytes | memoryview | None:
+def _attribute(op: str, data: memoryview) -> Bytes | None:
     if op in RESPELLINGS:
-        fields, (name, respell) = _message(data), RESPELLINGS[op]
-        old = _text(fields[4])
-        if _text(fields[1]) == name and (new := respell(old)) != old:
-            return None if new is None else _edited({4: lambda _: new.encode()}, data)
-    return _edited({6: _graph}, data)
-
-
-def _edited(edits: Mapping[int, _Edit], data: memoryview) -> bytes | memoryview:
-    """The message with the fields of these numbers edited: `data` itself, if none changes."""
-    parts: list[bytes | memoryview] = []
-    at = copied = 0
-    while at < len(data):
-        start = at
-        tag, at = _varint(data, at)
-        if tag & 7 == 0:
-            _, at = _varint(data, at)
-            continue
-        size, at = _varint(data, at) if tag & 7 == 2 else ({1: 8, 5: 4}[tag & 7], at)
-        old, at = data[at : at + size], at + size
-        if at > len(data):
-            raise ValueError("it ends too soon")
-        if tag & 7 == 2 and tag >> 3 in edits and (new := edits[tag >> 3](old)) is not old:
-            parts.append(data[copied:start])
-            if new is not None:
-                parts += [_encoded(tag), _encoded(len(new)), new]
-            copied = at
-    return b"".join([*parts, data[copied:]]) if parts else data
-
-
-def _field(number: int, contents: bytes) -> bytes:
-    return _encoded(number << 3 | 2) + _encoded(len(contents)) + contents
-
-
-def _encoded(number: int) -> bytes:
-    return (
-        bytes([number & 0x7F | 0x80]) + _encoded(number >> 7) if number > 0x7F else bytes([number])
-    )
+        fields, (name, respell) = message(data), RESPELLINGS[op]
+        old = text(fields[4])
+        if text(fields[1]) == name and (new := respell(old)) != old:
+            return None if new is None else edited({4: lambda _: new.encode()}, data)
+    return edited({6: _graph}, data)

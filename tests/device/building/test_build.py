@@ -132,14 +132,23 @@ def test_an_unknown_op_is_named(tmp_path):
         build_engine(tmp_path / "m.onnx")
 
 
-def test_fp16_of_an_fp32_graph_needs_a_weakly_typed_tensorrt(tmp_path, trt):
-    model = MODELS["image"]
-    onnx = model.write(tmp_path / "m.onnx")
+@pytest.mark.parametrize("op", OPERATORS)
+def test_each_operator_of_an_fp32_graph_builds_in_fp16(tmp_path, op):
+    source = write(tmp_path, op, *OPERATORS[op](np.float32))
+    before = source.read_bytes()
+    assert engine_file.read_record(build_engine(source, fp16=True)).fp16
+    assert source.read_bytes() == before
+
+
+def test_a_strongly_typed_fp16_engine_holds_fp16_weights(tmp_path, trt):
     if hasattr(trt.BuilderFlag, "FP16"):
-        assert engine_file.read_record(build_engine(onnx, fp16=True, shapes=model.shapes)).fp16
-    else:
-        with pytest.raises(BuildError, match=r"(?s)strongly typed.*export --fp16"):
-            build_engine(onnx, fp16=True, shapes=model.shapes)
+        pytest.skip("a weakly typed TensorRT may choose FP32")
+    inputs, attributes = OPERATORS[nodes.CONV](np.float32)
+    source = write(tmp_path, nodes.CONV, inputs, attributes)
+    forms = [inputs["weight"].astype(kind).tobytes() for kind in (np.float32, np.float16)]
+    for fp16 in (False, True):
+        plan, _ = engine_file.read(build_engine(source, fp16=fp16))
+        assert [form in plan for form in forms] == [not fp16, fp16]
 
 
 @pytest.mark.parametrize(

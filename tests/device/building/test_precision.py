@@ -61,6 +61,16 @@ def test_marked_layers_and_their_helpers_are_pinned_and_nothing_else():
     assert [layer.name for layer in layers if layer.output_type] == ["fp32/cast", *computing]
 
 
+def test_inside_an_if_all_but_the_layers_are_pinned():
+    layers = [Layer("conv", "CONVOLUTION", [], "t0")]
+    layers.append(Layer("scale", "ELEMENTWISE", layers[-1:], "t1"))
+    layers.append(Layer("outside", "ACTIVATION", layers[-1:], "y"))
+    inner = [Node("conv", "Conv", ("t0",), nested=True), Node("scale", "Mul", ("t1",), nested=True)]
+    network = SimpleNamespace(num_layers=len(layers), get_layer=layers.__getitem__)
+    precision.pin_fp32(TRT, network, Outline([*inner, Node("outside", "Relu", ("y",))]))
+    assert [layer.name for layer in layers if layer.precision] == ["scale"]
+
+
 def read(tmp_path, graph, constants):
     x = np.ones((2, 2), np.float32)
     (tmp_path / "m.onnx").write_bytes(onnx_writer.model(graph, {"x": x}, {"y": x}, constants))

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trt_deform.formats.float_types import TYPE_ATTRIBUTES
+from trt_deform.formats.float_types import TYPE_ATTRIBUTES, Node, in_int8
 from trt_deform.operators import nodes
 from trt_deform_export.graph.core import bare, kinds
 from trt_deform_export.graph.core.contracts import plugins
@@ -20,7 +20,6 @@ from trt_deform_export.graph.core.editor import (
     made_by,
     reads,
     unmarked,
-    walk,
 )
 from trt_deform_export.graph.core.facts import has_subgraphs, is_standard
 from trt_deform_export.graph.core.runtime import type_code
@@ -28,7 +27,6 @@ from trt_deform_export.graph.core.runtime import type_code
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 #: These have no FP16 form in ONNX or in TensorRT.
 _ONLY_FP32 = kinds.names("Celu NonMaxSuppression Range Upsample")
-_BETWEEN_PAIRS = kinds.EPILOGUES | kinds.INT8_MOVES | {"Cast", "Identity"}
 
 
 def narrow_float64(editor: Editor) -> None:
@@ -70,28 +68,12 @@ def widen_marked(editor: Editor) -> None:
 
 
 def _in_int8(editor: Editor) -> set[int]:
-    """The ids of Q/DQ nodes and of the nodes that TensorRT fuses with them.
-
-    They are all typed FP32: older opsets have no other Q/DQ, and a cast would stop the fusion.
-    """
-
-    def behind(tensor: gs.Tensor) -> list[gs.Node]:
-        """The nodes from a DequantizeLinear to `tensor`, if they only cast and reorder it."""
-        path: list[gs.Node] = []
-        while move := made_by(tensor, "Cast", *kinds.REORDERS):
-            path, tensor = [*path, move], move.inputs[0]
-        start = made_by(tensor, "DequantizeLinear")
-        return [*path, start] if start else []
-
-    def readers(node: gs.Node) -> list[gs.Node]:
-        return [n for tensor in node.outputs for n in tensor.outputs if n.op in _BETWEEN_PAIRS]
-
-    found = editor.find("DequantizeLinear")
-    for node in editor.find(*kinds.WEIGHTED) if found else ():
-        if all(paths := [behind(tensor) for tensor in node.inputs[:2]]):
-            found += [node, *paths[0], *paths[1]]
-    found = walk(found, readers) + editor.find("QuantizeLinear")
-    return {id(node) for node in found if node.op != "Cast"}
+    """The ids of Q/DQ nodes and of the nodes that TensorRT fuses with them."""
+    ids = {
+        Node(n.name, n.op, *(tuple(t.name for t in side) for side in (n.outputs, n.inputs))): id(n)
+        for n in editor.graph.nodes
+    }
+    return {ids[node] for node in in_int8(list(ids))}
 
 
 def widen_all(editor: Editor) -> None:
