@@ -122,7 +122,9 @@ class Inspector:
             known = all(isinstance(size, int) for size in shape)
             described = "Row major linear FP32" if known else "N/A due to dynamic shapes"
             layer["Inputs"] = [{"Dimensions": shape, "Format/Datatype": described}]
-        return json.dumps({"Layers": [{"Name": name, **layer} for name in self.engine.layers]})
+        layer["Metadata"] = "[ONNX Layer: a]\x1e[ONNX Layer: b]"
+        text = json.dumps({"Layers": [{"Name": name, **layer} for name in self.engine.layers]})
+        return text.replace("\\u001e", "\x1e")  # as TensorRT 8.6 writes it
 
 
 class Context:

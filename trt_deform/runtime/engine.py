@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import threading
 from collections import defaultdict
 from collections.abc import Mapping
@@ -16,9 +15,9 @@ from trt_deform.files import PathLike
 from trt_deform.formats import engine_file
 from trt_deform.formats.shapes import by_name
 from trt_deform.library import abi, backend, others
-from trt_deform.system import driver
+from trt_deform.system import driver, undo
 
-from . import mapping, memory
+from . import inspector, mapping, memory
 from .memory import DeviceArray
 from .session import Session
 from .tensors import Checked, TensorSpec
@@ -67,6 +66,7 @@ class Engine:
         except MemoryError as error:
             raise memory.out_of_memory("host", f"loading {self.path}") from error
 
+    @undo.guarded
     def _load(
         self,
         block_size: int | str | None,
@@ -96,13 +96,13 @@ class Engine:
             )
             self.mapped = {*self.inputs, *self.outputs} if mapped and gpu.info.can_map else set()
             if mapped is None and gpu.info.integrated and gpu.info.can_map:
-                layers = mapping.layers_of(engine)
+                layers = inspector.describe(engine)
                 self.mapped = mapping.worth_mapping(layers, self.inputs, self.outputs)
             self._session = Session(gpu, engine, self.inputs, self.outputs, cuda_graph, self.mapped)
             del engine
             self._key = gpu.current.adopt(self, self._session.close, at_exit=True)
         # Taken inside `gpu.current`: in a forked child, a thread that is gone may hold it.
-        self._lock = threading.Lock()
+        self._lock = undo.Holding(threading.Lock())
 
     @overload
     def __call__(
@@ -159,6 +159,7 @@ class Engine:
         **named: Input,
     ) -> dict[str, np.ndarray | DeviceArray | _Given]: ...
 
+    @undo.guarded
     def __call__(
         self,
         /,
@@ -252,6 +253,7 @@ class Engine:
         except MemoryError as error:
             raise memory.out_of_memory("host", f"converting the input {name!r}") from error
 
+    @undo.guarded
     def layers(self) -> list[dict[str, Any] | str]:
         """The engine inspector's description of each layer: its type, formats and tactic.
 
@@ -260,8 +262,9 @@ class Engine:
         with self._gpu.current, self._lock:
             self._check_open()
             text = self._session.describe()
-        return list(json.loads(text)["Layers"])
+        return inspector.layers(text)
 
+    @undo.guarded
     def profile(self, inputs: Mapping[str, Input], runs: int = 20) -> dict[str, float]:
         """Each layer's median time in microseconds, in the order that the layers run."""
         times = defaultdict(list)
@@ -276,6 +279,7 @@ class Engine:
             self._session.profile(arrays, Profiler(), runs)
         return {layer: float(np.median(values)) for layer, values in times.items()}
 
+    @undo.guarded
     def close(self) -> None:
         """Free the engine's memory. Arrays that it returned stay valid."""
         if not self._gpu.current.abandoned:

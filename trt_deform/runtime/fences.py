@@ -45,7 +45,8 @@ class Fence:
         driver.record(event, handle)
 
     def __del__(self) -> None:
-        self.timeline.spare.append(self.event)
+        if hasattr(self, "event"):  # Ctrl-C may have cut `__init__` short
+            self.timeline.spare.append(self.event)
 
 
 class Uses:

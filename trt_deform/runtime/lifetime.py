@@ -7,11 +7,12 @@ import ctypes
 import os
 import time
 import weakref
+from functools import partial
 from threading import get_ident
 from typing import Callable
 
 from trt_deform.errors import EngineError
-from trt_deform.system import driver
+from trt_deform.system import driver, undo
 
 #: How long an exit waits for other threads' calls. Only a stuck GPU should take this long.
 EXIT_SECONDS = 30
@@ -47,10 +48,10 @@ class Guard:
     def _admit(self) -> bool:
         # Signing in comes first, so that either the exit sees this thread or this thread sees it.
         thread = get_ident()
-        self._inside.append(thread)
+        undo.do(partial(self._inside.append, thread), partial(self._inside.remove, thread))
         if self._exiting_thread in (None, thread) or self._inside.count(thread) > 1:
             return True
-        self._inside.remove(thread)
+        undo.last()
         return False
 
     def __enter__(self) -> None:
@@ -59,13 +60,13 @@ class Guard:
             raise SystemExit  # which ends a thread without a traceback
         try:
             self._context.__enter__()
-        except BaseException:
-            self._inside.remove(get_ident())
+        except driver.DriverError:
+            undo.last()
             raise
 
     def __exit__(self, *_: object) -> None:
         self._context.__exit__()
-        self._inside.remove(get_ident())
+        undo.last()
 
     def adopt(self, owner: object, free: Callable[[], None], at_exit: bool = False) -> weakref.ref:
         """Call `free` once, when `owner` is collected or the returned key is released."""
@@ -79,14 +80,17 @@ class Guard:
         return key in self._owned
 
     def release(self, key: weakref.ref) -> None:
-        if self.abandoned or key not in self._owned or not self._admit():
+        if not self.abandoned and key in self._owned:
+            self._free(key)
+
+    @undo.guarded
+    def _free(self, key: weakref.ref) -> None:
+        if not self._admit():
             return
-        try:
-            with self._context:
-                self._due_at_exit.discard(key)
-                self._owned.pop(key, lambda: None)()
-        finally:
-            self._inside.remove(get_ident())
+        with self._context:
+            self._due_at_exit.discard(key)
+            self._owned.pop(key, lambda: None)()
+        undo.last()
 
     def _abandon(self) -> None:
         """Leave the rest to the system: TensorRT's and pycuda's destructors would call CUDA."""

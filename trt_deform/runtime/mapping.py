@@ -5,26 +5,17 @@ A Jetson's GPU does not cache mapped memory, so it pays only for what is read at
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
-from typing import TYPE_CHECKING, Iterable
+from typing import Iterable
 
-from trt_deform.library import backend
-
-if TYPE_CHECKING:
-    import tensorrt
-
-
-def layers_of(engine: tensorrt.ICudaEngine) -> str:
-    form = backend.tensorrt().LayerInformationFormat.JSON
-    return str(engine.create_engine_inspector().get_engine_information(form))
+from . import inspector
 
 
 def worth_mapping(layers: str, inputs: Iterable[str], outputs: Iterable[str]) -> set[str]:
     """The inputs that only one Reformat layer reads, and the outputs that no layer reads."""
     readers = defaultdict(list)
     try:
-        for layer in json.loads(layers)["Layers"]:
+        for layer in inspector.layers(layers):
             for tensor in layer["Inputs"]:
                 readers[tensor["Name"]].append(layer["LayerType"])
     except (ValueError, KeyError, TypeError):  # an engine from trtexec has only its layers' names

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trt_deform.errors import EngineError, ResourceError, SetupError, shortage
-from trt_deform.system import driver
+from trt_deform.system import driver, undo
 
 from .fences import Uses
 from .lifetime import Guard
@@ -58,28 +58,36 @@ class Gpu:
         self.uses: dict[int, Uses] = {}  # of each Buffer, by its address
         self.allocations = 0  # so far: while this stands, no address has passed to a new Buffer
 
-    @contextmanager
-    def owning(self) -> Iterator[None]:
-        """Create or destroy pycuda's objects inside this, from any thread.
-
-        pycuda keeps a context stack of its own, and its push discards the driver's top entry if
-        that stack is in use. The outer push gives it one to discard that is not the caller's.
-        """
-        with self.current:
-            self._context.push()
-            try:
-                yield
-            except self.cuda.Error as error:
-                cause = f"CUDA failed on GPU {self.info.index}: {error}."
-                if isinstance(error, self.cuda.MemoryError):
-                    raise OutOfMemoryError(cause, driver.FREE_MEMORY) from error
-                raise EngineError(cause, "Run `trt-deform doctor`.") from error
-            finally:
-                self.cuda.Context.pop()
+    def owning(self) -> _Owning:
+        """Create or destroy pycuda's objects inside this, from any thread."""
+        return _Owning(self, self._context.push)
 
     def uses_at(self, address: int) -> Uses | None:
         """Those of the Buffer that holds `address`, if one does: it may be in another's view."""
         return self.uses.get(address) or self.uses.get(driver.allocation_of(address))
+
+
+class _Owning:
+    """pycuda keeps a context stack of its own, and its push discards the driver's top entry if
+    that stack is in use. The outer push gives it one to discard that is not the caller's.
+    """
+
+    def __init__(self, gpu: Gpu, push: undo.Step) -> None:
+        self._gpu, self._push = gpu, push
+
+    def __enter__(self) -> None:
+        self._gpu.current.__enter__()
+        undo.do(self._push, self._gpu.cuda.Context.pop)
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        gpu = self._gpu
+        undo.last()
+        gpu.current.__exit__()
+        if isinstance(error, gpu.cuda.Error):
+            cause = f"CUDA failed on GPU {gpu.info.index}: {error}."
+            if isinstance(error, gpu.cuda.MemoryError):
+                raise OutOfMemoryError(cause, driver.FREE_MEMORY) from error
+            raise EngineError(cause, "Run `trt-deform doctor`.") from error
 
 
 @functools.lru_cache(maxsize=None)
@@ -90,6 +98,7 @@ def gpu(index: int) -> Gpu:
 class Buffer:
     """Memory on the GPU, or pinned on the host and mapped for the GPU; freed with this object."""
 
+    @undo.guarded
     def __init__(self, gpu: Gpu, size: int, pinned: bool = False) -> None:
         self.size = size = max(size, ALIGNMENT)
         cuda = gpu.cuda
@@ -130,6 +139,8 @@ class Buffer:
 class DeviceArray:
     """A contiguous array on the GPU, for anything that reads `__cuda_array_interface__`."""
 
+    _pool: list[Buffer] | None = None  # for `__del__`, if Ctrl-C cuts `__init__` short
+
     def __init__(
         self,
         gpu: Gpu,
@@ -152,6 +163,7 @@ class DeviceArray:
         }
 
     @property
+    @undo.guarded
     def __cuda_array_interface__(self) -> ArrayInterface:
         self._gpu.current.check_process()
         fence = self._buffer.uses.writer
@@ -163,6 +175,7 @@ class DeviceArray:
         return {**self.layout, "stream": (fence.handle or 1) if fence else self._stream}
 
     @classmethod
+    @undo.guarded
     def upload(cls, gpu: Gpu, array: np.ndarray) -> DeviceArray:
         array = np.require(array, requirements="C")
         buffer = Buffer(gpu, array.nbytes)
@@ -171,6 +184,7 @@ class DeviceArray:
             driver.synchronize(0)
         return cls(gpu, buffer, array.shape, array.dtype)
 
+    @undo.guarded
     def numpy(self) -> np.ndarray:
         """A copy on the host, once the work that fills this array has finished."""
         try:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, Container, Final, Iterable, Mapping, Sequ
 
 import numpy as np
 
-from trt_deform.errors import EngineError, InputError
+from trt_deform.errors import EngineError, Error, InputError
 from trt_deform.formats.shapes import Shape, spell
 from trt_deform.library import backend
 from trt_deform.system import driver
 
+from . import inspector
 from .fences import Fence, Timeline, Uses
 from .memory import Gpu, raise_if_logged
 from .ports import Fresh, Port
@@ -73,6 +74,8 @@ class Session:
             port.on_host for port in self._inputs + self._outputs
         )
         self._runs = 0
+        self._cut_short = False  # whether what is remembered here may differ from what is so
+        self._profiled = False  # whether the context has a profiler, which cannot be taken off
         self.graph: driver.CudaGraph | None = None
 
     def _create_context(self) -> tensorrt.IExecutionContext:
@@ -92,30 +95,22 @@ class Session:
 
     def describe(self) -> str:
         """The inspector's JSON, which names no format until the context has inferred its shapes."""
-        if self.context is None:
-            self.context = self._create_context()
+        self._mend()
         if self._shapes is None:
             for spec in (port.spec for port in self._inputs if -1 in port.spec.shape):
                 self.context.set_input_shape(spec.name, spec.range[1])
             if not self._shape_inputs:  # a refused call's values in those crash TensorRT 8.5
                 self.context.infer_shapes()
-        inspector = self.engine.create_engine_inspector()
-        inspector.execution_context = self.context
-        return str(inspector.get_engine_information(backend.tensorrt().LayerInformationFormat.JSON))
+        return inspector.describe(self.engine, self.context)
 
     def profile(self, arrays: Sequence[Checked], profiler: tensorrt.IProfiler, runs: int) -> None:
         """A profiler cannot be taken off a context, so the next call makes a new one."""
         self.run(arrays, {}, False, None)
+        self._profiled = True
         self._drop_graph()
-        may_capture, self._may_capture = self._may_capture, False
-        try:
-            self.context.profiler = profiler
-            for _ in range(runs):
-                self.run(arrays, {}, False, None)
-        finally:
-            self.context = self._shapes = self._call = None
-            self._allocators.clear()
-            self._may_capture = may_capture
+        self.context.profiler = profiler
+        for _ in range(runs):
+            self._run(arrays, {}, False, self._stream, None)
 
     def run(
         self,
@@ -129,9 +124,49 @@ class Session:
 
         `handle` is that of the caller's `stream`.
         """
-        if self.context is None:
-            self.context = self._create_context()
+        if self._cut_short or self._profiled:
+            self._mend()
         queue = self._stream if handle is None else handle
+        return self._run(arrays, out, on_device, queue, stream)
+
+    def _mend(self) -> None:
+        """After `profile`, or a call that Ctrl-C cut short, set the context up afresh."""
+        if self._cut_short or self._profiled:
+            self._drop_graph()
+            self._shapes, self._call, self._addresses = None, None, []
+        if self._profiled:
+            self.context = None
+            self.context = self._create_context()
+        self._cut_short = self._profiled = False
+
+    def _run(
+        self,
+        arrays: Sequence[Checked],
+        out: Mapping[str, Checked],
+        on_device: bool,
+        queue: int,
+        stream: Stream | None,
+    ) -> dict[str, Any]:
+        self._cut_short = True
+        try:
+            results = self._enqueue(arrays, out, on_device, queue, stream)
+        except BaseException as error:
+            # Nothing may still be using the buffers when the next call fills them.
+            with suppress(driver.DriverError):
+                driver.synchronize(queue)
+            self._cut_short = not isinstance(error, Error)
+            raise
+        self._cut_short = False
+        return results
+
+    def _enqueue(
+        self,
+        arrays: Sequence[Checked],
+        out: Mapping[str, Checked],
+        on_device: bool,
+        queue: int,
+        stream: Stream | None,
+    ) -> dict[str, Any]:
         given = [*arrays, *out.values()]
         on_gpu = [array for array in given if type(array) is GpuArray]
         call = None
@@ -145,18 +180,12 @@ class Session:
         if call is None:
             self._settle()  # the CPU is about to use the pinned buffers
         self._wait_for_others(on_gpu, queue)
-        try:
-            for port, array, address in zip(self._inputs, arrays, self._addresses):
-                port.send(array, address, queue)
-            self._execute(queue)
-            if out and self._allocators:
-                self._check_targets(out)
-            return self._collect(out, on_device, queue, stream)
-        except BaseException:
-            # Nothing may still be using the buffers when the next call fills them.
-            with suppress(driver.DriverError):
-                driver.synchronize(queue)
-            raise
+        for port, array, address in zip(self._inputs, arrays, self._addresses):
+            port.send(array, address, queue)
+        self._execute(queue)
+        if out and self._allocators:
+            self._check_targets(out)
+        return self._collect(out, on_device, queue, stream)
 
     def _bind(self, arrays: Sequence[Checked], out: Mapping[str, Checked], on_device: bool) -> None:
         """Tell TensorRT whichever shapes and addresses differ from the last call's."""
@@ -224,10 +253,11 @@ class Session:
         for port, shape in zip(self._outputs, found):
             if -1 not in shape:
                 port.resize(shape)
-            elif port not in self._allocators:
-                self._allocators[port] = port.allocator(backend.tensorrt())
-                self.context.set_output_allocator(port.spec.name, self._allocators[port])
+            else:
                 self._may_capture = False  # TensorRT waits for the GPU to learn such a shape
+                if port not in self._allocators:
+                    self._allocators[port] = port.allocator(backend.tensorrt())
+                self.context.set_output_allocator(port.spec.name, self._allocators[port])
 
     def _check_targets(self, out: Mapping[str, Checked]) -> None:
         for port in self._outputs:
@@ -266,7 +296,8 @@ class Session:
             self._pending = None
 
     def _execute(self, queue: int) -> None:
-        if self.graph is None and self._may_capture and self._runs >= WARM_RUNS:
+        due = self._may_capture and self._runs >= WARM_RUNS and not self._profiled
+        if self.graph is None and due:
             side = self._capture_stream
             if getattr(self.context, "is_stream_capturable", lambda _: True)(side):
                 self.graph = driver.CudaGraph.capture(
@@ -324,9 +355,9 @@ class Session:
         return results
 
     def _drop_graph(self) -> None:
-        if self.graph is not None:
-            self.graph.destroy()
-        self.graph, self._runs = None, 0
+        graph, self.graph, self._runs = self.graph, None, 0
+        if graph is not None:
+            graph.destroy()
 
     @staticmethod
     def _failure(what: str, start: int) -> EngineError:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Callable, Union
 
 from trt_deform.errors import Error, InputError, SetupError
 
+from . import undo
+
 if TYPE_CHECKING:
     Argument = Union[None, int, ctypes._CData, ctypes._CArgObject]  # the last is `byref`'s
 
@@ -153,13 +155,17 @@ class PrimaryContext:
 
     def __init__(self, index: int) -> None:
         handle = _get(c_int, "cuDeviceGet", device(index).index)
-        self._context = c_void_p(_get(c_void_p, "cuDevicePrimaryCtxRetain", handle))
+        context = c_void_p(_get(c_void_p, "cuDevicePrimaryCtxRetain", handle))
+        self._push = functools.partial(_library().cuCtxPushCurrent_v2, context)
+        self._pop = functools.partial(_library().cuCtxPopCurrent_v2, byref(c_void_p()))
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent_v2", self._context)
+        if status := undo.do(self._push, self._pop):
+            undo.forget()
+            raise _failure("cuCtxPushCurrent_v2", status)
 
     def __exit__(self, *_: object) -> None:
-        _library().cuCtxPopCurrent_v2(byref(c_void_p()))
+        undo.last()
 
 
 @functools.lru_cache(maxsize=None)
@@ -238,17 +244,21 @@ class CudaGraph:
         self._executable = executable
 
     @classmethod
+    @undo.guarded
     def capture(cls, stream: int, enqueue: Callable[[], bool]) -> CudaGraph | None:
         """Record, without running it, what `enqueue` puts on `stream`. None if that fails."""
         library = _library()
         graph, executable = c_void_p(), c_void_p()
         # Thread-local, so that other threads may allocate and synchronise in the meantime.
-        if library.cuStreamBeginCapture_v2(c_void_p(stream), _CAPTURE_THREAD_LOCAL):
+        begin = functools.partial(
+            library.cuStreamBeginCapture_v2, c_void_p(stream), _CAPTURE_THREAD_LOCAL
+        )
+        end = functools.partial(library.cuStreamEndCapture, c_void_p(stream), byref(graph))
+        if undo.do(begin, end):
+            undo.forget()
             return None
-        try:
-            enqueued = enqueue()
-        finally:
-            failed = library.cuStreamEndCapture(c_void_p(stream), byref(graph))
+        enqueued = enqueue()
+        failed = undo.last()
         if enqueued and not failed:
             failed = library.cuGraphInstantiateWithFlags(byref(executable), graph, c_ulonglong(0))
         if graph:

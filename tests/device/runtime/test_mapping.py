@@ -16,6 +16,11 @@ def test_only_what_is_read_once_is_mapped():
     assert mapping.worth_mapping(json.dumps({"Layers": layers}), "abc", "yz") == {"a", "z"}
 
 
+def test_control_characters_as_tensorrt_8_6_writes_them():
+    layer = '{"LayerType": "Reformat", "Inputs": [{"Name": "a"}], "Metadata": "one\x1etwo\x1f"}'
+    assert mapping.worth_mapping(f'{{"Layers": [{layer}]}}', "a", "y") == {"a", "y"}
+
+
 def test_without_details_inputs_are_copied():
     assert mapping.worth_mapping('{"Layers": ["conv1", "relu"]}', "a", "y") == {"y"}
 
