@@ -7,7 +7,7 @@ from typing import Sequence
 import numpy as np
 import onnx
 
-from trt_deform.errors import ExportError
+from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.examples import Case
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.probes import Example
@@ -76,7 +76,7 @@ class Original:
         if id(example) not in self._cases:
             try:
                 self._cases[id(example)] = example, Case(dict(example), self._runner()(example))
-            except ExportError as reason:
+            except (ExportError, InputError) as reason:
                 return reason.cause
         return self._cases[id(example)][1]
 

@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 
-from . import bare, stubs
+from . import bare, declared_sizes, stubs
 from .storage import save_model, too_large
 
 # Later versions add only data types, and onnxruntime refuses a version newer than its own.
@@ -48,6 +48,7 @@ def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, ArrayLike]) -> dic
         if declared.HasField("shape") and not fits:
             wanted, got = ("x".join(map(str, dims)) for dims in (sizes, array.shape))
             raise InputError(f"The input {info.name!r} must be {wanted}, got {got}.")
+    declared_sizes.check(model, {name: array.shape for name, array in feeds.items()})
     return feeds
 
 
