@@ -15,7 +15,8 @@ import numpy as np
 from trt_deform.errors import PluginError, SetupError
 from trt_deform.operators import nodes
 
-from . import abi
+from . import abi, plugin_fields
+from .plugin_fields import Fields
 
 if TYPE_CHECKING:
     import tensorrt
@@ -76,21 +77,11 @@ def _bound(descs: _Ranges, which: str) -> list[abi.Tensor]:
     return [_tensor(dynamic.desc, getattr(dynamic, which)) for dynamic in descs]
 
 
-class Fields:
-    """A PluginFieldCollection, and the names and values that it only points to."""
-
-    def __init__(self, trt: ModuleType, arrays: dict[str, np.ndarray]) -> None:
-        self._fields = [
-            trt.PluginField(name, array, getattr(trt.PluginFieldType, array.dtype.name.upper()))
-            for name, array in arrays.items()
-        ]
-        self.collection = trt.PluginFieldCollection(self._fields)
-
-
 class _Creator:
     def __init__(self, trt: ModuleType, library: abi.Library, op: str, report: OnError) -> None:
         trt.IPluginCreatorV3One.__init__(self)
         self.trt, self.library, self.report = trt, library, report
+        self._read = plugin_fields.reader(trt)
         self.name = op
         self.plugin_version = nodes.PLUGIN_VERSION
         self.plugin_namespace = nodes.PLUGIN_NAMESPACE
@@ -116,10 +107,24 @@ class _Creator:
         building = phase == self.trt.TensorRTPhase.BUILD
         try:
             with self.reporting():
-                op = self.library.create(self.name, _values(name, field_collection), name, building)
+                values = self._values(name, field_collection)
+                op = self.library.create(self.name, values, name, building)
         except PluginError:
             return None
         return _classes(self.trt)[1](self, op, _timing_cache_id(op))
+
+    def _values(self, layer: str, fields: tensorrt.PluginFieldCollection) -> dict[str, np.ndarray]:
+        values = {}
+        for field in fields:
+            if field.name in _PARSER_FIELDS or not field.size:
+                continue
+            if field.type.name not in ("INT32", "INT64", "FLOAT32"):
+                raise PluginError(
+                    f"{layer}: the attribute {field.name} holds {field.type.name}, not numbers.",
+                    "Export the model again.",
+                )
+            values[field.name] = self._read(field)
+        return values
 
 
 def _timing_cache_id(op: abi.Op) -> str:
@@ -132,20 +137,6 @@ def _timing_cache_id(op: abi.Op) -> str:
     device = [os.environ.get(name) for name in ("TRT_DEFORM_FORCE_PATH", "TRT_DEFORM_SM_COUNT")]
     facts = json.dumps([op.name, fields, op.library.info, device], sort_keys=True)
     return hashlib.sha256(facts.encode()).hexdigest()
-
-
-def _values(layer: str, fields: tensorrt.PluginFieldCollection) -> dict[str, np.ndarray]:
-    values = {}
-    for field in fields:
-        if field.name in _PARSER_FIELDS or not field.size:
-            continue
-        if field.type.name not in ("INT32", "INT64", "FLOAT32"):
-            raise PluginError(
-                f"{layer}: the attribute {field.name} holds {field.type.name}, not numbers.",
-                "Export the model again.",
-            )
-        values[field.name] = field.data
-    return values
 
 
 class _Plugin:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.device.models import OPERATORS, relative_error
 from trt_deform import PluginError, SetupError, reference
-from trt_deform.library import backend, native, plugin_v3
+from trt_deform.library import backend, native, plugin_fields, plugin_v3
 from trt_deform.operators import nodes
 from trt_deform.system import driver
 
@@ -16,13 +16,21 @@ TYPES = {"float32": "FLOAT", "float16": "HALF", "int32": "INT32"}
 
 
 @pytest.fixture
-def trt():
+def trt(monkeypatch):
     try:
         module = backend.tensorrt()
     except SetupError:
         module = None
     if not hasattr(module, "IPluginV3"):
         pytest.skip("needs TensorRT 10 or later, or TensorRT-RTX")
+    create = plugin_v3._Plugin.__init__
+
+    def create_for_good(plugin, *arguments):
+        """As TensorRT does, own each plugin: 10.3 crashes if Python frees one."""
+        create(plugin, *arguments)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(plugin))
+
+    monkeypatch.setattr(plugin_v3._Plugin, "__init__", create_for_good)
     return module
 
 
@@ -42,7 +50,7 @@ def make_creator(trt, op, errors):
 def fields_of(creator, attributes):
     schema = creator.library.schemas[creator.name]
     arrays = {name: np.array(value, schema[name], ndmin=1) for name, value in attributes.items()}
-    return plugin_v3.Fields(creator.trt, arrays)
+    return plugin_fields.Fields(creator.trt, arrays)
 
 
 def build_and_reload(trt, op, arrays, output, attributes):
@@ -106,7 +114,7 @@ def test_enqueue_matches_the_reference(trt, op, dtype, tolerance):
 def test_attributes_survive_serialisation(trt, op):
     arrays, output, attributes, _ = case(op, np.float32)
     plugin, _, _ = build_and_reload(trt, op, arrays, output, attributes)
-    stored = {field.name: field.data.tolist() for field in plugin.get_fields_to_serialize()}
+    stored = {name: values.tolist() for name, values in plugin.op.stored_fields().items()}
     assert {name: stored[name] for name in attributes} == {
         name: np.atleast_1d(value).tolist() for name, value in attributes.items()
     }
