@@ -66,10 +66,12 @@ class Detector:
     Args:
         path: an engine, as a file or loaded; or an ONNX file, which runs on the CPU.
         threshold: leave out boxes that score less, beyond those that the model leaves out.
+        frame_order: "rgb" or "bgr", as the model was exported. Only an engine without its side
+            file needs it.
         device, block_size, cuda_graph, mapped, plugins: as for `Engine`.
 
     Attributes:
-        classes: the name of each label; empty for an engine that has lost its side file.
+        classes: the name of each label; empty for an engine without its side file.
         frame_order: "rgb" or "bgr", the order in which frames must have their colours.
         description: the steps that the model records, or None.
         engine: the Engine, or None for an ONNX file.
@@ -81,6 +83,7 @@ class Detector:
         device: int = 0,
         *,
         threshold: float = 0.0,
+        frame_order: str | None = None,
         block_size: int | str | None = None,
         cuda_graph: bool = True,
         mapped: bool | None = None,
@@ -88,7 +91,9 @@ class Detector:
     ) -> None:
         if not (isinstance(threshold, (int, float, np.floating)) and 0 <= threshold <= 1):
             raise InputError(f"{threshold!r} is not a threshold.", "Give a score from 0 to 1.")
-        self.threshold = threshold
+        if frame_order not in (None, *detector.ORDERS):
+            raise InputError(f"{frame_order!r} is not a frame order.", 'Give "rgb" or "bgr".')
+        self.threshold, self._stated_order = threshold, frame_order
         self.path = path.path if isinstance(path, Engine) else Path(path)
         self.engine: Engine | None = None
         self.description: Description | None = None
@@ -113,7 +118,6 @@ class Detector:
                 engine.close()
                 raise
         self.classes: Sequence[str] = self.description.classes if self.description else ()
-        self.frame_order = self.description.frame_order if self.description else "rgb"
 
     def _adopt(self, engine: Engine) -> None:
         if not is_detector(engine):
@@ -125,14 +129,30 @@ class Detector:
         record, side = engine_file.read_record(self.path), engine_file.record_path(self.path)
         if record and record.detector:
             self.description = detector.parse(record.detector, side)
-        else:
-            _log.warning("%s is not there to name the classes. Frames are taken as RGB.", side)
+        self.frame_order = self._order(side)
         self.engine, self._frame = engine, engine.inputs[INPUT]
+
+    def _order(self, record: Path) -> str:
+        """Nothing in an engine tells it, and frames in the wrong order give plausible boxes."""
+        order = self.description.frame_order if self.description else self._stated_order
+        if order is None:
+            raise InputError(
+                f"{record} is not there to say whether {self.path} takes RGB or BGR frames.",
+                "Copy it with the engine, or make both with `trt-deform build`. In Python, "
+                '`frame_order="rgb"` or "bgr" states the order that the model was exported with.',
+            )
+        if self._stated_order not in (None, order):
+            raise InputError(
+                f"{self.path} takes {order} frames, not {self._stated_order}.",
+                "Give it those, or export with another --frame-order.",
+            )
+        return order
 
     def _load_onnx(self) -> None:
         self.description = detector.read(self.path)
         if self.description is None:
             raise InputError(f"{self.path} is not a whole detector.", _MAKE_ONE)
+        self.frame_order = self._order(self.path)
         model = packages.workstation("graph", "graph").load_model(self.path)
         self._on_cpu = packages.workstation("graph.pipeline", "graph").runner(model)
         # The default engine's range, so that both get the same pixels.
@@ -160,6 +180,11 @@ class Detector:
         if scale is not None:
             boxes = (boxes * scale).astype(np.float32)
         return Detections(boxes, scores[:count], outputs["labels"][0, :count], self.classes)
+
+    @property
+    def least_score(self) -> float:
+        """Below this, no box is given: `threshold`, or the model's own if that is higher."""
+        return max(float(self.threshold), self.description.threshold if self.description else 0)
 
     def ordered(self, rgb: np.ndarray) -> np.ndarray:
         """A view of an RGB frame in `frame_order`, or the other way round."""
@@ -195,6 +220,11 @@ class Detector:
             array = array[..., None]
         if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
             raise _not_a_frame(given.shape)
+        if array.dtype.kind == "f" and _is_scaled(array):
+            raise InputError(
+                "The frame's values are not from 0 to 255: it has been scaled or normalised.",
+                "Pass the pixels as they are: the detector scales them itself.",
+            )
         shape = (1, *array.shape[:2], 3)
         array = np.broadcast_to(array[..., :3], shape)  # grey is repeated, and alpha dropped
         if self._frame.fits(shape):
@@ -249,6 +279,15 @@ def shown_threshold(description: Description | None) -> float:
     """A model's own threshold if it was given one; its default is low, for measuring mAP."""
     own = description.threshold if description else 0
     return own if own > Description.threshold else SHOWN
+
+
+def _is_scaled(frame: np.ndarray) -> bool:
+    """By a few thousand of its pixels. Bicubic resizing may leave some a little out of range."""
+    sample = frame[:: len(frame) // 64 + 1, :: frame.shape[1] // 64 + 1, :3]
+    low, high = sample.min(), sample.max()
+    if low < 0 and high < 8:
+        return True
+    return not high < 512 or (high <= 1 and bool((sample % 1).any()))
 
 
 def _gpu_layout(frame: object) -> Mapping[str, object] | None:

@@ -123,7 +123,7 @@ def test_what_is_no_detector(fake_engine):
         Detector(engine, threshold=30)
 
 
-def test_an_engine_without_its_description(fake_engine, caplog):
+def test_an_engine_without_its_description(fake_engine):
     path = fake_engine("detector")
     side = engine_file.record_path(path)
     stored = json.loads(side.read_text())
@@ -133,10 +133,21 @@ def test_an_engine_without_its_description(fake_engine, caplog):
     del stored["detector"]
     side.write_text(json.dumps(stored))
     for _ in ("no key", "no file"):
-        with Detector(path) as detector:
-            assert detector(red()).names == ["1", "0", "1"]
+        with pytest.raises(InputError, match="takes RGB or BGR"):
+            Detector(path)
+        with Detector(path, frame_order="bgr") as detector:
+            assert (detector(red()).names, detector.frame_order) == (["1", "0", "1"], "bgr")
         side.unlink(missing_ok=True)
-    assert "taken as RGB" in caplog.text
+    with pytest.raises(InputError, match="takes bgr frames, not rgb"):
+        Detector(fake_engine("small_detector"), frame_order="rgb")
+
+
+def test_a_float_frame_that_is_scaled_already(fake_engine):
+    with Detector(fake_engine("float_detector")) as detector:
+        check(detector(red(value=1).astype("f4")), brightness=1 / 255)
+        for values in (red(value=200) / 255, red() / 64 - 2, red() * np.nan):
+            with pytest.raises(InputError, match="not from 0 to 255"):
+                detector(values.astype("f4"))
 
 
 def test_an_onnx_file_runs_on_the_cpu(tmp_path, monkeypatch):
