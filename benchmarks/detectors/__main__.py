@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from trt_deform import Error
-from trt_deform.formats.images import SUFFIXES
+from trt_deform.formats.images import is_image
 from trt_deform_export import export
 
 from . import bccd, models
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--raw", action="store_true", help="write the networks alone")
     parser.add_argument("--suffix", default="", help="add this to the files' names")
     options = parser.parse_args()
-    files = [f for f in sorted(options.images.glob("[!.]*")) if f.suffix.lower() in SUFFIXES]
+    files = [f for f in sorted(options.images.glob("[!.]*")) if is_image(f)]
     if not files:
         parser.error(f"{options.images} is not a folder that has images")
     first, *others = map(bccd.load_image, files if options.raw else files[:1])

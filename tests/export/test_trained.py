@@ -15,7 +15,7 @@ from tests.data import BCCD
 from tests.graph.quantized import on_integers
 from trt_deform import Detector, VerificationError, verify
 from trt_deform.comparison.compare import FP16_TOLERANCE
-from trt_deform.detection import evaluation, pairing
+from trt_deform.detection import evaluation, locating
 from trt_deform.formats import coco, examples
 from trt_deform_export import export, graph, quantize
 
@@ -63,7 +63,7 @@ def test_int8_loses_less_than_a_point_of_map(name, tmp_path):
             verify(path, outputs=wrong)
     labelled = coco.read(BCCD / "val.json")
     with Detector(path) as detector:
-        paths = pairing.locate(labelled.pictures, BCCD / "val")
+        paths = locating.locate(labelled.pictures, BCCD / "val")
         found = evaluation.accuracy(detector, paths, labelled).figures["map"]
     assert found > {"centernet": 0.5735, "rtdetr": 0.4001}[name] - 0.01  # PyTorch's
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Callable, Mapping
 
-from trt_deform.detection import evaluation, pairing
+from trt_deform.detection import evaluation, locating, pairing
 from trt_deform.detection.detector import Detector, shown_threshold
 from trt_deform.detection.evaluation import Report
 from trt_deform.errors import InputError
-from trt_deform.formats import coco, destinations, engine_file, feeds
+from trt_deform.formats import class_names, coco, destinations, engine_file, feeds, images
 
 from .run_files import skip
 
+#: Published figures of mAP count the scores down to this, or lower.
+_LOW_SCORE = 0.05
 _COLUMNS = {
     "map": "mAP",
     "map50": "mAP50",
@@ -40,18 +42,16 @@ def measure(
         if classes:
             detector.classes = _class_names(classes, detector)
         if _is_model(reference):
-            paths, others = feeds.expand(folder, destinations.IMAGE.is_named, "image")
-            for path in others:
-                skip(path, "it is not an image")
+            paths, pages = _pages(folder)
             with load(reference) as other:
                 if classes and len(other.classes) in (0, len(detector.classes)):
                     other.classes = detector.classes
-                listed = evaluation.detect(other, paths)
+                listed = evaluation.detect(other, paths, pages)
         else:
             listed = coco.read(reference)
-            paths = pairing.locate(listed.pictures, folder)
+            paths = locating.locate(listed.pictures, folder)
         if listed.detections:
-            least = shown_threshold(detector.description) if threshold is None else threshold
+            least = _compared_from(detector, listed, reference, threshold)
             return evaluation.agreement(detector, paths, listed, least)
         if threshold is not None:
             raise InputError(
@@ -76,13 +76,40 @@ def _source_of(model: Path) -> Path:
     return source
 
 
-def _class_names(text: str, detector: Detector) -> tuple[str, ...]:
-    names = tuple(name.strip() for name in text.split(","))
+def _pages(folder: Path) -> tuple[list[Path], list[coco.Picture]]:
+    """Every page of each image in the folder."""
+    files, others = feeds.expand(folder, images.is_image, "image")
+    for path in others:
+        skip(path, "it is not an image")
+    pages = [(path, page) for path in files for page in range(images.page_count(path))]
+    return [path for path, _ in pages], [coco.Picture(str(path), frame=n) for path, n in pages]
+
+
+def _compared_from(
+    detector: Detector, listed: coco.Dataset, reference: Path, given: float | None
+) -> float:
+    """The least score to compare. Below the reference's own, every box would count as extra."""
+    if given is None:
+        # A file of version 1 does not record it, and is known to be whole from its lowest score.
+        scores = (box.score or 0 for picture in listed.pictures for box in picture.boxes)
+        whole_from = min(scores, default=0) if listed.threshold is None else listed.threshold
+        return max(shown_threshold(detector.description), whole_from)
+    if given < (listed.threshold or 0):
+        raise InputError(
+            f"{reference} leaves out boxes that score below {listed.threshold:g}, so it cannot be "
+            f"compared from {given:g}.",
+            "Leave --threshold out, or make the reference with a lower one.",
+        )
+    return given
+
+
+def _class_names(given: str, detector: Detector) -> tuple[str, ...]:
+    names = tuple(class_names.read(given, len(detector.classes) or None))
     if detector.classes and len(names) != len(detector.classes):
         raise InputError(
-            f"--classes has {len(names)} names, and {detector.path} has {len(detector.classes)} "
-            f"classes: {pairing.some(detector.classes)}.",
-            "Give one name for each label, in order, with commas between.",
+            f"--classes has {len(names)} names: {pairing.some(names)}. {detector.path} has "
+            f"{len(detector.classes)} classes: {pairing.some(detector.classes)}.",
+            "Give one name for each label, in order.",
         )
     return names
 
@@ -104,6 +131,11 @@ def table(report: Report) -> str:
     ]
     if report.unmatched:
         lines.append(f"Left out, as the model has no such class: {', '.join(report.unmatched)}.")
+    if report.least_score > _LOW_SCORE:
+        lines.append(
+            f"The model leaves out scores up to {report.least_score:g}. Exported without "
+            "--threshold, it would have a higher mAP."
+        )
     if agreed := report.agreement:
         lines.append(
             f"This is agreement, not accuracy: the truth is the reference's {agreed['boxes']} "

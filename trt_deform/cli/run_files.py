@@ -26,24 +26,31 @@ def run(
     """Run once for each file; an argument `NAME=FILE` gives that input to every run instead."""
     sizes = by_name(shapes, list(engine.inputs))
     slots = {name: _slot(spec, sizes.get(name)) for name, spec in engine.inputs.items()}
-    sources = feeds.Sources.parse(arguments, list(slots))
+    sources = feeds.Sources.parse(arguments, list(slots)).paged()
     several = sources.folders or len(sources.leading) > 1
-    titles = sources.leading if several or "" in sources.files else []
+    count = len(sources.leading) if several or "" in sources.files else 0
+    titles = [sources.entry(sources.leader, index) for index in range(count)]
     paths = _destinations(sources, titles, output, several) if output else []
     if paths and paths[0].suffix.lower() == ".npy" and len(engine.outputs) > 1:
         raise InputError(
             f"{output} cannot hold {len(engine.outputs)} outputs.", "Name a .npz file."
         )
+    for path in filter(Path.exists, paths):
+        _check_is_no_input(path, engine)
     for path in sources.skipped:
         skip(path, "it is not an image, a .npy or a .npz file")
     for index, inputs in enumerate(feeds.Reader(slots, preprocessing).runs(sources)):
         outputs = engine(inputs)
-        print(titles[index] if titles else engine.path)
+        print(title(*titles[index]) if titles else engine.path)
         for name, array in outputs.items():
             print(f"  {name}: {_summary(array)}")
         if paths:
             _save(paths[index], outputs, tidy=not index)
             print(f"  saved in {paths[index]}")
+
+
+def title(path: Path, frame: int | None) -> str:
+    return str(path) if frame is None else f"{path}, frame {frame}"
 
 
 def skip(path: Path, why: str) -> None:
@@ -63,13 +70,14 @@ def _slot(spec: TensorSpec, shape: Shape | None) -> feeds.Slot:
 
 
 def _destinations(
-    sources: feeds.Sources, titles: Sequence[Path], output: Path, several: bool
+    sources: feeds.Sources, titles: Sequence[tuple[Path, int | None]], output: Path, several: bool
 ) -> list[Path]:
     if several and output.suffix.lower() in arrays.SUFFIXES:
         raise InputError(f"Several runs cannot be saved in {output}.", "Give -o a folder.")
     paths = [output]
     if several or output.is_dir():
-        paths = [output / f"{file.name}.npz" for file in titles] or [output / "outputs.npz"]
+        names = [file.name if page is None else f"{file.name}.{page}" for file, page in titles]
+        paths = [output / f"{name}.npz" for name in names or ["outputs"]]
     for path in paths:
         destinations.check(path, destinations.ARRAYS)
     read = {file.resolve() for found in sources.files.values() for file in found}
@@ -80,6 +88,29 @@ def _destinations(
             "Name another output, and give the inputs distinct file names.",
         )
     return paths
+
+
+def _check_is_no_input(path: Path, engine: Engine) -> None:
+    """`-o frames/*.npy` names the first of the inputs as the output."""
+    try:
+        held = arrays.load_arrays(path)
+    except InputError:
+        return
+
+    def suit(specs: Mapping[str, TensorSpec]) -> bool:
+        if "" not in held:
+            return held.keys() <= specs.keys()
+        shape = held[""].shape
+        return any(
+            len(spec.shape) == len(shape) and all(a in (-1, b) for a, b in zip(spec.shape, shape))
+            for spec in specs.values()
+        )
+
+    if suit(engine.inputs) and not suit(engine.outputs):
+        raise InputError(
+            f"Saving in {path} would overwrite arrays that are an input of {engine.path}.",
+            "Name another output, or move that file away first.",
+        )
 
 
 def _summary(array: np.ndarray) -> str:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import colorsys
 import functools
+import struct
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Callable, Iterator
 
 import numpy as np
 
-from trt_deform.files import replacing
-from trt_deform.formats import images
+from trt_deform.errors import InputError, raise_if_exhausted
+from trt_deform.formats import drawn, images
 
 from .detector import Detections
 
@@ -61,6 +63,39 @@ def draw(frame: np.ndarray, found: Detections) -> np.ndarray:
     return np.asarray(picture)
 
 
-def save(path: Path, pixels: np.ndarray, tidy: bool = True) -> None:
-    with replacing(path, tidy) as scratch:
-        images.pillow().fromarray(pixels).save(scratch, quality=90)
+@contextmanager
+def writing(path: Path, tidy: bool = True) -> Iterator[Callable[[np.ndarray, float], None]]:
+    """A function that adds a page, shown for some milliseconds. Only TIFF and GIF take several."""
+    form, pillow = images.format_of(path), images.pillow()
+    from PIL.TiffImagePlugin import AppendingTiffWriter
+
+    with drawn.writing(path, tidy=tidy) as scratch, open(scratch, "w+b") as file:
+        tiff = AppendingTiffWriter(file) if form == "TIFF" else None
+        pages, durations = [], []
+
+        def add(pixels: np.ndarray, duration: float) -> None:
+            page = pillow.fromarray(pixels)
+            if tiff:  # page by page: a stack need not fit in memory
+                with _reported(path):
+                    page.save(tiff, form)
+                    tiff.newFrame()
+            else:
+                pages.append(page.quantize() if form == "GIF" else page)
+                durations.append(duration)
+
+        yield add
+        with _reported(path):
+            if len(pages) > 1:
+                rest = pages[1:]
+                pages[0].save(file, form, save_all=True, append_images=rest, duration=durations)
+            elif pages:
+                pages[0].save(file, form, quality=90)
+
+
+@contextmanager
+def _reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError, struct.error) as error:  # such as a size that it cannot hold
+        raise_if_exhausted(error, f"Cannot write {path}")
+        raise InputError(f"Cannot write {path}: {error}.", "Name another kind of file.") from error

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Mapping, Sequence
 
@@ -13,7 +13,7 @@ from trt_deform.errors import InputError
 from trt_deform.formats import coco
 from trt_deform.formats.coco import Box, Dataset, Picture
 
-from . import metric, pairing
+from . import box_forms, metric, pairing
 from .detector import Detector
 
 VERSION = 1
@@ -31,6 +31,8 @@ class Report:
     #: The classes that have true boxes and that the model lacks. They are in no figure.
     unmatched: list[str]
     agreement: dict[str, float | None] = field(default_factory=dict)
+    #: The score below which the model gives no box. mAP would count those too.
+    least_score: float = 0
 
     def to_dict(self) -> dict[str, object]:
         return {
@@ -39,40 +41,42 @@ class Report:
             "images": self.images,
             "classes": self.classes,
             "unmatched_classes": self.unmatched,
-            **({"agreement": self.agreement} if self.agreement else {}),
+            **(
+                {"agreement": self.agreement} if self.agreement else {"threshold": self.least_score}
+            ),
         }
 
 
-def detect(detector: Detector, paths: Sequence[Path], listed: Sequence[Picture] = ()) -> Dataset:
-    """The detections in each file, with a progress bar. `listed` has the sizes to expect."""
+def detect(detector: Detector, paths: Sequence[Path], listed: Sequence[Picture]) -> Dataset:
+    """The detections in each file, with a progress bar. `listed` has its page and its size."""
     metric.library("pycocotools.cocoeval")  # before the wait, not after it
     interval = 0.1 if sys.stderr.isatty() else 15
     bar = metric.library("tqdm").tqdm(paths, detector.path.name, unit="image", mininterval=interval)
     pictures = []
     with bar:
-        for index, path in enumerate(bar):
-            frame = pairing.frame_of(path, listed[index].size if listed else None)
+        for path, picture in zip(bar, listed):
+            frame = pairing.frame_of(path, picture)
             found = detector(detector.ordered(frame))
             boxes = coco.boxes_of(found.boxes.tolist(), found.scores.tolist(), found.names)
-            pictures.append(Picture(str(path), (frame.shape[0], frame.shape[1]), boxes))
+            size = frame.shape[0], frame.shape[1]
+            pictures.append(Picture(str(path), size, boxes, picture.frame))
     seen = (box.name for picture in pictures for box in picture.boxes)
-    return Dataset(pictures, list(dict.fromkeys([*detector.classes, *seen])), detections=True)
+    classes = list(dict.fromkeys([*detector.classes, *seen]))
+    return Dataset(pictures, classes, detections=True, threshold=detector.least_score)
 
 
 def accuracy(detector: Detector, paths: Sequence[Path], labelled: Dataset) -> Report:
     """`paths` has the file of each of `labelled`'s pictures."""
-    true = [picture.boxes for picture in labelled.pictures]
-    if not any(true):
+    if not any(picture.boxes for picture in labelled.pictures):
         raise InputError("The annotations have no box.", "Name a file with labelled images.")
-    if detector.description and detector.description.threshold > 0.05:
-        _log.warning(
-            "%s leaves out scores up to %g, which lowers its mAP.",
-            detector.path,
-            detector.description.threshold,
-        )
-    names, unmatched = _classes(detector, labelled.classes, true)
+    box_forms.check_units(labelled.pictures)
+    labelled, names, unmatched = _matched(detector, labelled)
+    paths, labelled = pairing.once(paths, labelled)
     found = _renamed(detect(detector, paths, labelled.pictures), names)
-    return _report(true, found, names, unmatched, metric.COCO_LIMIT)[0]
+    box_forms.check_form(labelled.pictures, found.pictures)
+    report, _ = _report(_boxes(labelled), _boxes(found), names, unmatched, metric.COCO_LIMIT)
+    report.least_score = detector.least_score
+    return report
 
 
 def agreement(
@@ -83,14 +87,16 @@ def agreement(
     def counts(box: Box) -> bool:  # a box of no area overlaps nothing, not even its copy
         return (box.score or 0) >= threshold and box.area > 0
 
-    true = [list(filter(counts, picture.boxes)) for picture in reference.pictures]
-    if not any(true):
+    pictures = [replace(p, boxes=list(filter(counts, p.boxes))) for p in reference.pictures]
+    if not any(picture.boxes for picture in pictures):
         raise InputError(
             f"The reference finds nothing that scores {threshold:g} or more.",
             "Use images that show its classes, or a lower --threshold.",
         )
-    names, unmatched = _classes(detector, reference.classes, true)
-    found = _renamed(detect(detector, paths, reference.pictures), names)
+    reference, names, unmatched = _matched(detector, replace(reference, pictures=pictures))
+    paths, reference = pairing.once(paths, reference)
+    true = _boxes(reference)
+    found = _boxes(_renamed(detect(detector, paths, reference.pictures), names))
     found = [[box for box in boxes if box.area > 0] for boxes in found]
     report, scores = _report(true, found, names, unmatched, max(map(len, [*found, *true])))
     pairs = list(scores.pairs())
@@ -108,18 +114,20 @@ def agreement(
     return report
 
 
-def _classes(
-    detector: Detector, listed: Sequence[str], true: Sequence[Sequence[Box]]
-) -> tuple[dict[str, str], list[str]]:
-    """The listed name of each of the model's classes, and the names with boxes that it lacks."""
-    used = {box.name for boxes in true for box in boxes}
-    own = detector.classes or [name for name in listed if name.isdecimal()]
+def _matched(detector: Detector, listed: Dataset) -> tuple[Dataset, dict[str, str], list[str]]:
+    """Join the spellings of each class.
+
+    Returns:
+        `listed` with one name for each class; that name for each of the model's classes; and the
+        names with boxes that the model lacks.
+    """
+    own = detector.classes or [name for name in listed.classes if name.isdecimal()]
+    spelled = {box.name for boxes in _boxes(listed) for box in boxes}
     # A spelling that has boxes comes first: Roboflow adds an empty category above the real ones.
-    names = {
-        **pairing.class_names(own, [name for name in listed if name not in used]),
-        **pairing.class_names(own, [name for name in listed if name in used]),
-    }
-    unmatched = [name for name in listed if name in used - set(names.values())]
+    joined = pairing.spellings(own, sorted(listed.classes, key=lambda name: name not in spelled))
+    names = {name: joined[name] for name in own if name in joined}
+    used = dict.fromkeys(joined[name] for name in listed.classes if name in spelled)
+    unmatched = [name for name in used if name not in names.values()]
     if len(unmatched) == len(used):
         raise InputError(
             f"No class matches by name. The boxes are of {pairing.some(unmatched)}; "
@@ -134,15 +142,22 @@ def _classes(
             ", ".join(unmatched),
             f" If it calls them {pairing.some(spare)}, give --classes." * bool(spare),
         )
-    order = {name: index for index, name in enumerate(own)}
-    return dict(sorted(names.items(), key=lambda item: order[item[0]])), unmatched
+    return _renamed(listed, joined), names, unmatched
 
 
-def _renamed(found: Dataset, names: Mapping[str, str]) -> list[list[Box]]:
-    return [
-        [box._replace(name=names[box.name]) for box in picture.boxes if box.name in names]
-        for picture in found.pictures
+def _renamed(dataset: Dataset, names: Mapping[str, str]) -> Dataset:
+    """Without the boxes of other names."""
+    pictures = [
+        replace(
+            p, boxes=[box._replace(name=names[box.name]) for box in p.boxes if box.name in names]
+        )
+        for p in dataset.pictures
     ]
+    return replace(dataset, pictures=pictures)
+
+
+def _boxes(dataset: Dataset) -> list[list[Box]]:
+    return [picture.boxes for picture in dataset.pictures]
 
 
 def _report(

@@ -98,6 +98,9 @@ def mean(values: Sequence[float] | np.ndarray) -> float | None:
 
 
 def overlap(first: Box, second: Box) -> float:
-    return float(
-        library("pycocotools.mask").iou([list(first.bbox)], [list(second.bbox)], [0])[0, 0]
-    )
+    return float(overlaps(np.array([first.bbox], float), np.array([second.bbox], float))[0, 0])
+
+
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The IoU of each pair of COCO's boxes, [N, 4] and [M, 4], as [N, M]."""
+    return np.asarray(library("pycocotools.mask").iou(first, second, [0] * len(second)))

@@ -1,25 +1,28 @@
-"""Which file and which label an annotation file's images and categories stand for."""
+"""Which label an annotation file's categories stand for, and which pixels its images."""
 
 from __future__ import annotations
 
-import os
 import re
 import unicodedata
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Iterable, Sequence
-from urllib.parse import unquote
 
 import numpy as np
 
 from trt_deform.errors import InputError
 from trt_deform.formats import images
-from trt_deform.formats.coco import Picture
+from trt_deform.formats.coco import Box, Dataset, Picture
 from trt_deform.formats.shapes import spell
+
+from . import metric
 
 #: Checkpoints trained on COCO often carry Pascal VOC's names for these.
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
 _MOST_NAMED = 10
+#: Two boxes that differ by no more pixels than this are one, saved with other rounding.
+_SAME = 0.51
 
 
 def some(names: Iterable[object]) -> str:
@@ -28,77 +31,85 @@ def some(names: Iterable[object]) -> str:
     return ", ".join(texts[:_MOST_NAMED]) + f" and {rest} more" * (rest > 0)
 
 
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
-
-
 def _plain(name: str) -> str:
-    text = re.sub(r"[\s_-]+", "", _composed(name))
+    """A gap between digits and a last hyphen are kept: 1-1 is not 11, and A- is not A."""
+    text = re.sub(r"[\s_]+|-(?=.)", " ", unicodedata.normalize("NFC", name).casefold())
+    text = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(text.split()))
     return _SYNONYMS.get(text, text)
 
 
-def class_names(own: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
-    """For each of `own` that has one, the name in `theirs`: the same, or spelled otherwise."""
-    spellings = {_plain(name): name for name in theirs if name not in own}
-    found = {name: name if name in theirs else spellings.get(_plain(name)) for name in own}
-    return {name: other for name, other in found.items() if other is not None}
+def spellings(own: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
+    """For each name, the first of `theirs` that is the same class.
+
+    Spellings are one class, unless the model, whose names are `own`, tells them apart and the
+    annotations use its very names. A name of `own` that `theirs` lacks is left out.
+    """
+    joined: dict[str, str] = {}
+    groups: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, names in enumerate((theirs, own)):
+        for name in dict.fromkeys(names):
+            groups[_plain(name)][side].append(name)
+    for listed, ours in groups.values():
+        if len(ours) > 1 and set(ours) & set(listed):
+            joined.update((name, name) for name in listed)
+        elif listed:
+            joined.update((name, listed[0]) for name in (*listed, *ours))
+    return joined
 
 
-def locate(pictures: Sequence[Picture], folder: Path) -> list[Path]:
-    """Each image's file under `folder`. Tools save paths as they were on the labeller's machine."""
-    if not folder.is_dir():
-        raise InputError(f"There is no folder {folder}.", "Name the folder of the images.")
-    by_name = defaultdict(list)
-    for parent, _, names in os.walk(folder, followlinks=True):
-        for name in names:
-            by_name[_composed(name)].append(Path(parent, name))
-    found, missing = [], []
-    for picture in pictures:
-        spelled = picture.file_name.replace("\\", "/")
-        options = (_best(text, by_name, folder) for text in (spelled, unquote(spelled).strip()))
-        if path := next(filter(None, options), None):
-            found.append(path)
-        else:
-            missing.append(repr(picture.file_name))
-    if missing:
-        raise InputError(
-            f"{folder} lacks {len(missing)} of the {len(pictures)} images that are listed: "
-            f"{some(missing)}.",
-            "Copy them there, name the right folder, or take them out of the annotations.",
-        )
-    named: dict[Path, str] = {}
-    for path, picture in zip(found, pictures):
-        if named.setdefault(path, picture.file_name) != picture.file_name:
+def once(paths: Sequence[Path], listed: Dataset) -> tuple[list[Path], Dataset]:
+    """With each image that is listed again, as after merging files, and each box, only once."""
+    merged: dict[tuple[Path, int | None], Picture] = {}
+    for path, picture in zip(paths, listed.pictures):
+        first = merged.setdefault((path, picture.frame), replace(picture, boxes=[]))
+        if first.size and picture.size and first.size != picture.size:
             raise InputError(
-                f"Both {named[path]} and {picture.file_name} would be the image {path}.",
-                "Name the folder that these paths start from.",
+                f"{picture.file_name} is listed with {spell(first.size)} pixels, and again with "
+                f"{spell(picture.size)}.",
+                "Give each image a name of its own, or take one entry out.",
             )
-    return found
+        first.size = first.size or picture.size
+        boxes = picture.boxes
+        if not listed.detections:  # a model may well give one box twice
+            boxes = list({(box.name, box.bbox, box.crowd): box for box in boxes}.values())
+        first.boxes += _new(boxes, first)
+    return [path for path, _ in merged], replace(listed, pictures=list(merged.values()))
 
 
-def _best(spelled: str, by_name: dict[str, list[Path]], folder: Path) -> Path | None:
-    """The file whose path ends most like `spelled`."""
-    parts = Path(spelled).parts[::-1]
-    files = by_name.get(_composed(parts[0]), []) if parts else []
+def _new(boxes: Sequence[Box], earlier: Picture) -> list[Box]:
+    """Those that an earlier entry of the same image lacks."""
 
-    def likeness(path: Path) -> tuple[bool, int, int]:
-        same = [ours == theirs for ours, theirs in zip(path.absolute().parts[::-1], parts)]
-        return path == folder / spelled, [*same, False].index(False), -len(path.parts)
+    def others(box: Box, among: Sequence[Box]) -> list[Box]:
+        return [other for other in among if other.name == box.name]
 
-    best = max(files, key=likeness, default=None)
-    if best and len(tied := [file for file in files if likeness(file) == likeness(best)]) > 1:
-        raise InputError(
-            f"The image {spelled} could be any of {some(sorted(tied))}.",
-            "Name the folder that holds only this set's images.",
-        )
-    return best
+    def is_in(box: Box, among: Sequence[Box]) -> bool:
+        return any(np.allclose(box.bbox, b.bbox, 0, _SAME) for b in others(box, among))
+
+    new = [box for box in boxes if not is_in(box, earlier.boxes)]
+    unpaired = [box for box in earlier.boxes if not is_in(box, boxes)]
+    for box in new:
+        for other in others(box, unpaired):
+            if metric.overlap(box, other) >= 0.5:
+                raise InputError(
+                    f"{earlier.file_name} is listed twice, with a {box.name} at "
+                    f"{list(other.bbox)} and at {list(box.bbox)}.",
+                    "Keep the entry whose boxes are right.",
+                )
+    return new
 
 
-def frame_of(path: Path, size: tuple[int, int] | None) -> np.ndarray:
+def frame_of(path: Path, listed: Picture) -> np.ndarray:
     """The image as it was labelled: upright, unless only the stored pixels have that size."""
-    frame = images.frame(path)
+    count, size = images.page_count(path), listed.size
+    page = listed.frame if count > 1 else 0
+    if page is None or not 0 <= page < count:
+        raise InputError(
+            f"{path} has {count} pages, and its entry does not say which of them it is.",
+            "Give the entry a `frame`, from 0, or save each page as a file.",
+        )
+    frame = images.frame(path, page=page)
     if size and frame.shape[:2] == size[::-1] != size:
-        frame = images.frame(path, upright=False)
+        frame = images.frame(path, upright=False, page=page)
     if size and frame.shape[:2] != size:
         raise InputError(
             f"{path} has {spell(frame.shape[:2])} pixels, and was labelled at {spell(size)}.",

@@ -14,7 +14,8 @@ from trt_deform.files import write_bytes
 
 MAX_BYTES = 1 << 30
 #: By this, a file of detections is told from annotations, which must never be overwritten.
-_INFO = {"description": "trt-deform detections", "version": 1}
+_DESCRIPTION = "trt-deform detections"
+VERSION = 2
 _FORMAT = "Export the labels as COCO JSON, with `images`, `categories` and `annotations`."
 
 
@@ -30,12 +31,15 @@ class Box(NamedTuple):
 
 @dataclass
 class Picture:
-    """`size` is (height, width), if it is known; `frame` counts those of a video."""
+    """`size` is (height, width), if it is known; `frame` counts a video's, or a file's pages."""
 
     file_name: str
     size: tuple[int, int] | None = None
     boxes: list[Box] = field(default_factory=list)
     frame: int | None = None
+    #: In a video: seconds from its first frame, and whether parts of this one may be wrong.
+    time: float | None = None
+    damaged: bool = False
 
 
 @dataclass
@@ -45,6 +49,8 @@ class Dataset:
     pictures: list[Picture]
     classes: list[str]
     detections: bool = False
+    #: Of detections, the score below which boxes were left out, if it is known.
+    threshold: float | None = None
 
 
 def read(path: Path) -> Dataset:
@@ -62,6 +68,7 @@ def read(path: Path) -> Dataset:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}.", _FORMAT) from error
     where = "it"
+    threshold = None
     try:
         if not isinstance(stored, dict) or not stored.get("images"):
             raise ValueError("no images are listed")
@@ -70,10 +77,10 @@ def read(path: Path) -> Dataset:
         categories = stored["categories"]
         for index, entry in enumerate(categories):
             where = f"categories[{index}]"
-            names[_new_id(entry, names)] = str(entry["name"]).strip()
+            _enter(names, entry, str(entry["name"]).strip())
         for index, entry in enumerate(stored["images"]):
             where = f"images[{index}]"
-            pictures[_new_id(entry, pictures)] = _picture(entry)
+            _enter(pictures, entry, _picture(entry))
         for index, entry in enumerate(stored.get("annotations") or ()):
             where = f"annotations[{index}]"
             for key, known in (("image_id", pictures), ("category_id", names)):
@@ -81,11 +88,17 @@ def read(path: Path) -> Dataset:
                     raise ValueError(f"its {key} {entry[key]!r} is not listed")
             box = _box(entry, names[_id(entry["category_id"])])
             pictures[_id(entry["image_id"])].boxes.append(box)
+        where, info = "info", stored.get("info")
+        # Boxes that were added by hand have no score, and make the file one of annotations.
+        scored = all(box.score is not None for p in pictures.values() for box in p.boxes)
+        detections = scored and isinstance(info, dict) and info.get("description") == _DESCRIPTION
+        if detections:
+            threshold = _threshold(stored["info"])
     except (KeyError, ValueError, TypeError, AttributeError, OverflowError) as error:
         why = f"{where} has no {error}" if isinstance(error, KeyError) else f"in {where}, {error}"
         raise InputError(f"Cannot use {path} as annotations: {why}.", _FORMAT) from error
     classes = list(dict.fromkeys(names.values()))
-    return Dataset(list(pictures.values()), classes, stored.get("info") == _INFO)
+    return Dataset(list(pictures.values()), classes, detections, threshold)
 
 
 def _id(value: object) -> str:
@@ -93,16 +106,26 @@ def _id(value: object) -> str:
     return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
 
 
-def _new_id(entry: Mapping[str, Any], known: Mapping[str, object]) -> str:
-    if _id(entry["id"]) in known:
+def _enter(known: dict[str, Any], entry: Mapping[str, Any], value: object) -> None:
+    """An entry may be repeated, as after merging files; its id may not stand for another."""
+    if known.setdefault(_id(entry["id"]), value) != value:
         raise ValueError(f"the id {entry['id']!r} is used twice")
-    return _id(entry["id"])
+
+
+def _threshold(info: Mapping[str, Any]) -> float | None:
+    if info["version"] not in range(1, VERSION + 1):
+        raise ValueError(
+            f"the version is {info['version']!r}; this trt-deform reads versions 1 to {VERSION}"
+        )
+    return None if info["version"] == 1 else float(info["threshold"])
 
 
 def _picture(entry: Mapping[str, Any]) -> Picture:
     height, width = (int(float(entry.get(side) or 0)) for side in ("height", "width"))
     name = entry.get("file_name") or entry.get("coco_url") or entry["file_name"]  # LVIS has a URL
-    return Picture(str(name), (height, width) if height > 0 and width > 0 else None)
+    size = (height, width) if height > 0 and width > 0 else None
+    frame = entry.get("frame")
+    return Picture(str(name), size, frame=frame if type(frame) is int else None)
 
 
 def _box(entry: Mapping[str, Any], name: str) -> Box:
@@ -137,15 +160,20 @@ def boxes_of(
     ]
 
 
-def detections_text(pictures: Sequence[Picture], classes: Sequence[str]) -> str:
+def detections_text(found: Dataset) -> str:
     """A whole COCO file, whose `annotations` are also a list of results. Ids are labels."""
-    ids = {name: label for label, name in reversed(list(enumerate(classes)))}
+    ids = {name: label for label, name in reversed(list(enumerate(found.classes)))}
     images = []
     annotations: list[dict[str, object]] = []
-    for number, picture in enumerate(pictures, 1):
-        sides = dict(zip(("height", "width"), picture.size or ()))
-        frame = {} if picture.frame is None else {"frame": picture.frame}
-        images.append({"id": number, "file_name": picture.file_name, **sides, **frame})
+    for number, picture in enumerate(found.pictures, 1):
+        facts = {
+            **dict(zip(("height", "width"), picture.size or ())),
+            "frame": picture.frame,
+            "time": picture.time and round(picture.time, 6),
+            "damaged": picture.damaged or None,
+        }
+        known = {key: value for key, value in facts.items() if value is not None}
+        images.append({"id": number, "file_name": picture.file_name, **known})
         for box in picture.boxes:
             if box.name not in ids:  # a label without a name is called by its number
                 ids[box.name] = int(box.name)
@@ -161,10 +189,11 @@ def detections_text(pictures: Sequence[Picture], classes: Sequence[str]) -> str:
                 }
             )
     categories = [{"id": ids[name], "name": name} for name in sorted(ids, key=ids.__getitem__)]
+    info = {"description": _DESCRIPTION, "version": VERSION, "threshold": found.threshold or 0}
     return json.dumps(
-        {"info": _INFO, "images": images, "categories": categories, "annotations": annotations}
+        {"info": info, "images": images, "categories": categories, "annotations": annotations}
     )
 
 
-def write_detections(path: Path, pictures: Sequence[Picture], classes: Sequence[str]) -> None:
-    write_bytes(path, f"{detections_text(pictures, classes)}\n".encode())
+def write_detections(path: Path, found: Dataset) -> None:
+    write_bytes(path, f"{detections_text(found)}\n".encode())

@@ -11,6 +11,8 @@ from pathlib import Path
 from trt_deform.errors import InputError
 from trt_deform.files import PathLike, followed
 
+from . import drawn
+
 _HEAD_BYTES = 4 << 20
 
 
@@ -33,8 +35,11 @@ ARRAYS = Kind("a file of arrays", r"(?<!\.examples)\.np[yz]")
 RECORD = Kind("an engine's side file", r"\.json")
 REPORT = Kind("a bench report", r"\.json")
 LIBRARY = Kind("the plugin library", r"\.so(\.\d+)*")
-IMAGE = Kind("an image", r"\.(bmp|gif|jpe?g|png|p[gp]m|tiff?|webp)")
-VIDEO = Kind("a video", r"\.(avi|h26[45]|m4v|mkv|mov|mp4|mpe?g|ts|webm|wmv)")
+IMAGE = Kind("an image", r"\.(avif|bmp|gif|hei[cf]|jfif|jp2|jpe?g|png|p[bgnp]m|tiff?|webp)")
+VIDEO = Kind(
+    "a video",
+    r"\.(3gp|asf|avi|flv|h?26[45]|hevc|m2ts|m4v|mjpe?g|mkv|mov|mp4|mpe?g|m?ts|mxf|ogv|webm|wmv|y4m)",
+)
 DETECTIONS = Kind("a file of detections", r"\.json")
 _CHECKPOINT = Kind("a checkpoint or an archive", r"\.(pth?|ckpt|safetensors|pkl|zip|tar|gz)")
 _SOURCE = Kind("a source file", r"\.(py|ipynb|sh|c|cc|cpp|cu|h|md|toml|ya?ml)")
@@ -73,8 +78,17 @@ def check(path: PathLike, kind: Kind) -> None:
             f"Writing {kind.title} to {path} would overwrite {found.title}.",
             "Name another output, or move that file away first.",
         )
+    if kind in (IMAGE, VIDEO) and _has_content(real) and not drawn.is_marked(real):
+        raise InputError(
+            f"Drawing in {path} would overwrite {kind.title} that trt-deform did not draw.",
+            "Name another output, or move that file away first.",
+        )
     if (reserved := _reserved(real)) and reserved != kind:
         raise InputError(f"{path} is the name of {reserved.title}.", "Name another output.")
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def _reserved(path: Path) -> Kind | None:
@@ -104,6 +118,8 @@ def _kind_of(path: Path, expected: Kind) -> Kind:
         found = LIBRARY if ours else _PROGRAM if len(head) > 4096 else None
     if found:
         return found
+    if expected == DETECTIONS and head:  # such as annotations with a slip, or JSON lines
+        return _JSON if expected.is_named(path) else _UNKNOWN
     if expected.is_named(path):
         return expected
     if named := next((kind for kind in _BY_NAME if kind.is_named(path)), None):

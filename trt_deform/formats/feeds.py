@@ -34,6 +34,8 @@ class Sources:
     files: dict[str, list[Path]] = field(default_factory=dict)
     folders: bool = False
     skipped: list[Path] = field(default_factory=list)  # what else the folders hold
+    #: For each of `files`, its page; None for a file that has only one, or stands by its first.
+    pages: dict[str, list[int | None]] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, arguments: Sequence[str], names: Sequence[str]) -> Sources:
@@ -46,14 +48,32 @@ class Sources:
             sources.files.setdefault(name, []).extend(found)
             sources.skipped += others
             sources.folders |= os.path.isdir(path)
-        counts = {name or "no name": len(found) for name, found in sources.files.items()}
+        return sources._paired()
+
+    def _paired(self) -> Sources:
+        counts = {name or "no name": len(found) for name, found in self.files.items()}
         if len(set(counts.values()) - {1}) > 1:
             raise InputError(
                 "The files cannot be paired: "
                 f"{', '.join(f'{count} with {name}' for name, count in counts.items())}.",
                 "Give each input one file for all runs, or one for each.",
             )
-        return sources
+        return self
+
+    def paged(self) -> Sources:
+        """With a run for every page of each TIFF file or animation."""
+        result = Sources({}, self.folders, self.skipped)
+        for name, found in self.files.items():
+            for path in found:
+                count = 1 if path.suffix.lower() in arrays.SUFFIXES else images.page_count(path)
+                result.files.setdefault(name, []).extend([path] * count)
+                result.pages.setdefault(name, []).extend(range(count) if count > 1 else [None])
+        return result._paired()
+
+    def entry(self, name: str, run: int) -> tuple[Path, int | None]:
+        """The file and the page that an input has in a run."""
+        index = run % len(self.files[name])
+        return self.files[name][index], self.pages[name][index] if self.pages else None
 
     def sampled(self, most: int) -> Sources:
         """At most that many runs, evenly spaced, if folders give more."""
@@ -68,12 +88,17 @@ class Sources:
     @property
     def leading(self) -> list[Path]:
         """One file for each run, to call the run by."""
-        return max([self.files.get("", []), *self.files.values()], key=len)
+        return self.files.get(self.leader, [])
+
+    @property
+    def leader(self) -> str:
+        return max(["", *self.files], key=lambda name: len(self.files.get(name, ())))
 
 
 def _is_input(file: Path) -> bool:
-    suffixes = images.SUFFIXES + arrays.SUFFIXES
-    return file.suffix.lower() in suffixes and not destinations.EXAMPLES.is_named(file)
+    if file.suffix.lower() in arrays.SUFFIXES:
+        return not destinations.EXAMPLES.is_named(file)
+    return images.is_image(file)
 
 
 def expand(
@@ -87,7 +112,7 @@ def expand(
     found: list[Path] = []
     others: list[Path] = []
     for file in sorted(path.iterdir()):
-        taken = wanted(file) and file.is_file() and not file.name.startswith(".")
+        taken = file.is_file() and not file.name.startswith(".") and wanted(file)
         (found if taken else others).append(file)
     if not found:
         raise InputError(f"The folder {path} has no {kinds}.")
@@ -106,15 +131,16 @@ class Reader:
         named = by_name({n: found for n, found in sources.files.items() if n}, list(self._slots))
         fixed: dict[str, np.ndarray] = {}
         for name, found in named.items():
-            fixed.update(self._read(found[0], [name]) if len(found) == 1 else {})
+            fixed.update(self._read(*sources.entry(name, 0), [name]) if len(found) == 1 else {})
         unnamed = sources.files.get("", [])
         free = [name for name in self._slots if name not in named and name not in fixed]
         if unnamed and not free:
             raise InputError(f"No input is left for {unnamed[0]}: each has been given by name.")
         for index in range(len(sources.leading) or 1):
-            inputs = self._read(unnamed[index % len(unnamed)], free) if unnamed else {}
+            inputs = self._read(*sources.entry("", index), free) if unnamed else {}
             for name, found in named.items():
-                inputs.update(self._read(found[index], [name]) if len(found) > 1 else {})
+                if len(found) > 1:
+                    inputs.update(self._read(*sources.entry(name, index), [name]))
             yield {**inputs, **fixed}
 
     def examples(self, arguments: Sequence[str]) -> list[dict[str, np.ndarray]]:
@@ -146,17 +172,17 @@ class Reader:
             )
         return typed
 
-    def _read(self, path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
+    def _read(self, path: Path, page: int | None, names: Sequence[str]) -> dict[str, np.ndarray]:
         """The first of `names` that suits the file; or, from a .npz file, those that it names."""
         if path.suffix.lower() not in arrays.SUFFIXES:
             name = next((n for n in names if images.fits(self._slots[n].shape or ())), names[0])
-            return {name: self._image(path, name)}
+            return {name: self._image(path, page or 0, name)}
         found = arrays.load_arrays(path)
         if len(found) == 1 and not found.keys() <= self._slots.keys():
             return {names[0]: next(iter(found.values()))}
         return found
 
-    def _image(self, path: Path, name: str) -> np.ndarray:
+    def _image(self, path: Path, page: int, name: str) -> np.ndarray:
         slot = self._slots[name]
         dtype = np.dtype(np.float32) if slot.dtype is None else slot.dtype
         if name not in self._image_shapes:
@@ -168,4 +194,4 @@ class Reader:
                 )
             print(f"Images for {name}: {self._preprocessing.describe(shape, dtype)}")
             self._image_shapes[name] = shape
-        return self._preprocessing.load(path, self._image_shapes[name], dtype)
+        return self._preprocessing.load(path, self._image_shapes[name], dtype, page)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence
@@ -12,6 +12,7 @@ import numpy as np
 
 from trt_deform.errors import InputError, SetupError, raise_if_exhausted
 
+from .destinations import IMAGE, VIDEO
 from .shapes import Shape, spell
 
 if TYPE_CHECKING:
@@ -19,10 +20,14 @@ if TYPE_CHECKING:
 
     from PIL.Image import Image as Picture
 
-SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 1 << 26
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags
+_SUBFILE, _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 254, 258, 262, 339  # TIFF's tags
+_PREVIEW_OR_MASK = 0b101
+#: Pillow knows these by their first bytes, and cannot read them by itself.
+_NOT_READ = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
+#: Their other pictures are previews, depth maps or layers of the first.
+_ONE_PAGE = ("MPO", "PSD")
 _ROUNDING = 1e-3
 
 
@@ -45,7 +50,7 @@ class Preprocessing:
             f"{values}, as {spell(shape)}"
         )
 
-    def load(self, path: Path, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    def load(self, path: Path, shape: Shape, dtype: np.dtype, page: int = 0) -> np.ndarray:
         """The image in `shape`, repeated along the batch axis if that is longer than 1."""
         (height, width, channels), channels_first = _layout(shape)
         if not {len(self.mean), len(self.std)} <= {1, channels} or 0 in self.std:
@@ -53,7 +58,7 @@ class Preprocessing:
                 f"Cannot use the mean {list(self.mean)} and std {list(self.std)}.",
                 f"Give 1 or {channels} numbers for each, and no std of 0.",
             )
-        pixels = _read(path, height, width, channels)
+        pixels = _read(path, page, height, width, channels)
         if self.bgr:
             pixels = pixels[..., ::-1]
         pixels = (pixels - self.mean) / self.std if dtype.kind == "f" else np.rint(255 * pixels)
@@ -96,22 +101,40 @@ def pillow() -> ModuleType:
     return Image
 
 
-@contextmanager
-def _opened(path: Path, upright: bool = True) -> Iterator[Picture]:
-    """The image. A deep grey one comes as floats from 0 to 1."""
-    opener = pillow()
-    from PIL import ImageOps
+def format_of(path: Path) -> str | None:
+    """Pillow's name for the format that a file's name stands for, if it reads that."""
+    name = pillow().registered_extensions().get(path.suffix.lower())
+    return name if name in pillow().OPEN and name not in _NOT_READ else None
 
+
+def is_image(path: Path) -> bool:
+    """Whether Pillow knows the file's contents. A damaged image is known by its name."""
+    try:
+        named = format_of(path) is not None and not VIDEO.is_named(path)
+    except SetupError:
+        return IMAGE.is_named(path)
+    return named or is_readable(path)
+
+
+def is_readable(path: Path) -> bool:
+    """Whether the file begins as an image does, whatever its name."""
+    if path.suffix.lower() in (".mjpg", ".mjpeg"):  # a video of one JPEG after another
+        return False
+    with suppress(InputError), _stored(path):
+        return True
+    return False
+
+
+@contextmanager
+def _stored(path: Path) -> Iterator[Picture]:
+    opener = pillow()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow's own, looser, size warning among them
             with opener.open(path) as stored:
-                if stored.width * stored.height > MAX_PIXELS:
-                    raise ValueError(
-                        f"it has {stored.height}x{stored.width} pixels; the limit is {MAX_PIXELS:,}"
-                    )
-                tags = dict(getattr(stored, "tag_v2", {}))
-                yield _scaled(ImageOps.exif_transpose(stored) if upright else stored, tags, path)
+                if stored.format in _NOT_READ:
+                    raise ValueError(f"Pillow does not decode {stored.format}")
+                yield stored
     except InputError:
         raise
     except Exception as error:  # each of Pillow's decoders has its own
@@ -119,6 +142,54 @@ def _opened(path: Path, upright: bool = True) -> Iterator[Picture]:
         raise InputError(
             f"Cannot read the image {path}: {error}.", "Give a whole PNG, JPEG, TIFF or BMP file."
         ) from error
+
+
+@contextmanager
+def _opened(path: Path, upright: bool = True, page: int = 0) -> Iterator[Picture]:
+    with _stored(path) as stored:
+        if page:
+            stored.seek(_pages(stored)[page])
+        yield _current(stored, upright, path)
+
+
+def _current(stored: Picture, upright: bool, path: Path) -> Picture:
+    """The page that `stored` is at. A deep grey one comes as floats from 0 to 1."""
+    from PIL import ImageOps
+
+    if stored.width * stored.height > MAX_PIXELS:
+        raise ValueError(
+            f"it has {stored.height}x{stored.width} pixels; the limit is {MAX_PIXELS:,}"
+        )
+    tags = dict(getattr(stored, "tag_v2", {}))
+    return _scaled(ImageOps.exif_transpose(stored) if upright else stored, tags, path)
+
+
+def _pages(stored: Picture) -> Sequence[int]:
+    """The places in the file of its pages, or of an animation's frames."""
+    count = 1 if stored.format in _ONE_PAGE else getattr(stored, "n_frames", 1)
+    if stored.format != "TIFF":
+        return range(count)
+    places = [0]
+    for place in range(1, count):
+        stored.seek(place)
+        if not getattr(stored, "tag_v2", {}).get(_SUBFILE, 0) & _PREVIEW_OR_MASK:
+            places.append(place)
+    return places
+
+
+def page_count(path: Path) -> int:
+    with _stored(path) as stored:
+        return len(_pages(stored))
+
+
+def pages(path: Path) -> Iterator[tuple[np.ndarray, float]]:
+    """Each page as `frame` gives it, and for how many milliseconds an animation shows it."""
+    with _stored(path) as stored:
+        places = _pages(stored)
+        for place in places:
+            if getattr(stored, "is_animated", False) and stored.format not in _ONE_PAGE:
+                stored.seek(place)
+            yield pixels_of(_current(stored, True, path)), stored.info.get("duration", 0)
 
 
 def _scaled(image: Picture, tags: Mapping[int, Any], name: object) -> Picture:
@@ -149,9 +220,9 @@ def _bilinear(image: Picture, height: int, width: int) -> Picture:
     return image.resize((width, height), getattr(pillow(), "Resampling", pillow()).BILINEAR)
 
 
-def _read(path: Path, height: int, width: int, channels: int) -> np.ndarray:
+def _read(path: Path, page: int, height: int, width: int, channels: int) -> np.ndarray:
     """[height, width, channels], from 0 to 1."""
-    with _opened(path) as image:
+    with _opened(path, page=page) as image:
         white = 1 if image.mode == "F" else 255
         if white == 255:
             image = image.convert("RGB").convert("RGB" if channels == 3 else "L")
@@ -160,9 +231,9 @@ def _read(path: Path, height: int, width: int, channels: int) -> np.ndarray:
     return np.broadcast_to(pixels, (height, width, channels))
 
 
-def frame(path: Path, upright: bool = True) -> np.ndarray:
+def frame(path: Path, upright: bool = True, page: int = 0) -> np.ndarray:
     """The image at its own size, as uint8 [height, width, 3] in RGB."""
-    with _opened(path, upright) as image:
+    with _opened(path, upright, page) as image:
         return pixels_of(image)
 
 

@@ -1,16 +1,22 @@
 """`trt-deform run` on a whole detector, and the options that make one."""
 
 import json
+import resource
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from tests.device import clips
 from trt_deform import Detections
 from trt_deform.cli import commands, main
 from trt_deform.detection.drawing import colour, draw
 
 Image = pytest.importorskip("PIL.Image")
+Iterator = pytest.importorskip("PIL.ImageSequence").Iterator
+AppendingTiffWriter = pytest.importorskip("PIL.TiffImagePlugin").AppendingTiffWriter
 
 
 @pytest.fixture
@@ -66,19 +72,131 @@ def test_a_folder_gives_coco_json_and_names_what_it_skips(run, tmp_path):
     assert theirs.cats[first["category_id"]]["name"] == "traffic light"
 
 
-def test_a_video(run):
-    cv2 = pytest.importorskip("cv2")
-    writer = cv2.VideoWriter("v.avi", cv2.VideoWriter_fourcc(*"MJPG"), 12, (96, 64))
-    for bgr in ((0, 0, 255), (255, 0, 0), (0, 0, 128)):
-        writer.write(np.full((64, 96, 3), bgr, np.uint8))
-    writer.release()
-    saved = json.loads(run("v.avi", "-o", "out.mp4", "--json").out)
-    assert [image["frame"] for image in saved["images"]] == [0, 1, 2]
-    assert [box["image_id"] for box in saved["annotations"]] == [1, 1, 3]
-    drawn = cv2.VideoCapture("out.mp4")
-    assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (3, 12)
-    green = drawn.read()[1][..., 1]
+def test_a_video_of_any_name_is_drawn_at_its_times(run):
+    colours = [
+        np.full((64, 96, 3), rgb, np.uint8) for rgb in ((255, 0, 0), (0, 0, 255), (128, 0, 0))
+    ]
+    clips.write("clip", colours, [0, 0.04, 2], "matroska")
+    for _ in ("new", "again"):
+        printed = run("clip", "-o", "out.mp4", "--json")
+    saved = json.loads(printed.out)
+    assert [(i["frame"], i["time"]) for i in saved["images"]] == [(0, 0), (1, 0.04), (2, 2)]
+    assert ([box["image_id"] for box in saved["annotations"]], printed.err) == ([1, 1, 3], "")
+    drawn, times = clips.read("out.mp4")
+    assert times == pytest.approx([0, 0.04, 2])
+    green = drawn[0][..., 1]
     assert green[:10, 20:60].mean() > 50 > green[45:55, 5:40].mean()  # the label, and bare red
+
+
+def test_damage_is_passed_and_a_cut_is_a_failure_that_keeps_the_results(run):
+    path = clips.write("v.mp4", clips.moving(30), options={"movflags": "faststart"})
+    whole, places = path.read_bytes(), clips.places(path)
+    clips.spoil(path, 6)
+    printed = run("v.mp4", "--json")
+    marks = {image["frame"]: "damaged" in image for image in json.loads(printed.out)["images"]}
+    assert marks == {n: n in (7, 8, 9) for n in range(30) if n != 6}
+    assert "v.mp4 is damaged" in printed.err
+    path.write_bytes(whole[: places[20][0]])
+    assert "cut short after frame 19" in run("v.mp4", "in/a.png", "-o", "out", status=1).err
+    assert len(json.loads(Path("out/detections.json").read_text())["images"]) == 21
+
+
+def test_without_pyav_images_still_run(run, monkeypatch):
+    Path("in/notes.txt").write_text("no image")
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert "Skipped in/notes.txt: it is not an image" in run("in").err
+    Path("in/v.mp4").write_bytes(b"a video")
+    assert "[video]" in run("in", status=1).err
+
+
+@pytest.mark.parametrize("name", ["s.tif", "s.gif"])
+def test_every_page_is_run(run, name):
+    first, *others = (Image.new("RGB", (96, 64), (red, 0, 0)) for red in (255, 0, 204))
+    first.save(name, save_all=True, append_images=others, duration=[20, 500, 40])
+    for _ in ("new", "again"):
+        saved = json.loads(run(name, "-o", "out", "--json").out)
+    assert [image["frame"] for image in saved["images"]] == [0, 1, 2]
+    assert [box["score"] for box in saved["annotations"]] == [0.9, 0.5, 0.72, 0.4]
+    with Image.open(f"out/{name}") as drawn:
+        pages = [(p.convert("RGB").getpixel((0, 50)), dict(p.info)) for p in Iterator(drawn)]
+    assert [rgb for rgb, _ in pages] == [(255, 0, 0), (0, 0, 0), (204, 0, 0)]
+    assert name == "s.tif" or [info["duration"] for _, info in pages] == [20, 500, 40]
+    assert "cannot be drawn in one.jpg" in run(name, "-o", "one.jpg", status=1).err
+    run(name, "-o", "arrays", model="image")
+    firsts = [np.load(f"arrays/{name}.{page}.npz")["y"][0, 0, 0, 0] for page in range(3)]
+    assert firsts == pytest.approx([-1, 0, -0.8])
+
+
+def test_pillow_says_what_is_an_image_and_what_is_a_page(run):
+    red, small = Image.new("RGB", (96, 64), "red"), Image.new("RGB", (24, 16))
+    for name, form in [("c.jfif", "JPEG"), ("d", "PNG"), ("e.tga", "TGA"), ("f.mp4", "JPEG")]:
+        red.save(f"in/{name}", form)
+    red.save("in/g.jpg", "MPO", save_all=True, append_images=[small])
+    with AppendingTiffWriter("in/h.tif", True) as file:
+        for page, subfile in [(red, 0), (small, 1)]:
+            page.save(file, "TIFF", tiffinfo={254: subfile})
+            file.newFrame()
+    found = json.loads(run("in", "--json").out)["images"]
+    assert [Path(image["file_name"]).stem for image in found] == list("abcdefgh")
+    assert run("in", model="image").out.count("y: ") == 8
+
+
+@pytest.mark.parametrize("name", ["x.jpg", "x.png", "x.bmp", "x.gif", "x.ppm", "x.tif", "x.webp"])
+def test_only_its_own_pictures_are_replaced(run, name):
+    for _ in ("new", "again"):
+        run("in/a.png", "-o", name)
+    with Image.open(name) as drawn:
+        assert drawn.convert("RGB").getpixel((0, 50))[0] > 240
+        drawn.rotate(180).save(name)  # now it is the user's work
+    edited = Path(name).read_bytes()
+    assert "did not draw" in run("in/a.png", "-o", name, status=1).err
+    assert Path(name).read_bytes() == edited
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("b.tif.png", b"a photograph that is damaged"),
+        ("v.mp4", None),
+        ("detections.json", b'{"images": [], "annotations": [],}'),
+        ("detections.json", b'{"image": 1}\n{"image": 2}\n'),
+    ],
+)
+def test_nothing_else_in_the_output_folder_is_replaced(run, name, data):
+    video = clips.write("in/v.mp4", clips.moving(2))
+    Path("out").mkdir()
+    Path("out", name).write_bytes(data or video.read_bytes())
+    assert "would overwrite" in run("in", "-o", "out", status=1).err
+    assert {p.name: p.read_bytes() for p in Path("out").iterdir()} == {
+        name: data or video.read_bytes()
+    }
+
+
+@pytest.mark.parametrize("name", ["x.jpg", "x.png", "x.tif", "x.json", "x.avi", "x.mp4", "x.mkv"])
+def test_a_failed_write_keeps_the_old_file(run, fake_engine, capsys, name):
+    Image.fromarray(clips.moving(1)[0]).save("noise.png")
+    is_video = name[-3:] in ("avi", "mp4", "mkv")
+    source = str(clips.write("v.mp4", clips.moving(20))) if is_video else "noise.png"
+    run(source, "-o", name)
+    words = ["run", str(fake_engine("small_detector")), source, "-o", name]
+    good, files = Path(name).read_bytes(), sorted(Path().iterdir())
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for size in (len(good) // 2, len(good) * 19 // 20):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            status = main(words)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert (status, Path(name).read_bytes(), sorted(Path().iterdir())) == (1, good, files)
+        assert f"Cannot write {name}" in capsys.readouterr().err
+
+
+def test_an_input_that_is_named_as_the_output_is_kept(run):
+    for name in "ab":
+        np.savez(f"{name}.npz", frame=np.zeros((1, 32, 48, 3), np.uint8))
+    assert "are an input" in run("-o", "a.npz", "b.npz", status=1).err
+    for _ in ("new", "again"):
+        run("-o", "c.npz", "b.npz")
 
 
 @pytest.mark.parametrize(
@@ -92,7 +210,9 @@ def test_a_video(run):
         ("in --json in/a.png", "would overwrite an image"),
         ("in --imagenet", "has its own steps"),
         ("in --threshold 50", "not a threshold"),
-        ("labels.json", "Cannot read the image"),
+        ("labels.json", "Cannot read labels.json as an image or a video"),
+        ("in/a.png -o x.png --json x.png", "cannot hold both"),
+        ("in/a.png -o in/b.tif", "did not draw"),
         ("", "nothing to run on"),
     ],
 )

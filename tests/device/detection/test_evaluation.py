@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from trt_deform.cli import main
-from trt_deform.detection import metric
+from trt_deform.detection import metric, pairing
 from trt_deform.formats.coco import Box
 
 Image = pytest.importorskip("PIL.Image")
@@ -105,6 +105,13 @@ def polygons(stored):
         entry["segmentation"] = [[x, y, x + width, y, x + width, y + height]]
 
 
+def listed_again(stored, shift=0.0):
+    """The first image with its box, and the second without."""
+    stored["images"] += [{"id": 7, "file_name": "./a.png"}, {"id": 8, "file_name": "b é.png"}]
+    again = {"image_id": 7, "category_id": 1, "bbox": [12.2 + shift, 8, 36, 16]}
+    stored["annotations"].append(again)
+
+
 VARIANTS = {
     "other ids": [
         each("categories", id=lambda n: 90 - n),
@@ -121,6 +128,12 @@ VARIANTS = {
     "addresses": [each("images", file_name=lambda name: "/upload/" + name.replace(" ", "%20"))],
     "spellings": [each("categories", name=lambda name: name.title().replace(" ", "_"))],
     "empty parent": [lambda stored: stored["categories"].insert(0, {"id": 7, "name": "cat"})],
+    "merged with itself": [lambda stored: [part.extend(list(part)) for part in stored.values()]],
+    "merged with new ids": [listed_again],
+    "two spellings": [
+        lambda stored: stored["categories"].append({"id": 5, "name": "Traffic-Light"}),
+        lambda stored: stored["annotations"].append({**stored["annotations"][0], "category_id": 5}),
+    ],
     "reordered": [lambda stored: [part.reverse() for part in stored.values()]],
 }
 
@@ -143,6 +156,15 @@ def test_files_as_tools_save_them(evaluate, variant):
         (lambda s: s["annotations"][1].update(image_id=9), "its image_id 9 is not listed"),
         (lambda s: s["annotations"][1].pop("bbox"), "annotations[1] has no 'bbox'"),
         (lambda s: s["annotations"][1].update(bbox=[1, 2]), "is not x, y, width and height"),
+        (lambda s: listed_again(s, 3), "a.png is listed twice, with a traffic light at"),
+        (each("annotations", bbox=lambda b: [v / 96 for v in b]), "are normalised"),
+        (each("annotations", bbox=lambda b: [*b[:2], b[0] + b[2], b[1] + b[3]]), "be corners (x1"),
+        (each("annotations", bbox=lambda b: [b[1], b[0], b[1] + b[3], b[0] + b[2]]), "rows first"),
+        (
+            each("annotations", bbox=lambda b: [b[0] + b[2] / 2, b[1] + b[3] / 2, *b[2:]]),
+            "to be centres and sizes",
+        ),
+        (each("annotations", bbox=lambda _: [80, 50, 90, 60]), "2 of 2 reach out of their images"),
         (lambda s: s["annotations"].clear(), "have no box"),
         (each("categories", name=lambda name: name[:2]), "The boxes are of ca, tr"),
     ],
@@ -160,6 +182,40 @@ def test_an_unmatched_class_is_named_and_can_be_matched(evaluate, caplog):
     assert (report["unmatched_classes"], report["map"]) == (["kitten"], 1)
     assert "no class named kitten" in caplog.text
     assert figures(evaluate(stored, "--json", "--classes", "kitten,traffic light")) == EXPECTED
+    Path("names.txt").write_text("1. kitten\n2. traffic light\n", "utf-16")
+    assert figures(evaluate(stored, "--json", "--classes", "names.txt")) == EXPECTED
+    assert "has 3 names" in evaluate(stored, "--classes", "a,b,c", status=1).err
+
+
+def test_boxes_may_cross_the_border(evaluate):
+    stored = labels()
+    stored["annotations"][1]["bbox"] = [48, 32, 36, 40]
+    assert evaluate(stored, "--json")["map50"] == EXPECTED["map50"]
+
+
+def test_names_that_the_model_tells_apart_are_not_joined():
+    joined = pairing.spellings(["a", "A", "B", "11"], ["A", "a", "b", "B-", "1-1"])
+    assert joined == {"a": "a", "A": "A", "b": "b", "B": "b", "B-": "B-", "1-1": "1-1"}
+
+
+def test_the_threshold_of_saved_detections(evaluate, capsys):
+    first, second = Image.new("RGB", (96, 64), "red"), Image.new("RGB", (96, 64), (170, 0, 0))
+    first.save("images/stack.tif", save_all=True, append_images=[second])
+    assert main(["run", "detector.engine", "images", "-o", "found.json", "--threshold=0.55"]) == 0
+    capsys.readouterr()
+    stored = json.loads(Path("found.json").read_text())
+    for version, least in [(2, 0.55), (1, 0.6)]:
+        report = evaluate(stored, "--json")
+        agreed = [report["agreement"][key] for key in ("threshold", "matched", "extra")]
+        assert (agreed, report["images"]) == ([least, 4, 0], 5), version
+        stored["info"] = {"description": "trt-deform detections", "version": 1}
+    assert "below 0.55" in evaluate("found.json", "--threshold", "0.3", status=1).err
+    assert evaluate("small_detector.engine", "--json")["images"] == 5
+    stored["info"]["version"] = 3
+    assert "reads versions 1 to 2" in evaluate(stored, status=1).err
+    listed = labels()
+    listed["images"][2]["file_name"] = "stack.tif"
+    assert "has 2 pages" in evaluate(listed, status=1).err
 
 
 def test_a_photograph_is_turned_as_it_was_labelled(evaluate):
