@@ -59,6 +59,7 @@ class Library:
 
 
 class Engine:
+    name = "Unnamed Network 0"
     device_memory_size = 1024
     had_context = False
 

@@ -14,7 +14,7 @@ import numpy as np
 from trt_deform import files
 from trt_deform.errors import BuildError, InputError, raise_if_exhausted
 from trt_deform.files import PathLike
-from trt_deform.formats import destinations, detector, engine_file, onnx_file
+from trt_deform.formats import destinations, detector, engine_file, onnx_file, size_rules
 from trt_deform.formats import shapes as shape_rules
 from trt_deform.library import abi, backend, others
 from trt_deform.system import driver
@@ -54,6 +54,8 @@ class Options:
     plugins: Sequence[Path] = ()
     optimization_level: int | None = None
     extra_outputs: Sequence[str] = ()
+    #: The sizes that the model was exported for. `build` reads them from its file.
+    rules: size_rules.Rules = field(default_factory=dict)
 
 
 def build_engine(
@@ -126,6 +128,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
     graph, digest = onnx_file.read(files.beside_weights(source)), files.digest(source)
     if not options.plugins:
         parsing.refuse_foreign_nodes(source, graph)
+    options = replace(options, rules=size_rules.read(source))
     description = detector.read(source)
     if description:
         frames = shape_rules.or_default(options.shapes, detector.INPUT, description.frame_shapes())
@@ -153,6 +156,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
         tf32=options.tf32,
         block_size=str(options.block_size or ""),
         shapes=ranges,
+        size_rules=size_rules.to_dict(options.rules),
         plugins=list(map(str, options.plugins)),
         detector=description.to_dict() if description else {},
     )
@@ -204,9 +208,10 @@ def _serialize(
     with Progress(f"Building {source.name}", options.progress) as progress:
         with library.block_size(options.block_size):
             parsing.parse(parser, source, graph, model)
+        network.name = size_rules.network_name(options.rules)
         _mark_outputs(network, options.extra_outputs)
         config = _configure(trt, builder, gpu, options)
-        ranges = _add_profile(builder, network, config, source, options.shapes)
+        ranges = _add_profile(builder, network, config, source, options)
         if not typed:
             precision.configure(trt, network, config, graph, options.fp16)
         if hasattr(trt, "IProgressMonitor"):
@@ -271,10 +276,11 @@ def _add_profile(
     network: INetworkDefinition,
     config: IBuilderConfig,
     source: Path,
-    given: Mapping[str, shape_rules.RangeLike],
+    options: Options,
 ) -> dict[str, shape_rules.Range]:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
-    ranges = shape_rules.profile(source, {t.name: tuple(t.shape) for t in inputs}, given)
+    declared = {tensor.name: tuple(tensor.shape) for tensor in inputs}
+    ranges = shape_rules.profile(source, declared, options.shapes, options.rules)
     profile = builder.create_optimization_profile()
     for tensor in inputs:
         if tensor.is_shape_tensor:  # its values decide shapes, so it is they that have a range

@@ -12,7 +12,7 @@ import numpy as np
 
 from trt_deform.errors import EngineError, InputError
 from trt_deform.files import PathLike
-from trt_deform.formats import engine_file
+from trt_deform.formats import engine_file, size_rules
 from trt_deform.formats.shapes import by_name
 from trt_deform.library import abi, backend, others
 from trt_deform.system import driver, undo
@@ -20,7 +20,7 @@ from trt_deform.system import driver, undo
 from . import inspector, mapping, memory
 from .memory import DeviceArray
 from .session import Session
-from .tensors import Checked, TensorSpec
+from .tensors import Checked, TensorSpec, with_rules
 
 if TYPE_CHECKING:
     import tensorrt
@@ -89,6 +89,9 @@ class Engine:
             engine = _deserialize(self.path, plan, record.plugins if record else [])
             self.plans = cast("list[LayerPlan]", library.take_loaded())
             self.inputs, self.outputs = _specs(engine, "INPUT"), _specs(engine, "OUTPUT")
+            recorded = record.size_rules if record else None
+            rules = size_rules.of_engine(engine.name, recorded, self.path)
+            self.inputs = with_rules(self.inputs, rules)
             self.activation_bytes: int = (
                 engine.device_memory_size_v2
                 if hasattr(engine, "device_memory_size_v2")
