@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from trt_deform.formats.float_types import EPILOGUES as EPILOGUES
+from trt_deform.formats.float_types import INT8_MOVES as INT8_MOVES
+from trt_deform.formats.float_types import REORDERS as REORDERS
+from trt_deform.formats.float_types import RESHAPES as RESHAPES
+from trt_deform.formats.float_types import WEIGHTED as WEIGHTED
 from trt_deform.formats.float_types import names as names
 
-#: These keep the order of their first input's elements.
-RESHAPES = names("Flatten Identity Reshape Squeeze Unsqueeze")
-#: These keep all of its elements, in any order.
-REORDERS = RESHAPES | {"Transpose"}
 #: These copy elements of their first input (Concat: of every input) and compute nothing.
 LAYOUT = RESHAPES | names("Concat Expand Gather Slice Split Tile Transpose")
 #: These pick or place elements by index.
@@ -27,11 +28,3 @@ RANDOM = names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
 )
 QUANTIZERS = names("DequantizeLinear QuantizeLinear")
-#: Given a constant as their second input, these are a network's layers.
-WEIGHTED = names("Conv ConvTranspose Gemm MatMul")
-#: TensorRT computes these within the layer before them.
-EPILOGUES = names(
-    "Add BatchNormalization Clip HardSigmoid HardSwish LeakyRelu Mul PRelu Relu Sigmoid"
-)
-#: TensorRT runs these on INT8, where they stand between Q/DQ nodes of one scale.
-INT8_MOVES = names("AveragePool Concat MaxPool Resize Slice Split")
