@@ -167,6 +167,7 @@ def _fit_oldest(job: Job) -> None:
     if name:
         job.report.notes += [f"The file is for {name} and later.", *refusals[-1:]]
     else:
+        targets.refuse_flaws(job.editor)
         job.report.warnings.append(f"The file fits no target: {refusals[-1]}")
 
 

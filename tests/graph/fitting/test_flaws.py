@@ -115,7 +115,7 @@ RESTATED = {
     ),
     "integer Resize": (
         lambda n, x: floats(n, n.Resize(n.Cast(n.Mul(x, 9.0), to=6), NO_ROI, [1.0, 1.0, 2.0, 2.0])),
-        takes("Resize", "float32"),
+        lambda model: ops(model)["Resize"] == 2,  # of the two halves, as floats
     ),
     "integer Neg": (lambda n, x: floats(n, n.Neg(integers(n, x))), lacks("Neg")),
     "integer Relu": (lambda n, x: floats(n, n.Relu(n.Cast(n.Mul(x, 9.0), to=6))), lacks("Relu")),
@@ -125,7 +125,7 @@ RESTATED = {
     ),
     "powers of two": (
         lambda n, x: floats(n, n.Pow(2, n.Abs(n.Cast(x, to=7)))),
-        takes("Pow", "float32", "float32"),
+        lacks("Pow"),
     ),
     "crop": (lambda n, x: n.Pad(x, [0, -1, 2, 0, 0, 0, -1, 3], 0.5), no_negative_pads),
     "crop and reflect": (

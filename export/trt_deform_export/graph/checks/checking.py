@@ -27,6 +27,7 @@ from trt_deform_export.graph.pipeline import run_model, runner
 from . import choices
 from .noise import Noise
 from .ordering import Orders
+from .suppression import Suppressions
 
 #: An engine sums in another order than the CPU does, so its error may be a few times the graph's.
 _HEADROOM = 4
@@ -75,12 +76,15 @@ class Checker:
         stored = {entry.key: entry.value for entry in model.metadata_props}.get(detector.KEY)
         self._detector = detector.parse(stored, "the model") if stored else None
         self._orders = None if stored else Orders(model)
-        self._run = runner(model, self._layers + (self._orders.needs if self._orders else []))
+        self._suppressions = Suppressions(model)
+        needs = self._suppressions.needs + (self._orders.needs if self._orders else [])
+        self._run = runner(model, self._layers + needs)
 
     def __call__(self, case: Case) -> Verdict:
         """Raises ExportError or InputError if the graph cannot run on the case's inputs."""
         seen = Case(typed_inputs(self._model, case.inputs), case.outputs, detector=self._detector)
         actual = self._run(seen.inputs)
+        self._suppressions.check(actual)
         seen.layers = {name: examples.sample(actual[name]) for name in self._layers}
         seen.orders = self._orders.of(seen, actual) if self._orders else []
         limit, unsteady = FP16_TOLERANCE if self._fp16 else FP32_MOST, ""

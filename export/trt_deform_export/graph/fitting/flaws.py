@@ -17,6 +17,7 @@ import onnx_graphsurgeon as gs
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.editor import Editor, made_by
 
+from . import boxes, integers
 from . import restatements as r
 from .decompose import Rule, substitute
 from .restatements import given, value
@@ -187,16 +188,18 @@ FLAWS = (
     Flaw("*", "UINT8", _inner_uint8,
          remedy="Convert UINT8 to float before computing with it, and quantize to INT8."),
     Flaw("*", f"more than {_MAX_RANK} axes", _too_many_axes, remedy="Merge neighbouring axes."),
-    Flaw("ArgMax ArgMin CumSum Sign", "integers", _of_kind("iu"), (10,), r.on_floats),
-    Flaw("Resize", "integers or booleans", _of_kind("bi"), restate=r.on_floats),
+    Flaw("ArgMax ArgMin", "integers", _of_kind("iu"), (10,), integers.place_of_extreme),
+    Flaw("CumSum", "integers", _of_kind("iu"), (10,), integers.running_sum),
+    Flaw("Sign", "integers", _of_kind("iu"), (10,), r.on_floats),
+    Flaw("Resize", "integers or booleans", _of_kind("bi"), restate=integers.resized),
     Flaw(f"{_REDUCE} DepthToSpace Pad SpaceToDepth", "booleans", _of_kind("b"),
          restate=r.on_floats),
     Flaw("Equal Gather GatherElements GatherND", "booleans", _of_kind("b"), (8, 5), r.on_floats),
     Flaw("Where", "booleans", _of_kind("b", 1), (8, 5), r.on_floats),
     Flaw("Neg", "integers", _of_kind("i"), restate=r.negation),
     Flaw("Relu", "integers", _of_kind("i"), restate=r.rectifier),
-    Flaw("Pow", "integers", _of_kind("i"), (10, 12), r.power),
-    Flaw("Pow", "an exponent of another type", _mixed_power, (10, 8), r.power),
+    Flaw("Pow", "integers", _of_kind("i"), (10, 12), integers.power),
+    Flaw("Pow", "an exponent of another type", _mixed_power, (10, 8), r.exponent_like_base),
     Flaw("TopK", "integers", _of_kind("i"), (10,)),
     Flaw("Erf Gemm GridSample MatMul PRelu ReduceL2 ReduceLogSum", "integers or booleans",
          _of_kind("bi"), remedy=_TO_FLOAT),
@@ -266,6 +269,14 @@ FLAWS = (
     Flaw("Loop", "scan outputs and no trip count", _open_ended, remedy="Give it a trip count."),
     Flaw("NonMaxSuppression", "no score threshold",  # the layer would take 0
          lambda e, n: given(n, 2) is not None and given(n, 4) is None, restate=r.any_score),
+    Flaw("NonMaxSuppression", "a result that is not padded", fixed=(8, 5)),
+    Flaw("NonMaxSuppression", f"boxes beyond the best {boxes.MAX_CANDIDATES}",
+         boxes.has_too_many_boxes, remedy=boxes.FEWER_CANDIDATES),
+    Flaw("NonMaxSuppression", "many boxes in several classes", boxes.shares_the_limit,
+         restate=boxes.class_by_class, remedy=boxes.FEWER_CANDIDATES),
+    Flaw("RoiAlign", "boxes that may be empty", boxes.divides_by_no_samples,
+         restate=boxes.zero_if_empty, remedy="Give it a sampling_ratio above 0."),
+    Flaw("Add Div Mod Mul Sub", "an integer beyond INT32", integers.exceeds_int32, (10,)),
     Flaw("Scan", "a negative axis", _negative_scan_axis, remedy="Count its axes from the front."),
 
     # Options that are refused.

@@ -6,7 +6,6 @@ Each is a `decompose.Rule`. `flaws.py` says when it applies.
 from __future__ import annotations
 
 from collections import Counter
-from functools import partial, reduce
 from typing import Sequence
 
 import numpy as np
@@ -18,7 +17,6 @@ from trt_deform_export.graph.core.editor import Editor
 from .decompose import like
 
 _END = (1 << 31) - 1
-_MAX_FACTORS = 8
 #: The values of keep_aspect_ratio_policy under which Resize takes its sizes as they are.
 STRETCH = (None, "stretch")
 
@@ -51,7 +49,7 @@ def drop_unused_ports(e: Editor, node: gs.Node, results: set[int]) -> None:
 
 
 def on_floats(e: Editor, node: gs.Node) -> gs.Tensor:
-    """The op in FP32, which holds integers exactly up to 2²⁴."""
+    """The op in FP32, for flags and other small integers, or where only the sign counts."""
     formal = onnx.defs.get_schema(node.op, e.opset).inputs
     data = formal[node.op == "Where"].type_str
     inputs = [
@@ -61,15 +59,9 @@ def on_floats(e: Editor, node: gs.Node) -> gs.Tensor:
     return e.cast(e.op(node.op, *inputs, **node.attrs), e.facts.dtype(node.outputs[0]))
 
 
-def power(e: Editor, node: gs.Node) -> gs.Tensor:
-    x, base, exponent = node.inputs[0], e.facts[node.inputs[0]], value(e, node, 1)
-    if base.is_float:
-        return e.op("Pow", x, e.cast(node.inputs[1], e.facts.dtype(x)))
-    if exponent is not None and not exponent.ndim and exponent.item() in range(1, _MAX_FACTORS + 1):
-        return reduce(partial(e.op, "Mul"), [x] * int(exponent))
-    result = e.op("Pow", *(e.cast(tensor, np.float32) for tensor in node.inputs))
-    whole = not e.facts[node.inputs[1]].is_float if exponent is None else not (exponent % 1).any()
-    return e.cast(e.op("Round", result) if whole else result, e.facts.dtype(x))
+def exponent_like_base(e: Editor, node: gs.Node) -> gs.Tensor:
+    x, exponent = node.inputs
+    return e.op("Pow", x, e.cast(exponent, e.facts.dtype(x)))
 
 
 def negation(e: Editor, node: gs.Node) -> gs.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Sequence
 
 import onnx_graphsurgeon as gs
 
@@ -89,6 +90,17 @@ def fit(editor: Editor, name: str | None, any_plugin: bool = False) -> None:
             reduce_opset(editor, target.opset)
     _respell(editor)
     name_kernels(editor)
+
+
+def refuse_flaws(editor: Editor) -> None:
+    """For a graph that fits no target. A parser stops at an op that it lacks, but may build an
+    engine from an option that it ignores.
+    """
+    name, newest = list(TARGETS.items())[-1]
+    known = [n for n in all_nodes(editor.graph) if is_standard(n, editor.opset)]
+    flawed = [(n, _lacks(editor, n, newest)) for n in known if n.op in newest.ops]
+    if needs := [(node, flaw, None) for node, flaw in flawed if flaw]:
+        raise _refusal(name, needs)
 
 
 def missing_plugins(editor: Editor, name: str) -> list[str]:
@@ -198,7 +210,7 @@ def _oldest(editor: Editor, node: gs.Node, after: Target, opset: int) -> str | N
     return None
 
 
-def _refusal(name: str, needs: list[tuple[gs.Node, flaws.Flaw, str | None]]) -> ExportError:
+def _refusal(name: str, needs: Sequence[tuple[gs.Node, flaws.Flaw, str | None]]) -> ExportError:
     parts: dict[str, str] = {}
     for node, flaw, oldest in needs:
         what = "::".join(filter(None, (node.domain, node.op)))
