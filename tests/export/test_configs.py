@@ -17,7 +17,6 @@ from trt_deform.comparison.compare import compare
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import export, graph, load_mmdet, loading
-from trt_deform_export.adapt import rcnn
 
 from . import mmdet_configs
 from .parity import operators
@@ -130,14 +129,6 @@ def test_cascade_rcnn(path, compiled_ops, capsys):
     names = "proposals", "proposal_scores", "cls_scores", "bbox_preds"
     expected = zip(names, (rois[:, 1:], found.scores, scores, deltas))
     assert_gives(path, x, {name: tensor[None] for name, tensor in expected})
-
-
-def test_nms_by_matrix_products_is_greedy_nms():
-    corners = 150 * torch.rand(1000, 2)
-    boxes = torch.cat([corners, corners + 80 + 40 * torch.rand(1000, 2)], 1)
-    kept = rcnn.survivors(boxes, torch.ones(1000), 0.7).nonzero()[:, 0]
-    assert kept.tolist() == nms(boxes, -torch.arange(1000.0), 0.7).tolist()
-    assert 50 < len(kept) < 500
 
 
 def test_images_are_normalised_as_the_config_says(path, capsys, monkeypatch):

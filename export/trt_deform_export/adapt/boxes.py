@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from trt_deform.errors import ExportError
+from trt_deform_export.graph.fitting.boxes import MAX_CANDIDATES
+from trt_deform_export.ops.emit import untraced
 from trt_deform_export.ops.functional import Pair
 
 from .convolutions import both
-from .methods import is_captured
 
 if TYPE_CHECKING:
     from torch.onnx._internal.torchscript_exporter.jit_utils import GraphContext
 
-#: TensorRT's NMS considers only this many of the best boxes.
-_MAX_BOXES = 5000
 _LOWEST = torch.finfo(torch.float32).min
 _AFTERWARDS = "Return the boxes and scores, and suppress them after the engine."
 _NMS_OPTIONS = {"iou_threshold", "offset", "score_threshold", "max_num"}
@@ -44,14 +43,7 @@ def roi_align(
             f"roi_align with pool_mode={pool_mode!r} and sampling_ratio={ratio} has no ONNX form.",
             "Use pool_mode='avg', or 'max' with a sampling_ratio above 0.",
         )
-    pooled = ops.roi_align(input, rois, size, scale, ratio, bool(aligned))
-    if ratio or not aligned:
-        return pooled
-    # An empty box, as padding is, has no samples. mmcv gives 0 for it, and TensorRT NaN.
-    corners = rois[:, 1:] * scale - 0.5
-    sides = (corners[:, 2:] - corners[:, :2]).ceil().long()  # what becomes an integer stays FP32
-    filled = (sides[:, 0] > 0) & (sides[:, 1] > 0)
-    return torch.where(filled.reshape(-1, 1, 1, 1), pooled, 0.0)
+    return ops.roi_align(input, rois, size, scale, ratio, bool(aligned))
 
 
 def nms(
@@ -68,14 +60,26 @@ def nms(
     least = float(score_threshold) if score_threshold > 0 else _LOWEST
     options = float(iou_threshold), least, int(max_num)
     if torch.jit.is_tracing():
-        return _TracedNms.apply(bboxes, scores, *options)
-    kept = _suppress(bboxes, scores, *options)
-    if not is_captured() and len(kept) and (scores > scores[kept[-1]]).sum() >= _MAX_BOXES:
-        raise ExportError(
-            f"nms keeps boxes beyond the best {_MAX_BOXES}, which are all that TensorRT considers.",
-            f"Raise score_threshold, lower max_num, or pass it fewer boxes. Or: {_AFTERWARDS}",
-        )
-    return kept
+        return _TracedNms.apply(upright(bboxes), scores, *options)
+    return _suppress(upright(bboxes), scores, *options)
+
+
+def upright(boxes: Tensor) -> Tensor:
+    """A box whose corners are swapped overlaps no other in PyTorch. ONNX would swap them back."""
+    low, high = boxes[..., :2], boxes[..., 2:]
+    return torch.cat([low, torch.maximum(low, high)], -1)
+
+
+def survivors(boxes: Tensor, allowed: Tensor, threshold: float) -> Tensor:
+    """NMS of each list of sorted boxes [L, K, 4]: 1 for each `allowed` one [L, K] that is kept."""
+    count = int(boxes.shape[1])
+    ranks = allowed * torch.arange(count, 0.0, -1)
+    if torch.jit.is_tracing():
+        found = _TracedNmsOfLists.apply(boxes, ranks, threshold, 0.5, count)
+        kept = found[:, 0] * count + found[:, 2]
+    else:
+        kept = _suppress_lists(boxes, ranks, threshold, 0.5) @ torch.tensor([count, 0, 1])
+    return torch.zeros_like(ranks).flatten().scatter(0, kept, 1.0).view_as(ranks)
 
 
 def nms_by_class(
@@ -85,7 +89,7 @@ def nms_by_class(
     nms_cfg: Mapping[str, float | str] | None,
     class_agnostic: bool,
 ) -> tuple[Tensor, Tensor]:
-    """In one step: the original's loop over the classes, for many boxes, gives the same."""
+    """In one step, where from `split_thr` boxes on the original loops over the classes."""
     if nms_cfg is None:
         kept = scores.sort(descending=True)[1]
     else:
@@ -93,9 +97,13 @@ def nms_by_class(
             raise ExportError(f"TensorRT has no {nms_cfg['type']}.", _AFTERWARDS)
         given = {"iou_threshold" if key == "iou_thr" else key: nms_cfg[key] for key in nms_cfg}
         options = {key: float(given[key]) for key in _NMS_OPTIONS & given.keys()}
-        apart = boxes
-        if not nms_cfg.get("class_agnostic", class_agnostic):
-            apart = boxes + (idxs.to(boxes) * (boxes.max() + 1))[:, None]
+        agnostic = nms_cfg.get("class_agnostic", class_agnostic)
+        step = torch.tensor(0.0) if agnostic else boxes.max() + 1
+        if (split := int(nms_cfg.get("split_thr", MAX_CANDIDATES + 1))) <= MAX_CANDIDATES:
+            # The loop always keeps classes apart, and the one step only if no corner is negative.
+            loops = torch.as_tensor(boxes.shape[0] >= split)
+            step = torch.where(loops, boxes.max() - boxes.min() + 2, step)
+        apart = boxes + (idxs.to(boxes) * step)[:, None]
         kept = nms(apart, scores, **options)  # type: ignore[arg-type]
     return torch.cat([boxes[kept], scores[kept][:, None]], 1), kept
 
@@ -106,6 +114,13 @@ def _suppress(boxes: Tensor, scores: Tensor, overlap: float, least: float, most:
     rows = (scores > least).nonzero()[:, 0]
     kept = ops.nms(boxes[rows], scores[rows], overlap)
     return rows[kept[:most] if most > 0 else kept]
+
+
+def _suppress_lists(boxes: Tensor, scores: Tensor, overlap: float, least: float) -> Tensor:
+    """A row for each box that is kept, as ONNX has it: the list, a zero for the class, the box."""
+    kept = [_suppress(*each, overlap, least, -1) for each in zip(boxes, scores)]
+    rows = [torch.stack([0 * own + index, 0 * own, own], 1) for index, own in enumerate(kept)]
+    return torch.cat(rows)
 
 
 class _TracedNms(torch.autograd.Function):
@@ -126,17 +141,40 @@ class _TracedNms(torch.autograd.Function):
         least: float,
         most: int,
     ) -> torch.Value:
-        def constant(value: object) -> torch.Value:
-            return graph.op("Constant", value_t=torch.tensor(value))
+        boxes, scores = (
+            graph.op("Unsqueeze", each, _constant(graph, [0])) for each in (boxes, scores)
+        )
+        found = _TracedNmsOfLists.symbolic(graph, boxes, scores, overlap, least, most)
+        return graph.op("Gather", found, _constant(graph, 2), axis_i=1)
 
+
+class _TracedNmsOfLists(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        _: object, boxes: Tensor, scores: Tensor, overlap: float, least: float, most: int
+    ) -> Tensor:
+        with untraced():
+            return _suppress_lists(boxes, scores, overlap, least)
+
+    @staticmethod
+    def symbolic(
+        graph: GraphContext,
+        boxes: torch.Value,
+        scores: torch.Value,
+        overlap: float,
+        least: float,
+        most: int,
+    ) -> torch.Value:
         if graph.opset < 16:
             raise ExportError("TensorRT 8.2 pads the result of NMS to a fixed size.", _AFTERWARDS)
-        found = graph.op(
+        limits = most if most > 0 else MAX_CANDIDATES, overlap, least
+        return graph.op(
             "NonMaxSuppression",
-            graph.op("Unsqueeze", boxes, constant([0])),
-            graph.op("Unsqueeze", scores, constant([0, 1])),
-            constant([most if most > 0 else _MAX_BOXES]),
-            constant([overlap]),
-            constant([least]),
+            boxes,
+            graph.op("Unsqueeze", scores, _constant(graph, [1])),
+            *(_constant(graph, [limit]) for limit in limits),
         )
-        return graph.op("Gather", found, constant(2), axis_i=1)
+
+
+def _constant(graph: GraphContext, value: object) -> torch.Value:
+    return graph.op("Constant", value_t=torch.tensor(value))

@@ -17,6 +17,7 @@ from trt_deform_export.ops.functional import Pair, deform_aggregate, deform_attn
 
 from . import boxes
 from .convolutions import check_offset_groups, extension_conv
+from .methods import is_captured
 from .sparse4d import aggregation, fusion
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -212,7 +213,23 @@ def _attention(
     im2col_step: int | None = None,
 ) -> Tensor:
     shapes = value_spatial_shapes_list or value_spatial_shapes
+    _check_starts(value, shapes, value_level_start_index)
     return deform_attn(value, shapes, sampling_locations, attention_weights)
+
+
+def _check_starts(value: Tensor, shapes: _Levels, starts: Tensor | None) -> None:
+    """A compiled Function reads each level where it is said to start, and the plugin in turn."""
+    if starts is None or is_captured():
+        return
+    areas = torch.as_tensor(shapes).prod(1)
+    starts, in_turn = torch.as_tensor(starts).flatten(), areas.cumsum(0) - areas
+    # Starts that lead outside the value describe no layout.
+    fits = starts.shape == areas.shape and (starts + areas <= value.shape[1]).all()
+    if fits and (starts != in_turn).any():
+        raise ExportError(
+            f"The levels start at {starts.tolist()}, and the plugin needs {in_turn.tolist()}.",
+            "Put the levels into the value one after another, in the order of their shapes.",
+        )
 
 
 @_restates("ms_deform_attn_core_pytorch")  # rfdetr, whose value is [N, M, D, S]
@@ -275,6 +292,7 @@ def _flash_attention(
     im2col_step: int,
     K: int,
 ) -> Tensor:
+    _check_starts(value, value_spatial_shapes, value_level_start_index)
     points = [K] * int(value_spatial_shapes.shape[0])
     packed = sampling_loc_attn
     packed = packed if packed.dtype == value.dtype else packed.to(value.dtype)

@@ -1,4 +1,4 @@
-"""mmdet's Faster, Mask and Cascade R-CNN up to their box heads, with fixed shapes throughout.
+"""mmdet's Faster, Mask and Cascade R-CNN up to their box heads, with outputs of fixed shapes.
 
 mmdet's own code branches on how many proposals survive and which level each falls to.
 """
@@ -12,15 +12,14 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
+from .boxes import survivors
+
 if TYPE_CHECKING:
     from mmdet.models import BaseRoIHead, BBoxHead, RPNHead, SingleRoIExtractor, TwoStageDetector
     from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 
-#: NMS is settled for each box that ends a chain of at most this many overlapping, better boxes.
-NMS_ROUNDS = 16
-#: Squares of pixel counts would overflow FP16.
-_UNIT = 256
 _MAX_DELTA = abs(math.log(16 / 1000))  # mmdet's wh_ratio_clip
+_NMS_SETTINGS = {"type", "iou_threshold", "split_thr"}
 _ROI_HEADS = ("StandardRoIHead", "CascadeRoIHead", "DynamicRoIHead", "MaskScoringRoIHead")
 
 
@@ -35,6 +34,7 @@ def is_plain(detector: TwoStageDetector) -> bool:
     coders = [rpn.bbox_coder, *(box_head.bbox_coder for _, box_head in stages[:-1])]
     return (
         settings.nms.get("type", "nms") == "nms"
+        and settings.nms.keys() <= _NMS_SETTINGS
         and settings.get("nms_pre", -1) > 0
         and all(
             is_named(coder, "DeltaXYWHBBoxCoder") and not coder.add_ctr_clamp for coder in coders
@@ -96,7 +96,8 @@ def _proposals(rpn: RPNHead, features: Sequence[Tensor], limits: Tensor) -> tupl
     boxes, scores = (torch.stack(each, 1) for each in zip(*levels))
     sides = (boxes[..., 2:] - boxes[..., :2]).min(3)[0]
     large = (sides > settings.get("min_bbox_size", -1)).float()
-    kept = survivors(boxes, large, settings.nms.iou_threshold)
+    kept = survivors(boxes.flatten(0, 1), large.flatten(0, 1), settings.nms.iou_threshold)
+    kept = kept.view_as(scores)
     boxes, scores = boxes * kept[..., None], scores * kept
     most = min(settings.max_per_img, count * len(levels))
     return _best(boxes.flatten(1, 2), scores.flatten(1), most)
@@ -105,26 +106,6 @@ def _proposals(rpn: RPNHead, features: Sequence[Tensor], limits: Tensor) -> tupl
 def _best(boxes: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     scores, order = scores.topk(count, 1)
     return boxes.gather(1, order[..., None].expand(-1, -1, 4)), scores
-
-
-def survivors(boxes: Tensor, allowed: Tensor, threshold: float) -> Tensor:
-    """NMS of sorted boxes [..., K, 4] as matrix products: 1 for each `allowed` one that is kept."""
-    left, top, right, bottom = (boxes / _UNIT).unbind(-1)
-    width, height = (
-        (
-            torch.minimum(high.unsqueeze(-1), high.unsqueeze(-2))
-            - torch.maximum(low.unsqueeze(-1), low.unsqueeze(-2))
-        ).relu()
-        for low, high in ((left, right), (top, bottom))
-    )
-    shared, area = width * height, (right - left) * (bottom - top)
-    overlaps = shared > threshold * (area.unsqueeze(-1) + area.unsqueeze(-2) - shared)
-    rank = torch.arange(boxes.shape[-2])
-    suppresses = (overlaps & (rank[:, None] < rank)).float()
-    kept = allowed = allowed.unsqueeze(-2)
-    for _ in range(NMS_ROUNDS):
-        kept = (allowed - kept @ suppresses).relu()
-    return kept.flatten(-2)
 
 
 def _decoded(coder: DeltaXYWHBBoxCoder, boxes: Tensor, deltas: Tensor, limits: Tensor) -> Tensor:

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Iterator
+from typing import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trt_deform_export.graph.core import kinds
 from trt_deform_export.ops.functional import deform_multiview
 from trt_deform_export.ops.traced_sizes import tensor_of_sizes
 
@@ -59,6 +62,10 @@ class _Sampling:
 
 
 _SAMPLINGS = WeakIdKeyDictionary()
+_LAYOUT = kinds.names(
+    """cat clone contiguous flatten float movedim permute reshape squeeze stack to transpose
+    unflatten unsqueeze view"""
+)
 
 
 @contextmanager
@@ -79,17 +86,52 @@ def _noted(original: swap.Call, *args: object, **kwargs: object) -> object:
     def sample(sampler: swap.Call, level: Tensor, grid: Tensor, *options: int) -> Tensor:
         maps.append(level)
         grids.append(grid)
-        plain.append(not any(options))  # bilinear, zeros outside, and corners not aligned
-        return sampler(level, grid, *options)
+        # Bilinear, zeros outside, corners not aligned, and the same points for each level.
+        plain.append(not any(options) and grid is grids[0])
+        moves.samples.append(result := sampler(level, grid, *options))
+        return result
 
-    with swap.member(torch, "grid_sampler", sample):
+    with swap.member(torch, "grid_sampler", sample), _Moves() as moves:
         samples = original(*args, **kwargs)
-    if maps and all(plain) and isinstance(samples, Tensor):
+    if all(plain) and moves.holds(samples) and not moves.written:
+        assert isinstance(samples, Tensor)
         # Each layer flattens for itself, and folding merges the copies.
         features = torch.cat([each.flatten(2) for each in maps], 2).transpose(1, 2)
         shapes = tensor_of_sizes([each.shape[2:] for each in maps])
         _SAMPLINGS[samples] = _Sampling(features, shapes, grids[0], _version(samples))
     return samples
+
+
+class _Moves(TorchFunctionMode):
+    """Follows samples for as long as they are only laid out anew.
+
+    A copy that also masks them, say behind a camera, may equal the known one on the example.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.samples: list[Tensor] = []
+        #: Whether any of them was changed in place.
+        self.written = False
+
+    def holds(self, tensor: object) -> bool:
+        return any(tensor is each for each in self.samples)
+
+    def __torch_function__(
+        self,
+        func: swap.Call,
+        types: Sequence[type],
+        args: swap.Args = (),
+        kwargs: swap.Kwargs | None = None,
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        name, parts = getattr(func, "__name__", ""), pytree.tree_leaves(args[:1])
+        if parts and all(map(self.holds, parts)):
+            if name in _LAYOUT:
+                self.samples.append(result)
+            else:
+                self.written |= name == "__setitem__" or (name[-1:] == "_" and result is parts[0])
+        return result
 
 
 def _version(tensor: Tensor) -> int:

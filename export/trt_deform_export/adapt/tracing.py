@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import inspect
+import sys
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator, Sized
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from trt_deform_export.ops.emit import untraced
 from trt_deform_export.ops.traced_sizes import Nested, holds_tensor, tensor_of_sizes
 
-from . import swap
+from . import boxes, swap
 
 _BATCHER = "nested_tensor_from_tensor_list"
 
@@ -28,15 +29,18 @@ def exportable(model: nn.Module, opset: int, tracer: bool) -> Iterator[None]:
         )
         torch.backends.mha.set_fastpath_enabled(False)
         use(swap.function(nn.functional.interpolate, _interpolate))  # type: ignore[arg-type]
+        if torchvision := sys.modules.get("torchvision.ops"):  # it is optional
+            use(swap.function(torchvision.nms, _nms))
         replacements: dict[str, swap.Call] = {"len": _len}
         if tracer:
             replacements["max"] = _extreme(builtins.max, torch.maximum)
             replacements["min"] = _extreme(builtins.min, torch.minimum)
             use(swap.member(torch, "tensor", _tensor))
             use(swap.member(torch, "as_tensor", _tensor))
-            use(swap.member(nn.functional, "scaled_dot_product_attention", _attention(opset)))
         else:
             use(swap.member(torch, "as_tensor", _as_tensor))
+        attention = _attention if tracer else _zero_if_all_masked
+        use(swap.member(nn.functional, "scaled_dot_product_attention", attention))
         for namespace in source_namespaces(model):
             if inspect.isfunction(namespace.get(_BATCHER)):
                 use(swap.item(namespace, _BATCHER, swap.bound(_batched, namespace[_BATCHER])))
@@ -124,30 +128,52 @@ def _interpolate(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> 
     return matrices[0] @ image @ matrices[1].transpose(0, 1)
 
 
-def _attention(opset: int) -> swap.Handler:
+def _nms(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.arguments["boxes"] = boxes.upright(call.arguments["boxes"])
+    return original(*call.args, **call.kwargs)
+
+
+def _zero_if_all_masked(
+    attend: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *args: object,
+    **kwargs: object,
+) -> Tensor:
+    """PyTorch's attention gives zeros for a query whose keys are all masked, and a softmax NaN."""
+    if attn_mask is None:
+        return attend(query, key, value, None, *args, **kwargs)
+    boolean = attn_mask.dtype == torch.bool
+    shown = attn_mask if boolean else attn_mask > -torch.inf
+    sees = shown.to(query.dtype).amax(-1, keepdim=True)
+    mask = attn_mask | (sees == 0) if boolean else attn_mask.masked_fill(sees == 0, 0)
+    return attend(query, key, value, mask, *args, **kwargs) * sees
+
+
+def _attention(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Attention as two products and a softmax: torch's version needs opset 14, and more nodes."""
 
     def attend(
-        original: Callable[..., Tensor],
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        attn_mask: Tensor | None = None,
+        mask: Tensor | None,
         dropout_p: float = 0.0,
         is_causal: bool = False,
         scale: float | None = None,
         **options: bool,
     ) -> Tensor:
-        boolean = attn_mask is not None and attn_mask.dtype == torch.bool
-        # Only torch's version gives zeros, not NaN, for a query whose keys are all masked.
-        if dropout_p or is_causal or any(options.values()) or (boolean and opset >= 14):
-            return original(
-                query, key, value, attn_mask, dropout_p, bool(is_causal), scale=scale, **options
-            )
+        if dropout_p or is_causal or any(options.values()):
+            causal = bool(is_causal)
+            return original(query, key, value, mask, dropout_p, causal, scale=scale, **options)
         scale = int(query.shape[-1]) ** -0.5 if scale is None else scale
         scores = (query * scale) @ key.transpose(-2, -1)
-        if attn_mask is not None:
-            scores = scores.masked_fill(~attn_mask, -torch.inf) if boolean else scores + attn_mask
+        if mask is not None:
+            boolean = mask.dtype == torch.bool
+            scores = scores.masked_fill(~mask, -torch.inf) if boolean else scores + mask
         return scores.softmax(-1) @ value
 
-    return attend
+    return _zero_if_all_masked(attend, *args, **kwargs)
