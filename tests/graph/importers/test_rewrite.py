@@ -61,7 +61,7 @@ def test_int64_level_sizes_are_cast(rewrite, source):
         ruler = net.input("ruler", np.zeros((6, 9, 3, 4), np.float32), dict(enumerate("abcd")))
         shapes = net.Reshape(net.Shape(ruler), [2, 2])
     output, expected = foreign.attention_case(net, "MultiscaleDeformableAttnPlugin_TRT", "", shapes)
-    result, _ = rewrite(net.model(output))
+    result, _ = rewrite(net.model(output), inputs=net.feeds if source == "shape" else None)
     assert input_types(result, nodes.ATTN)[1] == "int32"
     assert error(graph.run_model(result, net.feeds)["y"], expected) < 1e-5
 

@@ -52,8 +52,8 @@ def test_a_file_that_works_at_one_size_needs_shapes(rewritten, tmp_path, given):
 
 
 def test_a_file_that_no_guess_fits_asks_for_shapes(rewritten):
-    _, report = rewritten(sampler(lambda net, x: net.Reshape(x, [0, 2, 12, 20])))
-    assert "--shapes" in report.warnings[0] and not report.changed
+    with pytest.raises(Error, match=r"(?s)no inputs that fit.*--shapes"):
+        rewritten(sampler(lambda net, x: net.Reshape(x, [0, 2, 12, 20])))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Sequence
 
 import numpy as np
@@ -9,13 +10,17 @@ import onnx
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.examples import Case
-from trt_deform_export.graph.core import kinds
+from trt_deform_export.graph.core import kinds, soundness
 from trt_deform_export.graph.core.probes import Example
 from trt_deform_export.graph.core.runtime import Runner, standard_runner
 from trt_deform_export.graph.passes.precision import in_fp32
 from trt_deform_export.graph.pipeline import RewriteReport, spelled_out
 
-_NO_EXAMPLES = "No examples file was written for verify, and the new graph was not checked"
+from .checking import Checker
+from .upstream import upstream
+
+_UNCHECKED = "The new graph cannot be checked"
+_REAL_INPUTS = "Give inputs that the model is meant for, with --inputs."
 
 
 class Original:
@@ -27,6 +32,8 @@ class Original:
         self._model = model
         self._run: Runner | None = None
         self._unusable = ""
+        #: What is run in its place, if it has random nodes or other libraries' plugins.
+        self._part: onnx.ModelProto | None = None
         #: By the id of an example, which is held so that the id stays its own.
         self._cases: dict[int, tuple[Example, Case]] = {}
 
@@ -35,26 +42,62 @@ class Original:
         return isinstance(self._result(example), Case) or bool(self._unusable)
 
     def cases(self, inputs: Sequence[Example], report: RewriteReport) -> list[Case]:
-        """Its outputs, as far as they can serve as a reference; the report says what cannot."""
-        if not inputs:
-            report.warnings.append(
-                f"{_NO_EXAMPLES}, as no inputs that fit the graph were found. "
-                "Give their shapes with --shapes, or examples with --inputs."
+        """Its outputs, as a reference. None if only a part of it can be run: see `check_part`."""
+        return [] if self._is_partial() else self._sound_cases(inputs, report)
+
+    def further_cases(self, inputs: Sequence[Example]) -> list[Case]:
+        """For a file that has examples already, and so can do without these."""
+        results = map(self._result, () if self._is_partial() else inputs)
+        return [case for case in results if isinstance(case, Case) and _is_sound(case)]
+
+    def check_part(
+        self, model: onnx.ModelProto, inputs: Sequence[Example], fp16: bool, report: RewriteReport
+    ) -> None:
+        """If only a part can be run, raise ExportError unless `model` computes the same there."""
+        if not self._is_partial() or self._part is None:
+            return
+        part, checked = self._part, "so the new graph was not checked"
+        if part.graph.output:
+            cases = self._sound_cases(inputs, report)
+            checker = Checker(upstream(model), lambda: part, fp16)
+            for number, case in enumerate(cases, 1):
+                if failure := checker(case).failure:
+                    raise ExportError(
+                        f"The rewritten graph differs from the original on example {number}: "
+                        f"{failure}.",
+                        "If it passes without --fp16, rewrite it so. If not, please report this.",
+                    )
+            checked = "so the new graph was checked up to those nodes, where it matches"
+        report.notes.append(
+            f"The original has other plugins or draws random numbers, {checked}. "
+            "No examples file is made for verify, unless one is beside the original."
+        )
+
+    def _is_partial(self) -> bool:
+        with suppress(ExportError):  # `cases` gives the reason
+            self._runner()
+        return self._part is not None
+
+    def _sound_cases(self, inputs: Sequence[Example], report: RewriteReport) -> list[Case]:
+        if self._unusable:
+            raise ExportError(
+                f"{_UNCHECKED}, as the original cannot be run: {self._unusable}",
+                "Change what that names, or put an examples file beside the original.",
             )
-            return []
+        if not inputs:
+            raise ExportError(
+                f"{_UNCHECKED}, as no inputs that fit it were found.",
+                "Give their shapes with --shapes, or examples with --inputs.",
+            )
         results = [self._result(example) for example in inputs]
         cases = [result for result in results if isinstance(result, Case)]
         reasons = [result for result in results if isinstance(result, str)]
         if not cases:
-            report.notes.append(f"{_NO_EXAMPLES}, as the original cannot be run: {reasons[0]}")
-            return []
-        if any(node.op_type in kinds.RANDOM for node in self._model.graph.node):
-            report.notes.append(f"{_NO_EXAMPLES}, as the original draws random numbers.")
-            return []
+            cause = f"{_UNCHECKED}, as the original fails on its inputs: {reasons[0]}"
+            raise ExportError(cause, _REAL_INPUTS)
         sound = [case for case in cases if _is_sound(case)]
         if not sound:
-            report.notes.append(f"{_NO_EXAMPLES}, as the original gives NaN.")
-            return []
+            raise ExportError(f"{_UNCHECKED}, as the original gives NaN.", _REAL_INPUTS)
         for fault, count in (("fails", len(reasons)), ("gives NaN", len(cases) - len(sound))):
             if count:
                 report.warnings.append(
@@ -62,11 +105,6 @@ class Original:
                     "which were left out."
                 )
         return sound
-
-    def further_cases(self, inputs: Sequence[Example]) -> list[Case]:
-        """For a file that has examples already, and so can do without these."""
-        results = map(self._result, inputs)
-        return [case for case in results if isinstance(case, Case) and _is_sound(case)]
 
     def release(self) -> None:
         """Free the session, before the new graph needs one."""
@@ -87,11 +125,24 @@ class Original:
             try:
                 plain = spelled_out(self._model)
                 self.restated = plain is not self._model
-                self._run = standard_runner(in_fp32(plain))
+                self._run = self._load(plain)
             except ExportError as reason:
                 self._unusable = reason.cause
                 raise
         return self._run
+
+    def _load(self, plain: onnx.ModelProto) -> Runner:
+        failure = None
+        if not any(node.op_type in kinds.RANDOM for node in soundness.nodes(plain.graph)):
+            try:
+                return standard_runner(in_fp32(plain))
+            except ExportError as reason:
+                failure = reason
+        part = upstream(plain)
+        if failure and part is plain:
+            raise failure
+        self._part = in_fp32(part)
+        return standard_runner(self._part) if part.graph.output else lambda _: {}
 
 
 def _is_sound(case: Case) -> bool:

@@ -12,6 +12,7 @@ from trt_deform.errors import InputError
 from trt_deform.formats.shapes import Shape, spell
 
 from .editor import Editor
+from .level_tables import with_level_tables
 from .probes import GUESSES, Example, Probe, fits, invented
 
 #: Heights and widths that models are commonly frozen at, or that their strides divide.
@@ -75,7 +76,9 @@ class Search:
             sizes = [(batch, *first) for batch in (*batches, 1, 2)]
             sizes += [(1, 3, *sides) for sides in _USUAL]
             sizes += [(batch, *first) for batch in _BATCHES]
-            return (invented(editor, each, base, self.shapes) for each in sizes)
+            for each in sizes:
+                example = invented(editor, each, base, self.shapes)
+                yield example if base or not example else with_level_tables(editor, example)
 
         # Random values may be what the original fails on; the shapes are of use even so.
         found = self._first(editor, candidates()) or Search()._first(editor, candidates())

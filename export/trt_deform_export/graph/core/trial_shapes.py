@@ -1,4 +1,4 @@
-"""Inputs at which a fusion that holds only by a coincidence of the examples' sizes would fail."""
+"""Inputs at which a fusion that holds only by a coincidence of the examples would fail."""
 
 from __future__ import annotations
 
@@ -63,6 +63,11 @@ def trials(declared: Declared, examples: Sequence[Arrays]) -> Iterator[Iterator[
         yield resized(sides)
     if tables := {name: _reshaped_levels(a) for name, a in base.items() if _is_table(a)}:
         yield iter([{**base, **tables}])
+    # An index that is an input may pick everything in order, at the examples alone.
+    for name, array in base.items():
+        if _is_small_integers(array) and array.size and name not in tables:
+            moved = np.roll(array, 1)
+            yield iter([{**base, name: moved if (moved != array).any() else array + 1}])
 
 
 def _filled(array: np.ndarray, shape: Sequence[Dim]) -> np.ndarray:

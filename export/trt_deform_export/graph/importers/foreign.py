@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Sequence
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
@@ -15,7 +14,7 @@ from trt_deform.operators.deform_conv import DeformConv
 from trt_deform.operators.limits import LimitError, NodeError
 from trt_deform_export.graph.core.editor import Editor
 
-from . import oversized, restated, sparse4d
+from . import level_starts, oversized, restated, sparse4d
 from .reading import Converter, ForeignNode
 from .reading import describe as describe
 
@@ -42,7 +41,7 @@ def _standard_conv(node: ForeignNode) -> gs.Tensor:
         node,
         inputs,
         stride=node.pair("strides", 1),
-        padding=node.node.attrs.get("pads", [0] * 4),
+        padding=node.pair("pads", 0) if "pads" in node.node.attrs else [0] * 4,
         dilation=node.pair("dilations", 1),
         groups=node.number("group", 1),
         offset_groups=node.number("offset_group", 1),
@@ -51,19 +50,29 @@ def _standard_conv(node: ForeignNode) -> gs.Tensor:
 
 def _mmcv_conv(roles: str) -> Converter:
     def convert(node: ForeignNode) -> gs.Tensor:
-        pads = node.pair("padding", 0)
         return _conv(
             node,
             node.inputs(roles, "bias"),
             stride=node.pair("stride", 1),
-            # Four values are top, bottom, left, right.
-            padding=pads * 2 if len(pads) == 2 else pads[0::2] + pads[1::2],
+            padding=_even_padding(node) * 2,
             dilation=node.pair("dilation", 1),
             groups=node.number(node.spelling("groups", "group"), 1),
             offset_groups=node.number(node.spelling(*_OFFSET_GROUPS), 1),
         )
 
     return convert
+
+
+def _even_padding(node: ForeignNode) -> list[int]:
+    """(h, w). Of four values, mmdeploy writes h, h, w, w, and ONNX's own order is h, w, h, w."""
+    pads = node.pair("padding", 0)
+    if len(pads) != 4:
+        return pads
+    if pads[0::2] == pads[1::2]:
+        return pads[0::2]
+    if pads[:2] == pads[2:]:
+        return pads[:2]
+    raise ExportError(f"its padding {pads} is uneven, and it does not say which side is which")
 
 
 def _centernet_conv(node: ForeignNode) -> gs.Tensor:
@@ -106,11 +115,8 @@ def _attention(node: ForeignNode) -> gs.Tensor:
     locations, weights = inputs["locations"], inputs["weights"]
     levels = node.static("levels", (inputs["shapes"], 0), (locations, 3), (weights, 3))
     points = node.static("points", (locations, 4), (weights, 4))
-    sizes, starts = e.facts[inputs["shapes"]].value, e.facts[inputs.pop("starts")].value
-    if sizes is not None and starts is not None:
-        areas = sizes.prod(1)
-        if not np.array_equal(starts.ravel(), areas.cumsum() - areas):
-            raise ExportError("its levels do not follow one another in value")
+    tables = inputs["shapes"], inputs.pop("starts")
+    inputs["value"] = level_starts.in_turn(e, inputs["value"], *tables, levels)
     inputs["locations"] = e.reshape(locations, 0, 0, 0, -1, 2)
     inputs["weights"] = e.reshape(weights, 0, 0, 0, -1)
     return node.add(nodes.ATTN, inputs, points=[points] * levels)
@@ -137,8 +143,10 @@ def _by_head(convert: Converter) -> Converter:
 
 
 def _multiview(node: ForeignNode) -> gs.Tensor:
+    if node.number("num_depths", 0):
+        raise ExportError("it also samples a distribution of depths, which the plugin does not")
     inputs = node.inputs(sparse4d.ROLES)
-    return sparse4d.convert(node.editor, node.node, inputs, describe(node.node))
+    return sparse4d.convert(node.editor, inputs, describe(node.node))
 
 
 _MODULATED = "x offset mask weight"
@@ -179,4 +187,6 @@ def reads_any_size(node: gs.Node) -> bool:
 def convert(editor: Editor, node: gs.Node) -> None:
     """Replace one of OPS. ExportError gives the reason why a valid node has to stay."""
     with editor.naming(node.name):
-        editor.replace(node.outputs[0], _CONVERTERS[node.op](ForeignNode(editor, node)))
+        result = _CONVERTERS[node.op](source := ForeignNode(editor, node))
+        source.check_all_read()
+        editor.replace(node.outputs[0], result)

@@ -6,7 +6,6 @@ The weights are trained that way, so cropping or resizing would be wrong.
 
 from __future__ import annotations
 
-import math
 from typing import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -42,7 +41,8 @@ def is_oversized(facts: Facts, inputs: _Inputs, conv: DeformConv) -> bool:
     except NodeError:
         return False
     pairs = [(given, size) for given, size in zip(offset[2:], sizes) if given and size]
-    return math.prod(given for given, _ in pairs) > math.prod(size for _, size in pairs)
+    # A finer level is smaller on no side. Any other mismatch is a fault of the node.
+    return any(a > b for a, b in pairs) and all(a >= b for a, b in pairs)
 
 
 def as_read(e: Editor, inputs: _Inputs, conv: DeformConv) -> dict[str, gs.Tensor]:

@@ -10,7 +10,14 @@ from trt_deform.errors import ExportError, InputError
 from trt_deform.operators.attributes import AttributeValue
 from trt_deform_export.graph.core.contracts import add_plugin
 from trt_deform_export.graph.core.editor import Editor
+from trt_deform_export.graph.core.kinds import names
 from trt_deform_export.graph.core.storage import DAMAGED_REMEDY
+
+#: These name the plugin, tune its kernel, or repeat what the inputs' shapes say.
+_WITHOUT_EFFECT = names(
+    """bias im2col_step in_channels kernel_shape kernel_size name namespace out_channels
+    plugin_namespace plugin_version step version"""
+)
 
 
 def describe(node: gs.Node) -> str:
@@ -22,6 +29,12 @@ class ForeignNode:
 
     def __init__(self, editor: Editor, node: gs.Node) -> None:
         self.editor, self.node = editor, node
+        self._read: set[str] = set()
+
+    def check_all_read(self) -> None:
+        """A namesake from another project may have options, or spell them, in its own way."""
+        if others := sorted(self.node.attrs.keys() - self._read - _WITHOUT_EFFECT):
+            raise ExportError(f"it is not known what its attribute {others[0]!r} does")
 
     def fault(self, text: str) -> InputError:
         return InputError(f"The {describe(self.node)} is not valid: {text}.", DAMAGED_REMEDY)
@@ -41,15 +54,16 @@ class ForeignNode:
         return found
 
     def number(self, name: str, default: float | None = None) -> float:
+        self._read.add(name)
         value = self.node.attrs.get(name, default)
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if not isinstance(value, (int, float)):
             raise self.fault(f"{name} must be a number, got {value!r}")
         return value
 
-    def spelling(self, *names: str) -> str:
+    def spelling(self, *spellings: str) -> str:
         """The first of these attributes that it has; with none, the first."""
-        return next((name for name in names if name in self.node.attrs), names[0])
+        return next((name for name in spellings if name in self.node.attrs), spellings[0])
 
     def choice(self, name: str, options: Sequence[str]) -> str:
         """An attribute that counts through `options`."""
@@ -59,6 +73,7 @@ class ForeignNode:
         return options[int(index)]
 
     def pair(self, name: str, default: int) -> list[int]:
+        self._read.add(name)
         value = self.node.attrs.get(name, default)
         value = value if isinstance(value, list) else [value]
         return value * 2 if len(value) == 1 else value

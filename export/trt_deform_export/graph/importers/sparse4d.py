@@ -15,9 +15,7 @@ ROLES = "features shapes starts locations weights"
 _V2_RANKS = [4, 2, 1, 4, 5]
 
 
-def convert(editor: Editor, node: gs.Node, inputs: dict[str, gs.Tensor], label: str) -> gs.Tensor:
-    if node.attrs.get("num_depths", 0) not in (0, [0]):
-        raise ExportError("it also samples a distribution of depths, which the plugin does not")
+def convert(editor: Editor, inputs: dict[str, gs.Tensor], label: str) -> gs.Tensor:
     shapes = [editor.facts[inputs[role]].shape for role in ROLES.split()]
     ranks = [None if shape is None else len(shape) for shape in shapes]
     if ranks[3] == 6:
