@@ -12,10 +12,10 @@ from tests.data import REPOSITORY
 _FOLDERS = {
     "trt_deform": """errors files operators reference formats examples comparison system library
         runtime building detection __init__ cli __main__""",
-    "trt_deform_export.graph": """core passes marking fitting fusion importers pipeline checks
-        detecting quantizing rewriting commands __init__""",
-    "trt_deform_export": """ops functional adapt freezing capture exporter checkpoints configs
-        sources loading demo_model demo __init__""",
+    "trt_deform_export": """graph.core graph.passes graph.marking graph.fitting graph.fusion
+        graph.importers graph.pipeline graph.checks graph.detecting graph.quantizing
+        graph.rewriting ops functional adapt checkpoints models graph.commands graph.__init__
+        freezing capture exporter sources loading demo_model demo __init__""",
 }
 LAYERS = [f"{package}.{name}" for package, names in _FOLDERS.items() for name in names.split()]
 WORKSTATION = {"onnx", "onnx_graphsurgeon", "onnxruntime", "torch"}

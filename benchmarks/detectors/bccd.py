@@ -18,7 +18,13 @@ from trt_deform.formats.images import IMAGENET, Preprocessing
 CLASSES = ("RBC", "WBC", "Platelets")
 HEIGHT, WIDTH = 240, 320
 #: The settings that make either network a whole detector, with the boxes of decoding.py.
-DETECTOR = {"classes": CLASSES, "mean": IMAGENET[0], "std": IMAGENET[1], "clip": False}
+DETECTOR = {
+    "classes": CLASSES,
+    "mean": IMAGENET[0],
+    "std": IMAGENET[1],
+    "resize": "stretch",
+    "clip": False,
+}
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from .adapt.extensions import without_extensions
     from .adapt.registry import register
     from .checkpoints.weights import load_weights
-    from .configs import load_mmdet
     from .exporter import export
     from .graph import lower, quantize, rewrite
+    from .models.mmdet import load_mmdet
 
 __all__ = [
     "export",
@@ -29,7 +29,7 @@ __all__ = [
 # Each name is imported on first use, so that lower, quantize and rewrite work without torch.
 _HOMES = {
     "export": ("exporter", "export"),
-    "load_mmdet": ("configs", "export"),
+    "load_mmdet": ("models.mmdet", "export"),
     "load_weights": ("checkpoints.weights", "export"),
     "register": ("adapt.registry", "export"),
     "without_extensions": ("adapt.extensions", "export"),

@@ -17,9 +17,10 @@ from torch import nn
 from trt_deform.errors import ExportError, InputError, own_faults, raise_if_exhausted
 from trt_deform.files import PathLike
 from trt_deform.formats.detector import Description
+from trt_deform.formats.images import Preprocessing
 
-from . import graph
-from .adapt import ego_motion, mmdetection, quantizers, swap
+from . import graph, models
+from .adapt import mmdetection, quantizers, swap
 from .adapt.axes import DynamicAxes
 from .capture import blame, check, frames
 from .capture.capture import EXPORTERS
@@ -29,7 +30,9 @@ from .capture.references import References
 from .capture.wrapper import ExampleInputs, FlatModel
 from .graph.checks import checking
 from .graph.core import storage, stubs
-from .graph.detecting.settings import Request
+from .graph.core.metadata import record_preprocessing
+from .graph.detecting.settings import Request, Settings
+from .graph.detecting.source import MASK
 
 # Swaps and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -86,13 +89,15 @@ def export(
     exporter: str | None = None,
     examples: Sequence[ExampleInputs] | None = None,
     strict: bool = False,
-    detector: Request = None,
+    detector: Request | Settings = None,
+    preprocessing: Preprocessing | None = None,
 ) -> ExportReport:
     """Write `model` to `path` with a plugin node for each deformable layer, and print a report.
 
     Nothing is written unless the graph computes what PyTorch does. The model is left as it was.
 
     Args:
+        model: a module; or an object that holds one, as ultralytics' YOLO and rfdetr's RFDETR do.
         example_inputs: a tensor, a tuple of the model's arguments, or a dict of them by name.
         target: jetpack4, jetpack5 (also JetPack 6.0), jetpack6 or jetpack7.
         fp16: write an FP16 graph, as strongly typed TensorRT needs.
@@ -106,6 +111,7 @@ def export(
         strict: raise ExportError, and write nothing, if there is a warning.
         detector: write a whole detector, from a frame to boxes: True, the name of its head, or a
             dict of the settings in docs/detection.md.
+        preprocessing: how a bare network's images are normalised, for the file to record.
     """
     if target not in graph.TARGETS:
         raise InputError(f"Unknown target {target!r}.", f"Use one of {', '.join(graph.TARGETS)}.")
@@ -118,7 +124,7 @@ def export(
         )
     storage.check_destination(path)
     with own_faults("Cannot export the model"), stubs.set_aside():
-        plan = None
+        plan = chosen = None
         if detector not in (None, False):
             if dynamic_axes or second_inputs is not None:
                 raise InputError(
@@ -126,9 +132,12 @@ def export(
                     "Export it without dynamic axes or second_inputs.",
                 )
             chosen = frames.settings_of(model, detector, target)
-            given = [example_inputs, *(examples or ())]
-            plan, (example_inputs, *examples) = frames.planned(chosen, given)
-        with _ONE_AT_A_TIME, _for_inference(model) as module:
+        with _ONE_AT_A_TIME, _for_inference(models.network(model, bool(chosen))) as module:
+            if chosen:
+                given = [example_inputs, *(examples or ())]
+                plan, (example_inputs, *examples) = frames.planned(chosen, module, given)
+                if input_names and plan.steps.pixel_mask:
+                    input_names = [*input_names[:1], MASK]
             module = mmdetection.completed(module, example_inputs)
             flat = FlatModel(module, example_inputs, input_names, output_names)
             exporters = [exporter] if exporter else EXPORTERS
@@ -139,6 +148,8 @@ def export(
                 if isinstance(error, ModelFailure) and (advice := flat.call.for_failure(error)):
                     raise advice from error.__cause__
                 raise
+            if plan:
+                frames.decide(plan, references)
             job = Conversion(references, fp16, exporters)
             try:
                 result = job.convert(target)
@@ -148,11 +159,9 @@ def export(
                 raise job.refusal(target, failure) from failure
         plugins = Counter(node.op_type for node in check.deformable_nodes(result.model))
         warnings = result.warnings + references.warnings() + ([] if plugins else [_NO_PLUGIN])
-        warnings += ego_motion.warnings(example_inputs)
         whole = None
         if plan:
-            cases = [verdict.case for verdict in result.verdicts]
-            whole = plan.finish(result.model, cases, target, fp16)
+            whole = plan.finish(result.model, target, fp16)
             warnings += whole.warnings
         if strict and warnings:
             raise ExportError(
@@ -163,6 +172,7 @@ def export(
         if whole:
             storage.save_with_examples(whole.model, path, whole.examples)
         else:
+            record_preprocessing(result.model, preprocessing)
             record = checking.examples_for(result.model, result.verdicts, target)
             storage.save_with_examples(result.model, path, record)
     errors: dict[str, float] = {}
@@ -182,9 +192,7 @@ def export(
 @contextmanager
 def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
     """The model in evaluation mode; a copy, if it is not FP32 on the CPU."""
-    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
-        model = model.module
-    model = getattr(model, "_orig_mod", model)  # from torch.compile
+    model = frames.unwrapped(model)
     if not isinstance(model, nn.Module):
         raise InputError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
@@ -198,7 +206,7 @@ def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
     ):
         with _models_own("be copied to the CPU in FP32", "Pass model.cpu().float()."):
             model = copy.deepcopy(model).cpu().float()
-    with swap.attributes_kept(model):
+    with swap.attributes_kept(model), models.patched(model):
         with _models_own("be put in evaluation mode", "Make model.eval() work."):
             model.eval()
         quantizers.freeze(model)

@@ -6,8 +6,9 @@ import inspect
 import math
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from trt_deform.formats import feeds
 from trt_deform.formats.images import Preprocessing
 from trt_deform.formats.shapes import MAX_ELEMENTS, Shape, spell
 
-from . import configs, sources
+from . import models, sources
 from .adapt.extensions import without_extensions
 from .capture import frames
 from .capture.advice import WRAP, NeedsWrapper
@@ -27,6 +28,9 @@ from .checkpoints.weights import load_weights
 from .exporter import ExportReport, export
 from .graph.core import storage
 from .graph.detecting.settings import Request
+from .graph.detecting.source import Source
+from .graph.detecting.whole import sample_images
+from .models.classes import is_a
 
 
 def export_named(
@@ -40,7 +44,7 @@ def export_named(
     fp16: bool = False,
     types: Mapping[str, str] | None = None,
     inputs: Sequence[str] = (),
-    preprocessing: Preprocessing | None = None,
+    image_options: Mapping[str, Any] | None = None,
     strict: bool = False,
     weights_key: str | None = None,
     words: Sequence[str] = (),
@@ -50,35 +54,26 @@ def export_named(
 
     `dynamic` gives the dynamic axes of each input. The name "" stands for every input there, and
     in `shapes` and `types` for the first input that is not named. `words` is the command line,
-    for errors that show it changed.
+    for errors that show it changed. `image_options` are the fields of `Preprocessing` that the user
+    gave; the others are the model's own.
     """
     storage.check_destination(output)
-    kind = None
-    if folder := sources.saved_folder(model_spec, weights):
-        model_spec, kind, weights = folder, model_spec.rpartition(":")[2], None
-    is_saved = os.path.isdir(model_spec) or sources.is_hub_config(model_spec)
-    is_config = model_spec.endswith(configs.SUFFIXES) and not is_saved
-    is_hub = not is_config and (is_saved or ":" not in model_spec)
-    dynamic = dict(dynamic or {})
+    dynamic, shapes = dict(dynamic or {}), dict(shapes or {})
+    preprocessing = _over(None, image_options)
     with without_extensions(), sources.importable(Path.cwd()):
-        if is_config:
-            raw = configs.load_mmdet(model_spec, weights, weights_key=weights_key)
-            preprocessing = preprocessing or configs.preprocessing_of(raw)
-            model: nn.Module = raw
-        elif is_hub:
-            model = sources.from_hub(model_spec, weights, weights_key, kind)
-        else:
-            model = sources.call(model_spec, words)
-            if weights is not None:
-                load_weights(model, weights, key=weights_key)
+        loaded = models.load(model_spec, weights, weights_key)
+        made = sources.call(model_spec, words) if loaded is None else loaded
+        model = models.network(made)
+        if loaded is None and weights is not None:
+            load_weights(model, weights, key=weights_key)
+        chosen = None
         if detector not in (None, False):
-            # Images are read as the detector's steps will prepare them.
-            steps = frames.settings_of(model, detector, target).steps((1, 1))
-            mean, std = (np.divide(x, 255 * steps.scale).tolist() for x in (steps.mean, steps.std))
-            preprocessing = Preprocessing(mean, std, steps.network_order == "bgr")
-        shapes = shapes or {}
-        if is_hub and "" not in shapes and (inputs or not shapes):
-            shapes = {**sources.usual_shapes(model, model_spec), **shapes}
+            chosen = frames.settings_of(made, detector, target)
+        elif loaded is not None or model is not made:  # a wrapper may prepare images itself
+            source = _source(made)
+            preprocessing = _over(source.preprocessing, image_options)
+            if "size" in source.fields and "" not in shapes and (inputs or not shapes):
+                shapes.setdefault(_parameters(model)[0], (1, 3, *source.fields["size"]))
         parameters = _parameters(model)
         named = [*dynamic, *(a.partition("=")[0] for a in inputs if _is_named(a))]
         slots = _slots(shapes, types or {}, named, parameters, bool(inputs))
@@ -86,6 +81,9 @@ def export_named(
         cases = [
             _tensors(arrays, slots) for arrays in (reader.examples(inputs) if inputs else [{}])
         ]
+        if chosen and not cases[0]:
+            name = next(iter(parameters), "x")
+            cases = [{name: torch.from_numpy(sample_images({name: None}, (), chosen)[0])}]
         names = list(cases[0])
         if not names:
             option = shlex.quote(f"{next(iter(parameters), 'x')}:1x3x640x640")
@@ -109,7 +107,7 @@ def export_named(
         axes = dynamic or None
         try:
             return export(
-                model,
+                made,
                 first,
                 output,
                 target,
@@ -119,15 +117,28 @@ def export_named(
                 axes,
                 examples=others,
                 strict=strict,
-                detector=detector,
+                detector=chosen,
+                preprocessing=preprocessing,
             )
         except NeedsWrapper as error:
-            if is_config:
+            if loaded is not None and not is_a(loaded, "transformers"):
                 raise
-            imports, made = sources.recipe(model_spec, model, is_hub)
+            imports, call = sources.recipe(model_spec, made, loaded is not None)
             preamble = f"import torch\n{imports}\n\n{error.source}"
-            text = sources.script(model_spec, words, preamble, f"Wrapper({made})")
+            text = sources.script(model_spec, words, preamble, f"Wrapper({call})")
             raise InputError(error.cause, f"{WRAP}. {text}") from error
+
+
+def _source(model: object) -> Source:
+    """A bare network can do without one, so a model that is no detector is not refused."""
+    try:
+        return models.of_model(model, {})
+    except InputError:
+        return Source()
+
+
+def _over(own: Preprocessing | None, given: Mapping[str, Any] | None) -> Preprocessing | None:
+    return replace(own or Preprocessing(), **given) if given else own
 
 
 def _is_named(argument: str) -> bool:

@@ -1,11 +1,10 @@
-"""Makes a model from its name on the command line, or writes the file that would make it."""
+"""Makes a model from `module:callable`, or writes the file that would make it."""
 
 from __future__ import annotations
 
 import importlib
 import inspect
 import itertools
-import json
 import shlex
 import sys
 from contextlib import contextmanager, suppress
@@ -15,10 +14,9 @@ from typing import Any, Iterator, Sequence
 
 from torch import nn
 
-from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
-from trt_deform.files import PathLike
+from trt_deform.errors import Error, InputError, raise_if_exhausted
 
-from .checkpoints.weights import load_weights
+from . import models
 
 
 @contextmanager
@@ -30,7 +28,8 @@ def importable(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-def call(spec: str, words: Sequence[str]) -> nn.Module:
+def call(spec: str, words: Sequence[str]) -> object:
+    """What `spec` is or returns: a module, or a framework's object that holds one."""
     module, _, name = spec.rpartition(":")
     file = Path(module)
     is_file, required = file.suffix == ".py", []
@@ -40,8 +39,9 @@ def call(spec: str, words: Sequence[str]) -> nn.Module:
             found: Any = importlib.import_module(file.stem if is_file else module)
             for part in name.split("."):
                 found = getattr(found, part)
-            required = [] if isinstance(found, nn.Module) else _required(found)
-            model = found if isinstance(found, nn.Module) else found()
+            is_made = isinstance(models.network(found), nn.Module)
+            required = [] if is_made else _required(found)
+            model = found if is_made else found()
     except Error:
         raise
     except Exception as error:  # the user's own code
@@ -57,72 +57,13 @@ def call(spec: str, words: Sequence[str]) -> nn.Module:
             text = script(spec, words, imports, filled)
             remedy = f"It needs a wrapper that gives the arguments. {text}"
         raise InputError(cause, remedy) from error
-    if not isinstance(model, nn.Module):
+    if not isinstance(models.network(model), nn.Module):
         remedy = ""
         if step := _step_to_module(model):
             text = script(spec, words, imports, f"{function}(){step}")
             remedy = f"It needs a wrapper that picks the model out. {text}"
         raise InputError(f"{spec} returned {type(model).__name__}, not a torch.nn.Module.", remedy)
     return model
-
-
-def is_hub_config(name: str) -> bool:
-    with suppress(OSError, ValueError, TypeError):
-        return name.endswith(".json") and "model_type" in json.loads(Path(name).read_bytes())
-    return False
-
-
-def saved_folder(spec: str, weights: PathLike | None) -> str | None:
-    """For `transformers:Class`, the folder from save_pretrained that `weights` names."""
-    if weights is None or not spec.startswith("transformers:"):
-        return None
-    folder = Path(weights).parent if Path(weights).name == "model.safetensors" else Path(weights)
-    return str(folder) if (folder / "config.json").is_file() else None
-
-
-def from_hub(
-    name: str, weights: PathLike | None, key: str | None, class_name: str | None
-) -> nn.Module:
-    """`name` may also be a config.json, or a folder with only that, if there are `weights`."""
-    try:
-        import transformers
-    except ImportError as error:
-        raise SetupError(
-            f"{name} is not module:callable, and a Hugging Face model needs transformers.",
-            "pip install transformers",
-        ) from error
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = getattr(transformers, class_name or (config.architectures or ["AutoModel"])[0])
-        folder = Path(name).parent if Path(name).is_file() else Path(name)
-        if weights is None or not Path(name).exists():
-            model = kind.from_pretrained(
-                str(folder) if Path(name).is_file() else name,
-                config=config,
-                trust_remote_code=False,
-            )
-        else:
-            model = getattr(kind, "from_config", kind)(config)
-    except Exception as error:  # the hub's, the network's or the file system's
-        raise_if_exhausted(error, f"Cannot load {name}")
-        raise InputError(
-            f"Cannot load {name} with transformers: {str(error).strip().splitlines()[0]}",
-            "Give a Hugging Face name, a folder from save_pretrained, or module:callable.",
-        ) from error
-    if weights is not None:
-        load_weights(model, weights, key=key)
-    return model
-
-
-def usual_shapes(model: nn.Module, spec: str) -> dict[str, Sequence[int]]:
-    """The image size that a Hugging Face model's preprocessor makes, if it makes only one."""
-    if getattr(model, "main_input_name", "") == "pixel_values":
-        from transformers import ImageProcessingMixin
-
-        with suppress(OSError, KeyError, TypeError):
-            size = ImageProcessingMixin.get_image_processor_dict(spec)[0]["size"]
-            return {"pixel_values": (1, 3, size["height"], size["width"])}
-    return {}
 
 
 def _step_to_module(made: object) -> str:
@@ -158,7 +99,7 @@ def making(spec: str) -> tuple[str, str]:
     return "\n".join(lines), f"theirs.{name}"
 
 
-def recipe(spec: str, model: nn.Module, is_hub: bool) -> tuple[str, str]:
+def recipe(spec: str, model: object, is_hub: bool) -> tuple[str, str]:
     """The imports and the expression with which `model` was made."""
     if is_hub:
         return (

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -15,7 +15,17 @@ from trt_deform.building import builder, verification
 from trt_deform.detection.detector import Detector, is_detector, shown_threshold
 from trt_deform.errors import InputError
 from trt_deform.files import write_bytes
-from trt_deform.formats import destinations, detector, engine_file, feeds, images, onnx_file, shapes
+from trt_deform.formats import (
+    arrays,
+    destinations,
+    detector,
+    engine_file,
+    feeds,
+    images,
+    onnx_file,
+    shapes,
+)
+from trt_deform.formats import preprocessing as recorded
 from trt_deform.library import native
 from trt_deform.runtime.engine import Engine
 from trt_deform.system.packages import workstation
@@ -53,9 +63,28 @@ def _need_inputs(arguments: Namespace) -> None:
         raise InputError(f"--{options[0]} is for images, and none is given.", "Add --inputs.")
 
 
-def _detector(arguments: Namespace) -> dict[str, object]:
+def _stated(arguments: Namespace) -> dict[str, Any]:
+    """The fields of `Preprocessing` that the options give."""
+    mean, std = images.IMAGENET if arguments.imagenet else (None, None)
+    given = {"mean": arguments.mean or mean, "std": arguments.std or std, "bgr": arguments.bgr}
+    return {name: value for name, value in given.items() if value}
+
+
+def _detector(arguments: Namespace) -> dict[str, object] | bool:
+    """Its settings. Images among the inputs become its frames, and arrays stay the network's."""
     settings = detector_options.settings(arguments)
-    return {"detector": settings} if settings else {}
+    if not (settings and arguments.inputs):
+        return settings
+    sources = feeds.Sources.parse(arguments.inputs, ()).sampled(feeds.MAX_FROM_FOLDER)
+    frames, others = [], []
+    for name, files in sources.files.items():
+        for file in files:
+            if file.suffix.lower() in arrays.SUFFIXES:
+                others.append(f"{name}={file}" if name else str(file))
+            else:
+                frames.append(file)
+    arguments.inputs = others
+    return {**(settings if isinstance(settings, dict) else {}), "frames": frames}
 
 
 def demo(arguments: Namespace) -> int:
@@ -71,6 +100,7 @@ def export(arguments: Namespace) -> None:
     for option in map(shapes.parse, arguments.dynamic or ()):
         for name, axes in option.items():
             dynamic[name] = sorted({*dynamic.get(name, ()), *axes})
+    settings = _detector(arguments)
     workstation("loading", "export").export_named(
         arguments.model,
         arguments.output,
@@ -81,11 +111,11 @@ def export(arguments: Namespace) -> None:
         target=arguments.target,
         fp16=arguments.fp16,
         inputs=arguments.inputs or (),
-        preprocessing=_preprocessing(arguments) if _image_options(arguments) else None,
+        image_options=_stated(arguments),
         strict=arguments.strict,
         weights_key=arguments.weights_key,
         words=arguments.words,
-        **_detector(arguments),
+        detector=settings,
     )
 
 
@@ -97,7 +127,7 @@ def _converted_path(arguments: Namespace, suffix: str) -> Path:
 
 
 def _shapes_and_examples(
-    arguments: Namespace,
+    arguments: Namespace, preprocessing: images.Preprocessing | None
 ) -> tuple[dict[str, shapes.Shape], list[dict[str, np.ndarray]] | None]:
     if not arguments.shapes and not arguments.inputs:
         return {}, None
@@ -108,13 +138,19 @@ def _shapes_and_examples(
         return sizes, None
     for name, shape in sizes.items():
         slots[name] = feeds.Slot(shape, slots[name].dtype)
-    return sizes, feeds.Reader(slots, _preprocessing(arguments)).examples(arguments.inputs)
+    reader = feeds.Reader(slots, preprocessing or images.Preprocessing())
+    return sizes, reader.examples(arguments.inputs)
 
 
 def rewrite(arguments: Namespace) -> None:
     _need_inputs(arguments)
     output = _converted_path(arguments, "rewritten")
-    sizes, inputs = _shapes_and_examples(arguments)
+    settings, preprocessing = _detector(arguments), None
+    if arguments.inputs and not settings:
+        preprocessing = recorded.read(arguments.onnx)
+        if stated := _stated(arguments):
+            preprocessing = replace(preprocessing or images.Preprocessing(), **stated)
+    sizes, inputs = _shapes_and_examples(arguments, preprocessing)
     workstation("graph", "graph").rewrite(
         arguments.onnx,
         output,
@@ -123,7 +159,8 @@ def rewrite(arguments: Namespace) -> None:
         inputs=inputs,
         shapes=sizes or None,
         strict=arguments.strict,
-        **_detector(arguments),
+        detector=settings,
+        preprocessing=preprocessing,
     )
     print(f"Wrote {output}")
 

@@ -20,6 +20,7 @@ OUTPUTS = ("boxes", "scores", "labels", "count")
 HEADS = ("detr", "detr-softmax", "detr-end2end", "centernet", "yolo", "yolov5", "yolo-end2end")
 RESIZES = ("stretch", "letterbox", "letterbox-corner")
 ORDERS = ("rgb", "bgr")
+ROUNDINGS = ("nearest", "down")
 #: The most rows that TensorRT's TopK gives.
 MAX_ROWS = 3840
 MAX_SIDE = 16384
@@ -57,6 +58,12 @@ class Description:
     max_detections: int = 100
     #: Whether boxes are cut off at the frame's borders.
     clip: bool = True
+    #: The part of the network's input that a frame is scaled into; None is all of it.
+    fit: tuple[int, int] | None = None
+    #: How a letterbox rounds the frame's new height, and its new width.
+    rounding: tuple[str, str] = ("nearest", "nearest")
+    #: Whether the network is told where the bars are, and gives boxes in units of the frame.
+    pixel_mask: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -70,6 +77,16 @@ class Description:
                 "are not in order.",
                 "Make min_frame <= opt_frame <= max_frame on both axes.",
             )
+        if any(part > whole for part, whole in zip(self.fit or (), self.size)):
+            raise InputError(
+                f"The detector's fit {self.fit} exceeds its network's size {self.size}.",
+                "Leave fit out.",
+            )
+
+    @property
+    def has_bars(self) -> bool:
+        """Whether a frame may leave a part of the network's input empty."""
+        return self.resize != "stretch" or self.fit not in (None, self.size)
 
     def frame_shapes(self) -> tuple[tuple[int, ...], ...]:
         """The input's least, usual and largest shape."""
@@ -115,7 +132,11 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
     **{name: (kinds.__contains__, " or ".join(kinds)) for name, kinds in _CHOICES.items()},
     **dict.fromkeys(("size", "min_frame", "opt_frame", "max_frame"), _SIZE),
     "classes": (_names, "a list of names"),
-    **dict.fromkeys(("antialias", "clip"), (lambda x: isinstance(x, bool), "true or false")),
+    "fit": (lambda x: x is None or _SIZE[0](x), _SIZE[1]),
+    "rounding": (_several(2, ROUNDINGS.__contains__), f"two of {' or '.join(ROUNDINGS)}"),
+    **dict.fromkeys(
+        ("antialias", "clip", "pixel_mask"), (lambda x: isinstance(x, bool), "true or false")
+    ),
     "fill": (lambda x: x is None or _number(0, 255)(x), "a pixel value from 0 to 255"),
     "scale": (_number(1e-30), "a positive number"),
     "mean": (_several(3, _number()), "three numbers"),

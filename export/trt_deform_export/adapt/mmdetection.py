@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Mapping, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, ContextManager, Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
-from . import rcnn
+from . import rcnn, swap
 
 if TYPE_CHECKING:
     from mmdet.models import BaseDetector
@@ -35,7 +37,10 @@ def completed(model: nn.Module, example_inputs: object) -> nn.Module:
 
 
 class RawDetector(nn.Module):
-    """Gives the heads' raw outputs for normalised images that fill the batch, with no padding."""
+    """Gives the heads' raw outputs for normalised images.
+
+    The DETRs take a `pixel_mask` [N, H, W], which is 0 in the padding. Without it there is none.
+    """
 
     def __init__(self, detector: BaseDetector) -> None:
         super().__init__()
@@ -53,10 +58,11 @@ class RawDetector(nn.Module):
             return "The mask head is not exported: it runs on the boxes that are left after NMS."
         return ""
 
-    def forward(self, x: Tensor) -> object:
+    def forward(self, x: Tensor, pixel_mask: Tensor | None = None) -> object:
         detector = self.detector
         if is_a(detector, "DetectionTransformer"):
-            scores, boxes = detector(x, _samples(x, 1), mode="tensor")[:2]
+            with nullcontext() if pixel_mask is None else _padded(detector, pixel_mask):
+                scores, boxes = detector(x, _samples(x, 1), mode="tensor")[:2]
             return {"cls_scores": scores[-1], "bbox_preds": boxes[-1]}  # of the last layer
         if is_a(detector, "MaskFormer"):
             count = 1 if is_a(detector, "Mask2Former") else len(x)
@@ -69,6 +75,21 @@ class RawDetector(nn.Module):
         if is_a(detector, "SingleStageDetector"):
             return _named(detector.bbox_head, detector(x, None, mode="tensor"))
         return detector(x, _samples(x, len(x)), mode="tensor")
+
+
+def _padded(detector: BaseDetector, pixel_mask: Tensor) -> ContextManager[None]:
+    """mmdet makes a DETR's mask from sizes in Python, and none in an export. It gets this one."""
+
+    def resized(original: swap.Call, _: Tensor, **options: object) -> object:
+        return original(1 - pixel_mask[None].float(), **options)
+
+    def before(original: swap.Call, features: object, samples: Sequence[Any]) -> object:
+        samples[0].set_metainfo({"img_shape": (0, 0)})
+        with swap.member(torch.onnx, "is_in_onnx_export", lambda _: False):  # noqa: SIM117
+            with swap.member(nn.functional, "interpolate", resized):
+                return original(features, samples)
+
+    return swap.member(detector, "pre_transformer", before)
 
 
 def _two_stages(detector: BaseDetector, x: Tensor) -> dict[str, object]:

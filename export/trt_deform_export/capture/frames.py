@@ -1,61 +1,84 @@
-"""What a PyTorch model and its examples say about the whole detector that it is to become."""
+"""The examples on which a PyTorch model is exported when it is to become a whole detector."""
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+import inspect
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from trt_deform.errors import InputError
+from trt_deform.errors import Error, InputError
+from trt_deform_export import models
 from trt_deform_export.graph.detecting import settings
+from trt_deform_export.graph.detecting.source import MASK
 from trt_deform_export.graph.detecting.whole import ONE_IMAGE, Plan
 
+from .references import References, Role
 from .wrapper import ExampleInputs
 
 
-def settings_of(model: nn.Module, request: settings.Request, target: str) -> settings.Settings:
-    """With those of a transformers or ultralytics model, which may be inside a wrapper."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        makers = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
-        config, names = getattr(module, "config", None), getattr(module, "names", None)
-        if (
-            "transformers" in makers
-            and type(module).__name__.endswith("ObjectDetection")
-            and config
-        ):
-            return settings.gather(
-                request, target, {"config": config.to_dict()}, config.name_or_path
-            )
-        if "ultralytics" in makers and isinstance(names, (dict, list)):
-            is_detr = any("DETR" in type(part).__name__ for part in module.modules())
-            names = names if isinstance(names, dict) else dict(enumerate(names))
-            return settings.gather(request, target, settings.of_ultralytics(names, is_detr))
-    return settings.gather(request, target, {})
+def settings_of(
+    model: object, request: settings.Request | settings.Settings, target: str
+) -> settings.Settings:
+    """The user's, with those of the model's framework."""
+    if isinstance(request, settings.Settings):
+        return request
+    given = settings.listed_settings(request)
+    chosen = settings.gather(given, models.of_model(model, given), target)
+    forward = getattr(unwrapped(models.network(model, whole=True)), "forward", None)
+    chosen.takes_mask = callable(forward) and MASK in inspect.signature(forward).parameters
+    return chosen
+
+
+def unwrapped(model: Any) -> Any:
+    """The module inside torch's own wrappers."""
+    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        model = model.module
+    return getattr(model, "_orig_mod", model)  # from torch.compile
 
 
 def planned(
-    chosen: settings.Settings, examples: Sequence[ExampleInputs]
+    chosen: settings.Settings, network: nn.Module, examples: Sequence[ExampleInputs]
 ) -> tuple[Plan, list[ExampleInputs]]:
     """The plan, and the first example with each of its frames in place of the image."""
-    examples = list(map(_without_mask, examples))
-    images = [_image(example) for example in examples]
-    plan = Plan(chosen, images)
-    return plan, [
-        pytree.tree_map_only((torch.Tensor, np.ndarray), lambda _, x=x: x, examples[0])
-        for x in map(torch.from_numpy, plan.inputs)
-    ]
+    first, *_ = examples = list(map(_without_mask, examples))
+    plan = Plan(chosen, [_image(example) for example in examples])
+    if plan.steps.pixel_mask and not isinstance(first, Mapping):
+        arguments = first if isinstance(first, (tuple, list)) else (first,)
+        first = dict(zip(inspect.signature(network.forward).parameters, arguments))
+    made = []
+    for image, mask in plan.inputs:
+        x = torch.from_numpy(image)
+        example = pytree.tree_map_only((torch.Tensor, np.ndarray), lambda _, x=x: x, first)
+        made.append({**example, MASK: torch.from_numpy(mask)} if plan.steps.pixel_mask else example)
+    return plan, made
+
+
+def decide(plan: Plan, references: References) -> None:
+    """The package predicts with the deformable calls replaced, which may have no CPU code."""
+    cases = [each.case for each in references.all if each.role is Role.GIVEN]
+    refusals: list[Error] = []
+
+    def run() -> list[torch.Tensor]:
+        try:
+            plan.decide(cases, references.flat.model)
+        except Error as refusal:  # which the observer would blame on a layer
+            refusals.append(refusal)
+        return []
+
+    references.observer.run(run, [], vet=False)
+    if refusals:
+        raise refusals[0]
 
 
 def _without_mask(example: ExampleInputs) -> ExampleInputs:
-    """A preprocessor's result, less a mask that hides nothing: the model makes that itself."""
+    """A preprocessor's result, less its mask: the detector makes one from each frame."""
     if not isinstance(example, Mapping):
         return example
-    mask = example.get("pixel_mask")
-    idle = isinstance(mask, (torch.Tensor, np.ndarray)) and bool(mask.all())
-    return {name: value for name, value in example.items() if not (idle and value is mask)}
+    return {name: value for name, value in example.items() if name != MASK}
 
 
 def _image(example: ExampleInputs) -> np.ndarray:

@@ -45,6 +45,8 @@ class Contents:
     modules: dict[str, str] = field(default_factory=dict)
     #: The classes and functions that were not loaded.
     skipped: set[str] = field(default_factory=set)
+    #: All that the file holds, for `member`.
+    root: object = None
 
 
 def read(path: Path) -> Contents:
@@ -64,7 +66,8 @@ def read(path: Path) -> Contents:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            walk.visit(_load(path, start), "", "")
+            walk.contents.root = _load(path, start)
+            walk.visit(walk.contents.root, "", "")
     except InputError:
         raise
     except Exception as error:  # pickle, zip and safetensors each have their own
@@ -80,6 +83,12 @@ def read(path: Path) -> Contents:
             "Copy or download it again. It must come from torch.save, pickle or safetensors.",
         ) from error
     return walk.contents
+
+
+def member(holder: object, key: str) -> object:
+    """An entry of a dict in a checkpoint, also where its class was not loaded; None if absent."""
+    items = holder.items if isinstance(holder, Inert) else holder
+    return items.get(key) if isinstance(items, Mapping) else None
 
 
 def _load(path: Path, start: bytes) -> object:

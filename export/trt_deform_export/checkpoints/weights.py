@@ -23,7 +23,12 @@ from trt_deform.files import PathLike
 from . import reading
 from .reading import Contents
 
-#: These lead to the set that is taken by default, in this order.
+#: The keys by which a trainer's checkpoints are known, and where its inference finds the weights.
+_TRAINERS = (
+    (("meta", "ema_state_dict"), "state_dict"),  # mmengine, which saves the averages there
+    (("train_args", "ema"), "ema"),  # ultralytics
+)
+#: Where a set is expected, in this order. An error names what is wrong with the one there.
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)", re.IGNORECASE)
 #: What torch.compile, activation checkpointing and FSDP put anywhere in a name.
@@ -41,9 +46,14 @@ def load_weights(model: nn.Module, path: PathLike, *, key: str | None = None) ->
     No code in the file is run. Unless they are all that it holds, it prints which it took.
 
     Args:
-        key: which of several sets to take, such as "ema" or "state_dict.teacher".
+        key: which of several sets to take, such as "ema" or "state_dict.teacher". It is needed
+            where they differ, unless the file is of a trainer whose choice is known.
     """
-    contents = reading.read(Path(path))
+    return load_contents(model, reading.read(Path(path)), path, key)
+
+
+def load_contents(model: nn.Module, contents: Contents, path: PathLike, key: str | None) -> str:
+    """`load_weights`, from a checkpoint that has been read."""
     _check_contents(contents, path, key)
     sets = [each for module in _wrapped(model) for each in _sets(module, contents)]
     chosen = sets if key is None else _under(key, sets, contents, path)
@@ -51,6 +61,8 @@ def load_weights(model: nn.Module, path: PathLike, *, key: str | None = None) ->
     whole = sorted((s for s in chosen if s.is_whole), key=lambda s: s.rank(model, usual))
     # Modules may rename or supply entries as they load, so a set that lacks some may still fit.
     fullest = sorted(chosen, key=lambda s: (-len(s.names), s.rank(model, usual)))
+    if key is None and whole:
+        whole = [_for_inference(whole, contents, path)]
     taken = (whole or fullest or [_Set(model, usual, {}, False)])[0]
     others = [s for s in sets if s.names.keys() >= taken.names.keys() and s.path != taken.path]
     others = [s for s in others if s.module is taken.module]
@@ -60,12 +72,12 @@ def load_weights(model: nn.Module, path: PathLike, *, key: str | None = None) ->
     if others:
         keys = [each.key for each in others]
         notes.append(
-            f"It also has {_listed(keys)}; choose with --weights-key {shlex.quote(keys[0])}."
+            f"It also has {listed(keys)}; choose with --weights-key {shlex.quote(keys[0])}."
         )
     if pickled := next((k for p, k in contents.modules.items() if taken.path.startswith(p)), ""):
         notes.append(f"They are in a whole pickled module, {pickled}, of which no code was run.")
     if ignored:
-        notes.append(f"Left out: {_listed(ignored)}.")
+        notes.append(f"Left out: {listed(ignored)}.")
     if taken.module is not model:
         notes.append(f"They went into the wrapped {type(taken.module).__name__}.")
     if notes or taken.path:
@@ -96,6 +108,39 @@ class _Set:
         )
 
 
+def _for_inference(whole: Sequence[_Set], contents: Contents, path: PathLike) -> _Set:
+    """The only set that fits, or the one that the trainer's own inference takes. Best first."""
+    first = whole[0]
+    rivals = [s for s in whole[1:] if s.module is first.module and "optim" not in s.path.lower()]
+    rivals = [first, *(each for each in rivals if not _are_equal(first, each, contents))]
+    keys = [each.key for each in rivals]
+    for signs, taken in _TRAINERS:
+        if all(reading.member(contents.root, sign) is not None for sign in signs):
+            rivals = [each for each in rivals if each.path.startswith(f"{taken}.")] or rivals
+    if len(rivals) > 1:
+        usual = next((key for key in keys if _AVERAGED.search(key)), None)
+        raise InputError(
+            f"{path} has several sets of weights that fit the model: {listed(keys)}.",
+            f"Name the one that the project's own inference takes: --weights-key "
+            f"{shlex.quote(usual or keys[0])}, or key= in Python."
+            + " Averaged weights are mostly the better ones."
+            * bool(usual),
+        )
+    return rivals[0]
+
+
+def _are_equal(one: _Set, other: _Set, contents: Contents) -> bool:
+    pairs = (
+        [contents.entries[each.names[name]].value for each in (one, other)]
+        for name in one.names.keys() & other.names.keys()
+    )
+    return all(
+        torch.equal(*map(torch.as_tensor, pair))
+        for pair in pairs
+        if all(isinstance(value, (Tensor, np.ndarray)) for value in pair)
+    )
+
+
 def _check_contents(contents: Contents, path: PathLike, key: str | None) -> None:
     if "" in contents.modules and key is None:
         raise InputError(
@@ -107,7 +152,7 @@ def _check_contents(contents: Contents, path: PathLike, key: str | None) -> None
     if not contents.entries.keys() - {""}:
         cause = f"{path} holds no state dict."
         if contents.skipped:
-            objects = _listed(sorted(contents.skipped))
+            objects = listed(sorted(contents.skipped))
             cause += f" Its pickled objects ({objects}) were skipped: loading them would run code."
         raise InputError(cause, reading.SAVE_TENSORS)
 
@@ -174,9 +219,9 @@ def _under(key: str, sets: Sequence[_Set], contents: Contents, path: PathLike) -
     holders = list(dict.fromkeys(e.holder[:-1] or TOP for e in contents.entries.values()))
     raise InputError(
         f"{path} has no weights of this model under {key!r}.",
-        f"Give --weights-key one of {_listed(keys)}."
+        f"Give --weights-key one of {listed(keys)}."
         if keys
-        else f"No other key fits the model either. It has tensors under {_listed(holders)}.",
+        else f"No other key fits the model either. It has tensors under {listed(holders)}.",
     )
 
 
@@ -209,10 +254,10 @@ def _load(taken: _Set, others: Sequence[_Set], contents: Contents, path: PathLik
     # Layers that only the file has mean that the model is a smaller one than was trained.
     extra = sorted(set(extra) - set(ignored))
     if missing or extra:
-        faults = [f"The file lacks {_listed(missing)}."] if missing else []
-        faults += [f"The model lacks {_listed(extra)}."] if extra else []
+        faults = [f"The file lacks {listed(missing)}."] if missing else []
+        faults += [f"The model lacks {listed(extra)}."] if extra else []
         if not taken.names and not extra:
-            faults.append(f"The file has {_listed(list(entries))}.")
+            faults.append(f"The file has {listed(list(entries))}.")
         raise _misfit(taken, path, " ".join(faults))
     return ignored
 
@@ -236,6 +281,6 @@ def _place(path: str) -> str:
     return f"under the key {path[:-1]}" if path else "at the top"
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
     return ", ".join(names[:_SHOWN]) + more

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Callable, Iterable, Mapping, Sequence
 
 import onnx
@@ -14,18 +13,22 @@ from trt_deform.errors import ExportError, InputError, own_faults
 from trt_deform.files import PathLike
 from trt_deform.formats import examples
 from trt_deform.formats.examples import Case, Examples
+from trt_deform.formats.images import Preprocessing
 from trt_deform.formats.shapes import Shape, ShapeLike, resolved, spell
 from trt_deform.operators import nodes
+from trt_deform_export import models
 
 from .checks.checking import Checker, examples_for
 from .checks.original import Original
 from .core import stubs
 from .core.guesses import Search
+from .core.metadata import record_preprocessing
 from .core.runtime import typed_inputs
 from .core.storage import check_destination, input_slots, read, save_with_examples
 from .core.traits import unordered_outputs
 from .detecting import settings
-from .detecting.whole import Plan, sample_images
+from .detecting.source import MASK
+from .detecting.whole import Plan, feeds, sample_images
 from .fitting import targets
 from .importers import foreign
 from .importers.integer_clips import made_valid
@@ -74,6 +77,7 @@ def rewrite(
     shapes: str | Mapping[str, ShapeLike] | None = None,
     strict: bool = False,
     detector: settings.Request = None,
+    preprocessing: Preprocessing | None = None,
 ) -> RewriteReport:
     """Write `src` to `dst` with plugin nodes for its foreign nodes and attention in standard ops.
 
@@ -90,6 +94,7 @@ def rewrite(
         strict: make each warning an error, and write nothing then.
         detector: write a whole detector, from a frame to boxes: True, the name of its head, or a
             dict of the settings in docs/detection.md.
+        preprocessing: how a bare network's images are normalised, for the file to record.
     """
     if target is not None:
         targets.named(target)
@@ -104,9 +109,11 @@ def rewrite(
         declared = {name: slot.shape for name, slot in input_slots(original).items()}
         sizes, plan = resolved(shapes, declared), None
         if detector not in (None, False):
-            chosen = settings.gather(detector, target, settings.of_file(original), _home(src))
+            stated = settings.listed_settings(detector)
+            chosen = settings.gather(stated, models.of_file(original, src, stated), target)
+            chosen.takes_mask = MASK in declared
             plan = Plan(chosen, sample_images({**declared, **sizes}, given, chosen))
-            given = [typed_inputs(original, dict.fromkeys(declared, x)) for x in plan.inputs]
+            given = [typed_inputs(original, feeds(declared, *x)) for x in plan.inputs]
             known, sizes = None, {}
         search = Search(sizes, source.runs, not (shapes or known or plan))
         model, report, tried = rewrite_model(original, given, target, fp16, search)
@@ -116,6 +123,8 @@ def rewrite(
         else:
             cases = source.cases(tried, report)
         source.release()
+        if plan:
+            plan.decide(cases)
 
         def exact() -> onnx.ModelProto:
             if known:
@@ -128,7 +137,7 @@ def rewrite(
             if not given and not shapes:
                 report.notes += _guessed(declared, saved)
         if plan:
-            whole = plan.finish(model, cases, report.target, fp16)
+            whole = plan.finish(model, report.target, fp16)
             model, saved = whole.model, whole.examples
             report.notes += whole.notes
             report.warnings += whole.warnings
@@ -140,15 +149,10 @@ def rewrite(
                 "With strict set, these warnings are errors:\n  " + "\n  ".join(report.warnings),
                 "Change what they name, or rewrite without strict.",
             )
+        record_preprocessing(model, None if plan else preprocessing)
         save_with_examples(model, dst, saved, external)
     print(report)
     return report
-
-
-def _home(src: PathLike) -> str:
-    """Where the model's Hugging Face files would be: the hub keeps ONNX files in a subfolder."""
-    folder = Path(src).absolute().parent
-    return str(folder.parent if folder.name == "onnx" else folder)
 
 
 def _listed(inputs: _Arrays | Sequence[_Arrays] | None) -> list[_Arrays]:

@@ -45,8 +45,8 @@ def clamped(e: Editor, x: Operand, least: Operand, most: Operand) -> gs.Tensor:
     return e.op("Min", e.op("Max", x, least), most)
 
 
-def add(e: Editor, frame: gs.Tensor, steps: Description) -> tuple[gs.Tensor, list[Axis]]:
-    """The network's input, and the frame's y and x axes."""
+def add(e: Editor, frame: gs.Tensor, steps: Description) -> tuple[gs.Tensor, gs.Tensor, list[Axis]]:
+    """The network's input; 1 where it has the frame and 0 in the bars; and the y and x axes."""
     pixels = e.cast(frame, np.float32)
     sizes = [e.size(pixels, 1), e.size(pixels, 2)]
     axes, insides = [], []
@@ -59,7 +59,7 @@ def add(e: Editor, frame: gs.Tensor, steps: Description) -> tuple[gs.Tensor, lis
             insides.append(positive(e, e.op("Min", centres, e.op("Sub", inner, centres))))
             centres = e.op("Mul", clamped(e, centres, 0.0, inner), axes[at].ratio)
             places, weights = _windows(e, centres, _taps(e, sizes, at, steps), axes[at], steps)
-            if steps.resize != "stretch":
+            if steps.has_bars:
                 weights = e.op("Mul", weights, insides[at])
             weights = e.reshape(weights, *[1] * (at + 1), size, -1, *[1] * (2 - at))
         windows = e.op("Gather", pixels, places, axis=at + 1)
@@ -69,28 +69,36 @@ def add(e: Editor, frame: gs.Tensor, steps: Description) -> tuple[gs.Tensor, lis
         image = e.op("Gather", image, [2, 1, 0], axis=1)
     mean, std = (np.array(x, np.float32).reshape(1, 3, 1, 1) for x in (steps.mean, steps.std))
     bias: Operand = -mean / std
-    if steps.resize != "stretch":
+    inside = e.op("Mul", e.reshape(insides[0], 1, 1, -1, 1), e.reshape(insides[1], 1, 1, 1, -1))
+    if steps.has_bars:
         bar = (mean if steps.fill is None else np.float32(steps.fill * steps.scale)) / std
-        inside = e.op("Mul", e.reshape(insides[0], 1, 1, -1, 1), e.reshape(insides[1], 1, 1, 1, -1))
         bias = e.op("Sub", bar - mean / std, e.op("Mul", inside, bar))
-    return e.op("Add", e.op("Mul", image, np.float32(steps.scale) / std), bias), axes
+    if steps.pixel_mask:  # the network's boxes then span its whole input where they span the frame
+        with in_fp32(e):
+            axes = [
+                Axis(axis.extent, axis.start, e.op("Div", axis.extent, float(size)))
+                for axis, size in zip(axes, steps.size)
+            ]
+    return e.op("Add", e.op("Mul", image, np.float32(steps.scale) / std), bias), inside, axes
 
 
 def _placement(
     e: Editor, sizes: list[gs.Tensor], at: int, steps: Description
 ) -> tuple[gs.Tensor, gs.Tensor]:
     """Where the frame starts along an axis of the network's input, and its size there."""
-    size, zero = e.constant([steps.size[at]]), e.constant([0])
+    fit, zero = steps.fit or steps.size, e.constant([0])
     if steps.resize == "stretch":
-        return zero, size
-    product, other = e.op("Mul", sizes[at], [steps.size[1 - at]]), sizes[1 - at]
-    # Their quotient, with a half going to the even number, as Python rounds it.
-    floor = e.op("Div", product, other)
-    odd = e.op("Sub", floor, e.op("Mul", e.op("Div", floor, [2]), [2]))
-    half = e.op("Div", e.op("Add", e.op("Sub", other, [1]), odd), [2])
-    inner = clamped(e, e.op("Div", e.op("Add", product, half), other), [1], size)
-    centred = steps.resize == "letterbox"
-    return e.op("Div", e.op("Sub", size, inner), [2]) if centred else zero, inner
+        return zero, e.constant([fit[at]])
+    product, other = e.op("Mul", sizes[at], [fit[1 - at]]), sizes[1 - at]
+    inner = e.op("Div", product, other)
+    if steps.rounding[at] == "nearest":  # with a half going to the even number, as in Python
+        odd = e.op("Sub", inner, e.op("Mul", e.op("Div", inner, [2]), [2]))
+        half = e.op("Div", e.op("Add", e.op("Sub", other, [1]), odd), [2])
+        inner = e.op("Div", e.op("Add", product, half), other)
+    inner = clamped(e, inner, [1], [fit[at]])
+    if steps.resize == "letterbox":
+        return e.op("Div", e.op("Sub", [steps.size[at]], inner), [2]), inner
+    return zero, inner
 
 
 def _taps(e: Editor, sizes: list[gs.Tensor], at: int, steps: Description) -> gs.Tensor:
@@ -99,14 +107,14 @@ def _taps(e: Editor, sizes: list[gs.Tensor], at: int, steps: Description) -> gs.
     """
     if not steps.antialias:
         return e.constant([0.0, 1.0])
-    stretch = steps.resize == "stretch"
+    stretch, fit = steps.resize == "stretch", steps.fit or steps.size
     widths = [
         e.op("Div", e.op("Add", e.op("Mul", own, [2]), [size - 1]), [size])
-        for own, size in zip(sizes, steps.size)
+        for own, size in zip(sizes, fit)
     ]
     # A letterbox shrinks both axes alike, but for the rounding of the shorter one.
     width = widths[at] if stretch else e.op("Add", e.op("Max", *widths), [1])
-    every = e.constant(np.arange(2 * MAX_SIDE // min(steps.size) + 3, dtype=np.float32))
+    every = e.constant(np.arange(2 * MAX_SIDE // min(fit) + 3, dtype=np.float32))
     return e.slice(every, 0, 0, e.op("Max", width, [2]))
 
 

@@ -1,17 +1,25 @@
-"""Telling, from a network's outputs on an example, which head it has and where its parts are."""
+"""Telling, from a network's outputs on some frames, which head it has and where its parts are.
+
+Each layout lists the readings that the outputs allow. One is taken only if it is the only one.
+"""
 
 from __future__ import annotations
 
+import re
+import shlex
 from dataclasses import dataclass, replace
-from typing import Mapping, Sequence
+from itertools import permutations
+from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from trt_deform.comparison.detections import overlaps
 from trt_deform.errors import InputError
 from trt_deform.formats.detector import HEADS, Description
 from trt_deform.formats.shapes import spell
 
 from .settings import Settings
+from .source import Fields, Size
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -20,6 +28,10 @@ _CENTERNET = (("heatmap", "hm", "heat"), ("size", "wh"), ("shift", "reg", "offse
 #: Boxes in units of the image stay below this, and boxes in pixels do not.
 _RELATIVE = 2
 _NMS = {"yolo": 0.7, "yolov5": 0.45}
+#: No network has more queries, or keeps more rows after its own NMS.
+_MOST_QUERIES = 1000
+#: The strides of the usual pyramids of anchors.
+_PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,8 @@ class Head:
     logits: bool = False
     #: Whether its table has a column for each box.
     turned: bool = False
+    #: Why the outputs alone do not show this reading to be right; empty if they do.
+    doubt: str = ""
 
     @property
     def places(self) -> int:
@@ -49,123 +63,218 @@ class Head:
         return self.places * (self.classes if self.kind in ("detr", "centernet") else 1)
 
 
-def find(runs: Sequence[Arrays], settings: Settings) -> Head:
-    outputs = {name: np.concatenate([np.atleast_1d(run[name]) for run in runs]) for name in runs[0]}
-    kind, known = settings.fields.get("head", ""), len(settings.fields.get("classes", ()))
-    if missing := [name for name in settings.outputs if name not in outputs]:
+def find(runs: Sequence[Arrays], settings: Settings, size: Size) -> Head:
+    """The head of a network of that size, which gave these outputs on some frames."""
+    if missing := [name for name in settings.outputs if name not in runs[0]]:
         raise _unclear(f"The network has no output {missing[0]!r}", runs[0])
+    source, kinds = settings.source, settings.heads
+    results = [name for name in runs[0] if not re.fullmatch(source.training_outputs, name)]
+    chosen = settings.outputs or (source.outputs if set(source.outputs) <= {*results} else ())
     usable = {
-        name: outputs[name]
-        for name in settings.outputs or outputs
-        if outputs[name].dtype.kind == "f" and len(outputs[name]) == len(runs)
+        name: np.concatenate([run[name] for run in runs])
+        for name in chosen or results
+        if runs[0][name].dtype.kind == "f" and runs[0][name].shape[:1] == (1,)
     }
-    head = None
-    if kind in ("", "detr", "detr-softmax"):
-        head = _detr(usable, kind, known, bool(settings.outputs))
-    if not head and kind != "centernet":
-        head = _table(usable, kind, known)
-    if not head and kind in ("", "centernet"):
-        head = _centernet(usable, bool(settings.outputs))
-    if not head:
-        raise _unclear(f"The network's outputs are not those of {kind or 'a known'} head", runs[0])
-    return replace(head, shapes=tuple(runs[0][name].shape for name in head.outputs))
+    tables, maps = ({n: x for n, x in usable.items() if x.ndim == rank} for rank in (3, 4))
+    readings = _of_kinds([*_queries(tables, bool(chosen), kinds)], kinds) or _of_kinds(
+        [*_tables(tables, size, kinds), *_maps(maps, bool(chosen))], kinds
+    )
+    readings = [replace(h, shapes=tuple(runs[0][n].shape for n in h.outputs)) for h in readings]
+    counts = {len(names) for names in settings.names}
+    readings = [each for each in readings if each.classes in counts] or readings
+    readings = [each for each in readings if each.places >= each.classes] or readings
+    if not readings:
+        kind = " or ".join(kinds) or "a known"
+        raise _unclear(f"The network's outputs are not those of {kind} head", runs[0])
+    if len(readings) > 1:
+        choices = "".join(f"\n  {_options(each)}{_meaning(each)}" for each in readings)
+        raise _unclear("The network's outputs can be read in several ways", runs[0], choices)
+    (head,) = readings
+    if head.doubt and not kinds:
+        choice = f"\n  {_options(head)}"
+        raise _unclear(f"The head cannot be told from the outputs: {head.doubt}", runs[0], choice)
+    _check_nms(head, usable, settings, size)
+    if unread := [name for name in settings.outputs or results if name not in head.outputs]:
+        raise InputError(
+            f"The {head.kind} head does not read the network's {', '.join(unread)}, and a whole "
+            "detector gives only boxes.",
+            f"To leave them out, give {_options(head)}. To keep them, export the bare network.",
+        )
+    return head
 
 
 def described(
     head: Head, steps: Description, settings: Settings, runs: Sequence[Arrays]
 ) -> Description:
-    given = settings.fields
+    """`steps`, completed for what follows the network."""
     count = head.classes or 1 + int(max(run[head.outputs[0]][..., 5].max() for run in runs))
-    names = list(given.get("classes") or map(str, range(count)))
-    if head.kind == "detr" and len(names) == count - 1:  # RF-DETR has a class that it never uses
-        names.append(str(count - 1))
-    if len(names) < count or (head.classes and len(names) > count):
+    choices = [list(names) for names in settings.names] or [list(map(str, range(count)))]
+    if settings.source.spare_label:
+        choices += [[*names, str(len(names))] for names in choices]
+    fitting = [n for n in choices if len(n) == count or (not head.classes and len(n) > count)]
+    if not fitting or (len(fitting) > 1 and not head.classes):
         raise InputError(
-            f"There are {len(names)} class names, but the {head.kind} head has {count} classes.",
-            "Give one name for each class, or name the right head.",
+            f"There are {len(choices[0])} class names, but the {head.kind} head has "
+            f"{'' if head.classes else 'at least '}{count} classes.",
+            "Give --classes one name for each, from label 0 on and for unused ones too; or name "
+            "the right head with --head.",
         )
+    return decoding(head, replace(steps, classes=tuple(fitting[0])), settings.fields)
+
+
+def decoding(head: Head, steps: Description, fields: Fields) -> Description:
+    """`steps` with the head, and with what `fields` or else the head says about choosing boxes."""
     usual = 100 if head.kind == "centernet" else min(head.places, 300)
     return replace(
         steps,
         head=head.kind,
-        classes=tuple(names),
-        iou=given.get("iou", _NMS.get(head.kind)),
-        max_detections=min(given.get("max_detections", usual), head.choices),
+        iou=fields.get("iou", _NMS.get(head.kind)),
+        clip=fields.get("clip", Description.clip),
+        max_detections=min(fields.get("max_detections", usual), head.choices),
     )
 
 
-def _unclear(cause: str, outputs: Arrays) -> InputError:
+def _of_kinds(readings: list[Head], kinds: Sequence[str]) -> list[Head]:
+    return [each for each in readings if not kinds or each.kind in kinds]
+
+
+def _options(head: Head) -> str:
+    return f"--head {head.kind} --outputs {shlex.quote(','.join(head.outputs))}"
+
+
+def _meaning(head: Head) -> str:
+    if head.kind == "centernet":
+        return f"   (sizes in {head.outputs[1]})"
+    return f"   ({head.classes} classes)" if head.classes else ""
+
+
+def _unclear(cause: str, outputs: Arrays, choices: str = "") -> InputError:
     listed = ", ".join(f"{name} {spell(array.shape)}" for name, array in outputs.items())
     return InputError(
         f"{cause}. It has {listed}.",
         f"Name the head ({', '.join(HEADS)}) and the outputs that it reads, with --head and "
-        "--outputs; docs/detection.md gives their layouts.",
+        f"--outputs; docs/detection.md gives their layouts.{choices and ' If it fits:'}{choices}",
     )
 
 
 def _named(outputs: Arrays, roles: Sequence[Sequence[str]]) -> list[str]:
-    """As many of the roles as have an output of a usual name, from the first on."""
-    found: list[str] = []
-    for names in roles:
-        if not (name := next((name for name in names if name in outputs), "")):
-            break
-        found.append(name)
-    return found
+    """The output of a usual name for each role, or "" if there is none."""
+    return [next((name for name in outputs if name.lower() in names), "") for names in roles]
 
 
 def _are_scores(array: np.ndarray) -> bool:
     return bool(((array >= 0) & (array <= 1)).all())
 
 
-def _detr(outputs: Arrays, kind: str, known: int, in_order: bool) -> Head | None:
-    tables = {name: array for name, array in outputs.items() if array.ndim == 3}
-    names = list(tables) if in_order else _named(tables, _DETR)
-    if len(names) != 2 and (len(tables) == 2 or not _table(outputs, kind, known)):
-        names = list(tables)[:2]
-    for scores, boxes in (names, names[::-1]) if len(names) == 2 else ():
+def _doubt_about_centres(boxes: np.ndarray) -> str:
+    """Boxes all over the image whose second pair is always the larger are no centres and sizes."""
+    first, second = np.split(np.unique(boxes.reshape(-1, 4), axis=0), 2, 1)
+    if (second < 0).mean() > 0.25:
+        return "its boxes have negative sizes"
+    spread = len(first) >= 10 and np.ptp(first, axis=0).min() > second.max() / 4
+    return "its boxes may be corners" if spread and (second >= first).all() else ""
+
+
+def _queries(tables: Arrays, in_order: bool, kinds: Sequence[str]) -> Iterator[Head]:
+    """Scores and boxes as two outputs."""
+    named = _named(tables, _DETR)
+    by_name = all(named) and not in_order
+    for scores, boxes in [named] if by_name else permutations(tables, 2):
         logits, places = tables[scores], tables[boxes]
-        if places.shape == (*logits.shape[:2], 4) and _are_scores(places):
-            columns = logits.shape[2]
-            # Most queries find nothing, which only a softmax says with a positive logit.
-            empty = (logits.argmax(2) == columns - 1) & (logits[..., -1] > 0)
-            softmax = columns > 1 and known != columns and empty.mean() >= 0.5
-            kind = kind or ("detr-softmax" if softmax else "detr")
-            count = columns - (kind == "detr-softmax")
-            return (
-                Head(kind, (scores, boxes), (), count, not _are_scores(logits)) if count else None
-            )
-    return None
+        # Some box heads have no sigmoid, and reach a little beyond the image.
+        relative = np.median(abs(places)) < 1 if in_order or by_name else _are_scores(places)
+        if places.shape != (*logits.shape[:2], 4) or not relative:
+            continue
+        columns, raw = logits.shape[2], not _are_scores(logits)
+        # Most queries find nothing, which only a softmax says with a positive last logit.
+        empty = (logits.argmax(2) == columns - 1) & (logits[..., -1] > 0)
+        softmax = empty.mean() >= 0.5 if raw else np.allclose(logits.sum(2), 1, atol=1e-2)
+        likely = "detr-softmax" if softmax and columns > 1 else "detr"
+        head = Head(likely, (scores, boxes), (), 0, raw, doubt=_doubt_about_centres(places))
+        for kind, count in (("detr", columns), ("detr-softmax", columns - 1)):
+            if count and kind in (kinds or [likely]):
+                yield replace(head, kind=kind, classes=count)
+        if in_order:
+            return
 
 
-def _table(outputs: Arrays, kind: str, known: int) -> Head | None:
-    """The first output, as ultralytics' models have it."""
-    name, table = next(iter(outputs.items()), ("", np.zeros(0)))
-    if table.ndim != 3 or kind == "detr-softmax":
-        return None
-    for turned in (True, False) if table.shape[1] < table.shape[2] else (False, True):
-        rows = table.swapaxes(1, 2) if turned else table
-        scores, family = rows[..., 4:], "detr" if rows[..., :4].max() < _RELATIVE else "yolo"
-        columns = scores.shape[2]
-        if columns == 2 and not turned and kind in ("", f"{family}-end2end"):
-            labels = scores[..., 1]
-            if _are_scores(scores[..., 0]) and (labels == abs(labels.round())).all():
-                return Head(f"{family}-end2end", (name,), (), 0)
-        if columns and _are_scores(scores) and kind in ("", family, f"{family}v5"):
-            objectness = family == "yolo" and not turned and columns > 1 and known != columns
-            kind = kind or ("yolov5" if objectness else family)
-            count = columns - (kind == "yolov5")
-            return Head(kind, (name,), (), count, turned=turned) if count else None
-    return None
+def _tables(tables: Arrays, size: Size, kinds: Sequence[str]) -> Iterator[Head]:
+    """Boxes and scores in one output, with a row or a column for each box."""
+    for name, table in tables.items():
+        for turned in (False, True):
+            rows = table.swapaxes(1, 2) if turned else table
+            if rows.shape[2] > 4:
+                yield from _rows(Head("", (name,), (), 0, turned=turned), rows, size, kinds)
 
 
-def _centernet(outputs: Arrays, in_order: bool) -> Head | None:
-    maps = {name: array for name, array in outputs.items() if array.ndim == 4}
-    names = _named(maps, _CENTERNET)
-    if in_order or len(names) < 2 or (len(names) == 2 and len(maps) == 3):
-        names = list(maps) if in_order or len(names) < 2 else [*names, *maps.keys() - set(names)]
-    if len(names) not in (2, 3):
-        return None
-    heat, *others = (maps[name] for name in names)
-    if any(other.shape[1:] != (2, *heat.shape[2:]) for other in others):
-        return None
-    return Head("centernet", tuple(names), (), heat.shape[1], not _are_scores(heat))
+def _rows(head: Head, rows: np.ndarray, size: Size, kinds: Sequence[str]) -> Iterator[Head]:
+    boxes, scores, columns = rows[..., :4], rows[..., 4:], rows.shape[2] - 4
+    families = ["detr" if boxes.max() < _RELATIVE else "yolo"]
+    doubt = _doubt_about_centres(boxes[rows.any(2)]) if rows.any() else ""
+    if not rows.any():
+        families, doubt = ["yolo", "detr"], "the table holds only zeros on these frames"
+    labels = scores[..., -1]
+    labelled = columns == 2 and not head.turned and (labels == abs(labels.round())).all()
+    for family in families:
+        if labelled and _are_scores(scores[..., 0]):
+            own = doubt
+            if family == "yolo" and rows.any():
+                own = "" if (boxes[..., 2:] >= boxes[..., :2]).all() else "its boxes are no corners"
+            if (np.diff(scores[..., 0]) > 0).any():
+                own = "its rows are not best first, so they may still need NMS (--iou)"
+            yield replace(head, kind=f"{family}-end2end", doubt=own)
+        if not _are_scores(scores) or (labelled and (not kinds or f"{family}-end2end" in kinds)):
+            continue
+        if family == "detr" and (head.turned or _has_anchors(rows.shape[1], size)):
+            doubt = doubt or "it may have a row for each anchor, and need NMS (--iou)"
+        yield replace(head, kind=family, classes=columns, doubt=doubt)
+        if family == "yolo" and columns > 1 and (not head.turned or "yolov5" in kinds):
+            yield replace(head, kind="yolov5", classes=columns - 1, doubt=doubt)
+
+
+def _has_anchors(rows: int, size: Size) -> bool:
+    cells = [sum(-(-size[0] // s) * -(-size[1] // s) for s in strides) for strides in _PYRAMIDS]
+    return rows > _MOST_QUERIES or any(rows in (count, 3 * count) for count in cells)
+
+
+def _check_nms(head: Head, outputs: Arrays, settings: Settings, size: Size) -> None:
+    """Refuse to take rows as final where each object has several."""
+    if head.kind in _NMS or len(head.outputs) > 1 or "iou" in settings.fields:
+        return
+    if head.kind in settings.source.heads:
+        return
+    repeats = False
+    for rows in outputs[head.outputs[0]][:, :_MOST_QUERIES] if head.kind == "yolo-end2end" else ():
+        rows = rows[rows[:, 4] > 0.25]
+        same = (overlaps(rows[:, :4], rows[:, :4]) > 0.7) & (rows[:, None, 5] == rows[:, 5])
+        repeats |= bool(np.triu(same, 1).any())
+    if repeats or _has_anchors(head.places, size):
+        raise InputError(
+            f"The table {head.outputs[0]} seems to have a row for each anchor, and so several for "
+            f"each object, but the {head.kind} head does no NMS.",
+            f"Give {_options(head)} --iou 0.7; or --iou 1, if the rows are final.",
+        )
+
+
+def _maps(maps: Arrays, in_order: bool) -> Iterator[Head]:
+    """A heat map, sizes and perhaps shifts. Without names, only the values tell them apart."""
+    named = [""] * 3 if in_order else _named(maps, _CENTERNET)
+    count = len(named) if all(named) else min(len(maps), 3)
+    for names in [tuple(maps)] if in_order else permutations(maps, count):
+        if len(names) not in (2, 3) or any(
+            n and n not in names[i : i + 1] for i, n in enumerate(named)
+        ):
+            continue
+        heat, *others = (maps[name] for name in names)
+        if any(other.shape[1:] != (2, *heat.shape[2:]) for other in others):
+            continue
+        if not in_order and not any(named[1:]):
+            small = [_within_a_cell(other) for other in others]
+            if small == [True, False] or (small == [True] and not named[0]):
+                continue
+        yield Head("centernet", names, (), heat.shape[1], not _are_scores(heat))
+
+
+def _within_a_cell(values: np.ndarray) -> bool:
+    """As shifts are, give or take a cell, and sizes are not."""
+    return bool(np.percentile(abs(values - 0.5), 95) < 1.5)

@@ -16,11 +16,21 @@ CANDIDATES = 1024
 
 def placement(frame: np.ndarray, steps: Description) -> tuple[np.ndarray, np.ndarray]:
     """Where the frame starts in the network's input, and its size there, as (y, x)."""
-    own, size = np.array(frame.shape[:2]), np.array(steps.size)
+    own, size, fit = map(np.array, (frame.shape[:2], steps.size, steps.fit or steps.size))
     if steps.resize == "stretch":
-        return 0 * size, size
-    inner = np.clip(np.rint(own * size[::-1] / own[::-1]), 1, size).astype(int)
+        return 0 * size, fit
+    exact = own * fit[::-1] / own[::-1]
+    inner = np.where(np.array(steps.rounding) == "down", np.floor(exact), np.rint(exact))
+    inner = np.clip(inner, 1, fit).astype(int)
     return (size - inner) // 2 * (steps.resize == "letterbox"), inner
+
+
+def pixel_mask(frame: np.ndarray, steps: Description) -> np.ndarray:
+    """[1, height, width]: 1 where the network's input has the frame, and 0 in the bars."""
+    (top, left), (height, width) = placement(frame, steps)
+    mask = np.zeros((1, *steps.size), np.int64)
+    mask[:, top : top + height, left : left + width] = 1
+    return mask
 
 
 def before(frame: np.ndarray, steps: Description) -> np.ndarray:
@@ -65,15 +75,27 @@ def after(
         for rank, its_rivals in enumerate(rivals):
             kept[rank] = not (its_rivals & kept).any()
         rows = rows[kept][:most]
-    start, inner = (np.tile(pair[::-1], 2) for pair in placement(frame, steps))
-    extent = np.tile(frame.shape[1::-1], 2)
-    boxes = (boxes[rows] - start) * extent / inner
-    found = boxes.clip(0, extent) if steps.clip else boxes, scores[rows], labels[rows]
+    found = _in_frame(boxes[rows], frame, steps), scores[rows], labels[rows]
     result = {}
     for name, values, dtype in zip(OUTPUTS, found, ("f4", "f4", "i4")):
         result[name] = np.zeros((1, most, *values.shape[1:]), dtype)
         result[name][0, : len(rows)] = values
     return {**result, "count": np.array([len(rows)], np.int32)}
+
+
+def offered(
+    outputs: Arrays, head: Head, frame: np.ndarray, steps: Description
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The boxes in the frame's pixels, scores and labels that the detector chooses among."""
+    boxes, scores, labels = _decoded([outputs[name][0] for name in head.outputs], head, steps)
+    return _in_frame(boxes, frame, steps), scores, labels
+
+
+def _in_frame(boxes: np.ndarray, frame: np.ndarray, steps: Description) -> np.ndarray:
+    start, inner = (np.tile(pair[::-1], 2) for pair in placement(frame, steps))
+    extent = np.tile(frame.shape[1::-1], 2)
+    boxes = (boxes - start) * extent / (np.tile(steps.size[::-1], 2) if steps.pixel_mask else inner)
+    return np.asarray(boxes.clip(0, extent) if steps.clip else boxes)
 
 
 def _decoded(

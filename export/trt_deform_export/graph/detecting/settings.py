@@ -1,53 +1,106 @@
-"""A detector's settings: the user's, over those that came with the model, over the head's own."""
+"""A detector's settings: the user's, and then those of the model's source. None is guessed."""
 
 from __future__ import annotations
 
-import ast
-import json
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Dict, Iterable, Mapping, Sequence, Union
+from typing import Any, Iterable, Mapping, Sequence, Union
 
 import numpy as np
-import onnx
 
-from trt_deform.errors import InputError, SetupError, raise_if_exhausted
-from trt_deform.formats import detector
+from trt_deform.errors import InputError
+from trt_deform.formats import class_names, detector, images
 from trt_deform.formats.detector import Description
-from trt_deform.formats.images import IMAGENET
 from trt_deform.formats.shapes import spell
+
+from .source import Fields, Size, Source
 
 #: True, a head's name, or settings by name; docs/detection.md lists them.
 Request = Union[bool, str, Mapping[str, object], None]
-#: Some of a description's fields, or a JSON file's.
-Fields = Dict[str, Any]
 
-_YOLO_STEPS: Fields = {"resize": "letterbox", "fill": 114, "antialias": False}
-#: transformers' model types.
-_UNNORMALISED = ("rt_detr", "rt_detr_v2", "d_fine", "deimv2")
-_SOFTMAX = ("detr", "table-transformer", "yolos")
-_PREPROCESSORS = ("preprocessor_config.json", "processor_config.json")
-_PIL_BILINEAR = 2
-_MAX_TEXT = 16 << 20
+#: The settings that decide the network's input, but for its size.
+_IMAGE = ("resize", "fit", "rounding", "antialias", "fill", "network_order", "scale", "mean", "std")
+_NORMALISATIONS = """
+  --imagenet                           ImageNet's mean and std
+  --mean 0 --std 1                     values from 0 to 1, as for YOLO, RT-DETR and D-FINE
+  --mean 0.5 --std 0.5                 values from -1 to 1
+  --mean 0 --std 1 --scale 1           values from 0 to 255"""
+_RESIZINGS = """
+  --resize stretch                     as Pillow and torchvision resize
+  --resize stretch --no-antialias      as OpenCV resizes
+  --resize letterbox --fill 114 --no-antialias       as YOLO does
+  --resize letterbox-corner            in proportion, with bars below and to the right"""
+_IN_PYTHON = """
+Add --bgr if it takes BGR. In Python: detector={"mean": 0, "std": 1, "resize": "stretch"}."""
 
 
 @dataclass
 class Settings:
-    fields: Fields = field(default_factory=dict)
+    source: Source = field(default_factory=Source)
+    #: The fields that the user gave.
+    given: Fields = field(default_factory=dict)
+    #: The lists that the names of the classes may stand for; they differ in length.
+    names: Sequence[Sequence[str]] = ()
     #: The network's outputs that the head reads, if the user named them.
     outputs: Sequence[str] = ()
+    #: Real frames to check on, in the detector's `frame_order`.
     frames: Sequence[np.ndarray] = ()
+    #: Whether the network has an input for a pixel mask.
+    takes_mask: bool = False
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def fields(self) -> Fields:
+        return {**self.source.fields, **self.given}
+
+    @property
+    def heads(self) -> Sequence[str]:
+        """Those that the user or the source names; empty if the outputs must tell."""
+        return [self.given["head"]] if "head" in self.given else self.source.heads
+
+    @property
+    def is_stated(self) -> bool:
+        """Whether the user alone says how images are prepared."""
+        return {"mean", "std", "resize"} <= self.given.keys()
+
+    def size(self) -> Size | None:
+        """The network's size where no example fixes it, or None if nobody says."""
+        if "size" in self.given or "size" not in self.source.fields:
+            return self.given.get("size")
+        size, sides = self.source.fields["size"], np.array([f.shape[:2] for f in self.frames])
+        if self.source.turns and self.frames:
+            size = size[::-1] if (sides[:, 0] > sides[:, 1]).all() else size
+            if (factor := min(size / sides.max(0))) > self.source.most_enlargement:
+                own, size = size, tuple(sides.max(0).tolist())
+                self.warnings.append(
+                    f"{self.source.name} would enlarge these images {factor:.1f} times, so the "
+                    f"network has their own size, {spell(size)}. If it was trained on enlarged "
+                    f"ones, give --shapes 1x3x{spell(own)}."
+                )
+        return tuple(size)
+
+    def is_own_size(self, size: Sequence[int]) -> bool:
+        """Whether the source would choose it."""
+        return tuple(size) == tuple(self.source.fields.get("size", ()))
+
+    def overridden(self, steps: Description) -> list[str]:
+        """The settings with which the user prepares images otherwise than the source does."""
+        theirs = self._described(self.source.fields, steps.size)
+        unsaid = {"mean", "resize"} - self.source.fields.keys()
+        return [
+            name
+            for name in _IMAGE
+            if name in unsaid or not _same(getattr(steps, name), getattr(theirs, name))
+        ]
 
     def steps(self, size: Sequence[int]) -> Description:
         """A description that is right as far as the network's input."""
-        head = self.fields.get("head", "")
-        known = {**(_YOLO_STEPS if head.startswith("yolo") else {}), **self.fields}
-        known.update(head=head or "detr", classes=("",), size=tuple(size))
+        known = self.fields
+        if missing := [name for name in ("mean", "std", "resize") if name not in known]:
+            raise _unstated(missing, self.source.objection)
         frames = {name: known.pop(name, None) for name in ("min_frame", "opt_frame", "max_frame")}
-        steps = Description(**known)
+        steps = self._masked(self._described(known, size))
         sizes = np.array([size, *(frame.shape[:2] for frame in self.frames)])
         most = frames["max_frame"] or np.max([steps.max_frame, *sizes], 0).tolist()
         least = frames["min_frame"] or np.min([steps.min_frame, most, *sizes], 0).tolist()
@@ -60,42 +113,72 @@ class Settings:
                 )
         return replace(steps, min_frame=least, opt_frame=usual, max_frame=most)
 
+    def _described(self, fields: Fields, size: Sequence[int]) -> Description:
+        known = {**fields, "head": "detr", "classes": ("",), "size": tuple(size)}
+        if "fit" not in self.given and not self.is_own_size(size):
+            known["fit"] = None
+        return Description(**known)
 
-def gather(request: Request, target: str | None, found: Fields, home: str = "") -> Settings:
-    """`found` is what the model says of itself; `home` may have Hugging Face's files for it."""
+    def _masked(self, steps: Description) -> Description:
+        if not (steps.has_bars and self.given.get("pixel_mask", self.source.reads_mask)):
+            return replace(steps, pixel_mask=False)
+        if self.takes_mask and steps.resize != "letterbox":
+            return replace(steps, pixel_mask=True)
+        if "resize" in self.given and "pixel_mask" not in self.given:
+            return steps
+        raise InputError(
+            "This network needs a pixel mask to tell a frame from the bars beside it, and "
+            + (
+                "those must be below and to the right." if self.takes_mask else "has no such input."
+            ),
+            "Export the model itself, or a wrapper whose forward passes pixel_mask on. To do "
+            "without the mask, at some loss of accuracy, give --resize stretch.",
+        )
+
+
+def listed_settings(request: Request) -> Fields:
+    """The user's settings by name."""
     if not isinstance(request, (bool, str, Mapping)):
         raise InputError(
             f"detector cannot be {type(request).__name__}.",
             "Pass True, the name of a head, or a dict of settings.",
         )
-    given: Fields = dict(request) if isinstance(request, Mapping) else {}
     if isinstance(request, str):
-        given["head"] = request
-    result, found = Settings(), dict(found)
-    config = found.pop("config", {})
-    source = given.pop("preprocessor", None)
-    if source is None or isinstance(source, (str, os.PathLike)):
-        steps, beside = _stored(os.fspath(source or home), required=source is not None)
-        config = config or beside
+        return {"head": request}
+    return dict(request) if isinstance(request, Mapping) else {}
+
+
+def gather(given: Fields, source: Source, target: str | None) -> Settings:
+    """Read and check what the user gave."""
+    given = {name: value for name, value in given.items() if name != "preprocessor"}
+    outputs = [str(name) for name in _listed("outputs", given.pop("outputs", ()))]
+    frames = _listed("frames", given.pop("frames", ()))
+    classes = given.pop("classes", source.fields.get("classes"))
+    if isinstance(classes, (str, os.PathLike)):
+        names = list(class_names.readings(classes))
     else:
-        steps = source.to_dict() if hasattr(source, "to_dict") else source
-    try:
-        found = {**_hugging_face(steps, config, result.warnings), **found}
-    except (TypeError, ValueError, KeyError, AttributeError) as error:
-        raise InputError(
-            f"The Hugging Face preprocessor or config of {source or home} cannot be used: {error}.",
-            "Give a folder from save_pretrained as the preprocessor.",
-        ) from error
-    result.outputs = [str(name) for name in _listed("outputs", given.pop("outputs", ()))]
-    result.frames = [_frame(frame) for frame in _listed("frames", given.pop("frames", ()))]
-    if isinstance(given.get("classes"), (str, os.PathLike)):
-        given["classes"] = _class_names(os.fspath(given["classes"]))
-    result.fields = {name: _plain(name, value) for name, value in {**found, **given}.items()}
-    for name, value in result.fields.items():
+        names = [] if classes is None else [_plain("classes", classes)]
+    given = {name: _plain(name, value) for name, value in given.items()}
+    for name, value in [*source.fields.items(), *given.items(), *(("classes", n) for n in names)]:
         detector.check(name, value)
-    if target == "jetpack4" and result.fields.setdefault("frame_type", "float32") != "float32":
+    if target == "jetpack4" and given.setdefault("frame_type", "float32") != "float32":
         raise InputError("jetpack4's TensorRT has no uint8.", "Leave frame_type out.")
-    return result
+    return Settings(source, given, names, outputs, [_frame(each, given) for each in frames])
+
+
+def _unstated(missing: Sequence[str], objection: str) -> InputError:
+    choices = [_NORMALISATIONS] * ("mean" in missing or "std" in missing)
+    choices += [_RESIZINGS] * ("resize" in missing)
+    cause = f"Nothing says how this network's images are prepared: {', '.join(missing)}."
+    return InputError(
+        f"{objection} {cause}".strip(),
+        "State what it was trained with. One of:" + "\nand one of:".join(choices) + _IN_PYTHON,
+    )
+
+
+def _same(one: Any, other: Any) -> bool:
+    numbers = np.asarray([one]).dtype.kind in "fi" and np.asarray([other]).dtype.kind in "fi"
+    return bool(np.allclose(one, other, 1e-4) if numbers else one == other)
 
 
 def _listed(name: str, value: object) -> list[object]:
@@ -107,15 +190,16 @@ def _listed(name: str, value: object) -> list[object]:
 def _plain(name: str, value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if name == "classes" and isinstance(value, Mapping):
-        with suppress(ValueError, TypeError):
-            return _by_number(value)
+        return class_names.by_number(value)
     if name in ("mean", "std"):
         value = list(value) if isinstance(value, (list, tuple)) else [value]
         return value * 3 if len(value) == 1 else value
     return value
 
 
-def _frame(frame: object) -> np.ndarray:
+def _frame(frame: object, given: Fields) -> np.ndarray:
+    if isinstance(frame, os.PathLike):
+        return _photograph(Path(frame), given)
     array = np.asarray(frame)
     array = array[0] if array.ndim == 4 and len(array) == 1 else array
     if array.dtype != np.uint8 or array.shape[2:] != (3,) or not array.size:
@@ -126,108 +210,11 @@ def _frame(frame: object) -> np.ndarray:
     return array
 
 
-def _class_names(text: str) -> list[str]:
-    if os.path.isfile(text):
-        return [line.strip() for line in _text(Path(text)).splitlines() if line.strip()]
-    if "," not in text and text.endswith((".txt", ".names")):
-        raise InputError(f"There is no file {text}.", "Give a file with a class on each line.")
-    return [name.strip() for name in text.split(",")]
-
-
-def _by_number(names: Mapping[Any, object]) -> list[str]:
-    numbered = {int(key): str(name) for key, name in names.items()}
-    return [numbered.get(label, str(label)) for label in range(max(numbered, default=-1) + 1)]
-
-
-def _text(path: Path) -> str:
-    try:
-        if path.stat().st_size > _MAX_TEXT:
-            raise ValueError(f"the limit is {_MAX_TEXT:,} bytes")
-        return path.read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}.", "Give a text file in UTF-8.") from error
-
-
-def _json(path: Path | None) -> Fields:
-    if path is None or not path.is_file():
-        return {}
-    try:
-        return dict(json.loads(_text(path)))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is no JSON object: {error}.", "Copy it again.") from error
-
-
-def _stored(name: str, required: bool) -> tuple[Fields, Fields]:
-    """The preprocessor and the config in a folder, beside a file, or under a name on the hub."""
-    if not name:
-        return {}, {}
-    place = Path(name)
-    folder = place.parent if place.is_file() else place
-    find = folder.joinpath if folder.is_dir() else lambda file: _from_hub(name, file)
-    own = required and place.is_file() and place.name != "config.json"
-    files = [place] if own else map(find, _PREPROCESSORS)
-    steps: Fields = next(filter(None, map(_json, files)), {})
-    if required and not steps:
-        raise InputError(
-            f"No {_PREPROCESSORS[0]} was found for {name}.",
-            "Give its folder or its Hugging Face name, or give the mean and std instead.",
-        )
-    config: Fields = {}
-    with suppress(*() if steps else (InputError,)):  # alone, it may be another program's
-        config = _json(find("config.json"))
-    return steps.get("image_processor", steps), config
-
-
-def _from_hub(name: str, file: str) -> Path | None:
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError as error:
-        raise SetupError(
-            f"{name} is no folder, and a Hugging Face name needs huggingface_hub.",
-            "pip install huggingface_hub",
-        ) from error
-    try:
-        return Path(hf_hub_download(name, file))
-    except Exception as error:  # the hub's, the network's or the file system's
-        raise_if_exhausted(error)
-        return None
-
-
-def _hugging_face(steps: Fields, config: Fields, warnings: list[str]) -> Fields:
-    found: Fields = {}
-    kind = config.get("model_type")
-    if config.get("id2label"):
-        found["classes"] = _by_number(config["id2label"])
-    if kind in (*_SOFTMAX, *_UNNORMALISED):
-        focal = kind not in _SOFTMAX and config.get("use_focal_loss", True)
-        found["head"] = "detr" if focal else "detr-softmax"
-    if not (steps or kind):
-        return found
-    found["clip"] = False  # as in post_process_object_detection
-    plain = kind in _UNNORMALISED or steps.get("image_processor_type", "").startswith("RTDetr")
-    if steps.get("do_normalize", not plain):
-        found["mean"] = steps.get("image_mean") or IMAGENET[0]
-        found["std"] = steps.get("image_std") or IMAGENET[1]
-    found["scale"] = steps.get("rescale_factor", 1 / 255) if steps.get("do_rescale", True) else 1
-    size = steps.get("size")
-    if isinstance(size, int) or (isinstance(size, Mapping) and not size.get("height")):
-        found["resize"] = "letterbox-corner"  # it keeps the proportions, and pads after the image
-    if steps.get("resample", _PIL_BILINEAR) != _PIL_BILINEAR:
-        warnings.append("The preprocessor does not resize bilinearly, as the detector will.")
-    return found
-
-
-def of_ultralytics(names: Mapping[int, str], is_detr: bool) -> Fields:
-    steps = {"antialias": False} if is_detr else _YOLO_STEPS
-    return {**steps, "classes": _by_number(names)}
-
-
-def of_file(model: onnx.ModelProto) -> Fields:
-    """What ultralytics' exporter notes in its files."""
-    notes = {entry.key: entry.value for entry in model.metadata_props}
-    if detector.KEY in notes:
-        raise InputError("The file is a whole detector already.", "Start from the bare network.")
-    with suppress(KeyError, ValueError, SyntaxError, AttributeError, TypeError):
-        kind = notes.get("head", "") + notes.get("description", "")
-        return of_ultralytics(ast.literal_eval(notes["names"]), "detr" in kind.lower())
-    return {}
+def _photograph(path: Path, given: Fields) -> np.ndarray:
+    """It is stored for verify, so a large one is shrunk to the usual frame."""
+    pixels = images.frame(path)
+    most = np.minimum(given.get("max_frame", Description.max_frame), Description.opt_frame)
+    if (factor := min(most / pixels.shape[:2])) < 1:
+        size = np.maximum(np.multiply(pixels.shape[:2], factor).astype(int), 1)
+        pixels = images.resized(pixels, tuple(size.tolist()))
+    return np.ascontiguousarray(pixels[..., :: -1 if given.get("frame_order") == "bgr" else 1])

@@ -1,0 +1,115 @@
+"""Holding a detector's steps against the prediction of the package that its model comes from."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trt_deform.comparison.detections import overlaps
+from trt_deform.formats.detector import OUTPUTS, Description
+
+from . import probing, reference
+from .heads import Arrays, Head
+from .source import Prediction, Trial
+
+#: Of a score, and of the frame's side for a box. Both sides compute in FP32 on the same input.
+_TOLERANCE = 2e-3
+#: The share of rows that rounding may decide the other way, in a top-k or in NMS.
+_UNDECIDED = 0.05
+#: The mean difference of two inputs, in grey levels; rounding to bytes gives up to a half.
+_MEAN_ROUNDING = 0.6
+
+
+class _Rows(NamedTuple):
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+
+    def at(self, index: np.ndarray | slice) -> _Rows:
+        return _Rows(*(part[index] for part in self))
+
+    def best_first(self) -> _Rows:
+        return self.at(np.argsort(-self.scores, kind="stable"))
+
+
+def frames_like(picture: np.ndarray, steps: Description) -> list[np.ndarray]:
+    """A frame that is wider than the network's input, and one that is narrower.
+
+    Each is exactly halved, so that no package's floating point makes it a pixel smaller. The noise
+    shows a wrong filter on a plain picture too.
+    """
+    height, width = steps.fit or steps.size
+    narrow = max(int(0.7 * width), 1)
+    sizes = (max(int(0.6 * height), 1), width), (height, max(narrow, height * (height < width)))
+    frames, random = [], np.random.default_rng(0)
+    for size in sizes:
+        y, x = (np.arange(2 * new) * old // (2 * new) for old, new in zip(picture.shape, size))
+        frame = picture[y[:, None], x] + random.integers(-16, 17, (len(y), len(x), 3), np.int16)
+        frames.append(frame.clip(0, 255).astype(np.uint8))
+    return frames
+
+
+def difference(trial: Trial, theirs: Prediction, head: Head) -> str:
+    """What the detector does otherwise than the package did, in words; empty if nothing."""
+    if theirs.image is not None and (fault := _of_inputs(trial, np.asarray(theirs.image))):
+        return fault
+    if theirs.rows is None:
+        return ""
+    rows = _Rows(*(np.asarray(part, np.float64) for part in theirs.rows))
+    outputs = dict(zip(head.outputs, trial.outputs))
+    return _of_boxes(
+        rows.at(rows.scores > trial.steps.threshold).best_first(), outputs, head, trial
+    )
+
+
+def _of_inputs(trial: Trial, theirs: np.ndarray) -> str:
+    steps = trial.steps
+    start, inner = reference.placement(trial.frame, steps)
+    if (
+        not (start + inner <= theirs.shape[1:]).all()
+        or np.greater(theirs.shape[1:], steps.size).any()
+    ):
+        return f"its input to the network is {theirs.shape[1]}x{theirs.shape[2]}"
+    levels = probing.grey_levels(trial.image[0], theirs, steps)
+    if levels.max() <= probing.ROUNDING and levels.mean() <= _MEAN_ROUNDING:
+        return ""
+    return f"the inputs to the network differ by up to {levels.max():.1f} grey levels"
+
+
+def _of_boxes(theirs: _Rows, outputs: Arrays, head: Head, trial: Trial) -> str:
+    steps, frame = trial.steps, trial.frame
+    found = reference.after(outputs, head, frame, steps)
+    ours = _Rows(*(found[name][0, : found["count"][0]] for name in OUTPUTS[:3]))
+    offered = _Rows(*reference.offered(outputs, head, frame, steps)).best_first()
+    floor = _decided_above(ours, offered, steps) * (1 + _TOLERANCE)
+    for rows, others, text in (
+        # Where scores tie, each side may choose other boxes, but only among those on offer.
+        (theirs.at(slice(20)), offered, "it has a box that the detector lacks"),
+        (theirs.at(theirs.scores > floor), ours, "it has a box that the detector drops"),
+        (ours.at(ours.scores > floor), theirs, "it drops a box that the detector keeps"),
+    ):
+        lone = [n for n in range(len(rows.scores)) if not _is_among(rows, n, others, frame)]
+        if len(lone) > _UNDECIDED * len(rows.scores):
+            box, score, label = (part[lone[0]] for part in rows)
+            corners = ", ".join(f"{value:.1f}" for value in box)
+            return f"{text}: label {label:.0f}, {score:.3g}, ({corners}); {len(lone)} in all"
+    return ""
+
+
+def _decided_above(ours: _Rows, offered: _Rows, steps: Description) -> float:
+    """The score above which neither a limit on rows nor a tie decides whether a box is kept."""
+    limits = [steps.threshold, *ours.scores[steps.max_detections - 1 :]]
+    if steps.iou is not None:
+        best = offered.at(slice(reference.CANDIDATES))
+        rivals = (overlaps(best.boxes, best.boxes) > 0) & (best.labels[:, None] == best.labels)
+        tied = np.triu(rivals & np.isclose(best.scores[:, None], best.scores, 1e-6, 0), 1)
+        limits += [*best.scores[tied.any(1)][:1], *offered.scores[reference.CANDIDATES :][:1]]
+    return float(max(limits))
+
+
+def _is_among(rows: _Rows, row: int, others: _Rows, frame: np.ndarray) -> bool:
+    box, score, label = (part[row] for part in rows)
+    alike = (others.labels == label) & (abs(others.scores - score) <= _TOLERANCE * score)
+    moved = abs(others.boxes[alike] - box) / np.tile(frame.shape[1::-1], 2)
+    return bool((moved <= _TOLERANCE).all(1).any())

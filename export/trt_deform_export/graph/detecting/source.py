@@ -1,0 +1,84 @@
+"""What a model's source, which is its framework or a file's metadata, says about how to use it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Callable, Dict, NamedTuple, Sequence, Tuple
+
+import numpy as np
+
+from trt_deform.formats.detector import Description
+from trt_deform.formats.images import Preprocessing
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+#: Some of the fields of a `Description`.
+Fields = Dict[str, Any]
+#: A height and a width.
+Size = Tuple[int, int]
+#: The name of the input that tells a network where the bars of a letterbox are.
+MASK = "pixel_mask"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A frame for the package to predict on."""
+
+    #: uint8 [height, width, 3], in RGB.
+    frame: np.ndarray
+    steps: Description
+    #: Whether the network has another size than the package would choose, so that it must be told.
+    resized: bool
+    #: The detector's input to the network, [1, 3, H, W]. The package's model runs on this in place
+    #: of the package's own, which is rounded to bytes: that alone could change a top-k.
+    image: np.ndarray
+    #: The network's outputs for `image` that the head reads, in the head's order.
+    outputs: Sequence[np.ndarray]
+    #: The PyTorch module that is exported, on the CPU; None for an ONNX file.
+    model: Any = None
+
+
+class Prediction(NamedTuple):
+    """What the package made of a trial's frame. A part is None if it has no code for that."""
+
+    #: Its input to the network, [3, h, w]. It may lack bars below and to the right.
+    image: ArrayLike | None
+    #: Its boxes by their corners in the frame's pixels, their scores and their labels.
+    rows: tuple[ArrayLike, ArrayLike, ArrayLike] | None
+
+
+@dataclass
+class Source:
+    """One model's settings, as far as its source gives them. The empty one says nothing."""
+
+    #: For messages, such as "transformers".
+    name: str = ""
+    fields: Fields = field(default_factory=dict)
+    #: The heads that the network may have.
+    heads: Sequence[str] = ()
+    #: The outputs that the head reads, where the network has them under these names.
+    outputs: Sequence[str] = ()
+    #: A regular expression for the outputs that serve only training.
+    training_outputs: str = ""
+    #: Whether the head has a last class that is never used, and so needs no name.
+    spare_label: bool = False
+    #: Whether the network needs a pixel mask to make sense of an input with bars.
+    reads_mask: bool = False
+    #: Whether the package has no one size, and turns `size` on its side for an upright frame.
+    turns: bool = False
+    #: The package's enlarging of frames is taken over up to this factor.
+    most_enlargement: float = float("inf")
+    #: Why `fields` lacks a setting that the source would be expected to give.
+    objection: str = ""
+    #: The package's own prediction, if the package is installed.
+    predict: Callable[[Trial], Prediction] | None = None
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """How the bare network's images are normalised, if that is known."""
+        if "mean" not in self.fields:
+            return None
+        white = 255 * self.fields.get("scale", 1 / 255)
+        mean, std = (np.divide(self.fields[name], white).tolist() for name in ("mean", "std"))
+        return Preprocessing(mean, std, self.fields.get("network_order") == "bgr")

@@ -1,0 +1,293 @@
+"""MMDetection: a detector from its config and checkpoint, and the steps of its test pipeline."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
+from unittest import mock
+
+import numpy as np
+
+from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
+from trt_deform.files import PathLike
+from trt_deform_export.graph.detecting import probing, reference
+from trt_deform_export.graph.detecting.source import Fields, Prediction, Source, Trial
+
+from .classes import is_a, within
+
+if TYPE_CHECKING:
+    from mmdet.models import BaseDetector
+    from mmengine import Config
+
+    from trt_deform_export.adapt.mmdetection import RawDetector
+
+_PACKAGE = "mmdet"
+_SUFFIXES = (".py", ".json", ".yaml", ".yml")
+_NO_CONFIG = "If the file defines a model in PyTorch, name what makes it, as in file.py:callable."
+#: A config mostly inherits its dataset's size from COCO's, which is not meant for thumbnails.
+_MOST_ENLARGEMENT = 4
+
+
+def load_mmdet(
+    config: PathLike | Config, weights: PathLike | None = None, *, weights_key: str | None = None
+) -> RawDetector:
+    """A module for `export`, which gives the heads' raw outputs. Its `detector` is mmdet's model.
+
+    It prints how the bare network's images must be normalised. Without `weights`, they are seeded.
+    """
+    model = _made(config, weights, weights_key)
+    print(_describe(model.detector))
+    return model
+
+
+def load(spec: str, weights: PathLike | None, key: str | None) -> RawDetector | None:
+    """A config file. A config.json of transformers is none."""
+    if not spec.endswith(_SUFFIXES) or os.path.isdir(spec):
+        return None
+    with suppress(OSError):
+        if spec.endswith(".json") and b'"model_type"' in Path(spec).read_bytes():
+            return None
+    model = _made(spec, weights, key)
+    if weights is None:
+        raise InputError(
+            f"The config {spec} describes a model, but has no weights.",
+            "Name its checkpoint with --weights, such as `--weights work_dirs/run/epoch_12.pth`.",
+        )
+    return model
+
+
+def network(model: Any, whole: bool) -> RawDetector | None:
+    """The heads' outputs get names, by which a whole detector finds them."""
+    if not (whole and is_a(model, _PACKAGE, "BaseDetector")):
+        return None
+    from trt_deform_export.adapt.mmdetection import RawDetector
+
+    return RawDetector(model)
+
+
+def of_model(model: object, given: Fields) -> Source | None:
+    """It needs the `cfg` and `dataset_meta` that `load_mmdet` and mmdet's init_detector add."""
+    detector = next(within(model, _PACKAGE, "BaseDetector"), None)
+    if detector is None:
+        return None
+    source = Source(_PACKAGE, {"antialias": False}, most_enlargement=_MOST_ENLARGEMENT)
+    if classes := getattr(detector, "dataset_meta", {}).get("classes"):
+        source.fields["classes"] = [classes] if isinstance(classes, str) else list(classes)
+    head = getattr(detector, "bbox_head", None)
+    options = getattr(head, "test_cfg", None) or {}
+    if is_a(detector, _PACKAGE, "DetectionTransformer"):
+        source.heads = ["detr" if head.loss_cls.use_sigmoid else "detr-softmax"]  # type: ignore[union-attr]
+        source.outputs, source.reads_mask = ("cls_scores", "bbox_preds"), True
+        source.fields["max_detections"] = options.get("max_per_img", detector.num_queries)
+    elif is_a(head, _PACKAGE, "CenterNetHead"):
+        source.heads = ["centernet"]
+        source.outputs = [f"{name}_preds_0" for name in ("center_heatmap", "wh", "offset")]
+        source.fields.update(max_detections=options.get("topk", 100), clip=False)
+    try:
+        pipeline = _test_pipeline(detector)
+        probing.probe(lambda frame: _prepared(detector, pipeline, frame)[0], source)
+    except Exception as error:  # the pipeline is the user's code
+        raise_if_exhausted(error)
+        source.objection = f"The model's test pipeline cannot be used: {error}."
+        source.fields.update(_normalisation(detector))
+        return source
+    source.predict = partial(_predict, pipeline)
+    return source
+
+
+def _test_pipeline(detector: BaseDetector) -> Callable[[Fields], Any]:
+    """From an array, as mmdet's inference_detector makes it."""
+    from mmcv.transforms import Compose
+    from mmdet.utils import get_test_pipeline_cfg
+    from mmengine import DefaultScope
+
+    if not hasattr(detector, "cfg"):
+        raise LookupError("it has no config, as it would from load_mmdet or init_detector")
+    first, *others = get_test_pipeline_cfg(detector.cfg)
+    steps = [step for step in others if "Annotations" not in str(step["type"])]
+    with DefaultScope.overwrite_default_scope(detector.cfg.get("default_scope") or _PACKAGE):
+        pipeline: Callable[[Fields], Any] = Compose(
+            [{**first, "type": "mmdet.LoadImageFromNDArray"}, *steps]
+        )
+    return pipeline
+
+
+def _prepared(
+    detector: BaseDetector, pipeline: Callable[[Fields], Any], frame: np.ndarray
+) -> tuple[np.ndarray, Any]:
+    """The network's input for an RGB frame, and the data sample that goes with it."""
+    packed = pipeline({"img": np.ascontiguousarray(frame[..., ::-1]), "img_id": 0})
+    batch = detector.data_preprocessor({key: [value] for key, value in packed.items()}, False)
+    return batch["inputs"][0].float().cpu().numpy(), batch["data_samples"][0]
+
+
+def _predict(pipeline: Callable[[Fields], Any], trial: Trial) -> Prediction:
+    import torch
+
+    detector = next(within(trial.model, _PACKAGE, "BaseDetector"))
+    if trial.resized:
+        pipeline = partial(_to_another_size, trial)
+    image, sample = _prepared(detector, pipeline, trial.frame)
+    sample.set_metainfo({"batch_input_shape": trial.steps.size})
+    found = detector.predict(torch.from_numpy(trial.image), [sample])[0].pred_instances
+    return Prediction(image, (found.bboxes, found.scores, found.labels))
+
+
+def _to_another_size(trial: Trial, results: Fields) -> Fields:
+    """In place of the config's pipeline, whose size the user has replaced."""
+    import mmcv
+    import torch
+    from mmdet.structures import DetDataSample
+
+    steps, own = trial.steps, trial.frame.shape[:2]
+    (top, left), (height, width) = (x.tolist() for x in reference.placement(trial.frame, steps))
+    pixels = mmcv.imresize(results["img"], (width, height))
+    if steps.fill is not None:
+        bars = left, top, steps.size[1] - width - left, steps.size[0] - height - top
+        pixels = mmcv.impad(pixels, padding=bars, pad_val=(steps.fill,) * 3)
+    meta = {"ori_shape": own, "img_shape": (height, width), "border": [top, 0, left, 0]}
+    sample = DetDataSample(metainfo={**meta, "scale_factor": (width / own[1], height / own[0])})
+    return {"inputs": torch.from_numpy(pixels).permute(2, 0, 1), "data_samples": sample}
+
+
+def _made(config: PathLike | Config, weights: PathLike | None, key: str | None) -> RawDetector:
+    from trt_deform_export.adapt.extensions import without_extensions
+    from trt_deform_export.adapt.mmdetection import RawDetector
+    from trt_deform_export.checkpoints import reading
+    from trt_deform_export.checkpoints.weights import load_contents
+
+    with without_extensions(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _import_mmdet(config)
+        try:
+            detector = _build(config, seeded=weights is None)
+        except Error:
+            raise
+        except Exception as error:  # the config is the user's code, and so may be what it names
+            raise_if_exhausted(error, "Cannot make the model")
+            raise InputError(
+                f"Cannot make the model of {_name(config)}: {type(error).__name__}: "
+                f"{str(error) or 'mmengine cannot read it as a config'}",
+                "Give a config of mmdet 3, with the files in its _base_, and run from the folder "
+                f"that its custom_imports are in. {_NO_CONFIG}",
+            ) from error
+    if weights is not None:
+        contents = reading.read(Path(weights))
+        load_contents(detector, contents, weights, key)
+        meta = reading.member(contents.root, "meta")
+        own = reading.member(meta, "dataset_meta")
+        found = [reading.member(own, "classes"), reading.member(own, "CLASSES")]
+        found += [reading.member(meta, "CLASSES"), detector.dataset_meta["classes"]]
+        detector.dataset_meta["classes"] = next(filter(None, found), None)
+    return RawDetector(detector).eval()
+
+
+def _name(config: PathLike | Config) -> str:
+    return str(getattr(config, "filename", config) or "the config")
+
+
+def _import_mmdet(config: PathLike | Config) -> None:
+    try:
+        mmcv = import_module("mmcv")
+        # mmdet's last release refuses mmcv's last, 2.2.0, which came after it and works with it.
+        version = "2.1.0" if mmcv.__version__.startswith("2.2.") else mmcv.__version__
+        with mock.patch.object(mmcv, "__version__", version):
+            import_module("mmdet.models")
+        import_module("mmengine")
+    except (ImportError, AssertionError) as error:
+        raise SetupError(
+            f"{_name(config)} is read as a config of mmdet, which cannot be imported: {error}",
+            f"Run `pip install mmdet mmcv-lite`. {_NO_CONFIG}",
+        ) from error
+
+
+def _build(config: PathLike | Config, seeded: bool) -> BaseDetector:
+    import torch
+    from mmengine import MODELS, Config, DefaultScope
+
+    if not isinstance(config, Config):
+        if not Path(config).is_file():
+            raise InputError(f"There is no config file {config}.")
+        config = Config.fromfile(Path(config))
+    if not isinstance(config.get("model"), Mapping):
+        raise InputError(
+            f"{_name(config)} is no config of a detector: it has no `model = dict(...)`.",
+            _NO_CONFIG,
+        )
+    if "language_model" in config.model:  # whose constructor would download it
+        raise InputError(
+            f"The model of {_name(config)} takes its prompt as text, which no engine can.",
+            "Export transformers' Grounding DINO or MM Grounding DINO, which take tokens.",
+        )
+    scope = config.get("default_scope") or "mmdet"
+    with DefaultScope.overwrite_default_scope(scope), torch.random.fork_rng(()), _quiet():
+        torch.manual_seed(0)
+        detector = MODELS.build(_self_contained(config.model))
+        if seeded:  # some constructors leave their parameters unset
+            detector.init_weights()
+    dataset = (config.get("test_dataloader") or {}).get("dataset", {})
+    detector.cfg = config
+    detector.dataset_meta = {"classes": (dataset.get("metainfo") or {}).get("classes")}
+    return detector
+
+
+def _self_contained(value: object) -> object:
+    """A part of a config, without what it would download or needs several processes for."""
+    if isinstance(value, (list, tuple)):
+        return type(value)(_self_contained(each) for each in value if not _is_download(each))
+    if not isinstance(value, dict):
+        return value
+    kept = {key: _self_contained(each) for key, each in value.items() if not _is_download(each)}
+    if kept.get("pretrained"):
+        kept["pretrained"] = False if kept["pretrained"] is True else None
+    if kept.get("type") in ("SyncBN", "MMSyncBN"):
+        kept["type"] = "BN"
+        kept.pop("stats_mode", None)
+    return type(value)(kept)
+
+
+def _is_download(value: object) -> bool:
+    return isinstance(value, dict) and "Pretrained" in str(value.get("type"))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """mmengine logs how it initialised each parameter."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _normalisation(detector: BaseDetector) -> Fields:
+    """That of the data preprocessor, which gets BGR. Empty if the pipeline normalises instead."""
+    step = detector.data_preprocessor
+    if not hasattr(step, "pad_size_divisor"):
+        return {}
+    mean, std = (
+        np.broadcast_to(getattr(step, name).flatten().tolist() if hasattr(step, name) else n, 3)
+        for name, n in (("mean", 0), ("std", 1))
+    )
+    order = "rgb" if getattr(step, "_channel_conversion", False) else "bgr"
+    return {"mean": (mean / 255).tolist(), "std": (std / 255).tolist(), "network_order": order}
+
+
+def _describe(detector: BaseDetector) -> str:
+    if not (steps := _normalisation(detector)):
+        return "The config has no data_preprocessor: normalise images as its test pipeline does."
+    mean, std = (", ".join(f"{255 * v:g}" for v in steps[name]) for name in ("mean", "std"))
+    divisor = detector.data_preprocessor.pad_size_divisor
+    return (
+        f"The bare network takes {steps['network_order'].upper()} in 0 to 255, less the mean "
+        f"[{mean}], divided by the std [{std}]."
+        + f" mmdet pads each side to a multiple of {divisor}."
+        * (divisor > 1)
+    )
