@@ -22,12 +22,14 @@ from trt_deform.formats.images import Preprocessing
 from . import graph, models
 from .adapt import mmdetection, quantizers, swap
 from .adapt.axes import DynamicAxes
+from .adapt.narrowing import MultipleOf, Narrowing, SizeRange
 from .capture import blame, check, frames
 from .capture.capture import EXPORTERS
 from .capture.conversion import Conversion, Unconvertible
 from .capture.observer import ModelFailure
 from .capture.references import References
 from .capture.wrapper import ExampleInputs, FlatModel
+from .freezing.accepting import Accept
 from .graph.checks import checking
 from .graph.core import storage, stubs
 from .graph.core.metadata import record_preprocessing
@@ -91,6 +93,9 @@ def export(
     strict: bool = False,
     detector: Request | Settings = None,
     preprocessing: Preprocessing | None = None,
+    multiple_of: MultipleOf = None,
+    size_range: SizeRange = None,
+    accept: Accept = None,
 ) -> ExportReport:
     """Write `model` to `path` with a plugin node for each deformable layer, and print a report.
 
@@ -112,6 +117,10 @@ def export(
         detector: write a whole detector, from a frame to boxes: True, the name of its head, or a
             dict of the settings in docs/detection.md.
         preprocessing: how a bare network's images are normalised, for the file to record.
+        multiple_of: what the dynamic sizes are multiples of: 32 for every axis but the first, or
+            {"x": {2: 32}}. The file records it, and the runner refuses other shapes.
+        size_range: likewise their least and greatest: (64, 2048), or {"x": {0: (1, 8)}}.
+        accept: lines of frozen Python, as "net.py:12", that your inputs never take another way.
     """
     if target not in graph.TARGETS:
         raise InputError(f"Unknown target {target!r}.", f"Use one of {', '.join(graph.TARGETS)}.")
@@ -141,8 +150,9 @@ def export(
             module = mmdetection.completed(module, example_inputs)
             flat = FlatModel(module, example_inputs, input_names, output_names)
             exporters = [exporter] if exporter else EXPORTERS
+            narrowed = Narrowing(multiple_of, size_range)
             try:
-                references = References(flat, examples or (), dynamic_axes, second_inputs)
+                references = References(flat, examples or (), dynamic_axes, second_inputs, narrowed)
             except ExportError as error:
                 blame.raise_if_ours(error)
                 if isinstance(error, ModelFailure) and (advice := flat.call.for_failure(error)):
@@ -150,7 +160,7 @@ def export(
                 raise
             if plan:
                 frames.decide(plan, references)
-            job = Conversion(references, fp16, exporters)
+            job = Conversion(references, fp16, exporters, accept)
             try:
                 result = job.convert(target)
             except Unconvertible as failure:
@@ -185,6 +195,7 @@ def export(
     if whole:
         errors.update(whole.errors)
         report = replace(report, detector=whole.description, notes=whole.notes)
+    report = replace(report, notes=[*report.notes, *result.notes])
     print(report)
     return report
 

@@ -49,6 +49,9 @@ def export_named(
     weights_key: str | None = None,
     words: Sequence[str] = (),
     detector: Request = None,
+    multiple_of: Sequence[str] = (),
+    size_range: Sequence[str] = (),
+    accept: Sequence[str] = (),
 ) -> ExportReport:
     """Export on the files `inputs`, and on seeded values for the `shapes` that those leave out.
 
@@ -119,6 +122,9 @@ def export_named(
                 strict=strict,
                 detector=chosen,
                 preprocessing=preprocessing,
+                multiple_of=multiple_of,
+                size_range=size_range,
+                accept=accept,
             )
         except NeedsWrapper as error:
             if loaded is not None and not is_a(loaded, "transformers"):

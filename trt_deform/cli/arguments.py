@@ -151,6 +151,12 @@ def _workstation_commands(command: _Command) -> None:
     add("--shapes", action="append", help=f"the inputs' shapes, {_SHAPES},ids:1x16:int64")
     _example_options(add)
     add("--dynamic", action="append", metavar="AXES", help="axes that may vary, such as x:0,2,3")
+    for option, metavar, text in (
+        ("--multiple-of", "N", "dynamic sizes are multiples of this, such as 32 or x:2,3=32"),
+        ("--size-range", "RANGE", "dynamic sizes lie in this, such as 64..2048 or x:0=1..8"),
+        ("--accept", "FILE:LINE", "write the graph though this line of Python is frozen in it"),
+    ):
+        add(option, action="append", metavar=metavar, help=text)
     add("--target", default="jetpack5", help="jetpack4, jetpack5 (default), jetpack6 or jetpack7")
     add("--fp16", action="store_true", help=_FP16_GRAPH)
     add("--strict", action="store_true", help=_STRICT)

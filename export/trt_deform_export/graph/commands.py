@@ -20,7 +20,7 @@ from trt_deform_export import models
 
 from .checks.checking import Checker, examples_for
 from .checks.original import Original
-from .core import stubs
+from .core import declared_sizes, stubs
 from .core.guesses import Search
 from .core.metadata import record_preprocessing
 from .core.runtime import typed_inputs
@@ -108,6 +108,7 @@ def rewrite(
         source = Original(original)
         declared = {name: slot.shape for name, slot in input_slots(original).items()}
         sizes, plan = resolved(shapes, declared), None
+        declared_sizes.check(original, sizes)
         if detector not in (None, False):
             stated = settings.listed_settings(detector)
             chosen = settings.gather(stated, models.of_file(original, src, stated), target)

@@ -18,6 +18,7 @@ from trt_deform.formats.examples import Case, Examples
 from trt_deform.formats.shapes import Shape, spell
 from trt_deform_export.graph import pipeline
 from trt_deform_export.graph.checks.checking import Checker, Verdict, examples_for
+from trt_deform_export.graph.core import declared_sizes
 from trt_deform_export.graph.core.editor import Editor
 from trt_deform_export.graph.core.probes import Example
 from trt_deform_export.graph.core.runtime import Runner
@@ -262,6 +263,7 @@ def attached(
     e.tidy()
     e.refresh()
     model = pipeline.refit(e, target, fp16)
+    declared_sizes.record(model, {})  # those were the network's, which now has one size
     model.metadata_props.add(key=detector.KEY, value=steps.to_json())
     return model
 
