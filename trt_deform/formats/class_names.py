@@ -24,6 +24,11 @@ _FILE_NAME = r"[^,]*[/\\][^,]*|.*\.(txt|names|labels|ya?ml|json|csv|tsv|pbtxt)"
 _YAML = r"""(?m)\A\s*[\[{]|^\s*["']?names["']?\s*:\s*[\[{]|^(names\s*:\s*\n\s+\S|nc\s*:|- |---)"""
 _KEYS = ("names", "id2label", "classes", "class_names", "labels", "categories", "label2id")
 _HEADING = r"(?i)(\b|_)(class(es)?|names?|labels?|categor(y|ies)|id|index)(\b|_)"
+#: A spreadsheet's titles for the label's column, and for the name's.
+_COLUMNS = (
+    ("classid", "labelid", "id", "index"),
+    ("classname", "labelname", "name", "class", "label", "category"),
+)
 _MARK = r"\s*[:=,;\t]\s*|\s+[-–]\s+"
 _NUMBER_FIRST = rf'"?(?P<number>\d+)"?(?:(?P<mark>{_MARK}|[.)](?!\d)\s*)|\s+)(?P<name>.+)'
 _NUMBER_LAST = rf'(?P<name>.+?)(?:(?P<mark>{_MARK})|\s+)"?(?P<number>\d+)"?'
@@ -60,6 +65,7 @@ def readings(given: PathLike) -> Readings:
     )
     try:
         found = _of_file(Path(text)) if is_file else _of_typed(text)
+        found = [[re.sub(r"[\xa0\u202f]", " ", name) for name in names] for names in found]
         if not found[0]:
             raise ValueError("there is no name")
         for name in found[0]:
@@ -121,7 +127,8 @@ def _of_file(path: Path) -> Readings:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is longer than the limit of {MAX_BYTES:,} bytes")
-    text = "\n".join(data.decode(json.detect_encoding(data)).splitlines())
+    lines = data.decode(json.detect_encoding(data)).splitlines()
+    text = "\n".join(line for line in lines if not line.startswith("```"))
     if path.suffix.lower() == ".json":
         return _of_document(json.loads(text, object_pairs_hook=_unique))
     if path.suffix.lower() in (".yaml", ".yml") or re.search(_YAML, text):
@@ -130,7 +137,25 @@ def _of_file(path: Path) -> Readings:
     lines = [line for line in lines if line and not re.match(r"#(\s|#|\w+\s)", line)]
     if len(lines) == 1 and not re.fullmatch(r"[01]\s*[,;\t]\s*[^\d,;\t][^,;\t]*", lines[0]):
         return _of_lines(_cells(lines[0], max(",;\t", key=lines[0].count)))
-    return _of_lines(lines)
+    return _of_table(lines) or _of_lines(lines)
+
+
+def _of_table(lines: Sequence[str]) -> Readings:
+    """From the columns that a header calls the label and the name; none without such a header."""
+    for at, line in enumerate(lines):
+        delimiter = max(",;\t", key=line.count)
+        titles = [re.sub(r"[\W_]", "", cell.lower()) for cell in _cells(line, delimiter)]
+        labels, names = ([titles.index(t) for t in known if t in titles] for known in _COLUMNS)
+        if not labels or not names:
+            continue
+        numbered = []
+        for row in lines[at + 1 :]:
+            cells = _cells(row, delimiter) + [""] * len(titles)
+            if not (label := re.fullmatch(r"(\d+)(\.0)?", cells[labels[0]])):
+                raise ValueError(f"{row!r} has no number in the column {titles[labels[0]]!r}")
+            numbered.append((int(label[1]), cells[names[0]]))
+        return _of_numbered(numbered)
+    return []
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -27,6 +27,7 @@ def saved(folder, text, name="classes.txt", encoding="utf-8"):
         ("a.txt", "car 0\nfire truck 1\nvélo 2"),
         ("a.txt", "{0: 'car', 1: 'fire truck', 2: 'vélo'}"),
         ("a.csv", 'id,name\n0,car\n1,"fire truck"\n2,vélo\n,\n'),
+        ("a.csv", "Our set\nId,Red,Name\n0.0,9,car\n1.0,9,fire\xa0truck\n2.0,9,vélo"),
         ("a.csv", "class_name;class_id\nvélo;2\ncar;0\nfire truck;1"),
         ("data.yaml", "train: ../train\nnc: 3\nnames: ['car', 'fire truck', vélo]"),
         ("data.yaml", "names:\r\n  1: fire truck\r\n  0: car  # most\r\n  2: vélo\r\n"),
