@@ -133,6 +133,8 @@ class _Job:
     def _video(self, path: Path, target: Path | None) -> None:
         damaged, add = 0, None
         with videos.Video(path) as video, ExitStack() as stack:
+            if video.streams > 1:
+                print(f"{path} has {video.streams} videos; the largest is run.", file=sys.stderr)
             for pixels, number, time, is_damaged in _reading(video):
                 picture = coco.Picture(str(path), frame=number, time=time, damaged=is_damaged)
                 found = self._detect(picture, pixels)

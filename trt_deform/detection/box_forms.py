@@ -11,14 +11,15 @@ from trt_deform.formats.coco import Box, Picture
 
 from . import metric
 
-_Reading = Callable[[np.ndarray], np.ndarray]
-#: What other formats' numbers are, and how they become COCO's.
+_Reading = Callable[[np.ndarray, np.ndarray], np.ndarray]
+#: What other formats' numbers are, and how they become COCO's in images of (height, width).
 _READINGS: dict[str, _Reading] = {
-    "corners (x1, y1, x2, y2)": lambda b: np.hstack([b[:, :2], b[:, 2:] - b[:, :2]]),
-    "centres and sizes": lambda b: np.hstack([b[:, :2] - b[:, 2:] / 2, b[:, 2:]]),
-    "corners, rows first (y1, x1, y2, x2)": lambda b: np.hstack(
+    "corners (x1, y1, x2, y2)": lambda b, _: np.hstack([b[:, :2], b[:, 2:] - b[:, :2]]),
+    "centres and sizes": lambda b, _: np.hstack([b[:, :2] - b[:, 2:] / 2, b[:, 2:]]),
+    "corners, rows first (y1, x1, y2, x2)": lambda b, _: np.hstack(
         [b[:, 1::-1], b[:, :1:-1] - b[:, 1::-1]]
     ),
+    "in percent of the image": lambda b, size: b * np.tile(size[..., ::-1], 2) / 100,
 }
 _CONVERT = "Convert each bbox to COCO's: left, top, width and height, in pixels."
 #: Labelling tools let a box cross the border by a pixel or two.
@@ -49,10 +50,10 @@ def check_form(labelled: Sequence[Picture], found: Sequence[Picture]) -> None:
     numbers = np.array([box.bbox for box in boxes])
     sizes = np.repeat([p.size or (0, 0) for p in found], [len(p.boxes) for p in labelled], 0)
     outside = _outside(numbers, sizes)
-    overlap = _overlap(labelled, found, lambda b: b)
+    overlap = _overlap(labelled, found, lambda b, _: b)
     fitting = []
     for name, reading in _READINGS.items():
-        other = reading(numbers)
+        other = reading(numbers, sizes)
         if (other[:, 2:] < 0).any(1).mean() > 0.02:
             continue
         better = _overlap(labelled, found, reading)
@@ -89,7 +90,7 @@ def _overlap(labelled: Sequence[Picture], found: Sequence[Picture], reading: _Re
     overlaps: list[float] = []
     for theirs, ours in zip(labelled, found):
         for name in {box.name for box in theirs.boxes}:
-            true = reading(of_class(theirs.boxes, name))
+            true = reading(of_class(theirs.boxes, name), np.array(ours.size))
             true[:, 2:] = true[:, 2:].clip(0)
             if len(best := of_class(ours.boxes, name)[: len(true)]):
                 overlaps += metric.overlaps(true, best).max(1).tolist()

@@ -69,6 +69,7 @@ class Video:
 
     Attributes:
         rate: the usual number of frames a second.
+        streams: how many videos the file has. The first of the largest is read.
         aspect: a pixel's width over its height, once a frame has been read.
         faults: in how many places damage has been passed so far.
         cut_short: after the last frame, whether the file ended before the video did.
@@ -110,6 +111,7 @@ class Video:
         is_still = form.endswith("_pipe") and form not in ("jpeg_pipe", "yuv4mpeg_pipe")
         if form in _NOT_VIDEO or is_still or not streams:
             raise self._unreadable("it has no video that can be decoded")
+        self.streams = len(streams)
         stream = max(streams, key=lambda s: s.codec_context.width * s.codec_context.height)
         self._check_size(stream.codec_context)
         return stream

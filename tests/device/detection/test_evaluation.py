@@ -164,6 +164,7 @@ def test_files_as_tools_save_them(evaluate, variant):
             each("annotations", bbox=lambda b: [b[0] + b[2] / 2, b[1] + b[3] / 2, *b[2:]]),
             "to be centres and sizes",
         ),
+        (each("annotations", bbox=lambda b: np.divide(b, [0.96, 0.64] * 2).tolist()), "in percent"),
         (each("annotations", bbox=lambda _: [80, 50, 90, 60]), "2 of 2 reach out of their images"),
         (lambda s: s["annotations"].clear(), "have no box"),
         (each("categories", name=lambda name: name[:2]), "The boxes are of ca, tr"),
