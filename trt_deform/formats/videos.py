@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import re
 from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
@@ -122,7 +123,7 @@ class Video:
 
     @contextmanager
     def _errors(self) -> Iterator[list[tuple[int, str, str]]]:
-        """FFmpeg's log, which is all that tells of a demuxer's skipping over damage."""
+        """FFmpeg's log, which is all that tells of some damage that it skips over."""
         log = self._av.logging
         level, skip_repeated = log.get_level(), log.get_skip_repeated()
         log.set_level(log.ERROR)
@@ -140,10 +141,8 @@ class Video:
     def _packets(self) -> Iterator[Any]:
         """The stream's packets, and None for each place where some are lost."""
         packets, count, reached = self._file.demux(self._stream), 0, 0
-        ends = [text for text in self._logged_early if "premature" in text or "partial" in text]
-        self.faults += any(
-            "EBML" in text or "exceeds" in text for text in set(self._logged_early) - set(ends)
-        )
+        ends = [text for text in self._logged_early if re.search("premature|partial", text)]
+        self.faults += len(self._logged_early) > len(ends)
         while True:
             try:
                 with self._errors() as logged:
@@ -179,14 +178,19 @@ class Video:
         damaged = False
 
         def decode(packet: Any) -> list[Any]:
+            nonlocal damaged
             try:
-                return list(self._stream.codec_context.decode(packet))
+                with self._errors() as logged:
+                    found = list(self._stream.codec_context.decode(packet))
             except self._av.FFmpegError as error:
                 raise_if_exhausted(error, f"Cannot read {self.path}")
                 self.faults += 1
                 if packet is not None:
                     heapq.heappush(lost, -np.inf if packet.pts is None else packet.pts)
                 return []
+            if logged and not found:  # a frame that lacks its references is dropped so
+                self.faults, damaged = self.faults + 1, True
+            return found
 
         def frames() -> Iterator[Any]:
             nonlocal damaged
@@ -214,8 +218,10 @@ class Video:
                 self.aspect = Fraction(self._stream.sample_aspect_ratio or 1)
                 self.aspect = self.aspect if matrix[0, 0] else 1 / self.aspect
             following = time + 1 / self.rate
-            if frame.pts is not None:
-                stamp = frame.pts * self._stream.time_base
+            # AVI stores only the order of decoding.
+            ticks = frame.dts if self._file.format.name == "avi" else frame.pts
+            if ticks is not None:
+                stamp = ticks * self._stream.time_base
                 # Recordings that were joined each have their own clock.
                 shift = following - stamp if shift is None or stamp + shift < time else shift
                 following = stamp + shift

@@ -28,7 +28,14 @@ def read(path):
 
 @pytest.mark.parametrize(
     ("form", "codec"),
-    [*FORMS, ("h264", "libx264"), ("mpeg", "mpeg2video"), ("webm", "libvpx"), ("asf", "wmv2")],
+    [
+        *FORMS,
+        ("avi", "libx264"),
+        ("h264", "libx264"),
+        ("mpeg", "mpeg2video"),
+        ("webm", "libvpx"),
+        ("asf", "wmv2"),
+    ],
 )
 def test_any_container_under_any_name(tmp_path, form, codec):
     coding = {"bf": "2"} if codec == "libx264" else {}
