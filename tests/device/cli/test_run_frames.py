@@ -237,7 +237,7 @@ def test_arrays_and_other_engines(run, tmp_path):
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ("", None),
+        ("", False),
         ("--detector", True),
         ("--fill 0 --no-antialias", {"fill": 0, "antialias": False}),
         ("--detector --std 2 --bgr", {"std": (2, 2, 2), "network_order": "bgr"}),
