@@ -133,6 +133,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
     if description:
         frames = shape_rules.or_default(options.shapes, detector.INPUT, description.frame_shapes())
         options = replace(options, shapes=frames)
+    parsing.refuse_misread_nodes(source, graph)
     trt = backend.tensorrt()
     # Only TensorRT-RTX builds without a GPU, and its engines run on any that it supports.
     portable = backend.is_rtx(trt)

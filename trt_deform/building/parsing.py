@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Mapping
 from trt_deform import files
 from trt_deform.errors import BuildError
 from trt_deform.files import quoted
-from trt_deform.formats import onnx_file, repairs
+from trt_deform.formats import misreadings, onnx_file, repairs
 from trt_deform.library import backend, others
 from trt_deform.operators import nodes
+from trt_deform.system.toolchain import numbers
 
 if TYPE_CHECKING:
     from tensorrt import OnnxParser
@@ -39,6 +40,7 @@ FOREIGN_OPS = (
     "TRTDCNv3",
 )
 _NO_PLUGIN = re.compile("plugin not found|(not|cannot) find plugin", re.IGNORECASE)
+_RTX_PARSER = 11  # TensorRT-RTX counts from 1, and has the parser of this TensorRT
 _OTHER_TARGET = "Export for the target that matches this TensorRT, such as `--target jetpack5`."
 
 
@@ -49,6 +51,18 @@ def refuse_foreign_nodes(source: Path, graph: onnx_file.Outline) -> None:
             f"{source} has another project's deformable nodes: {', '.join(foreign)}.",
             f"Convert them with `trt-deform rewrite {quoted(source)} -o rewritten.onnx`, "
             "and build that.",
+        )
+
+
+def refuse_misread_nodes(source: Path, graph: onnx_file.Outline) -> None:
+    trt = backend.tensorrt()
+    major = _RTX_PARSER if backend.is_rtx(trt) else numbers(trt.__version__)[0]
+    if found := [text for node in graph.nodes for text in misreadings.of(node, major)]:
+        target = " --target jetpack5" * (major < 10)
+        raise BuildError(
+            f"{backend.version()} would compute {source} wrongly: it misreads {found[0]}.",
+            f"Run `trt-deform rewrite {quoted(source)} -o rewritten.onnx{target}`, which writes "
+            "that in another way or says what it needs, and build the result.",
         )
 
 

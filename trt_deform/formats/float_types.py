@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Iterable, Mapping, Sequence
 
 from trt_deform.operators import nodes
@@ -55,6 +55,8 @@ class Node:
     result_type: int = 0
     #: Whether it is inside an If, a Loop or a Scan.
     nested: bool = False
+    #: Those that are numbers, lists of numbers or text.
+    attributes: Mapping[str, object] = field(default_factory=dict, compare=False)
 
     @property
     def marked(self) -> bool:

@@ -7,7 +7,6 @@ Field numbers are onnx.proto's.
 
 from __future__ import annotations
 
-import struct
 from pathlib import Path
 from typing import Iterator, Sequence
 
@@ -20,7 +19,7 @@ from . import onnx_file
 from .float_types import DEQUANTIZE, FLOAT16, FLOAT32, LAYERS, Node, in_int8, names
 from .protobuf import Bytes, Fields, edited, field, integers, message, text, texts
 
-_COMPARISONS = names("ArgMax ArgMin Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual")
+_COMPARISONS = names("ArgMax ArgMin Equal Greater GreaterOrEqual IsNaN Less LessOrEqual")
 #: These have no FP16 form, or would round coordinates in it.
 _ONLY_FP32 = names("Celu GridSample Range RoiAlign Upsample")
 _ALL, _FIRST = range(1 << 31), (0,)
@@ -34,7 +33,7 @@ _OPERANDS: dict[str, Sequence[int]] = {
             Concat Conv ConvTranspose Cos Cosh DepthToSpace Div Einsum Elu Erf Exp Flatten Floor
             Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization HardSigmoid
             HardSwish Hardmax Identity InstanceNormalization LRN LayerNormalization LeakyRelu Log
-            LogSoftmax LpNormalization LpPool MatMul Max MaxPool Mean Min Mish Mod Mul Neg PRelu
+            LogSoftmax LpNormalization LpPool MatMul Max MaxPool Min Mish Mod Mul Neg PRelu
             Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign
             SpaceToDepth Sqrt Sub Sum Tan Tanh ThresholdedRelu Transpose"""
         ),
@@ -119,7 +118,7 @@ class _Halving:
         wanted: dict[int, int] = {}
         result = 0
         if domain == nodes.DOMAIN and node.op in nodes.SPECS:
-            wanted, result = self._plugin_types(node, fields)
+            wanted, result = self._plugin_types(node)
         elif standard and node.op in _OPERANDS:
             wanted, result = self._standard_types(node, exact)
         elif standard:
@@ -151,15 +150,17 @@ class _Halving:
         if node.op == "Identity" and operands[0] in self._constants:
             self._constants.update(dict.fromkeys(node.outputs, self._constants[operands[0]]))
         wide = self._needs_fp32(node, operands) or exact or node.op in _ONLY_FP32
+        if node.op == "Gemm":  # the parser makes FP32 constants of these factors
+            wide |= any(node.attributes.get(name, 1) != 1 for name in ("alpha", "beta"))
         if node.op in _COMPARISONS:  # which has no mark, so it follows what it reads
             computed = [name for name in operands if name not in self._constants]
             wide |= any(self._types[name] == FLOAT32 for name in computed)
         code = FLOAT32 if wide else FLOAT16
         return dict.fromkeys(places, code), 0 if node.op in _COMPARISONS else code
 
-    def _plugin_types(self, node: Node, fields: Fields) -> tuple[dict[int, int], int]:
+    def _plugin_types(self, node: Node) -> tuple[dict[int, int], int]:
         try:
-            operator = nodes.SPECS[node.op].of(dict(map(_attribute, fields[5])))
+            operator = nodes.SPECS[node.op].of(node.attributes)
             inputs = operator.by_role(node.inputs)
         except NodeError:  # the plugin will say what is wrong
             return {}, 0
@@ -180,7 +181,7 @@ class _Halving:
     def _source_type(self, node: Node, fields: Fields) -> int:
         """FLOAT32 if that is the result of this node, whose type does not follow its data's."""
         if node.op in (DEQUANTIZE, "CastLike"):
-            own = dict(map(_attribute, fields[5])).get("output_dtype", FLOAT32)
+            own = node.attributes.get("output_dtype", FLOAT32)
             return FLOAT32 if own == FLOAT32 and self._types.keys() & node.inputs[1:2] else 0
         if node.op == "Constant" and node.result_type == FLOAT32:
             tensors = [message(part) for each in map(message, fields[5]) for part in each[5]]
@@ -248,11 +249,3 @@ def _read_by_name(graph: Fields, nested: bool = False) -> Iterator[str]:
         later.difference_update(texts(node[2]))
         for subgraph in onnx_file.subgraphs(node):
             yield from _read_by_name(message(subgraph), nested=True)
-
-
-def _attribute(data: memoryview) -> tuple[str, object]:
-    """An attribute's name, and its number or numbers."""
-    fields = message(data)
-    numbers: list[float] = [n - (n >> 63 << 64) for n in integers(fields[3] + fields[8])]
-    numbers += [x for (x,) in struct.iter_unpack("<f", b"".join(fields[2] + fields[7]))]
-    return text(fields[1]), numbers[0] if fields[2] or fields[3] else numbers

@@ -139,7 +139,19 @@ def read_node(node: Fields, path: Path, nested: bool = False) -> Node:
         for tensor in attribute[5]:
             _, kind = _read_tensor(tensor, path)
     outputs, inputs = tuple(texts(node[2])), tuple(texts(node[1]))
-    return Node(text(node[3]), text(node[4]), outputs, inputs, kind, nested)
+    attributes = dict(map(_read_attribute, node[5]))
+    return Node(text(node[3]), text(node[4]), outputs, inputs, kind, nested, attributes)
+
+
+def _read_attribute(data: memoryview) -> tuple[str, object]:
+    fields = message(data)
+    if fields[4]:  # another project's plugin may keep any bytes there
+        return text(fields[1]), str(fields[4][-1], "utf-8", "replace")
+    numbers: list[float] = [n - (n >> 63 << 64) for n in integers(fields[3] + fields[8])]
+    numbers += np.frombuffer(b"".join(fields[2] + fields[7]), "<f4").tolist()
+    if fields[20] in ([1], [2]):  # FLOAT or INT, whose value some writers leave out if it is 0
+        return text(fields[1]), [0, *numbers][-1]
+    return text(fields[1]), numbers
 
 
 def subgraphs(node: Fields) -> list[memoryview]:

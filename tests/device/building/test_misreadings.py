@@ -1,0 +1,38 @@
+"""Nodes that a TensorRT would take and get wrong are refused before it sees them."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.device import onnx_writer
+from trt_deform import BuildError, build_engine
+from trt_deform.building import parsing
+from trt_deform.formats import onnx_file
+from trt_deform.library import backend
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "refused_by"),
+    [
+        ("ScatterElements", {"reduction": "add"}, ["8.6.0"]),
+        ("ScatterND", {"reduction": "none"}, []),
+        ("Shape", {"end": -1}, ["8.6.0"]),
+        ("Shape", {"start": 0}, []),
+        ("Resize", {"antialias": 1}, ["8.6.0"]),
+        ("Resize", {"antialias": 0, "keep_aspect_ratio_policy": "stretch"}, []),
+        ("Einsum", {"equation": "bi,bj,bk->ijk"}, ["8.6.0", "10.3.0"]),
+        ("Einsum", {"equation": "ij,jk,kl->il"}, []),
+        ("LSTM", {"layout": 1}, ["8.6.0", "10.3.0"]),
+    ],
+)
+@pytest.mark.parametrize("version", ["8.6.0", "10.3.0"])
+def test_by_version(tmp_path, monkeypatch, op, attributes, refused_by, version):
+    trt, spec = SimpleNamespace(__name__="tensorrt", __version__=version), ("float32", (1,))
+    monkeypatch.setattr(backend, "tensorrt", lambda: trt)
+    graph, path = [onnx_writer.node(op, ["x"], ["y"], **attributes)], tmp_path / "m.onnx"
+    path.write_bytes(onnx_writer.model(graph, {"x": spec}, {"y": spec}))
+    if version in refused_by:
+        with pytest.raises(BuildError, match=rf"(?s)misreads {op} with.*y_node.*rewrite"):
+            build_engine(path)
+    else:
+        assert parsing.refuse_misread_nodes(path, onnx_file.read(path)) is None
