@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import re
 import struct
@@ -14,12 +15,14 @@ from trt_deform import files
 from trt_deform.errors import InputError, SetupError
 from trt_deform.files import PathLike
 from trt_deform.formats import destinations
+from trt_deform.operators import nodes
 from trt_deform.system import driver, toolchain
 from trt_deform.system.toolchain import Found, numbers, sm
 
 from . import abi, compiler
 
 _ORIN = 87
+_log = logging.getLogger("trt_deform")
 _RECOMPILE = "Unset TRT_DEFORM_LIBRARY to compile one here, or make it again with `{}`."
 
 
@@ -37,12 +40,25 @@ def compile_library(
 
     `archs` such as [72, 87] default to this machine's GPUs or, with none, to Orin.
     The C++ adapter is included if `tensorrt` is set and TensorRT's own headers are found.
+    A copy is for hosts such as trtexec, so with `tensorrt` none is made without that adapter.
     """
     target = None
     if output is not None:
         target = Path(output, compiler.LIBRARY_NAME) if os.path.isdir(output) else Path(output)
         destinations.check(target, destinations.LIBRARY)
-    path = _plan(archs, device, _any_tensorrt() if tensorrt else None).ensure()
+    found = _any_tensorrt() if tensorrt else None
+    if tensorrt and not (found and toolchain.find_headers(found)):
+        lack = f"the headers of TensorRT {found.version} were" if found else "TensorRT was"
+        if target:
+            raise SetupError(
+                f"{target} was not written: {lack} not found, so the library would register no "
+                "plugin in trtexec, DeepStream, Triton or a C++ program.",
+                "Run `sudo apt install libnvinfer-dev`, or name the folder of this TensorRT's "
+                "headers in TENSORRT_INCLUDE_DIR. For TRT_DEFORM_LIBRARY alone, copy the file "
+                "that `trt-deform plugins` prints.",
+            )
+        _log.warning("Only trt-deform itself can register these plugins: %s not found.", lack)
+    path = _plan(archs, device, found).ensure()
     if target:
         files.write_bytes(target, path.read_bytes())
     return target or path
@@ -133,7 +149,7 @@ def _load_shipped(path: Path, device: int, tensorrt: Found | None) -> abi.Librar
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         raise SetupError(
             f"TRT_DEFORM_LIBRARY names {path}, which is not a file that can be read.",
-            _RECOMPILE.format("trt-deform plugins -o FILE"),
+            _RECOMPILE.format("trt-deform plugins"),
         )
     if not _is_whole(path):
         raise SetupError(
@@ -142,7 +158,7 @@ def _load_shipped(path: Path, device: int, tensorrt: Found | None) -> abi.Librar
     if tensorrt:
         toolchain.share_symbols(tensorrt)
     library = _open(path.resolve())
-    _check_shipped(library.info, path, _gpu(device), tensorrt)
+    _check_shipped(library, path, _gpu(device), tensorrt)
     return library
 
 
@@ -161,10 +177,17 @@ def _runs_on(archs: Sequence[int], gpu: driver.Device) -> bool:
 
 
 def _check_shipped(
-    info: abi.BuildInfo, path: Path, gpu: driver.Device | None, tensorrt: Found | None
+    library: abi.Library, path: Path, gpu: driver.Device | None, tensorrt: Found | None
 ) -> None:
     remedy = _RECOMPILE.format("trt-deform plugins" + (f" --arch {gpu.arch}" if gpu else ""))
-    cuda, fault = driver.version(), ""
+    info, cuda, fault = library.info, driver.version(), ""
+    # TensorRT would drop these from a node, and the kernel would compute something else.
+    unknown = [
+        f"{op}'s {name}"
+        for op, schema in library.schemas.items()
+        for name in nodes.DEFAULTS.get(op, ())
+        if name not in schema
+    ]
     if info["abi"] != abi.ABI_VERSION:
         fault = f"has ABI version {info['abi']}, but this package needs {abi.ABI_VERSION}"
     elif gpu and not _runs_on(info["archs"], gpu):
@@ -175,10 +198,12 @@ def _check_shipped(
         fault = f"was compiled for TensorRT {info['tensorrt']}, but this is {tensorrt.version}"
     elif tensorrt and not info["adapter"] and not has_python_adapter(tensorrt):
         fault = f"has no C++ adapter, which TensorRT {tensorrt.version} needs"
+    elif unknown:
+        fault = f"is from an earlier release, and does not know {', '.join(unknown)}"
     if fault:
         raise SetupError(f"The plugin library {path} {fault}.", remedy)
 
-    # Only a warning: the ABI is the same, and a build made with plain CMake records no hash.
+    # It has the same ABI and attributes. A build made with plain CMake records no hash.
     ours = compiler.sources_id(compiler.read_sources())
     if re.fullmatch(r"[0-9a-f]{16}", info["sources"] or "") and info["sources"] != ours:
         warnings.warn(

@@ -175,6 +175,27 @@ def test_a_shipped_library_of_other_sources_is_reported(orin):
         load()
 
 
+def test_a_shipped_library_that_would_ignore_an_attribute_is_refused(orin):
+    source = (orin.root / "plugins/tiny.c").read_text()
+    orin.write("plugins/tiny.c", source.replace('"{}"', 'TEXT({"TrtDeformAttn": {"points": 0}})'))
+    ship(orin)
+    with pytest.raises(SetupError, match=r"does not know .*TrtDeformAttn's softmax"):
+        load()
+
+
+@pytest.mark.parametrize("lacking", ["headers", "TensorRT"])
+def test_no_copy_is_made_of_a_library_that_would_register_nothing(orin, lacking, caplog):
+    orin.install_tensorrt("10.13.3")
+    orin.remove("usr/include")
+    if lacking == "TensorRT":
+        orin.set_module("tensorrt", None)
+        orin.remove("usr/lib")
+    with pytest.raises(SetupError, match=rf"(?s){lacking}.*register no plugin.*libnvinfer-dev"):
+        native.compile_library(output=orin.root / "out.so")
+    assert not orin.compiles and not (orin.root / "out.so").exists()
+    assert native.compile_library().is_file() and "Only trt-deform itself" in caplog.text
+
+
 def test_a_failed_compile_shows_its_error_and_keeps_the_old_output(orin):
     output = native.compile_library(output=orin.root / "out.so")
     before = output.read_bytes()
