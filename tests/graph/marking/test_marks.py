@@ -155,7 +155,7 @@ def test_rewrite_measures_what_it_can_run(foreign):
     y = net.Log(net.Max(area(net, x), 1e-9))
     model = net.model(net.op("Unknown", y, domain="theirs") if foreign else y)
     found = marked(rewriting.rewrite_model(model, [net.feeds], None, False)[0])
-    assert set(found) == {"Max", "Log"} | (set() if foreign else {"Mul", "Sqrt"})
+    assert set(found) == {"Max", "Log", "Mul", "Sqrt"}
 
 
 def test_a_plugin_whose_values_overflow_is_fp32_and_so_is_its_lowered_form():

@@ -11,8 +11,10 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
+from trt_deform.operators import nodes
 from trt_deform_export.graph.core import kinds
-from trt_deform_export.graph.core.editor import Editor, made_by, producer
+from trt_deform_export.graph.core.editor import Editor, made_by, producer, reads
+from trt_deform_export.graph.core.facts import is_standard
 from trt_deform_export.graph.core.probes import Example
 from trt_deform_export.graph.core.runtime import standard_runner
 from trt_deform_export.graph.passes import lowering, precision
@@ -37,13 +39,13 @@ class Ranges:
 def measure(editor: Editor, examples: Sequence[Example], watched: Collection[str]) -> Ranges:
     """Every tensor's largest value, and the smallest of the `watched` ones, computed in FP32.
 
-    Gives nothing for a graph that onnxruntime cannot run.
+    Gives nothing for what follows another project's node, which onnxruntime cannot run.
     """
     if not examples:
         return Ranges()
     model, weights = editor.bare()
     examples = [{**example, **weights} for example in _spread(examples)]
-    tensors = editor.graph.inputs + [t for node in editor.graph.nodes for t in node.outputs]
+    tensors = editor.graph.inputs + [t for node in _runnable(editor) for t in node.outputs]
     floats = [tensor for tensor in tensors if editor.facts[tensor].is_float]
     requests = [(t.name, _largest) for t in floats if not made_by(t, *_COPIES)]
     requests += [(t.name, _smallest) for t in floats if t.name in watched]
@@ -63,6 +65,19 @@ def measure(editor: Editor, examples: Sequence[Example], watched: Collection[str
         if source and source.op in _COPIES and source.inputs[0].name in ranges.largest:
             ranges.largest[tensor.name] = ranges.largest[source.inputs[0].name]
     return ranges
+
+
+def _runnable(editor: Editor) -> list[gs.Node]:
+    """The nodes that neither are another project's nor read, however indirectly, from one."""
+    found = []
+    unknown: set[str] = set()
+    for node in editor.graph.nodes:
+        known = is_standard(node, editor.opset) or node.domain == nodes.DOMAIN
+        if known and unknown.isdisjoint(tensor.name for tensor in reads(node)):
+            found.append(node)
+        else:
+            unknown.update(tensor.name for tensor in node.outputs if tensor.name)
+    return found
 
 
 def _spread(examples: Sequence[Example]) -> list[Example]:
