@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Take a stock JetPack 5.1, 6 or 7 to a passing `trt-deform doctor`. PyTorch is not installed.
+# Take a stock JetPack 5.1, 6 or 7 to a passing `trt-deform doctor`, with all that `run`, `eval`
+# and video.py need. PyTorch is not installed.
 #
 #   jetson/setup.sh [VENV]    the virtual environment to make; by default .venv in the checkout
 set -euo pipefail
@@ -27,7 +28,7 @@ apt_install() {
 pattern='R([0-9]+) \(release\), REVISION: ([0-9]+)'
 [[ -f $release_file && $(<"$release_file") =~ $pattern ]] ||
     fail "This is not a Jetson: $release_file names no release." \
-        "Elsewhere, run \`pip install '.[tensorrt,images]'\` in the checkout."
+        "Elsewhere, run \`pip install '.[tensorrt,eval,video]'\` in the checkout."
 major=${BASH_REMATCH[1]} minor=${BASH_REMATCH[2]}
 ((major >= 34)) || fail "Jetson Linux $major.$minor is JetPack 4 or older." \
     "On JetPack 4.6.1 and later 4.6, use jetson/jetpack4/build.sh."
@@ -43,6 +44,8 @@ for package in "${wanted[@]}" libnvinfer-dev python3-libnvinfer; do
 done
 # A board flashed with Jetson Linux alone has no CUDA toolkit.
 [[ -x $cuda/bin/nvcc ]] || missing+=(nvidia-jetpack)
+# video.py needs an OpenCV with GStreamer, which pip's lacks.
+"$python" -c 'import cv2' &>/dev/null || missing+=(nvidia-opencv)
 if ((${#missing[@]})); then apt_install "${missing[@]}"; fi
 # TensorRT links to this, but some JetPack 6 images leave it out. Only an installed TensorRT tells.
 if [[ $("$python" -c 'import tensorrt' 2>&1) == *libnvdla_compiler* ]]; then
@@ -59,7 +62,7 @@ install --upgrade pip setuptools wheel packaging importlib-metadata more-itertoo
 numpy=numpy==$("$python" -c 'import numpy; print(numpy.__version__)')
 # Built in isolation, pycuda would be compiled against a newer numpy and then fail to import.
 PATH=$cuda/bin:$PATH CUDA_ROOT=$cuda install --no-build-isolation "$numpy" pycuda
-install "$numpy" "${checkout}[images]"
+install "$numpy" "${checkout}[eval,video]"
 
 "$venv/bin/trt-deform" doctor
 echo "To use it, run: source $venv/bin/activate"

@@ -19,6 +19,14 @@ if ! command -v cmake >/dev/null || [[ ! -x $trtexec ]]; then
     exit 1
 fi
 
+# The exporter gives names that start with fp32/ to the nodes for which FP16 is not enough.
+if [[ " $* " == *" --fp16 "* || " $* " == *" --best "* ]] && grep -qaF fp32/ "$onnx"; then
+    printf 'Error: %s\nRemedy: %s\n' \
+        "$onnx has nodes that must stay FP32, and TensorRT 8.2's trtexec cannot keep them so." \
+        "Build it without --fp16 and --best." >&2
+    exit 1
+fi
+
 build=${BUILD_DIR:-$checkout/build/jetpack4}
 mkdir -p "$build"
 # CMake finds nvcc, TensorRT and the board's architecture. More jobs would exhaust a Nano's memory.

@@ -26,6 +26,17 @@ def test_a_failed_jetpack4_build_keeps_the_old_engine(shell, tmp_path):
     assert [path.read_text() for path in tmp_path.glob(f"{engine.name}*")] == ["plan\n"]
 
 
+def test_jetpack4_builds_no_fp16_engine_of_a_model_with_fp32_marks(shell, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(b"\0\x1a\x08fp32/Add\xff")
+    shell.environment["BUILD_DIR"] = str(tmp_path / "build")
+    shell.stand_in("cmake", "touch libtrt_deform.so")
+    shell.stand_in("trtexec", 'echo plan > "${2#*=}"')
+    refused = shell.run("jetpack4/build.sh", tmp_path / "m.onnx", "--fp16")
+    assert refused.returncode == 1 and "must stay FP32" in refused.stderr
+    assert not shell.calls("trtexec")
+    assert shell.run("jetpack4/build.sh", tmp_path / "m.onnx").returncode == 0
+
+
 @pytest.fixture
 def demo(shell, tmp_path):
     folder = tmp_path / "demo"

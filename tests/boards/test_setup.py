@@ -39,9 +39,15 @@ def test_setup_installs_what_is_missing_and_keeps_numpy(board, tmp_path):
     assert ["-m", "venv", "--system-site-packages", f"{tmp_path}/my venv"] in board.calls("python3")
     assert [call[-2:] for call in board.calls("python")[1:]] == [
         ["numpy==1.17.4", "pycuda"],
-        ["numpy==1.17.4", f"{JETSON.parent.resolve()}[images]"],
+        ["numpy==1.17.4", f"{JETSON.parent.resolve()}[eval,video]"],
     ]
     assert board.calls("trt-deform") == [["doctor"]]
+
+
+def test_opencv_is_added_where_it_cannot_be_imported(board, tmp_path):
+    board.stand_in("python3", "[[ $2 != *cv2 ]]")
+    assert board.run("setup.sh", tmp_path / "my venv").returncode == 0
+    assert board.calls("apt-get")[-1][-1] == "nvidia-opencv"
 
 
 @pytest.mark.parametrize("installed", [True, False])
@@ -122,3 +128,5 @@ def test_setup_works_on_python_3_8_beside_ubuntus_old_packages(board, tmp_path):
     installed = {path.name.split("-")[0] for path in tmp_path.glob("venv/lib/*/*/*.dist-info")}
     assert "trt_deform" in installed
     assert "numpy" not in installed
+    extras = "import av, PIL, pycocotools.cocoeval, tqdm, yaml"
+    subprocess.run([tmp_path / "venv/bin/python", "-c", extras], env=board.environment, check=True)
