@@ -1,4 +1,6 @@
 import ctypes
+import os
+from dataclasses import replace
 
 import pytest
 
@@ -19,6 +21,25 @@ def gpu_count():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def optimization_level():
+    """TRT_DEFORM_TEST_LEVEL=0 shortens the builds that name no level, from TensorRT 8.6 on."""
+    level = os.environ.get("TRT_DEFORM_TEST_LEVEL")
+    with pytest.MonkeyPatch.context() as patch:
+        if level:
+            from trt_deform.building import builder
+
+            configure = builder._configure
+
+            def at_that_level(trt, maker, gpu, options):
+                if options.optimization_level is None:
+                    options = replace(options, optimization_level=int(level))
+                return configure(trt, maker, gpu, options)
+
+            patch.setattr(builder, "_configure", at_that_level)
+        yield
 
 
 @pytest.hookimpl(hookwrapper=True)
