@@ -10,6 +10,8 @@ from trt_deform.errors import InputError
 
 #: For each input, the name of each dynamic axis. Axes of one name have one size.
 Axes = Dict[str, Dict[int, str]]
+#: The size of each named axis.
+Sizes = Dict[str, int]
 #: As the user gives them: for each input an axis, a list of axes, or their names by axis.
 DynamicAxes = Mapping[str, Union[int, Iterable[int], Mapping[int, str]]]
 BATCH = "batch"

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from trt_deform.errors import ExportError, InputError
 
@@ -60,6 +61,16 @@ class Call:
         self.given = dict(zip([*names, *kwargs], [*args, *kwargs.values()]))
         self.arguments = [*names, *(f"{name}={name}" for name in kwargs)]
 
+    def hidden_tensors(self) -> dict[int, str]:
+        """By id, an expression for each tensor inside an argument that export cannot take apart."""
+        return {
+            id(tensor): expression
+            for name, value in self.given.items()
+            for path, leaf in pytree.tree_flatten_with_path(value)[0]
+            if not isinstance(leaf, Tensor)
+            for _, expression, tensor in _tensors_in(leaf, name + pytree.keystr(path), "", set(), 0)
+        }
+
     def for_failure(self, failure: ExportError) -> NeedsWrapper | None:
         """If the model seems to have failed for want of something that is no tensor."""
         error = failure.__cause__
@@ -95,7 +106,7 @@ class Call:
                 f"return self.model.PART({', '.join(self.given)})  # the part that gives tensors"
             ]
         else:
-            keys = [key for key, _ in found]
+            keys = [key for key, *_ in found]
             keys = [f"{k}_{i}" if keys.count(k) > 1 else k for i, k in enumerate(keys)]
             body += ["return {", *(f'    "{k}": {f[1]},' for k, f in zip(keys, found)), "}"]
         return NeedsWrapper(cause, list(self.given), body)
@@ -142,10 +153,10 @@ class Call:
 
 def _tensors_in(
     value: object, expression: str, name: str, seen: set[int], depth: int
-) -> Iterator[tuple[str, str]]:
-    """A name and a Python expression for each tensor that `value` holds."""
+) -> Iterator[tuple[str, str, Tensor]]:
+    """Each tensor that `value` holds, after a name and a Python expression for it."""
     if isinstance(value, Tensor):
-        yield name, expression
+        yield name, expression, value
         return
     if depth > _MAX_DEPTH or id(value) in seen or isinstance(value, (nn.Module, type)):
         return

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import product
 from typing import Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx
 import torch
 
 from trt_deform.comparison.compare import compare
-from trt_deform.errors import ExportError, raise_if_exhausted
+from trt_deform.errors import ExportError, InputError, raise_if_exhausted
+from trt_deform.formats import size_rules
+from trt_deform.formats.examples import Case
 from trt_deform_export import graph
 from trt_deform_export.adapt.inlining import Inliner
 from trt_deform_export.freezing import accepting, frozen
@@ -22,14 +25,18 @@ from trt_deform_export.freezing.frozen import Frozen
 from trt_deform_export.freezing.views import Views
 from trt_deform_export.freezing.watch import Log, Watch
 from trt_deform_export.graph.checks.checking import Verdict
+from trt_deform_export.graph.core import declared_sizes
 
 from . import check, ties
 from .capture import capture, rehearse
+from .faults import Faults
 from .references import Reference, References, Role
+from .rehearsals import frozen_reads
 
 #: Following one line can expose the next, as in `n = x.item()` and then `int(n)`.
 _MAX_TRACES = 4
-_MAX_REHEARSALS = 5
+#: Marks the verdict of a made-up input at which the graph is right, but `verify` might fail.
+_ONLY_CHECKED = "only checked"
 _NAMES_TARGET = re.compile(r"; needs jetpack\d")
 
 
@@ -41,13 +48,12 @@ class Converted:
     verdicts: list[Verdict] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    #: The made-up inputs at which it is wrong.
-    wrong_at: list[Reference] = field(default_factory=list)
+    faults: Faults = field(default_factory=Faults)
 
     @property
     def passes(self) -> bool:
         """Whether it is right at the second shape."""
-        return all(reference.role is Role.EXTRA for reference in self.wrong_at)
+        return all(reference.role is Role.EXTRA for reference in self.faults.wrong_at)
 
 
 @dataclass
@@ -67,8 +73,8 @@ class _Attempt:
     reference: Reference
     inliner: Inliner = field(default_factory=Inliner)
     views: Views = field(default_factory=Views)
-    #: Whether it froze a branch that other inputs take the other way.
-    branches: bool = False
+    #: The inputs that take a branch on sizes, which it froze, the other way.
+    other_side: set[str] = field(default_factory=set)
 
 
 class Unconvertible(Exception):
@@ -89,20 +95,42 @@ class Conversion:
         self.flat, self.sites = references.flat, references.observer.sites
 
     def convert(self, target: str) -> Converted:
-        """The first graph that is right at the second shape, or else one that says why not."""
+        """A graph that is right for all that it declares, but for the accepted lines."""
+        result = self._best(target)
+        try:
+            result.notes = result.faults.notes(self.accept)
+        except InputError:
+            if not result.faults.unexplained:
+                raise
+        if result.faults.remain(self.accept):
+            raise result.faults.refusal(self.accept, self.references)
+        declared_sizes.record(result.model, rules := self.references.declared())
+        result.notes += [
+            f"The input {name} takes only shapes whose {size_rules.describe(each)}."
+            for name, each in rules.items()
+        ]
+        return result
+
+    def _best(self, target: str) -> Converted:
+        """The first graph in which no fault remains, or else the first of all."""
         errors: dict[str, ExportError] = {}
-        results = []
+        results: list[Converted] = []
         for attempt in self._attempts(errors):
+            # Dynamo is slow, and freezes a branch as the tracer does.
+            if attempt.exporter == "dynamo" and any(
+                each.passes and not each.faults.unexplained for each in results
+            ):
+                break
             try:
                 results.append(self._convert(target, attempt))
             except ExportError as error:
                 raise_if_exhausted(error)
                 errors.setdefault(attempt.exporter, error)
                 continue
-            if results[-1].passes:
+            if not results[-1].faults.remain(self.accept):
                 return results[-1]
-        if self.references.widen():
-            return self.convert(target)
+        if not any(each.passes for each in results) and self.references.widen():
+            return self._best(target)
         if not results:
             raise Unconvertible(errors)
         return results[0]
@@ -127,9 +155,12 @@ class Conversion:
         yield (first := _Attempt("tracing", example))
         # Who names this exporter asks for the nodes that the model's symbolics write.
         asked = len(self.exporters) == 1 and isinstance(errors.get("tracing"), check.ForeignNodes)
+        # Code skips work for a batch of one, or for a size that needs no padding. The other side
+        # of such a branch often suits every size.
+        others = [each for each in self.references.all if each.label in first.other_side]
+        others.sort(key=lambda each: (each is not general, "odd" not in each.label))
         for reference, symbolics, assignments in product(
-            # Code skips work for a batch of one; the other side of that branch suits every batch.
-            [example, general] if general is not example and first.branches else [example],
+            [example, *others[:2]],
             [True, False] if first.inliner.kept and not asked else [True],
             [False, True] if first.views.assigned else [False],
         ):
@@ -139,7 +170,9 @@ class Conversion:
     def _convert(self, target: str, attempt: _Attempt) -> Converted:
         """The graph that follows the most Python, among those that pass."""
         drafts = list(self._drafts(target, attempt))
-        attempt.branches = any(f.is_branch and f.differs_at for d in drafts for f in d.frozen)
+        found = [each for draft in drafts for each in draft.frozen if not each.only_at]
+        branches = [f for f in found if f.read.is_branch and not f.read.origin.values]
+        attempt.other_side = {label for each in branches for label in each.differs_at}
         while True:
             try:
                 return self._finish(drafts.pop(), target, attempt.exporter)
@@ -164,10 +197,11 @@ class Conversion:
                     return
                 raise
             if exporter == "dynamo":
-                # It follows numbers or fails, but takes one side of a branch on sizes silently.
+                # It follows values or fails, but may keep what Python made of sizes silently.
                 rehearse(self.flat, self.sites, inputs, axes, opset, watch)
-                found = self._frozen(watch, opset, self.references.all[0])
-                yield _Draft(model, [f for f in found if f.is_branch and not f.line.chooses])
+                found = self._frozen(watch, opset, attempt.reference)
+                kept = [f for f in found if f.read.is_branch or not f.read.origin.values]
+                yield _Draft(model, [f for f in kept if not f.line.chooses])
                 return
             found = self._frozen(watch, opset, attempt.reference)
             yield _Draft(model, found)
@@ -176,17 +210,13 @@ class Conversion:
             followed |= more
 
     def _frozen(self, watch: Watch, opset: int, traced: Reference) -> list[Frozen]:
-        """Tracing the model at the other inputs shows which of the sizes it read are dynamic."""
-        logs: dict[str, Log] = {}
-        if any(self.references.axes or read.origin.values for read in watch.log.reads.values()):
-            others = [each for each in self.references.all if each is not traced]
-            shapes = {check.describe(each.case): each for each in others}
-            for reference in list(shapes.values())[-_MAX_REHEARSALS:]:
-                inputs = {name: torch.from_numpy(a) for name, a in reference.case.inputs.items()}
-                other = Watch(watch.followed)
-                rehearse(self.flat, self.sites, inputs, self.references.axes, opset, other)
-                logs[reference.label] = other.log
-        return frozen.find(watch.log, logs)
+        def log_at(reference: Reference) -> Log:
+            inputs = {name: torch.from_numpy(a) for name, a in reference.case.inputs.items()}
+            other = Watch(watch.followed)
+            rehearse(self.flat, self.sites, inputs, self.references.axes, opset, other)
+            return other.log
+
+        return frozen_reads(watch.log, traced, self.references, log_at)
 
     def _finish(self, draft: _Draft, target: str, exporter: str) -> Converted:
         check.check_structure(draft.model)
@@ -202,54 +232,60 @@ class Conversion:
         exact = lru_cache(partial(graph.prepare, draft.model, target, False, feeds))
         judge = check.Judge(result.model, exact if self.fp16 else None)
 
-        right_at, unexplained = [], []
+        faults, right_at = result.faults, []
         for reference in self.references.all:
-            verdict = self._judge(judge, reference, reference.label in suspect)
+            named = reference.label in suspect
+            verdict = self._judge(judge, result.model, reference, named)
             if verdict is None:
                 continue
-            if reference.role is Role.GIVEN:
-                verdict = ties.excused(verdict, result.model, self.references)
             if not verdict.failure:
-                right_at.append(reference.label)
-                if reference.role is not Role.EXTRA:
-                    result.verdicts.append(verdict)
-                if verdict.warning and reference.role is Role.GIVEN:
+                right_at.append(reference)
+                if reference.role is Role.GIVEN and verdict.warning:
                     result.warnings.append(f"At {reference.label}: {verdict.warning}")
+                if reference.role is not Role.EXTRA and verdict.warning != _ONLY_CHECKED:
+                    result.verdicts.append(verdict)
                 continue
             fault = f"At {reference.label}, the graph differs from PyTorch: {verdict.failure}"
-            named = reference.label in suspect
             if reference.role is Role.GIVEN or (reference.role is Role.SECOND and not named):
-                lines = frozen.warnings(draft.frozen, (), [reference.label])
-                if reference is self.references.all[0]:
-                    lines = []
-                raise ExportError("\n  ".join([fault, *lines]), self._remedy(judge, reference))
-            result.wrong_at.append(reference)
+                lines = frozen.described(draft.frozen, [reference.label]).values()
+                cause = [fault] if reference is self.references.all[0] else [fault, *lines]
+                raise ExportError("\n  ".join(cause), self._remedy(judge, reference))
+            if not named and judge.passes_in_fp32(reference.case):
+                raise ExportError(fault, check.FP16)
+            faults.wrong_at.append(reference)
             if not named:
-                unexplained.append(f"{fault.rstrip('. ')}. {check.UNLOCATED}")
-        wrong_at = [reference.label for reference in result.wrong_at]
-        result.warnings += frozen.warnings(draft.frozen, right_at, wrong_at) + unexplained
+                faults.unexplained[reference.label] = fault
+        labels = ([each.label for each in group] for group in (right_at, faults.wrong_at))
+        faults.reads = frozen.harmful(draft.frozen, *labels, followed=exporter == "dynamo")
+        if unchecked := self.references.unvaried([*right_at, *faults.wrong_at]):
+            raise ExportError(
+                f"The dynamic {' and '.join(unchecked.values())} cannot be checked: at each other "
+                "size that was tried, rounding alone changes the model's outputs.",
+                "Export with trained weights, and give real examples of two sizes.",
+            )
         return result
 
-    def _judge(self, judge: check.Judge, reference: Reference, suspect: bool) -> Verdict | None:
+    def _judge(
+        self, judge: check.Judge, model: onnx.ModelProto, reference: Reference, suspect: bool
+    ) -> Verdict | None:
         """None for made-up inputs at which a mismatch says nothing about the graph."""
-        verdict = judge(reference.case)
-        if not verdict.failure or reference.role is Role.GIVEN or suspect:
+        case, extra = reference.case, reference.role is Role.EXTRA
+        verdict = judge(case)
+        if reference.role is Role.GIVEN:
+            return ties.excused(verdict, model, self.references)
+        if not verdict.failure or verdict.failure.startswith(check.DOES_NOT_RUN):
             return verdict
-        extra = reference.role is Role.EXTRA
-        if extra and judge.passes_in_fp32(reference.case):
-            return None
-        runs = not verdict.failure.startswith(check.DOES_NOT_RUN)
-        if not (runs and self.references.is_unstable(reference.case, verdict.case)):
-            return verdict
-        other = None if extra else self.references.with_fresh_values(reference.case)
-        if other is None:
-            return None
-        verdict = judge(other)
-        return (
-            None
-            if verdict.failure and self.references.is_unstable(other, verdict.case)
-            else verdict
-        )
+        right = replace(verdict, failure="", warning=_ONLY_CHECKED)
+        if extra and judge.passes_in_fp32(case):
+            return verdict if _overflows(model, case) else right
+        if not suspect and self.references.is_unstable(case, verdict.case):
+            other = None if extra else self.references.with_fresh_values(case)
+            if other is not None:
+                second = judge(other)
+                if not (second.failure and self.references.is_unstable(other, second.case)):
+                    return second
+            return None if ties.excused(verdict, model, self.references).failure else right
+        return verdict if ties.excused(verdict, model, self.references).failure else right
 
     def _remedy(self, judge: check.Judge, reference: Reference) -> str:
         if judge.passes_in_fp32(reference.case):
@@ -274,7 +310,7 @@ class Conversion:
             if matters:
                 cause = f"The model reads the input {name} in Python, which froze its values."
                 raise ExportError(
-                    "\n  ".join([cause, *frozen.warnings(draft.frozen, (), ())]),
+                    "\n  ".join([cause, *frozen.described(draft.frozen, ()).values()]),
                     "If they never change, supply them from a wrapping module instead.",
                 )
 
@@ -288,7 +324,7 @@ class Conversion:
         errors = list(failure.errors.values())
         for newer in targets[targets.index(target) + 1 :]:
             try:
-                if self.convert(newer).passes:
+                if self._best(newer).passes:
                     return ExportError(cause, f"It needs target={newer!r}, for which it exports.")
             except Unconvertible as other:
                 errors += other.errors.values()
@@ -299,3 +335,10 @@ class Conversion:
             cause += f": {others[0].cause}" if others else "."
         remedies = [e.remedy for e in errors if e.remedy and "jetpack" not in e.remedy]
         return ExportError(cause, remedies[0] if remedies else "Restate the operation named above.")
+
+
+def _overflows(model: onnx.ModelProto, case: Case) -> bool:
+    """Whether the graph gives NaN or an infinity in an output where PyTorch has none."""
+    actual = graph.run_model(model, case.inputs)
+    finite = [name for name, array in case.outputs.items() if np.isfinite(array).all()]
+    return not all(np.isfinite(actual[name]).all() for name in finite)

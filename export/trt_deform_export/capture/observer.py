@@ -6,7 +6,7 @@ import re
 import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,9 @@ from torch.utils.hooks import RemovableHandle
 
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
 from trt_deform.operators.limits import LimitError
-from trt_deform_export.adapt import convolutions, registry, swap, widening
+from trt_deform_export.adapt import convolutions, registry, swap, trials, widening
 from trt_deform_export.adapt.registry import Site
+from trt_deform_export.freezing.views import tensors_in
 from trt_deform_export.ops import emit
 
 from . import failures
@@ -41,14 +42,20 @@ class _Running:
 
 
 class Observer(TorchFunctionMode):
-    def __init__(self, model: nn.Module) -> None:
+    """`hidden` has the ids of tensors that the model must not use, and their names."""
+
+    def __init__(self, model: nn.Module, hidden: Mapping[int, str]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._hidden = model, hidden
+        #: The names of those that it has used.
+        self.used: set[str] = set()
         self.sites = registry.find_sites(model)
         #: The layers that made each site's calls in the last run, by the site's name.
         self.replaced: dict[str, list[str]] = {}
         #: Whether the model has made or used a tensor in FP16 or BF16.
         self.narrow = False
+        #: The attributes that the model's layers assigned in the last run.
+        self.assigned: list[str] = []
         self._stack: list[_Running] = []
         self._samples = 0
         self._inside_site = self._vet = False
@@ -75,9 +82,13 @@ class Observer(TorchFunctionMode):
                 for hook in self._watch(name, module):
                     stack.callback(hook.remove)
             stack.enter_context(registry.swapped(self.model, self.sites, self._call))
+            before = _attributes(self.model)
             try:
                 with widening.without_autocast(), self, torch.no_grad():
-                    return call(*(tensor.clone() for tensor in inputs))
+                    outputs = call(*(tensor.clone() for tensor in inputs))
+                after = _attributes(self.model).items()
+                self.assigned = [name for name, value in after if before.get(name) is not value]
+                return outputs
             except Error as error:
                 raise_if_exhausted(error)
                 if not self._stack:  # not from the model
@@ -102,6 +113,9 @@ class Observer(TorchFunctionMode):
         kwargs: swap.Kwargs | None = None,
     ) -> object:
         self._samples += getattr(func, "__name__", "") in _SAMPLERS
+        for tensor in tensors_in([*args, *(kwargs or {}).values()] if self._hidden else ()):
+            if id(tensor) in self._hidden:
+                self.used.add(self._hidden[id(tensor)])
         self.narrow |= any(
             getattr(arg, "dtype", None) in widening.NARROW for arg in args if torch.is_tensor(arg)
         )
@@ -159,9 +173,15 @@ class Observer(TorchFunctionMode):
             else:
                 attempts = [_attempt(v, args, kwargs, site.tentative) for v in site.variants]
                 expected = original(*args, **kwargs)
+            faults = [_fault(attempt, expected) for attempt in attempts]
+            for wider in trials.wider(site, args, kwargs) if isinstance(expected, Tensor) else ():
+                wanted = _if_it_runs(original, *wider)
+                faults = [
+                    fault or _fault_elsewhere(_attempt(variant, *wider, True), wanted)
+                    for variant, fault in zip(site.variants, faults)
+                ]
         finally:
             self._inside_site = False
-        faults = [_fault(attempt, expected) for attempt in attempts]
         site.variants = [variant for variant, fault in zip(site.variants, faults) if not fault]
         if site.tentative and not isinstance(expected, Tensor):
             site.variants = []
@@ -205,6 +225,18 @@ def jittered(seed: int) -> Iterator[Callable[[Tensor], Tensor]]:
         yield shake
 
 
+def _attributes(model: nn.Module) -> dict[str, object]:
+    """Those of every layer, and the entries of those that are dicts, as buffers are."""
+    found = {}
+    for layer, module in model.named_modules():
+        for attribute, value in vars(module).items():
+            name = f"{layer}.{attribute}".lstrip(".")
+            found[name] = value
+            for key, entry in value.items() if type(value) is dict else ():
+                found[f"{name}[{key!r}]"] = entry
+    return found
+
+
 def _attempt(variant: swap.Call, args: swap.Args, kwargs: swap.Kwargs, tentative: bool) -> object:
     try:
         return variant(*args, **kwargs)
@@ -228,6 +260,11 @@ def _if_it_runs(original: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> ob
 def _lacks_extension(error: Exception) -> bool:
     missing = isinstance(error, (NotImplementedError, NameError, ImportError, AssertionError))
     return missing or bool(re.search("cuda|cpu", str(error), re.IGNORECASE))
+
+
+def _fault_elsewhere(actual: object, expected: object) -> str:
+    fault = "" if expected is None else _fault(actual, expected)
+    return fault and f"at larger values than the example's, {fault}"
 
 
 def _fault(actual: object, expected: object) -> str:

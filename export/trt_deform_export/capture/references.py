@@ -5,23 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import combinations
-from typing import Iterable, Mapping, Sequence
+from typing import Iterable, Mapping, Sequence, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trt_deform.comparison.compare import FP32_MOST, compare_case
-from trt_deform.errors import ExportError
+from trt_deform.comparison.compare import FP32_MOST, compare, compare_case
+from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.examples import Case
 from trt_deform.formats.size_rules import Rules
 from trt_deform_export.adapt import axes as dynamic
 from trt_deform_export.adapt import narrowing, registry, widening
+from trt_deform_export.adapt.axes import Sizes
 from trt_deform_export.adapt.narrowing import Narrowing
+from trt_deform_export.freezing.domain import Domain
 
 from .check import describe
 from .observer import ModelFailure, Observer, jittered
-from .samples import Samples, Sizes
+from .samples import Samples
 from .wrapper import ExampleInputs, FlatModel
 
 _JITTERS = 3
@@ -51,7 +53,7 @@ class References:
         second_inputs: ExampleInputs | None,
         narrowed: Narrowing | None = None,
     ) -> None:
-        self.flat, self.observer = flat, Observer(flat.model)
+        self.flat, self.observer = flat, Observer(flat.model, flat.call.hidden_tensors())
         self.all: list[Reference] = []
         try:
             first = self.run(flat.example, vet=True)
@@ -60,8 +62,14 @@ class References:
             if error.__cause__ is None or not self.widen():
                 raise
             first = self.run(flat.example, vet=True)
+        if self.observer.used:
+            raise InputError(
+                f"The model reads {', '.join(sorted(self.observer.used))}. A tensor inside such an "
+                "object cannot be an input, so the graph would keep the example's values.",
+                "In a wrapping module, take it as a tensor and make the object there.",
+            )
         self._add("example 1", Role.GIVEN, first)
-        self.replaced = self.observer.replaced
+        self.replaced, assigned = self.observer.replaced, self.observer.assigned
 
         inputs = dict(zip(flat.input_names, flat.example))
         further = {f"example {number}": each for number, each in enumerate(examples, 2)}
@@ -86,9 +94,13 @@ class References:
         axes = {name: dict(named) for name, named in self.axes.items()}
         self.rules = narrowed.rules(axes, inputs)  # a batch may have got a name of its own
         self._samples = Samples(inputs, axes, self.rules)
-        if self.axes and second_inputs is None and not self._covers_the_axes():
+        self.domain = Domain({n: x.shape for n, x in first.inputs.items()}, axes, self.rules)
+        if self.axes and second_inputs is None and self.unvaried(self.all):
             self._add_second_shape()
         self._add_extras()
+        self._vary_every_axis()
+        if assigned:
+            self._refuse_state(assigned)
         for name in broadcast:
             self.axes[name][0] = f"{name}_0"
         self.axes.update(flat.text_masks.axes(self.axes))
@@ -140,12 +152,28 @@ class References:
 
     def with_fresh_values(self, case: Case) -> Case | None:
         """A made-up case at the same sizes, without the repeats that tie scores."""
-        sizes = {
-            label: case.inputs[name].shape[axis]
-            for name, labels in self._samples.axes.items()
+        return self._attempt(self._samples.fresh(self.sizes(case)))
+
+    def sizes(self, case: Case) -> Sizes:
+        return self.domain.sizes_in(
+            [size for array in case.inputs.values() for size in array.shape]
+        )
+
+    def unvaried(self, references: Iterable[Reference]) -> dict[str, str]:
+        """The axes that may vary, but have one size in all those; each with a name for messages."""
+        runs = [self.sizes(each.case) for each in references]
+        return {
+            label: f"axis {axis} of {name}"
+            for name, labels in self.domain.axes.items()
             for axis, label in labels.items()
+            if len({run[label] for run in runs}) < min(2, self.domain.count([label]))
         }
-        return self._attempt(self._samples.fresh(sizes))
+
+    def add_witness(self, candidates: Iterable[Sizes]) -> Reference | None:
+        """Check also at the first of these sizes that the model takes."""
+        known = [self.sizes(each.case) for each in self.all]
+        new = (sizes for sizes in candidates if sizes not in known)
+        return self.all[-1] if self._add_first("fresh values at another size", new) else None
 
     def warnings(self) -> list[str]:
         """For the outputs that a wrong graph could match as well."""
@@ -187,15 +215,6 @@ class References:
             return None
         return None if _has_nan(case) else case
 
-    def _covers_the_axes(self) -> bool:
-        """Whether the user's examples already vary every dynamic axis that can vary."""
-        return all(
-            len({each.case.inputs[name].shape[axis] for each in self.all}) > 1
-            for name, labels in self.axes.items()
-            for axis, label in labels.items()
-            if label not in self.rules or self.rules[label].smallest < self.rules[label].largest
-        )
-
     def _add_second_shape(self) -> None:
         failures, ran = [], False
         for sizes in self._samples.larger():
@@ -213,20 +232,50 @@ class References:
                 "Leave out of dynamic_axes what the model cannot vary, or pass second_inputs.",
             ) from failures[0]
 
-    def _add_extras(self) -> None:
-        def add_first(name: str, candidates: Iterable[Sizes]) -> bool:
-            for sizes in candidates:
-                inputs = self._samples.fresh(sizes)
-                same = all(map(torch.equal, inputs, self.flat.example))
-                if not same and (case := self._attempt(inputs)):
-                    self._add(name, Role.EXTRA, case)
-                    return True
-            return False
+    def _add_first(self, name: str, candidates: Iterable[Sizes]) -> bool:
+        for sizes in candidates:
+            inputs = self._samples.fresh(sizes)
+            same = all(map(torch.equal, inputs, self.flat.example))
+            if not same and (case := self._attempt(inputs)):
+                self._add(name, Role.EXTRA, case)
+                return True
+        return False
 
-        odd = self.axes and add_first("fresh values at an odd size", self._samples.odd())
-        turned = add_first("fresh values in another shape", self._samples.turned())
+    def _add_extras(self) -> None:
+        odd = self.axes and self._add_first("fresh values at an odd size", self._samples.odd())
+        turned = self._add_first("fresh values in another shape", self._samples.turned())
         if not (odd or turned):
-            add_first("fresh values", [{}])
+            self._add_first("fresh values", [{}])
+
+    def _vary_every_axis(self) -> None:
+        """Nothing shows what is frozen along an axis that never moved."""
+        for label, axis in self.unvaried(self.all).items():
+            if not self._add_first("fresh values at another size", self._samples.moved(label)):
+                raise ExportError(
+                    f"The dynamic {axis} cannot be checked: the model fails or gives NaN at each "
+                    "other size that was tried.",
+                    "Leave it out of dynamic_axes, or pass second_inputs that differ along it.",
+                )
+
+    def _refuse_state(self, assigned: Sequence[str]) -> None:
+        """A model that assigns to its layers may only be caching. If not, a later call differs."""
+
+        def after_another_call(*inputs: Tensor) -> Sequence[Tensor]:
+            self.flat(*(tensor.clone() for tensor in self._samples.fresh({})))
+            return cast("Sequence[Tensor]", self.flat(*inputs))
+
+        try:
+            outputs = self.observer.run(after_another_call, self.flat.example, False)
+        except ModelFailure:  # it runs only once, or only on the user's values
+            return
+        later = {name: _array(name, x) for name, x in zip(self.flat.output_names, outputs)}
+        if not all(result.passed for result in compare(later, self.all[0].case.outputs, FP32_MOST)):
+            raise ExportError(
+                f"The model keeps state between calls, in {', '.join(assigned[:5])}: after another "
+                "call it gives other outputs. The graph would compute only the first call.",
+                "In a wrapping module, set the state from an input and return it as an output, "
+                "or reset it before each call.",
+            )
 
     def _separate_batches(self, inputs: Mapping[str, Tensor], guessed: list[str]) -> list[str]:
         """Unnamed first axes are one batch only where the model needs them equal.

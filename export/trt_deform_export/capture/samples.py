@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from typing import Dict, Iterator, Mapping
+from typing import Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from trt_deform_export.adapt.axes import Axes
+from trt_deform_export.adapt.axes import Axes, Sizes
 from trt_deform_export.adapt.narrowing import AxisRules
-
-#: The size of each named axis.
-Sizes = Dict[str, int]
 
 # Fewer distinct values than this are a mask, a table or a setting.
 _DISTINCT = 16
@@ -57,7 +54,7 @@ class Samples:
             for label in (*self._batches, *self._sides):
                 step = unit if label in self._sides else 1
                 if label in self.rules:
-                    step = math.lcm(step, self.rules[label].multiple_of)
+                    step = int(np.lcm(step, self.rules[label].multiple_of))
                 # A batch is costly, and grows here only if nothing else can.
                 keep = label in self._batches and self._sides
                 size = self.sizes[label] if keep else (self.sizes[label] // step + 2 | 1) * step
@@ -84,6 +81,13 @@ class Samples:
                 yield self._allowed({**single, **sizes})
         if any(self.sizes[label] > 1 for label in single):
             yield self._allowed(single)
+
+    def moved(self, label: str) -> Iterator[Sizes]:
+        """One axis alone, larger or smaller."""
+        own = self.sizes[label]
+        for size in (own + 1, own + 32, 2 * own, own - 32, own - 1, own // 2):
+            if size > 0 and (sizes := self._allowed({label: size}))[label] != own:
+                yield sizes
 
     def _allowed(self, sizes: Sizes) -> Sizes:
         """Where the example is at the top of its range, a larger size becomes a smaller one."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trt_deform.errors import InputError
-from trt_deform_export.adapt import huggingface
+from trt_deform_export.adapt import ego_motion, huggingface
 
 from . import advice
 
@@ -31,7 +31,7 @@ class FlatModel(nn.Module):
         super().__init__()
         self.model = model
         self.train(model.training)
-        args, kwargs = _arguments(example_inputs)
+        args, kwargs = _with_arrays(model, *_arguments(example_inputs))
         self.call = advice.Call(model, args, kwargs)
         labels = [*_parameter_names(model, len(args)), *kwargs]
         names = [
@@ -56,7 +56,7 @@ class FlatModel(nn.Module):
 
     def tensors_of(self, example_inputs: ExampleInputs, label: str) -> list[Tensor]:
         """The tensors of a further example, which may differ from the first in nothing else."""
-        args, kwargs = _arguments(example_inputs)
+        args, kwargs = _with_arrays(self.model, *_arguments(example_inputs))
         if kwargs.keys() == set(self._keywords):
             kwargs = {key: kwargs[key] for key in self._keywords}
         leaves = pytree.tree_leaves((args, kwargs))
@@ -119,6 +119,13 @@ def _arguments(example_inputs: ExampleInputs) -> tuple[tuple[object, ...], dict[
     if isinstance(example_inputs, (tuple, list)):
         return tuple(example_inputs), {}
     return (example_inputs,), {}
+
+
+def _with_arrays(
+    model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
+    named = {name: ego_motion.as_arrays(value, name) for name, value in kwargs.items()}
+    return tuple(map(ego_motion.as_arrays, args, _parameter_names(model, len(args)))), named
 
 
 def _parameter_names(model: nn.Module, count: int) -> list[str]:

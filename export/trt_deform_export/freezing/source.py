@@ -1,8 +1,9 @@
-"""Which lines of a model's source only check or report, and so cannot change its result."""
+"""Which lines of a model's source only check or report, and which look sizes up in a table."""
 
 from __future__ import annotations
 
 import ast
+import inspect
 import linecache
 import re
 from functools import lru_cache
@@ -23,6 +24,55 @@ def only_checks(frame: FrameType, assignments: bool) -> bool:
     checks, feeding = _lines("".join(linecache.getlines(code.co_filename, frame.f_globals)))
     place = code.co_name, frame.f_lineno
     return place in checks or (assignments and place in feeding)
+
+
+def looks_up(frame: FrameType) -> bool:
+    """Whether the frame's line names a set or dict with numbers for keys, which is no cache."""
+    text = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    for node in _tables(text).get(frame.f_lineno, ()):
+        if isinstance(node, (ast.Set, ast.Dict)):
+            return True
+        first, *rest = _dotted(node)
+        table = {**frame.f_globals, **frame.f_locals}.get(first)
+        for name in rest:
+            table = inspect.getattr_static(table, name, None)
+        keys = table if isinstance(table, (set, frozenset, dict)) else ()
+        if any(isinstance(key, (int, tuple)) for key in keys):
+            return True
+    return False
+
+
+@lru_cache(maxsize=64)
+def _tables(text: str) -> dict[int, list[ast.expr]]:
+    """By line, what is searched by `in`, `[]` or `get`, unless the file also stores into it."""
+    try:
+        nodes = list(ast.walk(ast.parse(text)))
+    except SyntaxError:
+        return {}
+    searched: list[tuple[ast.expr, ast.expr]] = []
+    caches = []
+    for node in nodes:
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.In, ast.NotIn)):
+            searched.append((node, node.comparators[0]))
+        elif (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)) or (isinstance(node, ast.Attribute) and node.attr in ("add", "setdefault")):
+            caches.append(_dotted(node.value))
+        elif isinstance(node, ast.Subscript) or getattr(node, "attr", "") == "get":
+            assert isinstance(node, (ast.Subscript, ast.Attribute))
+            searched.append((node, node.value))
+    found: dict[int, list[ast.expr]] = {}
+    for node, table in searched:
+        names = _dotted(table)
+        if isinstance(table, (ast.Set, ast.Dict)) or (names and names not in caches):
+            for line in _span(node):
+                found.setdefault(line, []).append(table)
+    return found
+
+
+def _dotted(node: ast.expr) -> list[str]:
+    """The names in `a.b.c`; nothing for any other expression."""
+    if isinstance(node, ast.Attribute) and (before := _dotted(node.value)):
+        return [*before, node.attr]
+    return [node.id] if isinstance(node, ast.Name) else []
 
 
 @lru_cache(maxsize=64)

@@ -12,7 +12,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FrameType
-from typing import Any, Collection, Sequence, Tuple
+from typing import Any, Callable, Collection, Hashable, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -23,8 +23,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trt_deform_export.adapt import swap
 from trt_deform_export.ops.emit import untraced
 
-from . import following, source
+from . import following, formulas, source
 from .following import Line
+from .formulas import Formula, Size
 from .views import Views, tensors_in
 
 #: A file, a line, and how many events it has had before in this run.
@@ -33,11 +34,15 @@ Key = Tuple[str, int, int]
 _TESTS = {"__bool__", "is_nonzero", "equal", "allclose", "__contains__"}
 _NUMBERS = {"__int__", "__float__", "__index__", "__complex__", "item", "tolist"}
 _NUMBERS |= {"__format__", "__repr__"}
+#: They hand a tensor's memory to another library.
+_EXPORTS = {"__dlpack__", "data_ptr"}
 _MEASURES = {"shape", "size", "numel", "nelement"}
 _PARTS = {"unbind", "split", "chunk"}
+_STEP = ("split_size", "split_size_or_sections")
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 #: Their result has as many rows as the values decide.
 _SELECTIONS = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
+_REPEATS = {"repeat_interleave", "bincount"}
 #: They take only a type or a shape from their second argument.
 _IMITATIONS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _UNSIGNED = {"add", "radd", "mul", "rmul", "floordiv", "floor_divide", "remainder", "mod"}
@@ -60,6 +65,8 @@ class Origin:
     cyclic: bool = False
     #: How often it was rounded to FP32, where Python would have computed in FP64.
     roundings: int = 0
+    #: For one number, how it was computed from sizes, if that is known.
+    formula: Formula | None = None
 
 
 @dataclass(frozen=True)
@@ -75,13 +82,24 @@ class Read:
     origin: Origin
     #: A bool for a branch, and a digest for an array.
     result: object
+    #: Where in its function's bytecode it was made.
+    instruction: int
+
+    @property
+    def site(self) -> tuple[Line, int]:
+        """One line may hold several tests."""
+        return self.line, self.instruction
+
+    @property
+    def is_branch(self) -> bool:
+        return isinstance(self.result, bool)
 
 
 @dataclass
 class Log:
     #: The sizes of all inputs, one after another.
     input_sizes: list[int] = field(default_factory=list)
-    sizes: dict[Key, int] = field(default_factory=dict)
+    sizes: dict[Hashable, int] = field(default_factory=dict)
     comparisons: dict[Key, Comparison] = field(default_factory=dict)
     reads: dict[Key, Read] = field(default_factory=dict)
 
@@ -101,7 +119,8 @@ class Watch(TorchFunctionMode):
             self._origins[tensor] = Origin(values=True)
             with untraced():
                 self.log.input_sizes += tensor.shape
-        with following.shadowed(self.followed, self._rounds_alike), self:
+        hashed = swap.member(Tensor, "__hash__", self._hashed)
+        with following.shadowed(self.followed, self._rounds_alike), hashed, self:
             return forward(*inputs)
 
     def __torch_function__(
@@ -116,23 +135,26 @@ class Watch(TorchFunctionMode):
         if name == "__get__":
             name = getattr(getattr(func, "__self__", None), "__name__", "")
         if name in _MEASURES:
-            return self._measured(args[0], func(*args, **kwargs))
+            return self._measured(name, args[0], func(*args, **kwargs))
         origin = self._origin(_operands(name, args, kwargs))
         if not torch._C._get_tracing_state():
-            result = func(*args, **kwargs)
+            result, origin = func(*args, **kwargs), replace(origin, formula=None)
         elif name in ("item", "tolist") and following.caller_line() in self.followed:
             result = following.entries(args[0], name == "tolist")
+            origin = replace(origin, formula=self._formula(args[0]))
         else:
             call = partial(_computed, name, func, origin.values or origin.signed)
             views = self._views
             result = views.call(name, call, args, kwargs) if views else call(*args, **kwargs)
-            origin = self._note(name, args, kwargs, result, origin)
+            formula = self._applied(name, args, kwargs, result) if origin.events else None
+            origin = self._note(name, args, kwargs, result, replace(origin, formula=formula))
         if origin.values or origin.events:
             written = args[0] if name == "__setitem__" else result
             for tensor in tensors_in([written]):
                 self._origins[tensor] = origin
                 if tensor._base is not None and (name == "__setitem__" or name.endswith("_")):
-                    self._origins[tensor._base] = self._origin([tensor, tensor._base])
+                    merged = self._origin([tensor, tensor._base])
+                    self._origins[tensor._base] = replace(merged, formula=None)
         return result
 
     def _origin(self, operands: Sequence[object]) -> Origin:
@@ -154,6 +176,32 @@ class Watch(TorchFunctionMode):
             roundings=max(origin.roundings for origin in found),
         )
 
+    def _formula(self, value: object) -> Formula | None:
+        if isinstance(value, Tensor):
+            if value.dim():
+                return None
+            if self._origin([value]) is not _CONSTANT:
+                return self._origins.get(value, _CONSTANT).formula
+        return _number(value) if isinstance(value, (Tensor, int, float)) else None
+
+    def _applied(
+        self, name: str, args: swap.Args, kwargs: swap.Kwargs, result: object
+    ) -> Formula | None:
+        """The formula of a call's result."""
+        operator, operands = name.strip("_"), [self._formula(arg) for arg in args]
+        if name in _NUMBERS:
+            return formulas.applied("trunc" if isinstance(result, int) else "float", operands)
+        if name == "__bool__":
+            return operands[0]
+        if not isinstance(result, Tensor) or result.dim():
+            return None
+        if operator == "to" and result.dtype != torch.bool:
+            operator = "float" if result.is_floating_point() else "trunc"
+            return formulas.applied(operator, operands[:1])
+        if kwargs == {"rounding_mode": "floor"}:
+            return formulas.applied("floordiv", operands)
+        return None if kwargs else formulas.applied(operator, operands)
+
     def _rounds_alike(self, tensor: Tensor) -> bool:
         """One FP32 operation on sizes lands on the same side of an integer as in FP64."""
         return self._origin([tensor]).roundings < 2
@@ -169,11 +217,15 @@ class Watch(TorchFunctionMode):
             return Origin(values=True)
         key = self._key()
         self.log.sizes[key] = size
-        return Origin(events=frozenset([key]))
+        return Origin(events=frozenset([key]), formula=Size(key))
 
-    def _measured(self, tensor: Tensor, sizes: Tensor | torch.Size) -> Tensor | torch.Size:
+    def _measured(
+        self, name: str, tensor: Tensor, sizes: Tensor | torch.Size
+    ) -> Tensor | torch.Size:
         for size in tensors_in([sizes]):
             self._origins[size] = self._size(tensor, int(_number(size)))
+            if name in ("numel", "nelement") and self._origin([tensor]).counts & _shapes([tensor]):
+                self._origins[size] = Origin(values=True)
         return sizes
 
     def _note(
@@ -186,6 +238,15 @@ class Watch(TorchFunctionMode):
             self._read(origin, hashlib.sha256(result.tobytes()).digest())
         elif name in _TESTS or name in _NUMBERS:
             self._read(origin, result)
+        elif name in _EXPORTS:
+            self._read(origin, None)
+        elif name == "split" and type(step := _argument(args, kwargs, 1, *_STEP)) is int:
+            # Its count stays the same over many sizes, and then changes.
+            with untraced():
+                length = args[0].shape[_argument(args, kwargs, 2, "dim") or 0]
+            size = self._size(args[0], length)
+            parts = formulas.applied("ceil", [formulas.applied("div", [size.formula, float(step)])])
+            self._read(replace(size, formula=parts), len(result))
         elif name == "__len__" or name in _PARTS:
             count = int(result) if name == "__len__" else len(result)
             # A split into listed sizes has as many parts as the list.
@@ -198,7 +259,7 @@ class Watch(TorchFunctionMode):
                 with untraced():
                     counts = _new_sizes(name, args[0], next(tensors_in([result])))
                 return replace(origin, counts=origin.counts | counts)
-            return origin
+            return replace(origin, counts=origin.counts | self._derived(name, args, result, origin))
         if not origin.events or not isinstance(result, Tensor):
             return origin
         operator = name.strip("_")
@@ -217,11 +278,30 @@ class Watch(TorchFunctionMode):
             roundings=origin.roundings + roundings + inexact,
         )
 
+    def _derived(self, name: str, args: swap.Args, result: object, origin: Origin) -> set[int]:
+        """The sizes that a call made of a count, as joining selections does, or of a value."""
+        numbers = [t for t in tensors_in(args) if not t.dim() and not t.is_floating_point()]
+        by_value = name in _REPEATS or any(self._origin([t]).values for t in numbers)
+        if not (by_value or origin.counts):
+            return set()
+        before, after = _shapes(args), _shapes([result])
+        merged = origin.counts & before and not origin.counts & after
+        given = {arg for arg in args if isinstance(arg, int)}
+        return after - before - given - {1} if by_value or merged else set()
+
+    def _hashed(self, original: Callable[[Tensor], int], tensor: Tensor) -> int:
+        """A traced size is found in no set or dict, whatever its value."""
+        origin = self._origins.get(tensor)
+        if origin and origin.events and source.looks_up(following.caller()):
+            self._read(replace(origin, formula=None), None)
+        return original(tensor)
+
     def _compared(self, operator: str, left: Tensor, right: Tensor | float) -> Origin:
         key = self._key()
         origins = self._origin([left]), self._origin([right])
         self.log.comparisons[key] = Comparison(operator, (_number(left), _number(right)), origins)
-        return Origin(events=frozenset([key]))
+        formula = formulas.applied(operator, [self._formula(left), self._formula(right)])
+        return Origin(events=frozenset([key]), formula=formula)
 
     def _read(self, origin: Origin, result: object) -> None:
         if not (origin.values or origin.events):
@@ -233,7 +313,7 @@ class Watch(TorchFunctionMode):
             if not ours and source.only_checks(frame, assignments=frame is caller):
                 return
             frame = frame.f_back
-        self.log.reads[self._key()] = Read(following.caller_line(), origin, result)
+        self.log.reads[self._key()] = Read(following.caller_line(), origin, result, caller.f_lasti)
 
 
 _CONSTANT = Origin()
@@ -252,9 +332,21 @@ def _operands(name: str, args: swap.Args, kwargs: swap.Kwargs) -> Sequence[objec
     return [*args[blank:], *kwargs.values()]
 
 
+def _argument(args: swap.Args, kwargs: swap.Kwargs, place: int, *names: str) -> Any:
+    return (
+        args[place] if place < len(args) else next((kwargs[n] for n in names if n in kwargs), None)
+    )
+
+
 def _number(value: Tensor | float) -> float:
     with untraced():
         return float(value)
+
+
+def _shapes(values: Sequence[object]) -> set[int]:
+    """The sizes of all their tensors."""
+    with untraced():
+        return {size for tensor in tensors_in(values) for size in tensor.shape}
 
 
 def _selects(name: str, args: swap.Args) -> bool:

@@ -2,6 +2,8 @@
 
 import inspect
 import math
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -90,6 +92,7 @@ def test_integers_divide_as_in_python(path, target):
     np.testing.assert_array_equal(list(got.values()), wanted)
 
 
+GAINS = {224: 2}
 NAMED = {
     "a branch on values": lambda x: x / 255 if x.max() > 100 else x + 1,
     "bool": lambda x: x + bool(x.isnan().any()),
@@ -107,30 +110,117 @@ NAMED = {
     "a far aspect ratio": lambda x: x * 2 if x.shape[2] > 9 * x.shape[3] else x + 1,
     "a large batch": lambda x: x * 2 if len(x) > 64 else x + 1,
     "an inexact product": lambda x: x * int(x.shape[2] * 0.7),
+    "a far loop": lambda x: sum(x + n for n in range(x.shape[2] // 2000 + 1)),
+    "sizes that cancel": lambda x: x * (2, 3)[x.shape[2] // (50 * x.shape[3])],
+    "tiles": lambda x: torch.cat([t - t.mean() for t in x.split(10, 2)], 2),
+    "a threshold with equal sides": lambda x: x * (x.shape[2] / 64 if x.shape[2] >= 64 else 1),
+    "second of two": lambda x: x * 2 if x.shape[0] > 1 and x.shape[2] > 2000 else x + 1,
+    "a single pixel": lambda x: x * 2 if x[:, :, ::4].shape[2] == 1 else x + 1,
+    "a set of sizes": lambda x: x * 2 if x.shape[2] in {224, 256} else x + 1,
+    "a table of sizes": lambda x: x * GAINS.get(x.shape[2], 3),
+    "no rows": lambda x: x + 1 if x[x[..., 0] > 0].numel() else -x,
+    "joined rows": lambda x: x + 1 if len(torch.cat([x[x > 0], x[x < -1]])) else -x,
+    "a slice by a value": lambda x: x + 1 if x[..., : (x[0, 0, 0] > 0).sum()].shape[3] else -x,
+    "a NumPy round trip": lambda x: x + 0 * torch.from_numpy(np.sort(x.numpy())),
+    "dlpack": lambda x: x * float(np.sign(abs(np.from_dlpack(x)).max())),
     "a key of text": lambda x: x * {"12": 2}.get(f"{x.shape[2]}", 3),
 }
 
 
+def refusal(path, function, *arguments, **options):
+    with pytest.raises(ExportError, match="would be wrong for some inputs") as caught:
+        warnings_of(path, function, *arguments, **options)
+    assert list(path.parent.iterdir()) == []
+    return caught.value
+
+
 @pytest.mark.parametrize("kind", NAMED)
-def test_named(path, kind, capfd):
-    (warning,) = warnings_of(path, NAMED[kind])
-    assert warning.startswith(place(NAMED[kind]))
-    assert warning in capfd.readouterr().out
+def test_named(path, kind):
+    _, line, code = refusal(path, NAMED[kind]).cause.splitlines()
+    assert line.strip().startswith(place(NAMED[kind])) and kind in code
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("a remainder", (1, 3, 15, 19)), ("a far threshold", (1, 3, 2001, 16))]
+)
+def test_the_error_gives_inputs_at_which_the_accepted_graph_is_wrong(path, kind, shape, capfd):
+    function = NAMED[kind]
+    error = refusal(path, function)
+    assert f"x:{'x'.join(map(str, shape))}" in error.cause
+    (line,) = re.findall(r"\(--accept (\S+)\)", error.remedy)
+    assert warnings_of(path, function, accept=[line]) == []
+    assert f"Accepted {place(function)}" in capfd.readouterr().out
     for case in examples.load(path).cases:
-        assert_computes(path, NAMED[kind], torch.from_numpy(case.inputs["x"]))
-
-
-def test_a_warning_gives_inputs_that_are_wrong(path):
-    (warning,) = warnings_of(path, NAMED["a remainder"])
-    assert "x:1x3x15x19" in warning
+        assert_computes(path, function, torch.from_numpy(case.inputs["x"]))
     with pytest.raises(AssertionError):
-        assert_computes(path, NAMED["a remainder"], randn(1, 3, 15, 19))
+        assert_computes(path, function, randn(shape))
 
 
-def test_a_branch_is_named_under_dynamo_too(path):
-    function = NAMED["a far threshold"]
-    (warning,) = warnings_of(path, function, target="jetpack6", exporter="dynamo")
-    assert warning.startswith(place(function))
+@pytest.mark.parametrize("kind", ["a far threshold", "a far loop"])
+def test_sizes_are_named_under_dynamo_too(path, kind):
+    error = refusal(path, NAMED[kind], target="jetpack6", exporter="dynamo")
+    assert place(NAMED[kind]) in error.cause
+
+
+def test_an_accepted_line_excuses_no_other(path):
+    def function(x):
+        x = x / 255 if x.max() > 100 else x
+        return x * 2 if x.shape[2] > 2000 else x + 1
+
+    error = refusal(path, function, accept=place(function, 1))
+    assert place(function, 2) in error.cause and place(function, 1) not in error.cause
+    assert error.remedy.count("--accept") == 2
+
+
+@pytest.mark.parametrize("kind", ["item", "a branch on values"])
+@pytest.mark.parametrize("entry", ["test_frozen.py:1", "frozen.py:{}", "test_frozen.py", "{}"])
+def test_accepting_what_is_not_frozen(path, kind, entry):
+    function = {**FOLLOWED, **NAMED}[kind]
+    with pytest.raises(InputError, match="no Python is frozen there"):
+        warnings_of(path, function, None, None, accept=entry.format(place(function).split(":")[1]))
+    assert list(path.parent.iterdir()) == []
+
+
+def test_a_graph_that_is_wrong_for_no_known_line_is_not_written(path):
+    def function(x):
+        return x + (x.shape[3] % 2 if torch.jit.is_tracing() else 0)
+
+    error = refusal(path, function)
+    assert "x:1x3x15x19" in error.cause and "--multiple-of x:3=4" in error.remedy
+
+
+def test_an_axis_that_cannot_be_checked(path):
+    with pytest.raises(ExportError, match="axis 2 of x cannot be checked"):
+        warnings_of(path, lambda x: x + (-((12.0 - x.new_ones(x.shape[2]).sum()) ** 2)).sqrt())
+
+
+def test_a_tensor_inside_an_object_is_refused_if_it_is_read(path):
+    example = randn(2, 3), SimpleNamespace(mask=randn(2, 3), gain=2)
+    options = {"input_names": ["x"], "exporter": "tracing"}
+    with pytest.raises(InputError, match=r"reads input_1\.mask"):
+        export(Calls(lambda x, extra: x * extra.mask), example, path, **options)
+    export(Calls(lambda x, extra: x * extra.gain), example, path, **options)
+    assert_computes(path, lambda x: 2 * x, randn(2, 3))
+
+
+class Smoothed(nn.Module):
+    last = None
+
+    def forward(self, x):
+        self.last = x if self.last is None else (self.last + x) / 2
+        return self.last + 1
+
+
+def test_state_between_calls_is_refused(path):
+    with pytest.raises(ExportError, match="keeps state between calls, in last"):
+        export(Smoothed(), randn(1, 3, 12, 16), path)
+
+
+def test_fp16_that_overflows_at_a_made_up_size_is_refused(path):
+    model = Calls(lambda x: model.last(x * (x.shape[2] / 12) ** 10))
+    model.last = nn.Conv2d(3, 3, 1)
+    with pytest.raises(ExportError, match="do not fit FP16"):
+        warnings_of(path, model, fp16=True)
 
 
 def checks(x):
@@ -160,8 +250,17 @@ def needless_crop(x):
     return y[..., : x.shape[3]] if extra > 0 else y
 
 
-@pytest.mark.parametrize("function", [checks, static_axes, needless_crop])
-def test_no_false_warning(path, function):
+def needless_padding(x):
+    right = -x.shape[3] % 4
+    return (functional.pad(x, (0, right)) if right > 0 else x).cos()
+
+
+def never(x):
+    return x * 2 if (8 - x.shape[3] % 8) % 8 > 7 else x + 1
+
+
+@pytest.mark.parametrize("function", [checks, static_axes, needless_crop, needless_padding, never])
+def test_no_false_alarm(path, function):
     assert warnings_of(path, function) == []
     assert_computes(path, function, randn(2, 3, 21, 9))
 
@@ -179,12 +278,8 @@ def test_an_input_that_only_python_reads_is_refused(path):
 
 
 def test_strict_writes_nothing(path):
-    def function(x):
-        y = deform_conv(x, x[:, :2], torch.ones(2, 3, 1, 1))
-        return y if x.max() < 100 else -y
-
-    with pytest.raises(ExportError, match=place(function, 2)):
-        export(Calls(function), randn(1, 3, 4, 4), path, strict=True)
+    with pytest.raises(ExportError, match="No deformable layer"):
+        export(Calls(torch.sin), randn(1, 3, 4, 4), path, strict=True)
     assert list(path.parent.iterdir()) == []
     plain = Calls(lambda x: deform_conv(x, x[:, :2], torch.ones(2, 3, 1, 1)))
     assert export(plain, randn(1, 3, 4, 4), path, strict=True).warnings == []
