@@ -189,7 +189,8 @@ class Conversion:
         cures = attempt.views.run, attempt.inliner.run
         followed: set[Line] = set()
         for _ in range(_MAX_TRACES):
-            watch = Watch(frozenset(followed), attempt.views if exporter == "tracing" else None)
+            watch = Watch(frozenset(followed), attempt.views, attempt.inliner.symbolics)
+            watch = watch if exporter == "tracing" else Watch()
             try:
                 model = capture(self.flat, self.sites, inputs, axes, opset, exporter, watch, cures)
             except ExportError:
@@ -212,7 +213,7 @@ class Conversion:
     def _frozen(self, watch: Watch, opset: int, traced: Reference) -> list[Frozen]:
         def log_at(reference: Reference) -> Log:
             inputs = {name: torch.from_numpy(a) for name, a in reference.case.inputs.items()}
-            other = Watch(watch.followed)
+            other = Watch(watch.followed, symbolics=watch.symbolics)
             rehearse(self.flat, self.sites, inputs, self.references.axes, opset, other)
             return other.log
 

@@ -54,11 +54,12 @@ def _tables(text: str) -> dict[int, list[ast.expr]]:
     for node in nodes:
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.In, ast.NotIn)):
             searched.append((node, node.comparators[0]))
-        elif (isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)) or (isinstance(node, ast.Attribute) and node.attr in ("add", "setdefault")):
-            caches.append(_dotted(node.value))
-        elif isinstance(node, ast.Subscript) or getattr(node, "attr", "") == "get":
-            assert isinstance(node, (ast.Subscript, ast.Attribute))
-            searched.append((node, node.value))
+        elif isinstance(node, (ast.Subscript, ast.Attribute)):
+            method = getattr(node, "attr", None)
+            if method in ("add", "setdefault") or (not method and type(node.ctx) is ast.Store):
+                caches.append(_dotted(node.value))
+            elif method in (None, "get"):
+                searched.append((node, node.value))
     found: dict[int, list[ast.expr]] = {}
     for node, table in searched:
         names = _dotted(table)

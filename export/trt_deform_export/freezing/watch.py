@@ -105,11 +105,16 @@ class Log:
 
 
 class Watch(TorchFunctionMode):
-    """Fills `log` over one traced run. On the `followed` lines, numbers stay tensors."""
+    """Fills `log` over one traced run. On the `followed` lines, numbers stay tensors.
 
-    def __init__(self, followed: Collection[Line] = (), views: Views | None = None) -> None:
+    With `symbolics`, an autograd Function's `symbolic` writes its nodes, whatever `forward` reads.
+    """
+
+    def __init__(
+        self, followed: Collection[Line] = (), views: Views | None = None, symbolics: bool = False
+    ) -> None:
         super().__init__()
-        self.followed, self._views = followed, views
+        self.followed, self._views, self.symbolics = followed, views, symbolics
         self.log = Log()
         self._origins = WeakIdKeyDictionary()
         self._seen: Counter[tuple[str, int]] = Counter()
@@ -312,11 +317,22 @@ class Watch(TorchFunctionMode):
             ours = frame.f_globals is globals()
             if not ours and source.only_checks(frame, assignments=frame is caller):
                 return
+            if self.symbolics and _has_a_symbolic(frame):
+                return
             frame = frame.f_back
         self.log.reads[self._key()] = Read(following.caller_line(), origin, result, caller.f_lasti)
 
 
 _CONSTANT = Origin()
+
+
+def _has_a_symbolic(frame: FrameType) -> bool:
+    """Whether it is the `forward` of such a Function, which its first argument tells."""
+    code = frame.f_code
+    if code.co_name not in ("forward", "<lambda>") or not code.co_argcount:
+        return False
+    context = type(frame.f_locals.get(code.co_varnames[0]))
+    return bool(getattr(getattr(context, "_forward_cls", None), "symbolic", None))
 
 
 def _computed(name: str, func: swap.Call, signed: bool, /, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from trt_deform.errors import ExportError, InputError, ResourceError
 from trt_deform.formats import examples
 from trt_deform_export import export, graph
 from trt_deform_export.capture.samples import Samples
+from trt_deform_export.graph.marking import overflow
 from trt_deform_export.ops.functional import deform_attn, deform_conv
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -112,7 +113,7 @@ NAMED = {
     "an inexact product": lambda x: x * int(x.shape[2] * 0.7),
     "a far loop": lambda x: sum(x + n for n in range(x.shape[2] // 2000 + 1)),
     "sizes that cancel": lambda x: x * (2, 3)[x.shape[2] // (50 * x.shape[3])],
-    "tiles": lambda x: torch.cat([t - t.mean() for t in x.split(10, 2)], 2),
+    "tiles": lambda x: torch.cat([t - t.mean() for t in x.split(6, 2)], 2),
     "a threshold with equal sides": lambda x: x * (x.shape[2] / 64 if x.shape[2] >= 64 else 1),
     "second of two": lambda x: x * 2 if x.shape[0] > 1 and x.shape[2] > 2000 else x + 1,
     "a single pixel": lambda x: x * 2 if x[:, :, ::4].shape[2] == 1 else x + 1,
@@ -216,11 +217,11 @@ def test_state_between_calls_is_refused(path):
         export(Smoothed(), randn(1, 3, 12, 16), path)
 
 
-def test_fp16_that_overflows_at_a_made_up_size_is_refused(path):
-    model = Calls(lambda x: model.last(x * (x.shape[2] / 12) ** 10))
-    model.last = nn.Conv2d(3, 3, 1)
+def test_fp16_that_overflows_at_a_made_up_size_is_refused(path, monkeypatch):
+    monkeypatch.setattr(overflow, "_growth", lambda _: {})  # which would keep the sums in FP32
+    gram = Calls(lambda x: (rows := x.flatten(2)) @ rows.transpose(1, 2) / 1000 @ rows)
     with pytest.raises(ExportError, match="do not fit FP16"):
-        warnings_of(path, model, fp16=True)
+        warnings_of(path, gram, 8 + torch.rand(1, 3, 4, 6), fp16=True)
 
 
 def checks(x):
