@@ -36,7 +36,7 @@ major=${BASH_REMATCH[1]} minor=${BASH_REMATCH[2]}
     fail "Jetson Linux $major.$minor is JetPack 5.0, whose TensorRT is older than 8.5." \
         "Upgrade the board to JetPack 5.1 or later."
 
-wanted=(build-essential cmake python3-dev python3-venv python3-numpy python3-pil)
+wanted=(build-essential cmake python3-dev python3-venv python3-numpy)
 missing=()
 for package in "${wanted[@]}" libnvinfer-dev python3-libnvinfer; do
     status=$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) || true

@@ -19,7 +19,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Generator, Iterator, Mapping, Sequence, TypeVar
+from typing import Generator, Iterator, Mapping, Optional, Sequence, Tuple, TypeVar
 
 import cv2
 import numpy as np
@@ -30,6 +30,8 @@ from trt_deform.detection.drawing import colour, visible
 from trt_deform.formats import destinations, videos
 
 Item = TypeVar("Item")
+#: A BGR frame, and its time in seconds if it is from a file.
+Timed = Tuple[np.ndarray, Optional[float]]
 
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 STD = np.array([0.229, 0.224, 0.225], np.float32)
@@ -41,14 +43,27 @@ CSI_CAMERA = (
 )
 
 
-def opened(source: str) -> cv2.VideoCapture:
+def opened(source: str) -> tuple[float, Iterator[Timed]]:
+    """The frames a second, and the frames. PyAV reads a file, and OpenCV a camera."""
     if source == "csi":
-        return cv2.VideoCapture(CSI_CAMERA, cv2.CAP_GSTREAMER)
-    return cv2.VideoCapture(int(source) if source.isdecimal() else source)
+        capture = cv2.VideoCapture(CSI_CAMERA, cv2.CAP_GSTREAMER)
+    elif source.isdecimal() or not Path(source).is_file():
+        capture = cv2.VideoCapture(int(source) if source.isdecimal() else source)
+    else:
+        video = videos.Video(Path(source))
+        return float(video.rate), decoded(video)
+    return capture.get(cv2.CAP_PROP_FPS), filmed(source, capture)
 
 
-def frames(source: str, capture: cv2.VideoCapture | None = None) -> Iterator[np.ndarray]:
-    capture = opened(source) if capture is None else capture
+def decoded(video: videos.Video) -> Iterator[Timed]:
+    with video:
+        for frame in video:
+            yield np.ascontiguousarray(frame.pixels[..., ::-1]), frame.time
+    if video.faults or video.cut_short:
+        print(f"{video.path} is damaged or cut short: frames are missing.", file=sys.stderr)
+
+
+def filmed(source: str, capture: cv2.VideoCapture) -> Iterator[Timed]:
     try:
         ok, frame = capture.read()
         if not ok:
@@ -57,10 +72,14 @@ def frames(source: str, capture: cv2.VideoCapture | None = None) -> Iterator[np.
                 "Check the file or the camera. `csi` needs JetPack's OpenCV, not pip's.",
             )
         while ok:
-            yield frame
+            yield frame, None
             ok, frame = capture.read()
     finally:
         capture.release()
+
+
+def frames(source: str) -> Iterator[np.ndarray]:
+    return (frame for frame, _ in opened(source)[1])
 
 
 def preprocess(frame: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -131,25 +150,24 @@ def draw(frame: np.ndarray, found: trt_deform.Detections) -> None:
 
 
 def detect(detector: trt_deform.Detector, options: argparse.Namespace) -> None:
-    capture = opened(options.source)
-    rate, clock = capture.get(cv2.CAP_PROP_FPS), Clock()
+    (rate, shown), clock = opened(options.source), Clock()
 
-    def captured() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        source = itertools.islice(frames(options.source, capture), options.frames)
+    def captured() -> Iterator[tuple[Timed, np.ndarray]]:
+        source = itertools.islice(shown, options.frames)
         while True:
             with clock.stage("capture"):
-                frame = given = next(source, None)
-                if frame is not None and detector.frame_order == "rgb":
-                    given = cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-            if frame is None or given is None:
-                return
-            yield frame, given
+                if (timed := next(source, None)) is None:
+                    return
+                given = timed[0]
+                if detector.frame_order == "rgb":
+                    given = cv2.cvtColor(given, cv2.COLOR_BGR2RGB)
+            yield timed, given
 
-    def detected() -> Iterator[tuple[np.ndarray, trt_deform.Detections]]:
-        for frame, given in inputs:
+    def detected() -> Iterator[tuple[Timed, trt_deform.Detections]]:
+        for timed, given in inputs:
             with clock.stage("inference"):
                 found = detector(given)
-            yield frame, found
+            yield timed, found
 
     with ExitStack() as stack:
         inputs = stack.enter_context(closing(ahead(captured())))
@@ -157,11 +175,11 @@ def detect(detector: trt_deform.Detector, options: argparse.Namespace) -> None:
         add = options.output and stack.enter_context(videos.writing(options.output, rate, bgr=True))
         stack.enter_context(suppress(KeyboardInterrupt))  # Ctrl-C ends a recording, and keeps it
         reported = time.perf_counter()
-        for frame, found in results:
+        for (frame, seconds), found in results:
             with clock.stage("drawing"):
                 draw(frame, found)
                 if add:
-                    add(frame)
+                    add(frame, seconds)
                 if options.show:
                     cv2.imshow("trt-deform", frame)
             clock.frames += 1
