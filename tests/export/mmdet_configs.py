@@ -42,6 +42,18 @@ CONFIGS = {
             "bbox_head": {**HEAD, "anchor_generator": {"strides": [16, 32]}},
         },
     ),
+    "deformable": (
+        "deformable_detr/deformable-detr_r50_16xb2-50e_coco.py",
+        {
+            "num_queries": 20,
+            "backbone": BACKBONE,
+            "neck": {"in_channels": STAGES[1:]},
+            "encoder": {"num_layers": 1, "layer_cfg": THIN},
+            "decoder": {"num_layers": 1, "layer_cfg": THIN},
+            "bbox_head": {"num_classes": 3},
+            "test_cfg": {"max_per_img": 30},
+        },
+    ),
     "dino": (
         "dino/dino-4scale_r50_8xb2-12e_coco.py",
         {
@@ -51,6 +63,7 @@ CONFIGS = {
             "encoder": {"num_layers": 1, "layer_cfg": THIN},
             "decoder": {"num_layers": 2, "layer_cfg": THIN},
             "bbox_head": {"num_classes": 3},
+            "test_cfg": {"max_per_img": 20},
         },
     ),
     "cascade": (

@@ -1,10 +1,10 @@
-import json
 import pathlib
 import sys
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -54,8 +54,8 @@ def test_a_hugging_face_folder(path):
     detectors.deformable_detr().save_pretrained(folder)
     with pytest.raises(InputError, match="--shapes pixel_values:"):
         export_named(str(folder), path)
-    size = {"size": {"height": 96, "width": 128}}
-    (folder / "preprocessor_config.json").write_text(json.dumps(size))
+    size = {"height": 96, "width": 128}
+    transformers.DeformableDetrImageProcessor(size=size).save_pretrained(folder)
     export_named(str(folder), path)
     assert operators(path).count(nodes.ATTN) == 2
     assert examples.load(path).cases[0].inputs["pixel_values"].shape == (1, 3, 96, 128)
@@ -129,7 +129,7 @@ def test_real_examples_reach_export_and_rewrite(photos):
     for inputs in ("photos/b.png ids=ids.npy", "r.onnx.examples.npz"):
         assert command(f"rewrite m.onnx -o r.onnx --inputs {inputs}") == 0
         picture = examples.load("r.onnx").cases[0].inputs["picture"]
-        assert (picture.shape, picture[0, :, 2, 3].tolist()) == ((1, 3, 6, 10), [0, 1, 0])
+        assert (picture.shape, picture[0, :, 2, 3].tolist()) == ((1, 3, 6, 10), [-0.5, 0.5, -0.5])
     np.save("ids.npy", [[0.5, 1]])
     assert command("rewrite m.onnx -o r.onnx --inputs photos ids=ids.npy") == 1
 

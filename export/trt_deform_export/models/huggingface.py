@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import re
@@ -213,14 +214,17 @@ def _predict(processor: Any, decoder: Any, trial: Trial) -> Prediction:
             options["pad_size"] = dict(zip(("height", "width"), steps.size))
     inputs = processor(images=[images.pillow().fromarray(trial.frame)], **options)
     image = np.asarray(inputs["pixel_values"][0])
-    if decoder is None:
+    inside = np.asarray(inputs[MASK][0]) if MASK in inputs else np.ones(image.shape[1:], np.int64)
+    # As it would be padded in a batch with an image of the network's size.
+    bars = [(0, max(more, 0)) for more in np.subtract(steps.size, inside.shape)]
+    image, inside = np.pad(image, [(0, 0), *bars]), np.pad(inside, bars)
+    if decoder is None or inside.shape != steps.size:
         return Prediction(image, None)
     import torch
 
-    inside = np.asarray(inputs[MASK][0]) if MASK in inputs else np.ones(image.shape[1:], np.int64)
     if model := _inner(trial.model):
-        mask = np.pad(inside, [(0, more) for more in np.subtract(steps.size, inside.shape)])
-        masks = {MASK: torch.from_numpy(mask[None])} if steps.pixel_mask else {}
+        takes_mask = MASK in inspect.signature(model.forward).parameters
+        masks = {MASK: torch.from_numpy(inside[None])} if takes_mask else {}
         outputs = model(pixel_values=torch.from_numpy(trial.image), **masks)
     else:
         logits, boxes = map(torch.tensor, trial.outputs)

@@ -82,8 +82,16 @@ FORMS = {
     ),
     "detr": (lambda w, other: {"optimizer": adam(other).state_dict(), "model": w}, "model"),
     "an optimizer object": (lambda w, other: {"optimizer": adam(other), "net": w}, "net"),
-    "timm": (lambda w, o: {"state_dict_ema": o.state_dict(), "state_dict": w}, "state_dict"),
-    "basicsr": (lambda w, o: {"params_ema": o.state_dict(), "params": w}, "params"),
+    "mmengine": (
+        lambda w, o: {
+            "meta": {},
+            "ema_state_dict": under("module.", o.state_dict()),
+            "state_dict": w,
+        },
+        "state_dict",
+    ),
+    "ultralytics": (lambda w, o: {"model": o.state_dict(), "ema": w, "train_args": {}}, "ema"),
+    "the same twice": (lambda w, _: {"params_ema": copy.deepcopy(w), "params": w}, "params"),
     "rt-detr": (lambda w, _: {"ema": {"module": w, "updates": 9}}, "ema.module"),
     "averaged": (lambda w, _: {"n_averaged": torch.tensor(3), **under("module.", w)}, "module"),
     "compiled and parallel": (lambda w, _: under("_orig_mod.module.", w), "_orig_mod.module"),
@@ -187,7 +195,9 @@ def test_several_sets(file, capsys):
     raw, averaged, teacher = Net(), Net(), Net()
     state = {**under("teacher.", teacher.state_dict()), **raw.state_dict()}
     torch.save({"ema": {"module": averaged.state_dict()}, "model": state}, file)
-    assert_loads(file, raw, "model")
+    with pytest.raises(InputError, match=r"(?s)model, model.teacher, ema.module.*-key ema.module"):
+        load_weights(Net(), file)
+    assert_loads(file, raw, "model", key="model")
     said = capsys.readouterr().out
     assert "under the key model of" in said
     assert "ema.module, model.teacher; choose with --weights-key ema.module" in said

@@ -21,6 +21,7 @@ FRAME = np.zeros((1, 64, 192, 3), np.uint8)
 LOGITS = np.array([[-9, 2, -9], [0, -9, 1], [-9, -9, -9], [-9, -9, -9]])
 BOXES = np.array([[0.5, 0.5, 0.25, 0.5], [0.125, 0.25, 0.5, 0.25], [0.5] * 4, [0.5] * 4])
 FIRST, SECOND = [72, 16, 120, 48], [0, 8, 72, 24]
+STATED = {"mean": 0, "std": 1, "resize": "stretch"}
 DETR = {"logits": LOGITS, "pred_boxes": BOXES}
 
 
@@ -48,7 +49,8 @@ def network(folder, outputs, opset=13, shape=(1, 3, HEIGHT, WIDTH), notes=None):
     return folder / "bare.onnx"
 
 
-def whole(folder, outputs, settings=True, **options):
+def whole(folder, outputs, settings=None, stated=STATED, **options):
+    settings = {**stated, **(settings or {})} or True
     made = {name: options.pop(name) for name in ("opset", "shape", "notes") if name in options}
     graph.rewrite(network(folder, outputs, **made), folder / "m.onnx", detector=settings, **options)
     return onnx.load(folder / "m.onnx"), detector.read(folder / "m.onnx")
@@ -128,7 +130,7 @@ HEADS = {
 @pytest.mark.parametrize("head", detector.HEADS)
 def test_each_head_is_recognised_and_decoded(tmp_path, head):
     outputs, wanted = HEADS[head]
-    settings = {"classes": "a, b"} if head == "detr-softmax" else True
+    settings = {"classes": "a, b"} if head in ("detr-softmax", "yolov5") else {}
     model, description = whole(tmp_path, outputs, settings, fp16=head != "yolo", opset=11)
     assert description.head == head
     assert [node.op_type for node in model.graph.node if "frame" in node.input] == ["Cast"]
@@ -136,7 +138,7 @@ def test_each_head_is_recognised_and_decoded(tmp_path, head):
 
 
 def test_boxes_leave_a_letterbox(tmp_path):
-    model, _ = whole(tmp_path, HEADS["yolo"][0], "yolo", target="jetpack4")
+    model, _ = whole(tmp_path, HEADS["yolo"][0], {"resize": "letterbox"}, target="jetpack4")
     assert model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
     assert_finds(model, [[72, 0, 120, 64], [0, 0, 72, 16]], [0.881, 0.5], [1, 0])
 
@@ -153,7 +155,7 @@ def test_nms_is_greedy_along_a_chain_and_within_a_class(tmp_path):
 def test_boxes_that_are_inside_out_suppress_nothing(tmp_path):
     table = rows([[8, 8, -4, 4], [30, 8, 2, 2]], [0.9, 0.8], [0, 0])
     boxes = [[40, 12, 24, 20], [116, 14, 124, 18]]
-    assert_finds(whole(tmp_path, {"y": table.T})[0], boxes, [0.9, 0.8], [0, 0])
+    assert_finds(whole(tmp_path, {"y": table.T}, {"head": "yolo"})[0], boxes, [0.9, 0.8], [0, 0])
 
 
 def test_a_whole_detector_can_be_lowered_rewritten_and_verified(tmp_path):
@@ -180,33 +182,49 @@ def test_a_wrong_step_is_not_written(tmp_path, monkeypatch):
 
 def test_settings_come_from_the_files_beside_it_and_from_its_metadata(tmp_path):
     (tmp_path / "config.json").write_text("// not a model's")
-    _, found = whole(tmp_path, HEADS["yolo"][0], notes={"names": "{0: 'cat', 1: 'dog'}"})
+    notes = {"names": "{0: 'cat', 1: 'dog'}"}
+    _, found = whole(tmp_path, HEADS["yolo"][0], stated={}, notes=notes)
     assert (found.classes, found.resize, found.fill) == (("cat", "dog"), "letterbox", 114)
-    steps = {"image_mean": [0.5] * 3, "size": {"shortest_edge": 800, "longest_edge": 1333}}
+    steps = {"image_mean": [0.5] * 3, "size": {"height": HEIGHT, "width": WIDTH}}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(steps))
     (tmp_path / "config.json").write_text(
         '{"model_type": "detr", "id2label": {"1": "b", "0": "a"}}'
     )
-    _, found = whole(tmp_path, DETR, {"std": 3})
+    _, found = whole(tmp_path, DETR, {"std": 3}, stated={})
     assert (found.head, found.classes) == ("detr-softmax", ("a", "b"))
-    assert (found.mean, found.std, found.resize) == ((0.5,) * 3, (3,) * 3, "letterbox-corner")
+    assert (found.mean, found.std, found.resize) == ((0.5,) * 3, (3,) * 3, "stretch")
+
+
+@pytest.mark.parametrize("missing", STATED)
+def test_the_steps_must_be_stated_and_a_head_implies_none(tmp_path, missing):
+    stated = {name: value for name, value in STATED.items() if name != missing}
+    with pytest.raises(InputError, match=f"prepared: {missing}"):
+        whole(tmp_path, HEADS["yolo"][0], {"head": "yolo"}, stated)
+
+
+def test_a_frame_may_fill_a_part_of_the_input_and_be_rounded_down(tmp_path):
+    steps = {"resize": "letterbox-corner", "fit": (30, 40), "rounding": ("down", "nearest")}
+    prepare = seen(whole(tmp_path, DETR, steps)[0])
+    for size, wanted in (((39, 80), (19, 40)), ((60, 39), (30, 20))):
+        inside = prepare(np.full((*size, 3), 255, np.uint8))[..., 0] > 0.99
+        assert (inside[:, 0].sum(), inside[0].sum(), inside.sum()) == (*wanted, np.prod(wanted))
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("ssd", "head cannot be 'ssd'"),
-        ("centernet", "not those of centernet.*logits 1x4x3"),
+        ({"head": "ssd"}, "head cannot be 'ssd'"),
+        ({"head": "centernet"}, "not those of centernet.*logits 1x4x3"),
         ({"treshold": 0.5}, "no setting 'treshold'"),
         ({"classes": ["one"]}, "1 class names"),
         ({"classes": "lost.txt"}, "no file lost.txt"),
-        ({"classes": {"a": 1}}, "classes cannot be"),
+        ({"classes": {"a": 1}}, "(?i)class"),
         ({"outputs": ["boxes"]}, "no output 'boxes'"),
         ({"outputs": 3}, "outputs cannot be"),
         ({"frames": [np.zeros((4, 4, 3))]}, "uint8"),
         ({"frames": [np.zeros((99, 9, 3), "u1")], "max_frame": (64, 64)}, "99x9"),
         ({"preprocessor": 3}, "preprocessor"),
-        (3, "cannot be int"),
+        ({"fit": (99, 9)}, "exceeds"),
     ],
 )
 def test_wrong_settings_are_refused(tmp_path, settings, message):

@@ -88,11 +88,13 @@ class Settings:
         """The settings with which the user prepares images otherwise than the source does."""
         theirs = self._described(self.source.fields, steps.size)
         unsaid = {"mean", "resize"} - self.source.fields.keys()
-        return [
+        changed = [
             name
             for name in _IMAGE
             if name in unsaid or not _same(getattr(steps, name), getattr(theirs, name))
         ]
+        waived = self.source.reads_mask and steps.has_bars and not steps.pixel_mask
+        return changed + ["leaving out the pixel mask"] * waived
 
     def steps(self, size: Sequence[int]) -> Description:
         """A description that is right as far as the network's input."""

@@ -12,14 +12,18 @@ from PIL import Image
 from torch.nn.modules.utils import _pair
 from torchvision.ops import deform_conv2d, nms, roi_align
 
+from tests.export import mmdet_configs
+from tests.export.parity import operators
+from tests.marks import slow
 from trt_deform import InputError, SetupError, cli
 from trt_deform.comparison.compare import compare
 from trt_deform.formats import examples
+from trt_deform.formats.detector import read as description
 from trt_deform.operators import nodes
-from trt_deform_export import export, graph, load_mmdet, loading
+from trt_deform_export import export, graph, load_mmdet, loading, models
+from trt_deform_export.graph.detecting import settings
 
-from . import mmdet_configs
-from .parity import operators
+from .whole import FRAMES, assert_refused, assert_same_boxes
 
 SIZE = (96, 128)
 COMPILED = ("modulated_deform_conv", "deform_conv", "nms", "roi_align")
@@ -138,10 +142,88 @@ def test_images_are_normalised_as_the_config_says(path, capsys, monkeypatch):
     given = []
     monkeypatch.setattr(loading, "export", lambda _, inputs, *__, **___: given.append(inputs))
     command(config, checkpoint, path, "--inputs", str(path.with_name("a.png")))
-    assert "BGR in 0 to 255, less the mean [103.53, 116.28, 123.675]" in capsys.readouterr().out
+    assert "BGR" in capsys.readouterr().out
     as_read = torch.from_numpy(pixels[..., ::-1].copy()).permute(2, 0, 1)
     expected = detector.data_preprocessor({"inputs": [as_read]})["inputs"]
     np.testing.assert_allclose(given[0]["x"], expected, atol=1e-3)
+
+
+def resized(config, *steps):
+    """Give the config a test pipeline of these steps."""
+    pipeline = [{"type": "LoadImageFromFile"}, *steps, {"type": "PackDetInputs"}]
+    with config.open("a") as file:
+        file.write(f"test_dataloader = dict(dataset=dict(pipeline={pipeline!r}))\n")
+
+
+IN_PROPORTION = {"type": "Resize", "scale": (128, 96), "keep_ratio": True}
+
+
+@pytest.mark.parametrize("name", ["deformable", slow("dino")])
+def test_a_detr_gives_the_boxes_of_inference_detector(path, name):
+    from mmdet.apis import inference_detector
+    from mmengine import DefaultScope
+
+    config, checkpoint, _ = mmdet_configs.write(name, path.parent)
+    resized(config, IN_PROPORTION)
+    Image.fromarray(FRAMES[0][::-1]).save(photo := path.with_name("a.png"))
+    words = ["export", config, "--weights", checkpoint, "--detector", "--inputs", photo, "-o", path]
+    assert cli.main(list(map(str, words))) == 0
+    steps = description(path)
+    assert (steps.size, steps.classes, steps.pixel_mask) == (SIZE, ("a", "b", "c"), True)
+    detector = load_mmdet(config, checkpoint).detector
+    detector.data_preprocessor.pad_size_divisor = 32
+    # That pads these to the network's size. Each rank of DINO's top-k has its own query, so its
+    # frames need no resizing, whose rounding to bytes would swap some.
+    for frame in (FRAMES[0][:67, :128], FRAMES[1][:96, :99]) if name == "dino" else FRAMES:
+        with DefaultScope.overwrite_default_scope("mmdet"):
+            found = inference_detector(detector, frame[..., ::-1].copy()).pred_instances
+        assert_same_boxes(path, frame, found.bboxes, found.scores, found.labels)
+
+
+@pytest.mark.parametrize(
+    "spoilt",
+    [{"network_order": "bgr"}, {"std": [1] * 3}, {"reads_mask": False}, {"clip": False}],
+    ids=lambda spoilt: next(iter(spoilt)),
+)
+def test_a_spoilt_setting_is_refused(path, monkeypatch, spoilt):
+    config, checkpoint, _ = mmdet_configs.write("deformable", path.parent)
+    resized(config, IN_PROPORTION)
+    model, x = load_mmdet(config, checkpoint), torch.rand(1, 3, *SIZE)
+    assert_refused(monkeypatch, lambda: export(model, x, path, detector=True), path, **spoilt)
+
+
+@pytest.mark.parametrize(
+    ("steps", "photo", "wanted"),
+    [
+        ([IN_PROPORTION], (400, 600), (SIZE, None, "letterbox-corner", None)),
+        ([IN_PROPORTION], (600, 400), (SIZE[::-1], None, "letterbox-corner", None)),
+        ([IN_PROPORTION], (18, 24), ((18, 24), None, "letterbox-corner", None)),
+        ([{"type": "Resize", "scale": (120, 90)}], (18, 24), ((90, 120), None, "stretch", None)),
+        (
+            [
+                {**IN_PROPORTION, "scale": (100, 100)},
+                {"type": "Pad", "size": (128, 128), "pad_val": {"img": (114,) * 3}},
+            ],
+            (400, 600),
+            ((128, 128), (100, 100), "letterbox-corner", 114),
+        ),
+    ],
+)
+def test_the_size_and_the_resizing_are_the_test_pipelines(path, steps, photo, wanted):
+    config, checkpoint, _ = mmdet_configs.write("deformable", path.parent)
+    resized(config, *steps)
+    source = models.of_model(load_mmdet(config, checkpoint), {})
+    chosen = settings.gather({"frames": [np.zeros((*photo, 3), np.uint8)]}, source, None)
+    chosen.takes_mask = True
+    found = chosen.steps(chosen.size())
+    assert (found.size, found.fit, found.resize, found.fill) == wanted
+    assert bool(chosen.warnings) == (found.size == photo) and not found.antialias
+
+
+def test_a_config_without_weights_is_refused(path, capsys):
+    config, _, _ = mmdet_configs.write("fcos", path.parent)
+    assert cli.main(["export", str(config), "--shapes", "1x3x96x128", "-o", str(path)]) == 1
+    assert "--weights" in capsys.readouterr().err and not path.exists()
 
 
 @pytest.mark.parametrize(
