@@ -123,6 +123,7 @@ def rewrite(
             cases = known.cases + source.further_cases(tried[len(given) :])
         else:
             cases = source.cases(tried, report)
+        source.check_part(model, tried, fp16, report)
         source.release()
         if plan:
             plan.decide(cases)
