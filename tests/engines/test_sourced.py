@@ -1,0 +1,53 @@
+"""Whole detectors whose steps come from their frameworks, through the README's commands."""
+
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks.detectors import bccd
+from tests.data import BCCD
+from trt_deform.cli import main
+from trt_deform.formats import examples
+
+from .test_models import build, verified_error
+
+pytestmark = pytest.mark.gpu
+
+
+def test_a_letterboxed_detr_gets_its_pixel_mask(exported, tmp_path, record_property):
+    onnx = exported("masked_detr")
+    shapes = [case.inputs["frame"].shape for case in examples.load(onnx).cases]
+    assert len({round(shape[1] / shape[2], 1) for shape in shapes}) > 1
+    error = verified_error(onnx, build(onnx, tmp_path / "m.engine", True), True)
+    record_property("worst error of masked_detr", error)
+
+
+def test_a_padded_folder_keeps_the_accuracy_of_its_pipeline(
+    exported, tmp_path, capsys, record_property
+):
+    onnx = exported("rtdetr_folder")
+    if not BCCD.exists():
+        pytest.skip(f"needs the labels in {BCCD}")
+    theirs = []
+    for rows in json.loads(onnx.with_suffix(".pipeline.json").read_text()):
+        low, high = np.split(np.array([row["box"] for row in rows]) / ([640, 480] * 2), 2, 1)
+        labels = np.array([bccd.CLASSES.index(row["label"]) for row in rows])
+        scores = np.array([row["score"] for row in rows])
+        theirs.append(bccd.Boxes(np.hstack([(low + high) / 2, high - low]), labels, scores))
+    wanted = bccd.average_precision(BCCD / "val.json", theirs)[0]
+
+    def command(*words):
+        capsys.readouterr()
+        assert main(list(map(str, words))) == 0
+        return capsys.readouterr().out
+
+    engine, photo = tmp_path / "m.engine", min((BCCD / "val").iterdir())
+    cache = onnx.with_name("models.timing")
+    command("build", onnx, "--fp16", "-o", engine, "--timing-cache", cache)
+    found = json.loads(command("eval", engine, BCCD / "val", BCCD / "val.json", "--json"))["map"]
+    record_property("mAP of the engine, and of the pipeline", (found, wanted))
+    assert wanted > 0.35 and abs(found - wanted) <= 0.005
+    assert "Passed" in command("verify", onnx, engine)
+    command("run", engine, photo, "-o", tmp_path / "boxes.jpg")
+    assert json.loads(command("bench", engine, "--runs", 5, "--json"))["layers"]
