@@ -22,6 +22,7 @@ _MODEL = "resnet18_dcn.onnx"
 _ABOUT = "resnet18_dcn.labels.json"
 _ABOUT_VERSION = 1
 _RUNS = 200
+_UNTRAINED = "none: the weights are not trained"
 
 
 class _About(TypedDict):
@@ -57,8 +58,8 @@ def main(output_dir: PathLike, fp16: bool = False) -> int:
     (result,) = compare(outputs, case.outputs, tolerance)
     logits = outputs["logits"][0].astype(np.float64)
     probability = 1 / np.exp(logits - logits.max()).sum()
-    caveat = "" if about["trained"] else ", meaningless with seeded weights"
-    print(f"Label:   {about['labels'][logits.argmax()]} ({probability:.0%}{caveat})")
+    label = f"{about['labels'][logits.argmax()]} ({probability:.0%})"
+    print(f"Label:   {label if about['trained'] else _UNTRAINED}")
     print(f"Error:   {result.error:.1e} relative to PyTorch, in {'FP16' if fp16 else 'FP32'}")
     print(f"Latency: {latency}")
     if not result.passed:
@@ -82,7 +83,9 @@ def export_model(folder: Path, fp16: bool = False) -> None:
     model, trained = demo_model.make_model()
     image = demo_model.photograph()
     export(model, image, folder / _MODEL, fp16=fp16, input_names=["image"], output_names=["logits"])
-    about = {"version": _ABOUT_VERSION, "trained": trained, "labels": demo_model.labels()}
+    # Seeded weights know no class, so no program that reads this file may name one.
+    labels = [name if trained else _UNTRAINED for name in demo_model.labels()]
+    about = {"version": _ABOUT_VERSION, "trained": trained, "labels": labels}
     write_bytes(folder / _ABOUT, json.dumps(about).encode())
 
 

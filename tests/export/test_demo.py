@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -32,7 +33,8 @@ def test_offline(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(timm, "create_model", offline)
     assert demo.main(tmp_path, fp16=True) == 0
     printed = capsys.readouterr().out
-    assert "using seeded weights" in printed
+    assert "using seeded weights" in printed and "Label:   none" in printed
+    assert len(set(json.loads((tmp_path / "resnet18_dcn.labels.json").read_text())["labels"])) == 1
     assert ("engine was NOT run" in printed) == (not driver.device_count())
     assert 0 < float(re.search(r"Error: +(\S+)", printed)[1]) <= 2e-2
     assert operators(tmp_path / "resnet18_dcn.onnx").count(nodes.CONV) == 8
