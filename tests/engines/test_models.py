@@ -72,7 +72,9 @@ def test_engine_passes_verify(exported, name, fp16, tmp_path, record_property):
     record_property(f"worst error of {name}, {fp16=}", error)
 
 
-@pytest.mark.parametrize("name", ["roi_nms", "rewritten_bevformer_nodes", "gather_attention"])
+@pytest.mark.parametrize(
+    "name", ["roi_nms", "restated", "rewritten_bevformer_nodes", "gather_attention"]
+)
 def test_restated_operators_pass_verify(exported, name, tmp_path, record_property):
     onnx = exported(name)
     error = verified_error(onnx, build(onnx, tmp_path / "m.engine", False), False)

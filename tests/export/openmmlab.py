@@ -2,8 +2,10 @@
 
 import torch
 from torch import nn
+from torchvision.ops import roi_align
 
 from trt_deform_export import without_extensions
+from trt_deform_export.adapt.boxes import survivors
 
 
 def operators():
@@ -56,3 +58,30 @@ class RoiNms(nn.Module):
         pooled = self.mean(features, rois)
         kept, _ = self.nms(boxes, self.scores + 0.01 * pooled[:, 0, 0, 0], 0.4)
         return {"mean": pooled, "max": self.max(features, rois), "kept": kept}
+
+
+class Restated(nn.Module):
+    """What TensorRT would compute otherwise as it is written, on values that show it."""
+
+    def __init__(self, count=48):
+        super().__init__()
+        steps = torch.arange(count)
+        self.register_buffer("chain", steps[:, None] * torch.tensor([1.0, 0, 1, 0]))
+        self.register_buffer("large", (1 << 27) + steps * 7 % 11)
+        self.register_buffer("rois", torch.tensor([[0.0, 1, 2, 30, 20], [0] * 5, [0, 9, 2, 9, 30]]))
+        self.register_buffer("shown", torch.ones(8, 8).tril(-1))
+
+    def forward(self, image):
+        one = (image[0, 0, 0, :1].abs() < 1e3).long()  # keeps all of it from being folded
+        chains = (self.chain + one * torch.tensor([0.0, 0, 8, 8])).expand(3, -1, -1)
+        allowed = (self.chain[:, 0] >= one * torch.arange(3)[:, None]).float()
+        large, rows = self.large * one, image[:, :, :8, :8]
+        return {
+            "kept": survivors(chains, allowed, 0.7),
+            "pooled": roi_align(image, self.rois * one, 2, 0.3, aligned=True),
+            "largest": large.argmax(0, keepdim=True),
+            "sums": large[:15].cumsum(0) % 16,
+            "attended": nn.functional.scaled_dot_product_attention(
+                rows, rows, rows, self.shown * one > 0
+            ),
+        }

@@ -83,6 +83,7 @@ SMALL = {
     "dcnv4": lambda: aggregation_net(research.DCNv4),
     "channels_first": lambda: (seeded(research.ChannelsFirstNet()), photograph(96, 128), BATCH),
     "dyhead": lambda: (seeded(openmmlab.DyHead()), photograph(64, 96), BATCH),
+    "restated": lambda: (openmmlab.Restated(), photograph(16, 16), None),
     "roi_nms": lambda: (seeded(openmmlab.RoiNms()), photograph(64, 64), BATCH),
 }
 FULL_SIZE = {

@@ -52,6 +52,32 @@ def without_extensions(*names: str) -> Iterator[None]:
         yield
 
 
+def in_python_alone(function: swap.Call, *args: object, **kwargs: object) -> object:
+    """Call `function`, but raise ExportError where it would enter a PyTorch extension.
+
+    Some extensions check no device, and would launch a kernel on the CPU's memory.
+    """
+
+    def watch(_: FrameType, event: str, called: object) -> None:
+        module = getattr(called, "__module__", None) if event == "c_call" else None
+        if module and not _is_known(module):
+            raise ExportError(f"{module} is a compiled extension.")
+
+    before = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        sys.setprofile(before)
+
+
+def _is_known(module: str) -> bool:
+    package, *rest = module.split(".")
+    if package == "torch" and len(rest) > 1 and rest[0] == "_ops":  # torch.ops.NAMESPACE
+        return rest[1] in ("aten", "torchvision")
+    return package in ("numpy", "torch") or package in sys.stdlib_module_names
+
+
 def _asked_by(*file_names: str) -> bool:
     frame: FrameType | None = sys._getframe()
     while frame and not frame.f_code.co_filename.endswith(file_names):

@@ -17,6 +17,7 @@ from torch.autograd import Function
 from trt_deform.errors import ExportError, InputError
 
 from . import bevformer, catalog, convolutions, sparse4d, swap
+from .extensions import in_python_alone
 from .inlining import function_classes
 from .tracing import source_namespaces
 
@@ -69,7 +70,7 @@ class Site:
     variants: list[Replacement]
     #: Whether the original can run here, to be compared with.
     runnable: bool
-    #: Whether it is only named like a known Function. If it does run, it is compared.
+    #: Whether it is a Function that is known by its name alone. If it does run, it is compared.
     copy: bool = False
     #: Whether it has options that its replacements ignore. If they differ, it is no site.
     tentative: bool = False
@@ -88,12 +89,12 @@ def find_sites(model: nn.Module) -> list[Site]:
         unknown = [_unknown_options(forward, new) for new in known if forward is target]
         fewest: list[str] = min(unknown, key=len, default=[])
         variants = [_fit(forward, target, new, fewest) for new in known]
-        copy = not any(variants) and forward is not target and convolutions.is_copy(name)
-        if copy:
+        copy = forward is not target
+        if copy and not any(variants) and convolutions.is_copy(name):
             variants = [_fit(forward, target, convolutions.copied_conv)]
         if fitting := [variant for variant in variants if variant]:
             label = f"{target.__module__}.{name}"
-            sites[target] = Site(label, target, fitting, forward is target, copy, bool(fewest))
+            sites[target] = Site(label, target, fitting, not copy, copy, bool(fewest))
             sites[target].tried = None if label.startswith("torchvision.") else set()
 
     operator = getattr(torch.ops.torchvision, "deform_conv2d", None)
@@ -124,6 +125,8 @@ def swapped(model: nn.Module, sites: list[Site], handler: swap.Handler) -> Itera
     with bevformer.adapted(model), sparse4d.adapted(model), ExitStack() as stack:
         for site in sites:
             target, handle = site.target, partial(handler, site)
+            if site.copy and target.__name__ in catalog.RESTATEMENTS:
+                handle = partial(_without_its_extension, handle)
             if inspect.isfunction(target):
                 stack.enter_context(swap.function(target, handle))
             elif hasattr(target, "_op"):  # an operator
@@ -139,6 +142,12 @@ def swapped(model: nn.Module, sites: list[Site], handler: swap.Handler) -> Itera
             if kind.__name__ == "FlashDeformAttn":
                 stack.enter_context(swap.member(kind, "forward", _without_half))
         yield
+
+
+def _without_its_extension(
+    handler: swap.Handler, original: swap.Call, *args: object, **kwargs: object
+) -> object:
+    return handler(partial(in_python_alone, original), *args, **kwargs)
 
 
 def _without_half(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:

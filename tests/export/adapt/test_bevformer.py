@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -68,13 +70,31 @@ def test_another_packing_is_not_taken_for_the_known_one(path):
     assert_computes(path, model, *bevformer.frame(2), bevformer.state(), tolerance=1e-5)
 
 
-def test_metas_of_python_numbers_are_reported_as_frozen(path):
+def test_metas_of_python_numbers_become_inputs(path):
     features, [metas] = bevformer.moving_frame(0)
-    metas.update(can_bus=metas["can_bus"].tolist(), lidar2img=list(metas["lidar2img"]))
-    model = bevformer.PerceptionTransformer(layers=0)
-    report = export(model, (features, [metas], bevformer.state()), path)
-    (warning,) = [text for text in report.warnings if "frozen" in text]
-    assert "can_bus" in warning
+    metas.update(can_bus=metas["can_bus"].tolist(), lidar2img=metas["lidar2img"].tolist())
+    model, state = bevformer.PerceptionTransformer(layers=1), bevformer.state()
+    export(model, (features, [metas], state), path, strict=True)
+    features, [metas] = bevformer.moving_frame(3)
+    with torch.no_grad():
+        expected = model(features, [metas], state.clone()).numpy()
+    actual = run(onnx.load(path), features, metas["lidar2img"], metas["can_bus"], state)
+    assert error(actual, expected) < 1e-5
+
+
+class Shifted(nn.Module):
+    def forward(self, x, can_bus):
+        return x + (can_bus.can_bus if isinstance(can_bus, SimpleNamespace) else can_bus)[0]
+
+
+def test_a_parameter_of_python_numbers_becomes_an_input(path):
+    export(Shifted(), (torch.rand(3), [1.0, 2]), path)
+    assert run(onnx.load(path), np.zeros(3), [5, 0]).tolist() == [5] * 3
+
+
+def test_metas_in_an_object_are_refused(path):
+    with pytest.raises(Error, match=r"(?s)can_bus in a SimpleNamespace.*plain dicts"):
+        export(Shifted(), (torch.rand(3), SimpleNamespace(can_bus=torch.ones(2))), path)
 
 
 class Turned(nn.Module):

@@ -100,6 +100,23 @@ def test_levels_in_another_order_are_refused(path):
         export(Calls(lambda value, *rest: apply(value, *tables, *rest, 64)), inputs, path)
 
 
+def test_a_function_is_tried_on_the_cpu_but_never_enters_an_extension(path):
+    def exported(body):
+        parameters = "value, value_spatial_shapes, sampling_locations, attention_weights"
+        apply = gpu_only("MSDeformAttnFunction", parameters, body)
+        return export(Calls(lambda value, *rest: apply(value, [(2, 4)], *rest)), inputs, path)
+
+    inputs = torch.randn(1, 8, 1, 4), torch.rand(1, 8, 1, 1, 2, 2), torch.rand(1, 8, 1, 1, 2)
+    with pytest.raises(ExportError, match="MSDeformAttnFunction does not compute"):
+        exported("return value.flatten(2)")
+    # Each stands for a kernel that returns without a word, and leaves its output as it was.
+    library = torch.library.Library("unchecked", "FRAGMENT")
+    library.define("launch(Tensor x) -> Tensor")
+    library.impl("launch", torch.zeros_like, "CPU")
+    for call in ("onnxruntime').get_device()", "torch').ops.unchecked.launch(value)"):
+        assert exported(f"__import__('{call}; return value.flatten(2)").nodes
+
+
 @pytest.mark.filterwarnings("ignore:Default grid_sample")
 def test_sparse4d_samples_that_are_also_limited(path):
     class DeformableFeatureAggregation(sparse4d.DeformableFeatureAggregation):

@@ -121,6 +121,7 @@ def test_cascade_rcnn(path, compiled_ops, capsys):
     command(config, checkpoint, path, "--strict")
     assert "The mask head is not exported" in capsys.readouterr().out
     assert operators(path).count(nodes.CONV) == 3
+    assert not any(order.ragged for order in examples.load(path).cases[0].orders)
     compiled_ops()
     x = torch.randn(1, 3, *SIZE)
     features = detector.extract_feat(x)

@@ -69,6 +69,9 @@ def test_classes_do_not_share_tensorrts_candidates(dynamic):
     outputs = graph.run_model(result, feeds, node.input[1:2])
     assert outputs[node.input[1]].shape == (60, 1, 200)
     np.testing.assert_array_equal(outputs["y"], run(model, feeds)[0])
+    if dynamic:
+        nothing = {"boxes": feeds["boxes"][:, :0], "scores": feeds["scores"][..., :0]}
+        assert run(result, nothing)[0].shape == (0, 3)
 
 
 def test_more_boxes_than_tensorrt_considers_are_refused(tmp_path):

@@ -37,7 +37,9 @@ class Lineage:
                 if every:
                     self.later.add(node.output[-1])
                 every, earlier = every | 1 << places[node.output[-1]], every
-            if (chooses and node.op_type != "TopK") or not self.ragged.isdisjoint(node.input):
+            # A scatter has the size of its data, however many places it is given.
+            sized_by = node.input[:1] if node.op_type.startswith("Scatter") else node.input
+            if (chooses and node.op_type != "TopK") or not self.ragged.isdisjoint(sized_by):
                 self.ragged.update(filter(None, node.output))
             self._behind.update(dict.fromkeys(filter(None, node.output), (every, earlier)))
 

@@ -64,10 +64,10 @@ def shares_the_limit(e: Editor, node: gs.Node) -> bool:
 def class_by_class(e: Editor, node: gs.Node) -> gs.Tensor:
     """Each class as an image of its own, since the limit is for each image."""
     boxes, scores, *limits = node.inputs
-    batch, classes, count = (e.size(scores, axis) for axis in range(3))
+    batch, classes = (e.size(scores, axis) for axis in (0, 1))
     lists = e.op("Mul", batch, classes)
     copies = e.op("Expand", e.along("Unsqueeze", boxes, [1]), e.join(batch, classes, 1, 1))
-    apart = e.op("Reshape", copies, e.join(lists, count, 4)), e.reshape(scores, lists, 1, count)
+    apart = e.reshape(copies, lists, -1, 4), e.reshape(scores, lists, 1, -1)
     kept = e.op("NonMaxSuppression", *apart, *limits, **node.attrs)
     row = e.slice(kept, 1, 0, 1)
     image = e.op("Div", row, classes)
