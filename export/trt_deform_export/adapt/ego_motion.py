@@ -80,21 +80,6 @@ def _are_numbers(value: object) -> bool:
     return bool(leaves) and all(isinstance(leaf, (int, float, np.number)) for leaf in leaves)
 
 
-def warnings(example_inputs: object) -> list[str]:
-    """For what is given as Python numbers, which are settings of a graph and not its inputs."""
-    frozen = {
-        key
-        for path, leaf in pytree.tree_flatten_with_path(example_inputs)[0]
-        for key in _KEYS
-        if isinstance(leaf, (int, float, np.number)) and pytree.MappingKey(key) in path
-    }
-    return [
-        f"The example gives {key} as Python numbers, so it is frozen, and the graph is wrong for "
-        "frames in which it differs. Give it as a tensor or a NumPy array to make it an input."
-        for key in sorted(frozen)
-    ]
-
-
 def _texts(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):  # a comprehension
