@@ -41,8 +41,8 @@ def test_proposals_in_a_long_chain(path):
     corners = 150 * torch.rand(2, 200, 2)
     example = torch.cat([corners, corners + 80 + 40 * torch.rand(2, 200, 2)], 2)
     allowed = torch.ones(2, 200)
-    axes = {"input_names": ["boxes", "allowed"], "dynamic_axes": {"boxes": [0], "allowed": [0]}}
-    export(model, (example, allowed), path, **axes)
+    axes = {name: {0: "lists"} for name in ("boxes", "allowed")}
+    export(model, (example, allowed), path, input_names=list(axes), dynamic_axes=axes)
     chain = torch.arange(200.0)[:, None] * torch.tensor([1, 0, 1, 0]) + torch.tensor([0, 0, 8, 8])
     allowed = torch.ones(3, 200)
     allowed[1, 0] = 0
@@ -67,7 +67,7 @@ def test_mmcv_keeps_classes_apart_from_its_split_on(path, agnostic):
     pytest.importorskip("mmcv")
     nms, settings = openmmlab.operators().batched_nms, {"iou_threshold": 0.1, "split_thr": 25}
     model = Calls(lambda *tensors: nms(*tensors, settings, agnostic))
-    axes = {name: [0] for name in "bsl"}
+    axes = {name: {0: "count"} for name in "bsl"}
     export(model, candidates(20), path, input_names=list("bsl"), dynamic_axes=axes)
     corners, scores, labels = candidates(40)
     inputs = corners - corners.max() - 1, scores, labels  # mmcv's own step between classes is 0
