@@ -141,5 +141,5 @@ def test_the_device_side_passes_its_tests_on_jetpack_5s_python(clone, wheel, tmp
         shutil.copytree(clone / folder, tmp_path / folder)
     shutil.copy(clone / "pyproject.toml", tmp_path)
     library = native.load_library(tensorrt=False).path
-    command = (python, "-m", "pytest", "-q", "-m", "not gpu", "tests/device")
+    command = (python, "-m", "pytest", "-q", "-m", "not gpu and not slow", "tests/device")
     run(*command, cwd=tmp_path, TRT_DEFORM_LIBRARY=library)

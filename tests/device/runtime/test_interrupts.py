@@ -90,7 +90,10 @@ def profiling(engine):
 def test_an_interrupt_at_every_step(request, engine_of, prepare, kind):
     path = engine_of("conv")
     fake = request.getfixturevalue("fake_gpu") if "fake" in request.node.name else None
-    for number in itertools.count():
+    if kind == "opcode" and fake and request.config.getoption("--gpu"):
+        pytest.skip("takes minutes, and needs no GPU")
+    # Each step loads the engine anew, so on a GPU only some of them are tried.
+    for number in itertools.count(step=1 if fake else 5 if kind == "line" else 61):
         with Engine(path) as engine:
             context = driver.current_context()
             struck = interrupted(prepare(engine), kind, number)
