@@ -78,7 +78,7 @@ class ExportReport:
 
 
 def export(
-    model: nn.Module,
+    model: nn.Module | object,
     example_inputs: ExampleInputs,
     path: PathLike,
     target: str = "jetpack5",
