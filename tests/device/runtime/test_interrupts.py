@@ -25,8 +25,14 @@ TRACED = (
     contextlib.__file__,
 )
 
-# An interrupt inside a destructor is reported, and goes no further.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+@pytest.fixture(autouse=True)
+def destructors(monkeypatch):
+    """An interrupt inside one is only reported. pytest would keep it, and with it its frames."""
+    others = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda what: others.append(what.exc_type))
+    yield
+    assert set(others) <= {KeyboardInterrupt}
 
 
 def check(engine, batch, **options):
