@@ -1,7 +1,7 @@
-"""What the comparison passes and catches: python -m benchmarks.checks ONNX ENGINE
+"""What the comparison passes and catches: python -m benchmarks.checks ONNX [ENGINE]
 
 The engine runs on every saved example of the first one's shapes. Then each output is spoiled in
-every way that suits it.
+every way that suits it. Without an engine, an INT8 graph runs rounded as an engine might round it.
 With --annotations, for the trained detectors, it gives PyTorch's and the engine's mAP too.
 """
 
@@ -9,20 +9,20 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Dict, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from trt_deform import Engine
 from trt_deform.comparison.compare import compare_case, tolerance_for
-from trt_deform.formats import engine_file, examples
+from trt_deform.formats import engine_file, examples, feeds, images, preprocessing
 from trt_deform.formats.examples import Case
 
 from . import corruptions
+from .corruptions import Outputs
 from .detectors import bccd, decoding
-
-Outputs = Dict[str, np.ndarray]
 
 
 def missed(
@@ -32,15 +32,22 @@ def missed(
     random, tried = np.random.default_rng(0), 0
     passed: Counter[str] = Counter()
     for index, (case, outputs) in enumerate(zip(cases, runs)):
+        if case.detector:
+            for kind, spoilt in corruptions.of_detections(outputs, runs[index - 1]):
+                tried += 1
+                if all(result.passed for result in compare_case(spoilt, case, tolerance)):
+                    passed[kind] += 1
+            continue
         ranked = {name for order in case.orders or () for name in order.axes}
         for name in case.outputs:
             turn = (0, 2, 1) if name in ranked else range(outputs[name].ndim)
             other = runs[index - 1][name].transpose(turn)
-            for spoil in corruptions.suited(other.shape, name in ranked):
+            for spoil in corruptions.suited(other.shape, name in ranked, case.int8):
                 values = outputs[name].copy()
                 spoil(corruptions.Victim(values.transpose(turn), other, random))
                 # An output that has no order is judged by itself.
-                judged = case if ranked else Case(case.inputs, {name: case.outputs[name]})
+                alone = replace(case, outputs={name: case.outputs[name]}, orders=[])
+                judged = case if ranked else alone
                 results = compare_case({**outputs, name: values}, judged, tolerance)
                 tried += 1
                 if all(result.passed for result in results):
@@ -69,26 +76,53 @@ def _shapes(case: Case) -> list[tuple[int, ...]]:
     return [array.shape for array in case.inputs.values()]
 
 
+def _on_images(path: Path, first: Case, folder: Path) -> list[Case]:
+    """Cases like `first`, with what onnxruntime computes from each image in the folder."""
+    from trt_deform_export.graph import load_model, pipeline
+
+    run, ((name, x),) = pipeline.runner(load_model(path)), first.inputs.items()
+    settings = preprocessing.settle(path, preprocessing.read(path))
+    reader = feeds.Reader({name: feeds.Slot(x.shape, x.dtype)}, settings)
+    sources = feeds.Sources.parse([str(folder)], [name])
+    frames = ({name: images.frame(file)[None]} for file in sources.leading)
+    given = frames if first.detector else reader.runs(sources)
+    return [replace(first, inputs=inputs, outputs=run(inputs)) for inputs in given]
+
+
+def _run(path: Path, engine_path: Path | None, cases: Sequence[Case]) -> list[Outputs]:
+    if engine_path:
+        with Engine(engine_path) as engine:
+            return [engine(case.inputs) for case in cases]
+    from trt_deform_export.graph import load_model
+    from trt_deform_export.graph.checks.noise import Noise
+
+    noise = Noise(load_model(path))
+    return [next(noise.runs(case.inputs)) for case in cases]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("onnx", type=Path)
-    parser.add_argument("engine", type=Path)
+    parser.add_argument("engine", type=Path, nargs="?")
+    parser.add_argument("--images", type=Path, help="a folder to use in place of the examples")
     parser.add_argument("--annotations", type=Path, help="the labels of the examples' images")
     options = parser.parse_args()
-    saved, record = examples.load(options.onnx), engine_file.read_record(options.engine)
-    if saved is None or record is None or len(saved.cases) < 2:
-        parser.error("the model needs several examples, and the engine its side file")
-    if saved.cases[0].detector:
-        parser.error("it is for bare networks: export the detectors with --raw")
+    saved = examples.load(options.onnx)
+    record = engine_file.read_record(options.engine) if options.engine else None
+    if saved is None or len(saved.cases) < 2 or not (record or saved.cases[0].int8):
+        parser.error("the model needs several examples, and Q/DQ nodes or an engine's side file")
+    if saved.cases[0].detector and options.annotations:
+        parser.error("--annotations is for bare networks: use trt-deform eval")
     cases = [case for case in saved.cases if _shapes(case) == _shapes(saved.cases[0])]
-    with Engine(options.engine) as engine:
-        runs = [engine(case.inputs) for case in cases]
+    if options.images:
+        cases = _on_images(options.onnx, saved.cases[0], options.images)
+    runs = _run(options.onnx, options.engine, cases)
     if options.annotations:
         decode = decoding.DECODERS[options.onnx.stem.partition("_")[0]]
         for side, outputs in (("PyTorch", [c.outputs for c in cases]), ("engine", runs)):
             both = bccd.average_precision(options.annotations, list(map(decode, outputs)))
             print("{}: mAP {:.2%}, AP50 {:.2%}".format(side, *both))
-    return int(not report(cases, runs, tolerance_for(saved, record.fp16)))
+    return int(not report(cases, runs, tolerance_for(saved, not record or record.fp16)))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Callable
+from typing import Callable, Dict, Iterator
 
 import numpy as np
+
+Outputs = Dict[str, np.ndarray]
 
 
 @dataclass
@@ -34,6 +36,14 @@ def from_another_image(v: Victim) -> None:
 
 def scaled_by_5_percent(v: Victim) -> None:
     v.values *= 1.05
+
+
+def scaled_down_by_20_percent(v: Victim) -> None:
+    v.values *= 0.8
+
+
+def scaled_up_by_15_percent(v: Victim) -> None:
+    v.values *= 1.15
 
 
 def column_zeroed(v: Victim) -> None:
@@ -77,9 +87,13 @@ def rows_parted_from_their_other_outputs(v: Victim) -> None:
     v.values[...] = np.roll(v.values, 1, 2)
 
 
-def suited(shape: tuple[int, ...], ranked: bool) -> list[Callable[[Victim], None]]:
+def suited(
+    shape: tuple[int, ...], ranked: bool, int8: bool = False
+) -> list[Callable[[Victim], None]]:
     """The corruptions that change an output of this shape, given as [image, column, …]."""
-    kinds: list[Callable[[Victim], None]] = [emptied, from_another_image, scaled_by_5_percent]
+    kinds: list[Callable[[Victim], None]] = [emptied, from_another_image]
+    # In INT8, a right engine's own scale is off by a few percent.
+    kinds += [scaled_down_by_20_percent, scaled_up_by_15_percent] if int8 else [scaled_by_5_percent]
     kinds += [one_nan, one_infinity, column_zeroed, column_scaled_by_20_percent]
     kinds += [columns_off_by_one] if shape[1] > 1 else []
     if ranked:
@@ -88,3 +102,24 @@ def suited(shape: tuple[int, ...], ranked: bool) -> list[Callable[[Victim], None
     elif len(shape) > 3:
         kinds += [shifted_by_a_pixel, one_line_lost]
     return kinds
+
+
+def of_detections(found: Outputs, other: Outputs) -> Iterator[tuple[str, Outputs]]:
+    """Spoilt copies of a whole detector's outputs, by name. `other` is another frame's."""
+    boxes, scores, count = found["boxes"], found["scores"], int(found["count"][0])
+    sides = boxes[..., 2:] - boxes[..., :2]
+    yield "emptied", {name: 0 * array for name, array in found.items()}
+    yield "from another image", other
+    for factor in (0.8, 0.9, 1.1):
+        yield f"scores times {factor}", {**found, "scores": scores * factor}
+    yield "boxes times 1.05", {**found, "boxes": boxes * 1.05}
+    yield "boxes moved by a tenth", {**found, "boxes": boxes + np.tile(sides / 10, 2)}
+    yield "boxes a fifth larger", {**found, "boxes": boxes + np.dstack([-sides, sides]) / 10}
+    labels = found["labels"].copy()
+    labels[0, 0] += 1
+    yield "best row in another class", {**found, "labels": labels}
+    rest = {
+        name: np.concatenate([found[name][:, 1:], 0 * found[name][:, :1]], 1)
+        for name in ("boxes", "scores", "labels")
+    }
+    yield "best row lost", {**rest, "count": np.array([max(count - 1, 0)])}

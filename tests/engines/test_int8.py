@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks import checks
 from benchmarks.detectors import bccd, decoding
 from tests.data import BCCD
 from trt_deform import Engine, verify
@@ -60,4 +61,8 @@ def test_a_trained_detector_loses_less_than_a_point(exported, name, tmp_path, re
     assert found >= wanted - 0.01
     assert verify(onnx, path).passed
     layers = bench.measure(path, {}, runs=2)["layers"]
-    assert sum(layer["int8"] for layer in layers) >= 20, layers
+    assert sum(layer["int8"] for layer in layers) >= {"centernet": 10, "rtdetr": 20}[name], layers
+    saved = examples.load(onnx)
+    with Engine(path) as engine:
+        runs = [engine(case.inputs) for case in saved.cases]
+    assert checks.report(saved.cases, runs, saved.tolerance)

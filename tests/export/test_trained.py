@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 
-from benchmarks import checks
+from benchmarks import checks, corruptions
 from benchmarks.detectors import __main__ as command
 from benchmarks.detectors import bccd, decoding, models, train
 from tests.data import BCCD
@@ -55,10 +55,10 @@ def test_int8_loses_less_than_a_point_of_map(name, tmp_path):
     files, path = sorted((BCCD / "val").iterdir()), tmp_path / "m.onnx"
     export(models.trained(name), bccd.load_image(files[0]), path, detector=bccd.DETECTOR)
     report = quantize(path, path, sorted((BCCD / "train").iterdir())[::6], progress=False)
-    assert report.warnings == [] and 0 < report.agreement.drop < 5
+    assert report.warnings == [] and 0 < report.agreement.drop <= 1
     first, other = examples.load(path).cases[:2]
     assert verify(path, outputs=on_integers(onnx.load(path), first.inputs)).passed
-    for wrong in (other.outputs, {**first.outputs, "boxes": first.outputs["boxes"] * 1.05}):
+    for _, wrong in corruptions.of_detections(first.outputs, other.outputs):
         with pytest.raises(VerificationError):
             verify(path, outputs=wrong)
     labelled = coco.read(BCCD / "val.json")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Mapping
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 import numpy as np
 
@@ -92,10 +92,12 @@ def verify(
             f"There is no {examples.path_for(source)} to check against.",
             "The exporter writes it beside the ONNX file: copy both.",
         )
+    if not saved.tolerance and source.exists():
+        _fill_in_precision(saved, onnx_file.read(source))
     if outputs is not None:
         if engine_path or layers:
             raise InputError("Given outputs, verify runs no engine.", "Give one or the other.")
-        limit = _usual_tolerance(source, saved, fp16) if tolerance is None else tolerance
+        limit = tolerance_for(saved, fp16) if tolerance is None else tolerance
         return _verify_outputs(outputs, saved, limit)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder, "verify.engine")
@@ -111,7 +113,7 @@ def verify(
             options.fp16, options.tf32 = record.fp16, record.tf32
             options.block_size, options.shapes = record.block_size or None, record.shapes
         if tolerance is None:
-            tolerance = _usual_tolerance(source, saved, options.fp16 or options.tf32)
+            tolerance = tolerance_for(saved, options.fp16 or options.tf32)
 
         report, failed = _check(target, saved, tolerance, options)
         if failed is None:
@@ -129,13 +131,11 @@ def verify(
         raise VerificationError(cause, remedy)
 
 
-def _usual_tolerance(source: Path, saved: examples.Examples, fp16: bool) -> float:
-    if not saved.tolerance and source.exists():  # version 1 does not say
-        graph = onnx_file.read(source)
-        if graph.int8:
-            return INT8_TOLERANCE
-        fp16 = fp16 or graph.fp16
-    return tolerance_for(saved, fp16)
+def _fill_in_precision(saved: examples.Examples, graph: onnx_file.Outline) -> None:
+    """An examples file of version 1 does not say."""
+    saved.tolerance = INT8_TOLERANCE if graph.int8 else FP16_TOLERANCE * graph.fp16
+    for case in saved.cases:
+        case.int8 = graph.int8
 
 
 def _verify_outputs(
@@ -144,6 +144,7 @@ def _verify_outputs(
     case = saved.cases[0]
     if not case.outputs:
         raise VerificationError("Nothing could be checked: the first example has no outputs.")
+    _refuse_blank([case])
     results = compare_case(host_outputs.read(outputs, case), case, tolerance, saved.unordered)
     report = VerifyReport(tolerance, [(_describe(1, case.inputs), results)])
     if not report.passed:
@@ -175,7 +176,7 @@ def _check(
     path: Path, saved: examples.Examples, tolerance: float, options: builder.Options
 ) -> tuple[VerifyReport, examples.Case | None]:
     """The report, and the first example that fails."""
-    report, failed = VerifyReport(tolerance), None
+    report, failed, checked = VerifyReport(tolerance), None, []
     with Engine(path, options.device, plugins=options.plugins) as engine:
         for number, case in enumerate(saved.cases, 1):
             inputs = _inputs(engine, case)
@@ -186,6 +187,7 @@ def _check(
             report.cases.append((_describe(number, inputs), results))
             if failed is None and not report.passed:
                 failed = case
+            checked.append(case)
         takes = ", ".join(f"{s.name} {spell_range(s.range)}" for s in engine.inputs.values())
     if not any(results for _, results in report.cases):
         raise VerificationError(
@@ -193,7 +195,19 @@ def _check(
             f"{'; '.join(report.skipped) or 'without outputs'}.",
             "Build for shapes that include an example's, or export with another example.",
         )
+    if failed is None:
+        _refuse_blank(checked)
     return report, failed
+
+
+def _refuse_blank(cases: Sequence[examples.Case]) -> None:
+    """An engine that computes nothing would pass on these."""
+    if not any(array.any() for case in cases for array in case.outputs.values()):
+        raise VerificationError(
+            "Nothing could be checked: the model's saved outputs are empty or all zero, as when a "
+            "detector finds nothing.",
+            "Export again with `--inputs`, and images in which the model finds something.",
+        )
 
 
 def _first_divergence(

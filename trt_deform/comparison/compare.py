@@ -57,7 +57,8 @@ def compare_case(
         return [Result(name, error, error <= tolerance, text) for name, error, text in found]
     batches = [len(array) for array in case.inputs.values() if array.ndim]
     orders = unordered if case.orders is None else case.orders
-    return compare(actual, case.outputs, tolerance, orders, batch=batches[0] if batches else 1)
+    batch = batches[0] if batches else 1
+    return compare(actual, case.outputs, tolerance, orders, batch=batch, int8=case.int8)
 
 
 def compare(
@@ -67,12 +68,14 @@ def compare(
     unordered: Iterable[str | Order] = (),
     *,
     batch: int | None = None,
+    int8: bool = False,
 ) -> list[Result]:
     """A result for each of `expected`, in its order.
 
     Args:
         unordered: whose rows are matched one to one first. A name means the rows along axis 1.
         batch: the number of images; by default an output has them along its first axis.
+        int8: whether the tolerance allows for INT8 steps, so that drift has a limit of its own.
     """
     want = {name: np.asarray(array) for name, array in expected.items()}
     got = {name: np.asarray(actual[name], np.float64) for name in want if name in actual}
@@ -90,11 +93,11 @@ def compare(
         elif not want[name].size and not got[name].size:
             results[name] = Result(name, 0.0, True)
         elif name not in order_of:
-            reference = Expected(want[name], _image_axis(want[name], batch, []))
+            reference = Expected(want[name], _image_axis(want[name], batch, []), int8=int8)
             results[name] = _result(name, reference, got[name], tolerance)
     for order in orders:
         if sound := {name: axes for name, axes in order.axes.items() if name not in results}:
-            found = _compare_rows(replace(order, axes=sound), got, want, tolerance, batch)
+            found = _compare_rows(replace(order, axes=sound), got, want, tolerance, batch, int8)
             results.update((result.name, result) for result in found)
     return [results[name] for name in expected]
 
@@ -152,6 +155,7 @@ def _compare_rows(
     want: Mapping[str, np.ndarray],
     tolerance: float,
     batch: int | None,
+    int8: bool,
 ) -> list[Result]:
     counts = {got[name].shape[axis] for name, axes in order.axes.items() for axis in axes}
     if len(counts) > 1:
@@ -165,7 +169,7 @@ def _compare_rows(
         return [Result(name, 0.0 if passed else math.inf, passed, detail) for name in order.axes]
 
     references = {
-        name: Expected(want[name], _image_axis(want[name], batch, axes), axes)
+        name: Expected(want[name], _image_axis(want[name], batch, axes), axes, int8)
         for name, axes in order.axes.items()
     }
     aligned = align(order, got, want, references, tolerance)

@@ -10,6 +10,7 @@ import numpy as np
 from trt_deform.formats.detector import INPUT, OUTPUTS, Description
 from trt_deform.formats.orders import best_rows
 
+from . import drift
 from .matching import closest_first
 
 if TYPE_CHECKING:
@@ -23,6 +24,10 @@ _ROW_SLACK, _BEST_SLACK = 5.0, 2.5
 _LEAST_SIDE = 0.1
 #: Two peaks are neighbours if their centres are this close, in the network's pixels.
 _NEIGHBOURS = 12
+#: INT8 steps can halve or double a score that is below this share of the best, and move its box.
+_FAINT = 0.1
+#: Many boxes may drift by this many times less than their scores.
+_BOX_DRIFT = 4
 
 
 class _Rows(NamedTuple):
@@ -56,6 +61,8 @@ def judge(
 
     full = len(ranks) == want["scores"].shape[1]
     edge = (theirs.scores[-1] if full else detector.threshold) * (1 + _ROW_SLACK * tolerance)
+    faint = _FAINT * theirs.scores.max(initial=0) * case.int8
+    edge = max(edge, faint * (1 + _ROW_SLACK * tolerance))
     lone = 0
     for rows, others, taken, text in (
         (theirs, ours, pairs[0], "lacks row {}"),
@@ -70,8 +77,10 @@ def judge(
             return [("boxes", math.inf, _name(text, rows, unexplained))]
         if tied.sum() > max(spare, 1):
             return [("boxes", math.inf, _name(text, rows, left))]
-    if len(ranks) >= 10 and len(paired) < len(ranks) / 2:  # the edge cannot excuse most of them
-        return [("boxes", math.inf, f"has only {len(paired)} of the reference's {len(ranks)} rows")]
+    clear, paired = (theirs.scores > faint).sum(), paired[theirs.scores[paired] > faint]
+    pairs = paired, partner[paired]
+    if clear >= 10 and len(paired) < clear / 2:  # the edge cannot excuse most of them
+        return [("boxes", math.inf, f"has only {len(paired)} of the reference's {clear} rows")]
     # The mean of a few rows is as uncertain as one row.
     chance = 1 + (_BEST_SLACK - 1) / math.sqrt(max(len(paired), 1))
     boxes, scores = (
@@ -79,7 +88,28 @@ def judge(
         for errors in (moved, changed)
     )
     remark = f"(rows without a partner: {lone})" if lone else ""
-    return list(zip(OUTPUTS, (boxes, scores, 0.0, 0.0), (remark, "", "", "")))
+    found = [(boxes, remark), (scores, ""), (0.0, ""), (0.0, "")]
+    if case.int8 and len(paired):
+        shifts = (ours.boxes[pairs[1]] - theirs.boxes[paired]) / np.tile(sides[paired], 2)
+        drifts = _drifts(shifts, theirs.scores[paired], ours.scores[pairs[1]], tolerance)
+        for index, (error, text) in enumerate(drifts):
+            if error > found[index][0]:
+                found[index] = error, text if error > tolerance else found[index][1]
+    return [(name, *each) for name, each in zip(OUTPUTS, found)]
+
+
+def _drifts(
+    shifts: np.ndarray, want: np.ndarray, got: np.ndarray, tolerance: float
+) -> list[tuple[float, str]]:
+    """Of the paired boxes, which moved by `shifts` of their sides, and of their scores."""
+    # A tied peak moves one box far and a fault moves them all, so the median tells them apart.
+    shift = float(abs(np.median(shifts, 0)).max())
+    gain = drift.gain(want, got - want, (0,)).item()
+    weight = _BOX_DRIFT / (1 + (_BOX_DRIFT - 1) / math.sqrt(len(shifts)))
+    return [
+        (float(drift.as_error(weight * shift, tolerance)), f"are off by {shift:.1%} of a side"),
+        (float(drift.as_error(gain, tolerance)), f"are scaled by {(2 + gain) / (2 - gain):.2f}"),
+    ]
 
 
 def _name(text: str, rows: _Rows, lone: np.ndarray) -> str:

@@ -10,6 +10,8 @@ from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
+from . import drift
+
 #: Up to this many columns may each be a different quantity, such as a box, a score and a class.
 NARROW = 16
 #: Fewer values than this say little about their own scale.
@@ -25,6 +27,8 @@ _WIDE_SLACK = 2.5
 #: A mask's value is at least this large, and that many times as large as any ordinary value.
 _MASK_LEAST, _MASK_GAP = 50.0, 16.0
 _FP16_MAX = 65504.0
+#: Scores that together come to less than one of this size say little about their scale.
+_LOW_SCORE = 0.25
 
 
 class Deviation(NamedTuple):
@@ -40,7 +44,10 @@ class Expected:
     Its arrays have the images along a new first axis, followed by the output's other axes.
     """
 
-    def __init__(self, want: np.ndarray, image_axis: int | None, rows: Sequence[int] = ()) -> None:
+    def __init__(
+        self, want: np.ndarray, image_axis: int | None, rows: Sequence[int] = (), int8: bool = False
+    ) -> None:
+        self._int8 = int8
         self._image_axis, self._integers = image_axis, want.dtype.kind != "f"
         #: For each axis here, its number in the output.
         self._axes = [image_axis, *(axis for axis in range(want.ndim) if axis != image_axis)]
@@ -85,6 +92,8 @@ class Expected:
         deviations += self._mismatches(difference * counted, tolerance, best)
         deviations += self._measures(difference * ~counted, best)
         deviations += self._vanished(unmasked, tolerance)
+        if self._int8:
+            deviations += self._drifts(difference, ~counted & ~self._masked, tolerance)
         # The largest error, at the failure that says most about where.
         failures = [finding for finding in deviations if finding.error > tolerance] or deviations
         place = max(failures, key=lambda f: ("image" in f.where, "column" in f.where, f.error))
@@ -118,6 +127,26 @@ class Expected:
             keep = (*self._cell, axis) if self._narrow else (0, axis)
             slacks = np.where(self._mean(best, keep) == 1, _BEST_SLACK, _ROW_SLACK)
             yield self._worst(np.sqrt(self._mean(squares, keep)) / slacks, keep=keep)
+
+    def _drifts(
+        self, difference: np.ndarray, measured: np.ndarray, tolerance: float
+    ) -> Iterator[Deviation]:
+        """Of each image, of each of a few columns, and of an image's columns of scores together."""
+        inside = (self._values >= 0) & (self._values <= 1)
+        scores = measured & (self._mean(inside, self._cell) == 1)
+        parts: list[tuple[np.ndarray, tuple[int, ...], np.ndarray | float, str]] = [
+            (measured, (0,), 0, "is scaled"),
+            (scores, (0,), _LOW_SCORE**2, "has its scores scaled"),
+        ]
+        if self._narrow:  # a column below its floor, as one with few objects is, may be all noise
+            clear = self._rms(self._cell) >= self._scale
+            parts.append((measured & clear, self._cell, 0, "is scaled"))
+        for chosen, keep, floor, text in parts:
+            axes = self._others(keep)
+            count = np.maximum(chosen.sum(axes, keepdims=True), 1)
+            floor = floor + count * _TINY**2
+            gains = drift.gain(self._values * chosen, difference * chosen, axes, floor)
+            yield self._worst(drift.as_error(gains, tolerance) / (1 + count**-0.5), text, keep)
 
     def _vanished(self, got: np.ndarray, tolerance: float) -> Iterator[Deviation]:
         """A faint column or line of a map may drown in noise, but noise does not leave it empty."""

@@ -24,6 +24,8 @@ from .orders import Order
 VERSION = 2
 MAX_BYTES = 4 << 30
 SAMPLE_SIZE = 4096
+#: A file that does not say whether its graph is INT8 has a larger tolerance only if it is.
+_MOST_IN_FLOATS = 0.02
 _PARTS = ("inputs", "outputs", "layers")
 
 
@@ -38,6 +40,8 @@ class Case:
     orders: list[Order] | None = None
     #: That of a whole detector, whose boxes have rules of their own.
     detector: Description | None = None
+    #: Whether the graph has Q/DQ nodes, whose noise has rules of its own.
+    int8: bool = False
 
 
 @dataclass
@@ -83,6 +87,7 @@ def pack(onnx_path: PathLike, examples: Examples, digest: str) -> dict[str, np.n
     for index, case in enumerate(examples.cases):
         orders = None if case.orders is None else [asdict(order) for order in case.orders]
         cases.append({**{part: list(getattr(case, part)) for part in _PARTS}, "orders": orders})
+        cases[-1]["int8"] = case.int8
         if case.detector:
             cases[-1]["detector"] = case.detector.to_dict()
         for part in _PARTS:
@@ -164,6 +169,9 @@ def _read(path: Path, archive: zipfile.ZipFile) -> tuple[Examples, str]:
             f"this trt-deform reads versions 1 to {VERSION}.",
             "Use the same release of trt-deform for exporting and for building.",
         )
+    tolerance = float(manifest.get("tolerance", 0))
+    if not 0 <= tolerance < math.inf:
+        raise ValueError(f"its tolerance is {tolerance}")
     cases = []
     for index, stored in enumerate(manifest["cases"]):
         names = {"layers": [], **stored}
@@ -173,12 +181,10 @@ def _read(path: Path, archive: zipfile.ZipFile) -> tuple[Examples, str]:
         )
         orders = None if stored.get("orders") is None else list(map(_order, stored["orders"]))
         detector = parse(stored["detector"], path) if "detector" in stored else None
-        cases.append(Case(inputs, outputs, layers, orders, detector))
+        int8 = bool(stored.get("int8", tolerance > _MOST_IN_FLOATS))
+        cases.append(Case(inputs, outputs, layers, orders, detector, int8))
     if not cases:
         raise ValueError("it has no case")
-    tolerance = float(manifest.get("tolerance", 0))
-    if not 0 <= tolerance < math.inf:
-        raise ValueError(f"its tolerance is {tolerance}")
     saved = Examples(cases, list(manifest.get("unordered", ())), manifest.get("target"), tolerance)
     return saved, (manifest.get("onnx_sha256") or "").lower()
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from trt_deform.errors import InputError
 
-from . import images, onnx_file
+from . import detector, engine_file, images, onnx_file
 from .images import Preprocessing
 from .shapes import Shape
 
@@ -34,6 +34,15 @@ they are recorded in the file."""
 def read(path: Path) -> Preprocessing | None:
     """That of an ONNX file, or None if it records none."""
     return parse(onnx_file.metadata(path).get(KEY), path)
+
+
+def of_engine(path: Path) -> Preprocessing | None:
+    """That in an engine's side file, or None. A whole detector takes its frames as they are."""
+    record, side = engine_file.read_record(path), engine_file.record_path(path)
+    if record and record.detector:
+        order = detector.parse(record.detector, side).frame_order
+        return Preprocessing(std=(1 / 255,), bgr=order == "bgr")
+    return parse(record.preprocessing, side) if record else None
 
 
 def to_dict(preprocessing: Preprocessing | None) -> dict[str, object]:
@@ -104,15 +113,16 @@ def shown_by(examples: Iterable[np.ndarray]) -> Preprocessing | None:
 
     Noise shows nothing: people trace with torch.rand whatever their network was trained on.
     """
-    arrays = [x for x in examples if x.dtype.kind == "f" and x.size and images.fits(x.shape)]
-    pictures = list(filter(_is_picture, arrays))
+    pictures = list(filter(is_picture, examples))
     # Bicubic resizing overshoots a little. Other normalisations leave the range by far more.
     plain = all(x.min() > -0.1 and 0.25 < x.max() < 1.1 for x in pictures)
     return Preprocessing() if pictures and plain else None
 
 
-def _is_picture(array: np.ndarray) -> bool:
-    """Whether it varies, and either has the steps of 8-bit pixels or is smooth from row to row."""
+def is_picture(array: np.ndarray) -> bool:
+    """Whether floats vary, and have the steps of 8-bit pixels or are smooth from row to row."""
+    if array.dtype.kind != "f" or not array.size or not images.fits(array.shape):
+        return False
     values = array.astype(np.float32)
     values = values if values.shape[-3] in (1, 3) else np.moveaxis(values, -1, -3)
     spread = values.var((-2, -1)).mean()

@@ -84,16 +84,23 @@ def test_a_plugins_weights_keep_their_rounding_and_take_in_batch_norm():
     assert error(graph.run_model(result, net.feeds)["y"], want) < 1e-5
 
 
-def test_a_file_from_onnxruntimes_quantizer_is_rewritten_and_verified(tmp_path):
-    class Reader(quantization.CalibrationDataReader):
-        left = iter(inputs(8))
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.left = iter(inputs(8))
 
-        def get_next(self):
-            return next(({"x": x[None]} for x in self.left), None)
+    def get_next(self):
+        return next(({"x": x[None]} for x in self.left), None)
 
-    net, path = Net(), tmp_path / "m.onnx"
+
+def residual_block(path):
+    net = Net()
     hidden = net.Relu(net.conv(net.input("x", inputs(1)), 3, 16))
     onnx.save(net.model(net.conv(net.Add(hidden, net.conv(hidden, 16, 16)), 16, 8)), path)
+    return path
+
+
+def test_a_file_from_onnxruntimes_quantizer_is_rewritten_and_verified(tmp_path):
+    path = residual_block(tmp_path / "m.onnx")
     symmetric = {"ActivationSymmetric": True}
     quantization.quantize_static(path, path, Reader(), per_channel=True, extra_options=symmetric)
     theirs = onnx.load(path)

@@ -131,9 +131,8 @@ def test_a_layer_computes_what_integers_do(quantized):
 def test_the_default_method_clips_a_rare_outlier(quantized):
     x = inputs(200)
     x[7, 0, 0, 0] = 100
-    ranges = [
-        127 * pairs(quantized(None, x, method=m)[1])[LAYERS[0]][0] for m in ("max", "percentile")
-    ]
+    models = (quantized(None, x, method=m, max_drop=99)[1] for m in ("max", "percentile"))
+    ranges = [127 * pairs(model)[LAYERS[0]][0] for model in models]
     assert ranges[0] == pytest.approx(100) and 3.5 < ranges[1] < 6
 
 
@@ -172,9 +171,8 @@ def with_a_fragile_layer():
 
 def test_max_drop_keeps_out_the_layer_that_loses_and_no_other(quantized):
     model, name = with_a_fragile_layer()
-    report, _ = quantized(model)
-    assert next(iter(report.losses)) == name and report.agreement.drop > 20
-    report, written = quantized(model, max_drop=5)
+    report, written = quantized(model)
+    assert next(iter(report.losses)) == name and report.losses[name] > 20
     assert report.kept == {name: "loses too much"} and report.agreement.drop <= 5
     assert len(pairs(written)) == 3 and name not in pairs(written)
     before = report.path.read_bytes()

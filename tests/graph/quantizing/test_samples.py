@@ -10,8 +10,10 @@ from PIL import Image
 from tests.graph.build import Net
 from tests.graph.quantized import SHAPE, inputs, pairs
 from trt_deform import ExportError, InputError
-from trt_deform.formats import examples
-from trt_deform_export import quantize, rewrite
+from trt_deform.formats import examples, preprocessing
+from trt_deform.formats.images import Preprocessing
+from trt_deform_export import lower, quantize, rewrite
+from trt_deform_export.graph.core.metadata import record_preprocessing
 from trt_deform_export.graph.quantizing import samples
 
 
@@ -91,7 +93,41 @@ def test_images_are_scaled_and_sized_as_the_example_is(tmp_path):
     largest, report = calibrated(path, folder, mean=0.5, std=[0.5] * 3)
     assert largest == pytest.approx(1) and not report.warnings and "labels.txt" in report.notes[0]
     assert examples.load(report.path).cases[0].inputs["x"].shape == SHAPE
-    assert "mean and std" in calibrated(path, folder)[1].warnings[0]
+    assert preprocessing.read(report.path) == Preprocessing((0.5,), (0.5,) * 3)
+
+
+def test_images_are_scaled_as_the_file_records_through_every_conversion(tmp_path):
+    path, folder = one_layer(tmp_path), pictures(tmp_path / "images", 4)
+    recorded = Preprocessing((0.25,), (0.125,), bgr=True)
+    record_preprocessing(model := onnx.load(path), recorded)
+    onnx.save(model, path)
+    rewrite(path, path, fp16=True)
+    lower(path, path)
+    largest, report = calibrated(path, folder)
+    assert largest == pytest.approx(6) and preprocessing.read(report.path) == recorded
+    assert calibrated(path, folder, std=0.25)[0] == pytest.approx(3)
+    assert preprocessing.read(calibrated(path, inputs(4))[1].path) == recorded
+
+
+def test_without_a_record_only_the_example_can_say_how_images_are_scaled(tmp_path):
+    path, folder = one_layer(tmp_path), pictures(tmp_path / "images", 4)
+    picture = np.linspace(0, 1, np.prod(SHAPE), dtype=np.float32).reshape(SHAPE)
+    for example in (np.random.default_rng(0).random(SHAPE), 4 * picture - 2):
+        rewrite(path, path, inputs={"x": example})
+        with pytest.raises(InputError, match=r"(?s)does not say how.*--imagenet"):
+            calibrated(path, folder)
+    with pytest.raises(InputError, match=r"from 0 to 1, but the picture .* from -2 to 2"):
+        calibrated(path, folder, mean=0, std=1)
+    assert not (tmp_path / "q.onnx").exists()
+    rewrite(path, path, inputs={"x": picture})
+    assert calibrated(path, folder)[0] == pytest.approx(1)
+
+
+def test_every_page_of_a_file_is_an_input(tmp_path):
+    first, *others = map(Image.open, sorted(pictures(tmp_path / "images", 3).iterdir()))
+    first.save(tmp_path / "stack.tif", save_all=True, append_images=others)
+    largest, report = calibrated(one_layer(tmp_path), tmp_path / "stack.tif", mean=0)
+    assert largest == pytest.approx(1) and report.agreement.inputs == 3
 
 
 def test_memory_does_not_grow_with_the_images_even_after_a_black_one(tmp_path):
@@ -99,7 +135,7 @@ def test_memory_does_not_grow_with_the_images_even_after_a_black_one(tmp_path):
     for count in (4, 6, 120):
         folder = pictures(tmp_path / str(count), count)
         tracemalloc.start()
-        calibrated(path, folder, method="percentile")
+        calibrated(path, folder, method="percentile", mean=0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 10 * 3 * 96 * 96 * 4
@@ -139,12 +175,14 @@ def test_bad_folders_are_named(tmp_path):
         calibrated(path, folder)
     (folder / "cut.jpg").write_bytes(b"\xff\xd8")
     with pytest.raises(InputError, match=r"cut\.jpg"):
-        calibrated(path, folder)
+        calibrated(path, folder, mean=0)
 
 
 def test_blank_inputs_and_overflow_are_named(tmp_path):
     path = one_layer(tmp_path)
-    assert "all the same" in calibrated(path, 0 * inputs(32))[1].warnings[0]
+    assert "all the same" in calibrated(path, inputs(1).repeat(32, 0))[1].warnings[0]
+    with pytest.raises(InputError, match="are blank"):
+        calibrated(path, 0 * inputs(32) + np.arange(3)[:, None, None])
     net = Net()
     onnx.save(net.model(net.conv(net.Log(net.input("x", inputs(1))), 3, 8)), path)
     with pytest.raises(ExportError, match=r"input 1, the tensor .* NaN"):

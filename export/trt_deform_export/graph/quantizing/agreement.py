@@ -26,6 +26,10 @@ from .samples import Arrays, Samples
 
 #: The inputs that results are compared on, and those that each layer is tried on.
 _COMPARED, _TRIED = 50, 2
+#: A table with a value this large may have coordinates in pixels.
+_PIXELS = 16
+#: Among fewer boxes, one is worth over a point. Scores that deviate by less than this are tied.
+_ENOUGH_BOXES, _TIED = 100, 0.05
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Comparison:
         self, model: onnx.ModelProto, samples: Samples, steps: Description | None, progress: bool
     ) -> None:
         self._samples, self._progress = samples, progress
+        self.is_detector = steps is not None
         self._places = samples.spread(_COMPARED)
         self._choices = choices.find(model, choices.RANKING)
         self._outputs = [output.name for output in model.graph.output]
@@ -59,9 +64,27 @@ class Comparison:
             found = (_boxes(self._run(inputs)) for inputs in self._inputs("Original"))
             self._true = [[b for b in each if (b.score or 0) >= self._least] for each in found]
 
+    def of_network(self, network: onnx.ModelProto) -> Comparison:
+        """On the same inputs, for a part of the model that gives no boxes."""
+        return Comparison(network, self._samples, None, self._progress)
+
+    def richest(self, count: int) -> list[int]:
+        """The places of the inputs in which a detector finds the most; for others, any."""
+        if not self.has_boxes:
+            return self._samples.spread(count)
+        found = [sum(box.score or 0 for box in boxes) for boxes in self._true]
+        ranked = sorted(zip(found, self._places), key=lambda entry: -entry[0])
+        return [place for amount, place in ranked[:count] if amount]
+
     @property
     def has_boxes(self) -> bool:
         return any(self._true)
+
+    @property
+    def boxes_can_tell(self) -> bool:
+        """Whether they can show a point of mAP. An untrained model's are picked among ties."""
+        scores = [box.score or 0 for boxes in self._true for box in boxes]
+        return len(scores) >= _ENOUGH_BOXES and bool(np.std(scores) > _TIED)
 
     def __call__(self, quantized: onnx.ModelProto) -> Agreement:
         return (self._of_boxes if self.has_boxes else self._of_tensors)(quantized)
@@ -94,7 +117,7 @@ class Comparison:
                 both = np.sort(np.concatenate([want[name], got[mine]], axis), axis)
                 kept.update(same=int((np.diff(both, axis=axis) == 0).sum()), all=want[name].size)
         name, error = errors.worst()
-        text = f"the output {name!r} differs by {100 * error:.2f}%"
+        text = f"{name} differs by {100 * error:.2f}%"
         if kept["all"]:
             text += f", and top-k keeps {100 * kept['same'] / kept['all']:.1f}% of its choices"
         return Agreement(100 * error, len(self._places), text)
@@ -157,16 +180,24 @@ class _Errors:
 
     def add(self, want: Arrays, got: Arrays) -> None:
         for name, theirs in want.items():
-            if theirs.shape != got[name].shape:
-                sums = [math.inf, 1.0]
+            ours, title = got[name], f"the output {name!r}"
+            if theirs.shape != ours.shape:
+                self._add(title, math.inf, 1)
             elif theirs.dtype.kind == "f":
-                self._floats.add(name)
                 usual = np.abs(theirs) < np.finfo(np.float16).max  # the rest are masks
-                values = theirs[usual].astype(np.float64)
-                sums = [np.square(got[name][usual] - values).sum(), np.square(values).sum()]
+                self._add_floats(title, theirs[usual], ours[usual])
+                if (scores := _scores_beside_pixels(theirs)).any():
+                    self._add_floats(f"the scores' part of {title}", theirs[scores], ours[scores])
             else:
-                sums = [(got[name] != theirs).sum(), theirs.size]
-            self._sums[name] = self._sums.get(name, 0) + np.nan_to_num(sums, nan=math.inf)
+                self._add(title, (ours != theirs).sum(), theirs.size)
+
+    def _add_floats(self, title: str, want: np.ndarray, got: np.ndarray) -> None:
+        values = want.astype(np.float64)
+        self._floats.add(title)
+        self._add(title, np.square(got - values).sum(), np.square(values).sum())
+
+    def _add(self, title: str, wrong: float, total: float) -> None:
+        self._sums[title] = self._sums.get(title, 0) + np.nan_to_num([wrong, total], nan=math.inf)
 
     def worst(self) -> tuple[str, float]:
         errors = {
@@ -174,6 +205,15 @@ class _Errors:
             for name, (wrong, total) in self._sums.items()
         }
         return max(errors.items(), key=lambda item: item[1])
+
+
+def _scores_beside_pixels(table: np.ndarray) -> np.ndarray:
+    """True for the scores of a table like YOLO's. Beside its boxes their error would not show."""
+    if table.ndim != 3 or not table.size or table.max() < _PIXELS:
+        return np.zeros(table.shape, bool)
+    rows = 2 if table.shape[2] > table.shape[1] else 1
+    inside = ((table >= 0) & (table <= 1)).all((0, rows), keepdims=True)
+    return np.broadcast_to(inside, table.shape)
 
 
 def _boxes(outputs: Arrays) -> list[coco.Box]:

@@ -24,6 +24,7 @@ from trt_deform_export.graph.passes.lowering import lower_plugins
 from trt_deform_export.graph.passes.speedups import join_groups
 
 from . import deformable
+from .decoding import decoding_layers
 
 #: INT8 pads a map to this many channels. On a large one, that costs more than it gains.
 _PLANE, _LARGE_MAP = 32, 256 * 256
@@ -101,13 +102,15 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
                 f"No convolution or linear layer has a name like {pattern!r}.",
                 f"Give whole parts of names such as {some(layer.name for layer in layers)}.",
             )
-    offsets, decoder = _make_offsets(e), _in_decoder(e)
+    offsets, decoder, decoding = _make_offsets(e), _in_decoder(e), decoding_layers(e, layers)
 
     def reason(layer: gs.Node) -> str:
         if any(matches(layer, pattern) for pattern in choice.exclude):
             return "excluded"
         if id(layer) in offsets:
             return "makes offsets or coordinates"
+        if id(layer) in decoding:
+            return "decodes boxes"
         if is_marked(layer):
             return "needs FP32"
         if not _has_int8_form(e, layer):

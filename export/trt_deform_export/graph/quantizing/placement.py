@@ -27,6 +27,7 @@ class Placement:
         self._editor, wanted = e, set(names)
         self.layers = [node for node in e.graph.nodes if node.name in wanted]
         self._ports = {(id(layer), 0): layer for layer in self.layers}
+        self._layer_ids = set(map(id, self.layers))
         for node in e.find("Add"):
             self._add_residual(node, wanted)
         #: The tensors whose ranges must be measured.
@@ -85,9 +86,21 @@ class Placement:
         for index, tensor in enumerate(add.inputs):
             source = _convolution_behind(tensor) if e.only_reader(tensor) is add else None
             if source:
-                if source.name in layers:
+                if source.name in layers and self._joins_features(add, add.inputs[1 - index]):
                     self._ports[id(add), 1 - index] = add
                 return
+
+    def _joins_features(self, add: gs.Node, residual: gs.Tensor) -> bool:
+        """Whether an INT8 layer reads the residual or the sum. Else it may be a grid of anchors."""
+        passing = kinds.ELEMENTWISE | kinds.EPILOGUES | kinds.INT8_MOVES | kinds.LAYOUT
+
+        def step(node: gs.Node) -> list[gs.Node]:
+            return [n for tensor in node.outputs for n in tensor.outputs if n.op in passing]
+
+        def is_read(tensor: gs.Tensor) -> bool:
+            return any(id(n) in self._layer_ids and n.inputs[0] is tensor for n in tensor.outputs)
+
+        return is_read(residual) or any(is_read(t) for n in walk([add], step) for t in n.outputs)
 
     def _add_move(self, node: gs.Node) -> None:
         e, data = self._editor, operands(node) if node.op != "Concat" else list(node.inputs)

@@ -8,17 +8,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Callable, Mapping, Sequence
+from typing import Mapping, Sequence
 
-import numpy as np
 import onnx
 
 from trt_deform.errors import ExportError, InputError, own_faults
 from trt_deform.files import PathLike
-from trt_deform.formats import detector, examples, images
+from trt_deform.formats import detector, examples, images, preprocessing
 from trt_deform.formats.shapes import ShapeLike, resolved
 from trt_deform_export.graph import pipeline
-from trt_deform_export.graph.core import storage, stubs
+from trt_deform_export.graph.core import metadata, storage, stubs
 from trt_deform_export.graph.core.editor import Editor
 from trt_deform_export.graph.core.traits import is_fp16
 from trt_deform_export.graph.importers import foreign
@@ -30,6 +29,7 @@ from . import agreement, biases, layers, records
 from .agreement import Agreement
 from .calibration import METHODS, ranges
 from .placement import Placement
+from .ranking import Ranking
 from .samples import Calibration, Samples
 
 #: The first with a scale for each channel.
@@ -85,7 +85,7 @@ def quantize(
     shapes: str | Mapping[str, ShapeLike] | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
-    bgr: bool = False,
+    bgr: bool | None = None,
     progress: bool = True,
 ) -> QuantizeReport:
     """Write `src` to `dst` with Q/DQ nodes that make its convolutions INT8, and print a report.
@@ -97,10 +97,11 @@ def quantize(
         include: linear, thin or decoder layers to quantize all the same.
         linear: also quantize the linear layers and attention outside a decoder.
         max_drop: keep out the layers that lose the most until the report's drop is at most this.
+            By default 1 point of a whole detector's mAP, or 5% of any other model's outputs.
         method: "percentile", which clips the rarest values, or "max".
         fp16: write the rest as an FP16 graph, for strongly typed TensorRT. An FP16 file stays so.
         shapes: what images are resized to; by default the first example's size.
-        mean, std, bgr: how images become inputs, unless the file is a whole detector.
+        mean, std, bgr: how images become inputs, where that is not as the file records it.
         progress: show progress bars on stderr.
     """
     if method not in METHODS:
@@ -108,7 +109,6 @@ def quantize(
     if max_drop is not None and not (isinstance(max_drop, (int, float)) and 0 < max_drop < 100):
         raise InputError(f"{max_drop!r} is no drop.", "Give percent, above 0 and below 100.")
     choice = layers.Choice(_patterns(exclude), _patterns(include), linear)
-    scaling = images.Preprocessing(_numbers(mean, 0), _numbers(std, 1), bgr)
     storage.check_destination(dst)
     with own_faults(f"Cannot quantize {os.fspath(src)}"), stubs.set_aside():
         with tempfile.TemporaryDirectory() as scratch:
@@ -116,17 +116,21 @@ def quantize(
             fp16, model = fp16 or is_fp16(model), _in_floats(model, src)
             known, stale = examples.load_if_current(src)
             steps = detector.read(Path(src))
-            if steps and (shapes or scaling != images.Preprocessing()):
+            stated = preprocessing.settle(src, images.Preprocessing(), mean, std, bgr)
+            if steps and (shapes or stated != images.Preprocessing()):
                 raise InputError(
                     f"{src} is a whole detector, which sizes and scales images itself.",
                     "Leave out the shapes, mean, std and channel order.",
                 )
+            recorded = metadata.recorded_preprocessing(model, src) or records.shown(known)
+            scaling = preprocessing.settle(src, recorded, mean, std, bgr)
             slots = storage.input_slots(model)
             sizes = {name: x.shape for name, x in known.cases[0].inputs.items()} if known else {}
             sizes.update(resolved(shapes, {name: slot.shape for name, slot in slots.items()}))
             samples = Samples(model, sizes, scaling, steps, Path(scratch))
             samples.add(calibration)
-            warnings = records.doubts(samples, known, scaling)
+            records.check(samples, known, scaling)
+            warnings = records.doubts(samples)
 
             names, kept = layers.choose(e := Editor(model), choice)
             if not names:
@@ -134,18 +138,15 @@ def quantize(
             limits = ranges(model, Placement(e, names).measured, samples, method, progress)
             shifted = biases.corrected(model, names, samples, progress)
             losses = agreement.losses(model, names, limits, shifted, samples, progress)
+            ranking = Ranking(model, list(losses), limits, shifted)
             compare = agreement.Comparison(model, samples, steps, progress)
-            if steps and not compare.has_boxes:
-                warnings.append("The original detects nothing in these images: use real ones.")
-
-            def without(count: int) -> onnx.ModelProto:
-                Placement(e := Editor(model), list(losses)[count:]).apply(limits, shifted)
-                return e.close()
-
-            count, agreed = _fewest(lambda n: compare(without(n)), len(names), max_drop)
-            kept.update(dict.fromkeys(list(losses)[:count], "loses too much"))
-            result = pipeline.to_fp16(without(count)) if fp16 else without(count)
-            inputs = records.inputs_to_save(samples, known, bool(steps))
+            count, agreed = ranking.within(max_drop, compare)
+            kept.update(dict.fromkeys(ranking.names[:count], "loses too much"))
+            result = ranking.without(count)
+            result = pipeline.to_fp16(result) if fp16 else result
+            metadata.record_preprocessing(result, scaling if samples.scales_images else None)
+            real = [samples[place] for place in compare.richest(records.SAVED)]
+            inputs = records.inputs_to_save(real, known, steps)
             record, unsteady = records.checked(result, inputs, known)
         storage.save_with_examples(result, dst, record, external)
     quantized = [name for name in names if name not in kept]
@@ -161,16 +162,13 @@ def _patterns(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(map(str, given))
 
 
-def _numbers(given: float | Sequence[float] | None, default: int) -> tuple[float, ...]:
-    return (default,) if given is None else tuple(np.ravel(given).tolist())
-
-
 def _in_floats(model: onnx.ModelProto, path: PathLike) -> onnx.ModelProto:
     """The model in FP32, with every weight a constant."""
     if quantizers.is_quantized(model):
         raise InputError(
             f"{path} has Q/DQ nodes already.",
-            "Build it as it is, or quantize the file that it was made from.",
+            "Quantize the file in floating point that it was made from. If its steps are "
+            "symmetric, you can also rewrite and build it as it is.",
         )
     if others := {node.op_type for node in model.graph.node} & foreign.OPS:
         raise ExportError(
@@ -190,24 +188,3 @@ def _nothing(path: PathLike, kept: Mapping[str, str]) -> ExportError:
         f"{path} has no layer to quantize." + f" These stay as they are: {reasons}." * bool(kept),
         next(remedies, "Build it in FP16."),
     )
-
-
-def _fewest(
-    measure: Callable[[int], Agreement], total: int, bound: float | None
-) -> tuple[int, Agreement]:
-    """How many of the worst layers must be kept out, found by halving, and the result then."""
-    found = {0: measure(0)}
-    if bound is None or found[0].drop <= bound:
-        return 0, found[0]
-    too_few, enough = 0, total
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        found[middle] = measure(middle)
-        too_few, enough = (too_few, middle) if found[middle].drop <= bound else (middle, enough)
-    if enough == total:
-        raise ExportError(
-            f"The drop cannot be held to {bound:g}: it is {found[total - 1].drop:.2f} with one "
-            f"layer in INT8, and {found[0].drop:.2f} with all {total}.",
-            "Allow a larger drop, or build the model in FP16.",
-        )
-    return enough, found[enough]

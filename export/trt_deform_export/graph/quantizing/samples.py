@@ -50,8 +50,7 @@ class Samples:
         sized = {n: feeds.Slot(shapes.get(n, s.shape), s.dtype) for n, s in self._slots.items()}
         self._reader = feeds.Reader(sized, preprocessing)
         self._loaders: list[Callable[[], Arrays]] = []
-        #: Whether any is made from an image file, with `preprocessing`.
-        self.scales_images = False
+        self._reads_images = False
         self.notes: list[str] = []
 
     def __len__(self) -> int:
@@ -62,6 +61,12 @@ class Samples:
         if not all(np.isfinite(array).all() for array in found.values()):
             raise InputError(f"Calibration input {index + 1} has NaN or an infinity.", _GIVE)
         return typed_inputs(self._model, found)
+
+    @property
+    def scales_images(self) -> bool:
+        """Whether image files are normalised, with `preprocessing`."""
+        slots = [slot for slot in self._slots.values() if images.fits(slot.shape or ())]
+        return self._reads_images and np.dtype([*slots, feeds.Slot()][0].dtype).kind == "f"
 
     def spread(self, most: int) -> list[int]:
         """The places of at most that many, evenly spaced."""
@@ -99,23 +104,27 @@ class Samples:
                 return
 
     def _add_files(self, arguments: Sequence[str]) -> None:
-        sources = feeds.Sources.parse(arguments, list(self._slots))
+        sources = feeds.Sources.parse(arguments, list(self._slots)).paged()
         if count := len(sources.skipped):
             self.notes.append(f"Skipped {count} other entries, such as {sources.skipped[0]}.")
 
         @lru_cache(maxsize=1)
         def read(index: int) -> Arrays:
-            files = {name: [found[index % len(found)]] for name, found in sources.files.items()}
-            return next(self._reader.runs(feeds.Sources(files)))
+            one = feeds.Sources()
+            for name in sources.files:
+                path, page = sources.entry(name, index)
+                one.files[name], one.pages[name] = [path], [page]
+            return next(self._reader.runs(one))
 
         for index, path in enumerate(sources.leading):
             if path.suffix.lower() in arrays.SUFFIXES:
                 self._add_batches(partial(read, index))
             elif self._steps:
-                self._loaders.append(partial(self._frame, path, self._steps))
+                page = sources.entry(sources.leader, index)[1] or 0
+                self._loaders.append(partial(self._frame, path, page, self._steps))
             else:
                 self._loaders.append(partial(read, index))
-                self.scales_images = True
+                self._reads_images = True
 
     @staticmethod
     @lru_cache(maxsize=1)
@@ -123,8 +132,8 @@ class Samples:
         return arrays.load_arrays(path)
 
     @staticmethod
-    def _frame(path: Path, steps: Description) -> Arrays:
-        pixels = images.frame(path)[None]
+    def _frame(path: Path, page: int, steps: Description) -> Arrays:
+        pixels = images.frame(path, page=page)[None]
         return {detector.INPUT: pixels[..., ::-1] if steps.frame_order == "bgr" else pixels}
 
     def _named(self, item: object) -> Arrays:

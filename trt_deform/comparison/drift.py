@@ -1,0 +1,27 @@
+"""Errors that all go one way.
+
+INT8 steps make each value of a right engine noisy, so its tolerance is wide. That noise cancels
+over many values, and a wrong scale or shift does not. So those get a narrower limit of their own.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def as_error(drift: np.ndarray | float, tolerance: float) -> np.ndarray:
+    """Weighted so that the tolerance is its limit. That of a drift is half as much, plus 0.01."""
+    return np.asarray(np.abs(drift) * tolerance / (tolerance / 2 + 0.01))
+
+
+def gain(
+    want: np.ndarray, difference: np.ndarray, axes: tuple[int, ...], floor: np.ndarray | float = 0
+) -> np.ndarray:
+    """By how much the values are scaled, less one, by least squares over `axes`.
+
+    It shrinks for values whose squares sum to little more than `floor`.
+    """
+    # The reference is as noisy as the other side: a fit to it alone would always lean downwards.
+    middle = want + difference / 2
+    squares = np.square(middle).sum(axes, keepdims=True) + floor
+    return np.asarray((middle * difference).sum(axes, keepdims=True) / np.maximum(squares, 1e-30))
