@@ -116,7 +116,7 @@ def test_an_interrupt_at_every_step(request, engine_of, prepare, kind):
     if fake:  # what was made at the very moment of the interrupt has no owner to free it
         del engine
         gc.collect()
-        for handles in (fake.allocations, fake.graphs, fake.events):
+        for handles in (memory.gpu(0).current._owned, fake.allocations, fake.graphs, fake.events):
             handles.clear()
 
 

@@ -69,10 +69,11 @@ def widen_marked(editor: Editor) -> None:
 
 def _in_int8(editor: Editor) -> set[int]:
     """The ids of Q/DQ nodes and of the nodes that TensorRT fuses with them."""
-    ids = {
-        Node(n.name, n.op, *(tuple(t.name for t in side) for side in (n.outputs, n.inputs))): id(n)
-        for n in editor.graph.nodes
-    }
+
+    def names(tensors: list[gs.Tensor]) -> tuple[str, ...]:
+        return tuple(tensor.name for tensor in tensors)
+
+    ids = {Node(n.name, n.op, names(n.outputs), names(n.inputs)): id(n) for n in editor.graph.nodes}
     return {ids[node] for node in in_int8(list(ids))}
 
 
