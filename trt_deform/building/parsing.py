@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Mapping
 from trt_deform import files
 from trt_deform.errors import BuildError
 from trt_deform.files import quoted
-from trt_deform.formats import misreadings, onnx_file, repairs
+from trt_deform.formats import int8_steps, misreadings, onnx_file, repairs
 from trt_deform.library import backend, others
 from trt_deform.operators import nodes
 from trt_deform.system.toolchain import numbers
@@ -74,11 +74,12 @@ def parse(
     data = repairs.repaired(model or source.read_bytes())
     if parser.parse(data, str(files.beside_weights(source).absolute())):
         return
-    found, missing = [], {}
+    found, missing, ops = [], {}, []
     for error in map(parser.get_error, range(parser.num_errors)):
         known = 0 <= error.node() < len(graph.outer_ops)  # TensorRT 8 gives only its number
         domain, op = graph.outer_ops[error.node()] if known else ("", "")
         found.append(f"{op}: {error}" if op else str(error))
+        ops.append(op)
         if op and _NO_PLUGIN.search(str(error)):
             missing[op] = domain
     if missing:
@@ -88,7 +89,7 @@ def parse(
         *backend.explain(
             f"{backend.version()} could not parse {source}",
             found + [text for text in logged if backend.PLUGIN_PREFIX in text] or logged,
-            _OTHER_TARGET,
+            int8_steps.ADVICE if int8_steps.are_refused(graph, ops) else _OTHER_TARGET,
         )
     )
 
