@@ -84,9 +84,11 @@ def export_named(
         cases = [
             _tensors(arrays, slots) for arrays in (reader.examples(inputs) if inputs else [{}])
         ]
-        if chosen and not cases[0]:
-            name = next(iter(parameters), "x")
-            cases = [{name: torch.from_numpy(sample_images({name: None}, (), chosen)[0])}]
+        if chosen and not inputs:
+            sizes = {name: slot.shape for name, slot in slots.items()} or {
+                next(iter(parameters), "x"): None
+            }
+            cases = [{next(iter(sizes)): torch.from_numpy(sample_images(sizes, (), chosen)[0])}]
         names = list(cases[0])
         if not names:
             option = shlex.quote(f"{next(iter(parameters), 'x')}:1x3x640x640")
