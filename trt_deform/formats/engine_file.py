@@ -49,6 +49,7 @@ class Record:
     plugins: list = dataclasses.field(default_factory=list)  # only ever named, never loaded
     detector: dict = dataclasses.field(default_factory=dict)  # a whole detector's description
     size_rules: dict = dataclasses.field(default_factory=dict)  # as the ONNX file has them
+    preprocessing: dict = dataclasses.field(default_factory=dict)  # likewise
 
 
 def record_path(engine_path: PathLike) -> Path:
@@ -96,6 +97,7 @@ def read_record(engine_path: PathLike) -> Record | None:
                 remedy,
             )
         facts = {"onnx_sha256": "", "plugins": [], "detector": {}, "size_rules": {}, **facts}
+        facts.setdefault("preprocessing", {})
         for field in dataclasses.fields(Record):
             if type(facts.get(field.name)).__name__ != field.type:
                 raise ValueError(f"{field.name} is missing or not of type {field.type}")
