@@ -20,7 +20,7 @@ _BATCHER = "nested_tensor_from_tensor_list"
 
 
 @contextmanager
-def exportable(model: nn.Module, opset: int, tracer: bool) -> Iterator[None]:
+def exportable(model: nn.Module, tracer: bool) -> Iterator[None]:
     with ExitStack() as stack:
         use = stack.enter_context
         # The fused inference paths of nn.MultiheadAttention and nn.Transformer have no ONNX form.

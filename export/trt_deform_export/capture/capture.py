@@ -40,7 +40,7 @@ def capture(
 ) -> onnx.ModelProto:
     """If the exporter is the tracing one, `watch` sees the run, and each cure is put around it."""
     tracer = exporter == "tracing"
-    with _adapted(flat, sites, axes, opset, watch if tracer else None), ExitStack() as stack:
+    with _adapted(flat, sites, axes, watch if tracer else None), ExitStack() as stack:
         for cure in cures if tracer else ():
             stack.enter_context(swap.member(flat, "forward", cure))
         try:
@@ -60,12 +60,11 @@ def rehearse(
     sites: list[Site],
     inputs: Mapping[str, Tensor],
     axes: Axes,
-    opset: int,
     watch: Watch,
 ) -> None:
     """Trace the model for `watch` alone, as far as it gets. No ONNX is written."""
     exporting = swap.member(torch.onnx, "is_in_onnx_export", lambda _: True)
-    with _adapted(flat, sites, axes, opset, watch), exporting:
+    with _adapted(flat, sites, axes, watch), exporting:
         try:
             torch.jit._get_trace_graph(flat, tuple(tensor.clone() for tensor in inputs.values()))
         except Exception as error:
@@ -73,9 +72,7 @@ def rehearse(
 
 
 @contextmanager
-def _adapted(
-    flat: FlatModel, sites: list[Site], axes: Axes, opset: int, watch: Watch | None
-) -> Iterator[None]:
+def _adapted(flat: FlatModel, sites: list[Site], axes: Axes, watch: Watch | None) -> Iterator[None]:
     resizable = any(axis > 1 for labels in axes.values() for axis in labels)
     with ExitStack() as stack:
         for context in (
@@ -85,7 +82,7 @@ def _adapted(
             swap.attributes_kept(flat.model),
             registry.swapped(flat.model, sites, _replace),
             huggingface.simplified(flat.model, resizable),
-            tracing.exportable(flat.model, opset, watch is not None),
+            tracing.exportable(flat.model, watch is not None),
         ):
             stack.enter_context(context)
         quantizers.restate(flat.model)

@@ -199,22 +199,22 @@ class Conversion:
                 raise
             if exporter == "dynamo":
                 # It follows values or fails, but may keep what Python made of sizes silently.
-                rehearse(self.flat, self.sites, inputs, axes, opset, watch)
-                found = self._frozen(watch, opset, attempt.reference)
+                rehearse(self.flat, self.sites, inputs, axes, watch)
+                found = self._frozen(watch, attempt.reference)
                 kept = [f for f in found if f.read.is_branch or not f.read.origin.values]
                 yield _Draft(model, [f for f in kept if not f.line.chooses])
                 return
-            found = self._frozen(watch, opset, attempt.reference)
+            found = self._frozen(watch, attempt.reference)
             yield _Draft(model, found)
             if not (more := {each.line for each in found if each.line.followable} - followed):
                 return
             followed |= more
 
-    def _frozen(self, watch: Watch, opset: int, traced: Reference) -> list[Frozen]:
+    def _frozen(self, watch: Watch, traced: Reference) -> list[Frozen]:
         def log_at(reference: Reference) -> Log:
             inputs = {name: torch.from_numpy(a) for name, a in reference.case.inputs.items()}
             other = Watch(watch.followed, symbolics=watch.symbolics)
-            rehearse(self.flat, self.sites, inputs, self.references.axes, opset, other)
+            rehearse(self.flat, self.sites, inputs, self.references.axes, other)
             return other.log
 
         return frozen_reads(watch.log, traced, self.references, log_at)

@@ -43,6 +43,8 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 #: Their result has as many rows as the values decide.
 _SELECTIONS = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
 _REPEATS = {"repeat_interleave", "bincount"}
+#: Their result's size may be a number that was computed from values.
+_SIZED = {"__getitem__", "narrow", "topk", "arange", "zeros", "ones", "full"}
 #: They take only a type or a shape from their second argument.
 _IMITATIONS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _UNSIGNED = {"add", "radd", "mul", "rmul", "floordiv", "floor_divide", "remainder", "mod"}
@@ -141,6 +143,13 @@ class Watch(TorchFunctionMode):
             name = getattr(getattr(func, "__self__", None), "__name__", "")
         if name in _MEASURES:
             return self._measured(name, args[0], func(*args, **kwargs))
+        if name == "_shape_as_tensor":
+            result = func(*args, **kwargs)
+            with untraced():
+                sizes = [self._size(args[0], size) for size in args[0].shape]
+            events = frozenset().union(*(size.events for size in sizes))
+            self._origins[result] = Origin(any(size.values for size in sizes), events)
+            return result
         origin = self._origin(_operands(name, args, kwargs))
         if not torch._C._get_tracing_state():
             result, origin = func(*args, **kwargs), replace(origin, formula=None)
@@ -264,7 +273,7 @@ class Watch(TorchFunctionMode):
                 with untraced():
                     counts = _new_sizes(name, args[0], next(tensors_in([result])))
                 return replace(origin, counts=origin.counts | counts)
-            return replace(origin, counts=origin.counts | self._derived(name, args, result, origin))
+            return replace(origin, counts=self._counts(name, args, result, origin.counts))
         if not origin.events or not isinstance(result, Tensor):
             return origin
         operator = name.strip("_")
@@ -283,16 +292,19 @@ class Watch(TorchFunctionMode):
             roundings=origin.roundings + roundings + inexact,
         )
 
-    def _derived(self, name: str, args: swap.Args, result: object, origin: Origin) -> set[int]:
-        """The sizes that a call made of a count, as joining selections does, or of a value."""
-        numbers = [t for t in tensors_in(args) if not t.dim() and not t.is_floating_point()]
-        by_value = name in _REPEATS or any(self._origin([t]).values for t in numbers)
-        if not (by_value or origin.counts):
-            return set()
-        before, after = _shapes(args), _shapes([result])
-        merged = origin.counts & before and not origin.counts & after
-        given = {arg for arg in args if isinstance(arg, int)}
-        return after - before - given - {1} if by_value or merged else set()
+    def _counts(
+        self, name: str, args: swap.Args, result: object, counts: frozenset[int]
+    ) -> frozenset[int]:
+        """The result's sizes that values decide: the operands' `counts`, or new ones."""
+        numbers = (t for t in tensors_in(args) if not t.dim() and not t.is_floating_point())
+        sized = name.replace("new_", "") in _SIZED
+        by_value = name in _REPEATS or (sized and any(self._origin([t]).values for t in numbers))
+        if not (by_value or counts):
+            return counts
+        before, after = _shapes(args), _shapes([args[0] if name == "__setitem__" else result])
+        merged = counts & before and not counts & after  # as joining two selections does
+        new = after - before - {1, *(arg for arg in args if isinstance(arg, int))}
+        return counts & after | (new if by_value or merged else set())
 
     def _hashed(self, original: Callable[[Tensor], int], tensor: Tensor) -> int:
         """A traced size is found in no set or dict, whatever its value."""

@@ -256,11 +256,20 @@ def needless_padding(x):
     return (functional.pad(x, (0, right)) if right > 0 else x).cos()
 
 
+def sizes_as_a_tensor(x):
+    """As mmdet's DINO has its levels' sizes."""
+    _, channels, _, _ = torch._shape_as_tensor(x)
+    y = x[:, : channels - 1]
+    return y if y.shape[1] == 2 else -y
+
+
 def never(x):
     return x * 2 if (8 - x.shape[3] % 8) % 8 > 7 else x + 1
 
 
-@pytest.mark.parametrize("function", [checks, static_axes, needless_crop, needless_padding, never])
+@pytest.mark.parametrize(
+    "function", [checks, static_axes, needless_crop, needless_padding, sizes_as_a_tensor, never]
+)
 def test_no_false_alarm(path, function):
     assert warnings_of(path, function) == []
     assert_computes(path, function, randn(2, 3, 21, 9))
