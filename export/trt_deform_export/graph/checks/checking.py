@@ -83,6 +83,7 @@ class Checker:
     def __call__(self, case: Case) -> Verdict:
         """Raises ExportError or InputError if the graph cannot run on the case's inputs."""
         seen = Case(typed_inputs(self._model, case.inputs), case.outputs, detector=self._detector)
+        seen.int8 = self._noise is not None
         actual = self._run(seen.inputs)
         self._suppressions.check(actual)
         seen.layers = {name: examples.sample(actual[name]) for name in self._layers}

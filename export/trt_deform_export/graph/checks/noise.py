@@ -6,6 +6,8 @@ layer. So the limit is measured: the graph runs again, rounded as an FP16 engine
 
 from __future__ import annotations
 
+from typing import Iterator, Mapping
+
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
@@ -17,6 +19,8 @@ from trt_deform_export.graph.pipeline import runner, to_fp16
 
 #: A few runs are only a sample of how runs differ.
 _HEADROOM = 1.5
+#: A detector's close choices go the other way too seldom to show in a few runs.
+_LEAST_FOR_BOXES = 0.07
 #: FP16 rounds a value otherwise when it is first multiplied by each of these.
 _FACTORS = (1.0, 0.87, 0.61)
 
@@ -32,10 +36,15 @@ class Noise:
                 node.inputs[0] = e.op("Div", e.cast(rounded, np.float32), factor)
         self._factor, self._run = factor.name, runner(e.close())
 
+    def runs(self, inputs: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+        """The outputs of several right engines."""
+        return (self._run({**inputs, self._factor: factor}) for factor in _FACTORS)
+
     def limit(self, own: Case) -> float | None:
         """For a case with the graph's own outputs. None if even the largest limit is too small."""
-        runs = [self._run({**own.inputs, self._factor: factor}) for factor in _FACTORS]
-        for limit in INT8_TOLERANCES:
+        runs = list(self.runs(own.inputs))
+        least = _LEAST_FOR_BOXES if own.detector else 0
+        for limit in (limit for limit in INT8_TOLERANCES if limit >= least):
             if all(r.passed for run in runs for r in compare_case(run, own, limit / _HEADROOM)):
                 return limit
         return None

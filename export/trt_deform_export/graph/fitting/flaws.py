@@ -14,6 +14,7 @@ from typing import Callable, Iterator
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats import int8_steps
 from trt_deform_export.graph.core import kinds
 from trt_deform_export.graph.core.editor import Editor, made_by
 
@@ -36,10 +37,6 @@ _TO_FLOAT = "Convert the tensor with .float() first."
 _CONSTANT = "Make it a constant of the model."
 _EVAL = "Export the model in evaluation mode."
 _STATIC = "Export with that size fixed."
-_SYMMETRIC = (
-    "Quantize symmetrically, to INT8, as docs/int8.md shows; or convert the model in floating "
-    "point and use `trt-deform quantize`."
-)
 
 
 @dataclass(frozen=True)
@@ -182,7 +179,7 @@ def _same_padding(node: gs.Node) -> bool:
 # fmt: off
 FLAWS = (
     # Types and ranks.
-    Flaw(_QUANTIZE, "another type than INT8", _not_int8, remedy=_SYMMETRIC),
+    Flaw(_QUANTIZE, "another type than INT8", _not_int8, remedy=int8_steps.ADVICE),
     Flaw("*", "a type that TensorRT lacks", _foreign_type, remedy="Use float32, int32 or int64."),
     Flaw("*", "UINT8", _any_uint8, (8, 5)),
     Flaw("*", "UINT8", _inner_uint8,
@@ -309,7 +306,7 @@ FLAWS = (
          remedy="Move the resized axes to the end first."),
     Flaw("Scatter ScatterElements", "more indices than data", _more_indices_than_data,
          remedy="Pad the data to the size of the indices, and slice the result."),
-    Flaw(_QUANTIZE, "a zero point", _any_value(2, np.asarray), remedy=_SYMMETRIC),
+    Flaw(_QUANTIZE, "a zero point", _any_value(2, np.asarray), remedy=int8_steps.ADVICE),
     Flaw("LSTM", "input_forget", _other_than("input_forget", 0)),
     Flaw(_RECURRENT, "other activations in each direction", _uneven_directions),
 
