@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 
 import trt_deform
-from tests.device.models import LARGEST_BATCH, conv_inputs, convolve, relative_error
+from tests.device.models import LARGEST_BATCH
 from trt_deform import Engine, EngineError
 from trt_deform.runtime import memory, session
 from trt_deform.system import driver
 
 BATCHES = range(1, LARGEST_BATCH + 1)
-INPUTS = {batch: conv_inputs(batch, seed=batch) for batch in BATCHES}
-EXPECTED = {batch: convolve(**inputs) for batch, inputs in INPUTS.items()}
+INPUTS = {n: {"x": np.random.default_rng(n).random((n, 3, 4, 6), np.float32)} for n in BATCHES}
 TRACED = (
     trt_deform.__path__[0] + "/runtime/",
     driver.__file__.rpartition("/")[0],
@@ -35,8 +34,8 @@ def destructors(monkeypatch):
     assert set(others) <= {KeyboardInterrupt}
 
 
-def check(engine, batch, **options):
-    assert relative_error(engine(INPUTS[batch], **options)["y"], EXPECTED[batch]) < 1e-5
+def check(engine, batch):
+    assert np.array_equal(engine(INPUTS[batch])["y"], -INPUTS[batch]["x"])
 
 
 def interrupted(call, kind, number):
@@ -94,7 +93,7 @@ def profiling(engine):
     "prepare", [capturing, dropping_a_graph_for_larger_buffers, on_a_stream, profiling]
 )
 def test_an_interrupt_at_every_step(request, engine_of, prepare, kind):
-    path = engine_of("conv")
+    path = engine_of("image")
     fake = request.getfixturevalue("fake_gpu") if "fake" in request.node.name else None
     if kind == "opcode" and fake and request.config.getoption("--gpu"):
         pytest.skip("takes minutes, and needs no GPU")
@@ -130,7 +129,7 @@ def test_interrupts_from_a_timer(real_engine):
 
     before = signal.signal(signal.SIGALRM, interrupt)
     try:
-        with Engine(real_engine("conv")) as engine:
+        with Engine(real_engine("image")) as engine:
             for _ in range(300):
                 try:
                     armed.append(True)
