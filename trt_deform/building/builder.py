@@ -14,7 +14,14 @@ import numpy as np
 from trt_deform import files
 from trt_deform.errors import BuildError, InputError, raise_if_exhausted
 from trt_deform.files import PathLike
-from trt_deform.formats import destinations, detector, engine_file, onnx_file, size_rules
+from trt_deform.formats import (
+    destinations,
+    detector,
+    engine_file,
+    onnx_file,
+    preprocessing,
+    size_rules,
+)
 from trt_deform.formats import shapes as shape_rules
 from trt_deform.library import abi, backend, others
 from trt_deform.system import driver
@@ -129,7 +136,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
     if not options.plugins:
         parsing.refuse_foreign_nodes(source, graph)
     options = replace(options, rules=size_rules.read(source))
-    description = detector.read(source)
+    description, image_settings = detector.read(source), preprocessing.read(source)
     if description:
         frames = shape_rules.or_default(options.shapes, detector.INPUT, description.frame_shapes())
         options = replace(options, shapes=frames)
@@ -158,6 +165,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
         block_size=str(options.block_size or ""),
         shapes=ranges,
         size_rules=size_rules.to_dict(options.rules),
+        preprocessing=preprocessing.to_dict(image_settings),
         plugins=list(map(str, options.plugins)),
         detector=description.to_dict() if description else {},
     )
