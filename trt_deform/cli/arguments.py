@@ -180,7 +180,12 @@ def _workstation_commands(command: _Command) -> None:
     add(
         "--linear", action="store_true", help="quantize linear layers and attention, but no decoder"
     )
-    add("--max-drop", type=_percent, metavar="PERCENT", help="keep layers out to lose no more")
+    add(
+        "--max-drop",
+        type=_percent,
+        metavar="PERCENT",
+        help="the most to lose (detectors 1, else 5)",
+    )
     add("--method", default="percentile", help="of the ranges: percentile (default) or max")
     add("--fp16", action="store_true", help=_FP16_GRAPH)
     add("--shapes", action="append", help=f"what images are resized to, {_SHAPES}")

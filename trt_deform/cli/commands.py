@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -45,11 +45,6 @@ def _merged(options: Sequence[dict[str, shapes.Shape]]) -> dict[str, shapes.Shap
     if len({option[""] for option in options if "" in option}) > 1:
         raise InputError("Several shapes have no name.", "Write NAME:1x3x640x640 for each input.")
     return {name: shape for option in options for name, shape in option.items()}
-
-
-def _preprocessing(arguments: Namespace) -> images.Preprocessing:
-    mean, std = images.IMAGENET if arguments.imagenet else ((0,), (1,))
-    return images.Preprocessing(arguments.mean or mean, arguments.std or std, arguments.bgr)
 
 
 def _image_options(arguments: Namespace) -> list[str]:
@@ -175,7 +170,6 @@ def lower(arguments: Namespace) -> None:
 
 
 def quantize(arguments: Namespace) -> None:
-    preprocessing = _preprocessing(arguments)
     workstation("graph", "graph").quantize(
         arguments.onnx,
         _converted_path(arguments, "int8"),
@@ -188,7 +182,7 @@ def quantize(arguments: Namespace) -> None:
         fp16=arguments.fp16,
         shapes=_shapes(arguments.shapes) or None,
         progress=not arguments.quiet,
-        **asdict(preprocessing),
+        **_stated(arguments),
     )
 
 
@@ -231,7 +225,7 @@ def _engine(arguments: Namespace, path: Path) -> Engine:
 
 
 def run(arguments: Namespace) -> None:
-    preprocessing, sizes = _preprocessing(arguments), _shapes(arguments.shapes)
+    sizes = _shapes(arguments.shapes)
     path, tensors = arguments.engine, run_frames.wants_tensors(arguments.files, arguments.output)
     if not tensors and destinations.ONNX.is_named(path) and _has_detector(path):
         _detect(arguments, path)
@@ -245,6 +239,7 @@ def run(arguments: Namespace) -> None:
                 "Export with --detector, give it images or videos, and name no .npz file.",
             )
         else:
+            preprocessing = recorded.settle(path, recorded.of_engine(path), **_stated(arguments))
             run_files.run(engine, arguments.files, arguments.output, preprocessing, sizes)
 
 

@@ -122,7 +122,7 @@ def test_every_page_is_run(run, name):
     assert [rgb for rgb, _ in pages] == [(255, 0, 0), (0, 0, 0), (204, 0, 0)]
     assert name == "s.tif" or [info["duration"] for _, info in pages] == [20, 500, 40]
     assert "cannot be drawn in one.jpg" in run(name, "-o", "one.jpg", status=1).err
-    run(name, "-o", "arrays", model="image")
+    run(name, "-o", "arrays", "--mean", "0", model="image")
     firsts = [np.load(f"arrays/{name}.{page}.npz")["y"][0, 0, 0, 0] for page in range(3)]
     assert firsts == pytest.approx([-1, 0, -0.8])
 
@@ -138,7 +138,7 @@ def test_pillow_says_what_is_an_image_and_what_is_a_page(run):
             file.newFrame()
     found = json.loads(run("in", "--json").out)["images"]
     assert [Path(image["file_name"]).stem for image in found] == list("abcdefgh")
-    assert run("in", model="image").out.count("y: ") == 8
+    assert run("in", "--imagenet", model="image").out.count("y: ") == 8
 
 
 @pytest.mark.parametrize("name", ["x.jpg", "x.png", "x.bmp", "x.gif", "x.ppm", "x.tif", "x.webp"])
@@ -227,7 +227,7 @@ def test_arrays_and_other_engines(run, tmp_path):
     run("in/a.png", "--bgr", "-o", "raw.npz")
     assert np.load("raw.npz")["scores"][0, 0] == pytest.approx(0.9)
     (tmp_path / "in/notes.txt").touch()
-    printed = run("in", model="image")
+    printed = run("in", "--imagenet", model="image")
     assert "y: 1x3x4x6 float32" in printed.out
     assert "Skipped in/notes.txt" in printed.err
     assert "for a detector's" in run("in", "--json", model="image", status=1).err

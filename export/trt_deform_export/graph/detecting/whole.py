@@ -167,7 +167,7 @@ class Plan:
             errors[shape] = max(verdict.error, errors.get(shape, 0))
         if not any(verdict.case.outputs["count"][0] for verdict in verdicts):
             warnings.append(
-                "Nothing was detected in the examples, so verify will say little: use real images."
+                "Nothing was detected in the examples, so verify will refuse them: use real images."
             )
         record = replace(examples_for(model, verdicts, target), unordered=[])
         return Whole(model, steps, record, errors, _summary(steps, head) + self._notes, warnings)
