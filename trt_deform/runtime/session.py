@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Container, Final, Iterable, Mapping, Sequ
 
 import numpy as np
 
-from trt_deform.errors import EngineError, Error, InputError
+from trt_deform.errors import EngineError, InputError
 from trt_deform.formats.shapes import Shape, spell
 from trt_deform.library import backend
 from trt_deform.system import driver
@@ -31,7 +31,10 @@ _HOST: Final = Fresh.HOST
 
 
 class Session:
-    """Not thread-safe. Every method needs the GPU's context to be current."""
+    """Not thread-safe. Every method needs the GPU's context to be current.
+
+    Ctrl-C may end a method anywhere, so each forgets what it knows of a thing before it changes it.
+    """
 
     def __init__(
         self,
@@ -74,7 +77,6 @@ class Session:
             port.on_host for port in self._inputs + self._outputs
         )
         self._runs = 0
-        self._cut_short = False  # whether what is remembered here may differ from what is so
         self._profiled = False  # whether the context has a profiler, which cannot be taken off
         self.graph: driver.CudaGraph | None = None
 
@@ -95,7 +97,8 @@ class Session:
 
     def describe(self) -> str:
         """The inspector's JSON, which names no format until the context has inferred its shapes."""
-        self._mend()
+        if self._profiled:
+            self._replace_context()
         if self._shapes is None:
             for spec in (port.spec for port in self._inputs if -1 in port.spec.shape):
                 self.context.set_input_shape(spec.name, spec.range[1])
@@ -124,42 +127,16 @@ class Session:
 
         `handle` is that of the caller's `stream`.
         """
-        if self._cut_short or self._profiled:
-            self._mend()
-        queue = self._stream if handle is None else handle
-        return self._run(arrays, out, on_device, queue, stream)
-
-    def _mend(self) -> None:
-        """After `profile`, or a call that Ctrl-C cut short, set the context up afresh."""
-        if self._cut_short or self._profiled:
-            self._drop_graph()
-            self._shapes, self._call, self._addresses = None, None, []
         if self._profiled:
-            self.context = None
-            self.context = self._create_context()
-        self._cut_short = self._profiled = False
+            self._replace_context()
+        return self._run(arrays, out, on_device, self._stream if handle is None else handle, stream)
+
+    def _replace_context(self) -> None:
+        self._shapes = self._call = self.context = None
+        self.context = self._create_context()
+        self._profiled = False
 
     def _run(
-        self,
-        arrays: Sequence[Checked],
-        out: Mapping[str, Checked],
-        on_device: bool,
-        queue: int,
-        stream: Stream | None,
-    ) -> dict[str, Any]:
-        self._cut_short = True
-        try:
-            results = self._enqueue(arrays, out, on_device, queue, stream)
-        except BaseException as error:
-            # Nothing may still be using the buffers when the next call fills them.
-            with suppress(driver.DriverError):
-                driver.synchronize(queue)
-            self._cut_short = not isinstance(error, Error)
-            raise
-        self._cut_short = False
-        return results
-
-    def _enqueue(
         self,
         arrays: Sequence[Checked],
         out: Mapping[str, Checked],
@@ -180,12 +157,18 @@ class Session:
         if call is None:
             self._settle()  # the CPU is about to use the pinned buffers
         self._wait_for_others(on_gpu, queue)
-        for port, array, address in zip(self._inputs, arrays, self._addresses):
-            port.send(array, address, queue)
-        self._execute(queue)
-        if out and self._allocators:
-            self._check_targets(out)
-        return self._collect(out, on_device, queue, stream)
+        try:
+            for port, array, address in zip(self._inputs, arrays, self._addresses):
+                port.send(array, address, queue)
+            self._execute(queue)
+            if out and self._allocators:
+                self._check_targets(out)
+            return self._collect(out, on_device, queue, stream)
+        except BaseException:
+            # Nothing may still be using the buffers when the next call fills them.
+            with suppress(driver.DriverError):
+                driver.synchronize(queue)
+            raise
 
     def _bind(self, arrays: Sequence[Checked], out: Mapping[str, Checked], on_device: bool) -> None:
         """Tell TensorRT whichever shapes and addresses differ from the last call's."""
