@@ -27,14 +27,14 @@ import numpy as np
 import trt_deform
 from trt_deform.detection.detector import is_detector, shown_threshold
 from trt_deform.detection.drawing import colour, visible
-from trt_deform.formats import destinations, videos
+from trt_deform.formats import destinations, preprocessing, videos
+from trt_deform.formats.images import Preprocessing
 
 Item = TypeVar("Item")
 #: A BGR frame, and its time in seconds if it is from a file.
 Timed = Tuple[np.ndarray, Optional[float]]
 
-MEAN = np.array([0.485, 0.456, 0.406], np.float32)
-STD = np.array([0.229, 0.224, 0.225], np.float32)
+IMAGENET = Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 # The sink keeps only the newest frame, so that a slow model does not fall behind the camera.
 CSI_CAMERA = (
     "nvarguscamerasrc ! video/x-raw(memory:NVMM),width=1280,height=720 ! nvvidconv ! "
@@ -82,10 +82,12 @@ def frames(source: str) -> Iterator[np.ndarray]:
     return (frame for frame, _ in opened(source)[1])
 
 
-def preprocess(frame: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+def preprocess(frame: np.ndarray, shape: Sequence[int], steps: Preprocessing) -> np.ndarray:
     """A BGR frame as the model's [N, 3, H, W]."""
-    rgb = cv2.resize(frame, (shape[3], shape[2]), interpolation=cv2.INTER_AREA)[..., ::-1]
-    return np.broadcast_to(((rgb / np.float32(255) - MEAN) / STD).transpose(2, 0, 1), shape)
+    pixels = cv2.resize(frame, (shape[3], shape[2]), interpolation=cv2.INTER_AREA)
+    pixels = (pixels if steps.bgr else pixels[..., ::-1]) / np.float32(255)
+    pixels = (pixels - np.array(steps.mean, np.float32)) / np.array(steps.std, np.float32)
+    return np.broadcast_to(pixels.transpose(2, 0, 1), shape)
 
 
 def describe(outputs: Mapping[str, np.ndarray], labels: Sequence[str]) -> str:
@@ -98,9 +100,17 @@ def classify(engine: trt_deform.Engine, options: argparse.Namespace) -> None:
     smallest, usual, _ = next(iter(engine.inputs.values())).range
     if len(usual) != 4 or usual[1] != 3:
         raise trt_deform.Error(f"Expected an input of [N, 3, H, W]; {engine.path} takes {usual}.")
+    # The demo's labels also tell that this is its model, which was trained on ImageNet.
+    is_demo = options.labels and options.labels.name == "resnet18_dcn.labels.json"
+    steps = IMAGENET if options.imagenet or is_demo else preprocessing.of_engine(engine.path)
+    if steps is None:
+        raise trt_deform.Error(
+            f"{engine.path} does not say how its images are normalised.",
+            "Add --imagenet if that is right, or export the model with --mean and --std.",
+        )
     shape, outputs = (smallest[0], *usual[1:]), None
     for number, frame in enumerate(itertools.islice(frames(options.source), options.frames)):
-        image = preprocess(frame, shape)
+        image = preprocess(frame, shape, steps)
         start = time.perf_counter()
         outputs = engine(image, out=outputs)  # every frame fills the same arrays
         milliseconds = 1000 * (time.perf_counter() - start)
@@ -221,6 +231,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("engine", type=Path)
     parser.add_argument("source", help="a video file, a USB camera's number, or csi")
     parser.add_argument("--labels", type=Path, help="the demo's resnet18_dcn.labels.json")
+    parser.add_argument("--imagenet", action="store_true", help="a classifier's mean and std")
     parser.add_argument("--frames", type=int, help="stop after this many")
     parser.add_argument("--threshold", type=float, help="the least score to draw (0.3)")
     parser.add_argument("--show", action="store_true", help="in a window; q closes it")

@@ -2,6 +2,7 @@
 
 import configparser
 import importlib.util
+import json
 import runpy
 from pathlib import Path
 
@@ -86,9 +87,17 @@ def test_each_frame_of_a_video_is_classified(fake_engine, tmp_path, capsys):  # 
     writer.release()
     engine = str(fake_engine("image"))
     capsys.readouterr()
-    main([engine, video])
+    with pytest.raises(SystemExit, match="does not say how its images are normalised"):
+        main([engine, video])
+    main([engine, video, "--imagenet"])
     # The engine negates its input, so the "class" lies in the darkest of the 4x6 RGB planes.
     lines = capsys.readouterr().out.splitlines()
     assert [int(line.split()[3].rstrip(",")) // 24 for line in lines] == [0, 1, 2]
+    side = tmp_path / "image.engine.json"
+    recorded = {"version": 1, "mean": [0], "std": [1], "bgr": True}
+    side.write_text(json.dumps({**json.loads(side.read_text()), "preprocessing": recorded}))
+    main([engine, video])
+    lines = capsys.readouterr().out.splitlines()
+    assert [int(line.split()[3].rstrip(",")) // 24 for line in lines] == [2, 1, 0]
     with pytest.raises(SystemExit, match="Cannot read a frame"):
         main([engine, str(tmp_path / "absent.avi")])
