@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tests import released
 from tests.data import REPOSITORY
 from tests.device import onnx_writer
 from tests.device.models import MODELS, OPERATORS, conv_inputs, relative_error
@@ -138,6 +139,14 @@ def test_each_operator_of_an_fp32_graph_builds_in_fp16(tmp_path, op):
     before = source.read_bytes()
     assert engine_file.read_record(build_engine(source, fp16=True)).fp16
     assert source.read_bytes() == before
+
+
+@released.each("*.onnx")
+def test_a_released_file_builds_in_fp16_when_strongly_typed(path, tmp_path, trt):
+    if not backend.is_rtx(trt):
+        pytest.skip("tests/engines builds these on a GPU")
+    assert main(["build", str(path), "--fp16", "--quiet", "-o", str(tmp_path / "m.engine")]) == 0
+    assert engine_file.read_record(tmp_path / "m.engine").fp16
 
 
 def test_a_strongly_typed_fp16_engine_holds_fp16_weights(tmp_path, trt):
