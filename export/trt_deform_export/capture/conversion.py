@@ -22,8 +22,9 @@ from trt_deform_export.freezing import accepting, frozen
 from trt_deform_export.freezing.accepting import Accept
 from trt_deform_export.freezing.following import Line
 from trt_deform_export.freezing.frozen import Frozen
+from trt_deform_export.freezing.log import Log
 from trt_deform_export.freezing.views import Views
-from trt_deform_export.freezing.watch import Log, Watch
+from trt_deform_export.freezing.watch import Watch
 from trt_deform_export.graph.checks.checking import Verdict
 from trt_deform_export.graph.core import declared_sizes
 
@@ -256,8 +257,8 @@ class Conversion:
             faults.wrong_at.append(reference)
             if not named:
                 faults.unexplained[reference.label] = fault
-        labels = ([each.label for each in group] for group in (right_at, faults.wrong_at))
-        faults.reads = frozen.harmful(draft.frozen, *labels, followed=exporter == "dynamo")
+        right, wrong = ([each.label for each in group] for group in (right_at, faults.wrong_at))
+        faults.reads = frozen.harmful(draft.frozen, right, wrong, followed=exporter == "dynamo")
         if unchecked := self.references.unvaried([*right_at, *faults.wrong_at]):
             raise ExportError(
                 f"The dynamic {' and '.join(unchecked.values())} cannot be checked: at each other "

@@ -10,7 +10,7 @@ from trt_deform_export.adapt.axes import Sizes
 from trt_deform_export.freezing import frozen
 from trt_deform_export.freezing.decisions import Decision
 from trt_deform_export.freezing.frozen import Frozen
-from trt_deform_export.freezing.watch import Log
+from trt_deform_export.freezing.log import Log
 
 from . import check
 from .references import Reference, References, Role

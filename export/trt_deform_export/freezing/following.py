@@ -84,6 +84,8 @@ def restated(name: str, args: swap.Args, kwargs: swap.Kwargs, signed: bool) -> T
     """The result of a call that the tracer would write wrongly; None for any other."""
     if name == "data":
         return args[0].detach()
+    if name == "__deepcopy__":
+        return args[0].clone()
     if name in ("add", "mul") and type(args[-1]) is bool and args[0].dtype != torch.bool:
         return getattr(args[0], name)(int(args[-1]), **kwargs)  # it has no such op for a bool
     if name == "new_tensor" and len(args) > 1 and holds_tensor(args[1]):

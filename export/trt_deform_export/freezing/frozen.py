@@ -15,7 +15,7 @@ from .decisions import Decision
 from .domain import Domain
 from .following import Line
 from .formulas import Formula, Size
-from .watch import Comparison, Key, Log, Origin, Read
+from .log import Comparison, Key, Log, Origin, Read
 
 #: Two sizes whose ratio moves by less than this between shapes differ only by a stride's rounding.
 _SAME_PROPORTION = 1.3
@@ -119,14 +119,14 @@ def harmful(
 ) -> list[Frozen]:
     """A branch is harmless if the graph is right where it went the other way.
 
-    So is any other read, if the exporter may have `followed` it.
+    So is an argument, and any other read if the exporter may have `followed` it.
     """
     harmless = {f.read.site for f in found if not f.differs_at.isdisjoint(right_at)}
     harmless -= {f.read.site for f in found if f.read.origin.values or f.differs_at & set(wrong_at)}
     return [
         f
         for f in found
-        if f.read.site not in harmless or not (f.read.is_branch or followed)
+        if f.read.site not in harmless or not (f.read.is_branch or f.read.is_argument or followed)
         # Where the graph is wrong anyway, the branch that leads there is named.
         if not f.only_at or f.only_at & set(right_at) or f.differs_at & set(wrong_at)
     ]

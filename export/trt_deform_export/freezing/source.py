@@ -20,16 +20,46 @@ def only_checks(frame: FrameType, assignments: bool) -> bool:
 
     With `assignments`, a variable that is read only in such places counts too.
     """
-    code = frame.f_code
-    checks, feeding = _lines("".join(linecache.getlines(code.co_filename, frame.f_globals)))
-    place = code.co_name, frame.f_lineno
+    checks, feeding = _lines(_text(frame))
+    place = frame.f_code.co_name, frame.f_lineno
     return place in checks or (assignments and place in feeding)
+
+
+def guards_a_write(frame: FrameType) -> bool:
+    """Whether the frame is at the test of an `if` that changes something in place, and goes on."""
+    return frame.f_lineno in _guards(_text(frame))
+
+
+def _text(frame: FrameType) -> str:
+    return "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+
+
+def _nodes(text: str) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(text)))
+    except SyntaxError:  # edited since it was imported
+        return []
+
+
+@lru_cache(maxsize=64)
+def _guards(text: str) -> set[int]:
+    def writes(node: ast.AST) -> bool:
+        stores = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+        in_place = isinstance(node, ast.Attribute) and re.fullmatch(r"\w*[^_]_", node.attr)
+        return bool(stores or in_place or isinstance(node, ast.AugAssign))
+
+    return {
+        line
+        for node in _nodes(text)
+        if isinstance(node, ast.If) and not (_raises(node.body) or _raises(node.orelse))
+        if any(map(writes, ast.walk(node)))
+        for line in _span(node.test)
+    }
 
 
 def looks_up(frame: FrameType) -> bool:
     """Whether the frame's line names a set or dict with numbers for keys, which is no cache."""
-    text = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    for node in _tables(text).get(frame.f_lineno, ()):
+    for node in _tables(_text(frame)).get(frame.f_lineno, ()):
         if isinstance(node, (ast.Set, ast.Dict)):
             return True
         first, *rest = _dotted(node)
@@ -45,13 +75,9 @@ def looks_up(frame: FrameType) -> bool:
 @lru_cache(maxsize=64)
 def _tables(text: str) -> dict[int, list[ast.expr]]:
     """By line, what is searched by `in`, `[]` or `get`, unless the file also stores into it."""
-    try:
-        nodes = list(ast.walk(ast.parse(text)))
-    except SyntaxError:
-        return {}
     searched: list[tuple[ast.expr, ast.expr]] = []
     caches = []
-    for node in nodes:
+    for node in _nodes(text):
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.In, ast.NotIn)):
             searched.append((node, node.comparators[0]))
         elif isinstance(node, (ast.Subscript, ast.Attribute)):
@@ -81,11 +107,7 @@ def _lines(text: str) -> tuple[set[tuple[str, int]], set[tuple[str, int]]]:
     """The checks, and the assignments that feed only them, by function name and line."""
     checks: set[tuple[str, int]] = set()
     feeding: set[tuple[str, int]] = set()
-    try:
-        tree = ast.parse(text)
-    except SyntaxError:  # edited since it was imported
-        return checks, feeding
-    for function in ast.walk(tree):
+    for function in _nodes(text):
         if not isinstance(function, ast.FunctionDef):
             continue
         lines: set[int] = set()
@@ -95,6 +117,9 @@ def _lines(text: str) -> tuple[set[tuple[str, int]], set[tuple[str, int]]]:
                 lines.update(_span(node))
             elif isinstance(node, ast.If) and (_raises(node.body) or _raises(node.orelse)):
                 lines.update(_span(node.test))
+        for node in statements:  # a check whose failure is caught is a branch
+            if isinstance(node, ast.Try) and not all(_raises(each.body) for each in node.handlers):
+                lines -= {line for part in node.body for line in _span(part)}
         names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
         read = {n.id for n in names if isinstance(n.ctx, ast.Load) and n.lineno not in lines}
         for node in statements:

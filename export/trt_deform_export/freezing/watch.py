@@ -9,10 +9,10 @@ from __future__ import annotations
 import hashlib
 import sys
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from types import FrameType
-from typing import Any, Callable, Collection, Hashable, Sequence, Tuple
+from typing import Any, Callable, Collection, Sequence
 
 import numpy as np
 import torch
@@ -26,10 +26,8 @@ from trt_deform_export.ops.emit import untraced
 from . import following, formulas, source
 from .following import Line
 from .formulas import Formula, Size
+from .log import Comparison, Key, Log, Origin, Read
 from .views import Views, tensors_in
-
-#: A file, a line, and how many events it has had before in this run.
-Key = Tuple[str, int, int]
 
 _TESTS = {"__bool__", "is_nonzero", "equal", "allclose", "__contains__"}
 _NUMBERS = {"__int__", "__float__", "__index__", "__complex__", "item", "tolist"}
@@ -49,61 +47,6 @@ _SIZED = {"__getitem__", "narrow", "topk", "arange", "zeros", "ones", "full"}
 _IMITATIONS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _UNSIGNED = {"add", "radd", "mul", "rmul", "floordiv", "floor_divide", "remainder", "mod"}
 _UNSIGNED |= {"maximum", "minimum", "stack", "getitem", "unbind", "to", "prod", "arange"}
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What a tensor derives from."""
-
-    #: The values of an input.
-    values: bool = False
-    #: If not, these sizes and comparisons of sizes.
-    events: frozenset[Key] = frozenset()
-    #: The sizes on its way that values decided.
-    counts: frozenset[int] = frozenset()
-    #: Whether it may be negative at other sizes.
-    signed: bool = False
-    #: Whether a remainder is on its way, so that it comes back to zero as sizes grow.
-    cyclic: bool = False
-    #: How often it was rounded to FP32, where Python would have computed in FP64.
-    roundings: int = 0
-    #: For one number, how it was computed from sizes, if that is known.
-    formula: Formula | None = None
-
-
-@dataclass(frozen=True)
-class Comparison:
-    operator: str
-    sides: tuple[float, float]
-    origins: tuple[Origin, Origin]
-
-
-@dataclass(frozen=True)
-class Read:
-    line: Line
-    origin: Origin
-    #: A bool for a branch, and a digest for an array.
-    result: object
-    #: Where in its function's bytecode it was made.
-    instruction: int
-
-    @property
-    def site(self) -> tuple[Line, int]:
-        """One line may hold several tests."""
-        return self.line, self.instruction
-
-    @property
-    def is_branch(self) -> bool:
-        return isinstance(self.result, bool)
-
-
-@dataclass
-class Log:
-    #: The sizes of all inputs, one after another.
-    input_sizes: list[int] = field(default_factory=list)
-    sizes: dict[Hashable, int] = field(default_factory=dict)
-    comparisons: dict[Key, Comparison] = field(default_factory=dict)
-    reads: dict[Key, Read] = field(default_factory=dict)
 
 
 class Watch(TorchFunctionMode):
@@ -158,8 +101,11 @@ class Watch(TorchFunctionMode):
             origin = replace(origin, formula=self._formula(args[0]))
         else:
             call = partial(_computed, name, func, origin.values or origin.signed)
-            views = self._views
+            views, numbers = self._views, self._numbers(name, args, kwargs)
             result = views.call(name, call, args, kwargs) if views else call(*args, **kwargs)
+            for number, uses in numbers if isinstance(result, Tensor) else ():
+                if _uses(number) == uses:
+                    self._read(self._origins[number], _number(number), is_argument=True)
             formula = self._applied(name, args, kwargs, result) if origin.events else None
             origin = self._note(name, args, kwargs, result, replace(origin, formula=formula))
         if origin.values or origin.events:
@@ -189,6 +135,14 @@ class Watch(TorchFunctionMode):
             cyclic=any(origin.cyclic for origin in found),
             roundings=max(origin.roundings for origin in found),
         )
+
+    def _numbers(self, name: str, args: swap.Args, kwargs: swap.Kwargs) -> list[tuple[Tensor, int]]:
+        """The traced numbers among a call's options, each with how many nodes read it so far.
+
+        For some, such as the shift of `roll`, the tracer silently writes a constant.
+        """
+        options = [] if name in _IMITATIONS else [*args[1:], *kwargs.values()]
+        return [(t, _uses(t)) for t in tensors_in(options) if not t.dim() and t in self._origins]
 
     def _formula(self, value: object) -> Formula | None:
         if isinstance(value, Tensor):
@@ -320,11 +274,12 @@ class Watch(TorchFunctionMode):
         formula = formulas.applied(operator, [self._formula(left), self._formula(right)])
         return Origin(events=frozenset([key]), formula=formula)
 
-    def _read(self, origin: Origin, result: object) -> None:
+    def _read(self, origin: Origin, result: object, is_argument: bool = False) -> None:
         if not (origin.values or origin.events):
             return
         caller = following.caller()
-        frame: FrameType | None = sys._getframe()
+        # A function that is named like a check may change a tensor all the same.
+        frame: FrameType | None = None if source.guards_a_write(caller) else sys._getframe()
         while frame is not None and frame.f_code is not Watch.run.__code__:
             ours = frame.f_globals is globals()
             if not ours and source.only_checks(frame, assignments=frame is caller):
@@ -332,7 +287,9 @@ class Watch(TorchFunctionMode):
             if self.symbolics and _has_a_symbolic(frame):
                 return
             frame = frame.f_back
-        self.log.reads[self._key()] = Read(following.caller_line(), origin, result, caller.f_lasti)
+        self.log.reads[self._key()] = Read(
+            following.caller_line(), origin, result, caller.f_lasti, is_argument
+        )
 
 
 _CONSTANT = Origin()
@@ -369,6 +326,10 @@ def _argument(args: swap.Args, kwargs: swap.Kwargs, place: int, *names: str) -> 
 def _number(value: Tensor | float) -> float:
     with untraced():
         return float(value)
+
+
+def _uses(tensor: Tensor) -> int:
+    return len(torch._C._get_value_trace(tensor).uses())  # type: ignore[attr-defined]
 
 
 def _shapes(values: Sequence[object]) -> set[int]:

@@ -1,5 +1,6 @@
 """Python that a trace freezes is followed, or named with its line; what cannot vary is neither."""
 
+import copy
 import inspect
 import math
 import re
@@ -69,6 +70,7 @@ FOLLOWED = {
     "data": lambda x: x + x.data.sin(),
     "a ceiling by floor division": lambda x: x * -(-x.shape[2] // 5),
     "floor division of floats": lambda x: (x * 3).round() // 2,
+    "a deep copy": lambda x: x + (copy.deepcopy(x).max() > 7),
     "a cache by size": Cached(),
 }
 
@@ -123,6 +125,7 @@ NAMED = {
     "joined rows": lambda x: x + 1 if len(torch.cat([x[x > 0], x[x < -1]])) else -x,
     "a slice by a value": lambda x: x + 1 if x[..., : (x[0, 0, 0] > 0).sum()].shape[3] else -x,
     "a NumPy round trip": lambda x: x + 0 * torch.from_numpy(np.sort(x.numpy())),
+    "an argument": lambda x: x.roll(x.shape[2] // 100 + 1, 2),
     "dlpack": lambda x: x * float(np.sign(abs(np.from_dlpack(x)).max())),
     "a key of text": lambda x: x * {"12": 2}.get(f"{x.shape[2]}", 3),
 }
@@ -222,6 +225,31 @@ def test_fp16_that_overflows_at_a_made_up_size_is_refused(path, monkeypatch):
     gram = Calls(lambda x: (rows := x.flatten(2)) @ rows.transpose(1, 2) / 1000 @ rows)
     with pytest.raises(ExportError, match="do not fit FP16"):
         warnings_of(path, gram, 8 + torch.rand(1, 3, 4, 6), fp16=True)
+
+
+def caught(x):
+    try:
+        assert x.shape[2] < 100
+    except AssertionError:
+        return x * 2
+    return x + 1
+
+
+def check_range(x):
+    if x.max() > 50:
+        x /= 255
+
+
+def corrected(x):
+    check_range(y := x + 1)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "line"), [(caught, (caught, 2)), (corrected, (check_range, 1))]
+)
+def test_what_only_looks_like_a_check(path, function, line):
+    assert place(*line) in refusal(path, function).cause
 
 
 def checks(x):
