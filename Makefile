@@ -60,6 +60,7 @@ hooks: $(VENV)/test.installed
 models: $(VENV)/test.installed
 	$(BIN)/python -m tests.engines.models build/models
 	$(BIN)/python -m tests.graph.zoo build/models
+	$(BIN)/python -m tests.engines.sourced build/models
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val --raw --suffix _raw
 	test ! -d $(BCCD) || for name in centernet rtdetr; do \

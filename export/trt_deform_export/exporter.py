@@ -105,7 +105,7 @@ def export(
         model: a module; or an object that holds one, as ultralytics' YOLO and rfdetr's RFDETR do.
         example_inputs: a tensor, a tuple of the model's arguments, or a dict of them by name.
         target: jetpack4, jetpack5 (also JetPack 6.0), jetpack6 or jetpack7.
-        fp16: write an FP16 graph, as strongly typed TensorRT needs.
+        fp16: write an FP16 graph, as strongly typed builds by other tools need.
         input_names: one for each input tensor; by default the names of forward's parameters.
         output_names: one for each output tensor, or the keys to keep of a dict of outputs.
         dynamic_axes: such as {"x": {0: "batch"}} or {"x": [0, 2, 3]}.

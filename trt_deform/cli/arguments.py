@@ -19,7 +19,7 @@ from trt_deform.errors import Error, InternalError, own_faults
 from . import commands, detector_options
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
-_FP16_GRAPH = "write an FP16 graph, for strongly typed TensorRT"
+_FP16_GRAPH = "write an FP16 graph, for strongly typed builds by other tools"
 _INPUTS = ".npy, .npz, image, folder, or NAME=FILE"
 _RUN_OUTPUT = (
     "a .npz or .npy file; for several runs, a folder. For a detector: an image or a video to draw "
