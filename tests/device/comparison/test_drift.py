@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks import corruptions
-from tests.data import SHARED
+from tests import released
 from trt_deform import VerificationError, verify
 from trt_deform.comparison.compare import INT8_TOLERANCES, compare_case
 from trt_deform.formats import examples
@@ -80,9 +80,8 @@ def test_a_map_may_be_as_noisy_as_the_tolerance_but_not_as_much_too_small():
     assert not passes({"y": 0.84 * want}, case, 0.2)
 
 
-def test_a_stored_file_gets_the_check_too():
-    if not (path := SHARED / "released/cdd8146/int8.onnx").exists():
-        pytest.skip(f"needs {path}")
+@released.each("int8.onnx")
+def test_a_stored_file_gets_the_check_too(path):
     right = examples.load(path).cases[0].outputs["output"]
     assert verify(path, outputs={"output": right}).tolerance == 0.05
     with pytest.raises(VerificationError, match="is scaled"):
