@@ -15,6 +15,7 @@ from .test_models import build, verified_error
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_letterboxed_detr_gets_its_pixel_mask(exported, tmp_path, record_property):
     onnx = exported("masked_detr")
     shapes = [case.inputs["frame"].shape for case in examples.load(onnx).cases]

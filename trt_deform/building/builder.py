@@ -230,6 +230,9 @@ def _serialize(
         cache_path = None if backend.is_rtx(trt) else options.timing_cache
         cache = _attach_timing_cache(config, cache_path) if cache_path else None
         plan = builder.build_serialized_network(network, config)
+        while plan is None and precision.loosen_pins(trt, network, backend.errors_since(start)):
+            start = backend.mark()
+            plan = builder.build_serialized_network(network, config)
         if plan is None:
             raise BuildError(
                 *backend.explain(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Mapping
 
 from trt_deform import files
-from trt_deform.errors import BuildError
+from trt_deform.errors import BuildError, raise_if_exhausted
 from trt_deform.files import quoted
 from trt_deform.formats import int8_steps, misreadings, onnx_file, repairs
 from trt_deform.library import backend, others
@@ -72,8 +72,13 @@ def parse(
     """`graph` is the outline of the file, or of the `model` that is parsed in its place."""
     start = backend.mark()
     data = repairs.repaired(model or source.read_bytes())
-    if parser.parse(data, str(files.beside_weights(source).absolute())):
-        return
+    try:
+        if parser.parse(data, str(files.beside_weights(source).absolute())):
+            return
+    except RuntimeError as failure:  # as where a library of its own plugins is missing
+        raise_if_exhausted(failure)
+        cause = f"TensorRT could not parse {source}: {failure}"
+        raise BuildError(cause, "Install the whole of TensorRT, with its plugins.") from failure
     found, missing, ops = [], {}, []
     for error in map(parser.get_error, range(parser.num_errors)):
         known = 0 <= error.node() < len(graph.outer_ops)  # TensorRT 8 gives only its number

@@ -6,7 +6,7 @@ A strongly typed network takes that from the graph; a weakly typed one from flag
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Sequence
 
 from trt_deform.errors import BuildError
 from trt_deform.formats import halving, onnx_file
@@ -71,6 +71,25 @@ def configure(
 def pin_fp32(trt: ModuleType, network: INetworkDefinition, graph: Outline) -> int:
     """Pin the layers that the marked nodes became, and return how many there are."""
     return _pin(trt, _marked_layers(network, graph))
+
+
+def loosen_pins(trt: ModuleType, network: INetworkDefinition, errors: Sequence[str]) -> bool:
+    """Unpin one kind of layer if Myelin failed to compile a region; whether to build once more.
+
+    TensorRT 8.6 has no implementation for some regions with a pinned reshape, and 8.5 none for some
+    with a pinned constant. Neither computes anything, and the layers that do keep their pins.
+    """
+    if not any("implementation for node {ForeignNode" in error for error in errors):
+        return False
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    for kind in (trt.LayerType.SHUFFLE, trt.LayerType.CONSTANT):
+        pinned = [layer for layer in layers if layer.type == kind and layer.output_type_is_set(0)]
+        for layer in pinned:
+            layer.reset_precision()
+            layer.reset_output_type(0)
+        if pinned:
+            return True
+    return False
 
 
 def _pin(trt: ModuleType, layers: list[ILayer]) -> int:

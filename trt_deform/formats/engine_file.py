@@ -27,7 +27,7 @@ _DIAGNOSES = (
     ("magic ?tag", "is not a TensorRT engine"),
     ("version tag|version of tensorrt", "was built by another version of TensorRT"),
     ("incompatible device|compute capabilit|expecting compute", "was built for another GPU"),
-    ("size specified in header|archive size|plan.* size|too small", "is truncated"),
+    ("size specified in header|archive size|plan.*[ .]size|too small", "is truncated"),
 )
 
 

@@ -29,6 +29,29 @@ class Layer:
     def set_output_type(self, index, dtype):
         self.output_type = dtype
 
+    def output_type_is_set(self, index):
+        return self.output_type is not None
+
+    def reset_output_type(self, index):
+        self.output_type = None
+
+    def reset_precision(self):
+        self.precision = None
+
+
+def test_where_myelin_fails_reshapes_lose_their_pins_then_constants_and_nothing_else():
+    layers = [Layer(kind, kind, [], kind) for kind in ("CONSTANT", "SHUFFLE", "ELEMENTWISE")]
+    network = SimpleNamespace(num_layers=len(layers), get_layer=layers.__getitem__)
+    trt = SimpleNamespace(LayerType=SimpleNamespace(**{each.name: each.type for each in layers}))
+    for layer in layers:
+        layer.precision = layer.output_type = "float32"
+    assert not precision.loosen_pins(trt, network, ["out of memory"])
+    errors = ["10: Could not find any implementation for node {ForeignNode[a...b]}."]
+    for left in (["CONSTANT", "ELEMENTWISE"], ["ELEMENTWISE"]):
+        assert precision.loosen_pins(trt, network, errors)
+        assert [each.name for each in layers if each.precision or each.output_type] == left
+    assert not precision.loosen_pins(trt, network, errors)
+
 
 def test_marked_layers_and_their_helpers_are_pinned_and_nothing_else():
     layers = []

@@ -56,3 +56,18 @@ def test_a_constant_that_tensorrt_8_would_clamp_needs_a_later_target():
         fitted(lambda net, x: net.Add(x, 1 << 40), LARGE)
     model = fitted(lambda net, x: net.Add(x, 1 << 40), LARGE, "jetpack6")
     np.testing.assert_array_equal(run(model, {"x": LARGE})[0], LARGE + (1 << 40))
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_the_extreme_of_a_vector_is_sought_in_a_row(keepdims):
+    model = fitted(lambda net, x: net.ArgMax(x, axis=0, keepdims=keepdims), LARGE[0])
+    (node,) = (node for node in model.graph.node if node.op_type == "ArgMax")
+    assert {a.name: a.i for a in node.attribute}["axis"] == 1
+    expected = LARGE[0].argmax(keepdims=bool(keepdims))
+    np.testing.assert_array_equal(run(model, {"x": LARGE[0]})[0], expected, strict=True)
+
+
+def test_remainders_need_no_division_of_floats():
+    model = fitted(lambda net, x: net.Mod(x, -16), LARGE)
+    assert not ops(model)["Mod"]
+    np.testing.assert_array_equal(run(model, {"x": LARGE})[0], LARGE % -16)

@@ -84,7 +84,7 @@ def _xor(e: Editor, node: gs.Node) -> gs.Tensor:
     return e.op("And", e.op("Or", *node.inputs), e.op("Not", e.op("And", *node.inputs)))
 
 
-def _mod(e: Editor, node: gs.Node) -> gs.Tensor | None:
+def integer_mod(e: Editor, node: gs.Node) -> gs.Tensor | None:
     a, b = node.inputs
     if e.facts[a].is_float:
         return None
@@ -158,7 +158,7 @@ SUBSTITUTES: dict[str, Rule] = {
     "Mean": _mean,
     "MeanVarianceNormalization": _mean_variance,
     "Mish": _gated(lambda e, x: e.op("Tanh", e.op("Softplus", x))),
-    "Mod": _mod,
+    "Mod": integer_mod,
     "ReduceLogSumExp": _log_sum_exp,
     "Trilu": _trilu,
     "Xor": _xor,

@@ -20,7 +20,7 @@ from trt_deform_export.graph.core.editor import Editor, made_by
 
 from . import boxes, integers
 from . import restatements as r
-from .decompose import Rule, substitute
+from .decompose import Rule, integer_mod, substitute
 from .restatements import given, value
 from .uint8 import is_uint8
 
@@ -186,7 +186,9 @@ FLAWS = (
          remedy="Convert UINT8 to float before computing with it, and quantize to INT8."),
     Flaw("*", f"more than {_MAX_RANK} axes", _too_many_axes, remedy="Merge neighbouring axes."),
     Flaw("ArgMax ArgMin", "integers", _of_kind("iu"), (10,), integers.place_of_extreme),
+    Flaw("ArgMax ArgMin", "a vector", lambda e, n: len(_shape(e, n)) == 1, (10,), r.in_one_row),
     Flaw("CumSum", "integers", _of_kind("iu"), (10,), integers.running_sum),
+    Flaw("Mod", "integers", _of_kind("i"), (10,), integer_mod),  # it divides them in FP32
     Flaw("Sign", "integers", _of_kind("iu"), (10,), r.on_floats),
     Flaw("Resize", "integers or booleans", _of_kind("bi"), restate=integers.resized),
     Flaw(f"{_REDUCE} DepthToSpace Pad SpaceToDepth", "booleans", _of_kind("b"),

@@ -213,3 +213,10 @@ def pairs(e: Editor, node: gs.Node) -> gs.Tensor | None:
         result = e.op("Einsum", result, node.inputs[index], equation=f"{left},{right}->{kept}")
         left = kept
     return result
+
+
+def in_one_row(e: Editor, node: gs.Node) -> gs.Tensor:
+    """ArgMax or ArgMin of a vector. The layer behind them needs two axes."""
+    attrs = {**node.attrs, "axis": 1, "keepdims": 0}
+    place = e.op(node.op, e.reshape(node.inputs[0], 1, -1), **attrs)
+    return place if node.attrs.get("keepdims", 1) else e.along("Squeeze", place, [0])
