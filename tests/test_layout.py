@@ -12,7 +12,7 @@ from tests.data import REPOSITORY
 _FOLDERS = {
     "trt_deform": """errors files operators reference formats examples comparison system library
         runtime building detection __init__ cli __main__""",
-    "trt_deform_export": """graph.core graph.passes graph.marking graph.fitting graph.fusion
+    "trt_deform_export": """stack_frames graph.core graph.passes graph.marking graph.fitting graph.fusion
         graph.importers graph.pipeline graph.checks graph.detecting graph.quantizing
         graph.rewriting ops functional adapt checkpoints models graph.commands graph.__init__
         freezing capture exporter sources loading demo_model demo __init__""",
@@ -96,3 +96,9 @@ def test_a_board_needs_no_workstation_package_and_the_graph_no_torch():
             assert not names & WORKSTATION, module
         elif module.startswith("trt_deform_export.graph."):
             assert "torch" not in names, module
+
+
+def test_each_module_with_a_role_in_the_stack_exists():
+    from trt_deform_export.stack_frames import ROLES
+
+    assert ROLES.keys() <= sources().keys()

@@ -5,16 +5,7 @@ from __future__ import annotations
 import dis
 
 from trt_deform.errors import Error, internal
-
-_OURS = __name__.partition(".")[0]
-#: These compute in the model's place, so they fail as it would on arguments that do not fit.
-_STAND_INS = (
-    "ops.functional",
-    "ops.eager",
-    "adapt.catalog",
-    "adapt.huggingface",
-    "adapt.extensions",
-)
+from trt_deform_export.stack_frames import Role, role_of
 
 
 def raise_if_ours(failure: Error) -> None:
@@ -28,8 +19,7 @@ def raise_if_ours(failure: Error) -> None:
         return
     while place.tb_next is not None:
         place = place.tb_next
-    package, _, module = str(place.tb_frame.f_globals.get("__name__")).partition(".")
     # A built-in function has no frame, so its refusal of the model's `*args` shows in ours.
     forwards = dis.opname[place.tb_frame.f_code.co_code[place.tb_lasti]] == "CALL_FUNCTION_EX"
-    if package == _OURS and module not in _STAND_INS and not forwards:
+    if role_of(place.tb_frame) & (Role.OURS | Role.STAND_IN) == Role.OURS and not forwards:
         raise internal(error, "Cannot export the model") from error

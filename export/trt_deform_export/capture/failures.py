@@ -11,10 +11,9 @@ from pathlib import Path
 import torch
 
 from trt_deform.errors import Error
+from trt_deform_export.stack_frames import Role, role_of_file
 
-_PLUMBING = tuple(
-    str(Path(file).parents[depth]) + "/" for file, depth in ((torch.__file__, 0), (__file__, 1))
-)
+_TORCH = f"{Path(torch.__file__).parent}/"
 _LIBRARIES = re.compile(r"/(site|dist)-packages/")
 _NOT_MODELS = re.compile(
     r"-packages/(numpy|onnx\w*|torchvision/ops)/|/trt_deform/(operators|errors)|^<(?!stdin|ipython)"
@@ -47,7 +46,7 @@ def place(error: BaseException) -> str:
     for node in (frame.f_locals.get("node") for frame, _ in frames):
         if isinstance(node, torch.Node):
             recorded = [(f, int(n)) for f, n in _RECORDED.findall(str(node.sourceRange()))]
-            ours = [i for i, (file, _) in enumerate(recorded) if file.endswith("/wrapper.py")]
+            ours = [i for i, (file, _) in enumerate(recorded) if Role.CALLER in role_of_file(file)]
             stack = recorded[: ours[0] if ours else 0][::-1]
     lines = [(file, number) for file, number in stack if _is_the_models(file)]
     own = [line for line in lines if not _LIBRARIES.search(line[0])]
@@ -59,4 +58,6 @@ def place(error: BaseException) -> str:
 
 def _is_the_models(file: str) -> bool:
     standard = file.startswith(sysconfig.get_path("stdlib")) and not _LIBRARIES.search(file)
-    return not (standard or file.startswith(_PLUMBING) or _NOT_MODELS.search(file))
+    return not (
+        standard or file.startswith(_TORCH) or role_of_file(file) or _NOT_MODELS.search(file)
+    )

@@ -24,10 +24,9 @@ from trt_deform_export.adapt import swap
 from trt_deform_export.adapt.tracing import size_of_first_axis
 from trt_deform_export.ops.emit import untraced
 from trt_deform_export.ops.traced_sizes import holds_tensor, tensor_of_sizes
+from trt_deform_export.stack_frames import Role, role_of
 
 _OURS = __name__.partition(".")[0]
-_PLUMBING = {"watch", "following", "swap", "tracing", "traced_sizes", "functional", "catalog"}
-_PLUMBING |= {"views", "widening", "convolutions", "boxes"}
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 _FOLLOWABLE = {"int", "float", "len", "max", "min", "sorted", "item", "tolist"}
 _FOLLOWABLE |= {"round", "math"}
@@ -62,10 +61,8 @@ def caller() -> FrameType:
     """The innermost frame that is the model's own."""
     frame = sys._getframe()
     while frame.f_back is not None:
-        package, _, module = str(frame.f_globals.get("__name__")).partition(".")
-        inner = package in ("torch", "numpy") or (
-            package == _OURS and module.rpartition(".")[2] in _PLUMBING
-        )
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        inner = package in ("torch", "numpy") or Role.TRANSPARENT in role_of(frame)
         if not inner and frame.f_code.co_name not in _COMPREHENSIONS:
             break
         frame = frame.f_back

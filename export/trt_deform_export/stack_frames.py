@@ -1,0 +1,57 @@
+"""Which frames of a Python stack are the exporter's, and in what role."""
+
+from __future__ import annotations
+
+from enum import Flag, auto
+from pathlib import Path
+from types import FrameType
+
+
+class Role(Flag):
+    #: Any of the exporter's modules. An exception raised in one is our fault, unless it stands in.
+    OURS = auto()
+    #: It runs between a line of the model and torch, so what it reads is put down to that line.
+    TRANSPARENT = auto()
+    #: It computes in the model's place, so it fails as the model would on unfit arguments.
+    STAND_IN = auto()
+    #: It calls the model: every frame outside it belongs to the export.
+    CALLER = auto()
+
+
+ROLES = {
+    "trt_deform_export.ops.functional": Role.TRANSPARENT | Role.STAND_IN,
+    "trt_deform_export.ops.eager": Role.STAND_IN,
+    "trt_deform_export.ops.traced_sizes": Role.TRANSPARENT,
+    "trt_deform_export.adapt.catalog": Role.TRANSPARENT | Role.STAND_IN,
+    "trt_deform_export.adapt.extensions": Role.STAND_IN,
+    "trt_deform_export.adapt.huggingface": Role.STAND_IN,
+    "trt_deform_export.adapt.boxes": Role.TRANSPARENT,
+    "trt_deform_export.adapt.convolutions": Role.TRANSPARENT,
+    "trt_deform_export.adapt.swap": Role.TRANSPARENT,
+    "trt_deform_export.adapt.tracing": Role.TRANSPARENT,
+    "trt_deform_export.adapt.widening": Role.TRANSPARENT,
+    "trt_deform_export.freezing.following": Role.TRANSPARENT,
+    "trt_deform_export.freezing.views": Role.TRANSPARENT,
+    "trt_deform_export.freezing.watch": Role.TRANSPARENT,
+    "trt_deform_export.capture.wrapper": Role.CALLER,
+}
+_PACKAGE = Path(__file__).parent
+
+
+def role_of(frame: FrameType) -> Role:
+    return _role(str(frame.f_globals.get("__name__")))
+
+
+def role_of_file(file: str) -> Role:
+    """For a stack that is known only by its files, as the tracer records it."""
+    if _PACKAGE not in Path(file).parents:
+        return Role(0)
+    return _role(".".join(Path(file).relative_to(_PACKAGE.parent).with_suffix("").parts))
+
+
+def _role(module: str) -> Role:
+    return (
+        Role.OURS | ROLES.get(module, Role(0))
+        if module.startswith(f"{_PACKAGE.name}.")
+        else Role(0)
+    )
