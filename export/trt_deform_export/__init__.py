@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from trt_deform.errors import SetupError
 
 if TYPE_CHECKING:
-    from .adapt.extensions import without_extensions
-    from .adapt.registry import register
-    from .checkpoints.weights import load_weights
     from .exporter import export
     from .graph import lower, quantize, rewrite
+    from .loading.weights import load_weights
     from .models.mmdet import load_mmdet
+    from .patching.extensions import without_extensions
+    from .patching.registry import register
 
 __all__ = [
     "export",
@@ -30,9 +30,9 @@ __all__ = [
 _HOMES = {
     "export": ("exporter", "export"),
     "load_mmdet": ("models.mmdet", "export"),
-    "load_weights": ("checkpoints.weights", "export"),
-    "register": ("adapt.registry", "export"),
-    "without_extensions": ("adapt.extensions", "export"),
+    "load_weights": ("loading.weights", "export"),
+    "register": ("patching.registry", "export"),
+    "without_extensions": ("patching.extensions", "export"),
     "lower": ("graph", "graph"),
     "quantize": ("graph", "graph"),
     "rewrite": ("graph", "graph"),

@@ -20,21 +20,21 @@ from trt_deform.formats.detector import Description
 from trt_deform.formats.images import Preprocessing
 
 from . import graph, models
-from .adapt import mmdetection, quantizers, swap
-from .adapt.axes import DynamicAxes
-from .adapt.narrowing import MultipleOf, Narrowing, SizeRange
-from .capture import blame, check, frames
-from .capture.capture import EXPORTERS
-from .capture.conversion import Conversion, Unconvertible
-from .capture.observer import ModelFailure
-from .capture.references import References
-from .capture.wrapper import ExampleInputs, FlatModel
-from .freezing.accepting import Accept
 from .graph.checks import checking
 from .graph.core import storage, stubs
 from .graph.core.metadata import record_preprocessing
 from .graph.detecting.settings import Request, Settings
 from .graph.detecting.source import MASK
+from .patching import fake_quantize, mmdetection, swap
+from .tracing import blame, check, detector_examples
+from .tracing.baked_values.accepting import Accept
+from .tracing.conversion import Conversion, Unconvertible
+from .tracing.declared_sizes import MultipleOf, Narrowing, SizeRange
+from .tracing.dynamic_axes import DynamicAxes
+from .tracing.flat_model import ExampleInputs, FlatModel
+from .tracing.observer import ModelFailure
+from .tracing.references import References
+from .tracing.torch_export import EXPORTERS
 
 # Swaps and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -140,11 +140,11 @@ def export(
                     "A whole detector takes frames of any size, and its network one size.",
                     "Export it without dynamic axes or second_inputs.",
                 )
-            chosen = frames.settings_of(model, detector, target)
+            chosen = detector_examples.settings_of(model, detector, target)
         with _ONE_AT_A_TIME, _for_inference(models.network(model, bool(chosen))) as module:
             if chosen:
                 given = [example_inputs, *(examples or ())]
-                plan, (example_inputs, *examples) = frames.planned(chosen, module, given)
+                plan, (example_inputs, *examples) = detector_examples.planned(chosen, module, given)
                 if input_names and plan.steps.pixel_mask:
                     input_names = [*input_names[:1], MASK]
             module = mmdetection.completed(module, example_inputs)
@@ -159,7 +159,7 @@ def export(
                     raise advice from error.__cause__
                 raise
             if plan:
-                frames.decide(plan, references)
+                detector_examples.decide(plan, references)
             job = Conversion(references, fp16, exporters, accept)
             try:
                 result = job.convert(target)
@@ -203,7 +203,7 @@ def export(
 @contextmanager
 def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
     """The model in evaluation mode; a copy, if it is not FP32 on the CPU."""
-    model = frames.unwrapped(model)
+    model = detector_examples.unwrapped(model)
     if not isinstance(model, nn.Module):
         raise InputError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
@@ -220,7 +220,7 @@ def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
     with swap.attributes_kept(model), models.patched(model):
         with _models_own("be put in evaluation mode", "Make model.eval() work."):
             model.eval()
-        quantizers.freeze(model)
+        fake_quantize.freeze(model)
         yield model
 
 

@@ -96,7 +96,7 @@ def export(arguments: Namespace) -> None:
         for name, axes in option.items():
             dynamic[name] = sorted({*dynamic.get(name, ()), *axes})
     settings = _detector(arguments)
-    workstation("loading", "export").export_named(
+    workstation("loading.command_line", "export").export_named(
         arguments.model,
         arguments.output,
         weights=arguments.weights,

@@ -27,7 +27,7 @@ from .fusion.fusion import fuse_plugins
 from .fusion.norms import fuse_norms
 from .fusion.upsampling import fuse_upsampling
 from .importers import converting, foreign, oversized, restated
-from .importers.converting import RewriteReport as RewriteReport
+from .importers.converting import RewriteReport
 from .marking.marks import mark, mark_constants, set_marks
 from .passes import lowering, precision, quantizers
 from .passes.assignments import join_assignments

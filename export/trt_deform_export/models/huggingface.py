@@ -69,7 +69,7 @@ def load(spec: str, weights: PathLike | None, key: str | None) -> nn.Module | No
         ) from error
     _check_loaded(model, report, spec)
     if weights is not None:
-        from trt_deform_export.checkpoints.weights import load_weights
+        from trt_deform_export.loading.weights import load_weights
 
         load_weights(model, weights, key=key)
     model.config.name_or_path = home
@@ -79,7 +79,7 @@ def load(spec: str, weights: PathLike | None, key: str | None) -> nn.Module | No
 
 def _check_loaded(model: nn.Module, report: Mapping[str, Iterable[Any]], spec: str) -> None:
     """transformers gives random values to the tensors that it does not find, and goes on."""
-    from trt_deform_export.checkpoints.weights import listed
+    from trt_deform_export.loading.weights import listed
 
     layers = {re.sub(r"\d+", "", name) for name, _ in model.named_parameters()}
     faults = {

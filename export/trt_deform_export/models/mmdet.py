@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from mmdet.models import BaseDetector
     from mmengine import Config
 
-    from trt_deform_export.adapt.mmdetection import RawDetector
+    from trt_deform_export.patching.mmdetection import RawDetector
 
 _PACKAGE = "mmdet"
 _SUFFIXES = (".py", ".json", ".yaml", ".yml")
@@ -66,7 +66,7 @@ def network(model: Any, whole: bool) -> RawDetector | None:
     """The heads' outputs get names, by which a whole detector finds them."""
     if not (whole and is_a(model, _PACKAGE, "BaseDetector")):
         return None
-    from trt_deform_export.adapt.mmdetection import RawDetector
+    from trt_deform_export.patching.mmdetection import RawDetector
 
     return RawDetector(model)
 
@@ -157,10 +157,10 @@ def _to_another_size(trial: Trial, results: Fields) -> Fields:
 
 
 def _made(config: PathLike | Config, weights: PathLike | None, key: str | None) -> RawDetector:
-    from trt_deform_export.adapt.extensions import without_extensions
-    from trt_deform_export.adapt.mmdetection import RawDetector
-    from trt_deform_export.checkpoints import reading
-    from trt_deform_export.checkpoints.weights import load_contents
+    from trt_deform_export.loading import checkpoint
+    from trt_deform_export.loading.weights import load_contents
+    from trt_deform_export.patching.extensions import without_extensions
+    from trt_deform_export.patching.mmdetection import RawDetector
 
     with without_extensions(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -178,12 +178,12 @@ def _made(config: PathLike | Config, weights: PathLike | None, key: str | None) 
                 f"that its custom_imports are in. {_NO_CONFIG}",
             ) from error
     if weights is not None:
-        contents = reading.read(Path(weights))
+        contents = checkpoint.read(Path(weights))
         load_contents(detector, contents, weights, key)
-        meta = reading.member(contents.root, "meta")
-        own = reading.member(meta, "dataset_meta")
-        found = [reading.member(own, "classes"), reading.member(own, "CLASSES")]
-        found += [reading.member(meta, "CLASSES"), detector.dataset_meta["classes"]]
+        meta = checkpoint.member(contents.root, "meta")
+        own = checkpoint.member(meta, "dataset_meta")
+        found = [checkpoint.member(own, "classes"), checkpoint.member(own, "CLASSES")]
+        found += [checkpoint.member(meta, "CLASSES"), detector.dataset_meta["classes"]]
         detector.dataset_meta["classes"] = next(filter(None, found), None)
     return RawDetector(detector).eval()
 

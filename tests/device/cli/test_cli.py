@@ -49,7 +49,7 @@ def test_a_missing_workstation_package_names_the_extra(command, monkeypatch):
 def test_export_passes_its_options_on(command, monkeypatch):
     calls = []
     loading = SimpleNamespace(export_named=lambda *_, **options: calls.append(options))
-    monkeypatch.setitem(sys.modules, "trt_deform_export.loading", loading)
+    monkeypatch.setitem(sys.modules, "trt_deform_export.loading.command_line", loading)
     command("export", "net:make", "--shapes", "a:1X3,b:1,2", "--dynamic", "0", "--dynamic", "b:0,1")
     assert calls[0]["shapes"] == {"a": (1, 3), "b": (1, 2)}
     assert calls[0]["dynamic"] == {"": [0], "b": [0, 1]}

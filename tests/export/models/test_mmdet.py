@@ -20,8 +20,9 @@ from trt_deform.comparison.compare import compare
 from trt_deform.formats import examples
 from trt_deform.formats.detector import read as description
 from trt_deform.operators import nodes
-from trt_deform_export import export, graph, load_mmdet, loading, models
+from trt_deform_export import export, graph, load_mmdet, models
 from trt_deform_export.graph.detecting import settings
+from trt_deform_export.loading import command_line
 
 from .whole import FRAMES, assert_refused, assert_same_boxes
 
@@ -141,7 +142,7 @@ def test_images_are_normalised_as_the_config_says(path, capsys, monkeypatch):
     pixels = np.random.default_rng(0).integers(256, size=(*SIZE, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(path.with_name("a.png"))
     given = []
-    monkeypatch.setattr(loading, "export", lambda _, inputs, *__, **___: given.append(inputs))
+    monkeypatch.setattr(command_line, "export", lambda _, inputs, *__, **___: given.append(inputs))
     command(config, checkpoint, path, "--inputs", str(path.with_name("a.png")))
     assert "BGR" in capsys.readouterr().out
     as_read = torch.from_numpy(pixels[..., ::-1].copy()).permute(2, 0, 1)

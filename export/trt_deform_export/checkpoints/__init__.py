@@ -1,1 +1,0 @@
-"""Weights from what training frameworks save, without running any code that a file holds."""

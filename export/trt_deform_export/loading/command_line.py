@@ -1,0 +1,229 @@
+"""Models named on the command line: `module:callable`, an mmdet config, or a Hugging Face one."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trt_deform.errors import InputError
+from trt_deform.files import PathLike
+from trt_deform.formats import feeds
+from trt_deform.formats.images import Preprocessing
+from trt_deform.formats.shapes import MAX_ELEMENTS, Shape, spell
+from trt_deform_export import models
+from trt_deform_export.exporter import ExportReport, export
+from trt_deform_export.graph.core import storage
+from trt_deform_export.graph.detecting.settings import Request
+from trt_deform_export.graph.detecting.source import Source
+from trt_deform_export.graph.detecting.whole import sample_images
+from trt_deform_export.models.classes import is_a
+from trt_deform_export.patching.extensions import without_extensions
+from trt_deform_export.tracing import detector_examples
+from trt_deform_export.tracing.wrapper_advice import WRAP, NeedsWrapper
+
+from . import callables
+from .weights import load_weights
+
+
+def export_named(
+    model_spec: str,
+    output: PathLike,
+    *,
+    weights: PathLike | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dynamic: Mapping[str, Sequence[int]] | None = None,
+    target: str = "jetpack5",
+    fp16: bool = False,
+    types: Mapping[str, str] | None = None,
+    inputs: Sequence[str] = (),
+    image_options: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    weights_key: str | None = None,
+    words: Sequence[str] = (),
+    detector: Request = None,
+    multiple_of: Sequence[str] = (),
+    size_range: Sequence[str] = (),
+    accept: Sequence[str] = (),
+) -> ExportReport:
+    """Export on the files `inputs`, and on seeded values for the `shapes` that those leave out.
+
+    `dynamic` gives the dynamic axes of each input. The name "" stands for every input there, and
+    in `shapes` and `types` for the first input that is not named. `words` is the command line,
+    for errors that show it changed. `image_options` are the fields of `Preprocessing` that the user
+    gave; the others are the model's own.
+    """
+    storage.check_destination(output)
+    dynamic, shapes = dict(dynamic or {}), dict(shapes or {})
+    preprocessing = _over(None, image_options)
+    with without_extensions(), callables.importable(Path.cwd()):
+        loaded = models.load(model_spec, weights, weights_key)
+        made = callables.call(model_spec, words) if loaded is None else loaded
+        model = models.network(made)
+        if loaded is None and weights is not None:
+            load_weights(model, weights, key=weights_key)
+        chosen = None
+        if detector not in (None, False):
+            chosen = detector_examples.settings_of(made, detector, target)
+        elif loaded is not None or model is not made:  # a wrapper may prepare images itself
+            source = _source(made)
+            preprocessing = _over(source.preprocessing, image_options)
+            if "size" in source.fields and "" not in shapes and (inputs or not shapes):
+                shapes.setdefault(_parameters(model)[0], (1, 3, *source.fields["size"]))
+        parameters = _parameters(model)
+        named = [*dynamic, *(a.partition("=")[0] for a in inputs if _is_named(a))]
+        slots = _slots(shapes, types or {}, named, parameters, bool(inputs))
+        reader = feeds.Reader(slots, preprocessing or Preprocessing())
+        cases = [
+            _tensors(arrays, slots) for arrays in (reader.examples(inputs) if inputs else [{}])
+        ]
+        if chosen and not inputs:
+            sizes = {name: slot.shape for name, slot in slots.items()} or {
+                next(iter(parameters), "x"): None
+            }
+            cases = [{next(iter(sizes)): torch.from_numpy(sample_images(sizes, (), chosen)[0])}]
+        names = list(cases[0])
+        if not names:
+            option = shlex.quote(f"{next(iter(parameters), 'x')}:1x3x640x640")
+            raise InputError(
+                f"The input shapes of {model_spec} are not known.",
+                f"Give them: --shapes {option}. Or give real examples with --inputs.",
+            )
+        if other := next((case for case in cases if case.keys() != set(names)), None):
+            raise InputError(
+                f"One example has the inputs {', '.join(names)}, and another {', '.join(other)}.",
+                "Give every example the same inputs.",
+            )
+        if "" in dynamic:
+            dynamic = {**dict.fromkeys(names, dynamic.pop("")), **dynamic}
+        # Names that are forward's own pick its parameters; any others just name its first ones.
+        by_name = set(names) <= set(parameters)
+        first, *others = (
+            {n: case[n] for n in names} if by_name else tuple(case[n] for n in names)
+            for case in cases
+        )
+        axes = dynamic or None
+        try:
+            return export(
+                made,
+                first,
+                output,
+                target,
+                fp16,
+                names,
+                None,
+                axes,
+                examples=others,
+                strict=strict,
+                detector=chosen,
+                preprocessing=preprocessing,
+                multiple_of=multiple_of,
+                size_range=size_range,
+                accept=accept,
+            )
+        except NeedsWrapper as error:
+            if loaded is not None and not is_a(loaded, "transformers"):
+                raise
+            imports, call = callables.recipe(model_spec, made, loaded is not None)
+            preamble = f"import torch\n{imports}\n\n{error.source}"
+            text = callables.script(model_spec, words, preamble, f"Wrapper({call})")
+            raise InputError(error.cause, f"{WRAP}. {text}") from error
+
+
+def _source(model: object) -> Source:
+    """A bare network can do without one, so a model that is no detector is not refused."""
+    try:
+        return models.of_model(model, {})
+    except InputError:
+        return Source()
+
+
+def _over(own: Preprocessing | None, given: Mapping[str, Any] | None) -> Preprocessing | None:
+    return replace(own or Preprocessing(), **given) if given else own
+
+
+def _is_named(argument: str) -> bool:
+    return not os.path.exists(argument) and os.path.exists(argument.partition("=")[2])
+
+
+def _parameters(model: nn.Module) -> list[str]:
+    found = inspect.signature(model.forward).parameters.values()
+    return [p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _slots(
+    shapes: Mapping[str, Sequence[int]],
+    types: Mapping[str, str],
+    named: Sequence[str],
+    parameters: Sequence[str],
+    from_files: bool,
+) -> dict[str, feeds.Slot]:
+    """The inputs that options name, and those of forward that files may fill."""
+    given = [name for name in dict.fromkeys([*shapes, *named]) if name]
+    own = set(given) <= set(parameters)
+    # A bare shape is for an input that another option names, or else for forward's first free one.
+    if own and from_files:
+        candidates = [*parameters, "x"]
+    else:
+        candidates = [*given, *(parameters if given and own else ()), "x"]
+    unnamed = next((name for name in candidates if name not in shapes), "input")
+    slots = {
+        name or unnamed: feeds.Slot(tuple(shape), np.dtype(types[name]) if name in types else None)
+        for name, shape in shapes.items()
+    }
+    for slot in slots.values():
+        if math.prod(slot.shape or ()) > MAX_ELEMENTS:
+            raise InputError(
+                f"{spell(slot.shape or ())} exceeds the limit of {MAX_ELEMENTS:,} elements.",
+                "Use a smaller batch or image.",
+            )
+    if not from_files:
+        return slots
+    order = (parameters or ["x"]) if own else dict.fromkeys([*slots, *given])
+    return {name: slots.get(name, feeds.Slot()) for name in order}
+
+
+def _tensors(
+    arrays: Mapping[str, np.ndarray], slots: Mapping[str, feeds.Slot]
+) -> dict[str, Tensor]:
+    """One example, in the order of `slots`. Integers keep their type, and floats become FP32."""
+    tensors = {}
+    for name in dict.fromkeys([*slots, *arrays]):
+        if name in arrays:
+            tensor = torch.from_numpy(arrays[name])
+            tensors[name] = tensor.float() if tensor.is_floating_point() else tensor
+        elif (shape := slots[name].shape) is not None:
+            tensors[name] = _example(name, shape, slots[name].dtype)
+    return tensors
+
+
+def _example(name: str, shape: Shape, dtype: np.dtype | None) -> Tensor:
+    """Seeded values of a type. Integers are 0 or 1, which index any table; bytes are pixels."""
+    generator = torch.Generator().manual_seed(0)
+    values = _usual_values(name, shape, generator)
+    if dtype is None:
+        return values
+    if dtype.kind != "f" and values.is_floating_point():
+        values = torch.randint(256 if dtype == np.uint8 else 2, shape, generator=generator)
+    return values.to(getattr(torch, dtype.name))
+
+
+def _usual_values(name: str, shape: Shape, generator: torch.Generator) -> Tensor:
+    """Noise; for the inputs that transformers wants as integers, valid ones."""
+    if name in ("pixel_mask", "attention_mask"):
+        return torch.ones(*shape, dtype=torch.long)
+    if name == "token_type_ids":
+        return torch.zeros(*shape, dtype=torch.long)
+    if name == "input_ids":
+        tokens = torch.randint(2000, 3000, tuple(shape), generator=generator)
+        tokens[..., 2::3], tokens[..., 0], tokens[..., -1] = 1012, 101, 102  # BERT's . [CLS] [SEP]
+        return tokens
+    return torch.randn(*shape, generator=generator)

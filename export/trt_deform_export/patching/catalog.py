@@ -1,0 +1,299 @@
+"""The deformable calls that export knows, each restated with the functions of `functional`.
+
+A call is recognised by its name and the names of its parameters, in whichever file it has been
+copied to. The restatements therefore keep their originals' parameter names.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Callable, Protocol, Sequence, TypeVar, Union
+
+import torch
+from torch import Tensor
+
+from trt_deform.errors import ExportError
+from trt_deform_export.ops.functional import Pair, deform_aggregate, deform_attn, deform_conv
+
+from . import box_ops
+from .convolutions import check_offset_groups, extension_conv
+from .methods import is_captured
+from .sparse4d import aggregation, fusion
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_Levels = Union[Tensor, Sequence[Sequence[int]]]
+
+#: Several restatements under one name are variants; the one that computes the same is used.
+RESTATEMENTS: dict[str, list[Callable[..., object]]] = defaultdict(list)
+
+
+def _restates(*names: str) -> Callable[[_Function], _Function]:
+    def add(restatement: _Function) -> _Function:
+        for name in names:
+            RESTATEMENTS[name].append(restatement)
+        return restatement
+
+    return add
+
+
+@_restates("deform_conv2d")  # torchvision, kornia
+def _torchvision(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    mask: Tensor | None,
+) -> Tensor:
+    return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+def torchvision_operator(
+    x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: int
+) -> Tensor:
+    """torch.ops.torchvision.deform_conv2d, whose mask is a dummy unless its last option is set."""
+    geometry = options[0:2], options[2:4], options[4:6]
+    return deform_conv(x, offset, weight, bias, *geometry, mask if options[8] else None)
+
+
+@_restates("DeformConv2dFunction")  # mmcv
+def _mmcv_v1(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    groups: int,
+    deform_groups: int,
+    bias: bool,
+    im2col_step: int,
+) -> Tensor:
+    geometry = stride, padding, dilation
+    return extension_conv(input, offset, None, weight, None, *geometry, deform_groups)
+
+
+@_restates("ModulatedDeformConv2dFunction")  # mmcv
+def _mmcv_v2(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    groups: int,
+    deform_groups: int,
+) -> Tensor:
+    geometry = stride, padding, dilation
+    return extension_conv(input, offset, mask, weight, bias, *geometry, deform_groups)
+
+
+@_restates("_DCNv2")  # the DCNv2 repository that CenterNet's users build
+def _dcnv2(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    deformable_groups: int,
+) -> Tensor:
+    check_offset_groups(offset, weight, deformable_groups)
+    return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+class _CenterNetFunction(Protocol):
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    deformable_groups: int
+
+
+@_restates("DCNv2Function")  # CenterNet's own copy, whose Function is called as an instance
+def _centernet(
+    self: _CenterNetFunction,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+) -> Tensor:
+    geometry = self.stride, self.padding, self.dilation
+    return _dcnv2(input, offset, mask, weight, bias, *geometry, self.deformable_groups)
+
+
+_restates("RoIAlignFunction")(box_ops.roi_align)  # mmcv
+_restates("NMSop")(box_ops.nms)
+_restates("batched_nms")(box_ops.nms_by_class)
+
+
+@_restates("DCNv3Function", "dcnv3_core_pytorch")  # InternImage
+def _dcnv3(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    kernel_h: int,
+    kernel_w: int,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    group: int,
+    group_channels: int,
+    offset_scale: float,
+    im2col_step: int = 0,
+    remove_center: int = 0,
+) -> Tensor:
+    return deform_aggregate(
+        input,
+        offset,
+        mask,
+        kernel_size=(kernel_h, kernel_w),
+        stride=(stride_h, stride_w),
+        padding=(pad_h, pad_w),
+        dilation=(dilation_h, dilation_w),
+        groups=group,
+        offset_scale=offset_scale,
+        remove_center=bool(remove_center),
+    )
+
+
+@_restates("DCNv4Function")
+def _dcnv4(
+    input: Tensor,
+    offset_mask: Tensor,
+    kernel_h: int,
+    kernel_w: int,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    group: int,
+    group_channels: int,
+    offset_scale: float,
+    im2col_step: int,
+    remove_center: int,
+) -> Tensor:
+    geometry = kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w
+    options = group, group_channels, offset_scale, im2col_step, remove_center
+    return _dcnv3(input, offset_mask, None, *geometry, *options)
+
+
+@_restates(
+    "MSDeformAttnFunction",  # Deformable-DETR
+    "ms_deform_attn_core_pytorch",
+    "MultiScaleDeformableAttnFunction",  # mmcv
+    "multi_scale_deformable_attn_pytorch",  # mmcv, ultralytics
+    "MultiScaleDeformableAttnFunction_fp16",  # BEVFormer
+    "MultiScaleDeformableAttnFunction_fp32",
+    "MultiScaleDeformableAttention.forward",  # transformers
+    "multi_scale_deformable_attention",
+    "_deformable_attention_kernel",  # kornia
+    "deformable_attention_core_func",  # RT-DETR's authors
+)
+def _attention(
+    value: Tensor,
+    value_spatial_shapes: _Levels,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    self: torch.nn.Module | None = None,
+    value_spatial_shapes_list: _Levels | None = None,
+    value_level_start_index: Tensor | None = None,
+    level_start_index: Tensor | None = None,
+    im2col_step: int | None = None,
+) -> Tensor:
+    shapes = value_spatial_shapes_list or value_spatial_shapes
+    _check_starts(value, shapes, value_level_start_index)
+    return deform_attn(value, shapes, sampling_locations, attention_weights)
+
+
+def _check_starts(value: Tensor, shapes: _Levels, starts: Tensor | None) -> None:
+    """A compiled Function reads each level where it is said to start, and the plugin in turn."""
+    if starts is None or is_captured():
+        return
+    areas = torch.as_tensor(shapes).prod(1)
+    starts, in_turn = torch.as_tensor(starts).flatten(), areas.cumsum(0) - areas
+    # Starts that lead outside the value describe no layout.
+    fits = starts.shape == areas.shape and (starts + areas <= value.shape[1]).all()
+    if fits and (starts != in_turn).any():
+        raise ExportError(
+            f"The levels start at {starts.tolist()}, and the plugin needs {in_turn.tolist()}.",
+            "Put the levels into the value one after another, in the order of their shapes.",
+        )
+
+
+@_restates("ms_deform_attn_core_pytorch")  # rfdetr, whose value is [N, M, D, S]
+def _attention_pixels_last(
+    value: Tensor,
+    value_spatial_shapes: _Levels,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    value_spatial_shapes_hw: _Levels | None = None,
+) -> Tensor:
+    return deform_attn(
+        value.permute(0, 3, 1, 2),
+        value_spatial_shapes_hw or value_spatial_shapes,
+        sampling_locations,
+        attention_weights.reshape(sampling_locations.shape[:-1]),
+    )
+
+
+def _attention_v2(discrete: int) -> Callable[..., Tensor]:
+    def restatement(
+        value: Tensor | Sequence[Tensor],
+        value_spatial_shapes: _Levels,
+        sampling_locations: Tensor,
+        attention_weights: Tensor,
+        num_points_list: list[int],
+        method: str,
+    ) -> Tensor:
+        modes = {"default": 0, "discrete": discrete}
+        if method not in modes:
+            raise ExportError(f"The sampling method {method!r} is not supported.")
+        if not isinstance(value, Tensor):  # D-FINE's authors pass [N, M, D, h·w] for each level
+            value = torch.cat(list(value), 3).permute(0, 3, 1, 2)
+        return deform_attn(
+            value,
+            value_spatial_shapes,
+            sampling_locations,
+            attention_weights,
+            points=num_points_list,
+            discrete=modes[method],
+        )
+
+    return restatement
+
+
+_restates("multi_scale_deformable_attention_v2")(_attention_v2(1))  # transformers
+_restates("deformable_attention_core_func_v2")(_attention_v2(2))  # RT-DETRv2's and D-FINE's authors
+_restates("deformable_attention_core_func_v2")(_attention_v2(1))  # copies that fixed its clamp
+
+
+_restates("DeformableAggregationFunction")(aggregation)  # Sparse4D, SparseDrive, TAO
+_restates("DeformableFeatureAggregation.multi_view_level_fusion")(fusion)
+
+
+@_restates("FlashDeformAttnFunction")
+def _flash_attention(
+    value: Tensor,
+    value_spatial_shapes: Tensor,
+    value_level_start_index: Tensor,
+    sampling_loc_attn: Tensor,
+    im2col_step: int,
+    K: int,
+) -> Tensor:
+    _check_starts(value, value_spatial_shapes, value_level_start_index)
+    points = [K] * int(value_spatial_shapes.shape[0])
+    packed = sampling_loc_attn
+    packed = packed if packed.dtype == value.dtype else packed.to(value.dtype)
+    return deform_attn(value, value_spatial_shapes, packed, points=points, softmax=True)

@@ -1,0 +1,234 @@
+"""Finds the deformable calls that a model can reach, and swaps them."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from trt_deform.errors import ExportError, InputError
+
+from . import bevformer, catalog, convolutions, sparse4d, swap
+from .autograd_functions import function_classes
+from .exporter_patches import source_namespaces
+from .extensions import in_python_alone
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeGuard
+
+Replacement = swap.Call
+#: A function, a module's or an autograd Function's class, or one of torch's operators.
+Swappable = swap.Call
+
+_REGISTERED: dict[Swappable, tuple[Replacement | None, bool]] = {}
+
+
+def register(target: Swappable, replacement: Replacement | None, *, check: bool = True) -> None:
+    """Have `export` call `replacement` wherever a model calls `target`.
+
+    Args:
+        target: a Python function, an `nn.Module` class or a `torch.autograd.Function` class.
+        replacement: takes the same arguments (for a module, `self` first; for a Function, those of
+            `apply`) and computes the same with `trt_deform_export.functional`. None leaves the
+            target as it is, to be exported as standard ONNX.
+        check: compare the two on the example. Pass False if the target cannot run on a CPU.
+            A Function is never run.
+    """
+    is_class = inspect.isclass(target) and issubclass(target, (nn.Module, Function))
+    if not (is_class or inspect.isfunction(target)):
+        raise InputError(
+            f"Cannot register {target!r}.",
+            "Pass a Python function, an nn.Module class or a torch.autograd.Function class.",
+        )
+    if replacement is not None and not callable(replacement):
+        raise InputError(f"The replacement must be callable or None, got {replacement!r}.")
+    _REGISTERED[target] = replacement, check
+
+
+def is_left_alone(module: nn.Module) -> bool:
+    return any(
+        replacement is None and inspect.isclass(target) and isinstance(module, target)
+        for target, (replacement, _) in _REGISTERED.items()
+    )
+
+
+@dataclass
+class Site:
+    """One function or class to swap."""
+
+    name: str
+    target: Swappable
+    #: The replacements that may still be right; the first is used.
+    variants: list[Replacement]
+    #: Whether the original can run here, to be compared with.
+    runnable: bool
+    #: Whether it is a Function that is known by its name alone. If it does run, it is compared.
+    copy: bool = False
+    #: Whether it has options that its replacements ignore. If they differ, it is no site.
+    tentative: bool = False
+    #: For a Function, the namespaces that may hold its `apply`.
+    holders: Sequence[swap.Namespace] = ()
+    #: The options with which it has been tried far from the example. None if it needs no trial.
+    tried: set[str] | None = None
+
+
+def find_sites(model: nn.Module) -> list[Site]:
+    sites: dict[Swappable | str, Site] = {}
+    for name, target in _candidates(model):
+        forward = target.forward if _is_function_class(target) else target
+        known = catalog.RESTATEMENTS.get(name, ())
+        # Only an original that runs can show that an unknown option changes nothing.
+        unknown = [_unknown_options(forward, new) for new in known if forward is target]
+        fewest: list[str] = min(unknown, key=len, default=[])
+        variants = [_fit(forward, target, new, fewest) for new in known]
+        copy = forward is not target
+        if copy and not any(variants) and convolutions.is_copy(name):
+            variants = [_fit(forward, target, convolutions.copied_conv)]
+        if fitting := [variant for variant in variants if variant]:
+            label = f"{target.__module__}.{name}"
+            sites[target] = Site(label, target, fitting, not copy, copy, bool(fewest))
+            sites[target].tried = None if label.startswith("torchvision.") else set()
+
+    operator = getattr(torch.ops.torchvision, "deform_conv2d", None)
+    if operator is not None:
+        name = "torch.ops.torchvision.deform_conv2d"
+        sites[name] = Site(name, operator, [catalog.torchvision_operator], True)
+
+    for owner, (replacement, check) in _REGISTERED.items():
+        # A module with a forward of its own is keyed by that, so as to override the catalog.
+        is_module = inspect.isclass(owner) and issubclass(owner, nn.Module)
+        target = vars(owner).get("forward", owner) if is_module else owner
+        if replacement is not None:
+            name = f"{owner.__module__}.{owner.__qualname__}"
+            runnable = check and not _is_function_class(target)
+            sites[target] = Site(name, target, [replacement], runnable)
+        else:
+            sites.pop(target, None)
+    functions = [site for site in sites.values() if _is_function_class(site.target)]
+    holders = _holders_of_apply(model) if functions else []
+    for site in functions:
+        site.holders = holders
+    return list(sites.values())
+
+
+@contextmanager
+def swapped(model: nn.Module, sites: list[Site], handler: swap.Handler) -> Iterator[None]:
+    """Send each site's calls to handler(site, original, *args, **kwargs)."""
+    with bevformer.adapted(model), sparse4d.adapted(model), ExitStack() as stack:
+        for site in sites:
+            target, handle = site.target, partial(handler, site)
+            if site.copy and target.__name__ in catalog.RESTATEMENTS:
+                handle = partial(_without_its_extension, handle)
+            if inspect.isfunction(target):
+                stack.enter_context(swap.function(target, handle))
+            elif hasattr(target, "_op"):  # an operator
+                stack.enter_context(swap.member(target, "_op", handle))
+            elif not _is_function_class(target):  # a module that inherits its forward
+                stack.enter_context(swap.member(target, "forward", handle))
+            elif _is_called_as_instance(target):
+                stack.enter_context(swap.member(target, "__call__", handle))
+            else:
+                holders = [*site.holders, inspect.unwrap(target.forward).__globals__]
+                stack.enter_context(swap.autograd_function(target, handle, holders))
+        for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
+            if kind.__name__ == "FlashDeformAttn":
+                stack.enter_context(swap.member(kind, "forward", _without_half))
+        yield
+
+
+def _without_its_extension(
+    handler: swap.Handler, original: swap.Call, *args: object, **kwargs: object
+) -> object:
+    return handler(partial(in_python_alone, original), *args, **kwargs)
+
+
+def _without_half(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    """FlashDeformAttn rounds its locations to FP16, which only its own kernel needs."""
+    with swap.member(Tensor, "half", lambda _, tensor: tensor):
+        return original(*args, **kwargs)
+
+
+def _namespaces(model: nn.Module) -> list[swap.Namespace]:
+    # object's own lookup does not wake lazily loaded modules.
+    loaded = [
+        object.__getattribute__(module, "__dict__")
+        for module in list(sys.modules.values())
+        if issubclass(type(module), ModuleType)
+    ]
+    return loaded + source_namespaces(model)
+
+
+def _holders_of_apply(model: nn.Module) -> list[swap.Namespace]:
+    method = type(Function.apply)
+    return [
+        namespace
+        for namespace in (*_namespaces(model), *map(vars, model.modules()))
+        if any(type(v) is method and v.__name__ == "apply" for v in list(namespace.values()))
+    ]
+
+
+def _candidates(model: nn.Module) -> Iterator[tuple[str, Swappable]]:
+    """Everything loaded that has one of the catalog's names."""
+    for namespace in _namespaces(model):
+        for name in catalog.RESTATEMENTS.keys() & namespace.keys():
+            if inspect.isfunction(namespace[name]):
+                yield name, namespace[name]
+    for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
+        for method, member in vars(kind).items():
+            name = f"{kind.__name__}.{method}"
+            if name in catalog.RESTATEMENTS and inspect.isfunction(member):
+                yield name, member
+    for kind in function_classes():
+        if kind.__name__ in catalog.RESTATEMENTS or convolutions.is_copy(kind.__name__):
+            yield kind.__name__, kind
+
+
+def _unknown_options(forward: swap.Call, restatement: Replacement) -> list[str]:
+    """The original's optional parameters that `restatement` lacks."""
+    known = inspect.signature(restatement).parameters
+    parameters = inspect.signature(forward).parameters.values()
+    return [p.name for p in parameters if p.default is not p.empty and p.name not in known]
+
+
+def _fit(
+    forward: swap.Call, target: Swappable, restatement: Replacement, ignored: Sequence[str] = ()
+) -> Replacement | None:
+    """`restatement` behind the original's signature, if it has the parameters not `ignored`."""
+    parameters = list(inspect.signature(forward).parameters.values())
+    if _is_function_class(target) and not _is_called_as_instance(target):
+        del parameters[: swap.takes_context(target)]
+    names = [parameter.name for parameter in parameters if parameter.name not in ignored]
+    try:
+        inspect.signature(restatement).bind(**dict.fromkeys(names))
+    except TypeError:
+        return None
+    signature = inspect.Signature(parameters)
+
+    def replacement(*args: object, **kwargs: object) -> object:
+        arguments = signature.bind(*args, **kwargs)
+        arguments.apply_defaults()
+        for name in ignored:  # a tensor may matter on other inputs than the example
+            if swap.has_tensor(arguments.arguments[name]):
+                raise ExportError(f"The parameter {name!r} is not known.")
+        return restatement(**{name: arguments.arguments[name] for name in names})
+
+    return replacement
+
+
+def _is_function_class(target: Swappable) -> TypeGuard[type[Function]]:
+    return inspect.isclass(target) and issubclass(target, Function)
+
+
+def _is_called_as_instance(target: type[Function]) -> bool:
+    """Whether it is in the style from before PyTorch 1.3: `Function(options)(tensors)`."""
+    return inspect.isfunction(inspect.getattr_static(target, "forward")) and (
+        "__init__" in vars(target)
+    )

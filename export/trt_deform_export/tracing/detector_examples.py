@@ -1,0 +1,89 @@
+"""The examples on which a PyTorch model is exported when it is to become a whole detector."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from trt_deform.errors import Error, InputError
+from trt_deform_export import models
+from trt_deform_export.graph.detecting import settings
+from trt_deform_export.graph.detecting.source import MASK
+from trt_deform_export.graph.detecting.whole import ONE_IMAGE, Plan
+
+from .flat_model import ExampleInputs
+from .references import References, Role
+
+
+def settings_of(
+    model: object, request: settings.Request | settings.Settings, target: str
+) -> settings.Settings:
+    """The user's, with those of the model's framework."""
+    if isinstance(request, settings.Settings):
+        return request
+    given = settings.listed_settings(request)
+    chosen = settings.gather(given, models.of_model(model, given), target)
+    forward = getattr(unwrapped(models.network(model, whole=True)), "forward", None)
+    chosen.takes_mask = callable(forward) and MASK in inspect.signature(forward).parameters
+    return chosen
+
+
+def unwrapped(model: Any) -> Any:
+    """The module inside torch's own wrappers."""
+    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        model = model.module
+    return getattr(model, "_orig_mod", model)  # from torch.compile
+
+
+def planned(
+    chosen: settings.Settings, network: nn.Module, examples: Sequence[ExampleInputs]
+) -> tuple[Plan, list[ExampleInputs]]:
+    """The plan, and the first example with each of its frames in place of the image."""
+    first, *_ = examples = list(map(_without_mask, examples))
+    plan = Plan(chosen, [_image(example) for example in examples])
+    if plan.steps.pixel_mask and not isinstance(first, Mapping):
+        arguments = first if isinstance(first, (tuple, list)) else (first,)
+        first = dict(zip(inspect.signature(network.forward).parameters, arguments))
+    made = []
+    for image, mask in plan.inputs:
+        x = torch.from_numpy(image)
+        example = pytree.tree_map_only((torch.Tensor, np.ndarray), lambda _, x=x: x, first)
+        made.append({**example, MASK: torch.from_numpy(mask)} if plan.steps.pixel_mask else example)
+    return plan, made
+
+
+def decide(plan: Plan, references: References) -> None:
+    """The package predicts with the deformable calls replaced, which may have no CPU code."""
+    cases = [each.case for each in references.all if each.role is Role.GIVEN]
+    refusals: list[Error] = []
+
+    def run() -> list[torch.Tensor]:
+        try:
+            plan.decide(cases, references.flat.model)
+        except Error as refusal:  # which the observer would blame on a layer
+            refusals.append(refusal)
+        return []
+
+    references.observer.run(run, [], vet=False)
+    if refusals:
+        raise refusals[0]
+
+
+def _without_mask(example: ExampleInputs) -> ExampleInputs:
+    """A preprocessor's result, less its mask: the detector makes one from each frame."""
+    if not isinstance(example, Mapping):
+        return example
+    return {name: value for name, value in example.items() if name != MASK}
+
+
+def _image(example: ExampleInputs) -> np.ndarray:
+    arrays = [x for x in pytree.tree_leaves(example) if isinstance(x, (torch.Tensor, np.ndarray))]
+    if len(arrays) != 1:
+        raise InputError(f"The example has {len(arrays)} tensors.", ONE_IMAGE)
+    image = torch.as_tensor(arrays[0]).detach().cpu()
+    return (image.float() if image.is_floating_point() else image).numpy()

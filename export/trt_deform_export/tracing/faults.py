@@ -1,0 +1,122 @@
+"""What is known to be wrong with a graph, and the error that keeps it from being written."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from dataclasses import dataclass, field
+from typing import Sequence
+
+from trt_deform.errors import ExportError, InputError
+from trt_deform_export.tracing.baked_values.domain import Domain
+from trt_deform_export.tracing.baked_values.findings import Frozen
+from trt_deform_export.tracing.baked_values.traced_numbers import Line
+
+from . import check, declared_sizes
+from .baked_values import accepting, findings, safe_sizes
+from .references import Reference, References, Role
+
+
+@dataclass
+class Faults:
+    #: The reads that make it wrong for some of the inputs that it declares.
+    reads: list[Frozen] = field(default_factory=list)
+    #: The made-up inputs at which it is wrong.
+    wrong_at: list[Reference] = field(default_factory=list)
+    #: Those of them that no read explains, each with how the graph differs.
+    unexplained: dict[str, str] = field(default_factory=dict)
+
+    def remain(self, accept: Sequence[str]) -> bool:
+        return bool(self.unexplained or self._not_accepted(accept))
+
+    def notes(self, accept: Sequence[str]) -> list[str]:
+        """One for each accepted line. Raises unless each entry names one frozen line."""
+        lines = self._described(self.reads)
+        names = ", ".join(accepting.name_of(line, lines) for line in lines)
+        for entry in accept:
+            count = len(accepting.named_by(entry, lines))
+            if count > 1:
+                raise InputError(
+                    f"accept names {entry}, which fits {count} files.",
+                    f"Give more of the path. The frozen lines are {names}.",
+                )
+            if not count:
+                raise InputError(
+                    f"accept names {entry}, but no Python is frozen there.",
+                    f"The frozen lines are {names}." if lines else "Leave it out: no line is.",
+                )
+        return [f"Accepted {text}" for text in lines.values()]
+
+    def refusal(self, accept: Sequence[str], references: References) -> ExportError:
+        reads = self._not_accepted(accept)
+        texts = [*self._described(reads).values()]
+        texts += [f"{text.rstrip('. ')}. {check.UNLOCATED}" for text in self.unexplained.values()]
+        remedies = []
+        if self.unexplained:
+            remedies += ["Try the other exporter, or leave that axis out of dynamic_axes."]
+            narrower = self._in_multiples(references)
+        else:
+            remedies += ["Compute with tensors there, as with torch.where in place of a branch."]
+            decisions = list(dict.fromkeys(each.decision for each in reads))
+            known = [decision for decision in decisions if decision]
+            narrower = safe_sizes.narrowed(known, references.domain) if known == decisions else None
+        if narrower:
+            remedies.append(_advice(narrower, references))
+        elif any(not each.read.origin.values for each in reads):
+            remedies.append("Or make fewer axes dynamic, or give multiple_of or size_range.")
+        if reads:
+            lines = {each.line: None for each in self.reads}
+            names = [accepting.name_of(line, lines) for line in lines]
+            words = shlex.join(word for name in names for word in ("--accept", name))
+            remedies.append(
+                "Or, if your inputs never give another result there, accept that: "
+                f"accept={json.dumps(names, ensure_ascii=False)} ({words})"
+            )
+        cause = "\n  ".join(
+            ["The graph would be wrong for some inputs, so it is not written.", *texts]
+        )
+        return ExportError(cause, "\n".join(remedies))
+
+    def _described(self, reads: list[Frozen]) -> dict[Line, str]:
+        return findings.described(reads, [reference.label for reference in self.wrong_at])
+
+    def _not_accepted(self, accept: Sequence[str]) -> list[Frozen]:
+        lines = {each.line for each in self.reads}
+        accepted = {line for entry in accept for line in accepting.named_by(entry, lines)}
+        return [each for each in self.reads if each.line not in accepted]
+
+    def _in_multiples(self, references: References) -> Domain | None:
+        """The coarsest stride that parts the sizes where it is right from those where it is not."""
+        domain = references.domain
+        sides = {label for named in domain.axes.values() for axis, label in named.items() if axis}
+        for unit in (32, 16, 8, 4, 2):
+            narrower = domain.in_multiples(sides, unit)
+            if narrower and all(
+                _allows(narrower, references, each) != (each.label in self.unexplained)
+                for each in references.all
+                if each.role is Role.GIVEN or each.label in self.unexplained
+            ):
+                return narrower
+        return None
+
+
+def _allows(domain: Domain, references: References, reference: Reference) -> bool:
+    sizes = references.sizes(reference.case)
+    return all(domain.rule(label).allows(size) for label, size in sizes.items())
+
+
+def _advice(narrower: Domain, references: References) -> str:
+    fixed = [
+        f"axis {axis} of {name}"
+        for name, rules in declared_sizes.by_input(narrower.rules, narrower.axes).items()
+        for axis, rule in rules.items()
+        if rule.smallest == rule.largest and rule != references.declared().get(name, {}).get(axis)
+    ]
+    if fixed:
+        return f"Or leave {' and '.join(fixed)} out of dynamic_axes (--dynamic)."
+    given = [each for each in references.all if each.role is Role.GIVEN]
+    fits = all(_allows(narrower, references, each) for each in given)
+    return (
+        f"Or declare fewer sizes{'' if fits else ', and give examples of such sizes'}; the runner "
+        f"then refuses the others: {declared_sizes.spelled(narrower.rules, narrower.axes)}"
+    )

@@ -1,0 +1,281 @@
+"""Runs the model as its author wrote it: for the outputs to match, and to vet each replacement."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from trt_deform.errors import Error, ExportError, raise_if_exhausted
+from trt_deform.operators.limits import LimitError
+from trt_deform_export.ops import emit
+from trt_deform_export.patching import convolutions, registry, swap, trial_arguments, upcasting
+from trt_deform_export.patching.registry import Site
+
+from . import tracebacks
+from .view_writes import tensors_in
+
+_DEFORMABLE = re.compile(r"deform(able)?_?(attn|attention|conv)|^dcn", re.IGNORECASE)
+_SAMPLERS = ("grid_sample", "gather")
+_RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin")
+#: What FP32 sums in another order differ by.
+_ROUNDING = 1e-6
+_REGISTER = "Restate it with trt_deform_export.register; docs/export.md shows how."
+#: Rounding stays far below this, and any change of meaning far above.
+_TOLERANCE = 1e-3
+
+
+@dataclass
+class _Running:
+    """A module whose forward has not returned yet."""
+
+    label: str
+    operators: int
+    samples: int
+
+
+class Observer(TorchFunctionMode):
+    """`hidden` has the ids of tensors that the model must not use, and their names."""
+
+    def __init__(self, model: nn.Module, hidden: Mapping[int, str]) -> None:
+        super().__init__()
+        self.model, self._hidden = model, hidden
+        #: The names of those that it has used.
+        self.used: set[str] = set()
+        self.sites = registry.find_sites(model)
+        #: The layers that made each site's calls in the last run, by the site's name.
+        self.replaced: dict[str, list[str]] = {}
+        #: Whether the model has made or used a tensor in FP16 or BF16.
+        self.narrow = False
+        #: The attributes that the model's layers assigned in the last run.
+        self.assigned: list[str] = []
+        self._stack: list[_Running] = []
+        self._samples = 0
+        self._inside_site = self._vet = False
+
+    def run(
+        self, call: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], vet: bool
+    ) -> Sequence[Tensor]:
+        """With `vet`, each replacement is compared with its original, and dropped if it differs."""
+        while True:
+            try:
+                return self._run(call, inputs, vet)
+            except ExportError:
+                if not any(site.tentative and not site.variants for site in self.sites):
+                    raise
+                self.sites[:] = [site for site in self.sites if site.variants]
+
+    def _run(
+        self, call: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], vet: bool
+    ) -> Sequence[Tensor]:
+        self.replaced, self._stack, self._vet = {}, [], vet
+        with swap.attributes_kept(self.model), warnings.catch_warnings(), ExitStack() as stack:
+            warnings.simplefilter("ignore")
+            for name, module in self.model.named_modules():
+                for hook in self._watch(name, module):
+                    stack.callback(hook.remove)
+            stack.enter_context(registry.swapped(self.model, self.sites, self._call))
+            before = _attributes(self.model)
+            try:
+                with upcasting.without_autocast(), self, torch.no_grad():
+                    outputs = call(*(tensor.clone() for tensor in inputs))
+                after = _attributes(self.model).items()
+                self.assigned = [name for name, value in after if before.get(name) is not value]
+                return outputs
+            except Error as error:
+                raise_if_exhausted(error)
+                if not self._stack:  # not from the model
+                    raise
+                raise self._refusal(error, tracebacks.described(error), error.remedy) from error
+            except Exception as error:
+                raise_if_exhausted(error)
+                shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs)
+                if convolutions.refusal_by_name(self._kind()) and _lacks_extension(error):
+                    raise self._refusal(error, tracebacks.described(error), "") from error
+                raise ModelFailure(
+                    f"The model does not run on a CPU with inputs {shapes}. In {self._where()}: "
+                    f"{tracebacks.described(error)}",
+                    f"Check the example inputs. If that layer needs a GPU: {_REGISTER}",
+                ) from error
+
+    def __torch_function__(
+        self,
+        func: swap.Call,
+        types: Sequence[type],
+        args: swap.Args = (),
+        kwargs: swap.Kwargs | None = None,
+    ) -> object:
+        self._samples += getattr(func, "__name__", "") in _SAMPLERS
+        for tensor in tensors_in([*args, *(kwargs or {}).values()] if self._hidden else ()):
+            if id(tensor) in self._hidden:
+                self.used.add(self._hidden[id(tensor)])
+        self.narrow |= any(
+            getattr(arg, "dtype", None) in upcasting.NARROW for arg in args if torch.is_tensor(arg)
+        )
+        return func(*args, **(kwargs or {}))
+
+    def _refusal(self, error: Exception, cause: str, remedy: str) -> ExportError:
+        named = convolutions.refusal_by_name(f"{self._kind()} {str(error).partition(' ')[0]}")
+        if named and named.cause not in cause:
+            cause, remedy = f"{named.cause} {cause}", f"{named.remedy} {remedy}".strip()
+        return ExportError(f"In {self._where()}: {cause}", remedy)
+
+    def _kind(self) -> str:
+        return self._where().rpartition(" ")[2]
+
+    def _where(self) -> str:
+        return self._stack[-1].label if self._stack else type(self.model).__name__
+
+    def _watch(self, name: str, module: nn.Module) -> list[RemovableHandle]:
+        kind = type(module).__name__
+        label = f"{name} ({kind})" if name else kind
+
+        def enter(*_: object) -> None:
+            self._stack.append(_Running(label, emit.calls.get(), self._samples))
+
+        def leave(*_: object) -> None:
+            began = self._stack[-1]
+            if registry.is_left_alone(module):
+                self._samples = began.samples
+            unconverted = self._samples > began.samples and emit.calls.get() == began.operators
+            if unconverted and not self._inside_site and _DEFORMABLE.search(kind):
+                raise ExportError(
+                    "this deformable layer samples in a way that export does not know.",
+                    f"{_REGISTER} To keep it as standard ONNX, call register({kind}, None); "
+                    "`trt-deform rewrite` may then convert its GridSample nodes.",
+                )
+            self._stack.pop()
+
+        return [module.register_forward_pre_hook(enter), module.register_forward_hook(leave)]
+
+    def _call(self, site: Site, original: swap.Call, *args: object, **kwargs: object) -> object:
+        if self._inside_site:  # reached from another site, which answers for it
+            return (original if site.runnable else site.variants[0])(*args, **kwargs)
+        self.replaced.setdefault(site.name, []).append(self._where())
+        self._inside_site = True
+        try:
+            if not site.runnable:
+                result = site.variants[0](*args, **kwargs)
+                expected = _if_it_runs(original, args, kwargs) if site.copy and self._vet else None
+                if expected is None:
+                    return result
+                attempts = [result]
+            elif not self._vet:
+                emit.calls.set(emit.calls.get() + 1)
+                return original(*args, **kwargs)
+            else:
+                attempts = [_attempt(v, args, kwargs, site.tentative) for v in site.variants]
+                expected = original(*args, **kwargs)
+            faults = [_fault(attempt, expected) for attempt in attempts]
+            for wider in (
+                trial_arguments.wider(site, args, kwargs) if isinstance(expected, Tensor) else ()
+            ):
+                wanted = _if_it_runs(original, *wider)
+                faults = [
+                    fault or _fault_elsewhere(_attempt(variant, *wider, True), wanted)
+                    for variant, fault in zip(site.variants, faults)
+                ]
+        finally:
+            self._inside_site = False
+        site.variants = [variant for variant, fault in zip(site.variants, faults) if not fault]
+        if site.tentative and not isinstance(expected, Tensor):
+            site.variants = []
+        if not site.variants:
+            raise ExportError(
+                f"{site.name} does not compute what its replacement does: {faults[0]}", _REGISTER
+            )
+        return expected
+
+
+class ModelFailure(ExportError):
+    """The model's own code raised."""
+
+
+@contextmanager
+def jittered(seed: int) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Within it, scores are ranked as other rounding might rank them. Gives the disturbance."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def shake(tensor: Tensor, floor: float = 0) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        noise = _ROUNDING * torch.randn(tensor.shape, generator=generator)
+        if floor:
+            return tensor * (1 + noise) + floor * noise
+        return torch.where(tensor == tensor.round(), tensor, tensor * (1 + noise))  # spares masks
+
+    class Ranking(TorchFunctionMode):
+        def __torch_function__(
+            self,
+            func: swap.Call,
+            types: Sequence[type],
+            args: swap.Args = (),
+            kwargs: swap.Kwargs | None = None,
+        ) -> object:
+            if args and getattr(func, "__name__", "") in _RANKINGS and torch.is_tensor(args[0]):
+                args = (shake(args[0], floor=1e-6), *args[1:])
+            return func(*args, **(kwargs or {}))
+
+    with Ranking():
+        yield shake
+
+
+def _attributes(model: nn.Module) -> dict[str, object]:
+    """Those of every layer, and the entries of those that are dicts, as buffers are."""
+    found = {}
+    for layer, module in model.named_modules():
+        for attribute, value in vars(module).items():
+            name = f"{layer}.{attribute}".lstrip(".")
+            found[name] = value
+            for key, entry in value.items() if type(value) is dict else ():
+                found[f"{name}[{key!r}]"] = entry
+    return found
+
+
+def _attempt(variant: swap.Call, args: swap.Args, kwargs: swap.Kwargs, tentative: bool) -> object:
+    try:
+        return variant(*args, **kwargs)
+    except Exception as error:
+        raise_if_exhausted(error)
+        # Past a limit, no other variant would fit the kernel either.
+        differs = isinstance(error, (Error, RuntimeError)) and not isinstance(error, LimitError)
+        if differs or tentative:
+            return error
+        raise
+
+
+def _if_it_runs(original: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> object:
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:  # it needs its extension, or a GPU
+        raise_if_exhausted(error)
+        return None
+
+
+def _lacks_extension(error: Exception) -> bool:
+    missing = isinstance(error, (NotImplementedError, NameError, ImportError, AssertionError))
+    return missing or bool(re.search("cuda|cpu", str(error), re.IGNORECASE))
+
+
+def _fault_elsewhere(actual: object, expected: object) -> str:
+    fault = "" if expected is None else _fault(actual, expected)
+    return fault and f"at larger values than the example's, {fault}"
+
+
+def _fault(actual: object, expected: object) -> str:
+    if isinstance(actual, Exception):
+        return getattr(actual, "cause", str(actual))
+    if not isinstance(expected, Tensor) or not isinstance(actual, Tensor):
+        return ""  # left to the check of the whole graph
+    if actual.shape != expected.shape:
+        return f"the shapes are {list(expected.shape)} and {list(actual.shape)}."
+    finite = expected.isfinite()  # where an original gives NaN, the plugins add nothing
+    error, scale = (actual - expected)[finite].norm(), expected[finite].norm()
+    return "" if error <= _TOLERANCE * scale else f"the relative error is {error / scale:.2g}."

@@ -1,0 +1,321 @@
+"""What PyTorch computes, at the user's examples and at inputs made from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from itertools import combinations
+from typing import Iterable, Mapping, Sequence, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trt_deform.comparison.compare import FP32_MOST, compare, compare_case
+from trt_deform.errors import ExportError, InputError
+from trt_deform.formats.examples import Case
+from trt_deform.formats.size_rules import Rules
+from trt_deform_export.patching import registry, upcasting
+from trt_deform_export.tracing.baked_values.domain import Domain
+
+from . import declared_sizes
+from . import dynamic_axes as dynamic
+from .check import describe
+from .declared_sizes import Narrowing
+from .dynamic_axes import Sizes
+from .flat_model import ExampleInputs, FlatModel
+from .observer import ModelFailure, Observer, jittered
+from .samples import Samples
+
+_JITTERS = 3
+# Each group of inputs that is tried with a batch size of its own costs up to one run.
+_MAX_GROUPS = 16
+
+
+class Role(Enum):
+    GIVEN = "the user's: the graph must be right, and it is saved"
+    SECOND = "made up, to be saved as the second shape"
+    EXTRA = "made up, and only checked"
+
+
+@dataclass(frozen=True)
+class Reference:
+    label: str
+    role: Role
+    case: Case
+
+
+class References:
+    def __init__(
+        self,
+        flat: FlatModel,
+        examples: Sequence[ExampleInputs],
+        dynamic_axes: dynamic.DynamicAxes | None,
+        second_inputs: ExampleInputs | None,
+        narrowed: Narrowing | None = None,
+    ) -> None:
+        self.flat, self.observer = flat, Observer(flat.model, flat.call.hidden_tensors())
+        self.all: list[Reference] = []
+        try:
+            first = self.run(flat.example, vet=True)
+        except ExportError as error:
+            # A result that is itself BF16 is no failure of the run.
+            if error.__cause__ is None or not self.widen():
+                raise
+            first = self.run(flat.example, vet=True)
+        if self.observer.used:
+            raise InputError(
+                f"The model reads {', '.join(sorted(self.observer.used))}. A tensor inside such an "
+                "object cannot be an input, so the graph would keep the example's values.",
+                "In a wrapping module, take it as a tensor and make the object there.",
+            )
+        self._add("example 1", Role.GIVEN, first)
+        self.replaced, assigned = self.observer.replaced, self.observer.assigned
+
+        inputs = dict(zip(flat.input_names, flat.example))
+        further = {f"example {number}": each for number, each in enumerate(examples, 2)}
+        if second_inputs is not None:
+            further["second_inputs"] = second_inputs
+        given = {label: flat.tensors_of(each, label) for label, each in further.items()}
+        self.axes = dynamic.normalise(dynamic_axes, inputs, flat.output_names)
+        guessed = dynamic.guessed_batches(dynamic_axes, self.axes)
+        for label, tensors in given.items():
+            dynamic.admit(self.axes, guessed, inputs, dict(zip(inputs, tensors)), label)
+        narrowed = narrowed or Narrowing()
+        self.rules = narrowed.rules(self.axes, inputs)
+        for label, tensors in {"the example": flat.example, **given}.items():
+            declared_sizes.admit(self.rules, self.axes, dict(zip(inputs, tensors)), label)
+        for label, tensors in given.items():
+            try:
+                self._add(label, Role.GIVEN, self.run(tensors, vet=label == "second_inputs"))
+            except ExportError as error:
+                raise ExportError(f"At {label}: {error.cause}", error.remedy) from error
+
+        broadcast = self._separate_batches(inputs, guessed)
+        axes = {name: dict(named) for name, named in self.axes.items()}
+        self.rules = narrowed.rules(axes, inputs)  # a batch may have got a name of its own
+        self._samples = Samples(inputs, axes, self.rules)
+        self.domain = Domain({n: x.shape for n, x in first.inputs.items()}, axes, self.rules)
+        if self.axes and second_inputs is None and self.unvaried(self.all):
+            self._add_second_shape()
+        self._add_extras()
+        self._vary_every_axis()
+        if assigned:
+            self._refuse_state(assigned)
+        for name in broadcast:
+            self.axes[name][0] = f"{name}_0"
+        self.axes.update(flat.text_masks.axes(self.axes))
+
+    def declared(self) -> Rules:
+        """What the file says of its inputs' sizes."""
+        return declared_sizes.by_input(self.rules, self._samples.axes)
+
+    def run(self, inputs: Sequence[Tensor], vet: bool = False) -> Case:
+        outputs = self.observer.run(self.flat, inputs, vet)
+        named = {**dict(zip(self.flat.input_names, inputs)), **self.flat.text_masks.made}
+        results = zip(self.flat.output_names, outputs)
+        return Case(
+            {name: _array(name, tensor) for name, tensor in named.items()},
+            {name: _array(name, tensor).copy() for name, tensor in results},
+        )
+
+    def widen(self) -> bool:
+        """From now on, run in FP32 what the model has in half. False if that changes nothing."""
+        if not self.observer.narrow or "forward" in vars(self.flat):
+            return False
+        vars(self.flat)["forward"] = upcasting.widened(self.flat.forward)
+        self.observer.sites[:] = registry.find_sites(
+            self.flat.model
+        )  # vetting may have dropped some
+        self.all[:] = [
+            replace(each, case=self.run(list(self.tensors(each.case).values()), vet=True))
+            for each in self.all
+        ]
+        return True
+
+    def tensors(self, case: Case) -> dict[str, Tensor]:
+        """The model's own inputs in a case."""
+        return {name: torch.from_numpy(case.inputs[name]) for name in self.flat.input_names}
+
+    def is_unstable(self, case: Case, checked: Case) -> bool:
+        """Whether rounding alone changes PyTorch's outputs here, as where top-k scores tie.
+
+        `checked` is the same case from a verdict, which knows the rows whose order is free.
+        """
+        for seed in range(_JITTERS):
+            with jittered(seed) as shake:
+                other = self._attempt([shake(tensor) for tensor in self.tensors(case).values()])
+            if other is None:
+                return True
+            if not all(r.passed for r in compare_case(other.outputs, checked, FP32_MOST)):
+                return True
+        return False
+
+    def with_fresh_values(self, case: Case) -> Case | None:
+        """A made-up case at the same sizes, without the repeats that tie scores."""
+        return self._attempt(self._samples.fresh(self.sizes(case)))
+
+    def sizes(self, case: Case) -> Sizes:
+        return self.domain.sizes_in(
+            [size for array in case.inputs.values() for size in array.shape]
+        )
+
+    def unvaried(self, references: Iterable[Reference]) -> dict[str, str]:
+        """The axes that may vary, but have one size in all those; each with a name for messages."""
+        runs = [self.sizes(each.case) for each in references]
+        return {
+            label: f"axis {axis} of {name}"
+            for name, labels in self.domain.axes.items()
+            for axis, label in labels.items()
+            if len({run[label] for run in runs}) < min(2, self.domain.count([label]))
+        }
+
+    def add_witness(self, candidates: Iterable[Sizes]) -> Reference | None:
+        """Check also at the first of these sizes that the model takes."""
+        known = [self.sizes(each.case) for each in self.all]
+        new = (sizes for sizes in candidates if sizes not in known)
+        return self.all[-1] if self._add_first("fresh values at another size", new) else None
+
+    def warnings(self) -> list[str]:
+        """For the outputs that a wrong graph could match as well."""
+        found = []
+        given = [each.case.outputs for each in self.all if each.role is Role.GIVEN]
+        for name in self.flat.output_names:
+            values = [outputs[name] for outputs in given if outputs[name].size]
+            first = values[0].flat[0] if values else None
+            lone = sum(array.size for array in values) == 1 and first != 0
+            if first is None:
+                state = "is empty"
+            elif not lone and all((array == first).all() for array in values):
+                state = f"is {first} throughout"
+            elif self._ignores_inputs(name):
+                state = "is the same at other input values as"
+            else:
+                continue
+            found.append(
+                f"The output {name} {state} at the example, so checking it proves little. "
+                "Export with trained weights and a real input."
+            )
+        return found
+
+    def _ignores_inputs(self, name: str) -> bool:
+        """Only if no output moves: beside others, a fixed one may be a table of anchors."""
+        first, *others = (each.case for each in self.all)
+        changed = [case for case in others if not _same(case.inputs, first.inputs)]
+        real = first.outputs[name].dtype.kind == "f"
+        return real and bool(changed) and all(_same(c.outputs, first.outputs) for c in changed)
+
+    def _add(self, name: str, role: Role, case: Case) -> None:
+        self.all.append(Reference(f"{name} ({describe(case)})", role, case))
+
+    def _attempt(self, inputs: Sequence[Tensor]) -> Case | None:
+        """None for made-up inputs that the model does not take."""
+        try:
+            case = self.run(inputs)
+        except ExportError:
+            return None
+        return None if _has_nan(case) else case
+
+    def _add_second_shape(self) -> None:
+        failures, ran = [], False
+        for sizes in self._samples.larger():
+            try:
+                case = self.run(self._samples.at(sizes), vet=True)
+            except ModelFailure as failure:
+                failures.append(failure)
+                continue
+            ran = True
+            if not _has_nan(case):
+                return self._add("the second shape", Role.SECOND, case)
+        if not ran:
+            raise ExportError(
+                f"The dynamic axes cannot be checked. {failures[0].cause}",
+                "Leave out of dynamic_axes what the model cannot vary, or pass second_inputs.",
+            ) from failures[0]
+
+    def _add_first(self, name: str, candidates: Iterable[Sizes]) -> bool:
+        for sizes in candidates:
+            inputs = self._samples.fresh(sizes)
+            same = all(map(torch.equal, inputs, self.flat.example))
+            if not same and (case := self._attempt(inputs)):
+                self._add(name, Role.EXTRA, case)
+                return True
+        return False
+
+    def _add_extras(self) -> None:
+        odd = self.axes and self._add_first("fresh values at an odd size", self._samples.odd())
+        turned = self._add_first("fresh values in another shape", self._samples.turned())
+        if not (odd or turned):
+            self._add_first("fresh values", [{}])
+
+    def _vary_every_axis(self) -> None:
+        """Nothing shows what is frozen along an axis that never moved."""
+        for label, axis in self.unvaried(self.all).items():
+            if not self._add_first("fresh values at another size", self._samples.moved(label)):
+                raise ExportError(
+                    f"The dynamic {axis} cannot be checked: the model fails or gives NaN at each "
+                    "other size that was tried.",
+                    "Leave it out of dynamic_axes, or pass second_inputs that differ along it.",
+                )
+
+    def _refuse_state(self, assigned: Sequence[str]) -> None:
+        """A model that assigns to its layers may only be caching. If not, a later call differs."""
+
+        def after_another_call(*inputs: Tensor) -> Sequence[Tensor]:
+            self.flat(*(tensor.clone() for tensor in self._samples.fresh({})))
+            return cast("Sequence[Tensor]", self.flat(*inputs))
+
+        try:
+            outputs = self.observer.run(after_another_call, self.flat.example, False)
+        except ModelFailure:  # it runs only once, or only on the user's values
+            return
+        later = {name: _array(name, x) for name, x in zip(self.flat.output_names, outputs)}
+        if not all(result.passed for result in compare(later, self.all[0].case.outputs, FP32_MOST)):
+            raise ExportError(
+                f"The model keeps state between calls, in {', '.join(assigned[:5])}: after another "
+                "call it gives other outputs. The graph would compute only the first call.",
+                "In a wrapping module, set the state from an input and return it as an output, "
+                "or reset it before each call.",
+            )
+
+    def _separate_batches(self, inputs: Mapping[str, Tensor], guessed: list[str]) -> list[str]:
+        """Unnamed first axes are one batch only where the model needs them equal.
+
+        Returns the inputs that must be as large as that batch, or else 1.
+        """
+        tied = [name for name in guessed if self.axes[name][0] == dynamic.BATCH]
+        shared = [name for name, labels in self.axes.items() if labels.get(0) == dynamic.BATCH]
+
+        def runs(group: Sequence[str], size: int) -> bool:
+            axes = {name: dict(labels) for name, labels in self.axes.items()}
+            for name in group:
+                axes[name][0] = ""
+            return self._attempt(Samples(inputs, axes).at({dynamic.BATCH: 2, "": size})) is not None
+
+        if len(shared) < 2:
+            return []
+        groups = [g for count in range(len(shared) // 2) for g in combinations(tied, count + 1)]
+        for group in groups[:_MAX_GROUPS]:
+            if set(group) < set(shared) and runs(group, 3):
+                for name in group:
+                    self.axes[name][0] = f"{group[0]}_0"
+                    shared.remove(name)
+        return [name for name in tied if name in shared and len(shared) > 1 and runs([name], 1)]
+
+
+def _array(name: str, tensor: Tensor) -> np.ndarray:
+    try:
+        return tensor.detach().numpy()
+    except TypeError as error:
+        raise ExportError(
+            f"The tensor {name} cannot be an engine's input or output: {error}",
+            "Convert it to a dense FP32 tensor in a wrapping module.",
+        ) from None
+
+
+def _has_nan(case: Case) -> bool:
+    return any(np.isnan(array).any() for array in case.outputs.values())
+
+
+def _same(one: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> bool:
+    return all(np.array_equal(one[name], other[name]) for name in one)

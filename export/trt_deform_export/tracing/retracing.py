@@ -1,0 +1,96 @@
+"""Traces the model at other inputs, to see which of Python's reads come out otherwise there."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import islice
+from typing import Callable
+
+from trt_deform_export.tracing.baked_values.decisions import Decision
+from trt_deform_export.tracing.baked_values.findings import Frozen
+from trt_deform_export.tracing.baked_values.log import Log
+
+from . import check
+from .baked_values import findings
+from .dynamic_axes import Sizes
+from .references import Reference, References, Role
+
+_MAX_GIVEN = 3
+#: Each costs a run of the model, a trace and a run of the graph.
+_MAX_WITNESSES = 6
+#: Models mostly want multiples of a stride or a patch.
+_UNITS = (1, 32, 56)
+#: An input that is made up to take a branch may have this many elements, or 4 times the example's.
+_AFFORDABLE = 1 << 18
+
+
+def frozen_reads(
+    log: Log, traced: Reference, references: References, rehearse: Callable[[Reference], Log]
+) -> list[Frozen]:
+    """What can vary in `log`. Sizes that settle a doubt are added to the references."""
+    logs: dict[str, Log] = {}
+    if any(references.axes or read.origin.values for read in log.reads.values()):
+        others = [each for each in references.all if each is not traced]
+        shapes = {check.describe(each.case): each for each in others}.values()
+        given = [each for each in shapes if each.role is Role.GIVEN][-_MAX_GIVEN:]
+        made_up = [each for each in shapes if each.role is not Role.GIVEN]
+        logs = {each.label: rehearse(each) for each in (*given, *made_up)}
+
+    domain = references.domain
+    found = findings.find(log, logs, domain)
+    tried: set[tuple[int, int]] = set()
+    refused: set[int] = set()
+    added = 0
+    while added < _MAX_WITNESSES:
+        step = next(
+            (
+                (each, each.decision, seen)
+                for each in found
+                if each.decision
+                and (each.doubtful or (each.read.is_branch and each.differs_at))
+                # At its very threshold, the two sides of a branch often agree.
+                and len(seen := _seen(each, each.decision, references)) < 2
+                and (id(each.read), len(seen)) not in tried
+            ),
+            None,
+        )
+        if step is None:
+            break
+        first, decision, seen = step
+        alike = {id(each.read) for each in found if each.decision is decision}
+        tried |= {(read, len(seen)) for read in alike}
+        candidates = _candidates(decision, first.sizes, seen, references)
+        budget = max(_AFFORDABLE, 4 * domain.elements({}))
+        affordable = [sizes for sizes in candidates if domain.elements(sizes) <= budget]
+        if reference := references.add_witness(affordable):
+            logs[reference.label] = rehearse(reference)
+            found, added = findings.find(log, logs, domain), added + 1
+        elif affordable and first.doubtful:
+            refused |= alike
+    return [
+        replace(each, doubtful=False)
+        for each in found
+        if not each.doubtful or (each.witness and id(each.read) not in refused)
+    ]
+
+
+def _seen(each: Frozen, decision: Decision, references: References) -> set[tuple[int, ...]]:
+    """The sizes of its axes at which a read has come out otherwise."""
+    runs = [references.sizes(r.case) for r in references.all if r.label in each.differs_at]
+    return {tuple(sizes[label] for label in decision.labels) for sizes in runs}
+
+
+def _candidates(
+    decision: Decision, base: Sizes, seen: set[tuple[int, ...]], references: References
+) -> list[Sizes]:
+    found: list[Sizes] = []
+    for unit in _UNITS:
+        if domain := references.domain.in_multiples(decision.labels, unit):
+            new = (
+                sizes
+                for sizes in decision.witnesses(domain, base)
+                if tuple(sizes[label] for label in decision.labels) not in seen
+                and all(domain.rule(label).allows(sizes[label]) for label in decision.labels)
+            )
+            found += islice(new, 1)
+    return found

@@ -1,0 +1,201 @@
+"""Turns the model into an ONNX graph with plugin nodes, by either of torch's exporters."""
+
+from __future__ import annotations
+
+import io
+import logging
+import tempfile
+import warnings
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Callable, Iterator, Mapping, Sequence
+
+import onnx
+import torch
+from torch import Tensor
+
+from trt_deform.errors import Error, ExportError, raise_if_exhausted
+from trt_deform.operators import nodes
+from trt_deform_export.graph.core import stubs
+from trt_deform_export.patching import (
+    exporter_patches,
+    fake_quantize,
+    huggingface,
+    registry,
+    swap,
+    upcasting,
+)
+from trt_deform_export.patching.registry import Site
+from trt_deform_export.tracing.baked_values.tensor_reads import Watch
+
+from . import tracebacks
+from .dynamic_axes import Axes
+from .flat_model import FlatModel
+
+EXPORTERS = ("tracing", "dynamo")
+
+
+def capture(
+    flat: FlatModel,
+    sites: list[Site],
+    inputs: Mapping[str, Tensor],
+    axes: Axes,
+    opset: int,
+    exporter: str,
+    watch: Watch,
+    cures: Sequence[swap.Handler],
+) -> onnx.ModelProto:
+    """If the exporter is the tracing one, `watch` sees the run, and each cure is put around it."""
+    tracer = exporter == "tracing"
+    with _adapted(flat, sites, axes, watch if tracer else None), ExitStack() as stack:
+        for cure in cures if tracer else ():
+            stack.enter_context(swap.member(flat, "forward", cure))
+        try:
+            graph = (_trace if tracer else _dynamo)(flat, inputs, axes, opset)
+        except Exception as error:
+            raise_if_exhausted(error)
+            raise _refusal(error) from error
+
+    written = next(entry.version for entry in graph.opset_import if entry.domain in ("", "ai.onnx"))
+    if written != opset:
+        raise ExportError(f"It wrote opset {written}, not {opset}.")
+    return stubs.lightened(graph)
+
+
+def rehearse(
+    flat: FlatModel,
+    sites: list[Site],
+    inputs: Mapping[str, Tensor],
+    axes: Axes,
+    watch: Watch,
+) -> None:
+    """Trace the model for `watch` alone, as far as it gets. No ONNX is written."""
+    exporting = swap.member(torch.onnx, "is_in_onnx_export", lambda _: True)
+    with _adapted(flat, sites, axes, watch), exporting:
+        try:
+            torch.jit._get_trace_graph(flat, tuple(tensor.clone() for tensor in inputs.values()))
+        except Exception as error:
+            raise_if_exhausted(error)
+
+
+@contextmanager
+def _adapted(flat: FlatModel, sites: list[Site], axes: Axes, watch: Watch | None) -> Iterator[None]:
+    resizable = any(axis > 1 for labels in axes.values() for axis in labels)
+    with ExitStack() as stack:
+        for context in (
+            _quiet(),
+            torch.no_grad(),
+            upcasting.without_autocast(),
+            swap.attributes_kept(flat.model),
+            registry.swapped(flat.model, sites, _replace),
+            huggingface.simplified(flat.model, resizable),
+            exporter_patches.exportable(flat.model, watch is not None),
+        ):
+            stack.enter_context(context)
+        fake_quantize.restate(flat.model)
+        if watch:
+            stack.enter_context(swap.member(flat, "forward", watch.run))
+        yield
+
+
+def _replace(site: Site, _: swap.Call, *args: object, **kwargs: object) -> object:
+    return site.variants[0](*args, **kwargs)
+
+
+def _trace(
+    flat: FlatModel, inputs: Mapping[str, Tensor], axes: Axes, opset: int
+) -> onnx.ModelProto:
+    # Only with a file can it put the weights of a model above 2 GB beside it.
+    with tempfile.TemporaryDirectory() as folder, _weights_withheld() as withheld:
+        path = str(Path(folder, "traced.onnx"))
+        torch.onnx.export(
+            flat,
+            tuple(tensor.clone() for tensor in inputs.values()),
+            path,
+            dynamo=False,
+            opset_version=opset,
+            input_names=list(inputs),
+            output_names=flat.output_names,
+            dynamic_axes=axes,
+            autograd_inlining=False,
+        )
+        graph = onnx.load(path)
+    kept = [value for value in graph.graph.input if value.name not in withheld]
+    graph.graph.ClearField("input")
+    graph.graph.input.extend(kept)
+    graph.graph.initializer.extend(withheld.values())
+    # Told the version itself, it complains on the terminal of a model that has no plugin node.
+    for entry in graph.opset_import:
+        if entry.domain == nodes.DOMAIN:
+            entry.version = nodes.DOMAIN_VERSION
+    # It invents names for the outputs' unknown sizes, and may give one to sizes that differ.
+    labels = {label for named in axes.values() for label in named.values()}
+    for value in (*graph.graph.output, *graph.graph.value_info):
+        for size in value.type.tensor_type.shape.dim:
+            if size.dim_param and size.dim_param not in labels:
+                size.ClearField("dim_param")
+    return graph
+
+
+@contextmanager
+def _weights_withheld() -> Iterator[dict[str, onnx.TensorProto]]:
+    """Gives the large weights, which the tracer then writes as inputs.
+
+    Writing them itself, it would hold three more copies. They are taken from its last pass.
+    """
+    withheld: dict[str, onnx.TensorProto] = {}
+
+    def withhold(
+        original: Callable[..., dict[str, Tensor]], *args: torch.Graph | dict[str, Tensor] | bool
+    ) -> dict[str, Tensor]:
+        tensors = original(*args)
+        for name, tensor in tensors.items():
+            if tensor.dtype == torch.float32 and tensor.nbytes >= stubs.SMALLEST:
+                proto = withheld[name] = onnx.TensorProto(name=name, dims=tensor.shape)
+                proto.data_type = proto.FLOAT
+                stubs.fill(proto, tensor.numpy(force=True))
+        return {name: tensor for name, tensor in tensors.items() if name not in withheld}
+
+    with swap.member(torch._C, "_jit_pass_onnx_deduplicate_initializers", withhold):
+        yield withheld
+
+
+def _dynamo(
+    flat: FlatModel, inputs: Mapping[str, Tensor], axes: Axes, opset: int
+) -> onnx.ModelProto:
+    program = torch.onnx.export(
+        flat,
+        tuple(tensor.clone() for tensor in inputs.values()),
+        dynamo=True,
+        verbose=False,
+        opset_version=opset,
+        input_names=list(inputs),
+        output_names=flat.output_names,
+        dynamic_shapes=(tuple(axes.get(name, {}) for name in inputs),) if axes else None,
+    )
+    assert program is not None
+    return program.model_proto
+
+
+def _refusal(error: BaseException) -> ExportError:
+    """The first lines of the innermost error: the exporters wrap it in pages of advice."""
+    while error.__cause__ is not None and not isinstance(error, Error):
+        error = error.__cause__
+    cause = tracebacks.described(error, lines=2).replace("\n", "\n  ")
+    return ExportError(cause, error.remedy if isinstance(error, Error) else "")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of all that might be wrong; the watch and the self-check find what is."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            # On failure the tracer prints its whole graph, from C++.
+            silent = swap.attribute(torch._C, "_jit_onnx_log", lambda *_: None)
+            with redirect_stderr(io.StringIO()), silent:
+                yield
+    finally:
+        logging.disable(before)
