@@ -22,8 +22,8 @@ demo: $(VENV)/demo.$(DEMO_EXTRA).installed
 	$(BIN)/trt-deform demo
 
 # The tests that compile nothing and export no large model.
-QUICK := tests/test_layout.py tests/graph/fitting/test_targets.py tests/graph/fusion \
-	tests/graph/marking tests/graph/passes tests/export/tracing/test_checks.py \
+QUICK := tests/test_layout.py tests/graph/compat/test_targets.py tests/graph/fusion \
+	tests/graph/precision tests/graph/passes tests/export/tracing/test_checks.py \
 	$(addprefix tests/device/,comparison formats runtime system cli/test_cli.py)
 
 # With several threads each, the workers would spend their time waiting for one another.

@@ -94,7 +94,7 @@ def _run(path: Path, engine_path: Path | None, cases: Sequence[Case]) -> list[Ou
         with Engine(engine_path) as engine:
             return [engine(case.inputs) for case in cases]
     from trt_deform_export.graph import load_model
-    from trt_deform_export.graph.checks.noise import Noise
+    from trt_deform_export.graph.validation.noise import Noise
 
     noise = Noise(load_model(path))
     return [next(noise.runs(case.inputs)) for case in cases]

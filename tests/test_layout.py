@@ -12,11 +12,12 @@ from tests.data import REPOSITORY
 _FOLDERS = {
     "trt_deform": """errors files operators reference formats examples comparison system library
         runtime building detection __init__ cli __main__""",
-    "trt_deform_export": """stack_frames graph.core graph.passes graph.marking graph.fitting
-        graph.fusion graph.importers graph.pipeline graph.checks graph.detecting graph.quantizing
-        graph.rewriting ops functional tracing.dynamic_axes patching loading models graph.commands
-        graph.__init__ tracing exporter loading.callables loading.command_line demo_model demo
-        __init__""",
+    "trt_deform_export": """stack_frames graph.ir graph.analysis.shape_inference graph.ir.editor
+        graph.ir.plugin_nodes graph.analysis graph.precision.float_conversion graph.passes
+        graph.precision graph.compat graph.fusion graph.importers graph.pipeline graph.validation
+        graph.detector graph.quantization graph.rewriting ops functional tracing.dynamic_axes
+        patching loading models graph.commands graph.__init__ tracing exporter loading.callables
+        loading.command_line demo_model demo __init__""",
 }
 LAYERS = [f"{package}.{name}" for package, names in _FOLDERS.items() for name in names.split()]
 WORKSTATION = {"onnx", "onnx_graphsurgeon", "onnxruntime", "torch"}

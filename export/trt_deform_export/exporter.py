@@ -20,11 +20,11 @@ from trt_deform.formats.detector import Description
 from trt_deform.formats.images import Preprocessing
 
 from . import graph, models
-from .graph.checks import checking
-from .graph.core import storage, stubs
-from .graph.core.metadata import record_preprocessing
-from .graph.detecting.settings import Request, Settings
-from .graph.detecting.source import MASK
+from .graph.detector.settings import Request, Settings
+from .graph.detector.source import MASK
+from .graph.ir import storage, stubs
+from .graph.ir.metadata import record_preprocessing
+from .graph.validation import checking
 from .patching import fake_quantize, mmdetection, swap
 from .tracing import blame, check, detector_examples
 from .tracing.baked_values.accepting import Accept

@@ -120,7 +120,7 @@ def export(arguments: Namespace) -> None:
 def _converted_path(arguments: Namespace, suffix: str) -> Path:
     source = arguments.onnx
     output: Path = arguments.output or source.parent / f"{source.stem}.{suffix}.onnx"
-    workstation("graph.core.storage", "graph").check_destination(output)
+    workstation("graph.ir.storage", "graph").check_destination(output)
     return output
 
 
@@ -129,7 +129,7 @@ def _shapes_and_examples(
 ) -> tuple[dict[str, shapes.Shape], list[dict[str, np.ndarray]] | None]:
     if not arguments.shapes and not arguments.inputs:
         return {}, None
-    slots = workstation("graph.core.storage", "graph").declared_inputs(arguments.onnx)
+    slots = workstation("graph.ir.storage", "graph").declared_inputs(arguments.onnx)
     pictures = [name for name, slot in slots.items() if images.fits(slot.shape or ())]
     sizes = shapes.by_name(_shapes(arguments.shapes), list(slots), pictures)
     if not arguments.inputs:

@@ -1,9 +1,9 @@
 """Everything that works on ONNX graphs. Nothing here imports torch."""
 
+from .analysis.traits import unordered_outputs
 from .commands import lower, rewrite
-from .core.storage import load_model, save_model
-from .core.traits import unordered_outputs
-from .fitting.targets import TARGETS, Target
+from .compat.targets import TARGETS, Target
+from .ir.storage import load_model, save_model
 from .pipeline import (
     fit_target,
     fold_constants,
@@ -14,7 +14,7 @@ from .pipeline import (
     run_model,
     to_fp16,
 )
-from .quantizing.quantization import quantize
+from .quantization.quantize import quantize
 
 __all__ = [
     "TARGETS",

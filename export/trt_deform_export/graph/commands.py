@@ -18,23 +18,23 @@ from trt_deform.formats.shapes import Shape, ShapeLike, resolved, spell
 from trt_deform.operators import nodes
 from trt_deform_export import models
 
-from .checks.checking import Checker, examples_for
-from .checks.original import Original
-from .core import declared_sizes, stubs
-from .core.guesses import Search
-from .core.metadata import record_preprocessing
-from .core.runtime import typed_inputs
-from .core.storage import check_destination, input_slots, read, save_with_examples
-from .core.traits import unordered_outputs
-from .detecting import settings
-from .detecting.source import MASK
-from .detecting.whole import Plan, feeds, sample_images
-from .fitting import targets
+from .analysis.guesses import Search
+from .analysis.traits import unordered_outputs
+from .compat import targets
+from .detector import settings
+from .detector.source import MASK
+from .detector.whole import Plan, feeds, sample_images
 from .importers import foreign
 from .importers.integer_clips import made_valid
-from .passes.precision import in_fp32
+from .ir import declared_sizes, stubs
+from .ir.metadata import record_preprocessing
+from .ir.onnx_runtime import typed_inputs
+from .ir.storage import check_destination, input_slots, read, save_with_examples
 from .pipeline import RewriteReport, lower_model, spelled_out
+from .precision.float_conversion import in_fp32
 from .rewriting import rewrite_model
+from .validation.checking import Checker, examples_for
+from .validation.original import Original
 
 _NOTHING = "Nothing was converted: the new file has no deformable plugin node."
 _RESTATED = (

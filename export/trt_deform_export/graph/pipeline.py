@@ -13,30 +13,31 @@ from numpy.typing import ArrayLike
 from trt_deform.errors import ExportError, InputError
 from trt_deform.operators import nodes
 
-from .core import bare, driver
-from .core.contracts import plugins
-from .core.driver import Pass, State
-from .core.editor import Editor, is_marked, unmarked
-from .core.guesses import Search
-from .core.probes import Example, Probe, make_probes
-from .core.runtime import Runner, standard_runner, typed_inputs
-from .fitting import other_plugins, targets
+from .analysis.guesses import Search
+from .analysis.probes import Example, Probe, make_probes
+from .compat import other_plugins, targets
 from .fusion.channels_first import fuse_layouts
 from .fusion.dense_attn import fuse_dense_attention
 from .fusion.fusion import fuse_plugins
 from .fusion.norms import fuse_norms
 from .fusion.upsampling import fuse_upsampling
-from .importers import converting, foreign, oversized, restated
+from .importers import converting, foreign, foreign_decompositions, oversized
 from .importers.converting import RewriteReport
-from .marking.marks import mark, mark_constants, set_marks
-from .passes import lowering, precision, quantizers
-from .passes.assignments import join_assignments
-from .passes.fences import add_fences, remove_fences
-from .passes.folding import fold
+from .ir import weights
+from .ir.editor import Editor, is_marked, unmarked
+from .ir.onnx_runtime import Runner, standard_runner, typed_inputs
+from .ir.plugin_nodes import plugins
+from .passes import lowering, manager, normalize_qdq
+from .passes.assignments_to_concat import join_assignments
+from .passes.constant_folding import fold
+from .passes.gather_before_linear import pick_rows_first
+from .passes.manager import Pass, State
+from .passes.myelin_fences import add_fences, remove_fences
 from .passes.opsets import raised
-from .passes.rounding import round_fp16
-from .passes.selection import pick_rows_first
-from .passes.speedups import speed_up
+from .passes.tensorrt8_forms import speed_up
+from .precision import float_conversion
+from .precision.fp16_emulation import round_fp16
+from .precision.fp32_pins import mark, mark_constants, set_marks
 
 # Slice, Clip and Resize take inputs rather than attributes from here on.
 _OLDEST_OPSET = 11
@@ -83,7 +84,7 @@ def _mark(job: Job) -> None:
 
 
 def _narrow(job: Job) -> None:
-    precision.narrow_float64(job.editor)
+    float_conversion.narrow_float64(job.editor)
 
 
 def _convert_foreign(job: Job) -> None:
@@ -99,7 +100,7 @@ def _convert_foreign(job: Job) -> None:
 
 
 def _normalise_quantizers(job: Job) -> None:
-    if quantizers.normalise(job.editor):
+    if normalize_qdq.normalise(job.editor):
         fold(job.editor)
 
 
@@ -156,7 +157,7 @@ def _fit_oldest(job: Job) -> None:
     for name in [job.target] if job.target else [*_DEFAULT_TARGETS, None]:
         trial = replace(job, editor=Editor(model, shared), target=name)
         try:
-            driver.run(trial, (_NARROW, _RESTATE, _FIT) if name else (_READABLE, _FIT), UPKEEP)
+            manager.run(trial, (_NARROW, _RESTATE, _FIT) if name else (_READABLE, _FIT), UPKEEP)
             break
         except ExportError as refusal:
             if job.target or not name:
@@ -219,7 +220,7 @@ def _speed_up(job: Job) -> None:
 
 
 def _retype(job: Job) -> None:
-    (precision.halve if job.fp16 else precision.widen_marked)(job.editor)
+    (float_conversion.halve if job.fp16 else float_conversion.widen_marked)(job.editor)
 
 
 def _mark_constants(job: Job) -> None:
@@ -292,8 +293,8 @@ PASSES = (
 
 
 def run_passes(job: Job, passes: Iterable[Pass[Job]] = PASSES) -> onnx.ModelProto:
-    with driver.uncollected():
-        driver.run(job, passes, UPKEEP)
+    with manager.uncollected():
+        manager.run(job, passes, UPKEEP)
         return job.editor.close()
 
 
@@ -324,7 +325,7 @@ def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def opened_foreign(model: onnx.ModelProto) -> Editor:
     """A model from elsewhere, at an opset in which its nodes can be converted."""
-    samples = any(node.op_type in restated.SAMPLERS for node in model.graph.node)
+    samples = any(node.op_type in foreign_decompositions.SAMPLERS for node in model.graph.node)
     return Editor(raised(model, lowering.OPSET if samples else _OLDEST_OPSET))
 
 
@@ -337,7 +338,7 @@ def spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     job = Job(Task.REWRITE, opened_foreign(model))
     editor = lowering.opened(run_passes(job, [_NARROW, Pass(_convert_foreign)]))
-    precision.widen_all(editor)
+    float_conversion.widen_all(editor)
     lowering.lower_plugins(editor)
     return editor.close()
 
@@ -385,7 +386,7 @@ def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = (), only: bool
 
     With `only`, it computes no more than `extra_outputs`.
     """
-    editor = lowering.opened(bare.of(model))
+    editor = lowering.opened(weights.of(model))
     tensors = editor.graph.tensors()
     outputs = {tensor.name: tensor for tensor in editor.graph.outputs if not only}
     for name in extra_outputs:
@@ -395,7 +396,7 @@ def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = (), only: bool
     editor.set_outputs(outputs.values())
     round_fp16(editor)
     lowering.lower_plugins(editor)
-    lowered, arrays = editor.close(), bare.arrays(model)
+    lowered, arrays = editor.close(), weights.arrays(model)
     run = standard_runner(lowered)
     own = onnx.ModelProto()
     own.graph.input.extend(info for info in lowered.graph.input if info.name not in arrays)

@@ -6,8 +6,8 @@ from typing import Sequence
 
 import onnx
 
-from .core.guesses import Search
-from .core.probes import Example
+from .analysis.guesses import Search
+from .analysis.probes import Example
 from .pipeline import Job, RewriteReport, Task, opened_foreign, run_passes
 
 

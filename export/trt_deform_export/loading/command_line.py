@@ -21,10 +21,10 @@ from trt_deform.formats.images import Preprocessing
 from trt_deform.formats.shapes import MAX_ELEMENTS, Shape, spell
 from trt_deform_export import models
 from trt_deform_export.exporter import ExportReport, export
-from trt_deform_export.graph.core import storage
-from trt_deform_export.graph.detecting.settings import Request
-from trt_deform_export.graph.detecting.source import Source
-from trt_deform_export.graph.detecting.whole import sample_images
+from trt_deform_export.graph.detector.settings import Request
+from trt_deform_export.graph.detector.source import Source
+from trt_deform_export.graph.detector.whole import sample_images
+from trt_deform_export.graph.ir import storage
 from trt_deform_export.models.classes import is_a
 from trt_deform_export.patching.extensions import without_extensions
 from trt_deform_export.tracing import detector_examples

@@ -22,8 +22,8 @@ from typing import TYPE_CHECKING, Any, Iterator, Sequence
 from trt_deform.errors import InputError
 from trt_deform.files import PathLike
 from trt_deform.formats import detector
-from trt_deform_export.graph.core.metadata import recorded_preprocessing
-from trt_deform_export.graph.detecting.source import Fields, Source
+from trt_deform_export.graph.detector.source import Fields, Source
+from trt_deform_export.graph.ir.metadata import recorded_preprocessing
 
 from . import huggingface, mmdet, rfdetr, ultralytics
 

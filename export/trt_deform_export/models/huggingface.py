@@ -18,8 +18,8 @@ import numpy as np
 from trt_deform.errors import InputError, SetupError, raise_if_exhausted
 from trt_deform.files import PathLike
 from trt_deform.formats import class_names, images
-from trt_deform_export.graph.detecting import probing
-from trt_deform_export.graph.detecting.source import MASK, Fields, Prediction, Source, Trial
+from trt_deform_export.graph.detector import probing
+from trt_deform_export.graph.detector.source import MASK, Fields, Prediction, Source, Trial
 
 from .classes import within
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
 from trt_deform.files import PathLike
-from trt_deform_export.graph.detecting import probing, reference
-from trt_deform_export.graph.detecting.source import Fields, Prediction, Source, Trial
+from trt_deform_export.graph.detector import probing, reference
+from trt_deform_export.graph.detector.source import Fields, Prediction, Source, Trial
 
 from .classes import is_a, within
 

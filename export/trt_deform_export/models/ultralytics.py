@@ -15,7 +15,7 @@ import numpy as np
 
 from trt_deform.errors import InputError
 from trt_deform.formats import class_names
-from trt_deform_export.graph.detecting.source import Fields, Prediction, Source, Trial
+from trt_deform_export.graph.detector.source import Fields, Prediction, Source, Trial
 
 from .classes import is_a, within
 

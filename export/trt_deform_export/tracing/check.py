@@ -10,8 +10,8 @@ import onnx
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats.examples import Case
 from trt_deform.operators import nodes
-from trt_deform_export.graph.checks.checking import Checker, Verdict
-from trt_deform_export.graph.core import bare, storage
+from trt_deform_export.graph.ir import storage, weights
+from trt_deform_export.graph.validation.checking import Checker, Verdict
 
 
 class ForeignNodes(ExportError):
@@ -41,7 +41,7 @@ def check_structure(model: onnx.ModelProto) -> None:
             f"The graph has nodes that no plugin computes: {', '.join(sorted(foreign))}.",
             "Restate the code that writes them with trt_deform_export.register.",
         )
-    model = bare.of(model)
+    model = weights.of(model)
     if not storage.too_large(model):
         try:
             onnx.checker.check_model(model)

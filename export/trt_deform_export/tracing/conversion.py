@@ -17,8 +17,8 @@ from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats import size_rules
 from trt_deform.formats.examples import Case
 from trt_deform_export import graph
-from trt_deform_export.graph.checks.checking import Verdict
-from trt_deform_export.graph.core import declared_sizes
+from trt_deform_export.graph.ir import declared_sizes
+from trt_deform_export.graph.validation.checking import Verdict
 from trt_deform_export.patching.autograd_functions import Inliner
 from trt_deform_export.tracing.baked_values.accepting import Accept
 from trt_deform_export.tracing.baked_values.findings import Frozen

@@ -12,9 +12,9 @@ from torch.utils import _pytree as pytree
 
 from trt_deform.errors import Error, InputError
 from trt_deform_export import models
-from trt_deform_export.graph.detecting import settings
-from trt_deform_export.graph.detecting.source import MASK
-from trt_deform_export.graph.detecting.whole import ONE_IMAGE, Plan
+from trt_deform_export.graph.detector import settings
+from trt_deform_export.graph.detector.source import MASK
+from trt_deform_export.graph.detector.whole import ONE_IMAGE, Plan
 
 from .flat_model import ExampleInputs
 from .references import References, Role

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from trt_deform.comparison.compare import compare
 from trt_deform_export import graph
-from trt_deform_export.graph.checks import choices
-from trt_deform_export.graph.checks.checking import Verdict
+from trt_deform_export.graph.validation import choices
+from trt_deform_export.graph.validation.checking import Verdict
 from trt_deform_export.patching import swap
 
 from . import check

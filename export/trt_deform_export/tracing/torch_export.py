@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
 from trt_deform.operators import nodes
-from trt_deform_export.graph.core import stubs
+from trt_deform_export.graph.ir import stubs
 from trt_deform_export.patching import (
     exporter_patches,
     fake_quantize,

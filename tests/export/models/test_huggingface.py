@@ -16,7 +16,7 @@ from tests.marks import slow
 from trt_deform import InputError, cli
 from trt_deform.formats import detector, examples, preprocessing
 from trt_deform_export import export, graph, models, rewrite
-from trt_deform_export.graph.detecting import reference, settings
+from trt_deform_export.graph.detector import reference, settings
 
 from .whole import FRAMES, assert_refused, assert_same_boxes
 

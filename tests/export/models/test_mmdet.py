@@ -21,7 +21,7 @@ from trt_deform.formats import examples
 from trt_deform.formats.detector import read as description
 from trt_deform.operators import nodes
 from trt_deform_export import export, graph, load_mmdet, models
-from trt_deform_export.graph.detecting import settings
+from trt_deform_export.graph.detector import settings
 from trt_deform_export.loading import command_line
 
 from .whole import FRAMES, assert_refused, assert_same_boxes

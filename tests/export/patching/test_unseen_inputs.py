@@ -9,7 +9,7 @@ from torchvision import ops
 
 from tests.export import openmmlab, sparse4d
 from tests.export.parity import TARGET, Calls, assert_computes, operators
-from tests.graph.fitting.test_boxes import ROIS, samples_in_tensorrt
+from tests.graph.compat.test_boxes import ROIS, samples_in_tensorrt
 from trt_deform.errors import ExportError
 from trt_deform_export import export, graph
 from trt_deform_export.patching import box_ops

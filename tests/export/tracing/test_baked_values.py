@@ -16,7 +16,7 @@ from tests.export.parity import Calls, assert_computes
 from trt_deform.errors import ExportError, InputError, ResourceError
 from trt_deform.formats import examples
 from trt_deform_export import export, graph
-from trt_deform_export.graph.marking import overflow
+from trt_deform_export.graph.precision import overflow
 from trt_deform_export.ops.functional import deform_attn, deform_conv
 from trt_deform_export.tracing.samples import Samples
 

@@ -15,7 +15,7 @@ from trt_deform.cli import main
 from trt_deform.formats import int8_steps, onnx_file
 from trt_deform_export import quantize, rewrite
 
-from .test_quantizers import Reader, residual_block
+from .test_normalize_qdq import Reader, residual_block
 
 TYPES = [quantization.QuantType.QInt8, quantization.QuantType.QUInt8]
 

@@ -12,10 +12,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.operators import nodes
-from trt_deform_export.graph.core import kinds
-from trt_deform_export.graph.core.contracts import Plugin, add_plugin, plugins
-from trt_deform_export.graph.core.editor import Editor, is_marked, made_by, producer
-from trt_deform_export.graph.core.sizes import Dim
+from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by, producer
+from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin, plugins
 
 from .epilogues import folded_affine
 
@@ -69,7 +69,7 @@ def _before(e: Editor, tensor: gs.Tensor) -> _Route | None:
     if e.facts[tensor].dims[:2] != wanted[:2]:
         return None
     while e.facts[tensor].shape != wanted:
-        if not (node := made_by(tensor, *kinds.RESHAPES)):
+        if not (node := made_by(tensor, *op_families.RESHAPES)):
             return None
         tensor = node.inputs[0]
     return _Route(tensor, steps[::-1])
@@ -86,7 +86,7 @@ def _after(e: Editor, tensor: gs.Tensor) -> _Route | None:
     if e.facts[tensor].dims[:2] != wanted[:2]:
         return None
     while e.facts[tensor].shape != wanted:
-        if not (node := e.only_reader(tensor)) or node.op not in kinds.RESHAPES:
+        if not (node := e.only_reader(tensor)) or node.op not in op_families.RESHAPES:
             return None
         tensor = node.outputs[0]
     return _Route(tensor, steps)
@@ -112,7 +112,7 @@ def _keeps_rows(e: Editor, node: gs.Node) -> bool:
         return False
     data = _data(node)
     before, after = (e.facts[tensor].dims[-1:] for tensor in (data, node.outputs[0]))
-    if node.op in kinds.RESHAPES:
+    if node.op in op_families.RESHAPES:
         return bool(before) and before == after
     others = [tensor for tensor in node.inputs if tensor is not data]
     if not others or not all(isinstance(tensor, gs.Constant) for tensor in others):
@@ -135,7 +135,7 @@ def _convolved(e: Editor, x: gs.Tensor, steps: list[gs.Node]) -> gs.Tensor:
         values = [tensor.values for tensor in node.inputs if isinstance(tensor, gs.Constant)]
         if node.op == "Add":
             layers[-1][1] = values[0]
-        elif node.op not in kinds.RESHAPES:
+        elif node.op not in op_families.RESHAPES:
             weight = values[0] if node.attrs.get("transB") else values[0].T
             bias = values[1] if values[1:] else np.zeros(len(weight), weight.dtype)
             layers.append([weight[:, :, None, None], bias])

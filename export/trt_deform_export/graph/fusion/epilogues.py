@@ -9,10 +9,10 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.operators.arithmetic import LEAKY_RELU, RELU, SILU
 from trt_deform.operators.limits import MAX_SCALE
-from trt_deform_export.graph.core import kinds
-from trt_deform_export.graph.core.contracts import Plugin
-from trt_deform_export.graph.core.editor import Editor, made_by
-from trt_deform_export.graph.core.probes import Probe
+from trt_deform_export.graph.analysis.probes import Probe
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.editor import Editor, made_by
+from trt_deform_export.graph.ir.plugin_nodes import Plugin
 
 # A slope measured over a long step is not lost in the rounding of the shift.
 _STEP = 1024.0
@@ -36,7 +36,7 @@ def folded_affine(
     points[1], points[2] = _STEP, probe.rng.standard_normal(points.shape[1:])
     best, values = None, points
     while (node := editor.only_reader(tensor)) and len(node.outputs) == 1:
-        if node.op not in kinds.ARITHMETIC | {"BatchNormalization"}:
+        if node.op not in op_families.ARITHMETIC | {"BatchNormalization"}:
             break
         found = probe.evaluate(node.outputs[0], [(tensor, values)])
         if found is None or found.shape != points.shape:

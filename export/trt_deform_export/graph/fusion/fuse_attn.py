@@ -9,10 +9,7 @@ from typing import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform_export.graph.core import kinds
-from trt_deform_export.graph.core.contracts import Plugin
-from trt_deform_export.graph.core.editor import made_by
-from trt_deform_export.graph.core.probes import (
+from trt_deform_export.graph.analysis.probes import (
     Probe,
     ancestors,
     computes,
@@ -22,6 +19,9 @@ from trt_deform_export.graph.core.probes import (
     reshaped,
     reshapes_to,
 )
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.editor import made_by
+from trt_deform_export.graph.ir.plugin_nodes import Plugin
 
 # Offsets this large make a level size that is wrong by one stand out from the reference.
 _OFFSET_SCALE = 100
@@ -33,13 +33,15 @@ def detours(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
     for role in ("value", "locations", "weights"):
         if role in plugin.inputs:
             target = plugin.inputs[role]
-            near = {t.name for t in ancestors(target, lambda n: n.op in kinds.RESHAPES | {"Cast"})}
+            near = {
+                t.name for t in ancestors(target, lambda n: n.op in op_families.RESHAPES | {"Cast"})
+            }
             far = [t for t in ancestors(target, moves_or_rescales) if t.name not in near]
             if (source := find_source(probes, target, far, 2)) is not None:
                 source = editor.cast(source, plugin.dtype) if role == "value" else source
                 plugin.inputs[role], found = reshaped(editor, probes[0], source, target, 2), True
     chain = [plugin.output]
-    while (node := editor.only_reader(chain[-1])) and node.op in kinds.REORDERS:
+    while (node := editor.only_reader(chain[-1])) and node.op in op_families.REORDERS:
         chain.append(node.outputs[0])
     for end in chain[:1:-1]:
         same = all(probe.shape(end) == probe.shape(plugin.output) != () for probe in probes)

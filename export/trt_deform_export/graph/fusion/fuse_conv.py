@@ -8,15 +8,15 @@ from typing import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform_export.graph.core.contracts import Plugin
-from trt_deform_export.graph.core.editor import made_by
-from trt_deform_export.graph.core.probes import (
+from trt_deform_export.graph.analysis.probes import (
     Probe,
     ancestors,
     find_source,
     moves,
     moves_or_rescales,
 )
+from trt_deform_export.graph.ir.editor import made_by
+from trt_deform_export.graph.ir.plugin_nodes import Plugin
 
 from .epilogues import folded_affine, take_rectifier
 

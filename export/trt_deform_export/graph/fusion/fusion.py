@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Callable, Optional, Sequence
 
 from trt_deform.operators import nodes
-from trt_deform_export.graph.core.contracts import Plugin, plugins
-from trt_deform_export.graph.core.editor import Editor
-from trt_deform_export.graph.core.probes import Probe, confirming
+from trt_deform_export.graph.analysis.probes import Probe, confirming
+from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 
 from . import fuse_attn, fuse_conv, fuse_multiview
 

@@ -13,9 +13,9 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
-from trt_deform_export.graph.core.contracts import Plugin, add_plugin
-from trt_deform_export.graph.core.editor import Editor, is_marked, made_by, producer, unmarked, walk
-from trt_deform_export.graph.core.sizes import Dim, is_unknown
+from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, is_unknown
+from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by, producer, unmarked, walk
+from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
 from .epilogues import take_rectifier
 

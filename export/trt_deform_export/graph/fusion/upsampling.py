@@ -8,8 +8,8 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.operators import nodes
-from trt_deform_export.graph.core.contracts import add_plugin
-from trt_deform_export.graph.core.editor import Editor, is_marked, made_by
+from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by
+from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 
 from .norms import ragged_nodes
 

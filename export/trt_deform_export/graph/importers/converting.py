@@ -9,9 +9,9 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
-from trt_deform_export.graph.core.editor import Editor, all_nodes
-from trt_deform_export.graph.core.facts import is_standard
-from trt_deform_export.graph.core.probes import Probe
+from trt_deform_export.graph.analysis.probes import Probe
+from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
+from trt_deform_export.graph.ir.editor import Editor, all_nodes
 
 from . import foreign, gather_attention, grid_attention, written_conv
 from .sampling import Flow

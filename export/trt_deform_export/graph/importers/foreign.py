@@ -12,9 +12,9 @@ from trt_deform.operators import nodes
 from trt_deform.operators.attributes import AttributeValue
 from trt_deform.operators.deform_conv import DeformConv
 from trt_deform.operators.limits import LimitError, NodeError
-from trt_deform_export.graph.core.editor import Editor
+from trt_deform_export.graph.ir.editor import Editor
 
-from . import level_starts, oversized, restated, sparse4d
+from . import foreign_decompositions, level_starts, oversized, sparse4d
 from .reading import Converter, ForeignNode
 from .reading import describe as describe
 
@@ -175,7 +175,7 @@ DEFORMABLE: dict[str, Converter] = {
     "MultiScaleDeformableAttnTRT": _by_head(_bevformer_attention),
     "MultiScaleDeformableAttnTRT2": _by_head(_bevformer_attention),
 }
-_CONVERTERS = {**DEFORMABLE, **restated.CONVERTERS}
+_CONVERTERS = {**DEFORMABLE, **foreign_decompositions.CONVERTERS}
 OPS = frozenset(_CONVERTERS)
 
 

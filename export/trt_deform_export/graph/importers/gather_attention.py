@@ -19,9 +19,9 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
-from trt_deform_export.graph.core.contracts import Plugin, add_plugin
-from trt_deform_export.graph.core.editor import Editor, SizeOperand, producer, unmarked, walk
-from trt_deform_export.graph.core.probes import Feeds, Probe, ancestors, confirming, moves
+from trt_deform_export.graph.analysis.probes import Feeds, Probe, ancestors, confirming, moves
+from trt_deform_export.graph.ir.editor import Editor, SizeOperand, producer, unmarked, walk
+from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
 from .gather_layouts import LAYOUTS, Arrangement, Part, arrangements, own_size, reordered
 from .gather_levels import Level, Locations, Ruler, is_live, shared, size_tensor, trial_locations

@@ -14,8 +14,8 @@ from typing import Iterator, Mapping, Sequence
 
 import onnx_graphsurgeon as gs
 
-from trt_deform_export.graph.core.editor import Editor, SizeOperand
-from trt_deform_export.graph.core.probes import Probe
+from trt_deform_export.graph.analysis.probes import Probe
+from trt_deform_export.graph.ir.editor import Editor, SizeOperand
 
 from .gather_levels import Level
 

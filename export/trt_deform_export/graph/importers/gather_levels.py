@@ -16,11 +16,11 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform.operators.deform_attn import MAX_POINTS
-from trt_deform_export.graph.core import kinds
-from trt_deform_export.graph.core.editor import Editor
-from trt_deform_export.graph.core.probes import Probe, ancestors, moves
+from trt_deform_export.graph.analysis.probes import Probe, ancestors, moves
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.editor import Editor
 
-_AFFINE = kinds.ARITHMETIC | kinds.names("Clip Max Min Neg")
+_AFFINE = op_families.ARITHMETIC | op_families.names("Clip Max Min Neg")
 #: Both lie inside the map, as locations and as a grid, so that no clamp changes them.
 _LOW, _HIGH = 0.25, 0.5
 #: Half a pixel, and a padding of up to three.

@@ -17,18 +17,18 @@ from trt_deform import reference
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform.operators.deform_attn import MAX_LEVELS
-from trt_deform_export.graph.core import kinds
-from trt_deform_export.graph.core.contracts import Plugin, add_plugin
-from trt_deform_export.graph.core.editor import Editor, made_by, unmarked
-from trt_deform_export.graph.core.probes import (
+from trt_deform_export.graph.analysis.probes import (
     Feeds,
     Probe,
     ancestors,
     confirming,
     moves_or_rescales,
 )
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.editor import Editor, made_by, unmarked
+from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
-_BETWEEN = (*kinds.RESHAPES, "Cast", "Concat", "Transpose")
+_BETWEEN = (*op_families.RESHAPES, "Cast", "Concat", "Transpose")
 CHECKED_QUERIES = 64
 UNKNOWN_SHAPES = "its shapes are not known; give rewrite example inputs"
 #: A term has one level at least, and a level takes a few nodes to join the others.
@@ -81,7 +81,7 @@ def _terms(total: gs.Tensor) -> list[tuple[list[gs.Node], gs.Tensor]]:
 def _term(total: gs.Tensor) -> tuple[list[gs.Node], gs.Tensor] | None:
     if made_by(total, "ReduceSum") is None:
         return None
-    while node := made_by(total, "ReduceSum", "Cast", *kinds.RESHAPES):
+    while node := made_by(total, "ReduceSum", "Cast", *op_families.RESHAPES):
         total = node.inputs[0]
     if (product := made_by(total, "Mul")) is None:
         return None

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
-from trt_deform_export.graph.core import kinds
-from trt_deform_export.graph.core.editor import Editor, is_marked, made_by, walk
-from trt_deform_export.graph.marking.marks import set_marks
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by, walk
+from trt_deform_export.graph.precision.fp32_pins import set_marks
 
 from .reading import ForeignNode
 
@@ -43,7 +43,7 @@ def _assembling(e: Editor, x: gs.Tensor) -> list[gs.Node]:
     """The nodes that put the matrices together: inverting magnifies their rounding."""
 
     def sources(tensors: list[gs.Tensor]) -> list[gs.Node]:
-        ops = (*kinds.LAYOUT, *kinds.ELEMENTWISE, *kinds.PICKERS, "MatMul")
+        ops = (*op_families.LAYOUT, *op_families.ELEMENTWISE, *op_families.PICKERS, "MatMul")
         found = [made_by(tensor, *ops) for tensor in tensors if e.facts[tensor].is_float]
         return [node for node in found if node and not is_marked(node) and not is_layer(node)]
 

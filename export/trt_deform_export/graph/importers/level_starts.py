@@ -6,9 +6,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
-from trt_deform_export.graph.core.editor import Editor
-from trt_deform_export.graph.core.facts import Facts
-from trt_deform_export.graph.core.probes import GUESSES, invented
+from trt_deform_export.graph.analysis.probes import GUESSES, invented
+from trt_deform_export.graph.analysis.shape_inference.inference import Facts
+from trt_deform_export.graph.ir.editor import Editor
 
 
 def in_turn(

@@ -15,11 +15,11 @@ from trt_deform.operators import nodes
 from trt_deform.operators.deform_conv import DeformConv
 from trt_deform.operators.limits import NodeError
 from trt_deform.operators.shapes import output_size
-from trt_deform_export.graph.core.contracts import plugins
-from trt_deform_export.graph.core.editor import Editor
-from trt_deform_export.graph.core.facts import Facts
-from trt_deform_export.graph.core.probes import Example
-from trt_deform_export.graph.core.sizes import Dim
+from trt_deform_export.graph.analysis.probes import Example
+from trt_deform_export.graph.analysis.shape_inference.inference import Facts
+from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
+from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.ir.plugin_nodes import plugins
 
 #: Large enough that the coarsest levels of a pyramid still differ.
 _SIDE = 512

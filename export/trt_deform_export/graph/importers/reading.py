@@ -8,10 +8,10 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.operators.attributes import AttributeValue
-from trt_deform_export.graph.core.contracts import add_plugin
-from trt_deform_export.graph.core.editor import Editor
-from trt_deform_export.graph.core.kinds import names
-from trt_deform_export.graph.core.storage import DAMAGED_REMEDY
+from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.ir.op_families import names
+from trt_deform_export.graph.ir.plugin_nodes import add_plugin
+from trt_deform_export.graph.ir.storage import DAMAGED_REMEDY
 
 #: These name the plugin, tune its kernel, or repeat what the inputs' shapes say.
 _WITHOUT_EFFECT = names(

@@ -12,17 +12,17 @@ from typing import Iterable
 import onnx_graphsurgeon as gs
 
 from trt_deform.operators.deform_attn import MAX_LEVELS
-from trt_deform_export.graph.core import kinds
-from trt_deform_export.graph.core.editor import Editor, operands
-from trt_deform_export.graph.core.value_rules import uniform
+from trt_deform_export.graph.analysis.shape_inference.value_rules import uniform
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.editor import Editor, operands
 
-GATHERS = kinds.names("Gather GatherElements GatherND")
-PRODUCTS = kinds.names("Einsum MatMul")
+GATHERS = op_families.names("Gather GatherElements GatherND")
+PRODUCTS = op_families.names("Einsum MatMul")
 #: Coordinates and indices are computed with these.
-POINTWISE = kinds.ELEMENTWISE | kinds.LAYOUT | kinds.PICKERS
-_ROUNDINGS = kinds.names("Ceil Floor Round")
-_SUMS = kinds.names("Add Concat ScatterND Sub Sum Where")
-_LINEAR = kinds.LAYOUT | PRODUCTS | _SUMS | kinds.names("Cast Div Mul Neg ReduceSum")
+POINTWISE = op_families.ELEMENTWISE | op_families.LAYOUT | op_families.PICKERS
+_ROUNDINGS = op_families.names("Ceil Floor Round")
+_SUMS = op_families.names("Add Concat ScatterND Sub Sum Where")
+_LINEAR = op_families.LAYOUT | PRODUCTS | _SUMS | op_families.names("Cast Div Mul Neg ReduceSum")
 #: Four corners of each level. A tensor that has more is not followed.
 _MAX_NODES = 4 * MAX_LEVELS
 

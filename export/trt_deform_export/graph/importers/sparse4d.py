@@ -7,8 +7,8 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
-from trt_deform_export.graph.core.contracts import add_plugin
-from trt_deform_export.graph.core.editor import Editor
+from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 
 OPS = ("MSDA", "DeformableAttentionAggrPlugin", "DeformableAggregationPlugin")
 ROLES = "features shapes starts locations weights"

@@ -12,7 +12,7 @@ from typing import Sequence
 
 import onnx_graphsurgeon as gs
 
-from trt_deform_export.graph.core.probes import Probe, ancestors, moves
+from trt_deform_export.graph.analysis.probes import Probe, ancestors, moves
 
 from .sampling import GATHERS, POINTWISE, PRODUCTS, Flow
 

@@ -24,11 +24,11 @@ from trt_deform.operators.dense_attn import DenseAttn
 from trt_deform.operators.int8 import DeformAttnInt8, DeformConvInt8, unpacked
 from trt_deform.operators.norm import GroupNorm, LayerNorm
 from trt_deform.operators.upsample import Upsample
-from trt_deform_export.graph.core.contracts import Plugin, plugins
-from trt_deform_export.graph.core.editor import Editor, all_nodes
+from trt_deform_export.graph.ir.editor import Editor, all_nodes
+from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 
+from .normalize_qdq import pair, quantizer
 from .opsets import raised
-from .quantizers import pair, quantizer
 
 #: The first opset with GridSample.
 OPSET = 16

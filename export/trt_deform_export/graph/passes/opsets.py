@@ -9,9 +9,9 @@ import onnx.version_converter
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, raise_if_exhausted
-from trt_deform_export.graph.core import kinds, soundness
-from trt_deform_export.graph.core.editor import Editor, all_nodes
-from trt_deform_export.graph.core.facts import is_standard
+from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
+from trt_deform_export.graph.ir import op_families, well_formed
+from trt_deform_export.graph.ir.editor import Editor, all_nodes
 
 _GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 # Between these opsets, the ops that were already there changed only by gaining options.
@@ -47,15 +47,15 @@ def _converted(model: onnx.ModelProto, own: int, opset: int) -> onnx.ModelProto:
     def is_stray(node: onnx.NodeProto) -> bool:
         return node.domain in ("", "ai.onnx") and not onnx.defs.has(node.op_type, own)
 
-    if not any(map(is_stray, soundness.nodes(model.graph))):
+    if not any(map(is_stray, well_formed.nodes(model.graph))):
         return onnx.version_converter.convert_version(model, opset)
     model = copy.deepcopy(model)
-    for node in filter(is_stray, soundness.nodes(model.graph)):
+    for node in filter(is_stray, well_formed.nodes(model.graph)):
         node.domain = _ASIDE
     model.opset_import.add(domain=_ASIDE, version=1)
     result = onnx.version_converter.convert_version(model, opset)
     result.opset_import.remove(model.opset_import[-1])
-    for node in soundness.nodes(result.graph):
+    for node in well_formed.nodes(result.graph):
         if node.domain == _ASIDE:
             node.domain = ""
     return result
@@ -82,7 +82,7 @@ def reduce_opset(editor: Editor, opset: int) -> list[tuple[gs.Node, str]]:
 
 def _adapt(e: Editor, node: gs.Node, opset: int) -> None:
     attrs, inputs = node.attrs, node.inputs
-    if node.op in kinds.REDUCTIONS - {"ReduceSum"} and opset < 18 and len(inputs) > 1:
+    if node.op in op_families.REDUCTIONS - {"ReduceSum"} and opset < 18 and len(inputs) > 1:
         axes = e.facts[inputs[1]].value
         if axes is not None and axes.size:
             attrs["axes"] = axes.tolist()

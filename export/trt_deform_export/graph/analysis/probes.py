@@ -1,0 +1,307 @@
+"""Running a few nodes on random values, to confirm what they compute.
+
+Only the nodes between the fed tensors and the wanted ones run, so the rest of the graph may be
+large or hold ops that onnxruntime lacks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict, deque
+from itertools import islice
+from typing import Callable, Mapping, Sequence, Tuple
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.editor import Editor, producer, walk
+
+from . import trial_shapes
+from .shape_inference.inference import Facts, compute
+from .shape_inference.symbolic import Dim
+from .shape_inference.value_rules import MAX_SIZES
+
+#: Sizes to try for a dynamic axis, by its position. Networks with strides need multiples of 32.
+GUESSES = ((2, 96, 192, 256), (3, 160, 256, 192))
+_MAX_ELEMENTS = 1 << 30
+#: Each probe infers every shape again, so of many examples only some confirm a fusion.
+_MAX_EXAMPLES = 3
+#: How far back a fusion looks. Exporters put up to about 15 nodes between a layer and a plugin.
+_MAX_DEPTH = 40
+
+Example = Mapping[str, np.ndarray]
+Feeds = Sequence[Tuple[gs.Tensor, np.ndarray]]
+Formula = Callable[[np.ndarray], np.ndarray]
+
+
+class Probe:
+    """The graph at one set of input shapes."""
+
+    def __init__(self, editor: Editor, example: Example | None = None) -> None:
+        self.example = example or {}
+        self.facts = Facts(editor.opset, example) if example else editor.facts
+        self.rng = np.random.default_rng(0)
+        self._editor = editor
+        #: For the first of a list of probes: see `confirming`.
+        self.panel: list[Probe] = []
+
+    @property
+    def tolerance(self) -> float:
+        """Everything runs in FP32 here, but an FP16 graph's constants were rounded."""
+        return 2e-3 if self._editor.reads_fp16 else 2e-5
+
+    def shape(self, tensor: gs.Tensor) -> tuple[int, ...]:
+        """Empty if it is not known."""
+        fact = self.facts[tensor]
+        return fact.numbers if fact.static else ()
+
+    def random(self, tensor: gs.Tensor) -> np.ndarray:
+        return self.rng.standard_normal(self.shape(tensor), np.float32)
+
+    def agree(self, actual: np.ndarray | None, expected: np.ndarray) -> bool:
+        if actual is None or actual.shape != expected.shape or not actual.size:
+            return False
+        return bool((abs(actual - expected) <= self.tolerance * (1 + abs(expected))).all())
+
+    def evaluate(self, target: gs.Tensor, feeds: Feeds) -> np.ndarray | None:
+        """`target`, given the fed tensors; None if it also depends on some unknown value."""
+        values = {tensor.name: array for tensor, array in feeds}
+        order = self._plan(target, [tensor for tensor, _ in feeds])
+        if order is None:
+            return None
+        uses = Counter(tensor.name for node in order for tensor in node.inputs)
+        for node in order:
+            inputs = [values[t.name] if t.name in values else self._known(t) for t in node.inputs]
+            results = [self.facts[tensor] for tensor in node.outputs]
+            if node.op == "Cast" and results[0].is_float:
+                outputs: list[np.ndarray] | None = [np.asarray(inputs[0], np.float32)]
+            else:
+                outputs = compute(node, inputs, results, self.facts.opset)
+            if outputs is None:
+                return None
+            values.update((tensor.name, array) for tensor, array in zip(node.outputs, outputs))
+            for tensor in node.inputs:
+                uses[tensor.name] -= 1
+                if not uses[tensor.name]:
+                    values.pop(tensor.name, None)
+        return values[target.name] if target.name in values else self._known(target)
+
+    def _known(self, tensor: gs.Tensor) -> np.ndarray | None:
+        value = self.facts[tensor].value
+        return value.astype(np.float32) if value is not None and value.dtype == "f2" else value
+
+    def _plan(self, target: gs.Tensor, fed: list[gs.Tensor]) -> list[gs.Node] | None:
+        """The nodes to run. A known value does not count where it derives from a fed tensor."""
+        names, derived = {tensor.name for tensor in fed}, self._derived(target, fed)
+        if derived is None:
+            return None
+        order: dict[int, gs.Node] = {}
+        pending = [(target, False)]
+        while pending:
+            tensor, ready = pending.pop()
+            source = producer(tensor)
+            if not tensor.name or tensor.name in names or id(source) in order:
+                continue
+            if source is None or id(source) not in derived:
+                if self.facts[tensor].value is None:
+                    return None
+            elif ready:
+                order[id(source)] = source
+            else:
+                pending += [(tensor, True), *((each, False) for each in source.inputs)]
+        return list(order.values())
+
+    def _derived(self, target: gs.Tensor, fed: list[gs.Tensor]) -> set[int] | None:
+        """The ids of the nodes between `fed` and `target`; None if those cannot be enough.
+
+        The search goes back from the target, nearest first, so that where it misses the fed
+        tensors it ends at the previous plugin node, and not at the graph's inputs.
+        """
+        names, facts = {tensor.name for tensor in fed}, [self.facts[tensor] for tensor in fed]
+        taints = any(part is not None for f in facts for part in (f.value, f.fill, f.item))
+        readers: dict[str, list[gs.Node]] = defaultdict(list)
+        seen: set[int] = set()
+        queue = deque([(target, True)])
+        while queue:
+            tensor, needed = queue.popleft()
+            source, known = producer(tensor), self.facts[tensor].value is not None
+            if not tensor.name or tensor.name in names or (known and not taints):
+                continue
+            if source is None or source.domain or source.op in op_families.MEASURES:
+                if needed and not known:
+                    return None
+            elif id(source) not in seen:
+                seen.add(id(source))
+                for each in source.inputs:
+                    readers[each.name].append(source)
+                    queue.append((each, needed and not known))
+        starts = [node for name in names for node in readers[name]]
+        return set(map(id, walk(starts, lambda n: [r for t in n.outputs for r in readers[t.name]])))
+
+
+def make_probes(editor: Editor, examples: Sequence[Example] | None = None) -> list[Probe]:
+    """A probe for each example, and for invented inputs until a dynamic graph has two."""
+    probes = [Probe(editor, example) for example in examples or ()]
+    wanted = 1 if all(editor.facts[tensor].static for tensor in editor.graph.inputs) else 2
+    known = probes[0].example if probes else None
+    for base in (None, known) if known else (None,):
+        for sizes in GUESSES:
+            seen = [[p.shape(tensor) for tensor in editor.graph.inputs] for p in probes]
+            if len({tuple(shapes) for shapes in seen}) >= wanted:
+                return probes
+            example = invented(editor, sizes, base)
+            if example is not None and fits(editor, probe := Probe(editor, example)):
+                probes.append(probe)
+    return probes
+
+
+def confirming(editor: Editor, probes: Sequence[Probe]) -> Sequence[Probe]:
+    """The probes that a change must pass: some of these, and others that break their symmetries.
+
+    Examples are often square, or all of one orientation. The added ones are never saved.
+    """
+    if not probes or not probes[0].example:
+        return probes
+    if not probes[0].panel:
+        distinct = list({trial_shapes.signature(p.example): p for p in probes[::-1]}.values())
+        distinct.sort(key=probes.index)
+        panel = probes[0].panel = distinct[: _MAX_EXAMPLES - 1] + distinct[_MAX_EXAMPLES - 1 :][-1:]
+        shapes = {tensor.name: editor.facts[tensor].shape for tensor in editor.graph.inputs}
+        declared = {name: shape for name, shape in shapes.items() if shape is not None}
+        if len(declared) == len(shapes) and declared.keys() <= probes[0].example.keys():
+            for candidates in trial_shapes.trials(declared, [probe.example for probe in panel]):
+                tried = (Probe(editor, example) for example in candidates)
+                panel += islice((probe for probe in tried if fits(editor, probe)), 1)
+    return probes[0].panel
+
+
+def invented(
+    editor: Editor,
+    sizes: Sequence[int],
+    base: Example | None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Example | None:
+    """Inputs with `sizes` on their dynamic axes; with `base`, on axis 0 alone.
+
+    `shapes` are taken as they are, and their sizes go to the other axes of the same name.
+    """
+    rng, shapes = np.random.default_rng(0), shapes or {}
+    chosen: dict[Dim, int] = {}
+    for tensor in editor.graph.inputs:
+        chosen.update(zip(editor.facts[tensor].dims, shapes.get(tensor.name, ())))
+    example = {}
+    for tensor in editor.graph.inputs:
+        fact = editor.facts[tensor]
+        if fact.dtype is None or (fact.shape is None and tensor.name not in shapes):
+            return None
+        guess = list(np.shape(base[tensor.name])) if base else [*sizes, *[32] * len(fact.dims)]
+        guess[:1] = sizes[:1]
+        shape = shapes.get(tensor.name) or [
+            dim if isinstance(dim, int) else chosen.setdefault(dim, size)
+            for dim, size in zip(fact.dims, guess)
+        ]
+        if math.prod(shape) > _MAX_ELEMENTS:
+            return None
+        if base:
+            array = np.resize(base[tensor.name], shape)
+        elif fact.is_float:
+            array = rng.random(shape, np.float32)
+        else:  # a table of sizes, or a mask that hides nothing
+            array = rng.integers(2, 50, shape) if math.prod(shape) <= MAX_SIZES else np.ones(shape)
+        example[tensor.name] = np.asarray(array, fact.dtype)
+    return example
+
+
+def fits(editor: Editor, probe: Probe) -> bool:
+    """Whether the graph takes these inputs, as far as shapes can tell."""
+    for node in editor.graph.nodes:
+        editor.facts[node.outputs[0]]
+        after = probe.shape(node.outputs[0])
+        before = probe.shape(node.inputs[0]) if node.op == "Reshape" else ()
+        if before and after and math.prod(before) != math.prod(after):
+            return False
+        if node.op == "GridSample" and len({probe.shape(t)[:1] for t in node.inputs} - {()}) > 1:
+            return False
+        if math.prod(after) > _MAX_ELEMENTS or min(after, default=0) < 0:
+            return False
+        if node.name in probe.facts.faults and node.name not in editor.facts.faults:
+            return False
+    return probe.facts.faults.keys() <= editor.facts.faults.keys()
+
+
+def ancestors(tensor: gs.Tensor, through: Callable[[gs.Node], bool]) -> list[gs.Tensor]:
+    """`tensor` and the data that it is made from by such nodes, farthest first."""
+    found: dict[str, gs.Tensor] = {}
+    layer = [tensor]
+    for _ in range(_MAX_DEPTH):
+        for each in layer:
+            found.pop(each.name, None)
+            found[each.name] = each
+        sources = [node for node in map(producer, layer) if node and through(node)]
+        layer = list({t.name: t for node in sources for t in _data_inputs(node)}.values())
+    return list(found.values())[::-1]
+
+
+def _data_inputs(node: gs.Node) -> list[gs.Tensor]:
+    return (
+        node.inputs if node.op in op_families.ARITHMETIC or node.op == "Concat" else node.inputs[:1]
+    )
+
+
+def moves(node: gs.Node) -> bool:
+    return not node.domain and (node.op in op_families.LAYOUT or node.op == "Cast")
+
+
+def moves_or_rescales(node: gs.Node) -> bool:
+    scalars = [t for t in node.inputs if isinstance(t, gs.Constant) and t.values.size == 1]
+    return moves(node) or (node.op in op_families.ARITHMETIC and bool(scalars))
+
+
+def reshapes_to(probes: Sequence[Probe], source: gs.Tensor, target: gs.Tensor, lead: int) -> bool:
+    """Whether `source` has `target`'s first `lead` sizes and its number of elements."""
+    pairs = [(probe.shape(source), probe.shape(target)) for probe in probes]
+    alike = all(b and a[:lead] == b[:lead] and math.prod(a) == math.prod(b) for a, b in pairs)
+    return alike and len({b[lead:] for _, b in pairs}) == 1
+
+
+def reshaped(
+    editor: Editor, probe: Probe, source: gs.Tensor, target: gs.Tensor, lead: int
+) -> gs.Tensor:
+    """`source` in `target`'s shape, where `reshapes_to` holds."""
+    return editor.reshape(source, *[0] * lead, *probe.shape(target)[lead:])
+
+
+def computes(
+    probes: Sequence[Probe],
+    source: gs.Tensor,
+    target: gs.Tensor,
+    formula: Formula,
+) -> bool:
+    """Whether `target` is `formula` of `source`, and depends on nothing else."""
+    for probe in probes:
+        values = probe.random(source)
+        actual = probe.evaluate(target, [(source, values)])
+        if actual is None or not probe.agree(actual, formula(values)):
+            return False
+    return bool(probes)
+
+
+def find_source(
+    probes: Sequence[Probe],
+    target: gs.Tensor,
+    candidates: Sequence[gs.Tensor],
+    lead: int,
+    formula: Formula = np.asarray,
+) -> gs.Tensor | None:
+    """The first candidate that gives `target` when it is reshaped and put through `formula`."""
+    for source in candidates:
+        if reshapes_to(probes, source, target, lead):
+            tail = probes[0].shape(target)[lead:]
+            if computes(probes, source, target, _after_reshape(formula, lead, tail)):
+                return source
+    return None
+
+
+def _after_reshape(formula: Formula, lead: int, tail: Sequence[int]) -> Formula:
+    return lambda values: formula(values.reshape(*values.shape[:lead], *tail))

@@ -1,0 +1,1 @@
+"""Shape inference: the type, symbolic shape and, where it is known, value of each tensor."""

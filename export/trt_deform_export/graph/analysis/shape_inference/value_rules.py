@@ -1,0 +1,196 @@
+"""What is known of a node's values when its inputs are not all constant."""
+
+from __future__ import annotations
+
+from typing import Callable, Optional, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.onnx_runtime import run_node
+
+from .symbolic import Dim, Size, is_unwieldy, never_negative, product, quotient
+from .tensor_info import Fact
+
+#: No shape, or table of level sizes, has more elements than this.
+MAX_SIZES = 64
+_MAX_ITEM = 1 << 24
+_SHAPED = op_families.names("ConstantOfShape Expand Reshape Resize Tile")
+_PER_ITEM = (
+    op_families.LAYOUT | op_families.ELEMENTWISE | op_families.REDUCTIONS | _SHAPED | {"CumSum"}
+)
+
+#: One number of a small integer tensor, or None if it is not known.
+Element = Optional[Dim]
+
+
+def deduce(node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int) -> None:
+    """Fill in `results`, whose types and shapes are set."""
+    if all(_is_small(result) for result in results):
+        for result, sizes in zip(results, _sizes(node, inputs, results, opset)):
+            if any(size is None or isinstance(size, Size) for size in sizes.flat):
+                result.sizes = sizes
+            else:
+                result.value = sizes.astype(result.dtype)
+    fill = _fill(node, inputs, opset)
+    items = _items(node, inputs, results, opset) if fill is None else None
+    for index, result in enumerate(results):
+        result.item = items[index] if items else None
+        result.fill = _only_value(result.item) if fill is None else fill
+        if result.fill is not None and result.static and result.count <= _MAX_ITEM:
+            result.value = np.full(result.numbers, result.fill)
+        elif result.fill is not None and _is_batch(result):
+            result.item = np.broadcast_to(result.fill, (1, *result.numbers))
+
+
+def elements(fact: Fact) -> np.ndarray | None:
+    """A small integer tensor as an object array, with None for each unknown element."""
+    if not _is_small(fact):
+        return None
+    if fact.value is not None:
+        return fact.value.astype(object)
+    return np.full(fact.numbers, None) if fact.sizes is None else fact.sizes
+
+
+def uniform(fact: Fact) -> np.generic | None:
+    """The one number that every element holds, or None."""
+    return _only_value(fact.value) if fact.fill is None else fact.fill
+
+
+def _only_value(array: np.ndarray | None) -> np.generic | None:
+    if array is None or not array.size or array.flat[0] != array.flat[-1]:
+        return None
+    return array.flat[0] if (array == array.flat[0]).all() else None
+
+
+def _is_small(fact: Fact) -> bool:
+    integers = fact.dtype is not None and fact.dtype.name in ("int32", "int64", "bool")
+    return integers and fact.static and fact.count <= MAX_SIZES
+
+
+def _is_batch(fact: Fact) -> bool:
+    """Whether axis 0, and no other, is dynamic."""
+    first, *rest = fact.shape or (0,)
+    static = all(isinstance(dim, int) for dim in rest)
+    return isinstance(first, Size) and static and fact.count <= _MAX_ITEM
+
+
+def _sizes(
+    node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int
+) -> list[np.ndarray]:
+    if node.op in op_families.MEASURES and inputs[0].shape is not None:
+        dims = inputs[0].shape[node.attrs.get("start", 0) : node.attrs.get("end")]
+        return [np.array(dims if node.op == "Shape" else product(dims), object)]
+    if all(fact.sizes is None for fact in inputs) and node.op != "Concat":
+        return []
+    arrays = [array for array in map(elements, inputs) if array is not None]
+    if len(arrays) < len(inputs):
+        return []
+    if node.op in op_families.RESHAPES or (node.op == "Cast" and results[0].dtype != bool):
+        fits = arrays[0].size == results[0].count
+        return [arrays[0].reshape(results[0].numbers)] if fits else []
+    if node.op in op_families.LAYOUT:
+        return _moved(node, inputs, arrays, opset)
+    if node.op in _SCALAR_RULES:
+        rule = np.frompyfunc(_SCALAR_RULES[node.op], len(arrays), 1)
+        return [np.array(rule(*arrays), object)]
+    whole = node.op == "ReduceProd" and results[0].count == 1
+    if whole and None not in arrays[0].reshape(-1).tolist():
+        return [np.full(results[0].numbers, product(arrays[0].flat), object)]
+    return []
+
+
+def _moved(
+    node: gs.Node, inputs: Sequence[Fact], arrays: list[np.ndarray], opset: int
+) -> list[np.ndarray]:
+    """Run a layout op on the elements' numbers, then look the elements up."""
+    count = len(arrays) if node.op == "Concat" else 1
+    table: list[Element] = []
+    numbered = []
+    for array in arrays[:count]:
+        numbered.append(np.arange(len(table), len(table) + array.size).reshape(array.shape))
+        table += array.reshape(-1).tolist()
+    rest = [fact.value for fact in inputs[count:]]
+    if any(value is None for value in rest):
+        return []
+    moved = run_node(node, numbered + rest, opset) or []
+    return [np.array(np.array(table, object)[numbers], object) for numbers in moved]
+
+
+def _known(rule: Callable[[Dim, Dim], Element]) -> Callable[[Element, Element], Element]:
+    def apply(a: Element, b: Element) -> Element:
+        result = None if a is None or b is None else rule(a, b)
+        return None if result is None or is_unwieldy(result) else result
+
+    return apply
+
+
+def _equal(a: Dim, b: Dim) -> bool | None:
+    if a == b or not (isinstance(a, Size) or isinstance(b, Size)):
+        return bool(a == b)
+    return False if never_negative(a - b - 1) or never_negative(b - a - 1) else None
+
+
+def _divide(a: Dim, b: Dim) -> Element:
+    return quotient(a, b) if b != 0 and never_negative(a) and never_negative(b) else None
+
+
+_SCALAR_RULES: dict[str, Callable[..., Element]] = {
+    "Add": _known(lambda a, b: a + b),
+    "Sub": _known(lambda a, b: a - b),
+    "Mul": _known(lambda a, b: a * b),
+    "Div": _known(_divide),
+    "Equal": _known(_equal),
+    "Where": lambda test, a, b: None if test is None else a if test else b,
+}
+
+
+def _fill(node: gs.Node, inputs: Sequence[Fact], opset: int) -> np.generic | None:
+    if node.op == "ConstantOfShape":
+        return node.attrs["value"].values.flat[0] if "value" in node.attrs else np.float32(0)
+    if node.op == "Concat" or node.op in op_families.ELEMENTWISE:
+        if any(fact.fill is None and fact.value is None for fact in inputs):
+            return None
+        fills = [uniform(fact) for fact in inputs]
+        if any(fill is None for fill in fills):
+            return None
+        if node.op == "Concat":
+            return _only_value(np.array(fills))
+        outputs = run_node(node, [np.asarray(fill) for fill in fills], opset)
+        return _only_value(outputs[0]) if outputs else None
+    nearest = node.op == "Resize" and node.attrs.get("mode", "nearest") == "nearest"
+    cropped = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return (
+        uniform(inputs[0]) if node.op in op_families.LAYOUT or (nearest and not cropped) else None
+    )
+
+
+def _items(
+    node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int
+) -> list[np.ndarray] | None:
+    """With one dynamic axis, leading in inputs and outputs alike, these ops keep items apart."""
+    if node.op not in _PER_ITEM or not all(_is_batch(result) for result in results):
+        return None
+    batch = results[0].dims[0]
+    values = []
+    for index, (tensor, fact) in enumerate(zip(node.inputs, inputs)):
+        is_shape = node.op in _SHAPED and (index > 0 or node.op == "ConstantOfShape")
+        if fact.value is not None or not tensor.name:
+            values.append(fact.value)
+        elif fact.item is not None and fact.dims[0] == batch:
+            values.append(fact.item)
+        elif is_shape and fact.sizes is not None and fact.sizes.ndim == 1:
+            dims = [1 if dim == batch else dim for dim in fact.sizes]
+            if not all(isinstance(dim, int) for dim in dims):
+                return None
+            values.append(np.array(dims, fact.dtype))
+        else:
+            return None
+    if node.op == "CumSum":
+        axis, rank = values[1], len(results[0].dims)
+        if axis is None or axis.size != 1 or axis.item() % rank == 0:
+            return None
+    if node.op == "Reshape" and inputs[0].item is None:
+        return None
+    return run_node(node, values, opset)

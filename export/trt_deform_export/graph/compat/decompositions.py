@@ -1,0 +1,169 @@
+"""Ops that a TensorRT lacks or gets wrong, written with those that it has."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable, Optional, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.passes.lowering import standardised
+
+#: Gives the tensor that replaces the node's first output: None if it cannot, or edits the node.
+Rule = Callable[[Editor, gs.Node], Optional[gs.Tensor]]
+
+
+def like(e: Editor, tensor: gs.Tensor, number: float) -> np.ndarray:
+    return np.array(number, e.facts[tensor].dtype)
+
+
+def _standardised(
+    e: Editor, node: gs.Node, x: gs.Tensor, axes: Sequence[int], epsilon: float = 1e-5
+) -> gs.Tensor:
+    return standardised(e, x, axes, node.attrs.get("epsilon", epsilon))
+
+
+def _affine(e: Editor, node: gs.Node, x: gs.Tensor, *shape: int) -> gs.Tensor:
+    for op, tensor in zip(("Mul", "Add"), node.inputs[1:]):
+        if tensor.name:
+            x = e.op(op, x, e.reshape(tensor, *shape) if shape else tensor)
+    return x
+
+
+def _layer_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    x, first = node.inputs[0], node.attrs.get("axis", -1)
+    shape = e.facts[x].dims
+    if first >= 0 and first >= len(shape):
+        return None
+    axes = range(first - len(shape) if first >= 0 else first, 0)
+    return _affine(e, node, _standardised(e, node, x, axes))
+
+
+def _instance_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    x = node.inputs[0]
+    if e.facts[x].shape is None:
+        return None
+    axes = range(2, len(e.facts[x].dims))
+    return _affine(e, node, _standardised(e, node, x, axes), -1, *[1] * len(axes))
+
+
+def _group_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    x, groups = node.inputs[0], node.attrs["num_groups"]
+    grouped = _standardised(e, node, e.reshape(x, 0, groups, -1), [2])
+    # The scale is per group before opset 21, and per channel from it on.
+    rows = e.reshape(grouped, 0, e.size(node.inputs[1], 0), -1)
+    return e.reshape(_affine(e, node, rows, -1, 1), e.op("Shape", x))
+
+
+def _gelu(e: Editor, node: gs.Node) -> gs.Tensor:
+    x = node.inputs[0]
+    if node.attrs.get("approximate") == "tanh":
+        cubic = e.op("Add", e.op("Mul", e.op("Mul", x, like(e, x, 0.044715)), x), like(e, x, 1))
+        inner = e.op("Mul", e.op("Mul", x, like(e, x, math.sqrt(2 / math.pi))), cubic)
+        curve = e.op("Tanh", inner)
+    else:
+        curve = e.op("Erf", e.op("Div", x, like(e, x, math.sqrt(2))))
+    return e.op("Mul", e.op("Mul", x, e.op("Add", curve, like(e, x, 1))), like(e, x, 0.5))
+
+
+def _gated(gate: Callable[[Editor, gs.Tensor], gs.Tensor]) -> Rule:
+    return lambda e, node: e.op("Mul", node.inputs[0], gate(e, node.inputs[0]))
+
+
+def _is_inf(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    x = e.cast(node.inputs[0], np.float32)
+    largest = float(np.finfo(np.float32).max)
+    tests = [e.op("Greater", x, largest)] * node.attrs.get("detect_positive", 1)
+    tests += [e.op("Less", x, -largest)] * node.attrs.get("detect_negative", 1)
+    return e.op("Or", tests[0], tests[-1]) if tests else None
+
+
+def _xor(e: Editor, node: gs.Node) -> gs.Tensor:
+    return e.op("And", e.op("Or", *node.inputs), e.op("Not", e.op("And", *node.inputs)))
+
+
+def integer_mod(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    a, b = node.inputs
+    if e.facts[a].is_float:
+        return None
+
+    def remainder(x: gs.Tensor) -> gs.Tensor:
+        return e.op("Sub", x, e.op("Mul", e.op("Div", x, b), b))
+
+    # Div rounds towards zero; without fmod the result takes the divisor's sign.
+    return remainder(a) if node.attrs.get("fmod") else remainder(e.op("Add", remainder(a), b))
+
+
+def _cast_like(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    dtype = e.facts[node.inputs[1]].dtype
+    return None if dtype is None else e.cast(node.inputs[0], dtype)
+
+
+def _trilu(e: Editor, node: gs.Node) -> gs.Tensor:
+    x = node.inputs[0]
+    rows, columns = (e.op("Range", 0, e.op("Gather", e.op("Shape", x), i), 1) for i in (-2, -1))
+    above = e.op("Sub", columns, e.reshape(rows, -1, 1))
+    diagonal = node.inputs[1] if len(node.inputs) > 1 else 0
+    outside = e.op("Less" if node.attrs.get("upper", 1) else "Greater", above, diagonal)
+    return e.op("Where", outside, like(e, x, 0), x)
+
+
+def _celu(e: Editor, node: gs.Node) -> gs.Tensor:
+    x = node.inputs[0]
+    alpha = like(e, x, node.attrs.get("alpha", 1))
+    return e.op("Mul", e.op("Elu", e.op("Div", x, alpha)), alpha)
+
+
+def _mean(e: Editor, node: gs.Node) -> gs.Tensor:
+    return e.op("Div", e.op("Sum", *node.inputs), like(e, node.inputs[0], len(node.inputs)))
+
+
+def _mean_variance(e: Editor, node: gs.Node) -> gs.Tensor:
+    x = node.inputs[0]
+    return _standardised(e, node, x, node.attrs.get("axes", [0, 2, 3]), epsilon=1e-18)
+
+
+def _log_sum_exp(e: Editor, node: gs.Node) -> gs.Tensor:
+    """With the largest term taken out, so that no exponential overflows."""
+    x, *axes = node.inputs
+    wide = e.cast(x, np.float32)
+
+    def reduced(op: str, tensor: gs.Tensor, keepdims: int = 1) -> gs.Tensor:
+        if "axes" in node.attrs:
+            return e.along(op, tensor, node.attrs["axes"], keepdims=keepdims)
+        return e.op(op, tensor, *axes, keepdims=keepdims)
+
+    # An infinite largest term, as in a row that is all masked, would give NaN.
+    limit = float(np.finfo(np.float32).max)
+    largest = e.op("Clip", reduced("ReduceMax", wide), -limit, limit)
+    total = reduced("ReduceSum", e.op("Exp", e.op("Sub", wide, largest)))
+    result = e.op("Add", e.op("Log", total), largest)
+    if not node.attrs.get("keepdims", 1):
+        result = reduced("ReduceMax", result, keepdims=0)
+    return e.cast(result, e.facts.dtype(x))
+
+
+#: For a target that lacks the op, or that has a flaw in it.
+SUBSTITUTES: dict[str, Rule] = {
+    "CastLike": _cast_like,
+    "Celu": _celu,
+    "Gelu": _gelu,
+    "GroupNormalization": _group_norm,
+    "HardSwish": _gated(lambda e, x: e.op("HardSigmoid", x, alpha=1 / 6, beta=0.5)),
+    "InstanceNormalization": _instance_norm,
+    "IsInf": _is_inf,
+    "LayerNormalization": _layer_norm,
+    "Mean": _mean,
+    "MeanVarianceNormalization": _mean_variance,
+    "Mish": _gated(lambda e, x: e.op("Tanh", e.op("Softplus", x))),
+    "Mod": integer_mod,
+    "ReduceLogSumExp": _log_sum_exp,
+    "Trilu": _trilu,
+    "Xor": _xor,
+}
+
+
+def substitute(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    return SUBSTITUTES[node.op](e, node)

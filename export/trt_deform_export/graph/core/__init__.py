@@ -1,1 +1,0 @@
-"""A graph opened for editing, what is known of its tensors, and running parts of it."""

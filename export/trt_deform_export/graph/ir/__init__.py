@@ -1,0 +1,1 @@
+"""A graph opened for editing, its weights, and its files."""

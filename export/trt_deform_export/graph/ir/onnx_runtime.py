@@ -1,0 +1,155 @@
+"""Standard ONNX on the CPU: whole models, and single nodes."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Callable, Dict, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+import onnxruntime
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import helper, numpy_helper
+
+from trt_deform.errors import ExportError, InputError, raise_if_exhausted
+
+from . import declared_sizes, stubs
+from . import weights as bare
+from .storage import save_model, too_large
+
+# Later versions add only data types, and onnxruntime refuses a version newer than its own.
+_IR_VERSION = 10
+
+Runner = Callable[[Mapping[str, ArrayLike]], Dict[str, np.ndarray]]
+
+
+def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+    """The arrays that the model takes, in the types that it declares."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    feeds = {}
+    for info in model.graph.input:
+        if info.name in constants:
+            continue
+        if info.name not in inputs:
+            raise InputError(f"The input {info.name!r} is missing; got {list(inputs)}.")
+        declared = info.type.tensor_type
+        if not declared.elem_type:
+            raise ExportError(f"the input {info.name!r} is no tensor.")
+        dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
+        try:
+            array = feeds[info.name] = np.asarray(inputs[info.name], dtype, order="C")
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise InputError(f"The input {info.name!r} is no array of {dtype}: {error}") from error
+        sizes = [dim.dim_value if dim.dim_value > 0 else "?" for dim in declared.shape.dim]
+        fits = len(sizes) == array.ndim and all(a in ("?", b) for a, b in zip(sizes, array.shape))
+        if declared.HasField("shape") and not fits:
+            wanted, got = ("x".join(map(str, dims)) for dims in (sizes, array.shape))
+            raise InputError(f"The input {info.name!r} must be {wanted}, got {got}.")
+    declared_sizes.check(model, {name: array.shape for name, array in feeds.items()})
+    return feeds
+
+
+def run_standard(model: onnx.ModelProto, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+    """Every output of a model that has no plugin node."""
+    return standard_runner(model)(inputs)
+
+
+def standard_runner(model: onnx.ModelProto) -> Runner:
+    """`run_standard` as a function of the inputs, with one session for all calls."""
+    model.ir_version = min(model.ir_version, _IR_VERSION)
+    loaded, weights = model, {}
+    if any(map(stubs.is_stub, model.graph.initializer)):
+        loaded, weights = bare.of(model), bare.arrays(model)
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    with _reporting(), tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        if too_large(loaded):
+            save_model(loaded, path)
+        source = str(path) if path.exists() else loaded.SerializeToString()
+        session = _session(source, int(threads) if threads.isdigit() else 0)
+
+    def run(inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+        feeds = {**typed_inputs(model, inputs), **weights}
+        with _reporting():
+            values = session.run(None, feeds)
+        return {info.name: value for info, value in zip(model.graph.output, values)}
+
+    return run
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:  # onnxruntime's exceptions share no narrower base
+        raise_if_exhausted(error, "Cannot run the graph")
+        reason = str(error).strip().partition("\n")[0]
+        raise ExportError(f"onnxruntime fails with {reason}") from error
+
+
+def run_node(
+    node: gs.Node, inputs: Sequence[np.ndarray | None], opset: int
+) -> list[np.ndarray] | None:
+    """The outputs of a standard node, or None if it cannot be computed from these inputs."""
+    arrays = [array for array in inputs if array is not None]
+    try:
+        # A session takes a millisecond to start, and a traced model has thousands of these nodes.
+        if node.op == "Concat":
+            return [np.concatenate(arrays, node.attrs["axis"])]
+        if node.op == "Gather":
+            return [np.asarray(np.take(arrays[0], arrays[1], axis=node.attrs.get("axis", 0)))]
+        if node.op == "Transpose":
+            return [np.transpose(arrays[0], node.attrs.get("perm"))]
+        proto = node_proto(node, [array is not None for array in inputs])
+        feeds = {name: np.asarray(a, order="C") for name, a in zip(proto.input, inputs) if name}
+        graph = helper.make_graph(
+            [proto],
+            "node",
+            [onnx.ValueInfoProto(name=n, type=type_proto(a.dtype, None)) for n, a in feeds.items()],
+            [onnx.ValueInfoProto(name=name) for name in proto.output],
+        )
+        opsets = [helper.make_opsetid("", opset)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        outputs = _session(model.SerializeToString(), 1).run(None, feeds)
+    except Exception as error:  # as above
+        raise_if_exhausted(error)
+        return None
+    return outputs if all(isinstance(output, np.ndarray) for output in outputs) else None
+
+
+def node_proto(node: gs.Node, present: Sequence[bool]) -> onnx.NodeProto:
+    """The node with its inputs named i0, i1, … and its outputs o0, o1, …"""
+    attributes = {
+        name: numpy_helper.from_array(value.values) if isinstance(value, gs.Constant) else value
+        for name, value in node.attrs.items()
+        if not (isinstance(value, list) and not value)
+    }
+    inputs = [f"i{index}" if given else "" for index, given in enumerate(present)]
+    outputs = [f"o{index}" for index in range(len(node.outputs))]
+    return helper.make_node(node.op, inputs, outputs, **attributes)
+
+
+def type_proto(dtype: DTypeLike, shape: Sequence[int | str | None] | None) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(type_code(dtype), shape)
+
+
+def type_code(dtype: DTypeLike) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def _session(source: str | bytes, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # In the file's order, which frees each tensor sooner than the default does.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    options.intra_op_num_threads = threads
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False  # planning one is quadratic in the tensors that stay alive
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,191 @@
+"""Changing the float types of a graph."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from trt_deform.formats.float_types import TYPE_ATTRIBUTES, Node, in_int8
+from trt_deform.operators import nodes
+from trt_deform_export.graph.analysis.shape_inference.inference import has_subgraphs, is_standard
+from trt_deform_export.graph.ir import op_families, weights
+from trt_deform_export.graph.ir.editor import (
+    Editor,
+    all_nodes,
+    convert,
+    is_marked,
+    made_by,
+    reads,
+    unmarked,
+)
+from trt_deform_export.graph.ir.onnx_runtime import type_code
+from trt_deform_export.graph.ir.plugin_nodes import plugins
+
+_F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
+#: These have no FP16 form in ONNX or in TensorRT.
+_ONLY_FP32 = op_families.names("Celu NonMaxSuppression Range Upsample")
+
+
+def narrow_float64(editor: Editor) -> None:
+    """TensorRT has no float64, and torch's tracer mixes it with FP32 against ONNX's rules."""
+    everything = all_nodes(editor.graph)
+    graphs = [editor.graph, *editor.graph.subgraphs(recursive=True)]
+    tensors = [tensor for graph in graphs for tensor in graph.inputs + graph.outputs]
+    for node in everything:
+        tensors += node.inputs + node.outputs
+        tensors += [value for value in node.attrs.values() if isinstance(value, gs.Constant)]
+        for name in TYPE_ATTRIBUTES:
+            if not node.domain and node.attrs.get(name) == onnx.TensorProto.DOUBLE:
+                node.attrs[name] = type_code(_F32)
+    for tensor in tensors:
+        if tensor.dtype is not None and tensor.dtype == np.float64:
+            if isinstance(tensor, gs.Constant):
+                _set_values(tensor, _F32)
+            else:
+                tensor.dtype = _F32
+    editor.refresh()
+
+
+def halve(editor: Editor) -> None:
+    """Compute in FP16 wherever a node is not marked. Inputs and outputs keep their types."""
+    facts = editor.facts
+    # A cast between floats already stands at a border, and stays as it is.
+    borders = {id(node) for node in editor.find("Cast") if facts[node.inputs[0]].is_float}
+    borders.update(id(node) for node in editor.graph.nodes if _compares_fp32(editor, node))
+    wide = _in_int8(editor) | {id(node) for node in editor.graph.nodes if is_marked(node)}
+    _retype(editor, lambda n: None if id(n) in borders else _F32 if id(n) in wide else _F16)
+
+
+def widen_marked(editor: Editor) -> None:
+    """In an FP16 graph, make the marked nodes FP32, since strong typing ignores the marks."""
+    wide = _in_int8(editor) | {id(node) for node in editor.graph.nodes if is_marked(node)}
+    if any(id(n) in wide and editor.facts[n.outputs[0]].dtype == _F16 for n in editor.graph.nodes):
+        wide.update(id(node) for node in editor.graph.nodes if _compares_fp32(editor, node))
+        _retype(editor, lambda node: _F32 if id(node) in wide else None)
+
+
+def _in_int8(editor: Editor) -> set[int]:
+    """The ids of Q/DQ nodes and of the nodes that TensorRT fuses with them."""
+
+    def names(tensors: list[gs.Tensor]) -> tuple[str, ...]:
+        return tuple(tensor.name for tensor in tensors)
+
+    ids = {Node(n.name, n.op, names(n.outputs), names(n.inputs)): id(n) for n in editor.graph.nodes}
+    return {ids[node] for node in in_int8(list(ids))}
+
+
+def widen_all(editor: Editor) -> None:
+    """Compute in FP32 throughout. Inputs and outputs keep their types."""
+    if not _all_fp32(editor):
+        narrow_float64(editor)
+        _retype(editor, lambda _: _F32)
+
+
+def in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
+    """`model` itself if all its floats are FP32; else a copy that computes in FP32."""
+    if _all_fp32(Editor(weights.of(model))):
+        return model
+    editor = Editor(model)
+    widen_all(editor)
+    return editor.close()
+
+
+def _all_fp32(editor: Editor) -> bool:
+    facts = [editor.facts[tensor] for node in editor.graph.nodes for tensor in node.inputs]
+    return all(not fact.is_float or fact.dtype == _F32 for fact in facts)
+
+
+def _compares_fp32(editor: Editor, node: gs.Node) -> bool:
+    """Whether it turns values that need FP32 into truths or indices, and so cannot have a mark."""
+
+    def needs_fp32(tensor: gs.Tensor) -> bool:
+        if isinstance(tensor, gs.Constant):
+            sizes = np.abs(tensor.values[np.isfinite(tensor.values) & (tensor.values != 0)])
+            return bool(((sizes < limits.tiny) | (sizes > limits.max)).any())
+        return not tensor.inputs or is_marked(tensor.inputs[0])
+
+    facts, limits = editor.facts, np.finfo(_F16)
+    compares = facts[node.outputs[0]].dtype is not None and not facts[node.outputs[0]].is_float
+    return compares and any(facts[t].is_float and needs_fp32(t) for t in node.inputs)
+
+
+def _set_values(constant: gs.Constant, dtype: np.dtype) -> None:
+    constant.values = convert(constant.values, dtype)
+    constant.export_dtype = None
+
+
+def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> None:
+    """Run each node in the type chosen for it, or for None in its present types."""
+    editor.tidy()
+    order = list(editor.graph.nodes)
+    before = {
+        tensor.name: editor.facts.dtype(tensor)
+        for node in order
+        for tensor in reads(node) + node.outputs
+        if editor.facts[tensor].is_float
+    }
+    now = dict(before)
+    casts: dict[tuple[str, np.dtype], gs.Tensor] = {}
+
+    def as_type(tensor: gs.Tensor, dtype: np.dtype) -> gs.Tensor:
+        if now.get(tensor.name, dtype) == dtype:
+            return tensor
+        if (tensor.name, dtype) not in casts:
+            # Widening a cast's result would keep its rounding.
+            earlier = made_by(tensor, "Cast") if dtype == _F32 else None
+            source = earlier.inputs[0] if earlier else tensor
+            with editor.naming(tensor.name):
+                casts[tensor.name, dtype] = (
+                    editor.constant(convert(tensor.values, dtype), tensor.name)
+                    if isinstance(tensor, gs.Constant)
+                    else editor.op("Cast", source, to=type_code(dtype))
+                )
+        return casts[tensor.name, dtype]
+
+    for node in order:
+        known = is_standard(node, editor.opset) or node.domain == nodes.DOMAIN
+        adaptable = known and not has_subgraphs(node) and node.op not in _ONLY_FP32
+        dtype = choose(node) if adaptable else None
+        if node.op in op_families.MEASURES:
+            continue
+        for reader in [node, *(n for graph in node.subgraphs() for n in all_nodes(graph))]:
+            for index, tensor in enumerate(reader.inputs):
+                if tensor.name not in before or (reader is node and node.op == "Cast"):
+                    continue
+                if node.domain == nodes.DOMAIN and index > 0:  # Plugin.store casts the rest
+                    continue
+                fixed = node.op == "Resize" and index > 0
+                wanted = before[tensor.name] if dtype is None or fixed else dtype
+                reader.inputs[index] = as_type(tensor, wanted)
+        if dtype is not None and node.outputs[0].name in before:
+            _set_output_type(node, dtype)
+            now.update((t.name, dtype) for t in node.outputs if t.name in before)
+
+    outputs = list(editor.graph.outputs)
+    for position, output in enumerate(outputs):
+        if now.get(output.name) != before.get(output.name):
+            name, output.name = output.name, editor.name(output.name)
+            with editor.naming(unmarked(output.inputs[0].name)):
+                final = editor.op("Cast", output, to=type_code(before[name]))
+            final.name, final.dtype, final.shape = name, before[name], output.shape
+            outputs[position] = final
+    editor.set_outputs(outputs)
+    editor.refresh()
+    for plugin in plugins(editor):
+        plugin.store()
+    editor.tidy()
+
+
+def _set_output_type(node: gs.Node, dtype: np.dtype) -> None:
+    if node.op == "Cast":
+        node.attrs["to"] = type_code(dtype)
+    elif node.op == "DequantizeLinear":  # it then follows the scale's
+        node.attrs.pop("output_dtype", None)
+    elif node.op in op_families.RANDOM or node.op == "EyeLike":
+        node.attrs["dtype"] = type_code(dtype)
+    elif node.op in ("Constant", "ConstantOfShape"):
+        value = node.attrs["value"].values if "value" in node.attrs else np.zeros(1)
+        node.attrs["value"] = gs.Constant("", convert(value, dtype))

@@ -1,0 +1,242 @@
+"""What INT8 changes in a model's results, and how much of that each layer causes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from trt_deform.detection import metric
+from trt_deform.detection.detector import shown_threshold
+from trt_deform.formats import coco, detector
+from trt_deform.formats.detector import Description
+from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.passes.normalize_qdq import pair
+from trt_deform_export.graph.pipeline import runner
+from trt_deform_export.graph.validation import choices
+
+from . import deformable, layers, placement
+from .calibration import shown
+from .samples import Arrays, Samples
+
+#: The inputs that results are compared on, and those that each layer is tried on.
+_COMPARED, _TRIED = 50, 2
+#: A table with a value this large may have coordinates in pixels.
+_PIXELS = 16
+#: Among fewer boxes, one is worth over a point. Scores that deviate by less than this are tied.
+_ENOUGH_BOXES, _TIED = 100, 0.05
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """With the model in floating point, on `inputs` of the calibration inputs."""
+
+    #: In percent: what a detector's mAP lacks of 100, or else the worst output's relative error.
+    drop: float
+    inputs: int
+    description: str
+
+    def __str__(self) -> str:
+        inputs = f"{self.inputs} input{'s' * (self.inputs != 1)}"
+        return f"Against the original on {inputs}, the drop is {self.drop:.2f}: {self.description}."
+
+
+class Comparison:
+    """Holds quantized copies of `model` against it."""
+
+    def __init__(
+        self, model: onnx.ModelProto, samples: Samples, steps: Description | None, progress: bool
+    ) -> None:
+        self._samples, self._progress = samples, progress
+        self.is_detector = steps is not None
+        self._places = samples.spread(_COMPARED)
+        self._choices = choices.find(model, choices.RANKING)
+        self._outputs = [output.name for output in model.graph.output]
+        self._run = runner(model, self._choices)
+        self._true: list[list[coco.Box]] = []
+        if steps:
+            self._least = shown_threshold(steps)
+            found = (_boxes(self._run(inputs)) for inputs in self._inputs("Original"))
+            self._true = [[b for b in each if (b.score or 0) >= self._least] for each in found]
+
+    def of_network(self, network: onnx.ModelProto) -> Comparison:
+        """On the same inputs, for a part of the model that gives no boxes."""
+        return Comparison(network, self._samples, None, self._progress)
+
+    def richest(self, count: int) -> list[int]:
+        """The places of the inputs in which a detector finds the most; for others, any."""
+        if not self.has_boxes:
+            return self._samples.spread(count)
+        found = [sum(box.score or 0 for box in boxes) for boxes in self._true]
+        ranked = sorted(zip(found, self._places), key=lambda entry: -entry[0])
+        return [place for amount, place in ranked[:count] if amount]
+
+    @property
+    def has_boxes(self) -> bool:
+        return any(self._true)
+
+    @property
+    def boxes_can_tell(self) -> bool:
+        """Whether they can show a point of mAP. An untrained model's are picked among ties."""
+        scores = [box.score or 0 for boxes in self._true for box in boxes]
+        return len(scores) >= _ENOUGH_BOXES and bool(np.std(scores) > _TIED)
+
+    def __call__(self, quantized: onnx.ModelProto) -> Agreement:
+        return (self._of_boxes if self.has_boxes else self._of_tensors)(quantized)
+
+    def _inputs(self, title: str) -> Iterable[Arrays]:
+        return (self._samples[i] for i in shown(self._places, title, "input", self._progress))
+
+    def _of_boxes(self, quantized: onnx.ModelProto) -> Agreement:
+        run = runner(quantized)
+        found = [_boxes(run(inputs)) for inputs in self._inputs("Comparing")]
+        classes = sorted({box.name for boxes in self._true for box in boxes})
+        scores = metric.Scores(self._true, found, classes, max(map(len, found + self._true)))
+        precision = 100 * (scores.figures()["map"] or 0)
+        text = (
+            f"with its {sum(map(len, self._true))} boxes that score {self._least:g} as the truth, "
+            f"{len(list(scores.pairs()))} are found and the mAP is {precision:.2f}"
+        )
+        return Agreement(100 - precision, len(self._places), text)
+
+    def _of_tensors(self, quantized: onnx.ModelProto) -> Agreement:
+        """Rows after a top-k are compared as the original chose them."""
+        steered, own = _steered(quantized, self._choices)
+        run, errors, kept = runner(steered), _Errors(), Counter[str]()
+        for inputs in self._inputs("Comparing"):
+            want = self._run(inputs)
+            got = run({**inputs, **{name: want[name] for name in self._choices}})
+            errors.add({name: want[name] for name in self._outputs}, got)
+            for name, mine in own.items():
+                axis = choices.attribute(self._choices[name], "axis", -1)
+                both = np.sort(np.concatenate([want[name], got[mine]], axis), axis)
+                kept.update(same=int((np.diff(both, axis=axis) == 0).sum()), all=want[name].size)
+        name, error = errors.worst()
+        text = f"{name} differs by {100 * error:.2f}%"
+        if kept["all"]:
+            text += f", and top-k keeps {100 * kept['same'] / kept['all']:.1f}% of its choices"
+        return Agreement(100 * error, len(self._places), text)
+
+
+def losses(
+    model: onnx.ModelProto,
+    names: Sequence[str],
+    ranges: Mapping[str, float],
+    biases: Mapping[str, np.ndarray],
+    samples: Samples,
+    progress: bool,
+) -> dict[str, float]:
+    """The relative error, in percent, that each layer alone in INT8 causes; the largest first.
+
+    It is measured after the last of the layers, where no top-k or threshold has a say yet.
+    """
+    e = Editor(model)
+    plan = placement.Placement(e, names)
+    scales, switches = plan.scales(ranges), {}
+    ends = {layer.name: layer.outputs[0] for layer in layers.last(e, plan.layers)}
+    inputs_of = {layer.name: layer.inputs[0].name for layer in plan.layers}
+    e.set_outputs([])
+    for layer in plan.layers:
+        x, weights = layer.inputs[:2]
+        switch = gs.Variable(e.name("switch"), np.dtype(bool), [])
+        e.graph.inputs.append(switch)
+        switches[layer.name] = switch.name
+        rounded = pair(e, x, scales[inputs_of[layer.name]])
+        if layer.name in biases:
+            layer.inputs[-1] = e.op("Where", switch, biases[layer.name], layer.inputs[-1])
+        if layer.domain:
+            exact = layer.outputs[0]
+            narrow = deformable.in_int8(e, layer, rounded, scales[exact.name])
+            e.replace(exact, either := e.op("Where", switch, narrow, narrow))
+            either.inputs[0].inputs[2] = exact
+            ends.update({layer.name: either} if layer.name in ends else {})
+        else:
+            layer.inputs[0] = e.op("Where", switch, rounded, x)
+            layer.inputs[1] = e.op("Where", switch, placement.rounded_weights(e, layer), weights)
+    e.set_outputs(ends.values())
+    run, off = runner(e.close()), dict.fromkeys(switches.values(), False)
+    tried = [samples[index] for index in samples.spread(_TRIED)]
+    originals = [run({**inputs, **off}) for inputs in tried]
+    found = {}
+    for name in shown(names, "Layers", "layer", progress):
+        errors = _Errors()
+        for inputs, want in zip(tried, originals):
+            errors.add(want, run({**inputs, **off, switches[name]: True}))
+        found[name] = 100 * errors.worst()[1]
+    return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+
+class _Errors:
+    """Each tensor's relative error over several runs; for integers, the share that differ."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, np.ndarray] = {}
+        self._floats: set[str] = set()
+
+    def add(self, want: Arrays, got: Arrays) -> None:
+        for name, theirs in want.items():
+            ours, title = got[name], f"the output {name!r}"
+            if theirs.shape != ours.shape:
+                self._add(title, math.inf, 1)
+            elif theirs.dtype.kind == "f":
+                usual = np.abs(theirs) < np.finfo(np.float16).max  # the rest are masks
+                self._add_floats(title, theirs[usual], ours[usual])
+                if (scores := _scores_beside_pixels(theirs)).any():
+                    self._add_floats(f"the scores' part of {title}", theirs[scores], ours[scores])
+            else:
+                self._add(title, (ours != theirs).sum(), theirs.size)
+
+    def _add_floats(self, title: str, want: np.ndarray, got: np.ndarray) -> None:
+        values = want.astype(np.float64)
+        self._floats.add(title)
+        self._add(title, np.square(got - values).sum(), np.square(values).sum())
+
+    def _add(self, title: str, wrong: float, total: float) -> None:
+        self._sums[title] = self._sums.get(title, 0) + np.nan_to_num([wrong, total], nan=math.inf)
+
+    def worst(self) -> tuple[str, float]:
+        errors = {
+            name: float(wrong / (total or 1)) ** (0.5 if name in self._floats else 1)
+            for name, (wrong, total) in self._sums.items()
+        }
+        return max(errors.items(), key=lambda item: item[1])
+
+
+def _scores_beside_pixels(table: np.ndarray) -> np.ndarray:
+    """True for the scores of a table like YOLO's. Beside its boxes their error would not show."""
+    if table.ndim != 3 or not table.size or table.max() < _PIXELS:
+        return np.zeros(table.shape, bool)
+    rows = 2 if table.shape[2] > table.shape[1] else 1
+    inside = ((table >= 0) & (table <= 1)).all((0, rows), keepdims=True)
+    return np.broadcast_to(inside, table.shape)
+
+
+def _boxes(outputs: Arrays) -> list[coco.Box]:
+    count = outputs["count"].item()
+    boxes, scores, labels = (outputs[name][0, :count].tolist() for name in detector.OUTPUTS[:3])
+    return [box for box in coco.boxes_of(boxes, scores, map(str, labels)) if box.area > 0]
+
+
+def _steered(
+    model: onnx.ModelProto, made: Mapping[str, onnx.NodeProto]
+) -> tuple[onnx.ModelProto, dict[str, str]]:
+    """A copy that takes these choices as inputs; and for each top-k, the output with its own."""
+    e, own = Editor(model), {}
+    tensors = e.graph.tensors()
+    for name in made:
+        choice = tensors[name]
+        node, unused = choice.inputs[0], gs.Variable(e.name(name), np.dtype(np.int64))
+        node.outputs[-1] = unused
+        choice.dtype, choice.shape = unused.dtype, None
+        e.graph.inputs.append(choice)
+        if node.op == "TopK":
+            axis = node.attrs.get("axis", -1)
+            e.replace(node.outputs[0], e.op("GatherElements", node.inputs[0], choice, axis=axis))
+            e.set_outputs([*e.graph.outputs, unused])
+            own[name] = unused.name
+    return e.close(), own

@@ -1,0 +1,198 @@
+"""Which of a network's layers may run in INT8, and why the others do not."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trt_deform.detection.pairing import some
+from trt_deform.errors import InputError
+from trt_deform.operators import nodes
+from trt_deform.operators.deform_attn import DeformAttn
+from trt_deform_export.graph.analysis.shape_inference.symbolic import is_unknown
+from trt_deform_export.graph.fusion.epilogues import folded_affine
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.editor import Editor, is_marked, producer, unmarked, walk
+from trt_deform_export.graph.ir.plugin_nodes import plugins
+from trt_deform_export.graph.passes.constant_folding import fold
+from trt_deform_export.graph.passes.lowering import lower_plugins
+from trt_deform_export.graph.passes.tensorrt8_forms import join_groups
+
+from . import deformable
+from .decoding import decoding_layers
+
+#: INT8 pads a map to this many channels. On a large one, that costs more than it gains.
+_PLANE, _LARGE_MAP = 32, 256 * 256
+_THIN = "has few channels on a large map"
+#: The reasons for keeping a layer out that the user can lift, and how.
+REMEDIES = {
+    "excluded": "Exclude fewer.",
+    **dict.fromkeys(("linear", "attention"), "Add --linear."),
+    **dict.fromkeys(("in a decoder", _THIN), "Name layers with --include."),
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The user's wishes. Patterns are as `matches` reads them."""
+
+    exclude: Sequence[str] = ()
+    include: Sequence[str] = ()
+    linear: bool = False
+
+
+def is_layer(node: gs.Node) -> bool:
+    weighted = node.op == nodes.CONV or (node.op in op_families.WEIGHTED and not node.domain)
+    return node.op == nodes.ATTN or (weighted and isinstance(weights_of(node), gs.Constant))
+
+
+def weights_of(layer: gs.Node) -> gs.Tensor:
+    return deformable.filters_of(layer) if layer.op == nodes.CONV else layer.inputs[1]
+
+
+def channel_axis(layer: gs.Node) -> int:
+    """The axis of the layer's weights that has its output channels."""
+    return int(not (layer.op in ("Conv", nodes.CONV) or layer.attrs.get("transB")))
+
+
+def matches(layer: gs.Node, pattern: str) -> bool:
+    """Whether `pattern` is the layer's name, or whole parts of that or of its weights' name.
+
+    `/` and `.` both divide parts, so that PyTorch's names serve too; `*` and `?` are wildcards.
+    """
+    wanted = f"*.{pattern.replace('/', '.').strip('. ')}.*"
+    names = layer.name, weights_of(layer).name
+    return pattern in names or any(fnmatchcase(f".{n.replace('/', '.')}.", wanted) for n in names)
+
+
+def lower_upsampling(e: Editor) -> None:
+    """That plugin has no INT8 form, and a transposed convolution of one group has."""
+    if e.find(nodes.UPSAMPLE):
+        lower_plugins(e, nodes.UPSAMPLE)
+        fold(e)
+        for node in e.find("ConvTranspose"):
+            join_groups(e, node)
+
+
+def fold_upsampling_norms(e: Editor) -> None:
+    """Exporters fold BatchNorm into a convolution, but not into a transposed one."""
+    for node in e.find("ConvTranspose"):
+        constants = [tensor.values for tensor in node.inputs[1:] if isinstance(tensor, gs.Constant)]
+        if len(constants) != len(node.inputs) - 1 or not _has_int8_form(e, node):
+            continue
+        weight, bias, *_ = *constants, 0.0
+        if folded := folded_affine(e, node.outputs[0], weight.swapaxes(0, 1), bias):
+            values = folded.weight.swapaxes(0, 1), folded.bias.astype(np.float32)
+            node.inputs = [node.inputs[0], *(e.constant(x, node.inputs[1].name) for x in values)]
+            e.replace(folded.result, node.outputs[0])
+    e.tidy()
+
+
+def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
+    """The names of the layers to quantize, in order, and the reason for each other layer."""
+    layers = list(filter(is_layer, e.graph.nodes))
+    for pattern in [*choice.exclude, *choice.include]:
+        if not any(matches(layer, pattern) for layer in layers):
+            raise InputError(
+                f"No convolution or linear layer has a name like {pattern!r}.",
+                f"Give whole parts of names such as {some(layer.name for layer in layers)}.",
+            )
+    offsets, decoder, decoding = _make_offsets(e), _in_decoder(e), decoding_layers(e, layers)
+
+    def reason(layer: gs.Node) -> str:
+        if any(matches(layer, pattern) for pattern in choice.exclude):
+            return "excluded"
+        if id(layer) in offsets:
+            return "makes offsets or coordinates"
+        if id(layer) in decoding:
+            return "decodes boxes"
+        if is_marked(layer):
+            return "needs FP32"
+        if not _has_int8_form(e, layer):
+            return "has no INT8 form"
+        if any(matches(layer, pattern) for pattern in choice.include):
+            return ""
+        if id(layer) in decoder:
+            return "in a decoder"
+        if layer.op == nodes.ATTN:
+            return "" if choice.linear else "attention"
+        if "Conv" not in layer.op:
+            return "" if choice.linear else "linear"
+        return _THIN if _is_thin(e, layer) else ""
+
+    # Beside an INT8 plugin, a layer in floating point would need a copy of x for itself.
+    for layer in layers:
+        if layer.op == nodes.CONV and not reason(layer):
+            offsets -= set(map(id, deformable.offset_layers(layer)))
+    reasons = {unmarked(n.name): "deformable" for n in e.find(*nodes.DEFORMABLE) if not is_layer(n)}
+    reasons.update((layer.name, reason(layer)) for layer in layers)
+    return [n for n, why in reasons.items() if not why], {n: w for n, w in reasons.items() if w}
+
+
+def _has_int8_form(e: Editor, layer: gs.Node) -> bool:
+    if layer.op == nodes.ATTN:
+        return deformable.suits(e, layer)
+    weights = weights_of(layer).values
+    if weights.ndim != (4 if "Conv" in layer.op else 2) or weights.dtype != np.float32:
+        return False
+    grouped = layer.op == "ConvTranspose" and layer.attrs.get("group", 1) > 1
+    sound = weights.size and np.isfinite(weights).all() and not grouped
+    return bool(sound) and (not layer.domain or deformable.suits(e, layer))
+
+
+def _is_thin(e: Editor, layer: gs.Node) -> bool:
+    """A stem as ResNet's is not: TensorRT has kernels for an image, a stride and whole planes."""
+    fact = e.facts[layer.inputs[0]]
+    if layer.op != "Conv" or len(fact.dims) != 4 or not isinstance(channels := fact.dims[1], int):
+        return False
+    height, width = fact.dims[2:]
+    if not (isinstance(height, int) and isinstance(width, int) and height * width > _LARGE_MAP):
+        return False
+    strided = min(layer.attrs.get("strides", [1])) > 1
+    is_stem = channels <= 4 and strided and not weights_of(layer).shape[0] % _PLANE
+    return channels <= _PLANE // 2 and not is_stem
+
+
+def last(e: Editor, layers: Sequence[gs.Node]) -> list[gs.Node]:
+    """Those of `layers` that no other of them follows."""
+    starts = [node for layer in layers for node in _before(e, layer)]
+    followed = set(map(id, walk(starts, partial(_before, e))))
+    return [layer for layer in layers if id(layer) not in followed]
+
+
+def _before(e: Editor, node: gs.Node) -> list[gs.Node]:
+    """The nodes whose floats it reads."""
+    return [made for t in node.inputs if e.facts[t].is_float and (made := producer(t))]
+
+
+def _make_offsets(e: Editor) -> set[int]:
+    """The ids of the last layers before a plugin's or a sampler's inputs other than its data."""
+    samplers = e.find(*nodes.DEFORMABLE, "GridSample", "RoiAlign")
+    starts = [made for node in samplers for t in node.inputs[1:] if (made := producer(t))]
+
+    def step(node: gs.Node) -> list[gs.Node]:
+        # The box that an index picks is a coordinate, and the score behind the index is not.
+        ends = is_layer(node) or node.domain or not e.facts[node.outputs[0]].is_float
+        return [] if ends else _before(e, node)
+
+    return set(map(id, walk(starts, step)))
+
+
+def _in_decoder(e: Editor) -> set[int]:
+    """The ids of the nodes after a top-k, or after attention with other queries than pixels."""
+    starts = e.find("TopK")
+    for plugin in plugins(e, DeformAttn.op):
+        queries, pixels = (e.facts[t].dims[1:2] for t in (plugin.output, plugin.node.inputs[0]))
+        # A decoder's count is fixed or an input's. One that cannot be told comes from the image.
+        if queries != pixels and not any(map(is_unknown, queries)):
+            starts.append(plugin.node)
+
+    def step(node: gs.Node) -> list[gs.Node]:
+        return [n for t in node.outputs for n in t.outputs if n.op not in op_families.MEASURES]
+
+    return set(map(id, walk(starts, step)))

@@ -1,0 +1,152 @@
+"""Putting Q/DQ pairs where TensorRT fuses them.
+
+A layer runs in INT8 if its input and weights come through pairs. It also writes INT8 if all that
+read its result have pairs of one scale; otherwise it writes floats, and each pair is one more
+pass over memory. So residuals, and the pooling, resizing and joining between layers, get pairs too.
+"""
+
+from __future__ import annotations
+
+from typing import Collection, Mapping
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trt_deform_export.graph.ir import op_families
+from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by, operands, walk
+from trt_deform_export.graph.passes.normalize_qdq import name_kernels, pair, scale_for
+
+from . import deformable
+from .layers import channel_axis, weights_of
+
+
+class Placement:
+    """The inputs that get a pair if the layers of these names run in INT8."""
+
+    def __init__(self, e: Editor, names: Collection[str]) -> None:
+        self._editor, wanted = e, set(names)
+        self.layers = [node for node in e.graph.nodes if node.name in wanted]
+        self._ports = {(id(layer), 0): layer for layer in self.layers}
+        self._layer_ids = set(map(id, self.layers))
+        for node in e.find("Add"):
+            self._add_residual(node, wanted)
+        #: The tensors whose ranges must be measured.
+        tensors = [node.inputs[index] for (_, index), node in self._ports.items()]
+        tensors += [layer.outputs[0] for layer in self.layers if layer.domain]
+        self.measured = list(dict.fromkeys(tensor.name for tensor in tensors))
+        self._twins: dict[str, list[str]] = {}
+        for node in reversed(e.find(*op_families.INT8_MOVES)):
+            self._add_move(node)
+
+    def scales(self, ranges: Mapping[str, float]) -> dict[str, np.ndarray]:
+        """By tensor. Those that a move joins share the largest of their ranges."""
+        found: dict[str, np.ndarray] = {}
+        for name in self.measured:
+            if name not in found:
+                group, waiting = {name}, [name]
+                while waiting:
+                    fresh = set(self._twins.get(waiting.pop(), ())) - group
+                    group |= fresh
+                    waiting += fresh
+                largest = max(ranges[each] for each in group.intersection(self.measured))
+                found.update(dict.fromkeys(group, scale_for(np.asarray(largest))))
+        return found
+
+    def apply(self, ranges: Mapping[str, float], biases: Mapping[str, np.ndarray]) -> None:
+        e, scales = self._editor, self.scales(ranges)
+        for (_, index), node in self._ports.items():
+            with e.naming(node.name):
+                node.inputs[index] = pair(e, node.inputs[index], scales[node.inputs[index].name])
+        for layer in self.layers:
+            if layer.name in biases:
+                layer.inputs[-1] = e.constant(biases[layer.name], layer.inputs[-1].name)
+            if layer.domain:
+                self._convert(layer, scales[layer.outputs[0].name])
+                continue
+            with e.naming(f"{layer.name}/weights"):
+                layer.inputs[1] = rounded_weights(e, layer)
+        e.tidy()
+        name_kernels(e)
+
+    def _convert(self, plugin: gs.Node, scale: np.ndarray) -> None:
+        """The pairs after an INT8 plugin have its scale, and lose their Q."""
+        e, old = self._editor, plugin.outputs[0]
+        with e.naming(plugin.name):
+            result = deformable.in_int8(e, plugin, plugin.inputs[0], scale)
+            for reader in [node for node in old.outputs if node.op == "QuantizeLinear"]:
+                e.replace(reader.outputs[0], result.inputs[0].inputs[0])
+            e.replace(old, result)
+
+    def _add_residual(self, add: gs.Node, layers: Collection[str]) -> None:
+        e = self._editor
+        shapes = [e.facts[tensor].dims[1:2] for tensor in add.inputs]
+        constant = any(isinstance(tensor, gs.Constant) for tensor in add.inputs)
+        if is_marked(add) or constant or shapes[0] != shapes[1]:
+            return
+        for index, tensor in enumerate(add.inputs):
+            source = _convolution_behind(tensor) if e.only_reader(tensor) is add else None
+            if source:
+                if source.name in layers and self._joins_features(add, add.inputs[1 - index]):
+                    self._ports[id(add), 1 - index] = add
+                return
+
+    def _joins_features(self, add: gs.Node, residual: gs.Tensor) -> bool:
+        """Whether an INT8 layer reads the residual or the sum. Else it may be a grid of anchors."""
+        passing = (
+            op_families.ELEMENTWISE
+            | op_families.EPILOGUES
+            | op_families.INT8_MOVES
+            | op_families.LAYOUT
+        )
+
+        def step(node: gs.Node) -> list[gs.Node]:
+            return [n for tensor in node.outputs for n in tensor.outputs if n.op in passing]
+
+        def is_read(tensor: gs.Tensor) -> bool:
+            return any(id(n) in self._layer_ids and n.inputs[0] is tensor for n in tensor.outputs)
+
+        return is_read(residual) or any(is_read(t) for n in walk([add], step) for t in n.outputs)
+
+    def _add_move(self, node: gs.Node) -> None:
+        e, data = self._editor, operands(node) if node.op != "Concat" else list(node.inputs)
+        reads = [
+            (id(reader), index)
+            for tensor in node.outputs
+            for reader in tensor.outputs
+            for index, operand in enumerate(reader.inputs)
+            if operand is tensor and reader.op not in op_families.MEASURES
+        ]
+        closed = reads and all(port in self._ports for port in reads)
+        if not closed or is_marked(node) or any(map(e.is_output, node.outputs)):
+            return
+        if node.attrs.get("mode") == "cubic" or any(isinstance(t, gs.Constant) for t in data):
+            return
+        self._ports.update(((id(node), index), node) for index in range(len(data)))
+        first, *others = (tensor.name for tensor in [*data, *node.outputs])
+        for name in others:
+            self._twins.setdefault(first, []).append(name)
+            self._twins.setdefault(name, []).append(first)
+
+
+def rounded_weights(e: Editor, layer: gs.Node) -> gs.Tensor:
+    """A copy of the layer's weights behind a pair, with a scale for each output channel."""
+    weights, axis = weights_of(layer), channel_axis(layer)
+    others = tuple(each for each in range(weights.values.ndim) if each != axis)
+    own = e.constant(weights.values, weights.name)
+    return pair(e, own, scale_for(np.abs(weights.values).max(others)), axis)
+
+
+def _convolution_behind(tensor: gs.Tensor) -> gs.Node | None:
+    """The one convolution that makes `tensor`, with its normalisation and activation."""
+
+    def sources(tensors: Collection[gs.Tensor]) -> list[gs.Node]:
+        ops = ("Conv", "ConvTranspose", *op_families.EPILOGUES)
+        return [node for each in tensors if (node := made_by(each, *ops))]
+
+    def step(node: gs.Node) -> list[gs.Node]:
+        variables = [each for each in node.inputs if not isinstance(each, gs.Constant)]
+        joins = node.op == "Add" and len(variables) > 1
+        return [] if joins or node.op not in op_families.EPILOGUES else sources(variables)
+
+    found = [node for node in walk(sources([tensor]), step) if node.op not in op_families.EPILOGUES]
+    return found[0] if len(found) == 1 else None

@@ -1,0 +1,80 @@
+"""Keeping the layers that lose the most out of INT8, until the results are close enough."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from trt_deform.errors import ExportError
+from trt_deform_export.graph.ir.editor import Editor
+
+from . import layers
+from .agreement import Agreement, Comparison
+from .placement import Placement
+
+#: The default drop of a whole detector. An accurate one loses about as much against its labels.
+BOX_DROP = 1.0
+#: That of any other model's outputs; and of the network in a detector whose boxes cannot tell.
+OUTPUT_DROP, NETWORK_DROP = 5.0, 2.0
+
+
+class _OutOfReach(ExportError):
+    """No layer can be INT8 within the bound."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A model in floating point, and all that it takes to quantize any of its layers."""
+
+    model: onnx.ModelProto
+    #: The layers, the one that loses the most first.
+    names: Sequence[str]
+    ranges: Mapping[str, float]
+    biases: Mapping[str, np.ndarray]
+
+    def without(self, count: int) -> onnx.ModelProto:
+        """The model with all but the first `count` layers in INT8."""
+        Placement(e := Editor(self.model), self.names[count:]).apply(self.ranges, self.biases)
+        return e.close()
+
+    def within(self, max_drop: float | None, compare: Comparison) -> tuple[int, Agreement]:
+        """How many layers must be kept out, and the result then. None is the default drop."""
+        if not compare.is_detector:
+            return self._fewest(max_drop or OUTPUT_DROP, compare)
+        why = "it detects nothing in them"
+        if compare.has_boxes:
+            try:
+                return self._fewest(max_drop or BOX_DROP, compare)
+            except _OutOfReach:
+                if max_drop or compare.boxes_can_tell:
+                    raise
+                why = "its boxes are too few or too close in score to measure"
+        network = replace(self, model=self._network())
+        count, found = network._fewest(max_drop or NETWORK_DROP, compare.of_network(network.model))
+        return count, replace(found, description=f"{why}, and in its network {found.description}")
+
+    def _network(self) -> onnx.ModelProto:
+        """The model up to its last layers."""
+        e = Editor(self.model)
+        last = layers.last(e, Placement(e, self.names).layers)
+        e.set_outputs([layer.outputs[0] for layer in last])
+        return e.close()
+
+    def _fewest(self, bound: float, compare: Comparison) -> tuple[int, Agreement]:
+        """By halving, so that it takes one comparison more for twice the layers."""
+        total, found = len(self.names), {0: compare(self.without(0))}
+        too_few, enough = 0, 0 if found[0].drop <= bound else total
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            found[middle] = compare(self.without(middle))
+            too_few, enough = (too_few, middle) if found[middle].drop <= bound else (middle, enough)
+        if enough == total:
+            raise _OutOfReach(
+                f"The drop cannot be held to {bound:g}: it is {found[total - 1].drop:.2f} with one "
+                f"layer in INT8, and {found[0].drop:.2f} with all {total}.",
+                "Allow a larger drop with --max-drop, or build the model in FP16.",
+            )
+        return enough, found[enough]

@@ -1,0 +1,149 @@
+"""What the file that is being rewritten computes, for its result to be held against."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Sequence
+
+import numpy as np
+import onnx
+
+from trt_deform.errors import ExportError, InputError
+from trt_deform.formats.examples import Case
+from trt_deform_export.graph.analysis.probes import Example
+from trt_deform_export.graph.ir import op_families, well_formed
+from trt_deform_export.graph.ir.onnx_runtime import Runner, standard_runner
+from trt_deform_export.graph.pipeline import RewriteReport, spelled_out
+from trt_deform_export.graph.precision.float_conversion import in_fp32
+
+from .checking import Checker
+from .upstream import upstream
+
+_UNCHECKED = "The new graph cannot be checked"
+_REAL_INPUTS = "Give inputs that the model is meant for, with --inputs."
+
+
+class Original:
+    """Runs it in FP32: FP16 coordinates make a poor reference, and float64 has few kernels."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        #: Whether it has nodes that onnxruntime runs only as this project writes them out.
+        self.restated = False
+        self._model = model
+        self._run: Runner | None = None
+        self._unusable = ""
+        #: What is run in its place, if it has random nodes or other libraries' plugins.
+        self._part: onnx.ModelProto | None = None
+        #: By the id of an example, which is held so that the id stays its own.
+        self._cases: dict[int, tuple[Example, Case]] = {}
+
+    def runs(self, example: Example) -> bool:
+        """False only if the fault may lie with these inputs."""
+        return isinstance(self._result(example), Case) or bool(self._unusable)
+
+    def cases(self, inputs: Sequence[Example], report: RewriteReport) -> list[Case]:
+        """Its outputs, as a reference. None if only a part of it can be run: see `check_part`."""
+        return [] if self._is_partial() else self._sound_cases(inputs, report)
+
+    def further_cases(self, inputs: Sequence[Example]) -> list[Case]:
+        """For a file that has examples already, and so can do without these."""
+        results = map(self._result, () if self._is_partial() else inputs)
+        return [case for case in results if isinstance(case, Case) and _is_sound(case)]
+
+    def check_part(
+        self, model: onnx.ModelProto, inputs: Sequence[Example], fp16: bool, report: RewriteReport
+    ) -> None:
+        """If only a part can be run, raise ExportError unless `model` computes the same there."""
+        if not self._is_partial() or self._part is None:
+            return
+        part, checked = self._part, "so the new graph was not checked"
+        if part.graph.output:
+            cases = self._sound_cases(inputs, report)
+            checker = Checker(upstream(model), lambda: part, fp16)
+            for number, case in enumerate(cases, 1):
+                if failure := checker(case).failure:
+                    raise ExportError(
+                        f"The rewritten graph differs from the original on example {number}: "
+                        f"{failure}.",
+                        "If it passes without --fp16, rewrite it so. If not, please report this.",
+                    )
+            checked = "so the new graph was checked up to those nodes, where it matches"
+        report.notes.append(
+            f"The original has other plugins or draws random numbers, {checked}. "
+            "No examples file is made for verify, unless one is beside the original."
+        )
+
+    def _is_partial(self) -> bool:
+        with suppress(ExportError):  # `cases` gives the reason
+            self._runner()
+        return self._part is not None
+
+    def _sound_cases(self, inputs: Sequence[Example], report: RewriteReport) -> list[Case]:
+        if self._unusable:
+            raise ExportError(
+                f"{_UNCHECKED}, as the original cannot be run: {self._unusable}",
+                "Change what that names, or put an examples file beside the original.",
+            )
+        if not inputs:
+            raise ExportError(
+                f"{_UNCHECKED}, as no inputs that fit it were found.",
+                "Give their shapes with --shapes, or examples with --inputs.",
+            )
+        results = [self._result(example) for example in inputs]
+        cases = [result for result in results if isinstance(result, Case)]
+        reasons = [result for result in results if isinstance(result, str)]
+        if not cases:
+            cause = f"{_UNCHECKED}, as the original fails on its inputs: {reasons[0]}"
+            raise ExportError(cause, _REAL_INPUTS)
+        sound = [case for case in cases if _is_sound(case)]
+        if not sound:
+            raise ExportError(f"{_UNCHECKED}, as the original gives NaN.", _REAL_INPUTS)
+        for fault, count in (("fails", len(reasons)), ("gives NaN", len(cases) - len(sound))):
+            if count:
+                report.warnings.append(
+                    f"The original {fault} on {count} of {len(inputs)} examples, "
+                    "which were left out."
+                )
+        return sound
+
+    def release(self) -> None:
+        """Free the session, before the new graph needs one."""
+        self._run = None
+
+    def _result(self, example: Example) -> Case | str:
+        if id(example) not in self._cases:
+            try:
+                self._cases[id(example)] = example, Case(dict(example), self._runner()(example))
+            except (ExportError, InputError) as reason:
+                return reason.cause
+        return self._cases[id(example)][1]
+
+    def _runner(self) -> Runner:
+        if self._unusable:
+            raise ExportError(self._unusable)
+        if self._run is None:
+            try:
+                plain = spelled_out(self._model)
+                self.restated = plain is not self._model
+                self._run = self._load(plain)
+            except ExportError as reason:
+                self._unusable = reason.cause
+                raise
+        return self._run
+
+    def _load(self, plain: onnx.ModelProto) -> Runner:
+        failure = None
+        if not any(node.op_type in op_families.RANDOM for node in well_formed.nodes(plain.graph)):
+            try:
+                return standard_runner(in_fp32(plain))
+            except ExportError as reason:
+                failure = reason
+        part = upstream(plain)
+        if failure and part is plain:
+            raise failure
+        self._part = in_fp32(part)
+        return standard_runner(self._part) if part.graph.output else lambda _: {}
+
+
+def _is_sound(case: Case) -> bool:
+    return not any(np.isnan(output).any() for output in case.outputs.values())
