@@ -42,7 +42,8 @@ def write_lowered(case: Workload, path: Path) -> None:
     try:
         from onnx import helper, numpy_helper
 
-        from trt_deform_export import graph
+        from trt_deform_export.graph.ir.storage import save_model
+        from trt_deform_export.graph.pipeline import lower_model
     except ImportError as error:
         print(f"No GridSample peer: {error}", file=sys.stderr)
         return
@@ -61,7 +62,7 @@ def write_lowered(case: Workload, path: Path) -> None:
         opset_imports=[helper.make_opsetid("", 16), helper.make_opsetid(nodes.DOMAIN, 1)],
         ir_version=8,
     )
-    graph.save_model(graph.lower_model(model), path)
+    save_model(lower_model(model), path)
 
 
 def time_ours(

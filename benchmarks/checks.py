@@ -78,7 +78,8 @@ def _shapes(case: Case) -> list[tuple[int, ...]]:
 
 def _on_images(path: Path, first: Case, folder: Path) -> list[Case]:
     """Cases like `first`, with what onnxruntime computes from each image in the folder."""
-    from trt_deform_export.graph import load_model, pipeline
+    from trt_deform_export.graph import pipeline
+    from trt_deform_export.graph.ir.storage import load_model
 
     run, ((name, x),) = pipeline.runner(load_model(path)), first.inputs.items()
     settings = preprocessing.settle(path, preprocessing.read(path))
@@ -93,7 +94,7 @@ def _run(path: Path, engine_path: Path | None, cases: Sequence[Case]) -> list[Ou
     if engine_path:
         with Engine(engine_path) as engine:
             return [engine(case.inputs) for case in cases]
-    from trt_deform_export.graph import load_model
+    from trt_deform_export.graph.ir.storage import load_model
     from trt_deform_export.graph.validation.noise import Noise
 
     noise = Noise(load_model(path))

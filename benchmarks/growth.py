@@ -20,7 +20,10 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-from trt_deform_export import graph
+from trt_deform_export import lower, rewrite
+from trt_deform_export.graph.compat.targets import TARGETS
+from trt_deform_export.graph.ir.storage import load_model
+from trt_deform_export.graph.pipeline import prepare
 
 #: Ten times the layers may take this many times as long.
 LIMIT = 12
@@ -151,7 +154,7 @@ class Case(NamedTuple):
 CASES = {
     "attention": Case(attention, _TOKENS, 10),
     "attention-fp16": Case(attention, _TOKENS, 10, fp16=True),
-    **{f"attention-{name}": Case(attention, _TOKENS, 10, target=name) for name in graph.TARGETS},
+    **{f"attention-{name}": Case(attention, _TOKENS, 10, target=name) for name in TARGETS},
     "attention-lower": Case(attention, _TOKENS, 10, "lower"),
     "attention-prepare": Case(attention, _TOKENS, 10, "prepare", "jetpack5", fp16=True),
     "dcnv2": Case(dcnv2, _MAPS, 15),
@@ -186,13 +189,13 @@ def work(case: Case, layers: int, folder: Path) -> Callable[[], object]:
     source, result = folder / f"{layers}.onnx", folder / "result.onnx"
     onnx.save(stacked(case, layers), source)
     if case.command == "rewrite":
-        return partial(graph.rewrite, source, result, target=case.target, fp16=case.fp16)
-    graph.rewrite(source, converted := folder / f"{layers}.plugins.onnx", target="jetpack6")
+        return partial(rewrite, source, result, target=case.target, fp16=case.fp16)
+    rewrite(source, converted := folder / f"{layers}.plugins.onnx", target="jetpack6")
     if case.command == "lower":
-        return partial(graph.lower, converted, result)
+        return partial(lower, converted, result)
     example = {"x": Stack().random(2, *map(int, case.shape[1:]))}
-    model = graph.load_model(converted)
-    return partial(graph.prepare, model, case.target or "jetpack5", case.fp16, [example])
+    model = load_model(converted)
+    return partial(prepare, model, case.target or "jetpack5", case.fp16, [example])
 
 
 def seconds(case: Case, layers: int, repeats: int) -> float:

@@ -40,7 +40,7 @@ def main() -> None:
     cases = [case for case in saved.cases if case.inputs["image"].shape == shape]
     with ExitStack() as stack:
         if destinations.ONNX.is_named(options.other):
-            model = workstation("graph", "graph").load_model(options.other)
+            model = workstation("graph.ir.storage", "graph").load_model(options.other)
             run = workstation("graph.pipeline", "graph").runner(model)
         else:
             run = stack.enter_context(Engine(options.other))

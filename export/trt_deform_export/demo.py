@@ -18,6 +18,9 @@ from trt_deform.files import PathLike, write_bytes
 from trt_deform.formats import examples
 from trt_deform.system import driver, toolchain
 
+from .graph.ir.storage import load_model
+from .graph.pipeline import run_model
+
 _MODEL = "resnet18_dcn.onnx"
 _ABOUT = "resnet18_dcn.labels.json"
 _ABOUT_VERSION = 1
@@ -48,10 +51,8 @@ def main(output_dir: PathLike, fp16: bool = False) -> int:
         outputs, milliseconds = _run(engine_path, case.inputs)
         latency = f"{milliseconds:.2f} ms on {driver.device().name}, copies included"
     else:
-        from . import graph
-
         print("There is no GPU, so the engine was NOT run. The lowered graph ran on the CPU.")
-        outputs = graph.run_model(graph.load_model(onnx_path), case.inputs)
+        outputs = run_model(load_model(onnx_path), case.inputs)
         latency = "not measured"
 
     tolerance = FP16_TOLERANCE if fp16 else FP32_TOLERANCE

@@ -19,7 +19,8 @@ from trt_deform.files import PathLike
 from trt_deform.formats.detector import Description
 from trt_deform.formats.images import Preprocessing
 
-from . import graph, models
+from . import models
+from .graph.compat.targets import TARGETS
 from .graph.detector.settings import Request, Settings
 from .graph.detector.source import MASK
 from .graph.ir import storage, stubs
@@ -122,8 +123,8 @@ def export(
         size_range: likewise their least and greatest: (64, 2048), or {"x": {0: (1, 8)}}.
         accept: lines of frozen Python, as "net.py:12", that your inputs never take another way.
     """
-    if target not in graph.TARGETS:
-        raise InputError(f"Unknown target {target!r}.", f"Use one of {', '.join(graph.TARGETS)}.")
+    if target not in TARGETS:
+        raise InputError(f"Unknown target {target!r}.", f"Use one of {', '.join(TARGETS)}.")
     if exporter not in (None, *EXPORTERS):
         raise InputError(f"Unknown exporter {exporter!r}.", f"Use {' or '.join(EXPORTERS)}.")
     if examples is not None and not isinstance(examples, (list, tuple)):

@@ -10,7 +10,8 @@ from torch import nn
 from trt_deform.comparison.compare import compare
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import export, graph
+from trt_deform_export import export
+from trt_deform_export.graph.pipeline import run_model
 
 TARGET = {"tracing": "jetpack5", "dynamo": "jetpack6"}
 
@@ -41,7 +42,7 @@ def assert_computes(path, model, *inputs, tolerance=1e-4):
         result = [result]
     expected = {n: result[n if hasattr(result, "keys") else i] for i, n in enumerate(names)}
     assert all(np.isfinite(np.asarray(tensor)).any() for tensor in expected.values())
-    actual = graph.run_model(written, feeds)
+    actual = run_model(written, feeds)
     if not all(outcome.passed for outcome in compare(actual, expected, tolerance)):
         for outcome in compare(actual, expected, tolerance, examples.load(path).unordered):
             assert outcome.passed, outcome

@@ -17,7 +17,8 @@ from trt_deform import Detector, VerificationError, verify
 from trt_deform.comparison.compare import FP16_TOLERANCE
 from trt_deform.detection import evaluation, locating
 from trt_deform.formats import coco, examples
-from trt_deform_export import export, graph, quantize
+from trt_deform_export import export, quantize
+from trt_deform_export.graph.pipeline import run_model, to_fp16
 
 pytestmark = pytest.mark.skipif(not BCCD.exists(), reason=f"needs {BCCD}")
 each = pytest.mark.parametrize("name", models.UNTRAINED)
@@ -44,8 +45,8 @@ def test_fp16_passes_and_every_corruption_fails(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["detectors", folder, folder, "--raw", "--only", name])
     command.main()
     path = tmp_path / f"{name}.onnx"
-    cases, halved = examples.load(path).cases, graph.to_fp16(onnx.load(path))
-    runs = [graph.run_model(halved, case.inputs) for case in cases]
+    cases, halved = examples.load(path).cases, to_fp16(onnx.load(path))
+    runs = [run_model(halved, case.inputs) for case in cases]
     assert len(cases) == 4 and checks.report(cases, runs, FP16_TOLERANCE)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from trt_deform_export import graph
+from trt_deform_export import rewrite
 
 from . import attention
 from .attention import HEADS, SIZE
@@ -52,7 +52,7 @@ def core(net, value, _, sizes, locations, weights, points, **options):
 def rewritten(model, path, **options):
     with tempfile.TemporaryDirectory() as scratch:
         onnx.save(model, source := Path(scratch, "theirs.onnx"))
-        return graph.rewrite(source, path, **options)
+        return rewrite(source, path, **options)
 
 
 def write(folder):

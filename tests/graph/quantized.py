@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export.graph.pipeline import lower_model
 
 from .build import Net
 
@@ -97,7 +97,7 @@ def on_integers(model, feeds):
     """The outputs by name from onnxruntime's own INT8 kernels, which its optimiser puts in."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    lowered = graph.lower_model(model)
+    lowered = lower_model(model)
     lowered.ir_version = 9
     session = onnxruntime.InferenceSession(lowered.SerializeToString(), options)
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))

@@ -16,7 +16,9 @@ from trt_deform.formats import engine_file, examples
 from trt_deform.library import native
 from trt_deform.operators import nodes
 from trt_deform.system import toolchain
-from trt_deform_export import graph
+from trt_deform_export import lower, rewrite
+from trt_deform_export.graph.ir.storage import load_model
+from trt_deform_export.graph.pipeline import run_model
 
 from ..released import each
 from .build import error, ops, run
@@ -35,13 +37,13 @@ def assert_stored_outputs(path, compute):
 
 @each("*.onnx")
 def test_a_released_model_gives_its_stored_outputs(path):
-    model = graph.load_model(path)
-    assert_stored_outputs(path, lambda inputs: graph.run_model(model, inputs))
+    model = load_model(path)
+    assert_stored_outputs(path, lambda inputs: run_model(model, inputs))
 
 
 @each("*.onnx")
 def test_a_released_model_is_lowered(path, tmp_path):
-    graph.lower(path, tmp_path / "m.onnx")
+    lower(path, tmp_path / "m.onnx")
     model = onnx.load(tmp_path / "m.onnx")
     assert not {node.domain for node in model.graph.node} - {""}
     names = [output.name for output in model.graph.output]
@@ -51,11 +53,11 @@ def test_a_released_model_is_lowered(path, tmp_path):
 
 @each("*.onnx")
 def test_a_released_model_is_rewritten(path, tmp_path):
-    graph.rewrite(path, tmp_path / "m.onnx", target="jetpack5")
-    model = graph.load_model(tmp_path / "m.onnx")
+    rewrite(path, tmp_path / "m.onnx", target="jetpack5")
+    model = load_model(tmp_path / "m.onnx")
     before, after = ops(onnx.load(path)), ops(model)
     assert all(after[op] == before[op] for op in nodes.DEFORMABLE)
-    assert_stored_outputs(path, lambda inputs: graph.run_model(model, inputs))
+    assert_stored_outputs(path, lambda inputs: run_model(model, inputs))
 
 
 @each("warp*.onnx")

@@ -153,7 +153,7 @@ class Detector:
         if self.description is None:
             raise InputError(f"{self.path} is not a whole detector.", _MAKE_ONE)
         self.frame_order = self._order(self.path)
-        model = packages.workstation("graph", "graph").load_model(self.path)
+        model = packages.workstation("graph.ir.storage", "graph").load_model(self.path)
         self._on_cpu = packages.workstation("graph.pipeline", "graph").runner(model)
         # The default engine's range, so that both get the same pixels.
         shapes = self.description.frame_shapes()

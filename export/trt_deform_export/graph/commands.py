@@ -25,12 +25,13 @@ from .detector import settings
 from .detector.source import MASK
 from .detector.whole import Plan, feeds, sample_images
 from .importers import foreign
+from .importers.converting import RewriteReport
 from .importers.integer_clips import made_valid
 from .ir import declared_sizes, stubs
 from .ir.metadata import record_preprocessing
 from .ir.onnx_runtime import typed_inputs
 from .ir.storage import check_destination, input_slots, read, save_with_examples
-from .pipeline import RewriteReport, lower_model, spelled_out
+from .pipeline import lower_model, spelled_out
 from .precision.float_conversion import in_fp32
 from .rewriting import rewrite_model
 from .validation.checking import Checker, examples_for

@@ -24,7 +24,7 @@ from .fusion.upsampling import fuse_upsampling
 from .importers import converting, foreign, foreign_decompositions, oversized
 from .importers.converting import RewriteReport
 from .ir import weights
-from .ir.editor import Editor, is_marked, unmarked
+from .ir.editor import Editor, is_pinned, unpinned
 from .ir.onnx_runtime import Runner, standard_runner, typed_inputs
 from .ir.plugin_nodes import plugins
 from .passes import lowering, manager, normalize_qdq
@@ -37,7 +37,7 @@ from .passes.opsets import raised
 from .passes.tensorrt8_forms import speed_up
 from .precision import float_conversion
 from .precision.fp16_emulation import round_fp16
-from .precision.fp32_pins import mark, mark_constants, set_marks
+from .precision.fp32_pins import pin_constants, pin_fp32, set_pins
 
 # Slice, Clip and Resize take inputs rather than attributes from here on.
 _OLDEST_OPSET = 11
@@ -75,12 +75,12 @@ def _fold(job: Job) -> None:
 def _keep_marks(job: Job) -> None:
     """Folding drops the mark of a node that it replaces, but names the new one after it."""
     if job.exact:
-        set_marks(job.editor, [n for n in job.editor.graph.nodes if _is_within(n.name, job.exact)])
+        set_pins(job.editor, [n for n in job.editor.graph.nodes if _is_within(n.name, job.exact)])
 
 
 def _mark(job: Job) -> None:
     _keep_marks(job)
-    mark(job.editor)
+    pin_fp32(job.editor)
 
 
 def _narrow(job: Job) -> None:
@@ -93,8 +93,8 @@ def _convert_foreign(job: Job) -> None:
     lax = {node.name for node in editor.graph.nodes if foreign.reads_any_size(node)}
     earlier = {node.name for node in editor.graph.nodes}
     converting.convert_foreign(editor, job.report)
-    marked = {node.name for node in editor.graph.nodes if is_marked(node)}
-    job.exact = set(map(unmarked, marked - earlier))
+    marked = {node.name for node in editor.graph.nodes if is_pinned(node)}
+    job.exact = set(map(unpinned, marked - earlier))
     if lax:
         oversized.mend_dynamic(editor, lax, job.examples[:1])
 
@@ -142,11 +142,11 @@ def _infer_again(job: Job) -> None:
 
 
 def _restate(job: Job) -> None:
-    targets.restate(job.editor, job.target)
+    targets.apply_workarounds(job.editor, job.target)
 
 
 def _fit(job: Job) -> None:
-    targets.fit(job.editor, job.target, any_plugin=job.task is Task.REWRITE)
+    targets.legalize(job.editor, job.target, any_plugin=job.task is Task.REWRITE)
 
 
 def _fit_oldest(job: Job) -> None:
@@ -168,7 +168,7 @@ def _fit_oldest(job: Job) -> None:
     if name:
         job.report.notes += [f"The file is for {name} and later.", *refusals[-1:]]
     else:
-        targets.refuse_flaws(job.editor)
+        targets.refuse_parser_bugs(job.editor)
         job.report.warnings.append(f"The file fits no target: {refusals[-1]}")
 
 
@@ -190,14 +190,14 @@ def _fuse_for_tensorrt_8(job: Job) -> None:
     if _takes_stand_ins(job):
         _keep_marks(job)
         fuse_layouts(job.editor)
-        set_marks(job.editor, fuse_norms(job.editor))
+        set_pins(job.editor, fuse_norms(job.editor))
 
 
 def _lower(job: Job) -> None:
     editor = job.editor
-    scopes = {plugin.scope for plugin in plugins(editor) if is_marked(plugin.node)}
+    scopes = {plugin.scope for plugin in plugins(editor) if is_pinned(plugin.node)}
     lowering.lower_plugins(editor)
-    set_marks(editor, [node for node in editor.graph.nodes if _is_within(node.name, scopes)])
+    set_pins(editor, [node for node in editor.graph.nodes if _is_within(node.name, scopes)])
 
 
 def _is_within(name: str, scopes: set[str]) -> bool:
@@ -207,7 +207,7 @@ def _is_within(name: str, scopes: set[str]) -> bool:
 def _measure(job: Job) -> None:
     _keep_marks(job)
     # An invented shape repeats the given values, so it would measure nothing new.
-    mark(job.editor, job.examples or (job.tried if job.task is Task.REWRITE else ()))
+    pin_fp32(job.editor, job.examples or (job.tried if job.task is Task.REWRITE else ()))
 
 
 def _speed_up(job: Job) -> None:
@@ -220,11 +220,11 @@ def _speed_up(job: Job) -> None:
 
 
 def _retype(job: Job) -> None:
-    (float_conversion.halve if job.fp16 else float_conversion.widen_marked)(job.editor)
+    (float_conversion.halve if job.fp16 else float_conversion.widen_pinned)(job.editor)
 
 
 def _mark_constants(job: Job) -> None:
-    mark_constants(job.editor)
+    pin_constants(job.editor)
 
 
 def _add_fences(job: Job) -> None:
@@ -346,23 +346,6 @@ def spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:
 def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
     """Fold constants and static sizes, and remove what provably changes nothing."""
     return run_passes(Job(Task.PREPARE, Editor(model)), [_FOLD])
-
-
-def fit_target(model: onnx.ModelProto, target: str) -> onnx.ModelProto:
-    """Rewrite what the target's TensorRT lacks, or raise ExportError naming it."""
-    targets.named(target)
-    return run_passes(Job(Task.PREPARE, Editor(model), target), [_NARROW, _RESTATE, _FIT])
-
-
-def fuse(model: onnx.ModelProto, inputs: Sequence[Example] | None = None) -> onnx.ModelProto:
-    """Fold into each plugin node what surrounds it. `inputs` give the shapes to confirm at."""
-    job = Job(Task.PREPARE, Editor(model), examples=inputs or ())
-    return run_passes(job, [_PROBE, _FUSE, _FOLD])
-
-
-def mark_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Prefix the names of the nodes that must stay FP32 in an FP16 engine."""
-    return run_passes(Job(Task.PREPARE, Editor(model)), [Pass(_mark)])
 
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -8,7 +8,8 @@ import onnx
 
 from .analysis.guesses import Search
 from .analysis.probes import Example
-from .pipeline import Job, RewriteReport, Task, opened_foreign, run_passes
+from .importers.converting import RewriteReport
+from .pipeline import Job, Task, opened_foreign, run_passes
 
 
 def rewrite_model(

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trt_deform_export.graph.ir import op_families
+from trt_deform.formats.float_types import names
 from trt_deform_export.ops.functional import deform_multiview
 from trt_deform_export.ops.traced_sizes import tensor_of_sizes
 
@@ -62,7 +62,7 @@ class _Sampling:
 
 
 _SAMPLINGS = WeakIdKeyDictionary()
-_LAYOUT = op_families.names(
+_LAYOUT = names(
     """cat clone contiguous flatten float movedim permute reshape squeeze stack to transpose
     unflatten unsqueeze view"""
 )

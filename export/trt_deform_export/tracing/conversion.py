@@ -16,8 +16,9 @@ from trt_deform.comparison.compare import compare
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats import size_rules
 from trt_deform.formats.examples import Case
-from trt_deform_export import graph
+from trt_deform_export.graph.compat.targets import TARGETS
 from trt_deform_export.graph.ir import declared_sizes
+from trt_deform_export.graph.pipeline import prepare, run_model
 from trt_deform_export.graph.validation.checking import Verdict
 from trt_deform_export.patching.autograd_functions import Inliner
 from trt_deform_export.tracing.baked_values.accepting import Accept
@@ -185,7 +186,7 @@ class Conversion:
 
     def _drafts(self, target: str, attempt: _Attempt) -> Iterator[_Draft]:
         """A graph, and then others that follow what the one before froze."""
-        axes, opset = self.references.axes, graph.TARGETS[target].opset
+        axes, opset = self.references.axes, TARGETS[target].opset
         exporter, case = attempt.exporter, attempt.reference.case
         inputs = {name: torch.from_numpy(array) for name, array in case.inputs.items()}
         cures = attempt.views.run, attempt.inliner.run
@@ -230,9 +231,9 @@ class Conversion:
             for each in self.references.all
             if each.role is Role.GIVEN or (each.role is Role.SECOND and each.label not in suspect)
         ]
-        result = Converted(graph.prepare(draft.model, target, self.fp16, feeds), exporter)
+        result = Converted(prepare(draft.model, target, self.fp16, feeds), exporter)
         check.check_structure(result.model)
-        exact = lru_cache(partial(graph.prepare, draft.model, target, False, feeds))
+        exact = lru_cache(partial(prepare, draft.model, target, False, feeds))
         judge = check.Judge(result.model, exact if self.fp16 else None)
 
         faults, right_at = result.faults, []
@@ -323,7 +324,7 @@ class Conversion:
             f"\n  {exporter} exporter: {error.cause}" for exporter, error in failure.errors.items()
         )
         cause = f"The model cannot be exported for {target}.{reasons}"
-        targets = list(graph.TARGETS)
+        targets = list(TARGETS)
         errors = list(failure.errors.values())
         for newer in targets[targets.index(target) + 1 :]:
             try:
@@ -342,6 +343,6 @@ class Conversion:
 
 def _overflows(model: onnx.ModelProto, case: Case) -> bool:
     """Whether the graph gives NaN or an infinity in an output where PyTorch has none."""
-    actual = graph.run_model(model, case.inputs)
+    actual = run_model(model, case.inputs)
     finite = [name for name, array in case.outputs.items() if np.isfinite(array).all()]
     return not all(np.isfinite(actual[name]).all() for name in finite)

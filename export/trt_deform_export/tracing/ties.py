@@ -13,7 +13,7 @@ import onnx
 from torch.overrides import TorchFunctionMode
 
 from trt_deform.comparison.compare import compare
-from trt_deform_export import graph
+from trt_deform_export.graph.pipeline import run_model
 from trt_deform_export.graph.validation import choices
 from trt_deform_export.graph.validation.checking import Verdict
 from trt_deform_export.patching import swap
@@ -30,7 +30,7 @@ def excused(verdict: Verdict, model: onnx.ModelProto, references: References) ->
     with _Rankings() as rankings:
         references.run(list(references.tensors(case).values()))
     values = [node.output[0] for node in nodes.values()]
-    own = graph.run_model(model, case.inputs, [*nodes, *values])
+    own = run_model(model, case.inputs, [*nodes, *values])
     if [own[name].shape for name in nodes] != [each.shape for each in rankings.indices]:
         return verdict
     chosen = dict(zip(nodes, rankings.indices))
@@ -38,7 +38,7 @@ def excused(verdict: Verdict, model: onnx.ModelProto, references: References) ->
     if second.failure:
         return verdict
     # It was a tie only if, rank by rank, the graph scores PyTorch's choice as it does its own.
-    theirs = graph.run_model(choices.forced(model, chosen, values), case.inputs)
+    theirs = run_model(choices.forced(model, chosen, values), case.inputs)
     scores = compare(theirs, {name: own[name] for name in values}, second.tolerance)
     if not all(result.passed for result in scores):
         return verdict

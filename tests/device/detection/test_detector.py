@@ -158,7 +158,7 @@ def test_an_onnx_file_runs_on_the_cpu(tmp_path, monkeypatch):
             check(detector(red(40, 56, 51)), 40, 56, 0.2)
     with pytest.raises(EngineError, match="closed"):
         detector(red())
-    monkeypatch.setitem(sys.modules, "trt_deform_export.graph", None)
+    monkeypatch.setitem(sys.modules, "trt_deform_export.graph.ir.storage", None)
     with pytest.raises(SetupError, match=r"\[graph\]"):
         Detector(path)
 

@@ -15,8 +15,9 @@ from tests.export import detectors
 from tests.marks import slow
 from trt_deform import InputError, cli
 from trt_deform.formats import detector, examples, preprocessing
-from trt_deform_export import export, graph, models, rewrite
+from trt_deform_export import export, models, rewrite
 from trt_deform_export.graph.detector import reference, settings
+from trt_deform_export.graph.ir.storage import save_model
 
 from .whole import FRAMES, assert_refused, assert_same_boxes
 
@@ -116,7 +117,7 @@ def test_a_letterboxed_detr_gets_its_mask_from_a_model_and_from_a_file(path):
     bare = onnx.load(folder / "bare.onnx")
     bare.graph.initializer.append(onnx.numpy_helper.from_array(mask.numpy(), "pixel_mask"))
     del bare.graph.input[1]
-    graph.save_model(bare, folder / "unmasked.onnx")
+    save_model(bare, folder / "unmasked.onnx")
     with pytest.raises(InputError, match="needs a pixel mask"):
         rewrite(folder / "unmasked.onnx", folder / "other.onnx", detector=True)
 

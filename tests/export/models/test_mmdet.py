@@ -20,8 +20,9 @@ from trt_deform.comparison.compare import compare
 from trt_deform.formats import examples
 from trt_deform.formats.detector import read as description
 from trt_deform.operators import nodes
-from trt_deform_export import export, graph, load_mmdet, models
+from trt_deform_export import export, load_mmdet, models
 from trt_deform_export.graph.detector import settings
+from trt_deform_export.graph.pipeline import run_model
 from trt_deform_export.loading import command_line
 
 from .whole import FRAMES, assert_refused, assert_same_boxes
@@ -78,7 +79,7 @@ def command(config, checkpoint, path, *options):
 
 
 def assert_gives(path, x, expected):
-    actual = graph.run_model(onnx.load(path), {"x": x.numpy()})
+    actual = run_model(onnx.load(path), {"x": x.numpy()})
     assert actual.keys() == expected.keys()
     for outcome in compare(actual, expected, 1e-4, examples.load(path).unordered):
         assert outcome.passed, outcome

@@ -11,10 +11,12 @@ import torchvision
 from tests.device.operators import forms
 from tests.export.parity import TARGET, Calls
 from tests.graph.build import Net, error, ops, run
+from tests.graph.steps import fuse, with_pins
 from tests.kernels import cases
 from trt_deform import Error, InputError, reference
 from trt_deform.operators import SPECS, nodes, spec_of
-from trt_deform_export import export, functional, graph
+from trt_deform_export import export, functional, rewrite
+from trt_deform_export.graph.pipeline import lower_model, prepare, run_model
 from trt_deform_export.ops import eager, emit
 
 
@@ -57,7 +59,7 @@ def test_pytorch_and_lowering_honour_every_attribute(op):
             assert error(computed.numpy(), expected) < 1e-5, attributes
         net = Net()
         inputs = [net.input(f"i{index}", array) for index, array in enumerate(arrays)]
-        lowered = graph.lower_model(net.model(net.plugin(op, *inputs, **attributes)))
+        lowered = lower_model(net.model(net.plugin(op, *inputs, **attributes)))
         assert error(run(lowered, net.feeds)[0], expected) < 1e-5, attributes
         tried = untried & attributes.items()
         untried -= {pair for pair in tried if matters(op, attributes, arrays, pair[0], expected)}
@@ -71,7 +73,7 @@ def test_the_int8_convolution_is_lowered_to_within_a_step(seed):
     arrays = [x if x.dtype == np.int8 else x.astype("f4") for x in case.inputs[:count]]
     maps = [net.input(f"i{index}", array) for index, array in enumerate(arrays)]
     y = net.plugin(case.op, *maps, *case.inputs[count:], **case.attributes)
-    steps = abs(graph.run_model(net.model(y, dtype=np.int8), net.feeds)["y"] - case.expected())
+    steps = abs(run_model(net.model(y, dtype=np.int8), net.feeds)["y"] - case.expected())
     assert steps.max() <= 1 and steps.mean() < 0.02 and case.expected().std() > 10
 
 
@@ -82,7 +84,7 @@ def test_int8_attention_is_lowered_to_within_a_step(seed):
     y = net.plugin(
         case.op, *(net.input(f"i{i}", x) for i, x in enumerate(arrays)), **case.attributes
     )
-    steps = abs(graph.run_model(net.model(y, dtype=np.int8), net.feeds)["y"] - case.expected())
+    steps = abs(run_model(net.model(y, dtype=np.int8), net.feeds)["y"] - case.expected())
     assert steps.max() <= 1 and steps.mean() < 0.02 and case.expected().std() > 3
 
 
@@ -91,7 +93,7 @@ def test_an_unknown_op_is_refused():
         emit.node("TrtOther", [torch.ones(1)], {})
     net = Net()
     model = net.model(net.plugin("TrtOther", net.input("x", net.random(2))))
-    for step in (graph.lower_model, graph.fuse, graph.mark_fp32):
+    for step in (lower_model, fuse, with_pins):
         with pytest.raises(InputError, match="TrtOther"):
             step(model)
 
@@ -178,7 +180,7 @@ def test_rewrite_leaves_a_node_beyond_the_limits_with_its_reason(tmp_path, make,
     for beyond in (0, 1):
         net = Net(opset=19 if op == "DeformConv" else 17)
         onnx.save(net.model(make(net, op, limit + beyond)), tmp_path / "a.onnx")
-        report = graph.rewrite(tmp_path / "a.onnx", tmp_path / "b.onnx")
+        report = rewrite(tmp_path / "a.onnx", tmp_path / "b.onnx")
         written = ops(onnx.load(tmp_path / "b.onnx"))
         assert (op in written, bool(written.keys() & SPECS)) == (beyond, not beyond)
     assert len(report.left) == 1 and reason in report.left[0]
@@ -189,4 +191,4 @@ def test_a_plugin_node_beyond_the_limits_is_named():
     attributes, shapes = forms.node(nodes.CONV, stride=(2000, 1))
     inputs = [net.input(f"i{index}", net.random(*shape)) for index, shape in enumerate(shapes)]
     with pytest.raises(InputError, match=r"'TrtDeformConv0' is beyond the plugin's limits: stride"):
-        graph.prepare(net.model(net.plugin(nodes.CONV, *inputs, **attributes)), "jetpack5")
+        prepare(net.model(net.plugin(nodes.CONV, *inputs, **attributes)), "jetpack5")

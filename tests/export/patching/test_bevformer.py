@@ -13,14 +13,15 @@ from tests.export.parity import assert_computes
 from tests.graph.build import error, marked, ops
 from trt_deform import Error
 from trt_deform.operators import nodes
-from trt_deform_export import export, graph
+from trt_deform_export import export
+from trt_deform_export.graph.pipeline import run_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Creating a tensor from a list")
 
 
 def run(model, *arrays):
     feeds = {value.name: np.float32(a) for value, a in zip(model.graph.input, arrays)}
-    return graph.run_model(model, feeds)["output"]
+    return run_model(model, feeds)["output"]
 
 
 @pytest.mark.parametrize(("layers", "fp16"), [(2, False), (1, True)])

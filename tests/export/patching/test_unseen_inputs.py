@@ -11,7 +11,8 @@ from tests.export import openmmlab, sparse4d
 from tests.export.parity import TARGET, Calls, assert_computes, operators
 from tests.graph.compat.test_boxes import ROIS, samples_in_tensorrt
 from trt_deform.errors import ExportError
-from trt_deform_export import export, graph
+from trt_deform_export import export
+from trt_deform_export.graph.pipeline import run_model
 from trt_deform_export.patching import box_ops
 
 from .test_openmmlab import candidates, gpu_only, kept_by_hand
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("quiet")
 
 def run(path, *inputs):
     model = onnx.load(path)
-    return graph.run_model(model, {i.name: x.numpy() for i, x in zip(model.graph.input, inputs)})
+    return run_model(model, {i.name: x.numpy() for i, x in zip(model.graph.input, inputs)})
 
 
 @pytest.mark.parametrize("exporter", TARGET)

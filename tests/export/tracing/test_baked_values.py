@@ -15,7 +15,9 @@ from torch.nn import functional
 from tests.export.parity import Calls, assert_computes
 from trt_deform.errors import ExportError, InputError, ResourceError
 from trt_deform.formats import examples
-from trt_deform_export import export, graph
+from trt_deform_export import export
+from trt_deform_export.graph.ir.storage import load_model
+from trt_deform_export.graph.pipeline import run_model
 from trt_deform_export.graph.precision import overflow
 from trt_deform_export.ops.functional import deform_attn, deform_conv
 from trt_deform_export.tracing.samples import Samples
@@ -90,7 +92,7 @@ def test_integers_divide_as_in_python(path, target):
 
     assert warnings_of(path, divide, torch.arange(30), None, target=target) == []
     fresh = np.arange(-15, 15)
-    got = graph.run_model(graph.load_model(path), {"x": fresh})
+    got = run_model(load_model(path), {"x": fresh})
     wanted = [fresh // 7, fresh // -7, fresh % 7, 100 // (2 * fresh + 1), fresh // 7]
     np.testing.assert_array_equal(list(got.values()), wanted)
 
@@ -365,7 +367,7 @@ def test_fresh_values_stay_valid():
 )
 def test_unnamed_first_axes_are_one_only_if_they_must_be(path, function, rows, tied):
     assert warnings_of(path, function, (randn(2, 8), randn(2, 8)), {"x": [0], "y": [0]}) == []
-    inputs = graph.load_model(path).graph.input
+    inputs = load_model(path).graph.input
     assert (len({value.type.tensor_type.shape.dim[0].dim_param for value in inputs}) == 1) == tied
     assert_computes(path, function, randn(3, 8), randn(rows, 8))
 
@@ -430,5 +432,5 @@ def test_a_fusion_is_not_misled_by_square_examples(path, as_input, swapped):
     report = export(model, inputs(6, 6), path, dynamic_axes=axes, second_inputs=inputs(8, 8))
     assert report.warnings == []
     assert_computes(path, model, *inputs(4, 9))
-    (node,) = [n for n in graph.load_model(path).graph.node if n.op_type == "TrtDeformAttn"]
+    (node,) = [n for n in load_model(path).graph.node if n.op_type == "TrtDeformAttn"]
     assert len(node.input) == (4 if swapped else 5)

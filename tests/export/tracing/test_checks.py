@@ -14,6 +14,7 @@ from trt_deform import ExportError, InputError, VerificationError, verify
 from trt_deform.cli import main
 from trt_deform.formats import examples
 from trt_deform_export import export, graph, rewrite
+from trt_deform_export.graph.pipeline import run_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -142,7 +143,7 @@ def test_what_export_accepts_verify_does(fp16, path):
     model = nn.Linear(4096, 8) if fp16 else Calls(lambda x: (x + 30).sum(1) - 30 * 4096)
     error = max(export(model, x, path, fp16=fp16, input_names=["x"]).errors.values())
     assert error > 1e-4
-    assert verify(path, outputs=graph.run_model(onnx.load(path), {"x": x.numpy()})).passed
+    assert verify(path, outputs=run_model(onnx.load(path), {"x": x.numpy()})).passed
 
 
 def test_outputs_come_as_each_host_saves_them(path, tmp_path, capsys):

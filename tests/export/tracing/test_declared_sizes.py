@@ -15,7 +15,9 @@ from trt_deform.cli import main
 from trt_deform.errors import InputError
 from trt_deform.formats import examples, size_rules
 from trt_deform.formats.size_rules import Rule
-from trt_deform_export import export, graph, lower, quantize, rewrite
+from trt_deform_export import export, lower, quantize, rewrite
+from trt_deform_export.graph.ir.storage import load_model
+from trt_deform_export.graph.pipeline import run_model
 
 from .test_baked_values import NAMED, refusal, warnings_of
 
@@ -149,4 +151,4 @@ def test_later_steps_keep_the_rules_and_obey_them(path):
     with pytest.raises(InputError, match="cannot be 1x3x8x13"):
         quantize(path, new, [{"x": each} for each in bad])
     with pytest.raises(InputError, match="cannot be 1x3x8x13"):
-        graph.run_model(graph.load_model(path), {"x": bad[0]})
+        run_model(load_model(path), {"x": bad[0]})

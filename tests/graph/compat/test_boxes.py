@@ -5,8 +5,10 @@ import onnx
 import pytest
 
 from tests.graph.build import Net, error, input_types, run
+from tests.graph.steps import legalized
 from trt_deform import ExportError
 from trt_deform_export import graph
+from trt_deform_export.graph.pipeline import run_model
 
 #: Whole; a point; a line; swapped corners; and thinner than rounding.
 ROIS = np.float32(
@@ -19,7 +21,7 @@ def samples_in_tensorrt(model, feeds):
     for node in model.graph.node:
         if node.op_type == "RoiAlign":
             scale = next(a.f for a in node.attribute if a.name == "spatial_scale")
-            rois = graph.run_model(model, feeds, node.input[1:2])[node.input[1]]
+            rois = run_model(model, feeds, node.input[1:2])[node.input[1]]
             corners = rois * np.float32(scale) - np.float32(0.5)
             bins = [a.i for n in ("width", "height") for a in node.attribute if n in a.name]
             yield np.ceil((corners[:, 2:] - corners[:, :2]) / bins).prod(1)
@@ -64,9 +66,9 @@ def suppressing(classes, count, dynamic=False, most=100_000):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_classes_do_not_share_tensorrts_candidates(dynamic):
     model, feeds = suppressing(30, 200, dynamic)
-    result = graph.fit_target(model, "jetpack5")
+    result = legalized(model, "jetpack5")
     (node,) = [node for node in result.graph.node if node.op_type == "NonMaxSuppression"]
-    outputs = graph.run_model(result, feeds, node.input[1:2])
+    outputs = run_model(result, feeds, node.input[1:2])
     assert outputs[node.input[1]].shape == (60, 1, 200)
     np.testing.assert_array_equal(outputs["y"], run(model, feeds)[0])
     if dynamic:
@@ -88,4 +90,4 @@ def test_more_boxes_than_tensorrt_considers_are_refused(tmp_path):
 
 def test_tensorrt_8_2_would_pad_the_result():
     with pytest.raises(ExportError, match=r"NonMaxSuppression with .*needs jetpack5"):
-        graph.fit_target(suppressing(1, 8)[0], "jetpack4")
+        legalized(suppressing(1, 8)[0], "jetpack4")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.graph.build import Net, ops, run
+from tests.graph.steps import legalized
 from trt_deform import ExportError
-from trt_deform_export import graph
 
 LARGE = (1 << 27) + np.random.default_rng(0).integers(-3, 4, (3, 11))
 
@@ -13,7 +13,7 @@ LARGE = (1 << 27) + np.random.default_rng(0).integers(-3, 4, (3, 11))
 def fitted(make, x, target="jetpack5", dynamic=None):
     net = Net()
     model = net.model(make(net, net.input("x", x, dynamic)), dtype=np.int64)
-    return graph.fit_target(model, target)
+    return legalized(model, target)
 
 
 @pytest.mark.parametrize(("op", "expected"), [("ArgMax", np.argmax), ("ArgMin", np.argmin)])

@@ -7,10 +7,12 @@ from onnx import helper
 
 from tests.graph.build import Net, attributes, error, input_types, ops, run
 from tests.graph.passes.test_lowering import FORMS, single_node
+from tests.graph.steps import legalized
 from trt_deform import ExportError
-from trt_deform_export import graph
 from trt_deform_export.graph.compat import parser_bugs, targets
+from trt_deform_export.graph.compat.targets import TARGETS
 from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.pipeline import lower_model
 
 from .test_targets import floats, integers, model_of
 
@@ -203,10 +205,10 @@ def assert_same(result, model, feeds):
 def test_a_flaw_is_restated_for_every_target(name):
     make, is_readable = RESTATED[name]
     model, feeds = model_of(make, opset=20)
-    for target in list(graph.TARGETS)[name in NOT_IN_JETPACK4 :]:
-        result = graph.fit_target(model, target)
+    for target in list(TARGETS)[name in NOT_IN_JETPACK4 :]:
+        result = legalized(model, target)
         assert_same(result, model, feeds)
-        assert set(ops(result)) <= graph.TARGETS[target].ops
+        assert set(ops(result)) <= TARGETS[target].ops
         # A file for an older target must suit TensorRT 10.3 too.
         assert target == "jetpack7" or is_readable(result), target
 
@@ -215,10 +217,10 @@ def test_a_flaw_is_restated_for_every_target(name):
 def test_misreadings_are_restated_for_the_newest_target_and_for_none(name):
     make, is_readable = RESTATED[name]
     model, feeds = model_of(make, opset=20)
-    assert is_readable(graph.fit_target(model, "jetpack7"))
+    assert is_readable(legalized(model, "jetpack7"))
     editor = Editor(model)
-    targets.restate(editor, None)
-    targets.fit(editor, None)
+    targets.apply_workarounds(editor, None)
+    targets.legalize(editor, None)
     assert_same(editor.model(), model, feeds)
     assert is_readable(editor.model())
 
@@ -239,7 +241,7 @@ def test_flaws_are_restated_inside_a_branch(name, target):
         return result
 
     model, feeds = model_of(branching, opset=20)
-    result = graph.fit_target(model, target)
+    result = legalized(model, target)
     for scale in (1, 9):
         scaled = {"x": feeds["x"] * scale}
         assert error(run(result, scaled)[0], run(model, scaled)[0]) < 1e-6
@@ -254,7 +256,7 @@ def test_plugins_are_lowered_to_nodes_without_flaws(opset):
     for form in FORMS:
         model, _ = single_node(*form, True)
         model.opset_import[0].version = opset
-        editor = Editor(graph.lower_model(model))
+        editor = Editor(lower_model(model))
         for node in editor.graph.nodes:
             assert node.attrs.get("mode") not in ("linear", "cubic")
             assert not [flaw.feature for flaw in parser_bugs.of(editor, node, (8, 5))], node.op
@@ -268,7 +270,7 @@ def test_masked_values_survive():
     model, feeds = model_of(masked, opset=20)
     scores = np.where(feeds["x"] < 1, -np.inf, feeds["x"])
     expected = np.triu(scores) + np.logaddexp.reduce(scores, 3, keepdims=True)
-    result = graph.fit_target(model, "jetpack5")
+    result = legalized(model, "jetpack5")
     assert "Trilu" not in ops(result)
     np.testing.assert_allclose(run(result, feeds)[0], expected, rtol=1e-6)
 
@@ -277,11 +279,11 @@ def test_uint8_stays_the_type_of_inputs_and_outputs():
     net = Net(opset=17)
     image = net.input("x", net.rng.integers(0, 256, (2, 5, 6, 3), np.uint8), {0: "batch"})
     model = net.model(net.Transpose(net.Gather(image, [2, 1, 0], axis=3)), dtype=np.uint8)
-    result = graph.fit_target(model, "jetpack5")
+    result = legalized(model, "jetpack5")
     assert no_uint8(result) and ops(result)["Cast"] == 2
     np.testing.assert_array_equal(run(result, net.feeds)[0], run(model, net.feeds)[0], strict=True)
     with pytest.raises(ExportError, match=r"UINT8.*needs jetpack5"):
-        graph.fit_target(model, "jetpack4")
+        legalized(model, "jetpack4")
 
 
 def test_scales_for_each_channel_get_their_axis():
@@ -290,7 +292,7 @@ def test_scales_for_each_channel_get_their_axis():
         return net.DequantizeLinear(net.QuantizeLinear(x, *scales), *scales)
 
     model, feeds = model_of(quantized, opset=17)
-    result = graph.fit_target(model, "jetpack6")
+    result = legalized(model, "jetpack6")
     assert_same(result, model, feeds)
     assert has("QuantizeLinear", axis=1)(result) and has("DequantizeLinear", axis=1)(result)
 
@@ -372,7 +374,7 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_what_no_target_takes_is_refused_with_a_remedy(message):
     with pytest.raises(ExportError, match=rf"{message}[^(]*\(node '.*'; in no target") as caught:
-        graph.fit_target(model_of(REFUSED[message], opset=20)[0], "jetpack7")
+        legalized(model_of(REFUSED[message], opset=20)[0], "jetpack7")
     assert caught.value.remedy
 
 
@@ -397,8 +399,8 @@ def test_what_no_target_takes_is_refused_with_a_remedy(message):
 def test_a_flaw_ends_with_the_version_that_fixed_it(make, target, enough):
     model, feeds = model_of(make, opset=20)
     with pytest.raises(ExportError, match=f"needs {enough}"):
-        graph.fit_target(model, target)
-    assert error(run(graph.fit_target(model, enough), feeds)[0], run(model, feeds)[0]) < 1e-6
+        legalized(model, target)
+    assert error(run(legalized(model, enough), feeds)[0], run(model, feeds)[0]) < 1e-6
 
 
 def test_nms_without_a_threshold_keeps_negative_scores():
@@ -406,6 +408,6 @@ def test_nms_without_a_threshold_keeps_negative_scores():
     corners = np.float32([[[0, 0, 1, 1], [0, 0, 1, 1.1], [3, 3, 4, 4]]])
     boxes, scores = net.input("boxes", corners), net.input("scores", np.float32([[[-2, -1, 1]]]))
     kept = net.NonMaxSuppression(boxes, scores, np.int64([3]), np.float32([0.5]))
-    fitted = graph.fit_target(net.model(net.Cast(kept, to=1)), "jetpack5")
+    fitted = legalized(net.model(net.Cast(kept, to=1)), "jetpack5")
     assert each("NonMaxSuppression", lambda node: len(node.input) == 5)(fitted)
     assert run(fitted, net.feeds)[0][:, 2].tolist() == [2, 1]

@@ -3,8 +3,9 @@ import onnx
 import pytest
 
 from tests.graph.build import Net, attributes, error, ops, run
+from tests.graph.steps import legalized
 from trt_deform import Error
-from trt_deform_export import graph
+from trt_deform_export.graph.compat.targets import TARGETS
 
 
 def integers(net, x):
@@ -42,32 +43,32 @@ def model_of(make, opset=21):
     return net.model(make(net, net.input("x", net.random(2, 4, 5, 6), {0: "batch"}))), net.feeds
 
 
-@pytest.mark.parametrize("target", graph.TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", NEWER)
 def test_newer_ops_are_restated(name, target):
     model, feeds = model_of(NEWER[name])
-    result = graph.fit_target(model, target)
+    result = legalized(model, target)
     onnx.checker.check_model(result, full_check=True)
-    assert result.opset_import[0].version == graph.TARGETS[target].opset
-    assert set(ops(result)) <= graph.TARGETS[target].ops
+    assert result.opset_import[0].version == TARGETS[target].opset
+    assert set(ops(result)) <= TARGETS[target].ops
     assert error(run(result, feeds)[0], run(model, feeds)[0]) < 1e-6
 
 
 @pytest.mark.parametrize("op", ["LayerNormalization", "InstanceNormalization"])
 def test_normalisation_is_decomposed_only_for_tensorrt_8(op):
     model, _ = model_of(NEWER[op])
-    assert op not in ops(graph.fit_target(model, "jetpack5"))
-    assert op in ops(graph.fit_target(model, "jetpack6"))
+    assert op not in ops(legalized(model, "jetpack5"))
+    assert op in ops(legalized(model, "jetpack6"))
 
 
 def test_tensorrt_8_never_gets_a_shape_with_a_range():
-    result = graph.fit_target(model_of(NEWER["Shape's range"], opset=17)[0], "jetpack5")
+    result = legalized(model_of(NEWER["Shape's range"], opset=17)[0], "jetpack5")
     assert attributes(result, "Shape") == {} and "Slice" in ops(result)
 
 
 def test_grid_sample_keeps_its_mode_in_an_older_opset():
     model, feeds = model_of(lambda net, x: net.GridSample(x, net.random(2, 3, 3, 2), mode="cubic"))
-    assert error(run(graph.fit_target(model, "jetpack5"), feeds)[0], run(model, feeds)[0]) < 1e-6
+    assert error(run(legalized(model, "jetpack5"), feeds)[0], run(model, feeds)[0]) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -83,19 +84,19 @@ def test_grid_sample_keeps_its_mode_in_an_older_opset():
 )
 def test_what_a_target_lacks_is_named_with_the_oldest_that_has_it(make, target, message):
     with pytest.raises(Error, match=message):
-        graph.fit_target(model_of(make)[0], target)
+        legalized(model_of(make)[0], target)
 
 
 def test_float64_is_narrowed_even_where_it_broke_the_types():
     model, feeds = model_of(lambda net, x: net.Add(net.Cast(x, to=11), net.Mul(x, np.float64(2))))
-    result = graph.fit_target(model, "jetpack5")
+    result = legalized(model, "jetpack5")
     assert error(run(result, feeds)[0], 3 * feeds["x"]) < 1e-6
 
 
-@pytest.mark.parametrize("target", graph.TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("given", [{}, {"alpha": 2.0}])
 def test_selu_does_not_rely_on_the_parsers_defaults(target, given):
     model, feeds = model_of(lambda net, x: net.Selu(x, **given))
-    result = graph.fit_target(model, target)
+    result = legalized(model, target)
     assert attributes(result, "Selu").keys() == {"alpha", "gamma"}
     assert error(run(result, feeds)[0], run(model, feeds)[0]) < 1e-7

@@ -5,7 +5,7 @@ import pytest
 
 from tests.graph.passes.test_lowering import FORMS, single_node
 from trt_deform.system import toolchain
-from trt_deform_export import graph
+from trt_deform_export.graph.pipeline import lower_model, prepare
 
 from .test_parser_bugs import RESTATED
 from .test_targets import NEWER, model_of
@@ -34,16 +34,16 @@ def parse():
 @pytest.mark.parametrize("form", [FORMS[i] for i in (3, 8, 12, 15, 16)])
 def test_lowered_fp16_graphs_are_strongly_typed(parse, form, dynamic):
     model, _ = single_node(*form, dynamic, dtype=np.float16)
-    assert parse(graph.lower_model(model)) == (3 if "points" in form[1] else 4, "HALF")
+    assert parse(lower_model(model)) == (3 if "points" in form[1] else 4, "HALF")
 
 
 def test_restated_ops_parse_in_fp16(parse):
     for name, make in NEWER.items():
-        assert parse(graph.prepare(model_of(make)[0], "jetpack5", fp16=True))[1] == "FLOAT", name
+        assert parse(prepare(model_of(make)[0], "jetpack5", fp16=True))[1] == "FLOAT", name
 
 
 @pytest.mark.parametrize("target", ["jetpack5", "jetpack6"])
 def test_restated_flaws_parse(parse, target):
     for name in sorted(RESTATED.keys() - {"RoiAlign"}):  # RTX lacks the plugin for that
         model = model_of(RESTATED[name][0], opset=20)[0]
-        assert parse(graph.prepare(model, target, fp16=True))[1] == "FLOAT", name
+        assert parse(prepare(model, target, fp16=True))[1] == "FLOAT", name

@@ -11,9 +11,9 @@ from PIL import Image
 from trt_deform import ExportError, InputError, VerificationError, verify
 from trt_deform.formats import detector, examples
 from trt_deform.system import toolchain
-from trt_deform_export import graph
+from trt_deform_export import lower, rewrite
 from trt_deform_export.graph.detector import postprocess
-from trt_deform_export.graph.pipeline import runner
+from trt_deform_export.graph.pipeline import run_model, runner
 
 HEIGHT, WIDTH = 32, 48
 #: It is twice as high as the network's input, and four times as wide.
@@ -52,12 +52,12 @@ def network(folder, outputs, opset=13, shape=(1, 3, HEIGHT, WIDTH), notes=None):
 def whole(folder, outputs, settings=None, stated=STATED, **options):
     settings = {**stated, **(settings or {})} or True
     made = {name: options.pop(name) for name in ("opset", "shape", "notes") if name in options}
-    graph.rewrite(network(folder, outputs, **made), folder / "m.onnx", detector=settings, **options)
+    rewrite(network(folder, outputs, **made), folder / "m.onnx", detector=settings, **options)
     return onnx.load(folder / "m.onnx"), detector.read(folder / "m.onnx")
 
 
 def assert_finds(model, boxes, scores, labels):
-    found, count = graph.run_model(model, {"frame": FRAME}), len(labels)
+    found, count = run_model(model, {"frame": FRAME}), len(labels)
     assert [found[name].dtype for name in detector.OUTPUTS] == ["f4", "f4", "i4", "i4"]
     assert found["count"].tolist() == [count] and found["labels"][0, :count].tolist() == labels
     np.testing.assert_allclose(found["boxes"][0, :count], boxes, atol=1e-3)
@@ -160,16 +160,16 @@ def test_boxes_that_are_inside_out_suppress_nothing(tmp_path):
 
 def test_a_whole_detector_can_be_lowered_rewritten_and_verified(tmp_path):
     model, description = whole(tmp_path, DETR, shape=("n", 3, "h", "w"), shapes="1x3x32x48")
-    graph.lower(tmp_path / "m.onnx", tmp_path / "low.onnx")
-    graph.rewrite(tmp_path / "low.onnx", tmp_path / "again.onnx", fp16=True)
+    lower(tmp_path / "m.onnx", tmp_path / "low.onnx")
+    rewrite(tmp_path / "low.onnx", tmp_path / "again.onnx", fp16=True)
     assert detector.read(tmp_path / "again.onnx") == description
     assert_finds(onnx.load(tmp_path / "again.onnx"), *HEADS["detr"][1])
-    found = graph.run_model(model, examples.load(tmp_path / "again.onnx").cases[0].inputs)
+    found = run_model(model, examples.load(tmp_path / "again.onnx").cases[0].inputs)
     assert verify(tmp_path / "again.onnx", outputs=found).passed
     with pytest.raises(VerificationError, match="lacks row 0"):
         verify(tmp_path / "again.onnx", outputs={**found, "boxes": found["boxes"] * 0.9})
     with pytest.raises(InputError, match="already"):
-        graph.rewrite(tmp_path / "m.onnx", tmp_path / "twice.onnx", detector=True)
+        rewrite(tmp_path / "m.onnx", tmp_path / "twice.onnx", detector=True)
 
 
 def test_a_wrong_step_is_not_written(tmp_path, monkeypatch):

@@ -3,16 +3,17 @@ import pytest
 
 from tests.graph import attention
 from tests.graph.build import Net, attributes, error, ops
+from tests.graph.steps import fuse
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export.graph.pipeline import run_model
 
 AS_MMCV = {"padding": [1] * 4, "mask_mode": 1}
 
 
 def fused(model, *cases, given=None):
-    result = graph.fuse(model, given)
+    result = fuse(model, given)
     for feeds in cases:
-        expected, actual = graph.run_model(model, feeds), graph.run_model(result, feeds)
+        expected, actual = run_model(model, feeds), run_model(result, feeds)
         limit = 1e-5 if expected["y"].dtype == np.float32 else 5e-3
         assert all(error(actual[name], expected[name]) < limit for name in expected)
     return result

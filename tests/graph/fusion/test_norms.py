@@ -5,7 +5,7 @@ import pytest
 
 from tests.graph.build import Net, attributes, error, marked, ops, run
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export.graph.pipeline import lower_model, prepare, run_model
 
 SIZES = {0: "n", 2: "h", 3: "w"}
 
@@ -18,9 +18,9 @@ def deformed(net, channels=24, dynamic=None):
 
 def prepared(net, *outputs, target="jetpack5", fp16=False):
     model = net.model(*outputs)
-    result = graph.prepare(model, target, fp16, [net.feeds])
-    found = graph.run_model(result, net.feeds).values()
-    for ours, theirs in zip(found, run(graph.lower_model(model), net.feeds)):
+    result = prepare(model, target, fp16, [net.feeds])
+    found = run_model(result, net.feeds).values()
+    for ours, theirs in zip(found, run(lower_model(model), net.feeds)):
         assert error(ours, theirs) < (3e-3 if fp16 else 1e-5)
     return result
 

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from trt_deform_export import graph
+from trt_deform_export import rewrite
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def rewritten(tmp_path):
 
     def rewritten(model, **options):
         onnx.save(model, tmp_path / "theirs.onnx")
-        report = graph.rewrite(tmp_path / "theirs.onnx", tmp_path / "m.onnx", **options)
+        report = rewrite(tmp_path / "theirs.onnx", tmp_path / "m.onnx", **options)
         return onnx.load(tmp_path / "m.onnx"), report
 
     return rewritten

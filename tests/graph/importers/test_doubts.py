@@ -8,8 +8,8 @@ from tests.graph.build import Net, error, ops
 from trt_deform import Error
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import graph
 from trt_deform_export.graph import pipeline
+from trt_deform_export.graph.pipeline import run_model
 
 ATTENTION = "MMCVMultiScaleDeformableAttention", "mmdeploy"
 SAMPLES = "locations", "weights"
@@ -23,7 +23,7 @@ def test_levels_are_read_where_an_input_says_that_they_start(rewritten, target):
     result, _ = rewritten(net.model(output), inputs=net.feeds, target=target)
     swapped = {"value": np.roll(net.feeds["value"], 12, 1), "starts": np.array([12, 0])}
     for feeds in (net.feeds, {**net.feeds, **swapped}):
-        assert error(graph.run_model(result, feeds)["y"], expected) < 1e-5
+        assert error(run_model(result, feeds)["y"], expected) < 1e-5
 
 
 def test_starts_that_the_graph_computes_from_the_sizes_cost_no_copy(rewritten):
@@ -34,7 +34,7 @@ def test_starts_that_the_graph_computes_from_the_sizes_cost_no_copy(rewritten):
     result, _ = rewritten(net.model(output), inputs=net.feeds)
     (node,) = [node for node in result.graph.node if node.op_type == nodes.ATTN]
     assert node.input[0] == "value"
-    assert error(graph.run_model(result, net.feeds)["y"], expected) < 1e-5
+    assert error(run_model(result, net.feeds)["y"], expected) < 1e-5
 
 
 def test_level_tables_that_are_inputs_are_invented_to_fit(rewritten, tmp_path):
@@ -57,7 +57,7 @@ def test_an_index_that_picks_all_in_order_only_at_the_example_stays(rewritten):
     net.nodes.append(attention)
     result, _ = rewritten(net.model(output), inputs=net.feeds)
     feeds = {**net.feeds, "value": net.feeds["value"][:, :, ::-1], "order": np.array([1, 0])}
-    assert error(graph.run_model(result, feeds)["y"], expected) < 1e-5
+    assert error(run_model(result, feeds)["y"], expected) < 1e-5
 
 
 def convolution(net, **attributes):
@@ -72,7 +72,7 @@ def test_four_paddings_in_the_order_of_onnx(rewritten):
     net = Net(opset=11)
     output, expected = convolution(net, padding=[1, 2, 1, 2], im2col_step=32)
     result, _ = rewritten(net.model(output))
-    assert error(graph.run_model(result, net.feeds)["y"], expected) < 1e-5
+    assert error(run_model(result, net.feeds)["y"], expected) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tests.graph.build import Net, attributes, error, marked, ops, run
 from trt_deform import Error
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export.graph.pipeline import run_model
 
 SIDES = {0: "n", 2: "h", 3: "w"}
 
@@ -61,7 +61,7 @@ def test_attention_of_grid_samplers_is_fused(rewritten, target):
             node.ClearField("attribute")
     result, report = rewritten(model, target=target)
     assert attributes(result, nodes.ATTN)["softmax"] and report.target == target
-    assert error(graph.run_model(result, net.feeds)["y"], run(standard, net.feeds)[0]) < 1e-5
+    assert error(run_model(result, net.feeds)["y"], run(standard, net.feeds)[0]) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_inverse(rewritten, shape):
     turned = np.broadcast_to(np.roll(np.diag(1 + np.arange(shape[-1])), 1, 0), shape)
     for matrices in (net.feeds["x"], np.float32(turned), 1e-12 * net.feeds["x"]):
         expected = torch.linalg.inv(-torch.tensor(matrices).double()).numpy()
-        assert error(graph.run_model(result, {"x": matrices})["y"], expected) < 2e-5
+        assert error(run_model(result, {"x": matrices})["y"], expected) < 2e-5
 
 
 @pytest.mark.parametrize("target", ["jetpack5", "jetpack6"])

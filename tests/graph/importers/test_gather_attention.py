@@ -5,7 +5,8 @@ import pytest
 
 from tests.graph.build import attributes, error, ops
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export import rewrite
+from trt_deform_export.graph.pipeline import run_model
 
 torch = pytest.importorskip("torch")
 samplers = pytest.importorskip("tests.graph.importers.samplers")
@@ -26,7 +27,7 @@ def rewritten(folder, core, opset, axes=None, sizes=((6, 9), (3, 4)), **options)
     how = {"opset_version": opset, "dynamic_axes": axes} if opset else {"dynamic_shapes": axes}
     names = {"input_names": list(example), "output_names": ["y"]}
     torch.onnx.export(layer, tuple(example.values()), path, dynamo=not opset, **names, **how)
-    report = graph.rewrite(path, folder / "m.onnx", inputs=arrays(example), **options)
+    report = rewrite(path, folder / "m.onnx", inputs=arrays(example), **options)
     return layer, onnx.load(folder / "m.onnx"), report
 
 
@@ -35,7 +36,7 @@ def arrays(tensors):
 
 
 def difference(layer, model, inputs):
-    return error(graph.run_model(model, arrays(inputs))["y"], layer(**inputs).detach().numpy())
+    return error(run_model(model, arrays(inputs))["y"], layer(**inputs).detach().numpy())
 
 
 @pytest.mark.parametrize(

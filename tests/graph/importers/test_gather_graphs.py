@@ -12,8 +12,9 @@ from tests.graph.build import Net, attributes, error, ops, run
 from tests.graph.gathers import core, rewritten, sample, write
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export import rewrite
 from trt_deform_export.graph.importers.integer_clips import made_valid
+from trt_deform_export.graph.pipeline import fold_constants, run_model
 
 
 def test_the_file_for_the_engine_tests(tmp_path):
@@ -22,8 +23,8 @@ def test_the_file_for_the_engine_tests(tmp_path):
     assert len(report.changed) == 1 and "and 7 more" in report.changed[0] and not report.left
     found = attributes(result, nodes.ATTN)
     assert (found["points"], found["softmax"], found["reference_mode"]) == ([2, 3], 1, 1)
-    assert error(graph.run_model(result, case.inputs)["y"], case.outputs["y"]) < 1e-5
-    graph.rewrite(path, again := tmp_path / "again.onnx")
+    assert error(run_model(result, case.inputs)["y"], case.outputs["y"]) < 1e-5
+    rewrite(path, again := tmp_path / "again.onnx")
     assert again.read_bytes() == path.read_bytes()
 
 
@@ -41,7 +42,7 @@ def test_the_tracers_clip_of_integers_at_opset_11(dtype):
     x = net.input("x", np.array([-3, 1, 7], dtype))
     model = made_valid(net.model(net.Cast(net.Clip(x, 0.0, 4.0), to=7), dtype=np.int64))
     assert run(model, net.feeds)[0].tolist() == [0, 1, 4]
-    assert ops(graph.fold_constants(model))["Cast"] == (2 if dtype == np.int64 else 1)
+    assert ops(fold_constants(model))["Cast"] == (2 if dtype == np.int64 else 1)
 
 
 def layer(s, x):

@@ -9,7 +9,8 @@ from tests.graph.build import Net, attributes, error, input_types, ops, run
 from trt_deform import Error
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export import rewrite
+from trt_deform_export.graph.pipeline import run_model
 
 SIDES = {0: "n", 2: "h", 3: "w"}
 
@@ -44,7 +45,7 @@ def test_centernet_with_the_ops_of_its_opset(rewritten, opset):
     mask = 1 / (1 + np.exp(-packed[:, 18:]))
     y = foreign.deform_conv(x, packed[:, :18], mask, weight, bias, *[(1, 1)] * 3)
     (expected,) = run(rest.model(ending(rest, rest.input("y0", np.float32(y)))), rest.feeds)
-    assert error(graph.run_model(result, net.feeds)["y"], expected) < 1e-5
+    assert error(run_model(result, net.feeds)["y"], expected) < 1e-5
 
 
 @pytest.mark.parametrize("levels", ["static", "pooled", "inputs"])
@@ -67,7 +68,7 @@ def test_dyhead_reads_the_start_of_a_finer_levels_offsets(rewritten, levels):
             for part in (fine[:, :18], fine[:, 18:])
         ]
         expected = foreign.deform_conv(feeds["x"], *read, weight, None, *[(1, 1)] * 3)
-        assert error(graph.run_model(result, feeds)["y"], expected) < 1e-5
+        assert error(run_model(result, feeds)["y"], expected) < 1e-5
 
 
 def test_offsets_of_the_right_dynamic_size_are_still_fused(rewritten):
@@ -117,7 +118,7 @@ def test_examples_are_kept_for_a_file_that_only_tensorrt_runs(tmp_path, fp16):
     source, output = tmp_path / "theirs.onnx", tmp_path / "m.onnx"
     onnx.save(net.model(net.Neg(net.Swish_TRT(x))), source)
     examples.save(source, examples.Examples([examples.Case(net.feeds, {"y": expected})]))
-    assert "not checked" in str(graph.rewrite(source, output, fp16=fp16))
+    assert "not checked" in str(rewrite(source, output, fp16=fp16))
     (case,) = examples.load(output).cases
     assert np.array_equal(case.outputs["y"], expected)
     # The plugin may have no FP16 form.

@@ -11,9 +11,10 @@ from trt_deform import Error
 from trt_deform.building import parsing
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export import graph, lower
 from trt_deform_export.graph.importers import sparse4d
 from trt_deform_export.graph.importers.foreign import DEFORMABLE
+from trt_deform_export.graph.pipeline import lower_model, run_model
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def test_each_foreign_node(rewrite, name, dtype):
     onnx.checker.check_model(result, full_check=True)
     assert len(report.changed) == 1 and name in report.changed[0] and not report.left
     assert [node.domain for node in result.graph.node if node.domain] == [nodes.DOMAIN]
-    actual = graph.run_model(result, feeds)["y"]
+    actual = run_model(result, feeds)["y"]
     assert error(actual, expected) < (1e-5 if dtype == np.float32 else 2e-3)
     if nodes.ATTN in ops(result):
         types = input_types(result, nodes.ATTN)
@@ -63,7 +64,7 @@ def test_int64_level_sizes_are_cast(rewrite, source):
     output, expected = foreign.attention_case(net, "MultiscaleDeformableAttnPlugin_TRT", "", shapes)
     result, _ = rewrite(net.model(output), inputs=net.feeds if source == "shape" else None)
     assert input_types(result, nodes.ATTN)[1] == "int32"
-    assert error(graph.run_model(result, net.feeds)["y"], expected) < 1e-5
+    assert error(run_model(result, net.feeds)["y"], expected) < 1e-5
 
 
 def test_what_is_left_is_reported_with_its_reason(rewrite, tmp_path):
@@ -100,7 +101,7 @@ def test_grid_sample_attention(rewrite, tmp_path, core, options, dtype):
     assert saved.target == "jetpack5" and len(saved.cases) == len(cases)
     for feeds, case in zip(cases, saved.cases):
         limit = 1e-5 if dtype == np.float32 else 1e-2
-        assert error(graph.run_model(result, feeds)["y"], case.outputs["y"]) < limit
+        assert error(run_model(result, feeds)["y"], case.outputs["y"]) < limit
         assert len(case.layers) == 1
         if dtype == np.float32:
             assert np.array_equal(case.outputs["y"], run(model, feeds)[0])
@@ -127,7 +128,7 @@ def test_look_alikes_are_left(rewrite, core, reason):
 def test_lowered_attention_is_found_again(rewrite):
     net = Net()
     model = attention.layer(net, attention.plugin, dynamic=True)
-    result, _ = rewrite(graph.lower_model(model), inputs=[net.feeds, attention.other_feeds(net)])
+    result, _ = rewrite(lower_model(model), inputs=[net.feeds, attention.other_feeds(net)])
     assert ops(result)[nodes.ATTN] == 1 and not ops(result)["GridSample"]
 
 
@@ -151,18 +152,18 @@ def test_the_zoo_is_fused_and_has_examples(tmp_path, make):
     counts = {zoo.mmdeploy_old: (4, 1), zoo.bevformer_nodes: (3, 0)}.get(make, (1, 1))
     assert (len(report.changed), len(report.fused)) == counts and not report.warnings
     for case in examples.load(path).cases:
-        assert error(graph.run_model(onnx.load(path), case.inputs)["y"], case.outputs["y"]) < 1e-5
+        assert error(run_model(onnx.load(path), case.inputs)["y"], case.outputs["y"]) < 1e-5
 
 
 def test_lower_keeps_the_examples_and_refuses_foreign_nodes(tmp_path):
     path, _ = zoo.write(zoo.conv, tmp_path)
-    graph.lower(path, tmp_path / "plain.onnx")
+    lower(path, tmp_path / "plain.onnx")
     for case in examples.load(tmp_path / "plain.onnx").cases:
         (actual,) = run(onnx.load(tmp_path / "plain.onnx"), case.inputs)
         assert error(actual, case.outputs["y"]) < 1e-5 and not case.layers
     onnx.save(foreign.foreign_model("mmdeploy::TRTDCNv3")[0], path)
     with pytest.raises(Error, match="rewrite"):
-        graph.lower(path, tmp_path / "plain.onnx")
+        lower(path, tmp_path / "plain.onnx")
 
 
 def test_external_data(tmp_path):
@@ -177,7 +178,7 @@ def test_external_data(tmp_path):
         model.graph.initializer.append(onnx.numpy_helper.from_array(shift, "shift"))
         onnx.save(model, source, save_as_external_data=True, location=f"weights{seed}")
         graph.rewrite(source, output)
-        assert error(graph.run_model(onnx.load(output), feeds)["y"], expected + shift) < 1e-5
+        assert error(run_model(onnx.load(output), feeds)["y"], expected + shift) < 1e-5
         assert sorted(p.suffix for p in output.parent.iterdir()) == [".data", ".npz", ".onnx"]
     (source.parent / "weights1").unlink()
     with pytest.raises(Error, match="weights1"):

@@ -5,8 +5,9 @@ import pytest
 from tests.graph.build import Net, error, input_types, ops
 from trt_deform import Error
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export import rewrite
 from trt_deform_export.graph.importers.sparse4d import OPS
+from trt_deform_export.graph.pipeline import run_model
 
 SHAPES = np.array([[[4, 6], [2, 3]]] * 3)
 STARTS = np.array([[0, 24], [30, 54], [60, 84]])
@@ -42,7 +43,7 @@ def node(net, op, values, tables=(SHAPES, STARTS), **attributes):
 
 def rewritten(model, folder):
     onnx.save(model, folder / "theirs.onnx")
-    report = graph.rewrite(folder / "theirs.onnx", folder / "m.onnx")
+    report = rewrite(folder / "theirs.onnx", folder / "m.onnx")
     return onnx.load(folder / "m.onnx"), report
 
 
@@ -56,7 +57,7 @@ def test_each_node(tmp_path, op, domain, dtype):
     result, report = rewritten(net.model(first), tmp_path)
     assert len(report.changed) == 1 and not report.left
     assert input_types(result, nodes.MULTIVIEW)[1:4] == ["int32", "int32", "float32"]
-    actual = graph.run_model(result, net.feeds)["y"]
+    actual = run_model(result, net.feeds)["y"]
     assert error(actual, aggregated(*values)) < (1e-5 if dtype == np.float32 else 2e-3)
 
 
@@ -76,7 +77,7 @@ def test_the_layout_of_v2_and_its_sum_over_points(tmp_path, axis):
         )
     assert ops(result)["ReduceSum"] == (axis == 1)
     expected = aggregated(features, locations, weights)
-    assert error(graph.run_model(result, net.feeds)["y"], expected) < 1e-5
+    assert error(run_model(result, net.feeds)["y"], expected) < 1e-5
 
 
 @pytest.mark.parametrize(

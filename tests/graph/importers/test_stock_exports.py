@@ -6,7 +6,8 @@ import pytest
 
 from tests.graph.build import attributes, error, ops
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export import rewrite
+from trt_deform_export.graph.pipeline import run_model
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -69,12 +70,12 @@ def test_a_stock_export_becomes_one_fused_node(tmp_path, dynamo, kind, width):
     if kind == "simplified":
         simplify(path)
 
-    report = graph.rewrite(path, tmp_path / "m.onnx")
+    report = rewrite(path, tmp_path / "m.onnx")
     result = onnx.load(tmp_path / "m.onnx")
     onnx.checker.check_model(result, full_check=True)
     assert report.target == "jetpack5" and not report.left
     found = attributes(result, nodes.ATTN)
     assert (found["softmax"], found["reference_mode"]) == (1, width // 2)
     assert not {"GridSample", "Transpose", "Softmax"} & set(ops(result))
-    actual = graph.run_model(result, {name: x.numpy() for name, x in check.items()})["y"]
+    actual = run_model(result, {name: x.numpy() for name, x in check.items()})["y"]
     assert error(actual, expected) < (5e-3 if kind == "fp16" else 1e-5)

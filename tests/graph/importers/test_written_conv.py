@@ -5,7 +5,7 @@ import pytest
 
 from tests.graph import attention, foreign
 from tests.graph.build import Net
-from trt_deform_export import graph
+from trt_deform_export import lower, rewrite
 from trt_deform_export.graph.rewriting import rewrite_model
 
 torch = pytest.importorskip("torch")
@@ -54,9 +54,9 @@ def test_each_form_is_named_once(tmp_path, sample, finish, stride, where):
 
 def test_what_lower_wrote_is_seen(tmp_path):
     onnx.save(foreign.foreign_model("DeformConv")[0], tmp_path / "a.onnx")
-    assert not sightings(graph.rewrite(tmp_path / "a.onnx", tmp_path / "b.onnx"))
-    graph.lower(tmp_path / "b.onnx", tmp_path / "c.onnx")
-    assert len(sightings(graph.rewrite(tmp_path / "c.onnx", tmp_path / "d.onnx"))) == 1
+    assert not sightings(rewrite(tmp_path / "a.onnx", tmp_path / "b.onnx"))
+    lower(tmp_path / "b.onnx", tmp_path / "c.onnx")
+    assert len(sightings(rewrite(tmp_path / "c.onnx", tmp_path / "d.onnx"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,10 @@ from trt_deform import Error, InternalError
 from trt_deform.errors import InputError
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export import lower, rewrite
 from trt_deform_export.graph.ir import storage
+from trt_deform_export.graph.ir.storage import load_model
+from trt_deform_export.graph.pipeline import lower_model
 
 WILD = [0, -1, 1 << 40, 2.5, float("nan"), "text", [0, 0], [-3, 1], [1] * 7, [1.5, 2.0], [1 << 31]]
 
@@ -36,7 +38,7 @@ def sound_models():
 def convert_both_ways(data, folder):
     source, output = folder / "in.onnx", folder / "out.onnx"
     source.write_bytes(data)
-    for command in (graph.rewrite, graph.lower):
+    for command in (rewrite, lower):
         output.write_bytes(b"old")
         try:
             command(source, output)
@@ -45,7 +47,7 @@ def convert_both_ways(data, folder):
         except Error:
             assert output.read_bytes() == b"old"
         else:
-            assert graph.load_model(output).graph.output
+            assert load_model(output).graph.output
 
 
 def damage(model, rng):
@@ -107,7 +109,7 @@ def test_a_wild_plugin_attribute_is_named(op):
                 node.attribute.remove(next(a for a in node.attribute if a.name == name))
             node.attribute.append(helper.make_attribute(name, value))
             with pytest.raises(InputError, match=f"{name} must be"):
-                graph.lower_model(model)
+                lower_model(model)
 
 
 def test_a_foreign_node_that_contradicts_its_inputs_is_named(tmp_path):
@@ -116,7 +118,7 @@ def test_a_foreign_node_that_contradicts_its_inputs_is_named(tmp_path):
     groups.i = 2
     onnx.save(model, tmp_path / "a.onnx")
     with pytest.raises(InputError, match=r"ModulatedDeformConv2d.*offset must be \[\?, 60, 5, 8\]"):
-        graph.rewrite(tmp_path / "a.onnx", tmp_path / "b.onnx")
+        rewrite(tmp_path / "a.onnx", tmp_path / "b.onnx")
 
 
 @pytest.mark.parametrize(
@@ -135,21 +137,21 @@ def test_a_node_that_breaks_its_schema_is_named_on_reading(tmp_path, node, flaw)
     model = helper.make_model(helper.make_graph([node], "g", x, y))
     (tmp_path / "a.onnx").write_bytes(model.SerializeToString().replace(b"????", b"\xff" * 4))
     with pytest.raises(InputError, match=f"not a sound ONNX file: .*{flaw}"):
-        graph.load_model(tmp_path / "a.onnx")
+        load_model(tmp_path / "a.onnx")
 
 
 def test_files_that_are_no_model(tmp_path):
     path = tmp_path / "a.onnx"
     for wrong, message in ((path, "No such file"), (tmp_path, "directory")):
         with pytest.raises(InputError, match=message):
-            graph.load_model(wrong)
+            load_model(wrong)
     path.touch()
     with pytest.raises(InputError, match="is empty"):
-        graph.load_model(path)
+        load_model(path)
     with open(path, "wb") as file:
         file.truncate(1 << 31)
     with pytest.raises(InputError, match="limit"):
-        graph.load_model(path)
+        load_model(path)
 
 
 def test_a_linked_model_keeps_its_weights_and_examples_together(tmp_path, monkeypatch):
@@ -173,5 +175,5 @@ def test_a_linked_model_keeps_its_weights_and_examples_together(tmp_path, monkey
     with pytest.raises(Error, match="no space"):
         storage.save_with_examples(model(3), link, record, external_data=True)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
-    assert numpy_helper.to_array(graph.load_model(link).graph.initializer[-1])[0] == 2
+    assert numpy_helper.to_array(load_model(link).graph.initializer[-1])[0] == 2
     assert examples.load(link)

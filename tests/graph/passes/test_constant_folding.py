@@ -6,15 +6,16 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from tests.graph.build import Net, ops, run
-from trt_deform_export import graph
 from trt_deform_export.graph.analysis.shape_inference.symbolic import quotient, symbol
+from trt_deform_export.graph.analysis.traits import unordered_outputs
+from trt_deform_export.graph.pipeline import fold_constants
 
 SIZES = {0: "batch", 2: "h", 3: "w"}
 
 
 def folded(net, *outputs, shapes=((1, 4, 6, 8), (3, 4, 5, 2))):
     model = net.model(*outputs)
-    result = graph.fold_constants(model)
+    result = fold_constants(model)
     onnx.checker.check_model(result, full_check=True)
     for shape in shapes:
         feeds = {"x": net.random(*shape)}
@@ -142,4 +143,4 @@ def test_only_rows_that_follow_a_top_k_are_unordered():
     _, best = net.TopK(net.ReduceMax(x, axes=[2]), [3], axis=1, outputs=2)
     rows = net.GatherElements(x, net.Tile(best, [1, 1, 4]), axis=1)
     model = net.model(rows, net.Relu(x), net.Add(x, net.ReduceMax(rows, axes=[1])))
-    assert graph.unordered_outputs(model) == ["y"]
+    assert unordered_outputs(model) == ["y"]

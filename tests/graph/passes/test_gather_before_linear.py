@@ -6,8 +6,9 @@ import pytest
 
 from tests.graph.build import Net, error, marked, ops, run
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export import lower, rewrite
 from trt_deform_export.graph import pipeline
+from trt_deform_export.graph.pipeline import prepare
 
 ROWS, PICKED, WIDTH = 20, 3, 8
 
@@ -33,7 +34,7 @@ def head(net, x):
 def rows_of_products(net, *outputs, shapes=()):
     """How many rows each product of the head takes, once the results are known to be the same."""
     model = net.model(*outputs)
-    result = graph.prepare(model, "jetpack6")
+    result = prepare(model, "jetpack6")
     onnx.checker.check_model(result, full_check=True)
     for feeds in [net.feeds, *({"x": net.random(*shape)} for shape in shapes)]:
         for actual, expected in zip(run(result, feeds), run(model, feeds)):
@@ -64,7 +65,7 @@ def test_the_features_are_gathered_once():
     net, x = start({0: "n"})
     rows = best_rows(net, x)
     model = net.model(pick(net, head(net, x), rows, 4), pick(net, x, rows, WIDTH))
-    assert ops(graph.prepare(model, "jetpack6"))["GatherElements"] == 1
+    assert ops(prepare(model, "jetpack6"))["GatherElements"] == 1
 
 
 def test_a_layer_whose_other_rows_are_read_keeps_them():
@@ -130,7 +131,7 @@ def joined_to_the_choice(model):
 @pytest.mark.parametrize("all_boxes", [False, True])
 def test_fences_part_the_choice_from_every_layer_and_change_nothing(all_boxes, fp16):
     net, model = two_stages(all_boxes)
-    fenced, plain = (graph.prepare(model, target, fp16) for target in ("jetpack5", "jetpack6"))
+    fenced, plain = (prepare(model, target, fp16) for target in ("jetpack5", "jetpack6"))
     assert "MatMul" in joined_to_the_choice(plain)
     assert not {"Gemm", "MatMul", "Add"} & joined_to_the_choice(fenced)
     expected = pipeline.run_model(model, net.feeds)["y"]
@@ -141,14 +142,14 @@ def test_fences_part_the_choice_from_every_layer_and_change_nothing(all_boxes, f
 
 @pytest.mark.parametrize("without", ["attends", "at_boxes"])
 def test_a_choice_with_no_attention_after_it_or_no_fp32_in_it_has_no_fences(without):
-    found = ops(graph.prepare(two_stages(**{without: False})[1], "jetpack5"))
+    found = ops(prepare(two_stages(**{without: False})[1], "jetpack5"))
     assert found["TopK"] and not found["LeakyRelu"]
 
 
 def test_rewriting_keeps_the_fences_and_lowering_drops_them(tmp_path):
     fenced, again, lowered = (tmp_path / f"{name}.onnx" for name in ("m", "again", "lowered"))
-    onnx.save(model := graph.prepare(two_stages()[1], "jetpack5"), fenced)
-    graph.rewrite(fenced, again)
-    graph.lower(fenced, lowered)
+    onnx.save(model := prepare(two_stages()[1], "jetpack5"), fenced)
+    rewrite(fenced, again)
+    lower(fenced, lowered)
     assert ops(onnx.load(again)) == ops(model) and marked(onnx.load(again)) == marked(model)
     assert ops(model)["LeakyRelu"] and not ops(onnx.load(lowered))["LeakyRelu"]

@@ -5,7 +5,8 @@ import pytest
 from tests.graph.build import Net, error, marked, ops, run
 from trt_deform import Error, reference
 from trt_deform.operators import nodes
-from trt_deform_export import graph
+from trt_deform_export.graph.compat.targets import TARGETS
+from trt_deform_export.graph.pipeline import lower_model, run_model
 
 
 def conv_inputs(net, a, batch, grow, kernel=(3, 5), bias=True):
@@ -104,20 +105,20 @@ def single_node(op, attrs, options, dynamic=False, **net_options):
 )
 def test_every_form_matches_the_reference(op, attrs, options, dynamic, dtype, opset):
     model, cases = single_node(op, attrs, options, dynamic, dtype=dtype, opset=opset)
-    lowered = graph.lower_model(model)
+    lowered = lower_model(model)
     onnx.checker.check_model(lowered, full_check=True)
     assert [(e.domain, e.version) for e in lowered.opset_import] == [("", max(opset, 16))]
-    assert set(ops(lowered)) <= graph.TARGETS["jetpack5"].ops
+    assert set(ops(lowered)) <= TARGETS["jetpack5"].ops
     for feeds in cases:
         expected = reference.compute(op, list(feeds.values()), attrs)
-        for actual in (run(lowered, feeds)[0], graph.run_model(model, feeds)["y"]):
+        for actual in (run(lowered, feeds)[0], run_model(model, feeds)["y"]):
             assert actual.dtype == dtype
             assert error(actual, expected) < (1e-5 if dtype == np.float32 else 2e-3)
 
 
 def test_only_coordinates_and_sampling_are_marked():
     model, _ = single_node(*FORMS[3])
-    found = marked(graph.lower_model(model))
+    found = marked(lower_model(model))
     assert found["GridSample"] == 1 and found["Add"] >= 1
     assert not found["Conv"] and not found["Sigmoid"] and not found["Relu"]
 
@@ -125,7 +126,7 @@ def test_only_coordinates_and_sampling_are_marked():
 def test_an_opset_11_file_is_raised():
     model, (feeds,) = single_node(*FORMS[9], opset=11)
     expected = reference.compute(nodes.ATTN, list(feeds.values()), POINTS)
-    assert error(run(graph.lower_model(model), feeds)[0], expected) < 1e-5
+    assert error(run(lower_model(model), feeds)[0], expected) < 1e-5
 
 
 def test_run_model_gives_a_plugin_output_by_name_and_leaves_the_model_alone():
@@ -134,9 +135,9 @@ def test_run_model_gives_a_plugin_output_by_name_and_leaves_the_model_alone():
     layer = net.plugin(nodes.CONV, net.input("x", arrays[0]), *arrays[1:])
     model = net.model(net.Neg(layer))
     before = model.SerializeToString()
-    outputs = graph.run_model(model, net.feeds, [layer])
+    outputs = run_model(model, net.feeds, [layer])
     assert error(outputs[layer], reference.compute(nodes.CONV, arrays, {})) < 1e-5
     assert np.array_equal(outputs["y"], -outputs[layer])
     assert model.SerializeToString() == before
     with pytest.raises(Error, match="'x' is missing"):
-        graph.run_model(model, {})
+        run_model(model, {})

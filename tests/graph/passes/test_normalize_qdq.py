@@ -12,6 +12,7 @@ from trt_deform import ExportError, verify
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import graph, rewrite
+from trt_deform_export.graph.pipeline import prepare, run_model
 
 
 def rounded(net, x, *constants, **axis):
@@ -51,7 +52,7 @@ def test_each_form_becomes_pairs_that_tensorrt_8_fuses(form, fp16):
     make, options = FORMS[form]
     model = layer(net := make(), **options)
     model.ir_version = 10
-    result = graph.prepare(model, "jetpack5", fp16)
+    result = prepare(model, "jetpack5", fp16)
     onnx.checker.check_model(result, full_check=True)
     assert [list(each) for each in pairs(result).values()] == [[0, 1]]
     assert ops(result)["DequantizeLinear"] == 2
@@ -62,14 +63,14 @@ def test_each_form_becomes_pairs_that_tensorrt_8_fuses(form, fp16):
 @pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(77), np.int8(-128)])
 def test_steps_that_int8_lacks_are_refused(zero):
     with pytest.raises(ExportError, match=r"(?s)QuantizeLinear with.*symmetrically"):
-        graph.prepare(layer(Net(), zero), "jetpack5")
+        prepare(layer(Net(), zero), "jetpack5")
 
 
 def test_each_reader_keeps_its_own_pair():
     net = Net()
     x = net.input("x", net.random(*SHAPE))
     model = net.model(*(net.conv(rounded(net, x, 0.03, np.int8(0)), 3, 8) for _ in range(2)))
-    assert ops(graph.prepare(model, "jetpack5"))["QuantizeLinear"] == 2
+    assert ops(prepare(model, "jetpack5"))["QuantizeLinear"] == 2
 
 
 def test_a_plugins_weights_keep_their_rounding_and_take_in_batch_norm():
@@ -81,7 +82,7 @@ def test_a_plugins_weights_keep_their_rounding_and_take_in_batch_norm():
     result = graph.rewriting.rewrite_model(model, [net.feeds], "jetpack5", False)[0]
     assert ops(result) == {"Conv": 1, nodes.CONV: 1}
     (want,) = onnx.reference.ReferenceEvaluator(model).run(None, net.feeds)
-    assert error(graph.run_model(result, net.feeds)["y"], want) < 1e-5
+    assert error(run_model(result, net.feeds)["y"], want) < 1e-5
 
 
 class Reader(quantization.CalibrationDataReader):

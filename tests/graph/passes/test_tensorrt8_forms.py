@@ -6,12 +6,12 @@ import pytest
 from onnx import helper
 
 from tests.graph.build import Net, attributes, error, marked, ops, run
-from trt_deform_export import graph
+from trt_deform_export.graph.pipeline import prepare
 
 
 def prepared(net, *outputs, target="jetpack5", shapes=()):
     model = net.model(*outputs)
-    result = graph.prepare(model, target)
+    result = prepare(model, target)
     onnx.checker.check_model(result, full_check=True)
     for feeds in [net.feeds, *({"x": net.random(*shape)} for shape in shapes)]:
         for actual, expected in zip(run(result, feeds), run(model, feeds)):
@@ -150,6 +150,6 @@ def test_a_narrow_1x1_convolution_of_residual_blocks_needs_no_concat(
 def test_an_fp16_graph_gets_the_same_forms():
     net, x = start()
     model = net.model(feed_forward(net, x))
-    half = graph.prepare(model, "jetpack5", fp16=True)
+    half = prepare(model, "jetpack5", fp16=True)
     assert readers_of_gemms(half) == ["Relu", "Add"]
     assert error(run(half, net.feeds)[0], run(model, net.feeds)[0]) < 2e-3

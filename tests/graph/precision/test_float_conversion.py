@@ -7,11 +7,12 @@ from tests.data import SHARED
 from tests.graph import attention
 from tests.graph.build import Net, error, input_types, marked, ops, run
 from tests.graph.foreign import bilinear
+from tests.graph.steps import with_pins
 from trt_deform.formats import onnx_file
 from trt_deform.operators import nodes
-from trt_deform_export import graph
 from trt_deform_export.graph import pipeline
 from trt_deform_export.graph.analysis.traits import is_fp16
+from trt_deform_export.graph.pipeline import fold_constants, prepare, run_model, to_fp16
 
 RELEASED = SHARED / "released"
 LARGEST = float(np.finfo(np.float32).max)
@@ -32,8 +33,8 @@ def test_layer_norm_survives_deviations_above_256():
     net, x = start(scale=1000)
     model = net.model(net.linear(net.LayerNormalization(x, *net.random(2, 8)), 8, 8))
     pinned = {"ReduceMean": 1, "Sub": 1, "Mul": 2, "ReduceSum": 1, "Add": 1, "Sqrt": 1, "Div": 1}
-    assert marked(graph.prepare(model, "jetpack5")) == pinned
-    half = graph.prepare(model, "jetpack5", fp16=True)
+    assert marked(prepare(model, "jetpack5")) == pinned
+    half = prepare(model, "jetpack5", fp16=True)
     assert error(in_true_fp16(half, net.feeds), run(model, net.feeds)[0]) < 2e-3
     weights = [tensor for tensor in half.graph.initializer if len(tensor.dims) == 2]
     assert [tensor.data_type for tensor in weights] == [onnx.TensorProto.FLOAT16] * 2
@@ -63,19 +64,19 @@ def inverse_sigmoid(net, x):
 def test_what_would_overflow_stays_fp32_and_the_layers_around_it_do_not(part):
     net, x = start(scale=1000)
     model = net.model(net.Relu(net.linear(part(net, x), 8, 8)))
-    found = graph.mark_fp32(model)
-    unmarked = ops(found) - marked(found)
-    assert unmarked == {"MatMul": 2, "Add": 2, "Relu": 1}
-    assert error(in_true_fp16(graph.to_fp16(model), net.feeds), run(model, net.feeds)[0]) < 5e-3
+    found = with_pins(model)
+    unpinned = ops(found) - marked(found)
+    assert unpinned == {"MatMul": 2, "Add": 2, "Relu": 1}
+    assert error(in_true_fp16(to_fp16(model), net.feeds), run(model, net.feeds)[0]) < 5e-3
 
 
 def test_location_arithmetic_is_marked_up_to_the_linear_layers():
     net = Net()
-    model = graph.fold_constants(attention.layer(net, attention.plugin, boxes=0.5))
-    assert marked(graph.mark_fp32(model)) == {"Add": 1, "Mul": 3, "Slice": 2, "Unsqueeze": 1}
-    half = graph.to_fp16(model)
+    model = fold_constants(attention.layer(net, attention.plugin, boxes=0.5))
+    assert marked(with_pins(model)) == {"Add": 1, "Mul": 3, "Slice": 2, "Unsqueeze": 1}
+    half = to_fp16(model)
     assert input_types(half, nodes.ATTN) == ["float16", "int32", "float32", "float16"]
-    assert error(*(graph.run_model(m, net.feeds)["y"] for m in (half, model))) < 5e-3
+    assert error(*(run_model(m, net.feeds)["y"] for m in (half, model))) < 5e-3
 
 
 def test_an_fp16_graphs_coordinates_are_widened_without_their_rounding():
@@ -85,12 +86,12 @@ def test_an_fp16_graphs_coordinates_are_widened_without_their_rounding():
     model = net.model(net.GridSample(maps, net.Sub(net.Mul(net.Cast(places, to=10), 2.0), 1.0)))
     x, y = np.moveaxis(net.feeds["places"][0] * 200.0 - 0.5, -1, 0)
     expected = bilinear(net.feeds["maps"][0].transpose(1, 2, 0), y, x).transpose(2, 0, 1)
-    assert error(in_true_fp16(graph.prepare(model, "jetpack5"), net.feeds)[0], expected) < 1e-3
+    assert error(in_true_fp16(prepare(model, "jetpack5"), net.feeds)[0], expected) < 1e-3
 
 
 def test_marking_twice_changes_nothing():
-    once = graph.mark_fp32(attention.layer(Net(), attention.grid_samples()))
-    assert marked(once)["GridSample"] == 2 and graph.mark_fp32(once) == once
+    once = with_pins(attention.layer(Net(), attention.grid_samples()))
+    assert marked(once)["GridSample"] == 2 and with_pins(once) == once
 
 
 def test_a_convolution_keeps_its_bias_and_the_graph_its_interface_in_fp32():
@@ -99,9 +100,9 @@ def test_a_convolution_keeps_its_bias_and_the_graph_its_interface_in_fp32():
     inputs = x, net.conv(x, 4, 18), net.random(5, 3, 3, 4), net.random(5)
     layer = net.plugin(nodes.CONV, *inputs, padding=[1] * 4)
     model = net.model(net.Resize(layer, "", [1.0, 1.0, 2.0, 2.0]), layer)
-    half = graph.to_fp16(model)
+    half = to_fp16(model)
     assert input_types(half, nodes.CONV) == ["float16", "float16", "float16", "float32"]
-    expected, actual = graph.run_model(model, net.feeds), graph.run_model(half, net.feeds)
+    expected, actual = run_model(model, net.feeds), run_model(half, net.feeds)
     for name in ("y", "y1"):
         assert actual[name].dtype == np.float32 and error(actual[name], expected[name]) < 5e-3
 
@@ -127,7 +128,7 @@ def test_a_plugin_is_fp32_inside_and_rounds_its_output():
         x = net.input("x", np.full((1, 1, 1, 1), 60000, dtype))
         offset, mask = np.zeros((1, 2, 1, 1), dtype), np.full((1, 1, 1, 1), 4, dtype)
         layer = net.plugin(nodes.CONV, x, offset, mask, np.full_like(mask, weight), mask_mode=1)
-        return graph.run_model(net.model(layer), net.feeds)["y"].item()
+        return run_model(net.model(layer), net.feeds)["y"].item()
 
     assert run_in(np.float16, 0.125) == 30000
     assert (run_in(np.float16, 1), run_in(np.float32, 1)) == (np.inf, 240000)
@@ -150,7 +151,7 @@ def fp16_layers(net, x):
 def test_workstation_and_device_agree_on_what_is_an_fp16_graph(tmp_path, part):
     net = Net()
     model = net.model(part(net, net.input("x", net.random(2, 8))))
-    for each, expected in ((model, part is fp16_layers), (graph.to_fp16(model), True)):
+    for each, expected in ((model, part is fp16_layers), (to_fp16(model), True)):
         onnx.save(each, tmp_path / "m.onnx")
         assert is_fp16(each) == onnx_file.read(tmp_path / "m.onnx").fp16 == expected
 

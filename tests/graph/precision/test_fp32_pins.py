@@ -7,8 +7,8 @@ from onnx.reference import ReferenceEvaluator
 
 from tests.graph.build import Net, error, input_types, marked, run
 from trt_deform.operators import nodes
-from trt_deform_export import graph
 from trt_deform_export.graph import rewriting
+from trt_deform_export.graph.pipeline import lower_model, prepare, run_model
 from trt_deform_export.graph.precision import ranges
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -79,16 +79,16 @@ def test_what_fp16_cannot_hold_is_right_in_an_fp16_graph(kind):
     model = net.model(part(net, net.input("x", example, {1: "n"} if "dynamic" in kind else None)))
     expected = run(model, {"x": fresh})[0]
     assert not right(plain_fp16(part, example, fresh), expected)
-    half = graph.prepare(model, "jetpack5", True, [net.feeds])
+    half = prepare(model, "jetpack5", True, [net.feeds])
     assert right(in_numpy(half, {"x": fresh}), expected)
-    assert marked(graph.prepare(model, "jetpack5", False, [net.feeds])) == marked(half)
+    assert marked(prepare(model, "jetpack5", False, [net.feeds])) == marked(half)
 
 
 def between_layers(part, dynamic=None):
     net = Net()
     x = net.linear(net.input("x", net.random(2, 16, 8), dynamic), 8, 8)
     model = net.model(net.linear(net.Relu(part(net, x)), 8, 8))
-    return graph.prepare(model, "jetpack6", False, [net.feeds])
+    return prepare(model, "jetpack6", False, [net.feeds])
 
 
 def attention(net, x, hidden=None):
@@ -121,15 +121,15 @@ def test_no_more_is_marked_than_needs_it(part, dynamic, expected):
 def test_an_infinite_element_does_not_hide_a_large_one():
     net = Net()
     x = net.input("x", np.float32([1e6, -np.inf]))
-    model = graph.prepare(net.model(net.Neg(x)), "jetpack5", True, [net.feeds])
-    assert list(graph.run_model(model, net.feeds)["y"]) == [-1e6, np.inf]
+    model = prepare(net.model(net.Neg(x)), "jetpack5", True, [net.feeds])
+    assert list(run_model(model, net.feeds)["y"]) == [-1e6, np.inf]
 
 
 def test_an_index_keeps_its_last_digit():
     net = Net()
     index = net.input("index", np.arange(7990, 8010))
     model = net.model(net.Floor(net.Div(net.Cast(index, to=1), 80.0)))
-    half = graph.prepare(model, "jetpack5", True, [net.feeds])
+    half = prepare(model, "jetpack5", True, [net.feeds])
     assert list(in_numpy(half, net.feeds)) == [99] * 10 + [100] * 10
 
 
@@ -144,7 +144,7 @@ def test_of_many_examples_few_run_and_the_largest_is_one(monkeypatch):
     net = Net()
     model = net.model(area(net, net.input("x", positive(1))))
     examples = [{"x": positive(600 if index == 33 else 1)} for index in range(100)]
-    assert marked(graph.prepare(model, "jetpack5", False, examples)) == {"Mul": 1, "Sqrt": 1}
+    assert marked(prepare(model, "jetpack5", False, examples)) == {"Mul": 1, "Sqrt": 1}
     assert len(runs) <= ranges.MAX_EXAMPLES
 
 
@@ -163,10 +163,10 @@ def test_a_plugin_whose_values_overflow_is_fp32_and_so_is_its_lowered_form():
     x = net.input("x", net.random(1, 4, 6, 7, scale=1e5))
     inputs = x, net.input("offset", net.random(1, 18, 6, 7)), net.random(5, 3, 3, 4)
     model = net.model(net.plugin(nodes.CONV, *inputs, padding=[1] * 4))
-    half = graph.prepare(model, "jetpack5", True, [net.feeds])
+    half = prepare(model, "jetpack5", True, [net.feeds])
     assert input_types(half, nodes.CONV)[0] == "float32"
-    assert error(*(graph.run_model(m, net.feeds)["y"] for m in (half, model))) < 1e-5
-    assert marked(graph.lower_model(half))["Conv"] == 1
+    assert error(*(run_model(m, net.feeds)["y"] for m in (half, model))) < 1e-5
+    assert marked(lower_model(half))["Conv"] == 1
 
 
 def camera(net):
@@ -191,7 +191,7 @@ def test_coordinates_go_back_through_a_projection_and_stop_at_a_layer(kind):
     projected = product(net, net.input("points", net.random(1, 6, 4)))
     grid = net.Unsqueeze(net.Mul(net.Slice(projected, [0], [2], [2]), 0.1), [1])
     model = net.model(net.GridSample(net.input("maps", net.random(1, 2, 5, 5)), grid))
-    found = graph.prepare(model, "jetpack5").graph.node
+    found = prepare(model, "jetpack5").graph.node
     marks = [n.name.startswith("fp32/") for n in found if n.op_type in ("MatMul", "Gemm", "Einsum")]
     assert set(marks) == {projects}
 
@@ -201,4 +201,4 @@ def test_a_marked_nodes_constants_have_marked_names_and_need_no_broadcast_layer(
     onnx.checker.check_model(model, full_check=True)
     named = [tensor for tensor in model.graph.initializer if tensor.name.startswith("fp32/")]
     assert [list(tensor.dims) for tensor in named] == [[1, 1, 1]]
-    assert graph.prepare(model, "jetpack6") == model
+    assert prepare(model, "jetpack6") == model

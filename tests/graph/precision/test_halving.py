@@ -8,13 +8,15 @@ from onnx import helper
 from tests import released
 from tests.graph import attention, quantized
 from tests.graph.build import Net, error, input_types, run
+from tests.graph.steps import with_pins
 from trt_deform import BuildError
 from trt_deform.building import precision
 from trt_deform.comparison.compare import compare_case, tolerance_for
 from trt_deform.formats import examples, onnx_file
 from trt_deform.operators import nodes
-from trt_deform_export import graph, quantize
+from trt_deform_export import quantize
 from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.pipeline import fold_constants, run_model, to_fp16
 
 from .test_float_conversion import (
     additive_mask,
@@ -49,14 +51,14 @@ def halved(tmp_path):
 def operand_types(model, ops):
     """The type of each such node's first input, as the exporter's own analysis finds it."""
     editor = Editor(model)
-    return {node.name: editor.facts[node.inputs[0]].dtype.name for node in editor.find(*ops)}
+    return {node.name: editor.inferred[node.inputs[0]].dtype.name for node in editor.find(*ops)}
 
 
 @pytest.mark.parametrize("part", [rms_norm, l2_norm, additive_mask, inverse_sigmoid])
 def test_marked_nodes_stay_fp32_between_fp16_layers(halved, part):
     net, x = start(scale=1000)
     model = net.model(net.Relu(net.linear(part(net, x), 8, 8)))
-    half = halved(graph.mark_fp32(model))
+    half = halved(with_pins(model))
     assert 1e-5 < error(in_true_fp16(half, net.feeds), run(model, net.feeds)[0]) < 5e-3
     assert set(operand_types(half, ["MatMul", "Relu"]).values()) == {"float16"}
     assert (
@@ -73,10 +75,10 @@ def test_without_its_marks_a_norm_overflows(halved):
 
 def test_attention_gets_fp16_values_and_fp32_coordinates(halved):
     net = Net()
-    model = graph.mark_fp32(graph.fold_constants(attention.layer(net, attention.plugin, boxes=0.5)))
+    model = with_pins(fold_constants(attention.layer(net, attention.plugin, boxes=0.5)))
     half = halved(model)
     assert input_types(half, nodes.ATTN) == ["float16", "int32", "float32", "float16"]
-    assert error(*(graph.run_model(m, net.feeds)["y"] for m in (half, model))) < 5e-3
+    assert error(*(run_model(m, net.feeds)["y"] for m in (half, model))) < 5e-3
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -89,7 +91,7 @@ def test_a_convolution_keeps_its_bias_and_an_output_that_is_read_again_its_type(
     model.graph.output.append(helper.make_tensor_value_info("y/fp16", 1, None))
     half = halved(model, save_as_external_data=external, size_threshold=0)
     assert input_types(half, nodes.CONV) == ["float16", "float16", "float16", "float32"]
-    expected, actual = graph.run_model(model, net.feeds), graph.run_model(half, net.feeds)
+    expected, actual = run_model(model, net.feeds), run_model(half, net.feeds)
     for name in ("y", "y/fp16"):
         assert actual[name].dtype == np.float32 and error(actual[name], expected[name]) < 5e-3
 
@@ -130,7 +132,7 @@ def test_a_file_with_no_marks(halved, part):
     model = onnx.shape_inference.infer_shapes(net.model(net.linear(part(net, x), 8, 8)))
     half = halved(model)
     assert set(operand_types(half, ["MatMul"]).values()) == {"float16"}
-    assert error(graph.run_model(half, net.feeds)["y"], run(model, net.feeds)[0]) < 5e-3
+    assert error(run_model(half, net.feeds)["y"], run(model, net.feeds)[0]) < 5e-3
 
 
 def test_layers_that_would_all_stay_fp32_are_refused(halved):
@@ -154,8 +156,8 @@ def test_int8_layers_keep_their_pairs_and_the_rest_is_as_the_exporter_has_it(
     source, half = onnx.load(path), from_file(path)
     assert quantized.pairs(half).keys() == quantized.pairs(source).keys()
     ops = ["Conv", "MatMul", "Relu", "QuantizeLinear", *nodes.SPECS]
-    assert operand_types(half, ops) == operand_types(graph.to_fp16(source), ops)
-    outputs = [graph.run_model(each, {"x": inputs[:1]})["y"] for each in (half, source)]
+    assert operand_types(half, ops) == operand_types(to_fp16(source), ops)
+    outputs = [run_model(each, {"x": inputs[:1]})["y"] for each in (half, source)]
     assert error(*outputs) < 2e-2
 
 
@@ -164,5 +166,5 @@ def test_released_files_match_their_examples_in_fp16(path):
     model = onnx.load(path) if onnx_file.read(path).fp16 else from_file(path)
     saved = examples.load(path)
     case, limit = saved.cases[0], tolerance_for(saved, True)
-    results = compare_case(graph.run_model(model, case.inputs), case, limit, saved.unordered)
+    results = compare_case(run_model(model, case.inputs), case, limit, saved.unordered)
     assert results and all(result.passed for result in results), list(map(str, results))

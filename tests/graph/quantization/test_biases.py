@@ -6,7 +6,8 @@ import pytest
 
 from tests.graph.build import Net, error, run
 from trt_deform.operators import nodes
-from trt_deform_export import graph, quantize
+from trt_deform_export import quantize
+from trt_deform_export.graph.pipeline import lower_model
 
 RNG = np.random.default_rng(0)
 #: Whole numbers up to 127 are INT8 steps already, so only the weights are rounded.
@@ -54,7 +55,7 @@ def test_the_bias_takes_up_the_mean_error(kind, tmp_path):
     weights = Net().random(*shape)
     steps = abs(weights).max(tuple({*range(len(shape))} - {axis}), keepdims=True) / 127
     exact, rounded = (
-        run(graph.lower_model(one_layer(op, each, BIAS, **attributes)), {"x": MAPS})[0]
+        run(lower_model(one_layer(op, each, BIAS, **attributes)), {"x": MAPS})[0]
         for each in (weights, np.rint(weights / steps) * steps)
     )
     shift = (exact - rounded).swapaxes(0, 1).reshape(8, -1).mean(1)

@@ -14,8 +14,9 @@ from trt_deform import ExportError, InputError, VerificationError, build_engine,
 from trt_deform.cli import main
 from trt_deform.formats import examples, onnx_file
 from trt_deform.operators import nodes
-from trt_deform_export import graph, lower, quantize, rewrite
+from trt_deform_export import lower, quantize, rewrite
 from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.pipeline import lower_model
 from trt_deform_export.graph.quantization import layers
 
 LAYERS = [f"/{n}/Conv" for n in ("stem", "block/conv1", "block/conv10", "neck", "offset", "head")]
@@ -45,7 +46,7 @@ def test_pairs_stand_where_tensorrt_fuses_them(quantized):
     assert all(len(found[name][1]) in (18, 32) and found[name][0].shape == () for name in LAYERS)
     joined = [found[name][i] for name, places in moves.items() for i in places]
     assert len({*map(float, joined), float(found["/neck/Conv"][0])}) == 1
-    onnx.checker.check_model(graph.lower_model(model), full_check=True)
+    onnx.checker.check_model(lower_model(model), full_check=True)
 
 
 def test_int8_plugins_follow_one_another_with_no_pair(quantized):
@@ -55,7 +56,7 @@ def test_int8_plugins_follow_one_another_with_no_pair(quantized):
     sources = [[made[n] for n in node.input[:2]] for node in model.graph.node if node.domain]
     assert sources == [["QuantizeLinear", "Conv"], [nodes.CONV_INT8, "Conv"]]
     assert len(report.quantized) == len(report.losses) == 6 and min(report.losses.values()) > 0.05
-    got, want = (run(graph.lower_model(each), {"x": x[:1]})[0] for each in (model, neck(8)))
+    got, want = (run(lower_model(each), {"x": x[:1]})[0] for each in (model, neck(8)))
     assert 0.005 < error(got, want) < 0.08
 
 
@@ -66,7 +67,7 @@ def test_an_encoders_attention_goes_with_the_linear_layers(quantized):
     report, model = quantized(encoder(), x, linear=True)
     assert input_types(model, nodes.ATTN_INT8) == ["int8", "int32", "float32", "float32"]
     assert list(report.kept.values()) == ["makes offsets or coordinates"]
-    got, want = (run(graph.lower_model(each), {"x": x[:1]})[0] for each in (model, encoder()))
+    got, want = (run(lower_model(each), {"x": x[:1]})[0] for each in (model, encoder()))
     assert 0.005 < error(got, want) < 0.05
 
 
@@ -153,7 +154,7 @@ def test_verify_passes_integer_kernels_and_fails_wrong_results(quantized, fp16):
 def test_the_drop_is_the_worst_outputs_error(quantized):
     x = inputs(32)
     report, model = quantized(None, x)
-    sides = [graph.lower_model(each) for each in (model, network())]
+    sides = [lower_model(each) for each in (model, network())]
     got, want = (list(zip(*(run(side, {"x": one[None]}) for one in x))) for side in sides)
     worst = max(error(np.stack(a), np.stack(b)) for a, b in zip(got, want))
     assert report.agreement.drop == pytest.approx(100 * worst, rel=1e-3) and 0 < worst < 0.05
@@ -247,7 +248,7 @@ def test_the_upsampling_plugin_becomes_an_int8_layer(quantized):
     source = net.model(net.conv(larger, 8, 8))
     report, model = quantized(source)
     assert len(report.quantized) == 3 and not any(node.domain for node in model.graph.node)
-    got, want = (run(graph.lower_model(each), net.feeds)[0] for each in (model, source))
+    got, want = (run(lower_model(each), net.feeds)[0] for each in (model, source))
     assert 0.001 < error(got, want) < 0.05
 
 

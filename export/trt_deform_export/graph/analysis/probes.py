@@ -18,7 +18,7 @@ from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, producer, walk
 
 from . import trial_shapes
-from .shape_inference.inference import Facts, compute
+from .shape_inference.inference import ShapeInference, compute
 from .shape_inference.symbolic import Dim
 from .shape_inference.value_rules import MAX_SIZES
 
@@ -40,7 +40,7 @@ class Probe:
 
     def __init__(self, editor: Editor, example: Example | None = None) -> None:
         self.example = example or {}
-        self.facts = Facts(editor.opset, example) if example else editor.facts
+        self.inferred = ShapeInference(editor.opset, example) if example else editor.inferred
         self.rng = np.random.default_rng(0)
         self._editor = editor
         #: For the first of a list of probes: see `confirming`.
@@ -53,8 +53,8 @@ class Probe:
 
     def shape(self, tensor: gs.Tensor) -> tuple[int, ...]:
         """Empty if it is not known."""
-        fact = self.facts[tensor]
-        return fact.numbers if fact.static else ()
+        info = self.inferred[tensor]
+        return info.numbers if info.static else ()
 
     def random(self, tensor: gs.Tensor) -> np.ndarray:
         return self.rng.standard_normal(self.shape(tensor), np.float32)
@@ -73,11 +73,11 @@ class Probe:
         uses = Counter(tensor.name for node in order for tensor in node.inputs)
         for node in order:
             inputs = [values[t.name] if t.name in values else self._known(t) for t in node.inputs]
-            results = [self.facts[tensor] for tensor in node.outputs]
+            results = [self.inferred[tensor] for tensor in node.outputs]
             if node.op == "Cast" and results[0].is_float:
                 outputs: list[np.ndarray] | None = [np.asarray(inputs[0], np.float32)]
             else:
-                outputs = compute(node, inputs, results, self.facts.opset)
+                outputs = compute(node, inputs, results, self.inferred.opset)
             if outputs is None:
                 return None
             values.update((tensor.name, array) for tensor, array in zip(node.outputs, outputs))
@@ -88,7 +88,7 @@ class Probe:
         return values[target.name] if target.name in values else self._known(target)
 
     def _known(self, tensor: gs.Tensor) -> np.ndarray | None:
-        value = self.facts[tensor].value
+        value = self.inferred[tensor].value
         return value.astype(np.float32) if value is not None and value.dtype == "f2" else value
 
     def _plan(self, target: gs.Tensor, fed: list[gs.Tensor]) -> list[gs.Node] | None:
@@ -104,7 +104,7 @@ class Probe:
             if not tensor.name or tensor.name in names or id(source) in order:
                 continue
             if source is None or id(source) not in derived:
-                if self.facts[tensor].value is None:
+                if self.inferred[tensor].value is None:
                     return None
             elif ready:
                 order[id(source)] = source
@@ -118,14 +118,14 @@ class Probe:
         The search goes back from the target, nearest first, so that where it misses the fed
         tensors it ends at the previous plugin node, and not at the graph's inputs.
         """
-        names, facts = {tensor.name for tensor in fed}, [self.facts[tensor] for tensor in fed]
-        taints = any(part is not None for f in facts for part in (f.value, f.fill, f.item))
+        names, inferred = {tensor.name for tensor in fed}, [self.inferred[tensor] for tensor in fed]
+        taints = any(part is not None for f in inferred for part in (f.value, f.fill, f.item))
         readers: dict[str, list[gs.Node]] = defaultdict(list)
         seen: set[int] = set()
         queue = deque([(target, True)])
         while queue:
             tensor, needed = queue.popleft()
-            source, known = producer(tensor), self.facts[tensor].value is not None
+            source, known = producer(tensor), self.inferred[tensor].value is not None
             if not tensor.name or tensor.name in names or (known and not taints):
                 continue
             if source is None or source.domain or source.op in op_families.MEASURES:
@@ -143,7 +143,7 @@ class Probe:
 def make_probes(editor: Editor, examples: Sequence[Example] | None = None) -> list[Probe]:
     """A probe for each example, and for invented inputs until a dynamic graph has two."""
     probes = [Probe(editor, example) for example in examples or ()]
-    wanted = 1 if all(editor.facts[tensor].static for tensor in editor.graph.inputs) else 2
+    wanted = 1 if all(editor.inferred[tensor].static for tensor in editor.graph.inputs) else 2
     known = probes[0].example if probes else None
     for base in (None, known) if known else (None,):
         for sizes in GUESSES:
@@ -167,7 +167,7 @@ def confirming(editor: Editor, probes: Sequence[Probe]) -> Sequence[Probe]:
         distinct = list({trial_shapes.signature(p.example): p for p in probes[::-1]}.values())
         distinct.sort(key=probes.index)
         panel = probes[0].panel = distinct[: _MAX_EXAMPLES - 1] + distinct[_MAX_EXAMPLES - 1 :][-1:]
-        shapes = {tensor.name: editor.facts[tensor].shape for tensor in editor.graph.inputs}
+        shapes = {tensor.name: editor.inferred[tensor].shape for tensor in editor.graph.inputs}
         declared = {name: shape for name, shape in shapes.items() if shape is not None}
         if len(declared) == len(shapes) and declared.keys() <= probes[0].example.keys():
             for candidates in trial_shapes.trials(declared, [probe.example for probe in panel]):
@@ -189,34 +189,34 @@ def invented(
     rng, shapes = np.random.default_rng(0), shapes or {}
     chosen: dict[Dim, int] = {}
     for tensor in editor.graph.inputs:
-        chosen.update(zip(editor.facts[tensor].dims, shapes.get(tensor.name, ())))
+        chosen.update(zip(editor.inferred[tensor].dims, shapes.get(tensor.name, ())))
     example = {}
     for tensor in editor.graph.inputs:
-        fact = editor.facts[tensor]
-        if fact.dtype is None or (fact.shape is None and tensor.name not in shapes):
+        info = editor.inferred[tensor]
+        if info.dtype is None or (info.shape is None and tensor.name not in shapes):
             return None
-        guess = list(np.shape(base[tensor.name])) if base else [*sizes, *[32] * len(fact.dims)]
+        guess = list(np.shape(base[tensor.name])) if base else [*sizes, *[32] * len(info.dims)]
         guess[:1] = sizes[:1]
         shape = shapes.get(tensor.name) or [
             dim if isinstance(dim, int) else chosen.setdefault(dim, size)
-            for dim, size in zip(fact.dims, guess)
+            for dim, size in zip(info.dims, guess)
         ]
         if math.prod(shape) > _MAX_ELEMENTS:
             return None
         if base:
             array = np.resize(base[tensor.name], shape)
-        elif fact.is_float:
+        elif info.is_float:
             array = rng.random(shape, np.float32)
         else:  # a table of sizes, or a mask that hides nothing
             array = rng.integers(2, 50, shape) if math.prod(shape) <= MAX_SIZES else np.ones(shape)
-        example[tensor.name] = np.asarray(array, fact.dtype)
+        example[tensor.name] = np.asarray(array, info.dtype)
     return example
 
 
 def fits(editor: Editor, probe: Probe) -> bool:
     """Whether the graph takes these inputs, as far as shapes can tell."""
     for node in editor.graph.nodes:
-        editor.facts[node.outputs[0]]
+        editor.inferred[node.outputs[0]]
         after = probe.shape(node.outputs[0])
         before = probe.shape(node.inputs[0]) if node.op == "Reshape" else ()
         if before and after and math.prod(before) != math.prod(after):
@@ -225,9 +225,9 @@ def fits(editor: Editor, probe: Probe) -> bool:
             return False
         if math.prod(after) > _MAX_ELEMENTS or min(after, default=0) < 0:
             return False
-        if node.name in probe.facts.faults and node.name not in editor.facts.faults:
+        if node.name in probe.inferred.faults and node.name not in editor.inferred.faults:
             return False
-    return probe.facts.faults.keys() <= editor.facts.faults.keys()
+    return probe.inferred.faults.keys() <= editor.inferred.faults.keys()
 
 
 def ancestors(tensor: gs.Tensor, through: Callable[[gs.Node], bool]) -> list[gs.Tensor]:

@@ -42,11 +42,11 @@ def unordered_outputs(model: onnx.ModelProto) -> list[str]:
         found = {count for tensor in node.inputs for count in counts.get(tensor.name, ())}
         counts.update((tensor.name, found) for tensor in node.outputs)
         if node.op == "TopK":
-            shape = editor.facts[node.outputs[1]].shape
+            shape = editor.inferred[node.outputs[1]].shape
             found.add(shape[node.attrs.get("axis", -1)] if shape else None)
     unordered = []
     for output in editor.graph.outputs:
-        shape, found = editor.facts[output].shape, counts.get(output.name, set())
+        shape, found = editor.inferred[output].shape, counts.get(output.name, set())
         rows = shape[1] if shape and len(shape) > 1 else None
         # Rows or a k that are not static may be the same number.
         vague = not all(isinstance(count, int) for count in (rows, *found))

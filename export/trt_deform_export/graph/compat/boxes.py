@@ -45,17 +45,17 @@ def zero_if_empty(e: Editor, node: gs.Node) -> gs.Tensor:
     # What becomes an integer stays FP32.
     cells = e.reshape(e.cast(e.op("Ceil", shorter), np.int32), -1, 1, 1, 1)
     result = e.op("Where", e.op("Greater", cells, np.int32(0)), pooled, 0.0)
-    return e.cast(result, e.facts.dtype(node.inputs[0]))
+    return e.cast(result, e.inferred.dtype(node.inputs[0]))
 
 
 def has_too_many_boxes(e: Editor, node: gs.Node) -> bool:
-    sizes = e.facts[node.inputs[0]].dims[1:2] + e.facts[node.inputs[1]].dims[2:]
+    sizes = e.inferred[node.inputs[0]].dims[1:2] + e.inferred[node.inputs[1]].dims[2:]
     return any(isinstance(size, int) and size > MAX_CANDIDATES for size in sizes)
 
 
 def shares_the_limit(e: Editor, node: gs.Node) -> bool:
     """Whether several classes may together have more candidates than are considered."""
-    classes, boxes = e.facts[node.inputs[1]].dims[1:] or (1, 1)
+    classes, boxes = e.inferred[node.inputs[1]].dims[1:] or (1, 1)
     if isinstance(classes, int) and isinstance(boxes, int):
         return classes > 1 and classes * boxes > MAX_CANDIDATES
     return classes != 1

@@ -16,7 +16,7 @@ Rule = Callable[[Editor, gs.Node], Optional[gs.Tensor]]
 
 
 def like(e: Editor, tensor: gs.Tensor, number: float) -> np.ndarray:
-    return np.array(number, e.facts[tensor].dtype)
+    return np.array(number, e.inferred[tensor].dtype)
 
 
 def _standardised(
@@ -34,7 +34,7 @@ def _affine(e: Editor, node: gs.Node, x: gs.Tensor, *shape: int) -> gs.Tensor:
 
 def _layer_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
     x, first = node.inputs[0], node.attrs.get("axis", -1)
-    shape = e.facts[x].dims
+    shape = e.inferred[x].dims
     if first >= 0 and first >= len(shape):
         return None
     axes = range(first - len(shape) if first >= 0 else first, 0)
@@ -43,9 +43,9 @@ def _layer_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
 
 def _instance_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
     x = node.inputs[0]
-    if e.facts[x].shape is None:
+    if e.inferred[x].shape is None:
         return None
-    axes = range(2, len(e.facts[x].dims))
+    axes = range(2, len(e.inferred[x].dims))
     return _affine(e, node, _standardised(e, node, x, axes), -1, *[1] * len(axes))
 
 
@@ -86,7 +86,7 @@ def _xor(e: Editor, node: gs.Node) -> gs.Tensor:
 
 def integer_mod(e: Editor, node: gs.Node) -> gs.Tensor | None:
     a, b = node.inputs
-    if e.facts[a].is_float:
+    if e.inferred[a].is_float:
         return None
 
     def remainder(x: gs.Tensor) -> gs.Tensor:
@@ -97,7 +97,7 @@ def integer_mod(e: Editor, node: gs.Node) -> gs.Tensor | None:
 
 
 def _cast_like(e: Editor, node: gs.Node) -> gs.Tensor | None:
-    dtype = e.facts[node.inputs[1]].dtype
+    dtype = e.inferred[node.inputs[1]].dtype
     return None if dtype is None else e.cast(node.inputs[0], dtype)
 
 
@@ -142,7 +142,7 @@ def _log_sum_exp(e: Editor, node: gs.Node) -> gs.Tensor:
     result = e.op("Add", e.op("Log", total), largest)
     if not node.attrs.get("keepdims", 1):
         result = reduced("ReduceMax", result, keepdims=0)
-    return e.cast(result, e.facts.dtype(x))
+    return e.cast(result, e.inferred.dtype(x))
 
 
 #: For a target that lacks the op, or that has a flaw in it.

@@ -25,7 +25,7 @@ _LONGEST = (1 << 31) - 1
 
 def exceeds_int32(e: Editor, node: gs.Node) -> bool:
     """Whether it computes with a constant that TensorRT 8 would clamp."""
-    values = [e.facts[tensor].value for tensor in node.inputs]
+    values = [e.inferred[tensor].value for tensor in node.inputs]
     wide = [each for each in values if each is not None and each.dtype == np.int64]
     return any((each.astype(np.int32) != each).any() for each in wide)
 
@@ -33,7 +33,7 @@ def exceeds_int32(e: Editor, node: gs.Node) -> bool:
 def _is_flags(e: Editor, tensor: gs.Tensor) -> bool:
     while cast := made_by(tensor, "Cast"):
         tensor = cast.inputs[0]
-    return bool(e.facts[tensor].dtype == np.bool_)
+    return bool(e.inferred[tensor].dtype == np.bool_)
 
 
 def place_of_extreme(e: Editor, node: gs.Node) -> gs.Tensor:
@@ -50,10 +50,10 @@ def running_sum(e: Editor, node: gs.Node) -> gs.Tensor | None:
     x, given = node.inputs[0], value(e, node, 1)
     if _is_flags(e, x):
         return on_floats(e, node)
-    if given is None or not e.facts[x].dims:
+    if given is None or not e.inferred[x].dims:
         return None
-    axis = int(given.item()) % len(e.facts[x].dims)
-    known, length = e.facts[x].dims[axis], e.size(x, axis)
+    axis = int(given.item()) % len(e.inferred[x].dims)
+    known, length = e.inferred[x].dims[axis], e.size(x, axis)
     places = e.op("Range", 0, e.op("Gather", length, 0), 1)
     zero = e.op("Mul", e.slice(x, axis, 0, 1), like(e, x, 0))
     total = x
@@ -71,7 +71,7 @@ def running_sum(e: Editor, node: gs.Node) -> gs.Tensor | None:
 def resized(e: Editor, node: gs.Node) -> gs.Tensor:
     """The nearest pixel's value, in two halves."""
     x, *sizes = node.inputs
-    narrow = e.facts.dtype(x).itemsize < 4 or _is_flags(e, x)
+    narrow = e.inferred.dtype(x).itemsize < 4 or _is_flags(e, x)
     if narrow or node.attrs.get("mode", "nearest") != "nearest":
         return on_floats(e, node)
     half = like(e, x, _HALF)
@@ -88,9 +88,9 @@ def power(e: Editor, node: gs.Node) -> gs.Tensor:
     (x, y), exponent = node.inputs, value(e, node, 1)
     if exponent is not None and not exponent.ndim and exponent.item() in range(1, _MAX_FACTORS + 1):
         return reduce(partial(e.op, "Mul"), [x] * int(exponent))
-    if e.facts[y].is_float if exponent is None else (exponent % 1).any():
-        return e.cast(e.op("Pow", *(e.cast(t, np.float32) for t in (x, y))), e.facts.dtype(x))
-    y = e.cast(y, e.facts.dtype(x))
+    if e.inferred[y].is_float if exponent is None else (exponent % 1).any():
+        return e.cast(e.op("Pow", *(e.cast(t, np.float32) for t in (x, y))), e.inferred.dtype(x))
+    y = e.cast(y, e.inferred.dtype(x))
     zero, one, two = (like(e, x, number) for number in range(3))
     rest, square, factors = e.op("Abs", y), x, []
     for bit in range(_EXPONENT_BITS):

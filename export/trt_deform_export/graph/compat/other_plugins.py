@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import names
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
-from trt_deform_export.graph.ir.editor import Editor, all_nodes
-from trt_deform_export.graph.ir.op_families import names
+from trt_deform_export.graph.ir.dead_code import all_nodes
+from trt_deform_export.graph.ir.editor import Editor
 
 #: What libnvinfer_plugin registers, by the first target's TensorRT that has it. Read in the
 #: releases 8.2, 8.5, 8.6, 10.3 and 10.13; those that 8.5 alone had are left out.
@@ -64,9 +65,9 @@ def declare_types(editor: Editor) -> None:
             for tensor in group:
                 groups[tensor.name].append(group)
     waiting = [
-        t for lists in groups.values() for t in lists[0] if editor.facts[t].dtype is not None
+        t for lists in groups.values() for t in lists[0] if editor.inferred[t].dtype is not None
     ]
-    types: dict[str, np.dtype] = {tensor.name: editor.facts.dtype(tensor) for tensor in waiting}
+    types: dict[str, np.dtype] = {tensor.name: editor.inferred.dtype(tensor) for tensor in waiting}
     while waiting:
         tensor = waiting.pop()
         for group in groups.pop(tensor.name, ()):

@@ -63,7 +63,7 @@ class Flaw:
 
 def _of_kind(letters: str, index: int = 0) -> Test:
     """By numpy's letters: b for booleans, i and u for integers."""
-    return lambda e, node: getattr(e.facts[node.inputs[index]].dtype, "kind", "?") in letters
+    return lambda e, node: getattr(e.inferred[node.inputs[index]].dtype, "kind", "?") in letters
 
 
 def _other_than(name: str, *allowed: object) -> Test:
@@ -74,13 +74,15 @@ def _other_than(name: str, *allowed: object) -> Test:
 def _computed(*indices: int) -> Test:
     def test(e: Editor, node: gs.Node) -> bool:
         tensors = [tensor for index in indices if (tensor := given(node, index)) is not None]
-        return any(e.facts[t].value is None and not made_by(t, "DequantizeLinear") for t in tensors)
+        return any(
+            e.inferred[t].value is None and not made_by(t, "DequantizeLinear") for t in tensors
+        )
 
     return test
 
 
 def _shape(e: Editor, node: gs.Node, index: int = 0) -> tuple[object, ...]:
-    return e.facts[node.inputs[index]].shape or ()
+    return e.inferred[node.inputs[index]].shape or ()
 
 
 def _dynamic(e: Editor, node: gs.Node) -> bool:
@@ -96,7 +98,7 @@ def _more_outputs(_: Editor, node: gs.Node) -> bool:
 
 
 def _foreign_type(e: Editor, node: gs.Node) -> bool:
-    types = (e.facts[tensor].dtype for tensor in node.inputs + node.outputs)
+    types = (e.inferred[tensor].dtype for tensor in node.inputs + node.outputs)
     return any(t is not None and (t in ("i2", "u2", "u4", "u8") or t.kind in "cOSU") for t in types)
 
 
@@ -116,7 +118,7 @@ def _inner_uint8(e: Editor, node: gs.Node) -> bool:
 
 def _not_int8(e: Editor, node: gs.Node) -> bool:
     stored = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
-    return (dtype := e.facts[stored].dtype) is not None and dtype != np.int8
+    return (dtype := e.inferred[stored].dtype) is not None and dtype != np.int8
 
 
 def _readers(tensor: gs.Tensor) -> set[str]:
@@ -124,11 +126,11 @@ def _readers(tensor: gs.Tensor) -> set[str]:
 
 
 def _too_many_axes(e: Editor, node: gs.Node) -> bool:
-    return any(len(e.facts[tensor].shape or ()) > _MAX_RANK for tensor in node.outputs)
+    return any(len(e.inferred[tensor].shape or ()) > _MAX_RANK for tensor in node.outputs)
 
 
 def _mixed_power(e: Editor, node: gs.Node) -> bool:
-    base, exponent = (e.facts[tensor].dtype for tensor in node.inputs)
+    base, exponent = (e.inferred[tensor].dtype for tensor in node.inputs)
     return base is not None and exponent is not None and base.kind == "f" and base != exponent
 
 
@@ -148,7 +150,7 @@ def _early_axis(e: Editor, node: gs.Node) -> bool:
 
 def _blends_early_axis(e: Editor, node: gs.Node) -> bool:
     last = {"linear": 3, "cubic": 2}.get(node.attrs.get("mode"), _MAX_RANK)
-    sizes = zip(_shape(e, node)[:-last], e.facts[node.outputs[0]].shape or ())
+    sizes = zip(_shape(e, node)[:-last], e.inferred[node.outputs[0]].shape or ())
     return any(isinstance(old, int) and isinstance(new, int) and old != new for old, new in sizes)
 
 

@@ -9,10 +9,11 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats import repairs
+from trt_deform.formats.float_types import names
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
-from trt_deform_export.graph.ir.editor import Editor, all_nodes, unmarked
-from trt_deform_export.graph.ir.op_families import names
+from trt_deform_export.graph.ir.dead_code import all_nodes
+from trt_deform_export.graph.ir.editor import Editor, unpinned
 from trt_deform_export.graph.passes.normalize_qdq import name_kernels
 from trt_deform_export.graph.passes.opsets import reduce_opset
 
@@ -70,13 +71,13 @@ def named(name: str) -> Target:
     return TARGETS[name]
 
 
-def restate(editor: Editor, name: str | None) -> None:
+def apply_workarounds(editor: Editor, name: str | None) -> None:
     """Write in another way what the target lacks or misreads; with none, what TensorRT 10 does."""
     if name or editor.opset >= 11:  # the first with all that the rules write
         _restate(editor, _goal(editor, name))
 
 
-def fit(editor: Editor, name: str | None, any_plugin: bool = False) -> None:
+def legalize(editor: Editor, name: str | None, any_plugin: bool = False) -> None:
     """Give a restated graph the target's opset and spellings, or raise ExportError naming what
     the target lacks. With no target, nothing is refused; with `any_plugin`, no plugin node is.
     """
@@ -92,7 +93,7 @@ def fit(editor: Editor, name: str | None, any_plugin: bool = False) -> None:
     name_kernels(editor)
 
 
-def refuse_flaws(editor: Editor) -> None:
+def refuse_parser_bugs(editor: Editor) -> None:
     """For a graph that fits no target. A parser stops at an op that it lacks, but may build an
     engine from an option that it ignores.
     """
@@ -153,7 +154,7 @@ def _restate(editor: Editor, target: Target) -> None:
             seen.add(id(node))
             # The editor adds its nodes to the end of the main graph.
             count = len(editor.graph.nodes)
-            with editor.naming(unmarked(node.name)):
+            with editor.naming(unpinned(node.name)):
                 workarounds.drop_unused_ports(editor, node, results)
                 _restate_node(editor, node, target, carriers)
             waiting += [node, *editor.graph.nodes[count:][::-1]]
@@ -164,7 +165,7 @@ def _restate(editor: Editor, target: Target) -> None:
 
 
 def _restate_node(editor: Editor, node: gs.Node, target: Target, carriers: Carriers) -> None:
-    if not node.inputs or editor.facts[node.inputs[0]].dtype is None:
+    if not node.inputs or editor.inferred[node.inputs[0]].dtype is None:
         return
     if carriers.widen(editor, node):
         return

@@ -5,13 +5,14 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import names
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.onnx_runtime import type_code
 
 _BLENDS = ("linear", "cubic")
 #: These give the same numbers in FP32: they only move or compare values, so nothing wraps around.
-_EXACT = op_families.LAYOUT | op_families.names(
+_EXACT = op_families.LAYOUT | names(
     """ArgMax ArgMin Clip DepthToSpace Equal GatherElements GatherND Greater GreaterOrEqual Less
     LessOrEqual Max MaxPool Min NonZero Pad ReduceMax ReduceMin Resize Shape Size SpaceToDepth TopK
     Trilu Where"""
@@ -61,7 +62,7 @@ class Carriers:
             node.inputs = [self._twin(e, x)]
         else:
             whole = e.cast(x, np.int32)
-            if e.facts.dtype(x).kind in "iu":
+            if e.inferred.dtype(x).kind in "iu":
                 whole = e.op("Mod", whole, np.int32(256))
             node.inputs = [e.cast(whole, np.float32)]
         if is_uint8(e, result):
@@ -69,4 +70,4 @@ class Carriers:
 
 
 def is_uint8(e: Editor, tensor: gs.Tensor) -> bool:
-    return bool(e.facts[tensor].dtype == np.uint8)
+    return bool(e.inferred[tensor].dtype == np.uint8)

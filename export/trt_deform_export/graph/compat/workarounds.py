@@ -29,11 +29,11 @@ def given(node: gs.Node, index: int) -> gs.Tensor | None:
 def value(e: Editor, node: gs.Node, index: int) -> np.ndarray | None:
     """An input's value, if it is there and constant."""
     tensor = given(node, index)
-    return None if tensor is None else e.facts[tensor].value
+    return None if tensor is None else e.inferred[tensor].value
 
 
 def _are_axes(e: Editor, tensor: gs.Tensor, axes: Sequence[int]) -> bool:
-    rank = len(e.facts[tensor].dims)
+    rank = len(e.inferred[tensor].dims)
     return bool(rank) and all(-rank <= axis < rank for axis in axes)
 
 
@@ -56,12 +56,12 @@ def on_floats(e: Editor, node: gs.Node) -> gs.Tensor:
         e.cast(tensor, np.float32) if tensor.name and role.type_str == data else tensor
         for tensor, role in zip(node.inputs, formal)
     ]
-    return e.cast(e.op(node.op, *inputs, **node.attrs), e.facts.dtype(node.outputs[0]))
+    return e.cast(e.op(node.op, *inputs, **node.attrs), e.inferred.dtype(node.outputs[0]))
 
 
 def exponent_like_base(e: Editor, node: gs.Node) -> gs.Tensor:
     x, exponent = node.inputs
-    return e.op("Pow", x, e.cast(exponent, e.facts.dtype(x)))
+    return e.op("Pow", x, e.cast(exponent, e.inferred.dtype(x)))
 
 
 def negation(e: Editor, node: gs.Node) -> gs.Tensor:
@@ -86,7 +86,7 @@ def no_axes(e: Editor, node: gs.Node) -> gs.Tensor | None:
 
 
 def slice_axes(e: Editor, node: gs.Node) -> None:
-    starts = e.facts[node.inputs[1]]
+    starts = e.inferred[node.inputs[1]]
     if starts.static and starts.dtype is not None:
         axes = e.constant(np.arange(starts.count, dtype=starts.dtype))
         node.inputs = [*node.inputs[:3], axes, *node.inputs[4:]]
@@ -101,7 +101,7 @@ def padding(e: Editor, node: gs.Node) -> gs.Tensor | None:
     if given(node, 3) is not None:
         if axes is None or axes.shape != pads.shape[1:] or not _are_axes(e, x, axes.tolist()):
             return None
-        some, pads = pads, np.zeros((2, len(e.facts[x].dims)), np.int64)
+        some, pads = pads, np.zeros((2, len(e.inferred[x].dims)), np.int64)
         pads[:, axes] = some
 
     def padded(tensor: gs.Tensor) -> gs.Tensor:
@@ -125,7 +125,7 @@ def resize_axes(e: Editor, node: gs.Node) -> None:
         or node.attrs.get("keep_aspect_ratio_policy") not in STRETCH
     ):
         return
-    rank = len(e.facts[x].dims)
+    rank = len(e.inferred[x].dims)
     order = np.arange(rank)
     axes = node.attrs.pop("axes")
     order[axes] = rank + np.arange(len(axes))
@@ -134,14 +134,14 @@ def resize_axes(e: Editor, node: gs.Node) -> None:
 
 
 def kernel_shape(e: Editor, node: gs.Node) -> None:
-    kernel = (e.facts[node.inputs[1]].shape or ())[2:]
+    kernel = (e.inferred[node.inputs[1]].shape or ())[2:]
     if kernel and all(isinstance(size, int) for size in kernel):
         node.attrs["kernel_shape"] = list(kernel)
 
 
 def separate_bias(e: Editor, node: gs.Node) -> gs.Tensor | None:
     x, weight, bias = node.inputs
-    shape = e.facts[weight].shape
+    shape = e.inferred[weight].shape
     if shape is None:
         return None
     column = e.reshape(bias, -1, *[1] * (len(shape) - 2))
@@ -150,7 +150,7 @@ def separate_bias(e: Editor, node: gs.Node) -> gs.Tensor | None:
 
 def explicit_pads(e: Editor, node: gs.Node) -> None:
     """ConvTranspose's pads in place of its output_shape."""
-    x, weight, attrs = e.facts[node.inputs[0]], e.facts[node.inputs[1]], node.attrs
+    x, weight, attrs = e.inferred[node.inputs[0]], e.inferred[node.inputs[1]], node.attrs
     if x.shape is None or not weight.static or not all(isinstance(d, int) for d in x.shape[2:]):
         return
     sizes, kernel = np.array(x.shape[2:]), np.array(weight.dims[2:])
@@ -173,7 +173,7 @@ def gemm_factors(e: Editor, node: gs.Node) -> gs.Tensor:
 
 
 def zero_bias(e: Editor, node: gs.Node) -> None:
-    scale = e.facts[node.inputs[1]]
+    scale = e.inferred[node.inputs[1]]
     if scale.static:
         node.inputs.append(e.constant(np.zeros(scale.numbers, scale.dtype)))
 

@@ -8,9 +8,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.formats.detector import Description
+from trt_deform.formats.float_types import names
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, made_by, walk
-from trt_deform_export.graph.precision.fp32_pins import set_marks
+from trt_deform_export.graph.precision.fp32_pins import set_pins
 
 from .heads import Head
 from .preprocess import Axis, clamped, positive
@@ -18,9 +19,7 @@ from .reference import CANDIDATES
 
 #: NMS is exact unless this many boxes form a chain in which each suppresses the next.
 ROUNDS = 16
-_DECODING = (
-    op_families.LAYOUT | op_families.ELEMENTWISE | op_families.PICKERS | op_families.names("Cast")
-)
+_DECODING = op_families.LAYOUT | op_families.ELEMENTWISE | op_families.PICKERS | names("Cast")
 
 
 class _Rows(NamedTuple):
@@ -59,10 +58,10 @@ def mark_decoding(e: Editor, table: gs.Tensor) -> None:
     """A YOLO computes pixels itself, after its last layers. From 512 on, FP16 has only halves."""
 
     def steps(tensors: Sequence[gs.Tensor]) -> list[gs.Node]:
-        found = (made_by(tensor, *_DECODING) for tensor in tensors if e.facts[tensor].is_float)
+        found = (made_by(tensor, *_DECODING) for tensor in tensors if e.inferred[tensor].is_float)
         return [node for node in found if node]
 
-    set_marks(e, walk(steps([table]), lambda node: steps(node.inputs)))
+    set_pins(e, walk(steps([table]), lambda node: steps(node.inputs)))
 
 
 def _best(e: Editor, scores: gs.Tensor, count: int) -> tuple[gs.Tensor, gs.Tensor]:

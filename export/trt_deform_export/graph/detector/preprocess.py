@@ -15,7 +15,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.formats.detector import MAX_SIDE, Description
 from trt_deform_export.graph.ir.editor import Editor, Operand
-from trt_deform_export.graph.precision.fp32_pins import set_marks
+from trt_deform_export.graph.precision.fp32_pins import set_pins
 
 
 class Axis(NamedTuple):
@@ -33,7 +33,7 @@ def in_fp32(e: Editor) -> Iterator[None]:
     """Mark the nodes that the block adds."""
     count = len(e.graph.nodes)
     yield
-    set_marks(e, e.graph.nodes[count:])
+    set_pins(e, e.graph.nodes[count:])
 
 
 def positive(e: Editor, x: gs.Tensor) -> gs.Tensor:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import RESHAPES
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
-from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by, producer
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, producer
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin, plugins
 
 from .epilogues import folded_affine
@@ -31,7 +31,7 @@ class _Route(NamedTuple):
 
 def fuse_layouts(e: Editor) -> None:
     for plugin in plugins(e, nodes.AGGREGATE):
-        channels = e.facts[plugin.output].dims[-1:]
+        channels = e.inferred[plugin.output].dims[-1:]
         whole = channels and isinstance(channels[0], int) and channels[0] % _VECTOR == 0
         if whole and plugin.attrs["packed"] and not plugin.attrs["channels_first"]:
             with e.naming(plugin.scope):
@@ -42,7 +42,7 @@ def fuse_layouts(e: Editor) -> None:
 def _turn(e: Editor, plugin: Plugin) -> None:
     found = [*(_before(e, tensor) for tensor in plugin.node.inputs), _after(e, plugin.output)]
     routes = [route for route in found if route]
-    if len(routes) < len(found) or is_marked(plugin.node):
+    if len(routes) < len(found) or is_pinned(plugin.node):
         return
     x, offset, after = routes
     inputs = {"x": _convolved(e, *x), "offset": _convolved(e, *offset)}
@@ -59,34 +59,34 @@ def _turn(e: Editor, plugin: Plugin) -> None:
 
 
 def _before(e: Editor, tensor: gs.Tensor) -> _Route | None:
-    pixels, steps = e.facts[tensor].dims[:3], []
+    pixels, steps = e.inferred[tensor].dims[:3], []
     while (node := producer(tensor)) and _keeps_rows(e, node):
         steps.append(node)
         tensor = _data(node)
     if node is None or not _turns(e, node, [0, 2, 3, 1]):
         return None
-    wanted, tensor = _map(pixels, e.facts[tensor].dims[-1]), node.inputs[0]
-    if e.facts[tensor].dims[:2] != wanted[:2]:
+    wanted, tensor = _map(pixels, e.inferred[tensor].dims[-1]), node.inputs[0]
+    if e.inferred[tensor].dims[:2] != wanted[:2]:
         return None
-    while e.facts[tensor].shape != wanted:
-        if not (node := made_by(tensor, *op_families.RESHAPES)):
+    while e.inferred[tensor].shape != wanted:
+        if not (node := made_by(tensor, *RESHAPES)):
             return None
         tensor = node.inputs[0]
     return _Route(tensor, steps[::-1])
 
 
 def _after(e: Editor, tensor: gs.Tensor) -> _Route | None:
-    pixels, steps = e.facts[tensor].dims[:3], []
+    pixels, steps = e.inferred[tensor].dims[:3], []
     while (node := e.only_reader(tensor)) and _keeps_rows(e, node):
         steps.append(node)
         tensor = node.outputs[0]
     if node is None or not _turns(e, node, [0, 3, 1, 2]):
         return None
-    wanted, tensor = _map(pixels, e.facts[tensor].dims[-1]), node.outputs[0]
-    if e.facts[tensor].dims[:2] != wanted[:2]:
+    wanted, tensor = _map(pixels, e.inferred[tensor].dims[-1]), node.outputs[0]
+    if e.inferred[tensor].dims[:2] != wanted[:2]:
         return None
-    while e.facts[tensor].shape != wanted:
-        if not (node := e.only_reader(tensor)) or node.op not in op_families.RESHAPES:
+    while e.inferred[tensor].shape != wanted:
+        if not (node := e.only_reader(tensor)) or node.op not in RESHAPES:
             return None
         tensor = node.outputs[0]
     return _Route(tensor, steps)
@@ -98,7 +98,7 @@ def _map(pixels: tuple[Dim, ...], channels: Dim) -> tuple[Dim, ...]:
 
 def _turns(e: Editor, node: gs.Node, order: list[int]) -> bool:
     """Whether it is the Transpose of that order, or the same for a flattened map."""
-    known = node.op == "Transpose" and e.facts[node.outputs[0]].shape and not e.is_nested(node)
+    known = node.op == "Transpose" and e.inferred[node.outputs[0]].shape and not e.is_nested(node)
     return bool(known) and list(node.attrs.get("perm", ())) in (order, [0, 2, 1])
 
 
@@ -108,11 +108,11 @@ def _data(node: gs.Node) -> gs.Tensor:
 
 def _keeps_rows(e: Editor, node: gs.Node) -> bool:
     """Whether each pixel stays a row, in order: a reshape, or a linear layer or its bias."""
-    if node.domain or is_marked(node) or e.is_nested(node) or not node.inputs:
+    if node.domain or is_pinned(node) or e.is_nested(node) or not node.inputs:
         return False
     data = _data(node)
-    before, after = (e.facts[tensor].dims[-1:] for tensor in (data, node.outputs[0]))
-    if node.op in op_families.RESHAPES:
+    before, after = (e.inferred[tensor].dims[-1:] for tensor in (data, node.outputs[0]))
+    if node.op in RESHAPES:
         return bool(before) and before == after
     others = [tensor for tensor in node.inputs if tensor is not data]
     if not others or not all(isinstance(tensor, gs.Constant) for tensor in others):
@@ -135,7 +135,7 @@ def _convolved(e: Editor, x: gs.Tensor, steps: list[gs.Node]) -> gs.Tensor:
         values = [tensor.values for tensor in node.inputs if isinstance(tensor, gs.Constant)]
         if node.op == "Add":
             layers[-1][1] = values[0]
-        elif node.op not in op_families.RESHAPES:
+        elif node.op not in RESHAPES:
             weight = values[0] if node.attrs.get("transB") else values[0].T
             bias = values[1] if values[1:] else np.zeros(len(weight), weight.dtype)
             layers.append([weight[:, :, None, None], bias])

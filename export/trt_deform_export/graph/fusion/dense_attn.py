@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform.operators.limits import MAX_SCALE
-from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
 from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 
 from .norms import ragged_nodes
@@ -34,7 +34,7 @@ def fuse_dense_attention(e: Editor) -> None:
 
 
 def _fuse(e: Editor, softmax: gs.Node) -> None:
-    weights, shape = softmax.outputs[0], e.facts[softmax.outputs[0]].dims
+    weights, shape = softmax.outputs[0], e.inferred[softmax.outputs[0]].dims
     axis = softmax.attrs.get("axis", -1 if e.opset >= 13 else 1)
     if len(shape) not in (3, 4) or axis not in (-1, len(shape) - 1):
         return
@@ -44,7 +44,7 @@ def _fuse(e: Editor, softmax: gs.Node) -> None:
     first, second = made_by(scores, "MatMul"), e.only_reader(weights)
     if not (first and second and made_by(second.outputs[0], "MatMul")) or e.is_nested(second):
         return
-    if any(map(is_marked, (first, softmax, second))) or second.inputs[1] is weights:
+    if any(map(is_pinned, (first, softmax, second))) or second.inputs[1] is weights:
         return
     if not (e.only_reader(scores) and e.only_reader(softmax.inputs[0])):
         return
@@ -71,9 +71,9 @@ def _fuse(e: Editor, softmax: gs.Node) -> None:
 def _suit(e: Editor, query: gs.Tensor, key: gs.Tensor, value: gs.Tensor) -> bool:
     """Whether they are floats of one batch and one known head size, with nothing broadcast."""
     tensors = query, key, value
-    if any(made_by(t, "DequantizeLinear") or not e.facts[t].is_float for t in tensors):
+    if any(made_by(t, "DequantizeLinear") or not e.inferred[t].is_float for t in tensors):
         return False
-    q, k, v = (e.facts[tensor].dims for tensor in tensors)
+    q, k, v = (e.inferred[tensor].dims for tensor in tensors)
     same = len(q) > 2 and q[:-2] == k[:-2] == v[:-2]
     return same and isinstance(q[-1], int) and q[-1] == v[-1]
 
@@ -81,12 +81,12 @@ def _suit(e: Editor, query: gs.Tensor, key: gs.Tensor, value: gs.Tensor) -> bool
 def _unscaled(e: Editor, tensor: gs.Tensor) -> tuple[gs.Tensor, float]:
     """What it is a constant multiple of, and the factor."""
     node = made_by(tensor, "Mul", "Div")
-    if node is None or is_marked(node):
+    if node is None or is_pinned(node):
         return tensor, 1.0
     x, factor = node.inputs
     if node.op == "Mul" and isinstance(x, gs.Constant):
         x, factor = factor, x
-    known = e.facts[factor].value
-    if known is None or known.size != 1 or known.ndim > len(e.facts[x].dims) or not known.item():
+    known = e.inferred[factor].value
+    if known is None or known.size != 1 or known.ndim > len(e.inferred[x].dims) or not known.item():
         return tensor, 1.0
     return x, float(known.item()) ** (1 if node.op == "Mul" else -1)

@@ -9,6 +9,7 @@ from typing import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import REORDERS, RESHAPES
 from trt_deform_export.graph.analysis.probes import (
     Probe,
     ancestors,
@@ -19,7 +20,6 @@ from trt_deform_export.graph.analysis.probes import (
     reshaped,
     reshapes_to,
 )
-from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import made_by
 from trt_deform_export.graph.ir.plugin_nodes import Plugin
 
@@ -33,15 +33,13 @@ def detours(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
     for role in ("value", "locations", "weights"):
         if role in plugin.inputs:
             target = plugin.inputs[role]
-            near = {
-                t.name for t in ancestors(target, lambda n: n.op in op_families.RESHAPES | {"Cast"})
-            }
+            near = {t.name for t in ancestors(target, lambda n: n.op in RESHAPES | {"Cast"})}
             far = [t for t in ancestors(target, moves_or_rescales) if t.name not in near]
             if (source := find_source(probes, target, far, 2)) is not None:
                 source = editor.cast(source, plugin.dtype) if role == "value" else source
                 plugin.inputs[role], found = reshaped(editor, probes[0], source, target, 2), True
     chain = [plugin.output]
-    while (node := editor.only_reader(chain[-1])) and node.op in op_families.REORDERS:
+    while (node := editor.only_reader(chain[-1])) and node.op in REORDERS:
         chain.append(node.outputs[0])
     for end in chain[:1:-1]:
         same = all(probe.shape(end) == probe.shape(plugin.output) != () for probe in probes)
@@ -131,7 +129,7 @@ def _form(
     for probe in probes:
         raw, anchors = probe.random(offset) * _OFFSET_SCALE, probe.random(reference)
         actual = probe.evaluate(plugin.inputs["locations"], [(offset, raw), (reference, anchors)])
-        sizes = probe.facts[plugin.inputs["shapes"]].value
+        sizes = probe.inferred[plugin.inputs["shapes"]].value
         if actual is None or anchors.size != math.prod(anchors.shape[:2]) * row:
             return None
         fitting = []

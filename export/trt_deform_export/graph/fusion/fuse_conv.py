@@ -26,7 +26,7 @@ def sigmoid(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
     mask = plugin.inputs.get("mask")
     if mask is None or plugin.attrs["mask_sigmoid"] or not probes:
         return None
-    weight = plugin.editor.facts[plugin.inputs["weight"]].value
+    weight = plugin.editor.inferred[plugin.inputs["weight"]].value
     for tensor in ancestors(mask, moves_or_rescales):
         if (node := made_by(tensor, "Sigmoid")) is None:
             continue
@@ -71,7 +71,7 @@ def twin_convolutions(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
         return None
     weights, biases = [], []
     for node in (one, other):
-        arrays = [a for t in node.inputs[1:] if (a := editor.facts[t].value) is not None]
+        arrays = [a for t in node.inputs[1:] if (a := editor.inferred[t].value) is not None]
         ranks = [4, 1][: len(node.inputs) - 1]
         if [a.ndim for a in arrays] != ranks or editor.only_reader(node.outputs[0]) is None:
             return None
@@ -104,8 +104,8 @@ def _pack(plugin: Plugin, whole: gs.Tensor) -> None:
 
 def normalisation(plugin: Plugin, _: Sequence[Probe]) -> str | None:
     editor = plugin.editor
-    weight = editor.facts[plugin.inputs["weight"]].value
-    bias = editor.facts[plugin.inputs["bias"]].value if "bias" in plugin.inputs else 0.0
+    weight = editor.inferred[plugin.inputs["weight"]].value
+    bias = editor.inferred[plugin.inputs["bias"]].value if "bias" in plugin.inputs else 0.0
     if plugin.attrs["relu"] or weight is None or bias is None:
         return None
     if (folded := folded_affine(editor, plugin.output, weight, bias)) is None:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Sequence
 
+from trt_deform.formats.float_types import RESHAPES
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.probes import Probe, computes
-from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
 
 def point_sum(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
     """[N, A·P, C] as [N, A, P, C], summed over P: Sparse4D v2's Function, and the fallback."""
     editor, rows = plugin.editor, plugin.output
-    while (node := editor.only_reader(rows)) and node.op in op_families.RESHAPES:
+    while (node := editor.only_reader(rows)) and node.op in RESHAPES:
         rows = node.outputs[0]
     if node is None or node.op != "ReduceSum":
         return None

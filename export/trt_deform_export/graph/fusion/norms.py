@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, is_unknown
-from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by, producer, unmarked, walk
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, producer, unpinned, walk
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
 from .epilogues import take_rectifier
@@ -46,9 +46,9 @@ def fuse_norms(e: Editor) -> list[gs.Node]:
     for root in e.find("Sqrt"):
         chain = None if id(root) in ragged else _chain(e, root)
         # One that is beyond the plugin's limits stays as it is.
-        with e.naming(unmarked(root.name).rpartition("/")[0] or "norm"), suppress(ExportError):
+        with e.naming(unpinned(root.name).rpartition("/")[0] or "norm"), suppress(ExportError):
             plugin = chain and (_group_norm(e, chain) or _layer_norm(e, chain))
-            if plugin and any(n and is_marked(n) for n in map(producer, plugin.node.inputs)):
+            if plugin and any(n and is_pinned(n) for n in map(producer, plugin.node.inputs)):
                 exact.append(plugin.node)
     e.tidy()
     return exact
@@ -59,7 +59,7 @@ def ragged_nodes(e: Editor) -> set[int]:
     late = walk(
         e.find("NonZero", "NonMaxSuppression"), lambda n: [r for t in n.outputs for r in t.outputs]
     )
-    return {id(node) for node in late if any(map(is_unknown, e.facts[node.outputs[0]].dims))}
+    return {id(node) for node in late if any(map(is_unknown, e.inferred[node.outputs[0]].dims))}
 
 
 def _chain(e: Editor, root: gs.Node) -> _Chain | None:
@@ -72,12 +72,12 @@ def _chain(e: Editor, root: gs.Node) -> _Chain | None:
     if not (spread and centring and _is_square(e, spread.inputs[0], centred)):
         return None
     x, mean = centring.inputs[0], made_by(centring.inputs[1], "ReduceMean")
-    value, fact = e.facts[epsilon].value, e.facts[x]
-    if not mean or mean.inputs[0] is not x or not fact.is_float or not fact.shape:
+    value, info = e.inferred[epsilon].value, e.inferred[x]
+    if not mean or mean.inputs[0] is not x or not info.is_float or not info.shape:
         return None
-    if value is None or value.size != 1 or value.ndim > len(fact.shape) or not value.item() >= 0:
+    if value is None or value.size != 1 or value.ndim > len(info.shape) or not value.item() >= 0:
         return None
-    axes = [sorted(a % len(fact.shape) for a in n.attrs.get("axes", ())) for n in (mean, spread)]
+    axes = [sorted(a % len(info.shape) for a in n.attrs.get("axes", ())) for n in (mean, spread)]
     if axes[0] != axes[1] or not all(node.attrs.get("keepdims", 1) for node in (mean, spread)):
         return None
     return _Chain(_narrow(e, x), axes[0], value.item(), division.outputs[0])
@@ -89,18 +89,18 @@ def _is_square(e: Editor, tensor: gs.Tensor, of: gs.Tensor) -> bool:
         return False
     if node.op == "Mul":
         return node.inputs[1] is of
-    exponent = e.facts[node.inputs[1]].value
+    exponent = e.inferred[node.inputs[1]].value
     return exponent is not None and exponent.size == 1 and exponent.item() == 2
 
 
 def _narrow(e: Editor, x: gs.Tensor) -> gs.Tensor:
     """The FP16 tensor that `x` was widened from, or `x`."""
     cast = made_by(x, "Cast")
-    return cast.inputs[0] if cast and e.facts[cast.inputs[0]].dtype == np.float16 else x
+    return cast.inputs[0] if cast and e.inferred[cast.inputs[0]].dtype == np.float16 else x
 
 
 def _layer_norm(e: Editor, chain: _Chain) -> Plugin | None:
-    shape = e.facts[chain.x].dims
+    shape = e.inferred[chain.x].dims
     last = len(shape) - 1
     if not last or chain.axes != [last] or not (affine := _affine(e, chain.result, shape, last)):
         return None
@@ -108,9 +108,9 @@ def _layer_norm(e: Editor, chain: _Chain) -> Plugin | None:
         return None
     plugin = _replace(e, nodes.LAYER_NORM, chain.x, affine, rank=last + 1, epsilon=chain.epsilon)
     add = made_by(chain.x, "Add")
-    if not add or is_marked(add) or e.only_reader(chain.x) is not plugin.node:
+    if not add or is_pinned(add) or e.only_reader(chain.x) is not plugin.node:
         return plugin
-    if all(not isinstance(t, gs.Constant) and e.facts[t].shape == shape for t in add.inputs):
+    if all(not isinstance(t, gs.Constant) and e.inferred[t].shape == shape for t in add.inputs):
         plugin.inputs["x"], plugin.inputs["residual"] = add.inputs
         plugin.attrs["residual"] = 1
         plugin.store()
@@ -119,7 +119,7 @@ def _layer_norm(e: Editor, chain: _Chain) -> Plugin | None:
 
 def _group_norm(e: Editor, chain: _Chain) -> Plugin | None:
     """The chain's rows are those of [N, groups, ...], which is a map or a map reshaped."""
-    x, rows = chain.x, e.facts[chain.x].dims
+    x, rows = chain.x, e.inferred[chain.x].dims
     if len(rows) < 3 or chain.axes != list(range(2, len(rows))):
         return None
     if not isinstance(groups := rows[1], int) or groups < _LEAST_GROUPS:
@@ -128,7 +128,7 @@ def _group_norm(e: Editor, chain: _Chain) -> Plugin | None:
     while view := made_by(sources[0], "Reshape"):
         sources.insert(0, view.inputs[0])
     for x in sources:
-        shape = e.facts[x].dims
+        shape = e.inferred[x].dims
         if (
             len(shape) == 4
             and _divides(rows, shape)
@@ -158,15 +158,15 @@ def _affine(e: Editor, tensor: gs.Tensor, shape: Sequence[Dim], axis: int) -> _A
         return None
     best, scale, bias = None, np.ones(channels), np.zeros(channels)
     while True:
-        if e.facts[tensor].shape == shape:
+        if e.inferred[tensor].shape == shape:
             best = _Affine(tensor, scale, bias)
         node = e.only_reader(tensor)
         if node is None or node.domain or e.is_nested(node):
             return best
-        result = e.facts[node.outputs[0]]
-        if node.op in ("Mul", "Add") and not is_marked(node):
+        result = e.inferred[node.outputs[0]]
+        if node.op in ("Mul", "Add") and not is_pinned(node):
             other = node.inputs[node.inputs[0] is tensor]
-            values = _along(e.facts[other].value, e.facts[tensor].dims, axis, channels)
+            values = _along(e.inferred[other].value, e.inferred[tensor].dims, axis, channels)
             if values is None:
                 return best
             scale, bias = (
@@ -195,6 +195,6 @@ def _along(
 def _replace(e: Editor, op: str, x: gs.Tensor, affine: _Affine, **attrs: float) -> Plugin:
     scale, bias = (e.constant(values.astype(np.float32)) for values in affine[1:])
     plugin = add_plugin(e, op, {"x": x, "scale": scale, "bias": bias}, "", **attrs)
-    e.replace(affine.result, e.cast(plugin.output, e.facts.dtype(affine.result)))
+    e.replace(affine.result, e.cast(plugin.output, e.inferred.dtype(affine.result)))
     e.settle()
     return plugin

@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.operators import nodes
-from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
 from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 
 from .norms import ragged_nodes
@@ -47,8 +47,8 @@ def _fuse(e: Editor, node: gs.Node) -> None:
     if not add or not made_by(add.outputs[0], "Add") or e.is_nested(add):
         return
     residual = add.inputs[add.inputs[0] is result]
-    ours, theirs = e.facts[result].dims, e.facts[residual].dims
-    if is_marked(node) or is_marked(add) or len(ours) != 4 or ours[:2] != theirs[:2]:
+    ours, theirs = e.inferred[result].dims, e.inferred[residual].dims
+    if is_pinned(node) or is_pinned(add) or len(ours) != 4 or ours[:2] != theirs[:2]:
         return
     # Dynamic sizes of two levels cannot be shown to be equal, and no pyramid broadcasts them.
     if any(isinstance(a, int) != isinstance(b, int) for a, b in zip(ours, theirs)):

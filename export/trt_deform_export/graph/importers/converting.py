@@ -11,9 +11,11 @@ from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.probes import Probe
 from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
-from trt_deform_export.graph.ir.editor import Editor, all_nodes
+from trt_deform_export.graph.ir.dead_code import all_nodes
+from trt_deform_export.graph.ir.editor import Editor
 
 from . import foreign, gather_attention, grid_attention, written_conv
+from .reading import describe
 from .sampling import Flow
 
 _MAX_NAMED = 3
@@ -44,11 +46,11 @@ def convert_foreign(editor: Editor, report: RewriteReport) -> None:
                 if editor.is_nested(node):
                     raise ExportError("it is inside an If or a Loop")
                 foreign.convert(editor, node)
-                report.changed.append(foreign.describe(node))
+                report.changed.append(describe(node))
             except ExportError as reason:
-                report.left.append(f"{foreign.describe(node)}: {reason.cause}")
+                report.left.append(f"{describe(node)}: {reason.cause}")
         elif not is_standard(node, editor.opset) and node.domain != nodes.DOMAIN:
-            report.left.append(f"{foreign.describe(node)}: it is no known deformable operator")
+            report.left.append(f"{describe(node)}: it is no known deformable operator")
     editor.tidy()
     # Converting may have looked past a node that was converted later.
     editor.refresh()
@@ -94,11 +96,11 @@ def _convert_gathers(editor: Editor, probes: Sequence[Probe], report: RewriteRep
 
 
 def _describe(first: gs.Node, count: int) -> str:
-    return foreign.describe(first) + (f" and {count - 1} more" if count > 1 else "")
+    return describe(first) + (f" and {count - 1} more" if count > 1 else "")
 
 
 def _written_out(layers: Sequence[gs.Node]) -> str:
-    places = ", ".join(map(foreign.describe, layers[:_MAX_NAMED]))
+    places = ", ".join(map(describe, layers[:_MAX_NAMED]))
     places += f" and {len(layers) - _MAX_NAMED} more" if layers[_MAX_NAMED:] else ""
     what = (
         f"{len(layers)} deformable convolutions are"

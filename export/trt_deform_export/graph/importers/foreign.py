@@ -15,8 +15,7 @@ from trt_deform.operators.limits import LimitError, NodeError
 from trt_deform_export.graph.ir.editor import Editor
 
 from . import foreign_decompositions, level_starts, oversized, sparse4d
-from .reading import Converter, ForeignNode
-from .reading import describe as describe
+from .reading import Converter, ForeignNode, describe
 
 _GEOMETRY = ("stride", "padding", "dilation")
 _OFFSET_GROUPS = ("deform_groups", "deformable_groups", "deformable_group")
@@ -28,14 +27,14 @@ def _conv(node: ForeignNode, inputs: dict[str, gs.Tensor], **attrs: AttributeVal
     inputs["weight"] = e.transpose(inputs["weight"], 0, 2, 3, 1)
     if reads_any_size(node.node):
         with suppress(LimitError, NodeError):  # `add` reports these
-            if oversized.is_oversized(e.facts, inputs, conv := DeformConv.of(attrs)):
+            if oversized.is_oversized(e.inferred, inputs, conv := DeformConv.of(attrs)):
                 inputs.update(oversized.as_read(e, inputs, conv))
     return node.add(nodes.CONV, inputs, mask_mode=int("mask" in inputs), **attrs)
 
 
 def _standard_conv(node: ForeignNode) -> gs.Tensor:
     inputs = node.inputs("x weight offset", "bias mask")
-    if len(node.editor.facts[inputs["x"]].shape or ()) in (3, 5):
+    if len(node.editor.inferred[inputs["x"]].shape or ()) in (3, 5):
         raise ExportError("the plugin computes only two-dimensional convolutions")
     return _conv(
         node,
@@ -90,7 +89,7 @@ def _centernet_conv(node: ForeignNode) -> gs.Tensor:
 def _aggregate(roles: str, geometry: Sequence[str], scale: str) -> Converter:
     def convert(node: ForeignNode) -> gs.Tensor:
         inputs, groups = node.inputs(roles), node.number("group")
-        shape = node.editor.facts[inputs["x"]].shape
+        shape = node.editor.inferred[inputs["x"]].shape
         channels = groups * node.number("group_channels")
         if shape and isinstance(shape[-1], int) and shape[-1] != channels:
             raise node.fault(f"x has {shape[-1]} channels, but its groups have {channels}")

@@ -21,7 +21,7 @@ _PADDINGS = ("zeros", "border", "reflection")
 def _sampled(e: Editor, x: gs.Tensor, grid: gs.Tensor, **attrs: str | int) -> gs.Tensor:
     """In FP32, since GridSample takes one type for its data and its grid."""
     result = e.op("GridSample", e.cast(x, _F32), grid, domain="", **attrs)
-    return e.cast(result, e.facts[x].dtype or _F32)
+    return e.cast(result, e.inferred[x].dtype or _F32)
 
 
 def _mode(node: ForeignNode, name: str) -> str:
@@ -32,7 +32,7 @@ def _mode(node: ForeignNode, name: str) -> str:
 def _sampler(to_grid: Callable[[Editor, gs.Tensor], gs.Tensor]) -> Converter:
     def convert(node: ForeignNode) -> gs.Tensor:
         e, inputs = node.editor, node.inputs("x grid")
-        if any(len(e.facts[tensor].dims) == 5 for tensor in inputs.values()):
+        if any(len(e.inferred[tensor].dims) == 5 for tensor in inputs.values()):
             raise ExportError("it samples a volume, which TensorRT's GridSample cannot")
         for role, tensor in inputs.items():
             node.rank(role, tensor, 4)
@@ -42,7 +42,7 @@ def _sampler(to_grid: Callable[[Editor, gs.Tensor], gs.Tensor]) -> Converter:
             "align_corners": int(bool(node.number("align_corners", 0))),
         }
         grid = to_grid(e, e.cast(inputs["grid"], _F32))
-        if isinstance(last := (e.facts[grid].dims or [2])[-1], int) and last != 2:
+        if isinstance(last := (e.inferred[grid].dims or [2])[-1], int) and last != 2:
             raise node.fault(f"its grid must hold pairs, and holds {last} values for each point")
         return _sampled(e, inputs["x"], grid, **attrs)
 
@@ -60,8 +60,8 @@ def _rotate(node: ForeignNode) -> gs.Tensor:
     image, mode = inputs["image"], _mode(node, "interpolation")
     node.rank("image", image, 3)
     for role, count in (("angle", 1), ("center", 2)):
-        if (fact := e.facts[inputs[role]]).static and fact.count != count:
-            raise node.fault(f"the size of {role} must be {count}, got {fact.count}")
+        if (info := e.inferred[inputs[role]]).static and info.count != count:
+            raise node.fault(f"the size of {role} must be {count}, got {info.count}")
     angle = e.op("Mul", e.reshape(e.cast(inputs["angle"], _F32), 1, 1, 1, 1), math.pi / 180)
     centre = e.reshape(e.cast(inputs["center"], _F32), 1, 1, 1, 2)
     cos, sin = e.op("Cos", angle), e.op("Sin", angle)
@@ -83,7 +83,7 @@ def _rotate(node: ForeignNode) -> gs.Tensor:
 
 def _instance_norm(node: ForeignNode) -> gs.Tensor:
     e, inputs = node.editor, node.inputs("x scale bias")
-    dtype = e.facts[inputs["x"]].dtype or _F32
+    dtype = e.inferred[inputs["x"]].dtype or _F32
     operands = [e.cast(tensor, dtype) for tensor in inputs.values()]
     return e.op("InstanceNormalization", *operands, epsilon=float(node.number("epsilon", 1e-5)))
 

@@ -20,7 +20,7 @@ import onnx_graphsurgeon as gs
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.probes import Feeds, Probe, ancestors, confirming, moves
-from trt_deform_export.graph.ir.editor import Editor, SizeOperand, producer, unmarked, walk
+from trt_deform_export.graph.ir.editor import Editor, SizeOperand, producer, unpinned, walk
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
 from .gather_layouts import LAYOUTS, Arrangement, Part, arrangements, own_size, reordered
@@ -77,7 +77,7 @@ def convert(editor: Editor, flow: Flow, match: Match, probes: Sequence[Probe]) -
     bilinear = any(node.op in ("Mod", "Sub") for node in readers)
 
     reason = "its tensors are not laid out as deformable attention's are"
-    scope = unmarked(match.samplers[0].name).rpartition("/")[0] or "attention"
+    scope = unpinned(match.samplers[0].name).rpartition("/")[0] or "attention"
     for reading, total in product(Ruler(probes, bilinear).readings(pixels), match.totals):
         weights = _weights(flow, probes[0], total, reading)
         for guesses in islice(_guesses(probes, match, reading, weights, total), _MAX_SOURCES):
@@ -190,7 +190,7 @@ def _build(
     ours = reordered(e, plugin.output, sizes, LAYOUTS["output"][0], guess.layouts["output"])
     columns = list(zip(*(probe.shape(output.tensor) for probe in probes)))[1:]
     dims = [sizes["Q"] if c == queries and len(set(c)) > 1 else c[0] for c in columns]
-    dtype = e.facts[output.tensor].dtype or plugin.dtype
+    dtype = e.inferred[output.tensor].dtype or plugin.dtype
     return plugin, e.cast(e.reshape(ours, -1, *dims), dtype)
 
 

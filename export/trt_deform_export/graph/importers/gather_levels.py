@@ -15,12 +15,13 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
+from trt_deform.formats.float_types import names
 from trt_deform.operators.deform_attn import MAX_POINTS
 from trt_deform_export.graph.analysis.probes import Probe, ancestors, moves
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor
 
-_AFFINE = op_families.ARITHMETIC | op_families.names("Clip Max Min Neg")
+_AFFINE = op_families.ARITHMETIC | names("Clip Max Min Neg")
 #: Both lie inside the map, as locations and as a grid, so that no clamp changes them.
 _LOW, _HIGH = 0.25, 0.5
 #: Half a pixel, and a padding of up to three.
@@ -166,8 +167,8 @@ def size_tensor(editor: Editor, probes: Sequence[Probe], level: Level, axis: int
     """A level's height or width, of shape [1], from the integer that scales its locations."""
     wanted = [size[axis] for size in level.sizes]
     for tensor in (t for pixels in level.pixels for t in _lineage(probes[0], pixels)[::-1]):
-        values = [v.ravel() for probe in probes if (v := probe.facts[tensor].value) is not None]
-        is_dynamic = editor.facts[tensor].value is None and editor.facts[tensor].static
+        values = [v.ravel() for probe in probes if (v := probe.inferred[tensor].value) is not None]
+        is_dynamic = editor.inferred[tensor].value is None and editor.inferred[tensor].static
         if is_dynamic and len(values) == len(probes) and values[0].dtype.kind in "iu":
             for index in np.flatnonzero((np.transpose(values) == wanted).all(1))[:1]:
                 flat = editor.reshape(editor.cast(tensor, np.int64), -1)
@@ -187,7 +188,7 @@ def _lineage(probe: Probe, pixels: gs.Tensor) -> list[gs.Tensor]:
 
 def is_live(probe: Probe, tensor: gs.Tensor) -> bool:
     """Whether it depends on the inputs' values, and not only on their sizes."""
-    return bool(tensor.name) and probe.facts[tensor].value is None
+    return bool(tensor.name) and probe.inferred[tensor].value is None
 
 
 def shared(lineages: Sequence[Sequence[gs.Tensor]]) -> list[gs.Tensor]:

@@ -15,6 +15,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform import reference
 from trt_deform.errors import ExportError
+from trt_deform.formats.float_types import RESHAPES
 from trt_deform.operators import nodes
 from trt_deform.operators.deform_attn import MAX_LEVELS
 from trt_deform_export.graph.analysis.probes import (
@@ -24,11 +25,10 @@ from trt_deform_export.graph.analysis.probes import (
     confirming,
     moves_or_rescales,
 )
-from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, made_by, unmarked
+from trt_deform_export.graph.ir.editor import Editor, made_by, unpinned
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
-_BETWEEN = (*op_families.RESHAPES, "Cast", "Concat", "Transpose")
+_BETWEEN = (*RESHAPES, "Cast", "Concat", "Transpose")
 CHECKED_QUERIES = 64
 UNKNOWN_SHAPES = "its shapes are not known; give rewrite example inputs"
 #: A term has one level at least, and a level takes a few nodes to join the others.
@@ -81,7 +81,7 @@ def _terms(total: gs.Tensor) -> list[tuple[list[gs.Node], gs.Tensor]]:
 def _term(total: gs.Tensor) -> tuple[list[gs.Node], gs.Tensor] | None:
     if made_by(total, "ReduceSum") is None:
         return None
-    while node := made_by(total, "ReduceSum", "Cast", *op_families.RESHAPES):
+    while node := made_by(total, "ReduceSum", "Cast", *RESHAPES):
         total = node.inputs[0]
     if (product := made_by(total, "Mul")) is None:
         return None
@@ -128,7 +128,7 @@ def convert(editor: Editor, match: Match, probes: Sequence[Probe]) -> None:
     if len(grids) > 1 or len(channels) > 1 or not planar:
         raise ExportError("it does not take a fixed number of points from two-dimensional maps")
 
-    with editor.naming(unmarked(match.samplers[0].name).rpartition("/")[0] or "attention"):
+    with editor.naming(unpinned(match.samplers[0].name).rpartition("/")[0] or "attention"):
         plugin, total = _build(editor, match, probes)
     if not all(_confirmed(match, plugin, total, probe) for probe in probes):
         raise ExportError("its sum does not give the same numbers as deformable attention")
@@ -184,7 +184,7 @@ def _build(e: Editor, match: Match, probes: Sequence[Probe]) -> tuple[Plugin, gs
     total = e.reshape(
         e.transpose(plugin.output, 0, 2, 1), -1, size, e.size(plugin.output, 1), *ones
     )
-    return plugin, e.cast(total, e.facts[match.total].dtype or plugin.dtype)
+    return plugin, e.cast(total, e.inferred[match.total].dtype or plugin.dtype)
 
 
 def _confirmed(match: Match, plugin: Plugin, total: gs.Tensor, probe: Probe) -> bool:

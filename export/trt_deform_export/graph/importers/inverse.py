@@ -9,8 +9,8 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by, walk
-from trt_deform_export.graph.precision.fp32_pins import set_marks
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, walk
+from trt_deform_export.graph.precision.fp32_pins import set_pins
 
 from .reading import ForeignNode
 
@@ -24,8 +24,8 @@ _F32 = np.float32
 def inverse(node: ForeignNode) -> gs.Tensor:
     """Of each matrix in the last two axes. It stays FP32 in an FP16 engine."""
     e, x = node.editor, node.inputs("x")["x"]
-    shape = e.facts[x].shape
-    sizes = {size for size in e.facts[x].dims[-2:] if isinstance(size, int)}
+    shape = e.inferred[x].shape
+    sizes = {size for size in e.inferred[x].dims[-2:] if isinstance(size, int)}
     if shape is not None and (len(shape) < 2 or len(sizes) > 1):
         raise node.fault("its input must hold square matrices")
     n = node.static("rows", (x, -1), (x, -2))
@@ -35,8 +35,8 @@ def inverse(node: ForeignNode) -> gs.Tensor:
     matrices = e.reshape(e.cast(x, _F32), -1, n, n)
     result = (_by_cofactors if 1 < n <= _MAX_BY_COFACTORS else _by_elimination)(e, matrices, n)
     result = e.reshape(result, e.op("Shape", x))
-    set_marks(e, e.graph.nodes[first:] + _assembling(e, x))
-    return e.cast(result, e.facts[x].dtype or _F32)
+    set_pins(e, e.graph.nodes[first:] + _assembling(e, x))
+    return e.cast(result, e.inferred[x].dtype or _F32)
 
 
 def _assembling(e: Editor, x: gs.Tensor) -> list[gs.Node]:
@@ -44,11 +44,11 @@ def _assembling(e: Editor, x: gs.Tensor) -> list[gs.Node]:
 
     def sources(tensors: list[gs.Tensor]) -> list[gs.Node]:
         ops = (*op_families.LAYOUT, *op_families.ELEMENTWISE, *op_families.PICKERS, "MatMul")
-        found = [made_by(tensor, *ops) for tensor in tensors if e.facts[tensor].is_float]
-        return [node for node in found if node and not is_marked(node) and not is_layer(node)]
+        found = [made_by(tensor, *ops) for tensor in tensors if e.inferred[tensor].is_float]
+        return [node for node in found if node and not is_pinned(node) and not is_layer(node)]
 
     def is_layer(node: gs.Node) -> bool:
-        sizes = e.facts[node.inputs[-1]].dims[-2:]
+        sizes = e.inferred[node.inputs[-1]].dims[-2:]
         return node.op == "MatMul" and not all(isinstance(s, int) and s <= MAX_ROWS for s in sizes)
 
     return walk(sources([x]), lambda node: sources(node.inputs))

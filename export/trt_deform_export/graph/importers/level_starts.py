@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform_export.graph.analysis.probes import GUESSES, invented
-from trt_deform_export.graph.analysis.shape_inference.inference import Facts
+from trt_deform_export.graph.analysis.shape_inference.inference import ShapeInference
 from trt_deform_export.graph.ir.editor import Editor
 
 
@@ -15,13 +15,13 @@ def in_turn(
     e: Editor, value: gs.Tensor, shapes: gs.Tensor, starts: gs.Tensor, levels: int
 ) -> gs.Tensor:
     """`value` with one level after another: a copy, if the starts can say anything else."""
-    known = _follow(e.facts, shapes, starts)
+    known = _follow(e.inferred, shapes, starts)
     if known is False:
         raise ExportError("its levels do not follow one another in value")
     if known:
         return value
     examples = [invented(e, sizes, None) for sizes in GUESSES]
-    if all(each and _follow(Facts(e.opset, each), shapes, starts) for each in examples):
+    if all(each and _follow(ShapeInference(e.opset, each), shapes, starts) for each in examples):
         return value  # the graph computes them from the sizes
     height, width = (e.op("Gather", e.cast(shapes, np.int64), axis, axis=1) for axis in (0, 1))
     areas, pixels = e.op("Mul", height, width), e.size(value, 1)
@@ -37,9 +37,9 @@ def in_turn(
     return e.op("Gather", value, inside, axis=1)
 
 
-def _follow(facts: Facts, shapes: gs.Tensor, starts: gs.Tensor) -> bool | None:
+def _follow(inferred: ShapeInference, shapes: gs.Tensor, starts: gs.Tensor) -> bool | None:
     """None if it is not known."""
-    sizes, firsts = facts[shapes].value, facts[starts].value
+    sizes, firsts = inferred[shapes].value, inferred[starts].value
     if sizes is None or firsts is None:
         return None
     areas = sizes.prod(1)

@@ -16,7 +16,7 @@ from trt_deform.operators.deform_conv import DeformConv
 from trt_deform.operators.limits import NodeError
 from trt_deform.operators.shapes import output_size
 from trt_deform_export.graph.analysis.probes import Example
-from trt_deform_export.graph.analysis.shape_inference.inference import Facts
+from trt_deform_export.graph.analysis.shape_inference.inference import ShapeInference
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import plugins
@@ -27,10 +27,10 @@ _SIDE = 512
 _Inputs = Mapping[str, gs.Tensor]
 
 
-def is_oversized(facts: Facts, inputs: _Inputs, conv: DeformConv) -> bool:
+def is_oversized(inferred: ShapeInference, inputs: _Inputs, conv: DeformConv) -> bool:
     """As far as the sizes are known."""
     x, offset, weight = (
-        [size if isinstance(size, int) else None for size in facts[inputs[role]].dims]
+        [size if isinstance(size, int) else None for size in inferred[inputs[role]].dims]
         for role in ("x", "offset", "weight")
     )
     if not len(x) == len(offset) == len(weight) == 4:
@@ -67,14 +67,18 @@ def mend_dynamic(editor: Editor, sources: Collection[str], examples: Sequence[Ex
 
     `sources` are the names of the foreign nodes that read in this way, and have been converted.
     """
-    trials = [Facts(editor.opset, example) for example in [*examples, *_pyramids(editor)]]
+    trials = [ShapeInference(editor.opset, example) for example in [*examples, *_pyramids(editor)]]
     for plugin in plugins(editor, nodes.CONV):
         inputs, conv = plugin.inputs, DeformConv.of(plugin.attrs)
-        sides = [size for role in ("x", "offset") for size in editor.facts[inputs[role]].dims[2:]]
+        sides = [
+            size for role in ("x", "offset") for size in editor.inferred[inputs[role]].dims[2:]
+        ]
         if plugin.scope.rpartition("/")[0] not in sources or all(isinstance(s, int) for s in sides):
             continue
-        found = [(is_oversized(facts, inputs, conv), facts.faults) for facts in trials]
-        sound = [needed for needed, faults in found if faults.keys() <= editor.facts.faults.keys()]
+        found = [(is_oversized(inferred, inputs, conv), inferred.faults) for inferred in trials]
+        sound = [
+            needed for needed, faults in found if faults.keys() <= editor.inferred.faults.keys()
+        ]
         if any(sound) or not sound:
             with editor.naming(plugin.scope):
                 inputs.update(as_read(editor, inputs, conv))
@@ -85,14 +89,16 @@ def mend_dynamic(editor: Editor, sources: Collection[str], examples: Sequence[Ex
 
 def _pyramids(editor: Editor) -> Iterator[Example]:
     """Inputs that take no memory, each larger than the one before; then each smaller."""
-    tensors = [t for t in editor.graph.inputs if editor.facts[t].is_float and editor.facts[t].shape]
+    tensors = [
+        t for t in editor.graph.inputs if editor.inferred[t].is_float and editor.inferred[t].shape
+    ]
     for order in (tensors, tensors[::-1])[: len(tensors)]:
         sizes: dict[Dim, int] = {}
         example = {}
         for index, tensor in enumerate(order, 1):
             shape = [
                 dim if isinstance(dim, int) else sizes.setdefault(dim, _SIDE * index if axis else 1)
-                for axis, dim in enumerate(editor.facts[tensor].dims)
+                for axis, dim in enumerate(editor.inferred[tensor].dims)
             ]
             example[tensor.name] = np.broadcast_to(np.float32(0), shape)
         yield example

@@ -7,9 +7,9 @@ from typing import Callable, Sequence
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
+from trt_deform.formats.float_types import names
 from trt_deform.operators.attributes import AttributeValue
 from trt_deform_export.graph.ir.editor import Editor
-from trt_deform_export.graph.ir.op_families import names
 from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 from trt_deform_export.graph.ir.storage import DAMAGED_REMEDY
 
@@ -45,7 +45,7 @@ class ForeignNode:
         found = {
             role: tensor
             for role, tensor in zip(roles, self.node.inputs)
-            if tensor.name and (role in needed or self.editor.facts[tensor].shape != (0,))
+            if tensor.name and (role in needed or self.editor.inferred[tensor].shape != (0,))
         }
         if len(self.node.inputs) > len(roles) or not set(needed) <= set(found):
             raise self.fault(f"its inputs must be {', '.join(roles)}; got {len(self.node.inputs)}")
@@ -79,14 +79,14 @@ class ForeignNode:
         return value * 2 if len(value) == 1 else value
 
     def rank(self, role: str, tensor: gs.Tensor, rank: int) -> None:
-        shape = self.editor.facts[tensor].shape
+        shape = self.editor.inferred[tensor].shape
         if shape is not None and len(shape) != rank:
             raise self.fault(f"{role} must have {rank} axes, got {len(shape)}")
 
     def static(self, what: str, *places: tuple[gs.Tensor, int]) -> int:
         """The first of these sizes that is static."""
         for tensor, axis in places:
-            shape = self.editor.facts[tensor].shape
+            shape = self.editor.inferred[tensor].shape
             if shape and isinstance(size := shape[axis], int):
                 if size < 1:
                     raise self.fault(f"the number of {what} is {size}")

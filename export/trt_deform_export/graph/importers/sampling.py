@@ -11,18 +11,19 @@ from typing import Iterable
 
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import names
 from trt_deform.operators.deform_attn import MAX_LEVELS
 from trt_deform_export.graph.analysis.shape_inference.value_rules import uniform
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, operands
 
-GATHERS = op_families.names("Gather GatherElements GatherND")
-PRODUCTS = op_families.names("Einsum MatMul")
+GATHERS = names("Gather GatherElements GatherND")
+PRODUCTS = names("Einsum MatMul")
 #: Coordinates and indices are computed with these.
 POINTWISE = op_families.ELEMENTWISE | op_families.LAYOUT | op_families.PICKERS
-_ROUNDINGS = op_families.names("Ceil Floor Round")
-_SUMS = op_families.names("Add Concat ScatterND Sub Sum Where")
-_LINEAR = op_families.LAYOUT | PRODUCTS | _SUMS | op_families.names("Cast Div Mul Neg ReduceSum")
+_ROUNDINGS = names("Ceil Floor Round")
+_SUMS = names("Add Concat ScatterND Sub Sum Where")
+_LINEAR = op_families.LAYOUT | PRODUCTS | _SUMS | names("Cast Div Mul Neg ReduceSum")
 #: Four corners of each level. A tensor that has more is not followed.
 _MAX_NODES = 4 * MAX_LEVELS
 
@@ -39,7 +40,7 @@ class Flow:
     """It describes the graph as it was when this was made, by the tensors' names."""
 
     def __init__(self, editor: Editor) -> None:
-        self._facts = editor.facts
+        self._inferred = editor.inferred
         self.nodes = [node for node in editor.graph.nodes if not node.domain]
         #: For what is computed from rounded coordinates, the places of the nodes that round.
         self.rounded: dict[str, frozenset[int]] = {}
@@ -61,18 +62,18 @@ class Flow:
 
     def _samples(self, place: int, node: gs.Node) -> Samples | None:
         gathers = node.op in GATHERS and node.inputs[1].name in self.rounded
-        if node.op == "GridSample" or (gathers and self._facts[node.inputs[0]].is_float):
+        if node.op == "GridSample" or (gathers and self._inferred[node.inputs[0]].is_float):
             return Samples(frozenset([place]))
         if node.op not in _LINEAR or not self.samples:
             return None
         found = [self.samples[t.name] for t in operands(node) if t.name in self.samples]
         if not found:
             return None
-        others = [self._facts[t] for t in operands(node) if t.name not in self.samples]
+        others = [self._inferred[t] for t in operands(node) if t.name not in self.samples]
         if node.op in _SUMS:
-            linear = all(uniform(fact) == 0 for fact in others)
+            linear = all(uniform(info) == 0 for info in others)
         elif node.op in PRODUCTS:  # a constant is the next layer's weight
-            linear = len(found) == 1 and all(fact.value is None for fact in others)
+            linear = len(found) == 1 and all(info.value is None for info in others)
         else:
             linear = len(found) == 1
         samplers = frozenset().union(*(each.samplers for each in found))
@@ -84,7 +85,7 @@ class Flow:
             return frozenset()
         found = frozenset().union(*(self.rounded.get(tensor.name, ()) for tensor in node.inputs))
         if node.op in _ROUNDINGS or (node.op == "Cast" and not found):
-            before, after = self._facts[node.inputs[0]], self._facts[node.outputs[0]]
+            before, after = self._inferred[node.inputs[0]], self._inferred[node.outputs[0]]
             rounds = node.op != "Cast" or (after.dtype is not None and after.dtype.kind in "iu")
             # Sizes are rounded too, as scalars and vectors.
             if rounds and before.is_float and (before.shape is None or len(before.shape) > 1):

@@ -16,15 +16,15 @@ _V2_RANKS = [4, 2, 1, 4, 5]
 
 
 def convert(editor: Editor, inputs: dict[str, gs.Tensor], label: str) -> gs.Tensor:
-    shapes = [editor.facts[inputs[role]].shape for role in ROLES.split()]
+    shapes = [editor.inferred[inputs[role]].shape for role in ROLES.split()]
     ranks = [None if shape is None else len(shape) for shape in shapes]
     if ranks[3] == 6:
         raise ExportError("its locations have six axes, as attention's do, and not Sparse4D's five")
     if ranks[1] == 2 and all(rank in (None, old) for rank, old in zip(ranks, _V2_RANKS)):
         inputs = _from_v2(editor, inputs)
     output = add_plugin(editor, nodes.MULTIVIEW, inputs, label, gate=1).output
-    sizes, starts = (editor.facts[inputs[role]].value for role in ("shapes", "starts"))
-    pixels = editor.facts[editor.size(inputs["features"], 1)].value
+    sizes, starts = (editor.inferred[inputs[role]].value for role in ("shapes", "starts"))
+    pixels = editor.inferred[editor.size(inputs["features"], 1)].value
     if sizes is not None and starts is not None and pixels is not None:
         ends = starts + sizes.prod(2, np.int64)
         if (sizes < 1).any() or (starts < 0).any() or (ends > pixels).any():

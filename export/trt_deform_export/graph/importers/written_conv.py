@@ -49,7 +49,7 @@ def _offsets(
     groups: Sequence[int] = [node.attrs.get("group", 1)] if node.op == "Conv" else [1, *shape[:-2]]
     both = _count(probe, columns) * _count(probe, node.outputs[0])
     for tensor in ancestors(flow.coordinates(sampler)[0], lambda each: each.op in POINTWISE):
-        if len(dims := probe.shape(tensor)) == 4 and probe.facts[tensor].value is None:
+        if len(dims := probe.shape(tensor)) == 4 and probe.inferred[tensor].value is None:
             pixels = dims[0] * dims[2] * dims[3]
             fits = any(both == pixels**2 * count * math.prod(shape) for count in groups)
             if fits and dims[1] >= _MIN_OFFSETS and min(dims[2:]) > 1:

@@ -13,17 +13,16 @@ import onnx.inliner
 import onnx_graphsurgeon as gs
 from numpy.typing import ArrayLike, DTypeLike
 
+from trt_deform.formats.float_types import names
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.inference import (
-    Facts,
+    ShapeInference,
     has_subgraphs,
     is_standard,
 )
 
 from . import op_families, weights, wiring
-from .dead_code import Schedule
-from .dead_code import all_nodes as all_nodes
-from .dead_code import reads as reads
+from .dead_code import Schedule, all_nodes
 from .onnx_runtime import type_code
 from .weights import Weights
 
@@ -35,9 +34,9 @@ NodeAttribute = Union[float, str, Sequence[float], Sequence[str], gs.Constant, g
 
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 _MIN_IR_VERSION = 7
-_ONE_OPERAND = (
-    op_families.LAYOUT | op_families.PICKERS | op_families.REDUCTIONS
-) | op_families.names("CastLike Clip CumSum GridSample OneHot Resize TopK Trilu Upsample")
+_ONE_OPERAND = (op_families.LAYOUT | op_families.PICKERS | op_families.REDUCTIONS) | names(
+    "CastLike Clip CumSum GridSample OneHot Resize TopK Trilu Upsample"
+)
 
 
 class Editor:
@@ -63,7 +62,7 @@ class Editor:
         self.graph.inputs = [tensor for tensor in self.graph.inputs if tensor.name not in values]
         self.set_outputs(self.graph.outputs)
         self._schedule = Schedule(self.graph)
-        self.facts = Facts(self._opsets.get("", 13))
+        self.inferred = ShapeInference(self._opsets.get("", 13))
         self._scope = ""
         everything = all_nodes(self.graph)
         self._names = {tensor.name for node in everything for tensor in node.inputs + node.outputs}
@@ -79,7 +78,7 @@ class Editor:
 
     @property
     def opset(self) -> int:
-        return self.facts.opset
+        return self.inferred.opset
 
     @contextmanager
     def naming(self, scope: str) -> Iterator[None]:
@@ -116,7 +115,7 @@ class Editor:
         return output
 
     def cast(self, tensor: gs.Tensor, dtype: DTypeLike) -> gs.Tensor:
-        known = self.facts[tensor].dtype
+        known = self.inferred[tensor].dtype
         if known is not None and known == dtype:
             return tensor
         if isinstance(tensor, gs.Constant):
@@ -135,7 +134,7 @@ class Editor:
 
     def size(self, tensor: gs.Tensor, axis: int) -> gs.Tensor:
         """The size of one axis, as a tensor of shape [1]."""
-        shape = self.facts[tensor].shape
+        shape = self.inferred[tensor].shape
         if shape is not None and isinstance(size := shape[axis], int):
             return self.constant([size])
         return self.op("Gather", self.op("Shape", tensor), [axis])
@@ -200,7 +199,7 @@ class Editor:
 
     def refresh(self, opset: int | None = None) -> None:
         """Forget all facts, after an edit that changed a tensor's type or shape."""
-        self.facts = Facts(opset or self.opset)
+        self.inferred = ShapeInference(opset or self.opset)
 
     @cached_property
     def reads_fp16(self) -> bool:
@@ -210,7 +209,7 @@ class Editor:
 
     def tidy(self) -> None:
         """Drop the nodes that no output needs, and put the rest in an order that can run."""
-        self.facts.release(self._schedule.tidy())
+        self.inferred.release(self._schedule.tidy())
         vars(self).pop("reads_fp16", None)
 
     def settle(self) -> None:
@@ -218,7 +217,7 @@ class Editor:
 
         `graph.nodes` is out of date until the next `tidy`; each tensor's readers are not.
         """
-        self.facts.release(self._schedule.settle(self.is_output))
+        self.inferred.release(self._schedule.settle(self.is_output))
 
     def model(self) -> onnx.ModelProto:
         result, values = self._hollow()
@@ -243,7 +242,7 @@ class Editor:
         self.set_outputs([])
         for node in all_nodes(self.graph):
             node.inputs.clear()
-        self.facts.release(self.graph.nodes)
+        self.inferred.release(self.graph.nodes)
         self.graph.nodes = []
 
     def _hollow(self) -> tuple[onnx.ModelProto, Weights]:
@@ -252,7 +251,7 @@ class Editor:
         self._drop_final_identities()
         for tensor in self.graph.inputs + self.graph.outputs:
             if tensor.dtype is None:
-                raise self.facts.untyped(tensor)
+                raise self.inferred.untyped(tensor)
         result, values = weights.hollow(self.graph)
         result.ir_version = max(self._source.ir_version, _MIN_IR_VERSION)
         result.doc_string = self._source.doc_string
@@ -265,7 +264,7 @@ class Editor:
 
     @property
     def _stem(self) -> str:
-        return unmarked(self._scope)
+        return unpinned(self._scope)
 
     def _unique(self, stem: str, taken: set[str]) -> str:
         name = stem
@@ -281,13 +280,13 @@ class Editor:
             for tensor in node.outputs:
                 inferable = is_standard(node, self.opset) and not has_subgraphs(node)
                 if node.domain == nodes.DOMAIN or self.is_output(tensor):
-                    fact = self.facts[tensor]
-                    tensor.dtype = tensor.dtype if fact.dtype is None else fact.dtype
-                    if fact.shape is not None:
-                        fits = self.is_output(tensor) and len(tensor.shape or ()) == len(fact.shape)
-                        old = tensor.shape if fits and fact.shape else [None] * len(fact.shape)
+                    info = self.inferred[tensor]
+                    tensor.dtype = tensor.dtype if info.dtype is None else info.dtype
+                    if info.shape is not None:
+                        fits = self.is_output(tensor) and len(tensor.shape or ()) == len(info.shape)
+                        old = tensor.shape if fits and info.shape else [None] * len(info.shape)
                         tensor.shape = [
-                            d if isinstance(d, int) else o for d, o in zip(fact.shape, old)
+                            d if isinstance(d, int) else o for d, o in zip(info.shape, old)
                         ]
                 elif inferable:
                     tensor.dtype = tensor.shape = None
@@ -343,11 +342,11 @@ def walk(starts: Iterable[gs.Node], step: Callable[[gs.Node], list[gs.Node]]) ->
     return list(found.values())
 
 
-def is_marked(node: gs.Node) -> bool:
+def is_pinned(node: gs.Node) -> bool:
     return bool(node.name.startswith(nodes.FP32_PREFIX))
 
 
-def unmarked(name: str) -> str:
+def unpinned(name: str) -> str:
     return name[len(nodes.FP32_PREFIX) :] if name.startswith(nodes.FP32_PREFIX) else name
 
 

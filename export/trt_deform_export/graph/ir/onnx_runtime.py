@@ -53,13 +53,8 @@ def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, ArrayLike]) -> dic
     return feeds
 
 
-def run_standard(model: onnx.ModelProto, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
-    """Every output of a model that has no plugin node."""
-    return standard_runner(model)(inputs)
-
-
 def standard_runner(model: onnx.ModelProto) -> Runner:
-    """`run_standard` as a function of the inputs, with one session for all calls."""
+    """A model that has no plugin node, as a function of its inputs. All calls share a session."""
     model.ir_version = min(model.ir_version, _IR_VERSION)
     loaded, weights = model, {}
     if any(map(stubs.is_stub, model.graph.initializer)):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from trt_deform.formats.float_types import EPILOGUES as EPILOGUES
-from trt_deform.formats.float_types import INT8_MOVES as INT8_MOVES
-from trt_deform.formats.float_types import REORDERS as REORDERS
-from trt_deform.formats.float_types import RESHAPES as RESHAPES
-from trt_deform.formats.float_types import WEIGHTED as WEIGHTED
-from trt_deform.formats.float_types import names as names
+from trt_deform.formats.float_types import (
+    RESHAPES,
+    names,
+)
 
 #: These copy elements of their first input (Concat: of every input) and compute nothing.
 LAYOUT = RESHAPES | names("Concat Expand Gather Slice Split Tile Transpose")

@@ -13,7 +13,7 @@ from trt_deform.operators.attributes import AttributeValue
 from trt_deform.operators.limits import LimitError, NodeError
 from trt_deform.operators.spec import Operator
 
-from .editor import Editor, unmarked
+from .editor import Editor, unpinned
 
 _REMEDY = "Export the model again."
 
@@ -46,19 +46,19 @@ class Plugin:
 
     @property
     def scope(self) -> str:
-        return unmarked(self.node.name)
+        return unpinned(self.node.name)
 
     @property
     def dtype(self) -> np.dtype:
         """The type of its data and output."""
-        known = self.editor.facts[self.node.inputs[0]].dtype
+        known = self.editor.inferred[self.node.inputs[0]].dtype
         return np.dtype(np.float32) if known is None else known
 
     def store(self) -> None:
         """Write the inputs and attributes back, casting each input to a type that is allowed."""
         editor, operator = self.editor, self.operator
         roles = [each.role for each in operator.inputs() if each.role in self.inputs]
-        types = {role: str(editor.facts[self.inputs[role]].dtype) for role in roles}
+        types = {role: str(editor.inferred[self.inputs[role]].dtype) for role in roles}
         types[roles[0]] = self.dtype.name
         fixed = {roles[0]: self.dtype.name, **operator.required_types(types)}
         with editor.naming(self.scope):
@@ -117,5 +117,5 @@ def _checked(
     for role, tensor in operator.by_role(inputs).items():
         if not tensor.name:
             raise NodeError(f"its inputs must be named, and {role} is not")
-    operator.check([editor.facts[tensor].shape for tensor in inputs])
+    operator.check([editor.inferred[tensor].shape for tensor in inputs])
     return operator

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform_export.graph.ir.editor import Editor, unmarked
+from trt_deform_export.graph.ir.editor import Editor, unpinned
 
 
 class _Range(NamedTuple):
@@ -37,7 +37,7 @@ def join_assignments(e: Editor) -> bool:
             while (before := chain[-1].inputs[0].inputs) and continued(before[0]):
                 chain.append(before[0])
     for chain in chains:
-        with e.naming(unmarked(chain[0].name)):
+        with e.naming(unpinned(chain[0].name)):
             joined = _joined(e, [(node, ranges[id(node)]) for node in reversed(chain)])
             e.replace(chain[0].outputs[0], joined)
     e.tidy()
@@ -46,7 +46,7 @@ def join_assignments(e: Editor) -> bool:
 
 def _range(e: Editor, node: gs.Node) -> _Range | None:
     """What it writes, if that is one range of one axis, in order, and all of the other axes."""
-    data, indices, updates = (e.facts[tensor] for tensor in node.inputs)
+    data, indices, updates = (e.inferred[tensor] for tensor in node.inputs)
     places = indices.value
     if places is None or not (data.static and places.ndim and places.size):
         return None
@@ -70,7 +70,7 @@ def _range(e: Editor, node: gs.Node) -> _Range | None:
 
 def _joined(e: Editor, chain: list[tuple[gs.Node, _Range]]) -> gs.Tensor:
     base, axis = chain[0][0].inputs[0], chain[0][1].axis
-    shape = e.facts[base].numbers
+    shape = e.inferred[base].numbers
     # For each index along the axis, the last assignment to it; -1 for none.
     writers = np.full(shape[axis], -1)
     for number, (_, written) in enumerate(chain):

@@ -8,11 +8,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.formats import detector
+from trt_deform.formats.float_types import RESHAPES
 from trt_deform_export.graph.analysis.shape_inference.inference import has_subgraphs, is_standard
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, Size, is_unknown
 from trt_deform_export.graph.analysis.shape_inference.value_rules import MAX_SIZES, uniform
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, made_by, unmarked
+from trt_deform_export.graph.ir.editor import Editor, made_by, unpinned
 
 # Beyond this many elements, a repeated constant is smaller as the node that repeats it.
 _MAX_REPEATED = 1 << 18
@@ -43,7 +44,7 @@ class _Folder:
     """One pass over the graph, in order."""
 
     def __init__(self, editor: Editor) -> None:
-        self.editor, self.facts = editor, editor.facts
+        self.editor, self.inferred = editor, editor.inferred
         self.changed = False
         #: With its inputs, whose ids are in the key and must not be used again.
         self.seen: dict[Hashable, tuple[gs.Node, list[gs.Tensor]]] = {}
@@ -59,14 +60,14 @@ class _Folder:
     def visit(self, node: gs.Node) -> None:
         if (
             node.op == "If"
-            and (test := self.facts[node.inputs[0]].value) is not None
+            and (test := self.inferred[node.inputs[0]].value) is not None
             and test.size == 1
         ):
             self._inline_branch(node, "then_branch" if test.item() else "else_branch")
             return
         outputs = list(node.outputs)
         if is_standard(node, self.editor.opset) and not has_subgraphs(node):
-            with self.editor.naming(unmarked(node.name)):
+            with self.editor.naming(unpinned(node.name)):
                 replacements = self._replacements(node)
                 for old, new in zip(outputs, replacements):
                     self._replace(old, new)
@@ -74,7 +75,7 @@ class _Folder:
                 if all(isinstance(tensor, gs.Constant) for tensor in replacements):
                     # At once, or every weight that is transposed or cast would be held twice.
                     node.inputs.clear()
-                    self.facts.release([node])
+                    self.inferred.release([node])
                 return
         for tensor in outputs:
             self._note_sizes(tensor)
@@ -84,7 +85,7 @@ class _Folder:
         self.changed = True
 
     def _note_sizes(self, tensor: gs.Tensor) -> None:
-        for axis, dim in enumerate(self.facts[tensor].shape or ()):
+        for axis, dim in enumerate(self.inferred[tensor].shape or ()):
             if isinstance(dim, Size):
                 self.origins.setdefault(dim, (tensor, axis))
 
@@ -102,11 +103,11 @@ class _Folder:
                 self.visit(inner)
 
     def _replacements(self, node: gs.Node) -> list[gs.Tensor]:
-        results = [self.facts[tensor] for tensor in node.outputs]
+        results = [self.inferred[tensor] for tensor in node.outputs]
         names_an_output = node.op == "Identity" and self.editor.is_output(node.outputs[0])
-        if node.name in self.facts.faults or node.op in op_families.RANDOM or names_an_output:
+        if node.name in self.inferred.faults or node.op in op_families.RANDOM or names_an_output:
             return []
-        values = [fact.value for fact in results if fact.value is not None]
+        values = [info.value for info in results if info.value is not None]
         if len(values) == len(results):
             repeats = node.op in _REPEATERS and values[0].size > _MAX_REPEATED
             if repeats and all(isinstance(tensor, gs.Constant) for tensor in node.inputs):
@@ -131,41 +132,41 @@ class _Folder:
         return [] if first is node else list(first.outputs)
 
     def _no_op(self, node: gs.Node) -> gs.Tensor | None:
-        op, inputs, result = node.op, node.inputs, self.facts[node.outputs[0]]
+        op, inputs, result = node.op, node.inputs, self.inferred[node.outputs[0]]
         kept = None
         if op == "Identity" or (op == "Concat" and len(inputs) == 1):
             return inputs[0]
         if op == "Cast":
             # A value survives a trip through a wider type.
             inner = made_by(inputs[0], "Cast")
-            wide = self.facts[inputs[0]].dtype
+            wide = self.inferred[inputs[0]].dtype
             if result.dtype is None or wide is None:
                 return None
             if inner and wide.kind == result.dtype.kind and wide > result.dtype:
-                narrow = self.facts[inner.inputs[0]].dtype
+                narrow = self.inferred[inner.inputs[0]].dtype
                 return inner.inputs[0] if narrow is not None and narrow == result.dtype else None
             return inputs[0] if wide == result.dtype else None
-        if op in op_families.RESHAPES or op in ("Expand", "Tile"):
+        if op in RESHAPES or op in ("Expand", "Tile"):
             kept = inputs[0]
         elif op == "Slice" and len(inputs) > 1:
-            kept = inputs[0] if len(inputs) < 5 or uniform(self.facts[inputs[4]]) == 1 else None
-        elif op == "Where" and (test := uniform(self.facts[inputs[0]])) is not None:
+            kept = inputs[0] if len(inputs) < 5 or uniform(self.inferred[inputs[4]]) == 1 else None
+        elif op == "Where" and (test := uniform(self.inferred[inputs[0]])) is not None:
             kept = inputs[1 if test else 2]
         elif op in _NEUTRAL:
             neutral, places = _NEUTRAL[op]
-            found = [i for i in places if uniform(self.facts[inputs[i]]) == neutral]
+            found = [i for i in places if uniform(self.inferred[inputs[i]]) == neutral]
             kept = inputs[1 - found[0]] if found else None
-            shape = self.facts[inputs[found[0]]].shape if found else None
-            if shape and self.facts[inputs[found[0]]].static and op in op_families.ARITHMETIC:
+            shape = self.inferred[inputs[found[0]]].shape if found else None
+            if shape and self.inferred[inputs[found[0]]].static and op in op_families.ARITHMETIC:
                 # Only its broadcasting is left, which the next pass drops if it does nothing.
                 return self.editor.op("Expand", kept, shape)
-        if kept is None or result.shape is None or self.facts[kept].shape != result.shape:
+        if kept is None or result.shape is None or self.inferred[kept].shape != result.shape:
             return None
         return kept
 
     def _repeated(self, node: gs.Node) -> gs.Tensor | None:
         """Compute once what is the same for each image, such as a position embedding."""
-        result = self.facts[node.outputs[0]]
+        result = self.inferred[node.outputs[0]]
         if result.item is None or result.dims[0] not in self.origins:
             return None
         if node.op == "Expand" and isinstance(node.inputs[0], gs.Constant):
@@ -176,18 +177,18 @@ class _Folder:
 
     def _skip_expansion(self, node: gs.Node) -> None:
         """Leave to broadcasting what the other operand's shape would broadcast anyway."""
-        shape = self.facts[node.outputs[0]].shape
+        shape = self.inferred[node.outputs[0]].shape
         if node.op in op_families.ARITHMETIC and shape is not None:
             for index in (0, 1):
                 expand = made_by(node.inputs[index], "Expand")
-                if expand and self.facts[node.inputs[1 - index]].shape == shape:
+                if expand and self.inferred[node.inputs[1 - index]].shape == shape:
                     node.inputs[index] = expand.inputs[0]
                     self.changed = True
                     return
 
     def _size(self, node: gs.Node) -> gs.Tensor | None:
         """Read a size where it first appears, so that no tensor is kept only to be measured."""
-        result = self.facts[node.outputs[0]]
+        result = self.inferred[node.outputs[0]]
         if node.op not in ("Gather", "Slice", "Shape") or result.sizes is None:
             return None
         measure = node if node.op == "Shape" else made_by(node.inputs[0], "Shape")
@@ -204,12 +205,12 @@ class _Folder:
         stack = made_by(node.inputs[0], "Concat") if node.op == "Gather" else None
         if stack is None:
             return None
-        shape, index = self.facts[stack.outputs[0]].shape, self.facts[node.inputs[1]].value
+        shape, index = self.inferred[stack.outputs[0]].shape, self.inferred[node.inputs[1]].value
         if not shape or index is None or index.ndim:
             return None
         axis, count = stack.attrs["axis"] % len(shape), len(stack.inputs)
         if id(stack) not in self.stacks:
-            shapes = [self.facts[tensor].shape or () for tensor in stack.inputs]
+            shapes = [self.inferred[tensor].shape or () for tensor in stack.inputs]
             self.stacks[id(stack)] = all(part[axis : axis + 1] == (1,) for part in shapes)
         stacked = self.stacks[id(stack)]
         if stacked and node.attrs.get("axis", 0) % len(shape) == axis and -count <= index < count:
@@ -218,14 +219,14 @@ class _Folder:
 
     def _reshape(self, node: gs.Node) -> gs.Tensor | None:
         """Merge a run of reshapes into one, with a constant shape."""
-        shape = self.facts[node.outputs[0]].shape
-        if node.op not in op_families.RESHAPES or shape is None or 0 in shape or not shape:
+        shape = self.inferred[node.outputs[0]].shape
+        if node.op not in RESHAPES or shape is None or 0 in shape or not shape:
             return None
-        if self.facts[node.outputs[0]].sizes is not None:
+        if self.inferred[node.outputs[0]].sizes is not None:
             return None
-        inner = made_by(node.inputs[0], *op_families.RESHAPES)
+        inner = made_by(node.inputs[0], *RESHAPES)
         for source in [inner.inputs[0], node.inputs[0]] if inner else [node.inputs[0]]:
-            old = self.facts[source].shape or ()
+            old = self.inferred[source].shape or ()
             if old == shape:
                 return source
             dims = [
@@ -237,7 +238,7 @@ class _Folder:
             if dims.count(-1) > (0 if may_be_empty else 1):
                 continue
             if source is node.inputs[0]:
-                given = self.facts[node.inputs[1]].value if node.op == "Reshape" else dims
+                given = self.inferred[node.inputs[1]].value if node.op == "Reshape" else dims
                 if given is not None and list(given) == dims:
                     return None
             return self.editor.reshape(source, *dims)

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import names
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, made_by, unmarked, walk
+from trt_deform_export.graph.ir.editor import Editor, made_by, unpinned, walk
 
-_ROW_WISE = op_families.ELEMENTWISE | op_families.names("Erf Gelu LeakyRelu MatMul Relu")
+_ROW_WISE = op_families.ELEMENTWISE | names("Erf Gelu LeakyRelu MatMul Relu")
 
 
 def pick_rows_first(e: Editor) -> bool:
@@ -19,7 +20,7 @@ def pick_rows_first(e: Editor) -> bool:
     for gather in e.find("GatherElements"):
         rows = _rows(e, gather)
         if rows is not None and (head := _head(e, gather.inputs[0])):
-            e.replace(gather.outputs[0], _on_rows(e, head, rows, unmarked(gather.name)))
+            e.replace(gather.outputs[0], _on_rows(e, head, rows, unpinned(gather.name)))
             e.settle()
             moved = True
     e.tidy()
@@ -28,11 +29,11 @@ def pick_rows_first(e: Editor) -> bool:
 
 def _rows(e: Editor, gather: gs.Node) -> gs.Tensor | None:
     """The indices [batch, picked, 1], if it takes a few whole rows of [batch, rows, width]."""
-    data, index = (e.facts[tensor].dims for tensor in gather.inputs)
+    data, index = (e.inferred[tensor].dims for tensor in gather.inputs)
     repeat = made_by(gather.inputs[1], "Expand", "Tile")
     if repeat is None or len(data) != 3 or gather.attrs.get("axis", 0) not in (1, -2):
         return None
-    if index[::2] != data[::2] or e.facts[repeat.inputs[0]].dims != (*index[:2], 1):
+    if index[::2] != data[::2] or e.inferred[repeat.inputs[0]].dims != (*index[:2], 1):
         return None
     fewer = isinstance(index[1], int) and not (isinstance(data[1], int) and data[1] <= index[1])
     return repeat.inputs[0] if fewer else None
@@ -40,20 +41,20 @@ def _rows(e: Editor, gather: gs.Node) -> gs.Tensor | None:
 
 def _head(e: Editor, data: gs.Tensor) -> list[gs.Node]:
     """In order, the nodes from a linear layer to `data` whose other rows nothing reads."""
-    leading = e.facts[data].dims[:2]
+    leading = e.inferred[data].dims[:2]
 
     def can_give_rows(tensor: gs.Tensor) -> bool:
-        fact = e.facts[tensor]
+        info = e.inferred[tensor]
         if _is_same_for_all_rows(e, tensor):
             return True
-        has_rows = fact.dims[:-1] in (leading, leading[1:], (1, leading[1]))
-        return has_rows and fact.is_float and isinstance(fact.dims[-1], int)
+        has_rows = info.dims[:-1] in (leading, leading[1:], (1, leading[1]))
+        return has_rows and info.is_float and isinstance(info.dims[-1], int)
 
     def movable(tensor: gs.Tensor) -> list[gs.Node]:
-        node, dims = made_by(tensor, *_ROW_WISE), e.facts[tensor].dims
+        node, dims = made_by(tensor, *_ROW_WISE), e.inferred[tensor].dims
         if node is None or len(tensor.outputs) != 1 or e.is_output(tensor) or dims[:-1] != leading:
             return []
-        if node.op == "MatMul" and len(e.facts[node.inputs[1]].dims) != 2:
+        if node.op == "MatMul" and len(e.inferred[node.inputs[1]].dims) != 2:
             return []
         return [node] if all(map(can_give_rows, _operands(node))) else []
 
@@ -71,7 +72,7 @@ def _operands(node: gs.Node) -> list[gs.Tensor]:
 
 
 def _is_same_for_all_rows(e: Editor, tensor: gs.Tensor) -> bool:
-    shape = e.facts[tensor].shape
+    shape = e.inferred[tensor].shape
     return shape is not None and shape[-2:-1] in ((), (1,))
 
 
@@ -92,6 +93,6 @@ def _on_rows(e: Editor, head: list[gs.Node], rows: gs.Tensor, scope: str) -> gs.
 
 
 def _pick(e: Editor, tensor: gs.Tensor, rows: gs.Tensor) -> gs.Tensor:
-    width = e.facts[tensor].numbers[-1]
+    width = e.inferred[tensor].numbers[-1]
     for_each_image = e.op("Expand", tensor, e.join(e.size(rows, 0), 1, 1))
     return e.op("GatherElements", for_each_image, e.op("Tile", rows, [1, 1, width]), axis=1)

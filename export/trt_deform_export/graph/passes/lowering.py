@@ -24,7 +24,8 @@ from trt_deform.operators.dense_attn import DenseAttn
 from trt_deform.operators.int8 import DeformAttnInt8, DeformConvInt8, unpacked
 from trt_deform.operators.norm import GroupNorm, LayerNorm
 from trt_deform.operators.upsample import Upsample
-from trt_deform_export.graph.ir.editor import Editor, all_nodes
+from trt_deform_export.graph.ir.dead_code import all_nodes
+from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 
 from .normalize_qdq import pair, quantizer
@@ -68,7 +69,7 @@ def _conv(e: Editor, plugin: Plugin, a: DeformConv) -> gs.Tensor:
 
 
 def _conv_int8(e: Editor, plugin: Plugin, a: DeformConvInt8) -> gs.Tensor:
-    words, steps = (e.facts[plugin.inputs[role]].value for role in ("weight", "weight_scale"))
+    words, steps = (e.inferred[plugin.inputs[role]].value for role in ("weight", "weight_scale"))
     if words is None or steps is None:
         raise ExportError(
             f"The weights of the INT8 node {plugin.node.name!r} are not constant.",
@@ -156,7 +157,7 @@ def standardised(e: Editor, x: gs.Tensor, axes: Sequence[int], epsilon: float) -
     centred = e.op("Sub", wide, e.along("ReduceMean", wide, axes))
     variance = e.along("ReduceMean", e.op("Pow", centred, 2.0), axes)
     deviation = e.op("Sqrt", e.op("Add", variance, float(epsilon)))
-    return e.cast(e.op("Div", centred, deviation), e.facts.dtype(x))
+    return e.cast(e.op("Div", centred, deviation), e.inferred.dtype(x))
 
 
 def _scaled(e: Editor, plugin: Plugin, x: gs.Tensor, *shape: int) -> gs.Tensor:
@@ -175,12 +176,12 @@ def _dense_attn(e: Editor, plugin: Plugin, a: DenseAttn) -> gs.Tensor:
 
 def _upsample(e: Editor, plugin: Plugin, a: Upsample) -> gs.Tensor:
     x, residual, weight = plugin.inputs.values()
-    if not e.facts[weight].static:
+    if not e.inferred[weight].static:
         raise ExportError(
             f"The weights of the node {plugin.node.name!r} have no fixed shape.",
             "Export the model again.",
         )
-    *kernel, channels = e.facts[weight].numbers
+    *kernel, channels = e.inferred[weight].numbers
     filters = e.reshape(e.transpose(weight, 2, 0, 1), channels, 1, *kernel)
     pads, strides = list(a.padding) * 2, list(a.stride)
     larger = e.op(
@@ -274,7 +275,7 @@ def _attended(
 
 def _multiview(e: Editor, plugin: Plugin, a: DeformMultiview) -> gs.Tensor:
     features, weights = plugin.inputs["features"], plugin.inputs["weights"]
-    table = e.facts[plugin.inputs["shapes"]]
+    table = e.inferred[plugin.inputs["shapes"]]
     if not table.static:
         raise ExportError(
             f"The node {plugin.node.name!r} has no fixed number of cameras and levels.",

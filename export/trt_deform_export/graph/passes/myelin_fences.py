@@ -12,24 +12,24 @@ import onnx_graphsurgeon as gs
 from trt_deform.operators import nodes
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.dead_code import producers
-from trt_deform_export.graph.ir.editor import Editor, is_marked, producer, walk
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, producer, walk
 
 
 def add_fences(e: Editor) -> None:
     """The graph must have its final FP32 marks, which are not followed through a fence."""
 
     def index_readers(node: gs.Node) -> list[gs.Node]:
-        return [n for t in node.outputs if not e.facts[t].is_float for n in _readers(e, t)]
+        return [n for t in node.outputs if not e.inferred[t].is_float for n in _readers(e, t)]
 
     before_attention = {id(node) for node in walk(e.find(nodes.ATTN), producers)}
     choices = [node for node in e.find("TopK") if id(node) in before_attention]
     inside = {id(node): node for node in walk(choices, index_readers)}
-    if not any(map(is_marked, inside.values())):
+    if not any(map(is_pinned, inside.values())):
         return
     for tensor in {id(t): t for n in inside.values() for t in (*n.inputs, *n.outputs)}.values():
         source = producer(tensor)
         # A plugin is a fence already.
-        if source and not source.domain and e.facts[tensor].is_float:
+        if source and not source.domain and e.inferred[tensor].is_float:
             leaves = id(source) in inside
             _fence(e, tensor, [n for n in _readers(e, tensor) if (id(n) in inside) != leaves])
     e.tidy()

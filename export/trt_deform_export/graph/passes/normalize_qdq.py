@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.operators import nodes
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, made_by, unmarked, walk
+from trt_deform_export.graph.ir.editor import Editor, made_by, unpinned, walk
 from trt_deform_export.graph.ir.onnx_runtime import run_node
 from trt_deform_export.graph.precision import float_conversion
 
@@ -27,7 +27,7 @@ def scale_for(largest: np.ndarray) -> np.ndarray:
 def name_kernels(e: Editor) -> None:
     """TensorRT 8 takes a convolution's kernel from its weights only if they are a constant."""
     for node in e.find("Conv", "ConvTranspose"):
-        weights = e.facts[node.inputs[1]]
+        weights = e.inferred[node.inputs[1]]
         if not isinstance(node.inputs[1], gs.Constant) and weights.static:
             node.attrs.setdefault("kernel_shape", list(weights.numbers[2:]))
 
@@ -52,13 +52,13 @@ def normalise(e: Editor) -> bool:
     """Returns whether the graph has any such node."""
     if not e.find(*op_families.QUANTIZERS):
         return False
-    float_conversion.widen_marked(e)
+    float_conversion.widen_pinned(e)
     for node in e.find("DequantizeLinear"):
-        with e.naming(unmarked(node.name)):
+        with e.naming(unpinned(node.name)):
             _restate_constant(e, node)
     e.tidy()
     for node in e.find("QuantizeLinear"):
-        with e.naming(unmarked(node.name)):
+        with e.naming(unpinned(node.name)):
             _make_signed(e, node)
     e.refresh()
     e.tidy()
@@ -71,7 +71,7 @@ def _restate_constant(e: Editor, node: gs.Node) -> None:
     A plugin's weights keep their rounding and lose the pair, so that BatchNorm can be folded in.
     """
     rounding = made_by(node.inputs[0], "QuantizeLinear")
-    stored = _evaluate(e, rounding) if rounding else e.facts[node.inputs[0]].value
+    stored = _evaluate(e, rounding) if rounding else e.inferred[node.inputs[0]].value
     values = None if stored is None else _evaluate(e, node, stored)
     if stored is None or values is None:
         return
@@ -81,13 +81,13 @@ def _restate_constant(e: Editor, node: gs.Node) -> None:
     if stored.dtype == np.int32 or any(reader.domain == nodes.DOMAIN for reader in readers):
         e.replace(node.outputs[0], result)
     elif not rounding and _is_symmetric(e, node, stored.dtype):
-        scale = np.asarray(e.facts[node.inputs[1]].value)
+        scale = np.asarray(e.inferred[node.inputs[1]].value)
         axis = node.attrs.get("axis", 1) if scale.size > 1 else None
         e.replace(node.outputs[0], pair(e, result, scale, axis))
 
 
 def _evaluate(e: Editor, node: gs.Node, first: np.ndarray | None = None) -> np.ndarray | None:
-    values = [e.facts[tensor].value for tensor in node.inputs if tensor.name]
+    values = [e.inferred[tensor].value for tensor in node.inputs if tensor.name]
     values[0] = values[0] if first is None else first
     found = None if any(value is None for value in values) else run_node(node, values, e.opset)
     return found[0] if found else None
@@ -96,7 +96,7 @@ def _evaluate(e: Editor, node: gs.Node, first: np.ndarray | None = None) -> np.n
 def _is_symmetric(e: Editor, node: gs.Node, dtype: np.dtype | None) -> bool:
     """Whether its integers have the steps of INT8 around zero."""
     given = len(node.inputs) > 2 and node.inputs[2].name
-    zero = e.facts[node.inputs[2]].value if given else np.zeros(1)
+    zero = e.inferred[node.inputs[2]].value if given else np.zeros(1)
     if zero is None or dtype not in ("i1", "u1") or node.attrs.get("block_size"):
         return False
     return bool((zero == _UINT8_MIDDLE * (dtype == np.uint8)).all())
@@ -108,8 +108,8 @@ def _make_signed(e: Editor, node: gs.Node) -> None:
     group = [node, *stored.outputs]
     if e.is_output(stored) or any(reader.op != "DequantizeLinear" for reader in group[1:]):
         return
-    scales = [e.facts[each.inputs[1]].value for each in group]
-    symmetric = all(_is_symmetric(e, each, e.facts[stored].dtype) for each in group)
+    scales = [e.inferred[each.inputs[1]].value for each in group]
+    symmetric = all(_is_symmetric(e, each, e.inferred[stored].dtype) for each in group)
     if symmetric and all(scale is not None for scale in scales):
         for each, scale in zip(group, scales):
             each.inputs = [*each.inputs[:2], e.constant(np.zeros_like(scale, np.int8))]

@@ -11,7 +11,8 @@ import onnx_graphsurgeon as gs
 from trt_deform.errors import ExportError, raise_if_exhausted
 from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
 from trt_deform_export.graph.ir import op_families, well_formed
-from trt_deform_export.graph.ir.editor import Editor, all_nodes
+from trt_deform_export.graph.ir.dead_code import all_nodes
+from trt_deform_export.graph.ir.editor import Editor
 
 _GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 # Between these opsets, the ops that were already there changed only by gaining options.
@@ -83,13 +84,13 @@ def reduce_opset(editor: Editor, opset: int) -> list[tuple[gs.Node, str]]:
 def _adapt(e: Editor, node: gs.Node, opset: int) -> None:
     attrs, inputs = node.attrs, node.inputs
     if node.op in op_families.REDUCTIONS - {"ReduceSum"} and opset < 18 and len(inputs) > 1:
-        axes = e.facts[inputs[1]].value
+        axes = e.inferred[inputs[1]].value
         if axes is not None and axes.size:
             attrs["axes"] = axes.tolist()
             attrs.pop("noop_with_empty_axes", None)
             inputs.pop()
     elif node.op == "Split" and opset < 18 and "num_outputs" in attrs:
-        shape, count = e.facts[inputs[0]].shape, attrs["num_outputs"]
+        shape, count = e.inferred[inputs[0]].shape, attrs["num_outputs"]
         size = shape and shape[attrs.get("axis", 0)]
         if isinstance(size, int):
             part = -(-size // count)
@@ -102,7 +103,7 @@ def _adapt(e: Editor, node: gs.Node, opset: int) -> None:
         attrs["mode"] = _GRID_MODES.get(attrs["mode"], attrs["mode"])
     elif node.op == "Reshape" and opset < 14:
         # allowzero matters only for an empty tensor.
-        empty = 0 in (e.facts[node.outputs[0]].shape or ())
+        empty = 0 in (e.inferred[node.outputs[0]].shape or ())
         attrs["allowzero"] = int(empty and attrs.get("allowzero", 0))
 
 

@@ -11,9 +11,9 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import REORDERS
 from trt_deform_export.graph.analysis.shape_inference.symbolic import is_unknown
-from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by, producer, unmarked
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, producer, unpinned
 
 _MAX_DENSE_WEIGHTS = 1 << 22
 
@@ -28,7 +28,7 @@ def speed_up(editor: Editor) -> None:
         ("Concat", _joined_residuals),
     ):
         for node in editor.find(op):
-            with editor.naming(unmarked(node.name)):
+            with editor.naming(unpinned(node.name)):
                 rule(editor, node)
         editor.tidy()
 
@@ -36,7 +36,7 @@ def speed_up(editor: Editor) -> None:
 def _linear(e: Editor, product: gs.Node) -> None:
     """A bias, and then a ReLU or a residual, are fused only with a product of two matrices."""
     x, weight = product.inputs
-    shape, add = e.facts[x].shape, _next(e, product)
+    shape, add = e.inferred[x].shape, _next(e, product)
     # Reshape cannot be given a size of zero, which one that depends on values may be.
     if shape is None or len(shape) < 3 or 0 in shape or any(map(is_unknown, shape)):
         return
@@ -49,7 +49,7 @@ def _linear(e: Editor, product: gs.Node) -> None:
     after, result = _next(e, add), (*shape[:-1], outputs)
     if after and after.op == "Relu":
         y, last = e.op("Relu", y), after
-    elif after and after.op == "Add" and e.facts[_other(after, add)].shape == result:
+    elif after and after.op == "Add" and e.inferred[_other(after, add)].shape == result:
         y, last = e.op("Add", y, e.reshape(_other(after, add), -1, outputs)), after
     sizes = [e.size(x, axis) for axis in range(len(shape) - 1)]
     e.replace(last.outputs[0], e.reshape(y, *sizes, outputs))
@@ -62,7 +62,7 @@ def _scale(e: Editor, node: gs.Node) -> None:
     if not _is_weight(e, factor, 0) or factor.dtype != np.float32 or not 0 < factor.values <= 1:
         return
     source = producer(x)
-    while source and _next(e, source) and source.op in op_families.REORDERS:
+    while source and _next(e, source) and source.op in REORDERS:
         source = producer(source.inputs[0])
     if source is None or source.op != "Gemm" or _next(e, source) is None:
         return
@@ -78,12 +78,12 @@ def _mean_square(e: Editor, mean: gs.Node) -> None:
     if square is None or not axes:
         return
     x, exponent = square.inputs
-    fact = e.facts[x]
-    if fact.dtype != np.float32 or fact.shape is None or not _is_weight(e, exponent, 0):
+    info = e.inferred[x]
+    if info.dtype != np.float32 or info.shape is None or not _is_weight(e, exponent, 0):
         return
-    if not all(-len(fact.shape) <= axis < len(fact.shape) for axis in axes):
+    if not all(-len(info.shape) <= axis < len(info.shape) for axis in axes):
         return
-    sizes = [fact.shape[axis] for axis in axes]
+    sizes = [info.shape[axis] for axis in axes]
     if exponent.values == 2 and all(isinstance(size, int) and size for size in sizes):
         keep = mean.attrs.get("keepdims", 1)
         total = e.along("ReduceSum", e.op("Mul", x, x), axes, keepdims=keep)
@@ -118,7 +118,7 @@ def _joined_residuals(e: Editor, join: gs.Node) -> None:
     _, weight, *bias = conv.inputs
     if not _is_weight(e, weight, 4) or tuple(weight.shape[2:]) != (1, 1):
         return
-    widths = [n for part in parts for n in e.facts[part].dims[1:2] if isinstance(n, int)]
+    widths = [n for part in parts for n in e.inferred[part].dims[1:2] if isinstance(n, int)]
     if len(widths) != len(parts) or sum(widths) != weight.shape[1]:
         return
     # Each part writes and reads the whole sum, which only pays if that is no wider than the parts.
@@ -141,7 +141,7 @@ def _ends_residual_block(tensor: gs.Tensor) -> bool:
 
 def _is_weight(e: Editor, tensor: gs.Tensor, rank: int) -> bool:
     constant = isinstance(tensor, gs.Constant)
-    return constant and e.facts[tensor].is_float and len(tensor.shape) == rank
+    return constant and e.inferred[tensor].is_float and len(tensor.shape) == rank
 
 
 def _next(e: Editor, node: gs.Node) -> gs.Node | None:
@@ -151,7 +151,7 @@ def _next(e: Editor, node: gs.Node) -> gs.Node | None:
     if len(readers) != 1 or e.is_output(node.outputs[0]):
         return None
     (reader,) = readers
-    plain = not any(n.domain or is_marked(n) for n in (node, reader))
+    plain = not any(n.domain or is_pinned(n) for n in (node, reader))
     return reader if plain and not e.is_nested(reader) else None
 
 

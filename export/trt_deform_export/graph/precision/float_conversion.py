@@ -8,25 +8,18 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from trt_deform.formats.float_types import TYPE_ATTRIBUTES, Node, in_int8
+from trt_deform.formats.float_types import TYPE_ATTRIBUTES, Node, in_int8, names
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.inference import has_subgraphs, is_standard
 from trt_deform_export.graph.ir import op_families, weights
-from trt_deform_export.graph.ir.editor import (
-    Editor,
-    all_nodes,
-    convert,
-    is_marked,
-    made_by,
-    reads,
-    unmarked,
-)
+from trt_deform_export.graph.ir.dead_code import all_nodes, reads
+from trt_deform_export.graph.ir.editor import Editor, convert, is_pinned, made_by, unpinned
 from trt_deform_export.graph.ir.onnx_runtime import type_code
 from trt_deform_export.graph.ir.plugin_nodes import plugins
 
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 #: These have no FP16 form in ONNX or in TensorRT.
-_ONLY_FP32 = op_families.names("Celu NonMaxSuppression Range Upsample")
+_ONLY_FP32 = names("Celu NonMaxSuppression Range Upsample")
 
 
 def narrow_float64(editor: Editor) -> None:
@@ -51,18 +44,20 @@ def narrow_float64(editor: Editor) -> None:
 
 def halve(editor: Editor) -> None:
     """Compute in FP16 wherever a node is not marked. Inputs and outputs keep their types."""
-    facts = editor.facts
+    inferred = editor.inferred
     # A cast between floats already stands at a border, and stays as it is.
-    borders = {id(node) for node in editor.find("Cast") if facts[node.inputs[0]].is_float}
+    borders = {id(node) for node in editor.find("Cast") if inferred[node.inputs[0]].is_float}
     borders.update(id(node) for node in editor.graph.nodes if _compares_fp32(editor, node))
-    wide = _in_int8(editor) | {id(node) for node in editor.graph.nodes if is_marked(node)}
+    wide = _in_int8(editor) | {id(node) for node in editor.graph.nodes if is_pinned(node)}
     _retype(editor, lambda n: None if id(n) in borders else _F32 if id(n) in wide else _F16)
 
 
-def widen_marked(editor: Editor) -> None:
+def widen_pinned(editor: Editor) -> None:
     """In an FP16 graph, make the marked nodes FP32, since strong typing ignores the marks."""
-    wide = _in_int8(editor) | {id(node) for node in editor.graph.nodes if is_marked(node)}
-    if any(id(n) in wide and editor.facts[n.outputs[0]].dtype == _F16 for n in editor.graph.nodes):
+    wide = _in_int8(editor) | {id(node) for node in editor.graph.nodes if is_pinned(node)}
+    if any(
+        id(n) in wide and editor.inferred[n.outputs[0]].dtype == _F16 for n in editor.graph.nodes
+    ):
         wide.update(id(node) for node in editor.graph.nodes if _compares_fp32(editor, node))
         _retype(editor, lambda node: _F32 if id(node) in wide else None)
 
@@ -94,8 +89,8 @@ def in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _all_fp32(editor: Editor) -> bool:
-    facts = [editor.facts[tensor] for node in editor.graph.nodes for tensor in node.inputs]
-    return all(not fact.is_float or fact.dtype == _F32 for fact in facts)
+    inferred = [editor.inferred[tensor] for node in editor.graph.nodes for tensor in node.inputs]
+    return all(not info.is_float or info.dtype == _F32 for info in inferred)
 
 
 def _compares_fp32(editor: Editor, node: gs.Node) -> bool:
@@ -105,11 +100,13 @@ def _compares_fp32(editor: Editor, node: gs.Node) -> bool:
         if isinstance(tensor, gs.Constant):
             sizes = np.abs(tensor.values[np.isfinite(tensor.values) & (tensor.values != 0)])
             return bool(((sizes < limits.tiny) | (sizes > limits.max)).any())
-        return not tensor.inputs or is_marked(tensor.inputs[0])
+        return not tensor.inputs or is_pinned(tensor.inputs[0])
 
-    facts, limits = editor.facts, np.finfo(_F16)
-    compares = facts[node.outputs[0]].dtype is not None and not facts[node.outputs[0]].is_float
-    return compares and any(facts[t].is_float and needs_fp32(t) for t in node.inputs)
+    inferred, limits = editor.inferred, np.finfo(_F16)
+    compares = (
+        inferred[node.outputs[0]].dtype is not None and not inferred[node.outputs[0]].is_float
+    )
+    return compares and any(inferred[t].is_float and needs_fp32(t) for t in node.inputs)
 
 
 def _set_values(constant: gs.Constant, dtype: np.dtype) -> None:
@@ -122,10 +119,10 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
     editor.tidy()
     order = list(editor.graph.nodes)
     before = {
-        tensor.name: editor.facts.dtype(tensor)
+        tensor.name: editor.inferred.dtype(tensor)
         for node in order
         for tensor in reads(node) + node.outputs
-        if editor.facts[tensor].is_float
+        if editor.inferred[tensor].is_float
     }
     now = dict(before)
     casts: dict[tuple[str, np.dtype], gs.Tensor] = {}
@@ -168,7 +165,7 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
     for position, output in enumerate(outputs):
         if now.get(output.name) != before.get(output.name):
             name, output.name = output.name, editor.name(output.name)
-            with editor.naming(unmarked(output.inputs[0].name)):
+            with editor.naming(unpinned(output.inputs[0].name)):
                 final = editor.op("Cast", output, to=type_code(before[name]))
             final.name, final.dtype, final.shape = name, before[name], output.shape
             outputs[position] = final

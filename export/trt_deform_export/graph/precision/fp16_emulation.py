@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import names
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.inference import has_subgraphs, is_standard
 from trt_deform_export.graph.ir import op_families
@@ -13,7 +14,7 @@ from trt_deform_export.graph.ir.onnx_runtime import type_code
 
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 #: The type of these nodes' results does not follow that of their data.
-_OWN_TYPE = op_families.RANDOM | op_families.QUANTIZERS | op_families.names("CastLike EyeLike")
+_OWN_TYPE = op_families.RANDOM | op_families.QUANTIZERS | names("CastLike EyeLike")
 
 
 def round_fp16(editor: Editor) -> None:
@@ -21,9 +22,9 @@ def round_fp16(editor: Editor) -> None:
 
     Every tensor keeps its name and type. A plugin node is one operation, as its kernel is.
     """
-    facts = editor.facts
+    inferred = editor.inferred
     order = [node for node in editor.graph.nodes if _can_widen(editor, node)]
-    halves = {t.name for n in order for t in n.inputs + n.outputs if facts[t].dtype == _F16}
+    halves = {t.name for n in order for t in n.inputs + n.outputs if inferred[t].dtype == _F16}
     wide: dict[str, gs.Tensor] = {}
 
     def widened(tensor: gs.Tensor) -> gs.Tensor:
@@ -51,7 +52,7 @@ def _can_widen(editor: Editor, node: gs.Node) -> bool:
     if not known or has_subgraphs(node) or node.op in _OWN_TYPE:
         return False
     inputs, outputs = (
-        [editor.facts[tensor].dtype for tensor in tensors if tensor.name]
+        [editor.inferred[tensor].dtype for tensor in tensors if tensor.name]
         for tensors in (node.inputs, node.outputs)
     )
     return all(dtype is not None for dtype in inputs + outputs) and _F16 in inputs

@@ -9,17 +9,18 @@ from typing import Dict, Iterable, Optional, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import REORDERS, names
 from trt_deform.operators import nodes, spec_of
 from trt_deform_export.graph.analysis.probes import Example
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import (
     Editor,
-    is_marked,
+    is_pinned,
     made_by,
     operands,
     producer,
-    unmarked,
+    unpinned,
     walk,
 )
 from trt_deform_export.graph.ir.plugin_nodes import plugins
@@ -31,12 +32,12 @@ from .underflow import after_statistic, underflowing, watched
 #: Coordinates are followed back through these; anything else is a layer of the network.
 _COORDINATE = (
     op_families.LAYOUT | op_families.ELEMENTWISE | op_families.REDUCTIONS | op_families.PICKERS
-) | op_families.names("Atan ConstantOfShape CumSum Range")
+) | names("Atan ConstantOfShape CumSum Range")
 _LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _FOLLOWED = {("", op) for op in (*_COORDINATE, *_LINEAR)} | {
     (nodes.DOMAIN, op) for op in (nodes.LAYER_NORM, nodes.GROUP_NORM)
 }
-_BROADCASTING = op_families.ARITHMETIC | op_families.names("Max Min Mod Pow Sum Where")
+_BROADCASTING = op_families.ARITHMETIC | names("Max Min Mod Pow Sum Where")
 #: Homogeneous coordinates in space have four components.
 _MAX_COMPONENTS = 4
 
@@ -44,35 +45,35 @@ _MAX_COMPONENTS = 4
 _Origins = Dict[int, Optional[gs.Node]]
 
 
-def mark(editor: Editor, examples: Sequence[Example] = ()) -> None:
+def pin_fp32(editor: Editor, examples: Sequence[Example] = ()) -> None:
     """With `examples`, also by the values that the graph computes from them."""
     editor.tidy()
     ranges = measure(editor, examples, watched(editor) if examples else ())
     found = _coordinates(editor) + _normalisation(editor)
-    set_marks(editor, found + overflowing(editor, ranges) + underflowing(editor, ranges))
+    set_pins(editor, found + overflowing(editor, ranges) + underflowing(editor, ranges))
 
 
-def set_marks(editor: Editor, found: Iterable[gs.Node]) -> None:
+def set_pins(editor: Editor, found: Iterable[gs.Node]) -> None:
     chosen = {id(node) for node in found}
     for node in editor.graph.nodes:
         # TensorRT refuses a float precision on a layer of integers, as on a cast to FP16.
-        result = editor.facts[node.outputs[0]]
+        result = editor.inferred[node.outputs[0]]
         narrows = node.op == "Cast" and result.dtype != np.float32
         markable = result.is_float and not narrows and node.op not in op_families.QUANTIZERS
-        if id(node) in chosen and markable and not is_marked(node):
+        if id(node) in chosen and markable and not is_pinned(node):
             editor.rename(node, _marked_name(node.name))
 
 
-def mark_constants(editor: Editor) -> None:
+def pin_constants(editor: Editor) -> None:
     """Give the marked nodes constants of their own, marked too and of the result's rank.
 
     trtexec pins layers by name. The parser names a constant's layer after it, but not the layer
     that it would add to raise its rank.
     """
     made: dict[tuple[str, int], gs.Constant] = {}
-    for node in filter(is_marked, editor.graph.nodes):
+    for node in filter(is_pinned, editor.graph.nodes):
         data = {tensor.name for tensor in operands(node)}
-        shape = editor.facts[node.outputs[0]].shape if node.op in _BROADCASTING else None
+        shape = editor.inferred[node.outputs[0]].shape if node.op in _BROADCASTING else None
         for index, tensor in enumerate(node.inputs):
             if isinstance(tensor, gs.Constant) and tensor.name in data and tensor.dtype == "f4":
                 values = tensor.values[(None,) * (len(shape or ()) - tensor.values.ndim) + (...,)]
@@ -80,7 +81,7 @@ def mark_constants(editor: Editor) -> None:
                 if tensor.name.startswith(nodes.FP32_PREFIX) and values.ndim == tensor.values.ndim:
                     continue
                 if key not in made:
-                    made[key] = editor.constant(values, _marked_name(unmarked(tensor.name)))
+                    made[key] = editor.constant(values, _marked_name(unpinned(tensor.name)))
                 node.inputs[index] = made[key]
 
 
@@ -90,10 +91,10 @@ def _marked_name(name: str) -> str:
 
 
 def _coordinates(editor: Editor) -> list[gs.Node]:
-    facts, origins = editor.facts, _origins(editor)
+    inferred, origins = editor.inferred, _origins(editor)
 
     def arithmetic(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
-        made = (producer(tensor) for tensor in tensors if facts[tensor].is_float)
+        made = (producer(tensor) for tensor in tensors if inferred[tensor].is_float)
         sources = [node for node in made if node and (node.domain, node.op) in _FOLLOWED]
         return [node for node in sources if not _finishes_layer(editor, origins, node)]
 
@@ -110,7 +111,7 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
     ends += [
         node.inputs[0]
         for node in editor.find("Cast")
-        if getattr(facts[node.outputs[0]].dtype, "kind", "") == "i"
+        if getattr(inferred[node.outputs[0]].dtype, "kind", "") == "i"
     ]
     ends += [node.outputs[0] for node in editor.find("Log") if made_by(node.inputs[0], "Div")]
     ends += [tensor for node in editor.find("Resize") for tensor in node.inputs[1:]]
@@ -131,7 +132,7 @@ def _finishes_layer(editor: Editor, origins: _Origins, node: gs.Node) -> bool:
 
 def _origins(editor: Editor) -> _Origins:
     found: _Origins = {}
-    for node in editor.find(*op_families.REORDERS):
+    for node in editor.find(*REORDERS):
         source = producer(node.inputs[0])
         found[id(node)] = found.get(id(source), source)
     return found
@@ -140,7 +141,7 @@ def _origins(editor: Editor) -> _Origins:
 def _is_projection(editor: Editor, origins: _Origins, product: gs.Node) -> bool:
     """Whether a product maps points by a camera's or another small matrix, or joins two such."""
     factors = product.inputs if product.op == "Einsum" else product.inputs[:2]
-    shapes = [editor.facts[tensor].dims for tensor in factors]
+    shapes = [editor.inferred[tensor].dims for tensor in factors]
     sources = [origins.get(id(node), node) for node in map(producer, factors)]
     attends = any(node and node.op == "Softmax" for node in sources)
     if product.op.startswith("Conv") or attends or not all(shapes):
@@ -149,7 +150,7 @@ def _is_projection(editor: Editor, origins: _Origins, product: gs.Node) -> bool:
     if any(isinstance(tensor, gs.Constant) for tensor in factors):
         return matrix and _few(_contracted(product, shapes))
     # A spline or a basis has many terms, and still gives points.
-    result = editor.facts[product.outputs[0]].shape
+    result = editor.inferred[product.outputs[0]].shape
     return _few(_contracted(product, shapes)) or bool(result and _few(result[-1:]))
 
 

@@ -8,6 +8,7 @@ from typing import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import names
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, operands, walk
@@ -24,18 +25,18 @@ _PASSING = (
     op_families.LAYOUT
     | op_families.ARITHMETIC
     | op_families.PICKERS
-    | op_families.names("Cast Max Min Neg Where")
+    | names("Cast Max Min Neg Where")
 )
-_TAMING = op_families.names("Clip Exp Log LogSoftmax Sigmoid Softmax Tanh")
-_ROUNDING = op_families.names("Ceil Floor Round")
-_MEANS = op_families.names("GlobalAveragePool ReduceMean")
-_SUMS = op_families.names("CumSum ReduceL1 ReduceSum ReduceSumSquare")
+_TAMING = names("Clip Exp Log LogSoftmax Sigmoid Softmax Tanh")
+_ROUNDING = names("Ceil Floor Round")
+_MEANS = names("GlobalAveragePool ReduceMean")
+_SUMS = names("CumSum ReduceL1 ReduceSum ReduceSumSquare")
 #: These give results of the magnitude of their largest operand.
-_KEEPING = (_PASSING | _ROUNDING | _MEANS | _SUMS) | op_families.names(
+_KEEPING = (_PASSING | _ROUNDING | _MEANS | _SUMS) | names(
     "Abs CastLike Clip ReduceMax ReduceMin Relu Sum"
 )
 #: TensorRT's parser builds these from powers and sums, which the file does not show.
-_COMPOSITE = op_families.names(
+_COMPOSITE = names(
     "GlobalLpPool LpNormalization LpPool MeanVarianceNormalization ReduceLogSum ReduceLogSumExp"
 )
 
@@ -61,7 +62,7 @@ def _inner_sum(editor: Editor, mean: gs.Node, ranges: Ranges) -> float:
 
 def _reduced_sizes(editor: Editor, node: gs.Node) -> Sequence[Dim]:
     """The sizes of the axes that a node sums over; none if they are not known."""
-    shape = editor.facts[node.inputs[0]].shape
+    shape = editor.inferred[node.inputs[0]].shape
     if not shape:
         return ()
     if node.op == "GlobalAveragePool":
@@ -69,7 +70,7 @@ def _reduced_sizes(editor: Editor, node: gs.Node) -> Sequence[Dim]:
     if node.op in ("MatMul", "Softmax"):
         axes = node.attrs.get("axis", -1)
     elif len(node.inputs) > 1 and node.inputs[1].name:
-        axes = editor.facts[node.inputs[1]].value
+        axes = editor.inferred[node.inputs[1]].value
     else:
         axes = node.attrs.get("axes", range(len(shape)))
     return () if axes is None else [shape[axis % len(shape)] for axis in np.ravel(axes)]
@@ -83,7 +84,7 @@ def _growth(editor: Editor) -> dict[str, float]:
     """
     powers: dict[str, float] = {}
     for node in editor.graph.nodes:
-        varies = not node.domain and editor.facts[node.outputs[0]].value is None
+        varies = not node.domain and editor.inferred[node.outputs[0]].value is None
         if varies and (power := _power(editor, node, powers)):
             powers.update((tensor.name, power) for tensor in node.outputs)
     return powers
@@ -91,7 +92,7 @@ def _growth(editor: Editor) -> dict[str, float]:
 
 def _power(editor: Editor, node: gs.Node, powers: dict[str, float]) -> float:
     op, given = node.op, [powers.get(tensor.name, 0) for tensor in node.inputs]
-    variables = [t for t in operands(node) if editor.facts[t].value is None]
+    variables = [t for t in operands(node) if editor.inferred[t].value is None]
     if op in _SUMS or op in ("MatMul", "Softmax"):
         axes = sum(not isinstance(size, int) for size in _reduced_sizes(editor, node))
         if op == "MatMul":
@@ -102,7 +103,7 @@ def _power(editor: Editor, node: gs.Node, powers: dict[str, float]) -> float:
     if op in ("Mul", "Div"):
         return given[0] + (given[1] if op == "Mul" else -given[1])
     if op == "Pow":
-        exponent = editor.facts[node.inputs[1]].value
+        exponent = editor.inferred[node.inputs[1]].value
         return 0 if exponent is None else given[0] * float(exponent.max(initial=-LARGEST))
     bounded = op == "Clip" and len(node.inputs) > 2 and isinstance(node.inputs[2], gs.Constant)
     if op == "Min" or bounded:
@@ -125,7 +126,7 @@ def _large_integers(editor: Editor, ranges: Ranges) -> list[gs.Node]:
     casts = [
         node
         for node in editor.find("Cast")
-        if getattr(editor.facts[node.inputs[0]].dtype, "kind", "") == "i"
+        if getattr(editor.inferred[node.inputs[0]].dtype, "kind", "") == "i"
         and ranges.largest.get(node.outputs[0].name, 0) > _LAST_INTEGER
     ]
     return walk(casts, onwards)
@@ -135,9 +136,9 @@ def _large_constants(editor: Editor) -> list[gs.Node]:
     """Readers of constants beyond FP16's range, up to where the values are ordinary again."""
 
     def too_large(tensor: gs.Tensor) -> bool:
-        fact = editor.facts[tensor]
-        values = fact.fill if fact.value is None else fact.value
-        if values is None or not fact.is_float:
+        info = editor.inferred[tensor]
+        values = info.fill if info.value is None else info.value
+        if values is None or not info.is_float:
             return False
         return bool((np.isfinite(values) & (np.abs(values) > LARGEST)).any())
 

@@ -11,11 +11,12 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
+from trt_deform.formats.float_types import REORDERS, names
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.probes import Example
 from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
-from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, made_by, producer, reads
+from trt_deform_export.graph.ir.dead_code import reads
+from trt_deform_export.graph.ir.editor import Editor, made_by, producer
 from trt_deform_export.graph.ir.onnx_runtime import standard_runner
 from trt_deform_export.graph.passes import lowering
 
@@ -24,7 +25,7 @@ from . import float_conversion
 #: Each example costs a run of the whole graph on the CPU.
 MAX_EXAMPLES = 8
 #: These give the values of their first input, and all of them.
-_COPIES = op_families.REORDERS | op_families.names("Expand Tile")
+_COPIES = REORDERS | names("Expand Tile")
 
 _Statistic = Callable[[Editor, gs.Tensor], gs.Tensor]
 
@@ -48,7 +49,7 @@ def measure(editor: Editor, examples: Sequence[Example], watched: Collection[str
     model, weights = editor.bare()
     examples = [{**example, **weights} for example in _spread(examples)]
     tensors = editor.graph.inputs + [t for node in _runnable(editor) for t in node.outputs]
-    floats = [tensor for tensor in tensors if editor.facts[tensor].is_float]
+    floats = [tensor for tensor in tensors if editor.inferred[tensor].is_float]
     requests = [(t.name, _largest) for t in floats if not made_by(t, *_COPIES)]
     requests += [(t.name, _smallest) for t in floats if t.name in watched]
     found = _run(model, examples, requests)

@@ -7,6 +7,7 @@ from typing import Callable, Iterable
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import RESHAPES, names
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, made_by, operands, producer, walk
 
@@ -15,7 +16,7 @@ from .ranges import Ranges
 #: Below this FP16 loses digits, and a kernel may take the number for zero.
 SMALLEST = float(np.finfo(np.float16).tiny)
 #: These can keep a value from zero with an epsilon.
-_GUARDS = op_families.names("Add Clip Max Sub Sum Where")
+_GUARDS = names("Add Clip Max Sub Sum Where")
 #: A tiny value stays tiny through these.
 _PASSING = (
     op_families.LAYOUT
@@ -23,14 +24,14 @@ _PASSING = (
     | op_families.PICKERS
     | op_families.REDUCTIONS
     | _GUARDS
-) | (op_families.names("Abs Cast CastLike Min Neg Pow Sqrt"))
-_SUMS = op_families.names("Add Sub Sum")
+) | (names("Abs Cast CastLike Min Neg Pow Sqrt"))
+_SUMS = names("Add Sub Sum")
 #: These make tiny values from ordinary ones.
-_SHRINKING = op_families.names("Exp Sigmoid Softmax Softplus")
+_SHRINKING = names("Exp Sigmoid Softmax Softplus")
 #: An ordinary result of these does not depend on a tiny operand.
-_ABSORBING = (
-    _GUARDS | _SHRINKING | op_families.PICKERS | op_families.MEASURES
-) | op_families.names("Concat Cos LogSoftmax Min")
+_ABSORBING = (_GUARDS | _SHRINKING | op_families.PICKERS | op_families.MEASURES) | names(
+    "Concat Cos LogSoftmax Min"
+)
 #: The operand whose relative error matters however small it is.
 _SENSITIVE = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}
 
@@ -48,7 +49,7 @@ def underflowing(editor: Editor, ranges: Ranges) -> list[gs.Node]:
     factors = [
         node
         for node in editor.find("Div", "Mul")
-        if any(_is_tiny(editor, t) and editor.facts[t].count == 1 for t in node.inputs)
+        if any(_is_tiny(editor, t) and editor.inferred[t].count == 1 for t in node.inputs)
     ]
     inverses = [node for node in readers if _inverts(editor, node)]
     return (
@@ -61,26 +62,22 @@ def underflowing(editor: Editor, ranges: Ranges) -> list[gs.Node]:
 
 def after_statistic(editor: Editor, node: gs.Node) -> list[gs.Node]:
     """The next steps on a divisor's way, which ends where it meets the data."""
-    variables = {t.name for t in node.inputs if editor.facts[t].value is None}
+    variables = {t.name for t in node.inputs if editor.inferred[t].value is None}
     if node.op in op_families.ARITHMETIC and len(variables) > 1:
         return []
-    steps = (
-        op_families.RESHAPES
-        | op_families.ARITHMETIC
-        | op_families.names("Cast Clip Expand Max Pow Reciprocal")
-    )
+    steps = RESHAPES | op_families.ARITHMETIC | names("Cast Clip Expand Max Pow Reciprocal")
     return [reader for reader in node.outputs[0].outputs if reader.op in steps | {"Sqrt"}]
 
 
 def _is_tiny(editor: Editor, tensor: gs.Tensor) -> bool:
-    fact = editor.facts[tensor]
-    if not fact.is_float or fact.value is None:
+    info = editor.inferred[tensor]
+    if not info.is_float or info.value is None:
         return False
-    return bool(0 < np.abs(fact.value).max(initial=0) < SMALLEST)
+    return bool(0 < np.abs(info.value).max(initial=0) < SMALLEST)
 
 
 def _exponent(editor: Editor, node: gs.Node) -> float:
-    value = editor.facts[node.inputs[1]].value
+    value = editor.inferred[node.inputs[1]].value
     return 0 if value is None else float(value.min(initial=np.inf))
 
 
@@ -91,7 +88,7 @@ def _sensitive(editor: Editor) -> list[gs.Node]:
 def _inverts(editor: Editor, node: gs.Node) -> bool:
     """Whether a tiny operand makes its result huge."""
     if node.op == "Div":
-        return editor.facts[node.inputs[0]].value is not None
+        return editor.inferred[node.inputs[0]].value is not None
     return node.op == "Reciprocal" or (node.op == "Pow" and _exponent(editor, node) < 0)
 
 

@@ -9,13 +9,14 @@ from typing import Sequence
 
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import names
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, made_by, operands, producer, walk
 
 #: A box has this many numbers.
 _COORDINATES = 4
 _BOX_ARITHMETIC = (
-    op_families.LAYOUT | op_families.ARITHMETIC | op_families.names("Cast Exp Neg Pow Sigmoid Tanh")
+    op_families.LAYOUT | op_families.ARITHMETIC | names("Cast Exp Neg Pow Sigmoid Tanh")
 )
 
 

@@ -27,7 +27,7 @@ def suits(e: Editor, node: gs.Node) -> bool:
     """Whether the integer kernel takes it. Any other way would be slower than FP16."""
     attrs = Plugin(e, node).attrs
     if node.op == nodes.ATTN:
-        size = e.facts[node.inputs[0]].dims[-1:]
+        size = e.inferred[node.inputs[0]].dims[-1:]
         whole = any(isinstance(n, int) and not n % VECTOR for n in size)
         return whole and bool(attrs["softmax"]) and sum(attrs["points"]) <= MAX_POINTS
     outputs, _, _, inputs = filters_of(node).shape

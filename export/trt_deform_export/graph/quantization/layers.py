@@ -12,12 +12,13 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.detection.pairing import some
 from trt_deform.errors import InputError
+from trt_deform.formats.float_types import WEIGHTED
 from trt_deform.operators import nodes
 from trt_deform.operators.deform_attn import DeformAttn
 from trt_deform_export.graph.analysis.shape_inference.symbolic import is_unknown
 from trt_deform_export.graph.fusion.epilogues import folded_affine
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, is_marked, producer, unmarked, walk
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, producer, unpinned, walk
 from trt_deform_export.graph.ir.plugin_nodes import plugins
 from trt_deform_export.graph.passes.constant_folding import fold
 from trt_deform_export.graph.passes.lowering import lower_plugins
@@ -47,7 +48,7 @@ class Choice:
 
 
 def is_layer(node: gs.Node) -> bool:
-    weighted = node.op == nodes.CONV or (node.op in op_families.WEIGHTED and not node.domain)
+    weighted = node.op == nodes.CONV or (node.op in WEIGHTED and not node.domain)
     return node.op == nodes.ATTN or (weighted and isinstance(weights_of(node), gs.Constant))
 
 
@@ -111,7 +112,7 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
             return "makes offsets or coordinates"
         if id(layer) in decoding:
             return "decodes boxes"
-        if is_marked(layer):
+        if is_pinned(layer):
             return "needs FP32"
         if not _has_int8_form(e, layer):
             return "has no INT8 form"
@@ -129,7 +130,7 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
     for layer in layers:
         if layer.op == nodes.CONV and not reason(layer):
             offsets -= set(map(id, deformable.offset_layers(layer)))
-    reasons = {unmarked(n.name): "deformable" for n in e.find(*nodes.DEFORMABLE) if not is_layer(n)}
+    reasons = {unpinned(n.name): "deformable" for n in e.find(*nodes.DEFORMABLE) if not is_layer(n)}
     reasons.update((layer.name, reason(layer)) for layer in layers)
     return [n for n, why in reasons.items() if not why], {n: w for n, w in reasons.items() if w}
 
@@ -147,10 +148,10 @@ def _has_int8_form(e: Editor, layer: gs.Node) -> bool:
 
 def _is_thin(e: Editor, layer: gs.Node) -> bool:
     """A stem as ResNet's is not: TensorRT has kernels for an image, a stride and whole planes."""
-    fact = e.facts[layer.inputs[0]]
-    if layer.op != "Conv" or len(fact.dims) != 4 or not isinstance(channels := fact.dims[1], int):
+    info = e.inferred[layer.inputs[0]]
+    if layer.op != "Conv" or len(info.dims) != 4 or not isinstance(channels := info.dims[1], int):
         return False
-    height, width = fact.dims[2:]
+    height, width = info.dims[2:]
     if not (isinstance(height, int) and isinstance(width, int) and height * width > _LARGE_MAP):
         return False
     strided = min(layer.attrs.get("strides", [1])) > 1
@@ -167,7 +168,7 @@ def last(e: Editor, layers: Sequence[gs.Node]) -> list[gs.Node]:
 
 def _before(e: Editor, node: gs.Node) -> list[gs.Node]:
     """The nodes whose floats it reads."""
-    return [made for t in node.inputs if e.facts[t].is_float and (made := producer(t))]
+    return [made for t in node.inputs if e.inferred[t].is_float and (made := producer(t))]
 
 
 def _make_offsets(e: Editor) -> set[int]:
@@ -177,7 +178,7 @@ def _make_offsets(e: Editor) -> set[int]:
 
     def step(node: gs.Node) -> list[gs.Node]:
         # The box that an index picks is a coordinate, and the score behind the index is not.
-        ends = is_layer(node) or node.domain or not e.facts[node.outputs[0]].is_float
+        ends = is_layer(node) or node.domain or not e.inferred[node.outputs[0]].is_float
         return [] if ends else _before(e, node)
 
     return set(map(id, walk(starts, step)))
@@ -187,7 +188,7 @@ def _in_decoder(e: Editor) -> set[int]:
     """The ids of the nodes after a top-k, or after attention with other queries than pixels."""
     starts = e.find("TopK")
     for plugin in plugins(e, DeformAttn.op):
-        queries, pixels = (e.facts[t].dims[1:2] for t in (plugin.output, plugin.node.inputs[0]))
+        queries, pixels = (e.inferred[t].dims[1:2] for t in (plugin.output, plugin.node.inputs[0]))
         # A decoder's count is fixed or an input's. One that cannot be told comes from the image.
         if queries != pixels and not any(map(is_unknown, queries)):
             starts.append(plugin.node)

@@ -12,8 +12,9 @@ from typing import Collection, Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import EPILOGUES, INT8_MOVES
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, is_marked, made_by, operands, walk
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, operands, walk
 from trt_deform_export.graph.passes.normalize_qdq import name_kernels, pair, scale_for
 
 from . import deformable
@@ -35,7 +36,7 @@ class Placement:
         tensors += [layer.outputs[0] for layer in self.layers if layer.domain]
         self.measured = list(dict.fromkeys(tensor.name for tensor in tensors))
         self._twins: dict[str, list[str]] = {}
-        for node in reversed(e.find(*op_families.INT8_MOVES)):
+        for node in reversed(e.find(*INT8_MOVES)):
             self._add_move(node)
 
     def scales(self, ranges: Mapping[str, float]) -> dict[str, np.ndarray]:
@@ -79,9 +80,9 @@ class Placement:
 
     def _add_residual(self, add: gs.Node, layers: Collection[str]) -> None:
         e = self._editor
-        shapes = [e.facts[tensor].dims[1:2] for tensor in add.inputs]
+        shapes = [e.inferred[tensor].dims[1:2] for tensor in add.inputs]
         constant = any(isinstance(tensor, gs.Constant) for tensor in add.inputs)
-        if is_marked(add) or constant or shapes[0] != shapes[1]:
+        if is_pinned(add) or constant or shapes[0] != shapes[1]:
             return
         for index, tensor in enumerate(add.inputs):
             source = _convolution_behind(tensor) if e.only_reader(tensor) is add else None
@@ -92,12 +93,7 @@ class Placement:
 
     def _joins_features(self, add: gs.Node, residual: gs.Tensor) -> bool:
         """Whether an INT8 layer reads the residual or the sum. Else it may be a grid of anchors."""
-        passing = (
-            op_families.ELEMENTWISE
-            | op_families.EPILOGUES
-            | op_families.INT8_MOVES
-            | op_families.LAYOUT
-        )
+        passing = op_families.ELEMENTWISE | EPILOGUES | INT8_MOVES | op_families.LAYOUT
 
         def step(node: gs.Node) -> list[gs.Node]:
             return [n for tensor in node.outputs for n in tensor.outputs if n.op in passing]
@@ -117,7 +113,7 @@ class Placement:
             if operand is tensor and reader.op not in op_families.MEASURES
         ]
         closed = reads and all(port in self._ports for port in reads)
-        if not closed or is_marked(node) or any(map(e.is_output, node.outputs)):
+        if not closed or is_pinned(node) or any(map(e.is_output, node.outputs)):
             return
         if node.attrs.get("mode") == "cubic" or any(isinstance(t, gs.Constant) for t in data):
             return
@@ -140,13 +136,13 @@ def _convolution_behind(tensor: gs.Tensor) -> gs.Node | None:
     """The one convolution that makes `tensor`, with its normalisation and activation."""
 
     def sources(tensors: Collection[gs.Tensor]) -> list[gs.Node]:
-        ops = ("Conv", "ConvTranspose", *op_families.EPILOGUES)
+        ops = ("Conv", "ConvTranspose", *EPILOGUES)
         return [node for each in tensors if (node := made_by(each, *ops))]
 
     def step(node: gs.Node) -> list[gs.Node]:
         variables = [each for each in node.inputs if not isinstance(each, gs.Constant)]
         joins = node.op == "Add" and len(variables) > 1
-        return [] if joins or node.op not in op_families.EPILOGUES else sources(variables)
+        return [] if joins or node.op not in EPILOGUES else sources(variables)
 
-    found = [node for node in walk(sources([tensor]), step) if node.op not in op_families.EPILOGUES]
+    found = [node for node in walk(sources([tensor]), step) if node.op not in EPILOGUES]
     return found[0] if len(found) == 1 else None

@@ -8,13 +8,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from trt_deform_export.graph.ir import op_families
+from trt_deform.formats.float_types import names
 
 #: These choose rows, and so their order.
-RANKING = op_families.names("NonMaxSuppression NonZero TopK")
-CHOOSING = RANKING | op_families.names(
-    "ArgMax ArgMin Equal Greater GreaterOrEqual Less LessOrEqual"
-)
+RANKING = names("NonMaxSuppression NonZero TopK")
+CHOOSING = RANKING | names("ArgMax ArgMin Equal Greater GreaterOrEqual Less LessOrEqual")
 
 
 def find(model: onnx.ModelProto, ops: frozenset[str]) -> dict[str, onnx.NodeProto]:

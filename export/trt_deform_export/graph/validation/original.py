@@ -11,9 +11,10 @@ import onnx
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.examples import Case
 from trt_deform_export.graph.analysis.probes import Example
+from trt_deform_export.graph.importers.converting import RewriteReport
 from trt_deform_export.graph.ir import op_families, well_formed
 from trt_deform_export.graph.ir.onnx_runtime import Runner, standard_runner
-from trt_deform_export.graph.pipeline import RewriteReport, spelled_out
+from trt_deform_export.graph.pipeline import spelled_out
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 
 from .checking import Checker

@@ -8,7 +8,8 @@ import onnx_graphsurgeon as gs
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, all_nodes, reads, unmarked
+from trt_deform_export.graph.ir.dead_code import all_nodes, reads
+from trt_deform_export.graph.ir.editor import Editor, unpinned
 
 
 def upstream(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -31,9 +32,9 @@ def upstream(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in list(e.graph.nodes):
         if opaque := is_opaque(node):
             for index, tensor in enumerate(node.inputs):
-                if tensor.name not in unknown and e.facts[tensor].dtype is not None:
+                if tensor.name not in unknown and e.inferred[tensor].dtype is not None:
                     outputs.append(e.op("Identity", tensor))
-                    outputs[-1].name = f"{unmarked(node.name)}/input{index}"
+                    outputs[-1].name = f"{unpinned(node.name)}/input{index}"
         if opaque or any(tensor.name in unknown for tensor in reads(node)):
             unknown.update(tensor.name for tensor in node.outputs if tensor.name)
     if not unknown:

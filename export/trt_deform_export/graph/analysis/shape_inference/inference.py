@@ -15,6 +15,7 @@ import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from trt_deform.errors import InputError, raise_if_exhausted
+from trt_deform.formats.float_types import RESHAPES
 from trt_deform.operators import nodes
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.onnx_runtime import node_proto, run_node, type_proto
@@ -22,7 +23,7 @@ from trt_deform_export.graph.ir.weights import LARGE, is_large
 
 from . import shape_rules, value_rules
 from .symbolic import UNKNOWN, Dim, is_unwieldy, symbol
-from .tensor_info import Fact
+from .tensor_info import TensorInfo
 
 # Larger results are left for run time.
 _MAX_ELEMENTS = 1 << 26
@@ -30,7 +31,7 @@ _MAX_ELEMENTS = 1 << 26
 _FREE = symbol(UNKNOWN)
 
 
-class Facts:
+class ShapeInference:
     """The facts of a graph's tensors, worked out on first use.
 
     With `example` inputs, their shapes and any small integer values stand in for the dynamic ones.
@@ -41,9 +42,9 @@ class Facts:
         #: Standard nodes that their inputs do not fit, with onnx's reason.
         self.faults: dict[str, str] = {}
         self._example = example or {}
-        self._known: dict[str, Fact] = {"": Fact()}
+        self._known: dict[str, TensorInfo] = {"": TensorInfo()}
 
-    def __getitem__(self, tensor: gs.Tensor) -> Fact:
+    def __getitem__(self, tensor: gs.Tensor) -> TensorInfo:
         if known := self._known.get(tensor.name):
             return known
         if is_large(tensor):  # not kept here, so that it is freed with its last reader
@@ -78,23 +79,23 @@ class Facts:
     def release(self, dropped: Iterable[gs.Node]) -> None:
         """Forget the large values of nodes that have left the graph."""
         for name in [tensor.name for node in dropped for tensor in node.outputs]:
-            fact = self._known.get(name)
-            if fact and any(a is not None and a.size >= LARGE for a in (fact.value, fact.item)):
+            info = self._known.get(name)
+            if info and any(a is not None and a.size >= LARGE for a in (info.value, info.item)):
                 del self._known[name]
 
     def _is_missing(self, tensor: gs.Tensor) -> bool:
         return tensor.name not in self._known and not is_large(tensor)
 
-    def _source(self, tensor: gs.Tensor) -> Fact:
+    def _source(self, tensor: gs.Tensor) -> TensorInfo:
         if isinstance(tensor, gs.Constant):
             return _constant(tensor.values)
-        fact = _declared(tensor, named=True)
+        info = _declared(tensor, named=True)
         if tensor.name in self._example:
             array = np.asarray(self._example[tensor.name])
-            fact.shape = array.shape
+            info.shape = array.shape
             if array.dtype.kind in "iu" and array.size <= value_rules.MAX_SIZES:
-                fact.value = array.astype(fact.dtype)
-        return fact
+                info.value = array.astype(info.dtype)
+        return info
 
     def _visit(self, node: gs.Node) -> None:
         inputs = [self[tensor] for tensor in node.inputs]
@@ -115,23 +116,23 @@ class Facts:
                 )
         if sound and standard and node.op not in op_families.RANDOM | op_families.QUANTIZERS:
             results = self._evaluate(node, inputs, results)
-        self._known.update((t.name, fact) for t, fact in zip(node.outputs, results) if t.name)
+        self._known.update((t.name, info) for t, info in zip(node.outputs, results) if t.name)
 
-    def _infer(self, node: gs.Node, inputs: list[Fact]) -> list[Fact]:
+    def _infer(self, node: gs.Node, inputs: list[TensorInfo]) -> list[TensorInfo]:
         present = [bool(tensor.name) for tensor in node.inputs]
-        if any(given and fact.dtype is None for given, fact in zip(present, inputs)):
+        if any(given and info.dtype is None for given, info in zip(present, inputs)):
             return [_declared(tensor) for tensor in node.outputs]
         symbols: dict[Dim, str] = {}
         types, data = {}, {}
-        for index, fact in enumerate(inputs):
-            if present[index] and fact.dtype is not None:
+        for index, info in enumerate(inputs):
+            if present[index] and info.dtype is not None:
                 dims = [
                     d if isinstance(d, int) else symbols.setdefault(d, f"s{len(symbols)}")
-                    for d in fact.dims
+                    for d in info.dims
                 ]
-                types[f"i{index}"] = type_proto(fact.dtype, None if fact.shape is None else dims)
-                if fact.value is not None and fact.value.size <= value_rules.MAX_SIZES:
-                    data[f"i{index}"] = numpy_helper.from_array(fact.value)
+                types[f"i{index}"] = type_proto(info.dtype, None if info.shape is None else dims)
+                if info.value is not None and info.value.size <= value_rules.MAX_SIZES:
+                    data[f"i{index}"] = numpy_helper.from_array(info.value)
         try:
             shape_rules.check_divisors(node)
             schema = onnx.defs.get_schema(node.op, self.opset)
@@ -148,16 +149,16 @@ class Facts:
         if results[0].dtype is None and not schema.has_type_and_shape_inference_function:
             # Ops defined only by a function body; all keep their input's shape.
             dtype = np.dtype(bool) if node.op.endswith("OrEqual") else inputs[0].dtype
-            results[0] = Fact(dtype, inputs[0].shape if dtype != np.bool_ else None)
-        if node.op.endswith("OrEqual") and self._example and all(fact.static for fact in inputs):
+            results[0] = TensorInfo(dtype, inputs[0].shape if dtype != np.bool_ else None)
+        if node.op.endswith("OrEqual") and self._example and all(info.static for info in inputs):
             # Before opset 16 onnx gives these no shape, and nothing after them could be probed.
             with suppress(ValueError):
-                results[0].shape = np.broadcast_shapes(*(fact.numbers for fact in inputs))
+                results[0].shape = np.broadcast_shapes(*(info.numbers for info in inputs))
         return results
 
-    def _opaque(self, node: gs.Node, inputs: list[Fact]) -> list[Fact]:
+    def _opaque(self, node: gs.Node, inputs: list[TensorInfo]) -> list[TensorInfo]:
         if node.domain == nodes.DOMAIN:
-            return [Fact(inputs[0].dtype) for _ in node.outputs]
+            return [TensorInfo(inputs[0].dtype) for _ in node.outputs]
         results = [_declared(tensor) for tensor in node.outputs]
         branches = [graph.outputs for graph in node.subgraphs()]
         if node.op == "If" and len(branches) == 2:
@@ -169,21 +170,23 @@ class Facts:
                     result.shape = tuple(x if x == y else _FREE for x, y in zip(a.shape, b.shape))
         return results
 
-    def _evaluate(self, node: gs.Node, inputs: list[Fact], results: list[Fact]) -> list[Fact]:
-        if all(fact.value is not None for t, fact in zip(node.inputs, inputs) if t.name):
+    def _evaluate(
+        self, node: gs.Node, inputs: list[TensorInfo], results: list[TensorInfo]
+    ) -> list[TensorInfo]:
+        if all(info.value is not None for t, info in zip(node.inputs, inputs) if t.name):
             if any(r.static and r.count > _MAX_ELEMENTS for r in results):
                 return results
-            values = compute(node, [fact.value for fact in inputs], results, self.opset)
+            values = compute(node, [info.value for info in inputs], results, self.opset)
             return results if values is None else [_constant(value) for value in values]
         value_rules.deduce(node, inputs, results, self.opset)
         return results
 
 
 def compute(
-    node: gs.Node, values: Sequence[np.ndarray | None], results: Sequence[Fact], opset: int
+    node: gs.Node, values: Sequence[np.ndarray | None], results: Sequence[TensorInfo], opset: int
 ) -> list[np.ndarray] | None:
     """As `run_node`, and quicker where the results' shapes are known."""
-    if node.op in op_families.RESHAPES and results[0].static and (data := values[0]) is not None:
+    if node.op in RESHAPES and results[0].static and (data := values[0]) is not None:
         return [data.reshape(results[0].numbers)] if data.size == results[0].count else None
     return run_node(node, values, opset)
 
@@ -196,16 +199,16 @@ def has_subgraphs(node: gs.Node) -> bool:
     return any(isinstance(value, gs.Graph) for value in node.attrs.values())
 
 
-def _constant(value: np.ndarray) -> Fact:
-    return Fact(value.dtype, value.shape, value)
+def _constant(value: np.ndarray) -> TensorInfo:
+    return TensorInfo(value.dtype, value.shape, value)
 
 
-def _declared(tensor: gs.Tensor, named: bool = False) -> Fact:
+def _declared(tensor: gs.Tensor, named: bool = False) -> TensorInfo:
     """What the file says. Only graph inputs can be trusted to give equal sizes equal names."""
     dtype = tensor.dtype
     if isinstance(dtype, int):
         dtype = helper.tensor_dtype_to_np_dtype(dtype) if dtype else None
-    fact = Fact(None if dtype is None else np.dtype(dtype))
+    info = TensorInfo(None if dtype is None else np.dtype(dtype))
     if tensor.shape is not None:
         shape: list[Dim] = []
         for axis, dim in enumerate(tensor.shape):
@@ -216,17 +219,17 @@ def _declared(tensor: gs.Tensor, named: bool = False) -> Fact:
                 shape.append(symbol(dim if is_name else f"{tensor.name}:{axis}"))
             else:
                 shape.append(_FREE)
-        fact.shape = tuple(shape)
-    return fact
+        info.shape = tuple(shape)
+    return info
 
 
-def _from_type(proto: onnx.TypeProto | None, sizes: Mapping[str, Dim]) -> Fact:
+def _from_type(proto: onnx.TypeProto | None, sizes: Mapping[str, Dim]) -> TensorInfo:
     if proto is None or not proto.tensor_type.elem_type:
-        return Fact()
-    fact = Fact(helper.tensor_dtype_to_np_dtype(proto.tensor_type.elem_type))
+        return TensorInfo()
+    info = TensorInfo(helper.tensor_dtype_to_np_dtype(proto.tensor_type.elem_type))
     if proto.tensor_type.HasField("shape"):
-        fact.shape = tuple(
+        info.shape = tuple(
             dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param, _FREE)
             for dim in proto.tensor_type.shape.dim
         )
-    return fact
+    return info

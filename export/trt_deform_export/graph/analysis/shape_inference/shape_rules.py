@@ -11,16 +11,16 @@ from trt_deform.operators import SPECS, spec_of
 from trt_deform.operators.limits import NodeError
 
 from .symbolic import Dim, Size, never_negative, product, quotient
-from .tensor_info import Fact
+from .tensor_info import TensorInfo
 from .value_rules import elements
 
 #: A shape for each output, in which None is an unknown size; empty if the rule does not apply.
 _Shapes = List[List[Optional[Dim]]]
-_Rule = Callable[[gs.Node, Sequence["Fact"]], Optional[_Shapes]]
+_Rule = Callable[[gs.Node, Sequence["TensorInfo"]], Optional[_Shapes]]
 _END = (1 << 31) - 1
 
 
-def shapes(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes:
+def shapes(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes:
     rule = _RULES.get(node.op)
     return (rule and rule(node, inputs)) or []
 
@@ -32,12 +32,12 @@ def check_divisors(node: gs.Node) -> None:
             raise ValueError(f"{name} must be positive")
 
 
-def _listed(inputs: Sequence[Fact], index: int) -> list[Dim | None] | None:
+def _listed(inputs: Sequence[TensorInfo], index: int) -> list[Dim | None] | None:
     array = elements(inputs[index]) if index < len(inputs) else None
     return None if array is None else array.reshape(-1).tolist()
 
 
-def _reshape(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _reshape(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     old, new = inputs[0].shape, _listed(inputs, 1)
     if new is None:
         return None
@@ -54,12 +54,12 @@ def _reshape(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     return [new]
 
 
-def _flatten(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _flatten(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     old, axis = inputs[0].shape, node.attrs.get("axis", 1)
     return None if old is None else [[product(old[:axis]), product(old[axis:])]]
 
 
-def _expand(_: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _expand(_: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     old, new = inputs[0].shape, _listed(inputs, 1)
     if old is None or new is None:
         return None
@@ -73,35 +73,35 @@ def _broadcast(a: Dim | None, b: Dim | None) -> Dim | None:
     return a if b in (1, a) or isinstance(a, int) else None
 
 
-def _constant_of_shape(_: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _constant_of_shape(_: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     shape = _listed(inputs, 0)
     return None if shape is None else [shape]
 
 
-def _tile(_: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _tile(_: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     old, counts = inputs[0].shape, _listed(inputs, 1)
     if old is None or counts is None:
         return None
     return [[None if count is None else dim * count for dim, count in zip(old, counts)]]
 
 
-def _range(_: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _range(_: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     start, limit, step = (_listed(inputs, index) for index in range(3))
     if start == [0] and step == [1] and limit and limit[0] is not None:
         return [limit] if never_negative(limit[0]) else None
     return None
 
 
-def _concat(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
-    if any(fact.shape is None for fact in inputs):
+def _concat(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
+    if any(info.shape is None for info in inputs):
         return None
-    columns = list(zip(*(fact.shape for fact in inputs)))
+    columns = list(zip(*(info.shape for info in inputs)))
     shape = [min(column, key=lambda dim: isinstance(dim, Size)) for column in columns]
     shape[node.attrs["axis"]] = sum(columns[node.attrs["axis"]])
     return [shape]
 
 
-def _split(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _split(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     parts, axis = _listed(inputs, 1), node.attrs.get("axis", 0)
     if inputs[0].shape is None or len(inputs) < 2:
         return None
@@ -111,7 +111,7 @@ def _split(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     return results
 
 
-def _slice(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _slice(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     starts, ends, axes, steps = (_listed(inputs, index) for index in range(1, 5))
     given = [bool(tensor.name) for tensor in node.inputs] + [False] * 4
     if inputs[0].shape is None or starts is None or ends is None:
@@ -133,7 +133,7 @@ def _slice(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     return [shape]
 
 
-def _top_k(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _top_k(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     shape: list[Dim | None] = list(inputs[0].dims)
     if not shape or not (count := _listed(inputs, 1)):
         return None
@@ -141,7 +141,7 @@ def _top_k(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     return [shape] * len(node.outputs)
 
 
-def _resize(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _resize(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     if "axes" in node.attrs or node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         return None
     if sizes := _listed(inputs, 3):
@@ -152,7 +152,7 @@ def _resize(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     return [[dim * int(scale) for dim, scale in zip(inputs[0].shape, scales)]]
 
 
-def _window(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _window(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     old, attrs = inputs[0].shape, node.attrs
     weight = inputs[1].shape if node.op == "Conv" else None
     kernel = attrs.get("kernel_shape") or (weight and weight[2:])
@@ -170,9 +170,9 @@ def _window(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
     return [shape] * len(node.outputs)
 
 
-def _plugin(node: gs.Node, inputs: Sequence[Fact]) -> _Shapes | None:
+def _plugin(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     try:
-        return [spec_of(node.op).of(node.attrs).output_shape([fact.shape for fact in inputs])]
+        return [spec_of(node.op).of(node.attrs).output_shape([info.shape for info in inputs])]
     except NodeError:  # `Plugin` reports it, with the node's name
         return None
 

@@ -11,7 +11,7 @@ from .symbolic import Dim
 
 
 @dataclass
-class Fact:
+class TensorInfo:
     """Each field is None where it is not known."""
 
     dtype: np.dtype | None = None

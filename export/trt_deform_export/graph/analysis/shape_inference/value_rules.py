@@ -7,16 +7,17 @@ from typing import Callable, Optional, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform.formats.float_types import RESHAPES, names
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.onnx_runtime import run_node
 
 from .symbolic import Dim, Size, is_unwieldy, never_negative, product, quotient
-from .tensor_info import Fact
+from .tensor_info import TensorInfo
 
 #: No shape, or table of level sizes, has more elements than this.
 MAX_SIZES = 64
 _MAX_ITEM = 1 << 24
-_SHAPED = op_families.names("ConstantOfShape Expand Reshape Resize Tile")
+_SHAPED = names("ConstantOfShape Expand Reshape Resize Tile")
 _PER_ITEM = (
     op_families.LAYOUT | op_families.ELEMENTWISE | op_families.REDUCTIONS | _SHAPED | {"CumSum"}
 )
@@ -25,7 +26,9 @@ _PER_ITEM = (
 Element = Optional[Dim]
 
 
-def deduce(node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int) -> None:
+def deduce(
+    node: gs.Node, inputs: Sequence[TensorInfo], results: Sequence[TensorInfo], opset: int
+) -> None:
     """Fill in `results`, whose types and shapes are set."""
     if all(_is_small(result) for result in results):
         for result, sizes in zip(results, _sizes(node, inputs, results, opset)):
@@ -44,18 +47,18 @@ def deduce(node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset
             result.item = np.broadcast_to(result.fill, (1, *result.numbers))
 
 
-def elements(fact: Fact) -> np.ndarray | None:
+def elements(info: TensorInfo) -> np.ndarray | None:
     """A small integer tensor as an object array, with None for each unknown element."""
-    if not _is_small(fact):
+    if not _is_small(info):
         return None
-    if fact.value is not None:
-        return fact.value.astype(object)
-    return np.full(fact.numbers, None) if fact.sizes is None else fact.sizes
+    if info.value is not None:
+        return info.value.astype(object)
+    return np.full(info.numbers, None) if info.sizes is None else info.sizes
 
 
-def uniform(fact: Fact) -> np.generic | None:
+def uniform(info: TensorInfo) -> np.generic | None:
     """The one number that every element holds, or None."""
-    return _only_value(fact.value) if fact.fill is None else fact.fill
+    return _only_value(info.value) if info.fill is None else info.fill
 
 
 def _only_value(array: np.ndarray | None) -> np.generic | None:
@@ -64,30 +67,30 @@ def _only_value(array: np.ndarray | None) -> np.generic | None:
     return array.flat[0] if (array == array.flat[0]).all() else None
 
 
-def _is_small(fact: Fact) -> bool:
-    integers = fact.dtype is not None and fact.dtype.name in ("int32", "int64", "bool")
-    return integers and fact.static and fact.count <= MAX_SIZES
+def _is_small(info: TensorInfo) -> bool:
+    integers = info.dtype is not None and info.dtype.name in ("int32", "int64", "bool")
+    return integers and info.static and info.count <= MAX_SIZES
 
 
-def _is_batch(fact: Fact) -> bool:
+def _is_batch(info: TensorInfo) -> bool:
     """Whether axis 0, and no other, is dynamic."""
-    first, *rest = fact.shape or (0,)
+    first, *rest = info.shape or (0,)
     static = all(isinstance(dim, int) for dim in rest)
-    return isinstance(first, Size) and static and fact.count <= _MAX_ITEM
+    return isinstance(first, Size) and static and info.count <= _MAX_ITEM
 
 
 def _sizes(
-    node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int
+    node: gs.Node, inputs: Sequence[TensorInfo], results: Sequence[TensorInfo], opset: int
 ) -> list[np.ndarray]:
     if node.op in op_families.MEASURES and inputs[0].shape is not None:
         dims = inputs[0].shape[node.attrs.get("start", 0) : node.attrs.get("end")]
         return [np.array(dims if node.op == "Shape" else product(dims), object)]
-    if all(fact.sizes is None for fact in inputs) and node.op != "Concat":
+    if all(info.sizes is None for info in inputs) and node.op != "Concat":
         return []
     arrays = [array for array in map(elements, inputs) if array is not None]
     if len(arrays) < len(inputs):
         return []
-    if node.op in op_families.RESHAPES or (node.op == "Cast" and results[0].dtype != bool):
+    if node.op in RESHAPES or (node.op == "Cast" and results[0].dtype != bool):
         fits = arrays[0].size == results[0].count
         return [arrays[0].reshape(results[0].numbers)] if fits else []
     if node.op in op_families.LAYOUT:
@@ -102,7 +105,7 @@ def _sizes(
 
 
 def _moved(
-    node: gs.Node, inputs: Sequence[Fact], arrays: list[np.ndarray], opset: int
+    node: gs.Node, inputs: Sequence[TensorInfo], arrays: list[np.ndarray], opset: int
 ) -> list[np.ndarray]:
     """Run a layout op on the elements' numbers, then look the elements up."""
     count = len(arrays) if node.op == "Concat" else 1
@@ -111,7 +114,7 @@ def _moved(
     for array in arrays[:count]:
         numbered.append(np.arange(len(table), len(table) + array.size).reshape(array.shape))
         table += array.reshape(-1).tolist()
-    rest = [fact.value for fact in inputs[count:]]
+    rest = [info.value for info in inputs[count:]]
     if any(value is None for value in rest):
         return []
     moved = run_node(node, numbered + rest, opset) or []
@@ -146,13 +149,13 @@ _SCALAR_RULES: dict[str, Callable[..., Element]] = {
 }
 
 
-def _fill(node: gs.Node, inputs: Sequence[Fact], opset: int) -> np.generic | None:
+def _fill(node: gs.Node, inputs: Sequence[TensorInfo], opset: int) -> np.generic | None:
     if node.op == "ConstantOfShape":
         return node.attrs["value"].values.flat[0] if "value" in node.attrs else np.float32(0)
     if node.op == "Concat" or node.op in op_families.ELEMENTWISE:
-        if any(fact.fill is None and fact.value is None for fact in inputs):
+        if any(info.fill is None and info.value is None for info in inputs):
             return None
-        fills = [uniform(fact) for fact in inputs]
+        fills = [uniform(info) for info in inputs]
         if any(fill is None for fill in fills):
             return None
         if node.op == "Concat":
@@ -167,24 +170,24 @@ def _fill(node: gs.Node, inputs: Sequence[Fact], opset: int) -> np.generic | Non
 
 
 def _items(
-    node: gs.Node, inputs: Sequence[Fact], results: Sequence[Fact], opset: int
+    node: gs.Node, inputs: Sequence[TensorInfo], results: Sequence[TensorInfo], opset: int
 ) -> list[np.ndarray] | None:
     """With one dynamic axis, leading in inputs and outputs alike, these ops keep items apart."""
     if node.op not in _PER_ITEM or not all(_is_batch(result) for result in results):
         return None
     batch = results[0].dims[0]
     values = []
-    for index, (tensor, fact) in enumerate(zip(node.inputs, inputs)):
+    for index, (tensor, info) in enumerate(zip(node.inputs, inputs)):
         is_shape = node.op in _SHAPED and (index > 0 or node.op == "ConstantOfShape")
-        if fact.value is not None or not tensor.name:
-            values.append(fact.value)
-        elif fact.item is not None and fact.dims[0] == batch:
-            values.append(fact.item)
-        elif is_shape and fact.sizes is not None and fact.sizes.ndim == 1:
-            dims = [1 if dim == batch else dim for dim in fact.sizes]
+        if info.value is not None or not tensor.name:
+            values.append(info.value)
+        elif info.item is not None and info.dims[0] == batch:
+            values.append(info.item)
+        elif is_shape and info.sizes is not None and info.sizes.ndim == 1:
+            dims = [1 if dim == batch else dim for dim in info.sizes]
             if not all(isinstance(dim, int) for dim in dims):
                 return None
-            values.append(np.array(dims, fact.dtype))
+            values.append(np.array(dims, info.dtype))
         else:
             return None
     if node.op == "CumSum":
