@@ -26,7 +26,7 @@ from trt_deform_export.graph.passes.opsets import raised
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 from trt_deform_export.graph.validation.checking import Checker, Verdict, examples_for
 
-from . import heads, package_check, postprocess, preprocess, reference
+from . import framework_check, heads, postprocess, preprocess, reference
 from .heads import Head
 from .settings import Settings
 from .source import MASK, Trial
@@ -88,7 +88,7 @@ class Plan:
                 "prepares them, so its prediction was not compared."
             )
         elif source.predict:
-            frames += package_check.frames_like(frames[0], steps)
+            frames += framework_check.frames_like(frames[0], steps)
         self._frames = frames
         #: For each frame, the network's input and its pixel mask.
         self.inputs = [
@@ -132,7 +132,7 @@ class Plan:
                     raise ExportError(cause, _STATE_STEPS) from error
                 self._notes.append(cause)
                 return
-            if fault := package_check.difference(trial, theirs, head):
+            if fault := framework_check.difference(trial, theirs, head):
                 raise ExportError(
                     f"The whole detector differs from {source.name}'s own prediction on a frame of "
                     f"{spell(frame.shape[:2])}: {fault}.",
