@@ -172,7 +172,7 @@ def test_a_whole_detector_can_be_lowered_rewritten_and_verified(tmp_path):
         rewrite(tmp_path / "m.onnx", tmp_path / "twice.onnx", detector=True)
 
 
-def test_a_wrong_step_is_not_written(tmp_path, monkeypatch):
+def test_wrong_decoding_is_not_written(tmp_path, monkeypatch):
     right = postprocess._corners
     monkeypatch.setattr(postprocess, "_corners", lambda e, a, b, unit: right(e, a, b, unit[::-1]))
     with pytest.raises(ExportError, match="differs from the model"):
@@ -196,7 +196,7 @@ def test_settings_come_from_the_files_beside_it_and_from_its_metadata(tmp_path):
 
 
 @pytest.mark.parametrize("missing", STATED)
-def test_the_steps_must_be_stated_and_a_head_implies_none(tmp_path, missing):
+def test_the_preprocessing_must_be_stated_and_a_head_implies_none(tmp_path, missing):
     stated = {name: value for name, value in STATED.items() if name != missing}
     with pytest.raises(InputError, match=f"prepared: {missing}"):
         whole(tmp_path, HEADS["yolo"][0], {"head": "yolo"}, stated)

@@ -1,4 +1,4 @@
-"""Holding a detector's steps against the prediction of the package that its model comes from."""
+"""Checking a whole detector against the prediction of the framework that its model comes from."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from trt_deform.formats.detector import OUTPUTS, Description
 
 from . import probing, reference
 from .heads import Arrays, Head
-from .source import Prediction, Trial
+from .source import CheckFrame, Prediction
 
 #: Of a score, and of the frame's side for a box. Both sides compute in FP32 on the same input.
 _TOLERANCE = 2e-3
@@ -33,13 +33,13 @@ class _Rows(NamedTuple):
         return self.at(np.argsort(-self.scores, kind="stable"))
 
 
-def frames_like(picture: np.ndarray, steps: Description) -> list[np.ndarray]:
+def frames_like(picture: np.ndarray, config: Description) -> list[np.ndarray]:
     """A frame that is wider than the network's input, and one that is narrower.
 
-    Each is exactly halved, so that no package's floating point makes it a pixel smaller. The noise
-    shows a wrong filter on a plain picture too.
+    Each is exactly twice its resized size, so that no framework's floating point makes it a pixel
+    smaller. The noise shows a wrong filter on a plain picture too.
     """
-    height, width = steps.fit or steps.size
+    height, width = config.fit or config.size
     narrow = max(int(0.7 * width), 1)
     sizes = (max(int(0.6 * height), 1), width), (height, max(narrow, height * (height < width)))
     frames, random = [], np.random.default_rng(0)
@@ -50,41 +50,41 @@ def frames_like(picture: np.ndarray, steps: Description) -> list[np.ndarray]:
     return frames
 
 
-def difference(trial: Trial, theirs: Prediction, head: Head) -> str:
-    """What the detector does otherwise than the package did, in words; empty if nothing."""
-    if theirs.image is not None and (fault := _of_inputs(trial, np.asarray(theirs.image))):
+def difference(check: CheckFrame, theirs: Prediction, head: Head) -> str:
+    """How the detector differs from the framework's prediction, in words; empty if it does not."""
+    if theirs.image is not None and (fault := _of_inputs(check, np.asarray(theirs.image))):
         return fault
     if theirs.rows is None:
         return ""
     rows = _Rows(*(np.asarray(part, np.float64) for part in theirs.rows))
-    outputs = dict(zip(head.outputs, trial.outputs))
+    outputs = dict(zip(head.outputs, check.outputs))
     return _of_boxes(
-        rows.at(rows.scores > trial.steps.threshold).best_first(), outputs, head, trial
+        rows.at(rows.scores > check.config.threshold).best_first(), outputs, head, check
     )
 
 
-def _of_inputs(trial: Trial, theirs: np.ndarray) -> str:
-    steps = trial.steps
-    start, inner = reference.placement(trial.frame, steps)
+def _of_inputs(check: CheckFrame, theirs: np.ndarray) -> str:
+    config = check.config
+    start, inner = reference.placement(check.frame, config)
     if (
         not (start + inner <= theirs.shape[1:]).all()
-        or np.greater(theirs.shape[1:], steps.size).any()
+        or np.greater(theirs.shape[1:], config.size).any()
     ):
         return f"its input to the network is {theirs.shape[1]}x{theirs.shape[2]}"
-    levels = probing.grey_levels(trial.image[0], theirs, steps)
+    levels = probing.grey_levels(check.image[0], theirs, config)
     if levels.max() <= probing.ROUNDING and levels.mean() <= _MEAN_ROUNDING:
         return ""
     return f"the inputs to the network differ by up to {levels.max():.1f} grey levels"
 
 
-def _of_boxes(theirs: _Rows, outputs: Arrays, head: Head, trial: Trial) -> str:
-    steps, frame = trial.steps, trial.frame
-    found = reference.after(outputs, head, frame, steps)
+def _of_boxes(theirs: _Rows, outputs: Arrays, head: Head, check: CheckFrame) -> str:
+    config, frame = check.config, check.frame
+    found = reference.postprocess(outputs, head, frame, config)
     ours = _Rows(*(found[name][0, : found["count"][0]] for name in OUTPUTS[:3]))
-    offered = _Rows(*reference.offered(outputs, head, frame, steps)).best_first()
-    floor = _decided_above(ours, offered, steps) * (1 + _TOLERANCE)
+    offered = _Rows(*reference.candidates(outputs, head, frame, config)).best_first()
+    floor = _decided_above(ours, offered, config) * (1 + _TOLERANCE)
     for rows, others, text in (
-        # Where scores tie, each side may choose other boxes, but only among those on offer.
+        # Where scores tie, each side may choose other boxes, but only among the candidates.
         (theirs.at(slice(20)), offered, "it has a box that the detector lacks"),
         (theirs.at(theirs.scores > floor), ours, "it has a box that the detector drops"),
         (ours.at(ours.scores > floor), theirs, "it drops a box that the detector keeps"),
@@ -97,10 +97,10 @@ def _of_boxes(theirs: _Rows, outputs: Arrays, head: Head, trial: Trial) -> str:
     return ""
 
 
-def _decided_above(ours: _Rows, offered: _Rows, steps: Description) -> float:
+def _decided_above(ours: _Rows, offered: _Rows, config: Description) -> float:
     """The score above which neither a limit on rows nor a tie decides whether a box is kept."""
-    limits = [steps.threshold, *ours.scores[steps.max_detections - 1 :]]
-    if steps.iou is not None:
+    limits = [config.threshold, *ours.scores[config.max_detections - 1 :]]
+    if config.iou is not None:
         best = offered.at(slice(reference.CANDIDATES))
         rivals = (overlaps(best.boxes, best.boxes) > 0) & (best.labels[:, None] == best.labels)
         tied = np.triu(rivals & np.isclose(best.scores[:, None], best.scores, 1e-6, 0), 1)

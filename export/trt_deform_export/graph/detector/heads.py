@@ -1,6 +1,6 @@
-"""Telling, from a network's outputs on some frames, which head it has and where its parts are.
+"""Recognising a network's detection head, and the role of each output, from results on frames.
 
-Each layout lists the readings that the outputs allow. One is taken only if it is the only one.
+Each layout yields the heads that the outputs allow. One is taken only if it is the only candidate.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 
 @dataclass(frozen=True)
 class Head:
-    """How to read a network's outputs."""
+    """A detection head: how to read a network's outputs."""
 
     kind: str
     #: Scores and boxes; a heat map, sizes and perhaps shifts; or one table of rows.
@@ -46,20 +46,20 @@ class Head:
     classes: int
     #: Whether its scores have yet to go through a sigmoid.
     logits: bool = False
-    #: Whether its table has a column for each box.
-    turned: bool = False
-    #: Why the outputs alone do not show this reading to be right; empty if they do.
+    #: Whether its table has a column for each box, and not a row.
+    transposed: bool = False
+    #: Why the outputs alone do not prove that this is the head; empty if they do.
     doubt: str = ""
 
     @property
     def places(self) -> int:
         """The number of its queries, cells or rows."""
         shape = self.shapes[0]
-        return shape[2] * shape[3] if self.kind == "centernet" else shape[1 + self.turned]
+        return shape[2] * shape[3] if self.kind == "centernet" else shape[1 + self.transposed]
 
     @property
     def choices(self) -> int:
-        """The number of boxes that it offers."""
+        """The number of boxes that it predicts, before the threshold, top-k and NMS."""
         return self.places * (self.classes if self.kind in ("detr", "centernet") else 1)
 
 
@@ -76,20 +76,20 @@ def find(runs: Sequence[Arrays], settings: Settings, size: Size) -> Head:
         if runs[0][name].dtype.kind == "f" and runs[0][name].shape[:1] == (1,)
     }
     tables, maps = ({n: x for n, x in usable.items() if x.ndim == rank} for rank in (3, 4))
-    readings = _of_kinds([*_queries(tables, bool(chosen), kinds)], kinds) or _of_kinds(
+    candidates = _of_kinds([*_queries(tables, bool(chosen), kinds)], kinds) or _of_kinds(
         [*_tables(tables, size, kinds), *_maps(maps, bool(chosen))], kinds
     )
-    readings = [replace(h, shapes=tuple(runs[0][n].shape for n in h.outputs)) for h in readings]
+    candidates = [replace(h, shapes=tuple(runs[0][n].shape for n in h.outputs)) for h in candidates]
     counts = {len(names) for names in settings.names}
-    readings = [each for each in readings if each.classes in counts] or readings
-    readings = [each for each in readings if each.places >= each.classes] or readings
-    if not readings:
+    candidates = [each for each in candidates if each.classes in counts] or candidates
+    candidates = [each for each in candidates if each.places >= each.classes] or candidates
+    if not candidates:
         kind = " or ".join(kinds) or "a known"
         raise _unclear(f"The network's outputs are not those of {kind} head", runs[0])
-    if len(readings) > 1:
-        choices = "".join(f"\n  {_options(each)}{_meaning(each)}" for each in readings)
+    if len(candidates) > 1:
+        choices = "".join(f"\n  {_options(each)}{_meaning(each)}" for each in candidates)
         raise _unclear("The network's outputs can be read in several ways", runs[0], choices)
-    (head,) = readings
+    (head,) = candidates
     if head.doubt and not kinds:
         choice = f"\n  {_options(head)}"
         raise _unclear(f"The head cannot be told from the outputs: {head.doubt}", runs[0], choice)
@@ -98,35 +98,35 @@ def find(runs: Sequence[Arrays], settings: Settings, size: Size) -> Head:
         raise InputError(
             f"The {head.kind} head does not read the network's {', '.join(unread)}, and a whole "
             "detector gives only boxes.",
-            f"To leave them out, give {_options(head)}. To keep them, export the bare network.",
+            f"To leave them out, give {_options(head)}. To keep them, leave out --detector.",
         )
     return head
 
 
 def described(
-    head: Head, steps: Description, settings: Settings, runs: Sequence[Arrays]
+    head: Head, config: Description, settings: Settings, runs: Sequence[Arrays]
 ) -> Description:
-    """`steps`, completed for what follows the network."""
+    """`config`, completed with the class names and the decoding settings."""
     count = head.classes or 1 + int(max(run[head.outputs[0]][..., 5].max() for run in runs))
     choices = [list(names) for names in settings.names] or [list(map(str, range(count)))]
     if settings.source.spare_label:
         choices += [[*names, str(len(names))] for names in choices]
-    fitting = [n for n in choices if len(n) == count or (not head.classes and len(n) > count)]
-    if not fitting or (len(fitting) > 1 and not head.classes):
+    matching = [n for n in choices if len(n) == count or (not head.classes and len(n) > count)]
+    if not matching or (len(matching) > 1 and not head.classes):
         raise InputError(
             f"There are {len(choices[0])} class names, but the {head.kind} head has "
             f"{'' if head.classes else 'at least '}{count} classes.",
             "Give --classes one name for each, from label 0 on and for unused ones too; or name "
             "the right head with --head.",
         )
-    return decoding(head, replace(steps, classes=tuple(fitting[0])), settings.fields)
+    return decoding(head, replace(config, classes=tuple(matching[0])), settings.fields)
 
 
-def decoding(head: Head, steps: Description, fields: Fields) -> Description:
-    """`steps` with the head, and with what `fields` or else the head says about choosing boxes."""
+def decoding(head: Head, config: Description, fields: Fields) -> Description:
+    """`config` with the head, and the NMS and top-k settings of `fields` or else the head's own."""
     usual = 100 if head.kind == "centernet" else min(head.places, 300)
     return replace(
-        steps,
+        config,
         head=head.kind,
         iou=fields.get("iou", _NMS.get(head.kind)),
         clip=fields.get("clip", Description.clip),
@@ -134,8 +134,8 @@ def decoding(head: Head, steps: Description, fields: Fields) -> Description:
     )
 
 
-def _of_kinds(readings: list[Head], kinds: Sequence[str]) -> list[Head]:
-    return [each for each in readings if not kinds or each.kind in kinds]
+def _of_kinds(candidates: list[Head], kinds: Sequence[str]) -> list[Head]:
+    return [each for each in candidates if not kinds or each.kind in kinds]
 
 
 def _options(head: Head) -> str:
@@ -167,7 +167,7 @@ def _are_scores(array: np.ndarray) -> bool:
 
 
 def _doubt_about_centres(boxes: np.ndarray) -> str:
-    """Boxes all over the image whose second pair is always the larger are no centres and sizes."""
+    """Why the boxes may not be (cx, cy, w, h). In corners, the second pair is always the larger."""
     first, second = np.split(np.unique(boxes.reshape(-1, 4), axis=0), 2, 1)
     if (second < 0).mean() > 0.25:
         return "its boxes have negative sizes"
@@ -201,10 +201,10 @@ def _queries(tables: Arrays, in_order: bool, kinds: Sequence[str]) -> Iterator[H
 def _tables(tables: Arrays, size: Size, kinds: Sequence[str]) -> Iterator[Head]:
     """Boxes and scores in one output, with a row or a column for each box."""
     for name, table in tables.items():
-        for turned in (False, True):
-            rows = table.swapaxes(1, 2) if turned else table
+        for transposed in (False, True):
+            rows = table.swapaxes(1, 2) if transposed else table
             if rows.shape[2] > 4:
-                yield from _rows(Head("", (name,), (), 0, turned=turned), rows, size, kinds)
+                yield from _rows(Head("", (name,), (), 0, transposed=transposed), rows, size, kinds)
 
 
 def _rows(head: Head, rows: np.ndarray, size: Size, kinds: Sequence[str]) -> Iterator[Head]:
@@ -214,7 +214,7 @@ def _rows(head: Head, rows: np.ndarray, size: Size, kinds: Sequence[str]) -> Ite
     if not rows.any():
         families, doubt = ["yolo", "detr"], "the table holds only zeros on these frames"
     labels = scores[..., -1]
-    labelled = columns == 2 and not head.turned and (labels == abs(labels.round())).all()
+    labelled = columns == 2 and not head.transposed and (labels == abs(labels.round())).all()
     for family in families:
         if labelled and _are_scores(scores[..., 0]):
             own = doubt
@@ -225,10 +225,10 @@ def _rows(head: Head, rows: np.ndarray, size: Size, kinds: Sequence[str]) -> Ite
             yield replace(head, kind=f"{family}-end2end", doubt=own)
         if not _are_scores(scores) or (labelled and (not kinds or f"{family}-end2end" in kinds)):
             continue
-        if family == "detr" and (head.turned or _has_anchors(rows.shape[1], size)):
+        if family == "detr" and (head.transposed or _has_anchors(rows.shape[1], size)):
             doubt = doubt or "it may have a row for each anchor, and need NMS (--iou)"
         yield replace(head, kind=family, classes=columns, doubt=doubt)
-        if family == "yolo" and columns > 1 and (not head.turned or "yolov5" in kinds):
+        if family == "yolo" and columns > 1 and (not head.transposed or "yolov5" in kinds):
             yield replace(head, kind="yolov5", classes=columns - 1, doubt=doubt)
 
 

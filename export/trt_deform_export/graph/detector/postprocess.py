@@ -1,4 +1,4 @@
-"""From a network's outputs to boxes in the frame's pixels. Every shape is fixed."""
+"""The decoding nodes: from a network's outputs to boxes in the frame's pixels, in static shapes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.formats.detector import Description
 from trt_deform.formats.float_types import names
+from trt_deform_export.graph.analysis.traversal import upstream
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, made_by, walk
+from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.precision.fp32_pins import set_pins
 
 from .heads import Head
@@ -32,20 +33,20 @@ class _Rows(NamedTuple):
 
 
 def add(
-    e: Editor, parts: Sequence[gs.Tensor], head: Head, axes: Sequence[Axis], steps: Description
+    e: Editor, parts: Sequence[gs.Tensor], head: Head, axes: Sequence[Axis], config: Description
 ) -> list[gs.Tensor]:
-    """The boxes, scores, labels and count."""
-    parts, most = [e.cast(part, np.float32) for part in parts], steps.max_detections
-    count = most if steps.iou is None else min(max(most, CANDIDATES), head.choices)
-    rows = (_peaks if head.kind == "centernet" else _table)(e, parts, head, count, steps)
-    if steps.iou is not None:
-        kept = e.op("Mul", rows.scores, _survivors(e, rows, count, steps.iou))
-        scores, best = _best(e, kept, most)
+    """Add the nodes that decode the head's outputs, `parts`: boxes, scores, labels and count."""
+    parts, most = [e.cast(part, np.float32) for part in parts], config.max_detections
+    count = most if config.iou is None else min(max(most, CANDIDATES), head.choices)
+    rows = (_peaks if head.kind == "centernet" else _table)(e, parts, head, count, config)
+    if config.iou is not None:
+        kept = e.op("Mul", rows.scores, _nms(e, rows, count, config.iou))
+        scores, best = _top_k(e, kept, most)
         rows = _Rows(e.op("Gather", rows.boxes, best), scores, e.op("Gather", rows.labels, best))
     extent, start, ratio = (e.op("Concat", x, y, x, y, axis=0) for y, x in zip(*axes))
     boxes: gs.Tensor = e.op("Mul", e.op("Sub", rows.boxes, start), ratio)
-    boxes = clamped(e, boxes, 0.0, extent) if steps.clip else boxes
-    found = positive(e, e.op("Sub", rows.scores, float(steps.threshold)))
+    boxes = clamped(e, boxes, 0.0, extent) if config.clip else boxes
+    found = positive(e, e.op("Sub", rows.scores, float(config.threshold)))
     return [
         e.op("Mul", e.reshape(boxes, 1, most, 4), e.reshape(found, 1, most, 1)),
         e.op("Mul", rows.scores, found),
@@ -54,24 +55,19 @@ def add(
     ]
 
 
-def mark_decoding(e: Editor, table: gs.Tensor) -> None:
-    """A YOLO computes pixels itself, after its last layers. From 512 on, FP16 has only halves."""
-
-    def steps(tensors: Sequence[gs.Tensor]) -> list[gs.Node]:
-        found = (made_by(tensor, *_DECODING) for tensor in tensors if e.inferred[tensor].is_float)
-        return [node for node in found if node]
-
-    set_pins(e, walk(steps([table]), lambda node: steps(node.inputs)))
+def pin_decoding(e: Editor, table: gs.Tensor) -> None:
+    """Pin a head's own arithmetic in pixels: from 512 on, FP16 resolves only half a pixel."""
+    set_pins(e, upstream(e, [table], lambda node: node.op in _DECODING and not node.domain))
 
 
-def _best(e: Editor, scores: gs.Tensor, count: int) -> tuple[gs.Tensor, gs.Tensor]:
-    """The largest along axis 1 of a matrix, and their places in a vector."""
+def _top_k(e: Editor, scores: gs.Tensor, count: int) -> tuple[gs.Tensor, gs.Tensor]:
+    """TopK along axis 1 of a matrix: the values, and their indices as a vector."""
     values, places = e.op("TopK", scores, [count], axis=1), gs.Variable(e.name("detector/places"))
     values.inputs[0].outputs.append(places)
     return values, e.reshape(e.cast(places, np.int32), -1)
 
 
-def _divided(e: Editor, numbers: gs.Tensor, by: int) -> tuple[gs.Tensor, gs.Tensor]:
+def _divmod(e: Editor, numbers: gs.Tensor, by: int) -> tuple[gs.Tensor, gs.Tensor]:
     quotient = e.op("Div", numbers, np.array([by], np.int32))
     return quotient, e.op("Sub", numbers, e.op("Mul", quotient, np.array([by], np.int32)))
 
@@ -84,30 +80,30 @@ def _corners(e: Editor, centres: gs.Tensor, sides: gs.Tensor, unit: Sequence[flo
 
 
 def _peaks(
-    e: Editor, parts: Sequence[gs.Tensor], head: Head, count: int, steps: Description
+    e: Editor, parts: Sequence[gs.Tensor], head: Head, count: int, config: Description
 ) -> _Rows:
     _, _, height, width = head.shapes[0]
     heat = e.op("Sigmoid", parts[0]) if head.logits else parts[0]
     around = e.op("MaxPool", heat, kernel_shape=[3, 3], pads=[1] * 4, strides=[1, 1])
     peaks = e.op("Mul", heat, e.op("Sub", 1.0, positive(e, e.op("Sub", around, heat))))
-    scores, best = _best(e, e.reshape(peaks, 1, head.choices), count)
-    labels, cells = _divided(e, best, head.places)
-    y, x = (e.reshape(e.cast(n, np.float32), count, 1) for n in _divided(e, cells, width))
+    scores, best = _top_k(e, e.reshape(peaks, 1, head.choices), count)
+    labels, cells = _divmod(e, best, head.places)
+    y, x = (e.reshape(e.cast(n, np.float32), count, 1) for n in _divmod(e, cells, width))
     sides, *shifts = (
         e.transpose(e.op("Gather", e.reshape(part, 2, head.places), cells, axis=1), 1, 0)
         for part in parts[1:]
     )
     centres = e.op("Add", e.op("Concat", x, y, axis=1), shifts[0] if shifts else 0.5)
-    boxes = _corners(e, centres, sides, (steps.size[0] / height, steps.size[1] / width))
+    boxes = _corners(e, centres, sides, (config.size[0] / height, config.size[1] / width))
     return _Rows(boxes, scores, e.cast(labels, np.float32))
 
 
 def _table(
-    e: Editor, parts: Sequence[gs.Tensor], head: Head, count: int, steps: Description
+    e: Editor, parts: Sequence[gs.Tensor], head: Head, count: int, config: Description
 ) -> _Rows:
     table = e.reshape(parts[0], *head.shapes[0][1:])
-    table = e.transpose(table, 1, 0) if head.turned else table
-    columns = head.shapes[0][2 - head.turned]
+    table = e.transpose(table, 1, 0) if head.transposed else table
+    columns = head.shapes[0][2 - head.transposed]
     if len(parts) == 2:
         boxes, scores = e.reshape(parts[1], head.places, 4), table
     else:
@@ -122,23 +118,23 @@ def _table(
         scores = e.op("Mul", e.slice(table, 1, 4, 5), e.slice(table, 1, 5, columns))
 
     if head.kind == "detr":  # a query may give a box for each class
-        scores, best = _best(e, e.reshape(scores, 1, head.choices), count)
-        best, labels = _divided(e, best, head.classes)
+        scores, best = _top_k(e, e.reshape(scores, 1, head.choices), count)
+        best, labels = _divmod(e, best, head.classes)
     elif head.classes:
         highest = e.along("ReduceMax", scores, [1], keepdims=0)
-        every, (scores, best) = scores, _best(e, e.reshape(highest, 1, head.places), count)
-        _, labels = _best(e, e.op("Gather", every, best), 1)
+        every, (scores, best) = scores, _top_k(e, e.reshape(highest, 1, head.places), count)
+        _, labels = _top_k(e, e.op("Gather", every, best), 1)
     else:
-        scores, best = _best(e, e.reshape(e.slice(table, 1, 4, 5), 1, head.places), count)
+        scores, best = _top_k(e, e.reshape(e.slice(table, 1, 4, 5), 1, head.places), count)
         labels = e.op("Gather", e.reshape(e.slice(table, 1, 5, 6), head.places), best)
     boxes = e.op("Gather", boxes, best)
     if head.kind != "yolo-end2end":
-        unit = steps.size if head.kind.startswith("detr") else (1, 1)
+        unit = config.size if head.kind.startswith("detr") else (1, 1)
         boxes = _corners(e, e.slice(boxes, 1, 0, 2), e.slice(boxes, 1, 2, 4), unit)
     return _Rows(boxes, scores, e.cast(labels, np.float32))
 
 
-def _survivors(e: Editor, rows: _Rows, count: int, iou: float) -> gs.Tensor:
+def _nms(e: Editor, rows: _Rows, count: int, iou: float) -> gs.Tensor:
     """[1, rows]: 1 for each box that greedy NMS keeps within its class.
 
     A box is kept if no better one that is kept overlaps it. Applying that to all boxes at once

@@ -1,4 +1,4 @@
-"""A package's preprocessing, found by calling it on made-up frames, not from its options."""
+"""Inferring a framework's preprocessing by calling it on synthetic frames, not from its options."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .source import Fields, Size, Source
 Prepare = Callable[[np.ndarray], np.ndarray]
 #: In grey levels. Pillow rounds to bytes after each axis, and OpenCV has weights of 11 bits.
 ROUNDING = 2.0
-#: Powers of two, so that no package's floating point is a pixel off.
+#: Powers of two, so that no framework's floating point is a pixel off.
 _SHORT, _LONG = 32, 512
 
 
@@ -32,7 +32,7 @@ class _Placed:
 
 
 def probe(prepare: Prepare, source: Source) -> None:
-    """Give `source` the settings that make a detector's steps equal to `prepare`.
+    """Give `source` the settings with which a detector's preprocessing equals `prepare`.
 
     It gets no size if `prepare` leaves frames at their own, and no resizing if ours has no match.
     """
@@ -63,11 +63,11 @@ def probe(prepare: Prepare, source: Source) -> None:
         )
 
 
-def grey_levels(ours: np.ndarray, theirs: np.ndarray, steps: Description) -> np.ndarray:
+def grey_levels(ours: np.ndarray, theirs: np.ndarray, config: Description) -> np.ndarray:
     """The differences between two inputs [3, height, width], where both have pixels."""
     height, width = np.minimum(ours.shape[1:], theirs.shape[1:])
     difference = ours[:, :height, :width] - theirs[:, :height, :width]
-    return np.asarray(abs(difference) * np.reshape(steps.std, (3, 1, 1)) / steps.scale)
+    return np.asarray(abs(difference) * np.reshape(config.std, (3, 1, 1)) / config.scale)
 
 
 def _plain(size: Size, colour: object) -> np.ndarray:
@@ -119,7 +119,7 @@ def _find_antialiasing(prepare: Prepare, fields: Fields, fit: Size) -> bool:
     theirs = prepare(frame)
     for antialias in (True, False):
         fields["antialias"] = antialias
-        steps = Description(**{**fields, "head": "detr", "classes": ("",)})
-        if grey_levels(reference.before(frame, steps)[0], theirs, steps).max() <= ROUNDING:
+        config = Description(**{**fields, "head": "detr", "classes": ("",)})
+        if grey_levels(reference.preprocess(frame, config)[0], theirs, config).max() <= ROUNDING:
             return True
     return False

@@ -1,4 +1,4 @@
-"""A detector's steps in NumPy, which its graph is checked against."""
+"""A whole detector's preprocessing and decoding in NumPy, which its graph is checked against."""
 
 from __future__ import annotations
 
@@ -14,40 +14,44 @@ from .heads import Arrays, Head
 CANDIDATES = 1024
 
 
-def placement(frame: np.ndarray, steps: Description) -> tuple[np.ndarray, np.ndarray]:
+def placement(frame: np.ndarray, config: Description) -> tuple[np.ndarray, np.ndarray]:
     """Where the frame starts in the network's input, and its size there, as (y, x)."""
-    own, size, fit = map(np.array, (frame.shape[:2], steps.size, steps.fit or steps.size))
-    if steps.resize == "stretch":
+    own, size, fit = map(np.array, (frame.shape[:2], config.size, config.fit or config.size))
+    if config.resize == "stretch":
         return 0 * size, fit
     exact = own * fit[::-1] / own[::-1]
-    inner = np.where(np.array(steps.rounding) == "down", np.floor(exact), np.rint(exact))
+    inner = np.where(np.array(config.rounding) == "down", np.floor(exact), np.rint(exact))
     inner = np.clip(inner, 1, fit).astype(int)
-    return (size - inner) // 2 * (steps.resize == "letterbox"), inner
+    return (size - inner) // 2 * (config.resize == "letterbox"), inner
 
 
-def pixel_mask(frame: np.ndarray, steps: Description) -> np.ndarray:
+def pixel_mask(frame: np.ndarray, config: Description) -> np.ndarray:
     """[1, height, width]: 1 where the network's input has the frame, and 0 in the bars."""
-    (top, left), (height, width) = placement(frame, steps)
-    mask = np.zeros((1, *steps.size), np.int64)
+    (top, left), (height, width) = placement(frame, config)
+    mask = np.zeros((1, *config.size), np.int64)
     mask[:, top : top + height, left : left + width] = 1
     return mask
 
 
-def before(frame: np.ndarray, steps: Description) -> np.ndarray:
+def preprocess(frame: np.ndarray, config: Description) -> np.ndarray:
     """The network's input for a frame [height, width, 3]."""
-    (top, left), (height, width) = placement(frame, steps)
-    pixels = frame.transpose(2, 0, 1)[:: 1 if steps.frame_order == steps.network_order else -1]
-    down, across = (_weights(a, b, steps.antialias) for a, b in zip(frame.shape, (height, width)))
-    mean, std = (np.reshape(values, (3, 1, 1)) for values in (steps.mean, steps.std))
-    image = np.zeros((3, *steps.size)) + (mean if steps.fill is None else steps.fill * steps.scale)
-    image[:, top : top + height, left : left + width] = down @ pixels @ across.T * steps.scale
+    (top, left), (height, width) = placement(frame, config)
+    pixels = frame.transpose(2, 0, 1)[:: 1 if config.frame_order == config.network_order else -1]
+    down, across = (_weights(a, b, config.antialias) for a, b in zip(frame.shape, (height, width)))
+    mean, std = (np.reshape(values, (3, 1, 1)) for values in (config.mean, config.std))
+    bars = mean if config.fill is None else config.fill * config.scale
+    image = np.zeros((3, *config.size)) + bars
+    image[:, top : top + height, left : left + width] = down @ pixels @ across.T * config.scale
     return np.asarray((image - mean) / std, np.float32)[None]
 
 
-def frame_of(image: np.ndarray, steps: Description) -> np.ndarray:
+before = preprocess
+
+
+def frame_of(image: np.ndarray, config: Description) -> np.ndarray:
     """The frame that comes nearest to giving this input [3, height, width]."""
-    pixels = (image.transpose(1, 2, 0) * steps.std + steps.mean) / steps.scale
-    pixels = pixels[..., :: 1 if steps.frame_order == steps.network_order else -1]
+    pixels = (image.transpose(1, 2, 0) * config.std + config.mean) / config.scale
+    pixels = pixels[..., :: 1 if config.frame_order == config.network_order else -1]
     return np.asarray(np.nan_to_num(pixels).clip(0, 255).round(), np.uint8, order="C")
 
 
@@ -58,24 +62,23 @@ def _weights(old: int, new: int, antialias: bool) -> np.ndarray:
     return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
-def after(
-    outputs: Arrays, head: Head, frame: np.ndarray, steps: Description
+def postprocess(
+    outputs: Arrays, head: Head, frame: np.ndarray, config: Description
 ) -> dict[str, np.ndarray]:
     """The detector's outputs for the network's."""
-    boxes, scores, labels = _decoded([outputs[name][0] for name in head.outputs], head, steps)
-    most = steps.max_detections
-    rows = np.argsort(-scores, kind="stable")[
-        : most if steps.iou is None else max(most, CANDIDATES)
-    ]
-    rows = rows[scores[rows] > steps.threshold]
-    if steps.iou is not None:
-        rivals = overlaps(boxes[rows], boxes[rows]) > steps.iou
+    boxes, scores, labels = _decoded(outputs, head, config)
+    most = config.max_detections
+    considered = most if config.iou is None else max(most, CANDIDATES)
+    rows = np.argsort(-scores, kind="stable")[:considered]
+    rows = rows[scores[rows] > config.threshold]
+    if config.iou is not None:
+        rivals = overlaps(boxes[rows], boxes[rows]) > config.iou
         rivals &= labels[rows, None] == labels[rows]
         kept = np.zeros(len(rows), bool)
         for rank, its_rivals in enumerate(rivals):
             kept[rank] = not (its_rivals & kept).any()
         rows = rows[kept][:most]
-    found = _in_frame(boxes[rows], frame, steps), scores[rows], labels[rows]
+    found = _in_frame(boxes[rows], frame, config), scores[rows], labels[rows]
     result = {}
     for name, values, dtype in zip(OUTPUTS, found, ("f4", "f4", "i4")):
         result[name] = np.zeros((1, most, *values.shape[1:]), dtype)
@@ -83,39 +86,41 @@ def after(
     return {**result, "count": np.array([len(rows)], np.int32)}
 
 
-def offered(
-    outputs: Arrays, head: Head, frame: np.ndarray, steps: Description
+def candidates(
+    outputs: Arrays, head: Head, frame: np.ndarray, config: Description
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The boxes in the frame's pixels, scores and labels that the detector chooses among."""
-    boxes, scores, labels = _decoded([outputs[name][0] for name in head.outputs], head, steps)
-    return _in_frame(boxes, frame, steps), scores, labels
+    boxes, scores, labels = _decoded(outputs, head, config)
+    return _in_frame(boxes, frame, config), scores, labels
 
 
-def _in_frame(boxes: np.ndarray, frame: np.ndarray, steps: Description) -> np.ndarray:
-    start, inner = (np.tile(pair[::-1], 2) for pair in placement(frame, steps))
+def _in_frame(boxes: np.ndarray, frame: np.ndarray, config: Description) -> np.ndarray:
+    start, inner = (np.tile(pair[::-1], 2) for pair in placement(frame, config))
     extent = np.tile(frame.shape[1::-1], 2)
-    boxes = (boxes - start) * extent / (np.tile(steps.size[::-1], 2) if steps.pixel_mask else inner)
-    return np.asarray(boxes.clip(0, extent) if steps.clip else boxes)
+    span = np.tile(config.size[::-1], 2) if config.pixel_mask else inner
+    boxes = (boxes - start) * extent / span
+    return np.asarray(boxes.clip(0, extent) if config.clip else boxes)
 
 
 def _decoded(
-    parts: list[np.ndarray], head: Head, steps: Description
+    outputs: Arrays, head: Head, config: Description
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Every box that the head offers, by its corners in the network's pixels."""
+    """Every box that the head predicts, by its corners in the network's pixels."""
+    parts = [outputs[name][0] for name in head.outputs]
     first = parts[0].astype(np.float64)
-    first = first.T if head.turned else first
+    first = first.T if head.transposed else first
     if head.kind == "detr-softmax" and head.logits:
         first = np.exp(first - np.logaddexp.reduce(first, 1, keepdims=True))
     elif head.logits:
         first = np.exp(-np.logaddexp(0, -first))
-    unit = np.array(steps.size[::-1] * 2, float) if head.kind.startswith("detr") else np.ones(4)
+    unit = np.array(config.size[::-1] * 2, float) if head.kind.startswith("detr") else np.ones(4)
     if head.kind == "centernet":
         padded = np.pad(first, ((0, 0), (1, 1), (1, 1)))
         peaks = first == sliding_window_view(padded, (3, 3), (1, 2)).max((-2, -1))
         scores = (first * peaks).reshape(len(first), -1).T
         centres = np.indices(first.shape[1:])[::-1] + (parts[2] if len(parts) > 2 else 0.5)
         boxes = np.concatenate([centres, parts[1]]).reshape(4, -1).T
-        unit = np.tile(np.divide(steps.size, first.shape[1:])[::-1], 2)
+        unit = np.tile(np.divide(config.size, first.shape[1:])[::-1], 2)
     elif len(parts) == 2:
         boxes, scores = parts[1], first[:, : head.classes]
     else:

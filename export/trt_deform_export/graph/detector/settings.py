@@ -37,6 +37,8 @@ Add --bgr if it takes BGR. In Python: detector={"mean": 0, "std": 1, "resize": "
 
 @dataclass
 class Settings:
+    """What the user and the source say about a detector, before its network has run."""
+
     source: Source = field(default_factory=Source)
     #: The fields that the user gave.
     given: Fields = field(default_factory=dict)
@@ -61,7 +63,7 @@ class Settings:
 
     @property
     def is_stated(self) -> bool:
-        """Whether the user alone says how images are prepared."""
+        """Whether the user's settings alone say how images are preprocessed."""
         return {"mean", "std", "resize"} <= self.given.keys()
 
     def size(self) -> Size | None:
@@ -84,36 +86,38 @@ class Settings:
         """Whether the source would choose it."""
         return tuple(size) == tuple(self.source.fields.get("size", ()))
 
-    def overridden(self, steps: Description) -> list[str]:
+    def overridden(self, config: Description) -> list[str]:
         """The settings with which the user prepares images otherwise than the source does."""
-        theirs = self._described(self.source.fields, steps.size)
+        theirs = self._described(self.source.fields, config.size)
         unsaid = {"mean", "resize"} - self.source.fields.keys()
         changed = [
             name
             for name in _IMAGE
-            if name in unsaid or not _same(getattr(steps, name), getattr(theirs, name))
+            if name in unsaid or not _same(getattr(config, name), getattr(theirs, name))
         ]
-        waived = self.source.reads_mask and steps.has_bars and not steps.pixel_mask
+        waived = self.source.reads_mask and config.has_bars and not config.pixel_mask
         return changed + ["leaving out the pixel mask"] * waived
 
-    def steps(self, size: Sequence[int]) -> Description:
-        """A description that is right as far as the network's input."""
+    def config(self, size: Sequence[int]) -> Description:
+        """The description up to the network's input. `heads.described` adds the decoding."""
         known = self.fields
         if missing := [name for name in ("mean", "std", "resize") if name not in known]:
             raise _unstated(missing, self.source.objection)
         frames = {name: known.pop(name, None) for name in ("min_frame", "opt_frame", "max_frame")}
-        steps = self._masked(self._described(known, size))
+        config = self._masked(self._described(known, size))
         sizes = np.array([size, *(frame.shape[:2] for frame in self.frames)])
-        most = frames["max_frame"] or np.max([steps.max_frame, *sizes], 0).tolist()
-        least = frames["min_frame"] or np.min([steps.min_frame, most, *sizes], 0).tolist()
-        usual = frames["opt_frame"] or np.clip(steps.opt_frame, least, most).tolist()
+        most = frames["max_frame"] or np.max([config.max_frame, *sizes], 0).tolist()
+        least = frames["min_frame"] or np.min([config.min_frame, most, *sizes], 0).tolist()
+        usual = frames["opt_frame"] or np.clip(config.opt_frame, least, most).tolist()
         for frame in self.frames:
             if not np.array_equal(np.clip(size := frame.shape[:2], least, most), size):
                 raise InputError(
                     f"A frame of {spell(size)} is outside {spell(least)} to {spell(most)}.",
                     "Change min_frame or max_frame, or give other frames.",
                 )
-        return replace(steps, min_frame=least, opt_frame=usual, max_frame=most)
+        return replace(config, min_frame=least, opt_frame=usual, max_frame=most)
+
+    steps = config
 
     def _described(self, fields: Fields, size: Sequence[int]) -> Description:
         known = {**fields, "head": "detr", "classes": ("",), "size": tuple(size)}
@@ -121,13 +125,13 @@ class Settings:
             known["fit"] = None
         return Description(**known)
 
-    def _masked(self, steps: Description) -> Description:
-        if not (steps.has_bars and self.given.get("pixel_mask", self.source.reads_mask)):
-            return replace(steps, pixel_mask=False)
-        if self.takes_mask and steps.resize != "letterbox":
-            return replace(steps, pixel_mask=True)
+    def _masked(self, config: Description) -> Description:
+        if not (config.has_bars and self.given.get("pixel_mask", self.source.reads_mask)):
+            return replace(config, pixel_mask=False)
+        if self.takes_mask and config.resize != "letterbox":
+            return replace(config, pixel_mask=True)
         if "resize" in self.given and "pixel_mask" not in self.given:
-            return steps
+            return config
         raise InputError(
             "This network needs a pixel mask to tell a frame from the bars beside it, and "
             + (

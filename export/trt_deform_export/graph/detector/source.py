@@ -21,26 +21,32 @@ Size = Tuple[int, int]
 MASK = "pixel_mask"
 
 
-@dataclass(frozen=True)
-class Trial:
+class CheckFrame:
+    """A frame on which the framework's own prediction is compared with the detector's."""
+
     """A frame for the package to predict on."""
 
     #: uint8 [height, width, 3], in RGB.
     frame: np.ndarray
-    steps: Description
-    #: Whether the network has another size than the package would choose, so that it must be told.
+    config: Description
+    #: Whether the network has another size than the framework would choose, so it must be told.
     resized: bool
-    #: The detector's input to the network, [1, 3, H, W]. The package's model runs on this in place
-    #: of the package's own, which is rounded to bytes: that alone could change a top-k.
+    #: The detector's input to the network, [1, 3, H, W]. The framework's model runs on this in
+    #: place of its own input, which is rounded to bytes: that alone could change a top-k.
     image: np.ndarray
     #: The network's outputs for `image` that the head reads, in the head's order.
     outputs: Sequence[np.ndarray]
     #: The PyTorch module that is exported, on the CPU; None for an ONNX file.
     model: Any = None
 
+    steps = property(lambda self: self.config)
+
+
+Trial = CheckFrame
+
 
 class Prediction(NamedTuple):
-    """What the package made of a trial's frame. A part is None if it has no code for that."""
+    """The framework's result on a `CheckFrame`. A part is None if it has no code for that."""
 
     #: Its input to the network, [3, h, w]. It may lack bars below and to the right.
     image: ArrayLike | None
@@ -65,18 +71,18 @@ class Source:
     spare_label: bool = False
     #: Whether the network needs a pixel mask to make sense of an input with bars.
     reads_mask: bool = False
-    #: Whether the package has no one size, and turns `size` on its side for an upright frame.
+    #: Whether the framework has no fixed size, and swaps the sides of `size` for a portrait frame.
     turns: bool = False
-    #: The package's enlarging of frames is taken over up to this factor.
+    #: The framework's upscaling of frames is adopted up to this factor.
     most_enlargement: float = float("inf")
     #: Why `fields` lacks a setting that the source would be expected to give.
     objection: str = ""
-    #: The package's own prediction, if the package is installed.
-    predict: Callable[[Trial], Prediction] | None = None
+    #: The framework's own prediction, if the framework is installed.
+    predict: Callable[[CheckFrame], Prediction] | None = None
 
     @property
     def preprocessing(self) -> Preprocessing | None:
-        """How the bare network's images are normalised, if that is known."""
+        """How the network's input is normalised, if that is known."""
         if "mean" not in self.fields:
             return None
         white = 255 * self.fields.get("scale", 1 / 255)

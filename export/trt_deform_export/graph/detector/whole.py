@@ -1,4 +1,4 @@
-"""Making a checked network a whole detector, and checking that too."""
+"""Adding preprocessing and decoding to a converted network, and checking the whole detector."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ from trt_deform_export.graph.validation.checking import Checker, Verdict, exampl
 from . import framework_check, heads, postprocess, preprocess, reference
 from .heads import Head
 from .settings import Settings
-from .source import MASK, Trial
+from .source import MASK, CheckFrame
 
-#: The sides of the frame that is made up to check another size, over those of the first.
+#: The sides of the synthetic frame that checks a second size, over those of the first frame.
 _OTHER_SIZE = (1.3, 2.1)
 #: Every target has it, and it has Min and Max of integers.
 _OPSET = 13
@@ -39,11 +39,13 @@ ONE_IMAGE = (
     "A whole detector needs a network with one input, a float image of 1x3xHxW. Leave other "
     "inputs to their defaults, or wrap the model."
 )
-_STATE_STEPS = "Mend that, or state the steps yourself with --mean, --std and --resize."
+_GIVE_SETTINGS = "Fix that, or give the preprocessing yourself with --mean, --std and --resize."
 
 
 @dataclass(frozen=True)
 class Whole:
+    """A finished whole detector, with the examples to save beside it."""
+
     model: onnx.ModelProto
     description: Description
     examples: Examples
@@ -59,8 +61,8 @@ class Plan:
     Call `decide` with the network's outputs for `inputs`, and then `finish`.
 
     Args:
-        images: the user's examples of the network's input. They give its size, and stand in for
-            frames unless the settings have some.
+        images: the user's examples of the network's input. They give its size, and are turned
+            into frames unless the settings have some.
     """
 
     def __init__(self, settings: Settings, images: Sequence[np.ndarray]) -> None:
@@ -72,95 +74,99 @@ class Plan:
             raise InputError(
                 f"The detector's size is not the example's, {spell(size)}.", "Leave size out."
             )
-        steps = settings.steps(size)
-        self._notes = [] if settings.frames else _range_note(images, steps)
+        config = settings.config(size)
+        self._notes = [] if settings.frames else _range_note(images, config)
         frames = list(settings.frames) or [
-            _resampled(reference.frame_of(x, steps), steps) for batch in images for x in batch
+            _resampled(reference.frame_of(x, config), config) for batch in images for x in batch
         ]
         if len({frame.shape for frame in frames}) == 1:
-            frames.append(_resampled(frames[0], steps, _OTHER_SIZE))
+            frames.append(_resampled(frames[0], config, _OTHER_SIZE))
         self._settings, self._saved = settings, len(frames)
-        self.steps = replace(settings, frames=frames).steps(size)
+        self.config = replace(settings, frames=frames).config(size)
         source = settings.source
-        if changed := settings.overridden(steps) if source.predict else []:
+        if changed := settings.overridden(config) if source.predict else []:
             self._notes.append(
                 f"Images are prepared by your {', '.join(changed)}, and not as {source.name} "
                 "prepares them, so its prediction was not compared."
             )
         elif source.predict:
-            frames += framework_check.frames_like(frames[0], steps)
+            frames += framework_check.frames_like(frames[0], config)
         self._frames = frames
         #: For each frame, the network's input and its pixel mask.
         self.inputs = [
-            (reference.before(frame, self.steps), reference.pixel_mask(frame, self.steps))
+            (reference.preprocess(frame, self.config), reference.pixel_mask(frame, self.config))
             for frame in frames
         ]
 
+    steps = property(lambda self: self.config)
+
     def decide(self, cases: Sequence[Case], model: object = None) -> None:
-        """Find the head, and compare with the package. `model` is the module, if there is one."""
+        """Find the head, and compare with the framework. `model` is the module, if there is one."""
         self._runs = [case.outputs for case in cases[: len(self.inputs)]]
         if len(self._runs) < len(self.inputs):
             raise ExportError(
                 "The network gives no result on the detector's frames.",
                 "Check the scale, mean and std, and see whether it converts without them.",
             )
-        self._head = heads.find(self._runs, self._settings, self.steps.size)
-        self.steps = heads.described(self._head, self.steps, self._settings, self._runs)
+        self._head = heads.find(self._runs, self._settings, self.config.size)
+        self.config = heads.described(self._head, self.config, self._settings, self._runs)
         if self._settings.outputs and (left := [*self._runs[0].keys() - self._head.outputs]):
             self._notes.append(f"Outputs that were left out: {', '.join(sorted(left))}.")
         if len(self._frames) > self._saved:
-            self._compare_with_package(model)
+            self._compare_with_framework(model)
 
-    def _compare_with_package(self, model: object) -> None:
-        """With its own way of choosing boxes, in which the user may differ; and with every box."""
+    def _compare_with_framework(self, model: object) -> None:
+        """With the framework's decoding settings, which the user's may override; no threshold."""
         settings, head, source = self._settings, self._head, self._settings.source
-        steps = replace(
-            heads.decoding(head, self.steps, source.fields), threshold=0, frame_order="rgb"
+        config = replace(
+            heads.decoding(head, self.config, source.fields), threshold=0, frame_order="rgb"
         )
-        resized, turn = not settings.is_own_size(steps.size), self.steps.frame_order == "bgr"
+        resized, turn = not settings.is_own_size(config.size), self.config.frame_order == "bgr"
         tried = list(zip(self._frames, self.inputs, self._runs))[self._saved :]
         for frame, (image, _), outputs in tried:
             frame = np.ascontiguousarray(frame[..., :: -1 if turn else 1])
-            trial = Trial(frame, steps, resized, image, [outputs[n] for n in head.outputs], model)
+            check = CheckFrame(
+                frame, config, resized, image, [outputs[n] for n in head.outputs], model
+            )
             try:
                 assert source.predict
-                theirs = source.predict(trial)
-            except Exception as error:  # from the package, which may be any version or a fork
+                theirs = source.predict(check)
+            except Exception as error:  # from the framework, which may be any version or a fork
                 raise_if_exhausted(error)
                 cause = f"{source.name}'s own prediction fails: {type(error).__name__}: {error}"
                 if not settings.is_stated:
-                    raise ExportError(cause, _STATE_STEPS) from error
+                    raise ExportError(cause, _GIVE_SETTINGS) from error
                 self._notes.append(cause)
                 return
-            if fault := framework_check.difference(trial, theirs, head):
+            if fault := framework_check.difference(check, theirs, head):
                 raise ExportError(
                     f"The whole detector differs from {source.name}'s own prediction on a frame of "
                     f"{spell(frame.shape[:2])}: {fault}.",
                     "If you named the head or its outputs, check them. If a wrapper prepares the "
-                    "image further, state the steps that are left with --mean, --std and --resize.",
+                    "image further, give what is left to do with --mean, --std and --resize.",
                 )
         sizes = " and ".join(spell(frame.shape[:2]) for frame, *_ in tried)
         part = "input to the network" if theirs.rows is None else "prediction"
         self._notes.append(f"It matches {source.name}'s own {part} on frames of {sizes}.")
 
     def finish(self, network: onnx.ModelProto, target: str | None, fp16: bool) -> Whole:
-        """The converted network between its steps, checked on each frame."""
-        head, steps = self._head, self.steps
-        model = attached(network, head, steps, target, fp16)
+        """Attach preprocessing and decoding to the converted network, and check each frame."""
+        head, config = self._head, self.config
+        model = attached(network, head, config, target, fp16)
         checker, verdicts = Checker(model, fp16=fp16), []
         errors: dict[str, float] = {}
         warnings = list(self._settings.warnings)
-        own_error = _own_error(network, head, steps, target)
+        attached_error = _error_of_attached(network, head, config, target)
         for number, (frame, outputs) in enumerate(zip(self._frames, self._runs), 1):
-            verdict = checker(_case(outputs, head, frame, steps))
+            verdict = checker(_case(outputs, head, frame, config))
             if verdict.failure:
                 limit, fault = FP16_TOLERANCE if fp16 else FP32_MOST, verdict.failure
-                verdict = Verdict(verdict.case, own_error(frame), tolerance=limit)
+                verdict = Verdict(verdict.case, attached_error(frame), tolerance=limit)
                 if number <= self._saved:
                     warnings.append(
                         f"Frame {number}: rounding breaks tied scores differently, so {fault}. The "
-                        "network and its steps are each right, but verify may fail here: use "
-                        "trained weights and real images."
+                        "network and the nodes around it are each right, but verify may fail "
+                        "here: use trained weights and real images."
                     )
             verdicts += [verdict] * (number <= self._saved)
             shape = f"{detector.INPUT} {spell((1, *frame.shape))}"
@@ -170,7 +176,7 @@ class Plan:
                 "Nothing was detected in the examples, so verify will refuse them: use real images."
             )
         record = replace(examples_for(model, verdicts, target), unordered=[])
-        return Whole(model, steps, record, errors, _summary(steps, head) + self._notes, warnings)
+        return Whole(model, config, record, errors, _summary(config, head) + self._notes, warnings)
 
 
 def feeds(names: Iterable[str], image: np.ndarray, mask: np.ndarray) -> dict[str, np.ndarray]:
@@ -178,25 +184,25 @@ def feeds(names: Iterable[str], image: np.ndarray, mask: np.ndarray) -> dict[str
     return {name: mask if name == MASK else image for name in names}
 
 
-def _case(outputs: heads.Arrays, head: Head, frame: np.ndarray, steps: Description) -> Case:
-    return Case({detector.INPUT: frame[None]}, reference.after(outputs, head, frame, steps))
+def _case(outputs: heads.Arrays, head: Head, frame: np.ndarray, config: Description) -> Case:
+    return Case({detector.INPUT: frame[None]}, reference.postprocess(outputs, head, frame, config))
 
 
-def _own_error(
-    network: onnx.ModelProto, head: Head, steps: Description, target: str | None
+def _error_of_attached(
+    network: onnx.ModelProto, head: Head, config: Description, target: str | None
 ) -> Callable[[np.ndarray], float]:
-    """A function that checks the steps alone, with the same FP32 network on both sides."""
+    """A function that checks the attached nodes alone, with one FP32 network on both sides."""
 
     @functools.lru_cache(maxsize=None)
     def sides() -> tuple[Runner, Checker]:
         wide = in_fp32(network)
-        return pipeline.runner(wide), Checker(attached(wide, head, steps, target, False))
+        return pipeline.runner(wide), Checker(attached(wide, head, config, target, False))
 
     def error(frame: np.ndarray) -> float:
         run, checker = sides()
-        image, mask = reference.before(frame, steps), reference.pixel_mask(frame, steps)
+        image, mask = reference.preprocess(frame, config), reference.pixel_mask(frame, config)
         outputs = run(feeds(input_slots(network), image, mask))
-        verdict = checker(_case(outputs, head, frame, steps))
+        verdict = checker(_case(outputs, head, frame, config))
         if verdict.failure:
             raise ExportError(
                 f"The whole detector differs from the model on a frame of {spell(frame.shape)}: "
@@ -226,13 +232,13 @@ def sample_images(
             "Give the size that it was trained at, such as --shapes 1x3x640x640.",
         )
     noise = np.random.default_rng(0).integers(256, size=(*size, 3))
-    return [reference.before(noise, settings.steps(size))]
+    return [reference.preprocess(noise, settings.config(size))]
 
 
 def attached(
-    network: onnx.ModelProto, head: Head, steps: Description, target: str | None, fp16: bool
+    network: onnx.ModelProto, head: Head, config: Description, target: str | None, fp16: bool
 ) -> onnx.ModelProto:
-    """The network between its steps."""
+    """The network with the preprocessing before it and the decoding after it."""
     e = Editor(raised(network, _OPSET))
     masks = [tensor for tensor in e.graph.inputs if tensor.name == MASK]
     if len(e.graph.inputs) != 1 + len(masks):
@@ -242,21 +248,21 @@ def attached(
     image = next(tensor for tensor in e.graph.inputs if tensor.name != MASK)
     parts = {tensor.name: tensor for tensor in e.graph.outputs}
     if head.kind.startswith("yolo"):
-        postprocess.mark_decoding(e, parts[head.outputs[0]])
+        postprocess.pin_decoding(e, parts[head.outputs[0]])
     e.set_outputs([])
     for name, tensor in e.graph.tensors().items():
         if name in (detector.INPUT, *detector.OUTPUTS):
             tensor.name = e.name(name)
-    frame = gs.Variable(detector.INPUT, np.dtype(steps.frame_type), [1, "height", "width", 3])
+    frame = gs.Variable(detector.INPUT, np.dtype(config.frame_type), [1, "height", "width", 3])
     e.graph.inputs = [frame]
     e.refresh()
     with e.naming("detector/before"):
-        pixels, inside, axes = preprocess.add(e, frame, steps)
+        pixels, inside, axes = preprocess.add(e, frame, config)
         e.replace(image, e.cast(pixels, image.dtype))
         for mask in masks:
-            e.replace(mask, e.cast(e.reshape(inside, 1, *steps.size), mask.dtype))
-    with e.naming("detector/after"), preprocess.in_fp32(e):
-        results = postprocess.add(e, [parts[name] for name in head.outputs], head, axes, steps)
+            e.replace(mask, e.cast(e.reshape(inside, 1, *config.size), mask.dtype))
+    with e.naming("detector/after"), preprocess.pinned(e):
+        results = postprocess.add(e, [parts[name] for name in head.outputs], head, axes, config)
     for name, result in zip(detector.OUTPUTS, results):
         result.name = name
     e.set_outputs(results)
@@ -264,40 +270,40 @@ def attached(
     e.refresh()
     model = pipeline.refit(e, target, fp16)
     declared_sizes.record(model, {})  # those were the network's, which now has one size
-    model.metadata_props.add(key=detector.KEY, value=steps.to_json())
+    model.metadata_props.add(key=detector.KEY, value=config.to_json())
     return model
 
 
 def _resampled(
-    frame: np.ndarray, steps: Description, factors: Sequence[float] = (1, 1)
+    frame: np.ndarray, config: Description, factors: Sequence[float] = (1, 1)
 ) -> np.ndarray:
     """The same picture with its sides multiplied, as far as the detector takes such a frame."""
-    sizes = np.clip(np.multiply(frame.shape[:2], factors), steps.min_frame, steps.max_frame)
+    sizes = np.clip(np.multiply(frame.shape[:2], factors), config.min_frame, config.max_frame)
     y, x = (np.arange(new) * old // new for old, new in zip(frame.shape, sizes.astype(int)))
     return frame[y[:, None], x]
 
 
-def _range_note(images: Sequence[np.ndarray], steps: Description) -> list[str]:
-    ends = (np.array([[0], [255]]) * steps.scale - steps.mean) / steps.std
+def _range_note(images: Sequence[np.ndarray], config: Description) -> list[str]:
+    ends = (np.array([[0], [255]]) * config.scale - config.mean) / config.std
     low, high = min(x.min() for x in images), max(x.max() for x in images)
     if np.ptp([low, high, *ends.flat]) < 1.05 * np.ptp(ends):
         return []
     return [
-        f"The example runs from {low:.3g} to {high:.3g}, but these steps give {ends.min():.3g} to "
-        f"{ends.max():.3g}. If it is a real image, the scale, mean or std is wrong."
+        f"The example runs from {low:.3g} to {high:.3g}, but these settings give {ends.min():.3g} "
+        f"to {ends.max():.3g}. If it is a real image, the scale, mean or std is wrong."
     ]
 
 
-def _summary(steps: Description, head: Head) -> list[str]:
-    names = ", ".join(steps.classes[:5]) + ", ..." * (len(steps.classes) > 5)
-    mean, std = ([round(x, 6) for x in values] for values in (steps.mean, steps.std))
+def _summary(config: Description, head: Head) -> list[str]:
+    names = ", ".join(config.classes[:5]) + ", ..." * (len(config.classes) > 5)
+    mean, std = ([round(x, 6) for x in values] for values in (config.mean, config.std))
     return [
-        f"Before the network: a {steps.frame_type} {steps.frame_order.upper()} frame, "
-        f"{steps.resize} to {spell(steps.size)} with{'' if steps.antialias else 'out'} "
-        f"antialiasing{' and with a pixel mask' * steps.pixel_mask}, "
-        f"{steps.network_order.upper()} times {steps.scale:.6g}, "
+        f"Before the network: a {config.frame_type} {config.frame_order.upper()} frame, "
+        f"{config.resize} to {spell(config.size)} with{'' if config.antialias else 'out'} "
+        f"antialiasing{' and with a pixel mask' * config.pixel_mask}, "
+        f"{config.network_order.upper()} times {config.scale:.6g}, "
         f"mean {mean}, std {std}.",
-        f"After it: a {steps.head} head on {', '.join(head.outputs)}"
-        + ("" if steps.iou is None else f", NMS at {steps.iou:g}")
-        + f", up to {steps.max_detections} boxes above {steps.threshold:g}. Classes: {names}.",
+        f"After it: a {config.head} head on {', '.join(head.outputs)}"
+        + ("" if config.iou is None else f", NMS at {config.iou:g}")
+        + f", up to {config.max_detections} boxes above {config.threshold:g}. Classes: {names}.",
     ]
