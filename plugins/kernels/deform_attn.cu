@@ -136,7 +136,7 @@ auto kernel_for(const Args& a, const Slicing& slicing, const Layout& layout) {
 }
 
 bool has_kernels(const AttnProblem& p) {
-  const bool int8 = p.type == Element::kInt8 && p.step_ratio > 0;
+  const bool int8 = p.type == Element::kInt8 && p.scale_ratio > 0;
   return (RealTypes::has(p.type) || int8) && RealTypes::has(p.locations_type) &&
          RealTypes::has(p.weights_type);
 }

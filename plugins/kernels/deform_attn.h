@@ -22,7 +22,7 @@ struct AttnProblem {
   Reference reference;
   int reference_batch, reference_levels, reference_width;
   float box_scale;
-  float step_ratio;  // for INT8: the size of the values' steps over that of the output's
+  float scale_ratio;  // for INT8: the values' quantization scale over the output's
 };
 
 struct AttnData {

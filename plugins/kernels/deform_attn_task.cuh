@@ -188,10 +188,10 @@ TD_INLINE Task<typename Channels::T> take_task(const Args& a) {
           share.own};
 }
 
-// Turns INT8's whole sums into the output's steps.
+// Requantizes INT8's integer sums to the output's scale.
 template <class T>
 TD_INLINE float output_factor(const AttnProblem& p) {
-  return std::is_integral<T>::value ? p.step_ratio / 65536.f : 1.f;
+  return std::is_integral<T>::value ? p.scale_ratio / 65536.f : 1.f;
 }
 
 }  // namespace attention

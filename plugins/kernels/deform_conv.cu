@@ -1,8 +1,8 @@
-// DCNv1 and DCNv2: the plans, and the implicit GEMM's reduction. A problem has up to three
-// routes.
+// DCNv1 and DCNv2: the plans, and the implicit GEMM's split-K reduction. A problem has up to
+// three routes.
 //
 //   as given    groups of whole vectors?
-//                 yes  x -> [transpose, if planar] -> implicit GEMM -> [reduce, if K is split]
+//                 yes  x -> [transpose, if planar] -> implicit GEMM -> [reduce, for split-K]
 //                 no   x -> direct
 //   repacked    x, filters -> repack, to wider groups of whole vectors -> implicit GEMM -> [reduce]
 //   in pieces   x, filters -> repack, to a map for each piece of channels -> warp kernel
@@ -18,17 +18,18 @@ namespace trt_deform {
 namespace {
 
 constexpr int kMostSplits = 9;                // it divides the steps of any 3x3 kernel
-constexpr int64_t kPartialsLimit = 18 << 20;  // splitting is for problems with few pixels
+constexpr int64_t kPartialsLimit = 18 << 20;  // split-K is for problems with few pixels
 constexpr int64_t kStagedLimit = 32 << 20;    // a larger batch is taken in parts
 constexpr int64_t kRepackedImageLimit = 128 << 20, kRepackedFiltersLimit = 16 << 20;
 constexpr int kHelperThreads = 256;
 
-// A thread adds up one run's partial sums, in a fixed order, and finishes it as the GEMM would.
+// The split-K reduction. A thread adds up one run's partial sums, in a fixed order, and then runs
+// the GEMM's epilogue.
 //
 //   partials   split 0   | run | run | ...
 //              split 1   | run | run | ...
 //                           +
-//                           '-> bias, rectifier -> output
+//                           '-> bias, activation -> output
 template <class T>
 __global__ void __launch_bounds__(kHelperThreads, 2) deform_conv_reduce_kernel(const ConvArgs a) {
   const unsigned thread = blockIdx.x * kHelperThreads + threadIdx.x, runs = output_runs(a.p);
@@ -176,8 +177,8 @@ double gemm_cost(const ConvProblem& p, const ConvTile& tile, int splits, int64_t
   constexpr double kFillLatency = 2100.0;  // a table waits for offsets, then for samples: empirical
   constexpr double kFillCycles = 5.3;      // for each pixel of a table: empirical
   constexpr double kLineCycles = 2.5;      // for a further line in a pixel's sample: empirical
-  constexpr double kOutputCycles = 0.28;   // to finish and write one: empirical
-  constexpr double kReduceCycles = 2300.0;       // launching the reducing kernel: empirical
+  constexpr double kOutputCycles = 0.28;   // the epilogue of one output: empirical
+  constexpr double kReduceCycles = 2300.0;       // launching the split-K reduction: empirical
   constexpr double kPartialBytesPerCycle = 9.3;  // for an SM to write and read back: empirical
 
   const Walk walk(p, tile);

@@ -2,8 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include "activation.h"
 #include "plan.h"
-#include "rectifier.h"
 
 namespace trt_deform {
 
@@ -24,8 +24,8 @@ struct ConvProblem {
   ConvAxis y, x;
   Strides input, offset, mask, output;
   bool mask_sigmoid;
-  Rectifier rectifier;
-  float input_scale, output_scale;  // the sizes of INT8 steps
+  Activation activation;
+  float input_scale, output_scale;  // INT8's quantization scales
 };
 
 struct ConvData {

@@ -1,4 +1,4 @@
-// What the convolution kernels share: where a tap samples, and how outputs are written.
+// What the convolution kernels share: where a tap samples, and the epilogue.
 #pragma once
 
 #include "deform_conv.h"
@@ -10,17 +10,17 @@ struct ConvArgs {
   ConvProblem p;
   ConvData data;
   int set_shift;         // log2 of the number of offset groups that make up a chunk of channels
-  int splits;            // of the sum over taps and channels
+  int splits;            // split-K: the parts of the sum over taps and channels
   int split_steps;       // the most steps that one of them takes
   int span_steps;        // and that the channels of one table take, with all their taps
   Divisor output_tiles;  // of each group
   Divisor offset_inputs, kernel_width;
-  float* partials;  // [splits, N * Ho * Wo, Co rounded up to 8 in each group]
+  float* partials;  // of split-K: [splits, N * Ho * Wo, Co rounded up to 8 in each group]
 };
 
 constexpr int kTableSlots = 9;  // of the GEMM's table, for each pixel: a whole 3x3 kernel
 
-// A compiled tile of the implicit GEMM.
+// A compiled threadblock tile of the implicit GEMM.
 struct ConvTile {
   int id;  // the variant's `block`
   char name[24], repacked_name[36];
@@ -69,7 +69,7 @@ TD_HOST_DEVICE inline int warp_steps(const ConvProblem& p) {
   return ceil_div(p.group_inputs / int(p.input.pixel) * p.taps, 4);
 }
 
-// Which 8 outputs a thread of the direct or the reducing kernel owns.
+// Which 8 outputs a thread of the direct kernel or of the split-K reduction owns.
 struct Outputs {
   unsigned image, place;
   int group, first;
@@ -133,8 +133,8 @@ TD_INLINE void for_each_of_run(const float* run, Visitor f) {
   }
 }
 
-// Adds the bias to 8 sums, applies the rectifier and writes those that exist, from output `first`
-// of a group.
+// The epilogue: adds the bias to 8 accumulators, applies the activation and writes those that
+// exist, from output `first` of a group.
 template <class T>
 TD_INLINE void write_outputs(const ConvArgs& a, unsigned image, unsigned place, int group,
                              int first, float (&sums)[8]) {
@@ -147,7 +147,7 @@ TD_INLINE void write_outputs(const ConvArgs& a, unsigned image, unsigned place, 
   } else if (a.data.bias) {
     for_each_of_run(a.data.bias + channel, [&](int i, float bias) { sums[i] += bias; });
   }
-  p.rectifier.apply(sums);
+  p.activation.apply(sums);
   T* to = static_cast<T*>(a.data.output) +
           (image * p.output.image + place * p.output.pixel + channel * p.output.channel);
   if (kMayBeHwc8 && p.channels_last && p.group_outputs % 8 == 0) return store16(to, sums);
@@ -168,20 +168,21 @@ TD_INLINE unsigned plane_index(const Strides& strides, unsigned pixel, unsigned 
          channel % kPlaneChannels;
 }
 
-// The sums are of whole numbers, and a group's outputs are whole runs.
+// INT8's epilogue also dequantizes the accumulators, and quantizes the results. A group's outputs
+// are whole runs.
 template <>
 TD_INLINE void write_outputs<int8_t>(const ConvArgs& a, unsigned image, unsigned place, int group,
                                      int first, float (&sums)[8]) {
   const ConvProblem& p = a.p;
   const int channel = group * p.group_outputs + first;
   for_each_of_run(a.data.weight_scale + channel,
-                  [&](int i, float step) { sums[i] *= p.input_scale * step; });
+                  [&](int i, float scale) { sums[i] *= p.input_scale * scale; });
   if (a.data.bias)
     for_each_of_run(a.data.bias + channel, [&](int i, float bias) { sums[i] += bias; });
-  p.rectifier.apply(sums);
+  p.activation.apply(sums);
   int8_t* to = static_cast<int8_t*>(a.data.output) +
                (image * p.output.image + plane_index(p.output, place, channel));
-  store_steps(to, sums, p.output_scale);
+  store_quantized(to, sums, p.output_scale);
   if (channel + 8 != p.groups * p.group_outputs) return;
 #pragma unroll 1
   for (int i = 8; (channel + i) % kPlaneChannels; i += 8) *reinterpret_cast<uint2*>(to + i) = {};

@@ -1,4 +1,4 @@
-// Deformable convolution as one implicit GEMM, whose left factor is sampled as it is needed.
+// Deformable convolution as one implicit GEMM, whose A operand is sampled as it is needed.
 //
 //                                            filters       kN outputs
 //                                                        +------------+
@@ -6,20 +6,21 @@
 //                                                        |            |
 //               K = taps * channels                      +------------+
 //             +------+------+------+------+              +------------+
-//   kM pixels |######|      |      |      |   samples    |    sums    |  in registers (Math)
+//   kM pixels |######|      |      |      |   samples    |accumulators|  in registers (Math)
 //             +------+------+------+------+              +------------+
 //              a step: one tap of one chunk (kK channels)
 //
-//   grid: (tiles of pixels, groups * tiles of outputs, splits of K)
+//   grid: (tiles of pixels, groups * tiles of outputs, split-K's splits)
 //
-// K is taken in segments. For each, a block locates its pixels' taps once, in a table. Each step is
-// then sampled into one buffer of shared memory while the step before is multiplied from the other:
+// K is taken in segments. For each, a block locates its pixels' taps once, in a table. The mainloop
+// is double-buffered: a step is sampled into one buffer of shared memory while the step before is
+// multiplied from the other:
 //
 //   buffer 0   sample 0 | multiply 0 | sample 2   | multiply 2 |
 //   buffer 1            | sample 1   | multiply 1 | sample 3   | ...
 //
 // Taps are the inner loop, so that the lines which one tap loads are still in L1 for the next.
-// A split takes consecutive steps, so it fills the table for its own segments only.
+// With split-K a block takes consecutive steps, so it fills the table for its own segments only.
 #pragma once
 
 #include <cstdio>
@@ -30,7 +31,7 @@ namespace trt_deform {
 
 // A tile's parameters have types of their own, so that a table of tiles says which is which.
 
-// A block makes M pixels by N outputs, and a step takes K channels.
+// The threadblock tile: a block makes M pixels by N outputs, and a step takes K channels.
 template <int M, int N, int K>
 struct Shape {
   static constexpr int kM = M, kN = N, kK = K;
@@ -49,7 +50,7 @@ struct Resident {
 };
 
 // Rows of K elements in shared memory, of which eight neighbours must spread a column over the
-// banks. Each has a spare vector, or else, if it is 128 bytes long, its own order of vectors.
+// banks. Each is padded by a vector, or else, if it is 128 bytes long, swizzled.
 template <class T, int K, bool kSwizzle = false>
 struct SharedRows {
   static constexpr bool kSwizzled = kSwizzle;
@@ -61,7 +62,7 @@ struct SharedRows {
   }
 };
 
-// Their sums take half of an SM's registers.
+// Their accumulators take half of an SM's registers.
 template <class Math>
 constexpr bool kLargest = (Math::kM * Math::kN) > 128 * 128;
 
@@ -120,11 +121,11 @@ class ImplicitGemm {
         run_segment({begin, end, tap, min(segment_taps, taps - tap)});
       }
     }
-    write();
+    epilogue();
   }
 
  private:
-  // Worked out anew each time, so that it holds no register through the steps.
+  // Worked out anew each time, so that it holds no register through the mainloop.
   TD_INLINE int group_end() const {
     return (a_.output_tiles.quotient(fresh_block_row()) + 1) * p_.group_inputs;
   }
@@ -208,7 +209,7 @@ class ImplicitGemm {
   template <class O>
   TD_INLINE void fill_table(const Segment& segment) {
     constexpr int kPixels = kThreads / kTableSlots, kEach = ceil_div(kM, kPixels);
-    // Loads in flight together: fewer where the sums, or CUDA 11's compiler, leave few registers.
+    // Loads in flight together: fewer where the accumulators, or CUDA 11, leave few registers.
     constexpr int kMost = kLargest<Math> ? (kCuda11 ? 1 : 2) : (kCuda11 ? 3 : 5);
     constexpr int kBatch = kEach < kMost ? kEach : kMost;
     const unsigned thread = fresh_thread_index();
@@ -289,7 +290,8 @@ class ImplicitGemm {
     return kK * sizeof(T) == 64 && kLanes == 8 ? row / 8 * 8 + row % 2 * 4 + row % 8 / 2 : row;
   }
 
-  TD_INLINE void write() {
+  // With split-K it only stores the accumulators, and the reduction kernel does the rest.
+  TD_INLINE void epilogue() {
     const unsigned map = p_.y.out_size * p_.x.out_size, pixels = p_.batch * map;
     const int outputs = p_.group_outputs;
     const unsigned tile = fresh_block_row(), group = a_.output_tiles.quotient(tile);

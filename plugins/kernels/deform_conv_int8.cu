@@ -1,7 +1,7 @@
 // The INT8 convolution's two routes, and the kernels that convert for them.
 //
 //   integer   x -> pair -> implicit GEMM on integer tensor cores
-//   in FP16   x, filters -> widen -> any FP16 plan -> narrow
+//   in FP16   x, filters -> dequantize -> any FP16 plan -> quantize
 //
 // The second is for GPUs before Orin, and for channels that are not whole vectors.
 //
@@ -64,8 +64,8 @@ TD_INLINE void unpack(unsigned word, float scale, float* to) {
   for (int i = 0; i < 4; ++i) to[i] = scale * int8_t(word >> 8 * i);
 }
 
-// x keeps its whole numbers, and the filters are scaled so that results are in the output's steps.
-__global__ void __launch_bounds__(kThreads, 4) deform_conv_widen_kernel(const Args a) {
+// x keeps its integers. The filters take all three scales, so results are at the output's scale.
+__global__ void __launch_bounds__(kThreads, 4) deform_conv_dequantize_kernel(const Args a) {
   const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
   float values[kRun];
   if (thread < a.image_threads) {
@@ -74,15 +74,15 @@ __global__ void __launch_bounds__(kThreads, 4) deform_conv_widen_kernel(const Ar
     store16(static_cast<__half*>(a.images) + size_t{thread} * kRun, values);
   }
   if (thread < a.filter_words) {
-    const float step = __ldg(a.data.weight_scale + thread / (a.p.taps * a.p.group_inputs / 4));
+    const float scale = __ldg(a.data.weight_scale + thread / (a.p.taps * a.p.group_inputs / 4));
     unpack(__ldg(static_cast<const unsigned*>(a.data.weight) + thread),
-           step * a.p.input_scale / a.p.output_scale, values);
+           scale * a.p.input_scale / a.p.output_scale, values);
     store8(static_cast<__half*>(a.filters) + size_t{thread} * 4, values);
   }
 }
 
-// A thread for each run of the output, those of CHW32's padding too.
-__global__ void __launch_bounds__(kThreads, 4) deform_conv_narrow_kernel(const Args a) {
+// The epilogue, with a thread for each run of the output, those of CHW32's padding too.
+__global__ void __launch_bounds__(kThreads, 4) deform_conv_quantize_kernel(const Args a) {
   const ConvProblem& p = a.p;
   const unsigned outputs = p.groups * p.group_outputs,
                  runs = round_up(outputs, kPlaneChannels) / kRun;
@@ -99,8 +99,8 @@ __global__ void __launch_bounds__(kThreads, 4) deform_conv_narrow_kernel(const A
   for (int i = 0; i < kRun; ++i) {
     if (a.data.bias && place.channel + i < outputs) values[i] += a.data.bias[place.channel + i];
   }
-  p.rectifier.apply(values);
-  store_steps(static_cast<int8_t*>(a.data.output) + place.at, values, p.output_scale);
+  p.activation.apply(values);
+  store_quantized(static_cast<int8_t*>(a.data.output) + place.at, values, p.output_scale);
 }
 
 // The convolution between the conversions. Its workspace follows the converted tensors.
@@ -117,7 +117,7 @@ struct Inner {
     if (type == Element::kInt8) return;
     const unsigned outputs = p.groups * p.group_outputs, pitch = round_up(outputs, kRun);
     p.output = {pitch * p.y.out_size * p.x.out_size, 1, pitch};
-    p.rectifier = {};
+    p.activation = {};
     filter_bytes = round_up(int64_t{2} * outputs * p.taps * p.group_inputs, 256);
     result_bytes = round_up(int64_t{2} * p.batch * p.output.image, 256);
   }
@@ -154,9 +154,9 @@ cudaError_t launch_deform_conv_int8(const ConvProblem& p, const ConvData& data, 
                images + inner.image_bytes + inner.filter_bytes,
                p.batch * (inner.p.input.image / kRun),
                integer ? 0u : unsigned(p.groups * p.group_outputs) * p.taps * (p.group_inputs / 4)};
-  cudaError_t status = launch_kernel(integer ? deform_conv_pair_kernel : deform_conv_widen_kernel,
-                                     ceil_div(std::max(a.image_threads, a.filter_words), kThreads),
-                                     kThreads, 0, stream, a);
+  cudaError_t status = launch_kernel(
+      integer ? deform_conv_pair_kernel : deform_conv_dequantize_kernel,
+      ceil_div(std::max(a.image_threads, a.filter_words), kThreads), kThreads, 0, stream, a);
   if (status) return status;
 
   ConvData own = data;
@@ -166,7 +166,7 @@ cudaError_t launch_deform_conv_int8(const ConvProblem& p, const ConvData& data, 
   own.weight = a.filters, own.bias = nullptr, own.output = a.results;
   status = launch_deform_conv(inner.p, own, plan, stream);
   if (status) return status;
-  return launch_kernel(deform_conv_narrow_kernel,
+  return launch_kernel(deform_conv_quantize_kernel,
                        ceil_div(p.batch * (p.output.image / kRun), kThreads), kThreads, 0, stream,
                        a);
 }

@@ -1,4 +1,4 @@
-// Restates a convolution whose channels do not suit the fast kernels as one whose channels do.
+// Rewrites a convolution whose channels do not suit the fast kernels as one whose channels do.
 //
 //   narrow weight groups are merged,        and cells are padded to whole pieces
 //   with zeros between their filters

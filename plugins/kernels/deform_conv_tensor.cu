@@ -1,7 +1,7 @@
 // The implicit GEMM on tensor cores: wmma for Xavier, mma.sync with ldmatrix from Orin on.
-// The latter also serves INT8, and FP32 by splitting each factor into two TF32 numbers.
+// The latter also serves INT8, and FP32 by splitting each operand into two TF32 numbers.
 //
-//   a block's tile, Warps<2, 2>        a warp's part: kRows x kColumns fragments
+//   a threadblock tile, Warps<2, 2>    a warp tile: kRows x kColumns fragments
 //   +----------+----------+            +----+----+----+----+
 //   |  warp 0  |  warp 1  | kWarpM     |    |    |    |    |   a fragment is 16 pixels by
 //   +----------+----------+            +----+----+----+----+   8 outputs (mma) or 16 (wmma)
@@ -33,7 +33,7 @@ struct WarpTiles {
   static constexpr int kDown = Grid::kDown, kAcross = Grid::kAcross;
   static constexpr int kSubsteps = kK / (2 * kVector);
   static constexpr int kThreads = 32 * kDown * kAcross, kWarpM = kM / kDown, kWarpN = kN / kAcross;
-  // Each warp reads its rows of both factors from shared memory, which gives 8 vectors a cycle.
+  // Each warp reads its rows of both operands from shared memory, which gives 8 vectors a cycle.
   static constexpr double kCycles = kDown * kAcross * (kWarpM + kWarpN) * kK / (8.0 * kVector);
 
   static TD_INLINE int warp_row(unsigned thread = threadIdx.x) {
@@ -52,7 +52,7 @@ TD_INLINE void load_matrices(unsigned (&to)[4], const T* tile, unsigned row, uns
   constexpr unsigned kBytes = sizeof(T), kSubstepBytes = 32;
   unsigned at = shared_address(tile) +
                 kBytes * (row * Rows::kPitch + Rows::column(row, vector * Rows::kVector));
-  // On the whole address, or each substep's column would hold a register through the steps.
+  // On the whole address, or each substep's column would hold a register through the mainloop.
   at = Rows::kSwizzled ? at ^ kSubstepBytes * substep : at + kSubstepBytes * substep;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -144,7 +144,7 @@ struct Wmma : WarpTiles<__half, Tile, Grid> {
     }
   }
 
-  // Which thread holds which sum is not documented, so each fragment goes through shared memory.
+  // Which thread holds which accumulator is not documented, so fragments go through shared memory.
   template <class Visitor>
   TD_INLINE void visit(void* scratch, Visitor visitor) {
     const int lane = threadIdx.x % 32;

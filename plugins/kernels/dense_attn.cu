@@ -55,7 +55,7 @@ TD_INLINE unsigned inside(const Args& a, unsigned channel) {
   return channel < a.p.head_size ? channel : 0;
 }
 
-// A softmax whose scores arrive in parts.
+// An online softmax, whose scores arrive in parts.
 struct Softmax {
   float top = -INFINITY, total = 0.f;
 

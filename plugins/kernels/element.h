@@ -12,15 +12,15 @@ namespace trt_deform {
 // One byte, since problems are kernel arguments. Having a name here gives a type no kernel.
 enum class Element : uint8_t { kFloat, kHalf, kInt8, kInt32 };
 
-struct ElementFacts {
+struct ElementInfo {
   int bytes;
   const char* name;
 };
 
-constexpr ElementFacts kElementFacts[] = {{4, "FP32"}, {2, "FP16"}, {1, "INT8"}, {4, "INT32"}};
+constexpr ElementInfo kElementInfo[] = {{4, "FP32"}, {2, "FP16"}, {1, "INT8"}, {4, "INT32"}};
 
-constexpr int element_bytes(Element type) { return kElementFacts[int(type)].bytes; }
-constexpr const char* element_name(Element type) { return kElementFacts[int(type)].name; }
+constexpr int element_bytes(Element type) { return kElementInfo[int(type)].bytes; }
+constexpr const char* element_name(Element type) { return kElementInfo[int(type)].name; }
 
 constexpr int kPlaneChannels = 32;  // of CHW32
 

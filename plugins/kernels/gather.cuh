@@ -108,7 +108,7 @@ constexpr unsigned kNowhere = ~0u;
 // Source gives, for sample s: load(s), weight(raw), logit(s), locate(s, raw), and steps(s), the
 // distances to the pixels to the right and below. Whole warps must call this; a thread with
 // nothing to write passes kNowhere as `at`, and `own` is its Share's. The loads of up to kOverlap
-// samples overlap. `factor` turns INT8's whole sums into the output's steps.
+// samples overlap. `factor` requantizes INT8's integer sums to the output's scale.
 template <class Channels, int kLanes, int kOverlap = 4, class Source>
 TD_INLINE void gather_sum(const Source& source, int samples, int team, bool softmax,
                           const typename Channels::T* values, void* output, unsigned at,

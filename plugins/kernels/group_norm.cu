@@ -60,7 +60,7 @@ __global__ void TD_ANY_BLOCK group_norm_planar_kernel(const Args a) {
     const float scale = factor * __ldg(a.data.scale + own), bias = __ldg(a.data.bias + own);
 #pragma unroll
     for (float& value : run.v) value = (value - mean) * scale + bias;
-    a.p.rectifier.apply(run.v);
+    a.p.activation.apply(run.v);
     run.store(static_cast<T*>(a.data.output) + (start + i));
   }
 }
@@ -144,7 +144,7 @@ __global__ void TD_ANY_BLOCK group_norm_banded_kernel(const Args a) {
 #pragma unroll
     for (int i = 0; i < kVector; ++i)
       run.v[i] = own + i < band ? run.v[i] * scale.v[i] + shift.v[i] : 0.f;
-    a.p.rectifier.apply(run.v);
+    a.p.activation.apply(run.v);
     run.store(static_cast<__half*>(a.data.output) + (start + pixel * pitch));
   }
 }

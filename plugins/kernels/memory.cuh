@@ -84,9 +84,9 @@ TD_INLINE void store16(int8_t* to, const float* v) {
   *reinterpret_cast<uint4*>(to) =
       make_uint4(pack_bytes(v), pack_bytes(v + 4), pack_bytes(v + 8), pack_bytes(v + 12));
 }
-// Eight values, as whole numbers of `step`.
-TD_INLINE void store_steps(int8_t* to, const float* v, float step) {
-  const float inverse = __frcp_rn(step);
+// Eight values, divided by the quantization scale and rounded to INT8.
+TD_INLINE void store_quantized(int8_t* to, const float* v, float scale) {
+  const float inverse = __frcp_rn(scale);
   *reinterpret_cast<uint2*>(to) = make_uint2(pack_bytes(v, inverse), pack_bytes(v + 4, inverse));
 }
 

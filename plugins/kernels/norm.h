@@ -3,8 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include "activation.h"
 #include "plan.h"
-#include "rectifier.h"
 
 namespace trt_deform {
 
@@ -30,7 +30,7 @@ struct GroupNormProblem {
   bool channels_last;  // input and output are HWC8, not planar
   int batch, channels, group_size, pixels;
   float epsilon;
-  Rectifier rectifier;
+  Activation activation;
 };
 
 // Whether the kernel for HWC8 takes groups of this many channels.

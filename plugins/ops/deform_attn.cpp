@@ -154,8 +154,8 @@ class DeformAttn : public Operator {
 class DeformAttnInt8 : public DeformAttn {
  public:
   explicit DeformAttnInt8(const Attributes& a) : DeformAttn(a) {
-    const Steps steps = steps_of(a);
-    p_.step_ratio = std::max(steps.input / steps.output, std::numeric_limits<float>::min());
+    const QuantizationScales scales = quantization_scales_of(a);
+    p_.scale_ratio = std::max(scales.input / scales.output, std::numeric_limits<float>::min());
     expect_within(p_.points, "number of points", 1, kMaxInt8Points);
   }
 
@@ -183,7 +183,8 @@ OperatorType deform_attn_type() {
 }
 
 OperatorType deform_attn_int8_type() {
-  return {"TrtDeformAttnInt8", with_steps(attn_schema()), make_operator<DeformAttnInt8>};
+  return {"TrtDeformAttnInt8", with_quantization_scales(attn_schema()),
+          make_operator<DeformAttnInt8>};
 }
 
 }  // namespace trt_deform

@@ -34,7 +34,7 @@ class DeformConv : public Operator {
         offset_groups_(a.integer("offset_groups")),
         mask_mode_(a.integer("mask_mode")),
         mask_sigmoid_(a.integer("mask_sigmoid") && mask_mode_ != kNoMask),
-        rectifier_(rectifier_of(a)),
+        activation_(activation_of(a)),
         weight_(mask_mode_ == kSeparateMask ? 3 : 2),
         bias_(weight_ + 1 + int8),
         packing_(int8 ? 4 : 1) {}
@@ -140,14 +140,14 @@ class DeformConv : public Operator {
     p.mask = strides_of(mask_mode_ == kSeparateMask ? in[2] : offset);
     p.output = strides_of(x.format, weight.dims[0], offset.dims[2] * offset.dims[3]);
     p.mask_sigmoid = mask_sigmoid_;
-    p.rectifier = rectifier_;
+    p.activation = activation_;
     return p;
   }
 
   std::vector<int32_t> stride_, padding_, dilation_;
   int groups_, offset_groups_, mask_mode_;
   bool mask_sigmoid_;
-  Rectifier rectifier_;
+  Activation activation_;
   int weight_, bias_;  // their positions among the inputs
   int packing_;        // the channels in each of weight's elements
 };
@@ -155,7 +155,8 @@ class DeformConv : public Operator {
 // Inputs: x, offset, mask if separate, weight in words of four, weight_scale, optional bias.
 class DeformConvInt8 : public DeformConv {
  public:
-  explicit DeformConvInt8(const Attributes& a) : DeformConv(a, true), steps_(steps_of(a)) {}
+  explicit DeformConvInt8(const Attributes& a)
+      : DeformConv(a, true), scales_(quantization_scales_of(a)) {}
 
   bool supports(const TdTensor* in, int position) const override {
     const TdTensor& t = in[position];
@@ -183,9 +184,9 @@ class DeformConvInt8 : public DeformConv {
   }
 
   std::vector<float> typical(Inputs in, int position) const override {
-    constexpr float kTypicalSteps = 30.f;
+    constexpr float kTypicalInt8 = 30.f;
     return position && position != weight_ ? DeformConv::typical(in, position)
-                                           : noise(kTypicalSteps);
+                                           : noise(kTypicalInt8);
   }
 
  private:
@@ -193,22 +194,22 @@ class DeformConvInt8 : public DeformConv {
     ConvProblem p = problem(in);
     p.input = plane_strides(p.channels, in[0].dims[2] * in[0].dims[3]);
     p.output = plane_strides(in[weight_].dims[0], in[1].dims[2] * in[1].dims[3]);
-    p.input_scale = steps_.input;
-    p.output_scale = steps_.output;
+    p.input_scale = scales_.input;
+    p.output_scale = scales_.output;
     return p;
   }
 
-  Steps steps_;
+  QuantizationScales scales_;
 };
 
 Schema conv_schema() {
-  return with_rectifier({{"stride", TD_INT32, {1, 1}, 1, 1024},
-                         {"padding", TD_INT32, {0, 0, 0, 0}, 0, 65535},
-                         {"dilation", TD_INT32, {1, 1}, 1, 1024},
-                         {"groups", TD_INT32, {1}, 1, kMaxChannels},
-                         {"offset_groups", TD_INT32, {1}, 1, kMaxChannels},
-                         {"mask_mode", TD_INT32, {kNoMask}, kNoMask, kPackedMask},
-                         {"mask_sigmoid", TD_INT32, {0}, 0, 1}});
+  return with_activation({{"stride", TD_INT32, {1, 1}, 1, 1024},
+                          {"padding", TD_INT32, {0, 0, 0, 0}, 0, 65535},
+                          {"dilation", TD_INT32, {1, 1}, 1, 1024},
+                          {"groups", TD_INT32, {1}, 1, kMaxChannels},
+                          {"offset_groups", TD_INT32, {1}, 1, kMaxChannels},
+                          {"mask_mode", TD_INT32, {kNoMask}, kNoMask, kPackedMask},
+                          {"mask_sigmoid", TD_INT32, {0}, 0, 1}});
 }
 
 }  // namespace
@@ -218,7 +219,8 @@ OperatorType deform_conv_type() {
 }
 
 OperatorType deform_conv_int8_type() {
-  return {"TrtDeformConvInt8", with_steps(conv_schema()), make_operator<DeformConvInt8>};
+  return {"TrtDeformConvInt8", with_quantization_scales(conv_schema()),
+          make_operator<DeformConvInt8>};
 }
 
 }  // namespace trt_deform

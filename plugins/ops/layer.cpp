@@ -164,7 +164,7 @@ PlanList Layer::plans(Inputs inputs, const Device& device) const {
   const auto is_asked = [&](const Plan& p) {
     return may_run(p) && p.block_size == choice_.request;
   };
-  // A size is asked for with the deformable layers in mind, so no stand-in may refuse it.
+  // A size is asked for with the deformable layers in mind, so the other layers must not refuse it.
   const bool any_size =
       choice_.request <= 0 || !(op_->is_deformable() || find_plan(offered, is_asked));
   for (const Plan& plan : offered) {

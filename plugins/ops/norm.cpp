@@ -87,7 +87,7 @@ class LayerNorm : public Norm {
 class GroupNorm : public Norm {
  public:
   explicit GroupNorm(const Attributes& a)
-      : Norm(a, 4, 1), group_size_(a.integer("group_size")), rectifier_(rectifier_of(a)) {}
+      : Norm(a, 4, 1), group_size_(a.integer("group_size")), activation_(activation_of(a)) {}
 
   bool supports(const TdTensor* in, int position) const override {
     if (position > 0) return is_linear(in[position], TD_FLOAT);
@@ -113,11 +113,11 @@ class GroupNorm : public Norm {
   GroupNormProblem problem(Inputs in) const {
     const int64_t* dims = in[0].dims;
     return {element_of(in[0]), is_hwc8(in[0]),         int(dims[0]), int(dims[1]),
-            group_size_,       int(dims[2] * dims[3]), epsilon_,     rectifier_};
+            group_size_,       int(dims[2] * dims[3]), epsilon_,     activation_};
   }
 
   int group_size_;
-  Rectifier rectifier_;
+  Activation activation_;
 };
 
 }  // namespace
@@ -131,7 +131,7 @@ OperatorType layer_norm_type() {
 
 OperatorType group_norm_type() {
   return {"TrtDeformGroupNorm",
-          with_rectifier({{"group_size", TD_INT32, {1}, 1, kMaxChannels}, epsilon_field()}),
+          with_activation({{"group_size", TD_INT32, {1}, 1, kMaxChannels}, epsilon_field()}),
           make_operator<GroupNorm>};
 }
 

@@ -19,26 +19,26 @@ const std::vector<OperatorType>& operator_types() {
   return types;
 }
 
-Schema with_rectifier(Schema schema) {
-  schema.push_back({"relu", TD_INT32, {Rectifier::kNone}, Rectifier::kNone, Rectifier::kSilu});
+Schema with_activation(Schema schema) {
+  schema.push_back({"relu", TD_INT32, {Activation::kNone}, Activation::kNone, Activation::kSilu});
   schema.push_back({"slope", TD_FLOAT, {0}, -1e6, 1e6});
   return schema;
 }
 
-Rectifier rectifier_of(const Attributes& a) {
-  return {Rectifier::Kind(a.integer("relu")), a.real("slope")};
+Activation activation_of(const Attributes& a) {
+  return {Activation::Kind(a.integer("relu")), a.real("slope")};
 }
 
-Schema with_steps(Schema schema) {
+Schema with_quantization_scales(Schema schema) {
   for (const char* name : {"input_scale", "output_scale"})
     schema.push_back({name, TD_FLOAT, {1}, 0, 1e6});
   return schema;
 }
 
-Steps steps_of(const Attributes& a) {
-  const Steps steps{a.real("input_scale"), a.real("output_scale")};
-  require(steps.input > 0 && steps.output > 0, "input_scale and output_scale must be above 0.");
-  return steps;
+QuantizationScales quantization_scales_of(const Attributes& a) {
+  const QuantizationScales scales{a.real("input_scale"), a.real("output_scale")};
+  require(scales.input > 0 && scales.output > 0, "input_scale and output_scale must be above 0.");
+  return scales;
 }
 
 std::vector<float> noise(float deviation, int64_t count) {

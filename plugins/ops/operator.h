@@ -6,8 +6,8 @@
 
 #include "attributes.h"
 #include "error.h"
+#include "kernels/activation.h"
 #include "kernels/plan.h"
-#include "kernels/rectifier.h"
 #include "tensor.h"
 
 namespace trt_deform {
@@ -66,16 +66,16 @@ OperatorType group_norm_type();
 OperatorType dense_attn_type();
 OperatorType upsample_type();
 
-// A schema with the attributes of a rectifier, and their values.
-Schema with_rectifier(Schema schema);
-Rectifier rectifier_of(const Attributes& attributes);
+// A schema with the attributes of an activation, and their values.
+Schema with_activation(Schema schema);
+Activation activation_of(const Attributes& attributes);
 
-// The same for the sizes of an INT8 operator's steps.
-struct Steps {
+// The same for an INT8 operator's quantization scales: the real value of the integer 1.
+struct QuantizationScales {
   float input, output;
 };
-Schema with_steps(Schema schema);
-Steps steps_of(const Attributes& attributes);
+Schema with_quantization_scales(Schema schema);
+QuantizationScales quantization_scales_of(const Attributes& attributes);
 
 // Every operator, its schema extended by block_size.
 const std::vector<OperatorType>& operator_types();

@@ -14,7 +14,7 @@ each_type = pytest.mark.parametrize("dtype", ["float32", "float16"])
 
 
 def unrounded(case):
-    """An INT8 convolution's result in steps, with nothing rounded on the way."""
+    """An INT8 convolution's result at its output's scale, with nothing rounded on the way."""
     operator = nodes.spec_of(case.op).of(case.attributes)
     arrays = operator.in_reals(operator.by_role(case.inputs))
     del arrays["weight_scale"]
@@ -35,9 +35,9 @@ def check_every_int8_plan(library, case, record_property):
         node = GpuNode(library, case, hwc8)
         for plan in node.plans():
             kernels.add(plan.kernel.split()[0])
-            steps = abs(node.run(plan) - expected(plan.kernel))
-            assert steps.max() <= 1 and steps.mean() < 0.3, (plan.kernel, plan.block_size, hwc8)
-            record_property(f"worst steps of {case.op}", int(steps.max()))
+            errors = abs(node.run(plan) - expected(plan.kernel))
+            assert errors.max() <= 1 and errors.mean() < 0.3, (plan.kernel, plan.block_size, hwc8)
+            record_property(f"worst integer error of {case.op}", int(errors.max()))
     return kernels
 
 

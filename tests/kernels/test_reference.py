@@ -16,7 +16,7 @@ def tensors(case):
     return [torch.from_numpy(array.astype(np.float64)) for array in case.inputs]
 
 
-def rectified(y, a):
+def activated(y, a):
     layers = torch.nn.Identity(), torch.nn.ReLU(), torch.nn.LeakyReLU(a["slope"]), torch.nn.SiLU()
     return layers[a["relu"]](y).numpy()
 
@@ -37,7 +37,7 @@ def test_conv_matches_torchvision(seed):
     x = torch.nn.functional.pad(x, (left, right, top, bottom))
     weight, bias = rest[0].permute(0, 3, 1, 2), rest[1] if rest[1:] else None
     y = deform_conv2d(x, offset, weight, bias, a["stride"], 0, a["dilation"], mask)
-    assert relative_error(case.expected(), rectified(y, a)) < 1e-12
+    assert relative_error(case.expected(), activated(y, a)) < 1e-12
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -45,15 +45,15 @@ def test_int8_conv_is_a_product_of_whole_numbers(seed):
     from torchvision.ops import deform_conv2d
 
     case = cases.conv_int8("float32", (2, 8, 5, 6), 3, seed=seed, relu=seed, slope=0.1)
-    (x, offset, mask, _, steps, bias), a = tensors(case), case.attributes
+    (x, offset, mask, _, scales, bias), a = tensors(case), case.attributes
     columns = deform_conv2d(
         x, offset, torch.eye(72).double().view(72, 8, 3, 3), None, 1, 1, 1, mask.sigmoid()
     )
     filters = torch.tensor(case.inputs[3].view(np.int8)).permute(0, 3, 1, 2).flatten(1)
     sums = torch.einsum("ok,nkhw->nhwo", filters.long(), columns.round().long())
-    y = (sums * steps * a["input_scale"] + bias).permute(0, 3, 1, 2)
+    y = (sums * scales * a["input_scale"] + bias).permute(0, 3, 1, 2)
     assert np.array_equal(
-        case.expected(), np.rint(rectified(y, a) / a["output_scale"]).clip(-128, 127)
+        case.expected(), np.rint(activated(y, a) / a["output_scale"]).clip(-128, 127)
     )
 
 
@@ -66,7 +66,7 @@ def test_normalisation_matches_pytorch(seed):
     case = cases.random_group_norm("float32", seed)
     x, scale, bias = tensors(case)
     y = functional.group_norm(x, len(scale) // case.attributes["group_size"], scale, bias)
-    assert relative_error(case.expected(), rectified(y, case.attributes)) < 1e-12
+    assert relative_error(case.expected(), activated(y, case.attributes)) < 1e-12
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -3,7 +3,7 @@
 
 namespace trt_deform {
 
-struct Rectifier {
+struct Activation {
   enum Kind { kNone, kRelu, kLeakyRelu, kSilu };  // the values of the attribute `relu`
 
   Kind kind;
