@@ -33,13 +33,10 @@ TD_INLINE void softmax(float (&weights)[kCount]) {
   float largest = -CUDART_INF_F, total = 0.f;
 #pragma unroll
   for (const float weight : weights) largest = fmaxf(largest, weight);
-#pragma unroll
-  for (int d = 1; d < kLanes; d *= 2)
-    largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, d));
+  warp_reduce<MaxOp>(largest, 1, kLanes);
 #pragma unroll
   for (float& weight : weights) total += weight = __expf(weight - largest);
-#pragma unroll
-  for (int d = 1; d < kLanes; d *= 2) total += __shfl_xor_sync(kWholeWarp, total, d);
+  warp_reduce<SumOp>(total, 1, kLanes);
   const float scale = __fdividef(1.f, total);
 #pragma unroll
   for (float& weight : weights) weight *= scale;

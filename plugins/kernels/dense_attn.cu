@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kMostThreads, resident_blocks(kChunks))
       float top = -INFINITY;
 #pragma unroll
       for (int k = 0; k < kKeys; ++k) {
-        const float score = lanes_sum(scores[r][k], 1, 4) * a.factor;
+        const float score = warp_sum(scores[r][k], 1, 4) * a.factor;
         scores[r][k] = first + k < a.p.keys ? score : -INFINITY;
         top = fmaxf(top, scores[r][k]);
       }
@@ -187,8 +187,8 @@ __global__ void __launch_bounds__(kMostThreads, resident_blocks(kChunks)) mma_ke
         score = own + i / 2 * 8 + i % 2 < a.p.keys ? score * a.factor : -INFINITY;
         top = fmaxf(top, score);
       }
-      top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 1));
-      const float shrink = softmax[r].raise(fmaxf(top, __shfl_xor_sync(kWholeWarp, top, 2)));
+      warp_reduce<MaxOp>(top, 1, 4);
+      const float shrink = softmax[r].raise(top);
 #pragma unroll
       for (int i = 0; i < 8 * kChunks; ++i) sums[i / 8][i % 4][2 * r + i % 8 / 4] *= shrink;
     }
@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(kMostThreads, resident_blocks(kChunks)) mma_ke
   }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float total = lanes_sum(softmax[r].total, 1, 4);
+    const float total = warp_sum(softmax[r].total, 1, 4);
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       Run<8> run;

@@ -18,6 +18,7 @@
 
 #include "plan.h"
 #include "sampling.cuh"
+#include "warp_reduce.cuh"
 
 namespace trt_deform {
 
@@ -121,8 +122,7 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
   if (softmax) {
 #pragma unroll 4
     for (int s = member; s < samples; s += team) largest = fmaxf(largest, source.logit(s));
-    for (int d = 1; d < team; d *= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, d));
+    warp_reduce<MaxOp>(largest, 1, team);
   }
 
   typename Channels::Sum parts[Channels::kCount] = {};
@@ -152,12 +152,9 @@ TD_INLINE void gather_sum(const Source& source, int samples, int team, bool soft
   float sum[Channels::kCount];
 #pragma unroll
   for (int i = 0; i < Channels::kCount; ++i) sum[i] = parts[i] * factor;
-  for (int d = kLanes; d < team; d *= 2) {
-#pragma unroll
-    for (float& part : sum) part += __shfl_xor_sync(kWholeWarp, part, d);
-  }
+  warp_reduce<SumOp>(sum, kLanes, team);
   if (softmax) {
-    for (int d = 1; d < team; d *= 2) total += __shfl_xor_sync(kWholeWarp, total, d);
+    warp_reduce<SumOp>(total, 1, team);
     const float scale = __fdividef(1.f, total);
 #pragma unroll
     for (float& part : sum) part *= scale;

@@ -26,10 +26,10 @@ struct Args {
 
 // In every thread. `scratch` has a float for each warp.
 TD_INLINE float block_sum(float value, float* scratch) {
-  value = lanes_sum(value, 1, 32);
+  value = warp_sum(value, 1, 32);
   if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = value;
   __syncthreads();
-  return lanes_sum(threadIdx.x % 32 < blockDim.x / 32 ? scratch[threadIdx.x % 32] : 0.f, 1, 32);
+  return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? scratch[threadIdx.x % 32] : 0.f, 1, 32);
 }
 
 template <class T, int kCount>
@@ -102,8 +102,7 @@ __global__ void TD_ANY_BLOCK group_norm_banded_kernel(const Args a) {
   }
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
-    const float2 warp{lanes_sum(moments[i].sum, lanes, 32),
-                      lanes_sum(moments[i].squares, lanes, 32)};
+    const float2 warp{warp_sum(moments[i].sum, lanes, 32), warp_sum(moments[i].squares, lanes, 32)};
     if (threadIdx.x % 32 < lanes) pairs[threadIdx.x / 32 * width + own + i] = warp;
     if (threadIdx.x < lanes) centres[own + i] = pivot.v[i];
   }

@@ -47,8 +47,8 @@ __global__ void TD_ANY_BLOCK layer_norm_kernel(const Args a) {
 #pragma unroll
     for (const float value : next.v) moments.add(value - pivot);
   }
-  const float mean = lanes_sum(count * pivot + moments.sum, 1, lanes) / channels;
-  const float squares = lanes_sum(moments.squares_from(mean - pivot, count), 1, lanes);
+  const float mean = warp_sum(count * pivot + moments.sum, 1, lanes) / channels;
+  const float squares = warp_sum(moments.squares_from(mean - pivot, count), 1, lanes);
   const float factor = rsqrtf(squares / channels + a.p.epsilon);
 
 #pragma unroll 1

@@ -3,6 +3,7 @@
 
 #include "memory.cuh"
 #include "norm.h"
+#include "warp_reduce.cuh"
 
 namespace trt_deform {
 
@@ -47,15 +48,6 @@ struct Moments {
 // A pivot that one outlier cannot move.
 TD_INLINE float median(float a, float b, float c) {
   return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
-}
-
-// Over the lanes whose numbers differ in the bits from `first` up to `end`, both powers of two.
-TD_INLINE float lanes_sum(float value, int first, int end) {
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    if (step >= first && step < end) value += __shfl_xor_sync(kWholeWarp, value, step);
-  }
-  return value;
 }
 
 // The exponent of the least power of two that is at least `count`.
