@@ -10,8 +10,8 @@
 
 #include <algorithm>
 
-#include "deform_conv_common.cuh"
-#include "deform_conv_repack.h"
+#include "deform_conv_cost.cuh"
+#include "deform_conv_route.cuh"
 #include "transpose.h"
 
 namespace trt_deform {
@@ -19,7 +19,6 @@ namespace {
 
 constexpr int kMostSplits = 9;                // it divides the steps of any 3x3 kernel
 constexpr int64_t kPartialsLimit = 18 << 20;  // split-K is for problems with few pixels
-constexpr int64_t kStagedLimit = 32 << 20;    // a larger batch is taken in parts
 constexpr int64_t kRepackedImageLimit = 128 << 20, kRepackedFiltersLimit = 16 << 20;
 constexpr int kHelperThreads = 256;
 
@@ -74,28 +73,6 @@ bool has_kernels(const ConvProblem& p) {
          p.taps * p.group_inputs <= kMostProducts;
 }
 
-// One way from a problem to a kernel. Its workspace has the filters, then images, then partial
-// sums.
-struct Route {
-  ConvTiling tiling;
-  Repacking repacking;
-  ConvProblem part;                   // what one launch of the kernel takes
-  int64_t image_bytes, filter_bytes;  // 0 for what the kernel reads where it is
-
-  Route(const ConvProblem& p, ConvTiling way)
-      : tiling(way), repacking(p, way == kInPieces), part(way == kAsGiven ? p : repacking.to) {
-    const bool in_place = p.channels_last && way != kInPieces && part.channels == p.channels;
-    const int64_t bytes = element_bytes(p.type);
-    image_bytes = in_place ? 0 : bytes * part.channels * p.y.size * p.x.size;
-    filter_bytes = way == kAsGiven ? 0 : round_up(bytes * repacking.filter_elements(), 256);
-    if (in_place) return;
-    const int64_t most = std::max<int64_t>(kStagedLimit / image_bytes, 1);
-    part.batch = p.batch ? ceil_div(p.batch, ceil_div(p.batch, most)) : 0;
-  }
-
-  int64_t staged_bytes() const { return filter_bytes + round_up(part.batch * image_bytes, 256); }
-};
-
 // Whether a route serves these channels, on a small enough map.
 bool serves(const Route& route, const ConvProblem& p) {
   if (route.tiling == kAsGiven) return suits_gemm(p);
@@ -112,93 +89,9 @@ int64_t image_limit(ConvTiling tiling, const ConvProblem& p) {
   return tiling == kAsGiven ? INT64_MAX : suits_gemm(p) ? kStagedLimit : kRepackedImageLimit;
 }
 
-// In cycles.
-double staging_cost(const Route& route, const Device& device) {
-  constexpr double kLaunchCycles = 3700.0;  // one more kernel: empirical
-  // For an SM to read and write. Filters are moved element by element: empirical.
-  constexpr double kImageBytesPerCycle = 16.0, kFilterBytesPerCycle = 1.4;
-  const double moving = route.part.batch * route.image_bytes / kImageBytesPerCycle +
-                        route.filter_bytes / kFilterBytesPerCycle;
-  return route.staged_bytes() ? kLaunchCycles + moving / device.sm_count : 0;
-}
-
-int64_t partial_bytes(const ConvProblem& part, int splits) {
-  return splits > 1 ? splits * output_threads(part) * 8 * sizeof(float) : 0;
-}
-
-// Narrow offset groups share a chunk if they fill it exactly.
-int set_shift(const ConvProblem& p, const ConvTile& tile) {
-  const bool shared = p.offset_groups > 1 && tile.depth % p.offset_inputs == 0 &&
-                      p.group_inputs % p.offset_inputs == 0;
-  return shared ? log2_of(tile.depth / p.offset_inputs) : 0;
-}
-
-// How a tile goes through one group's K: by spans of channels that share a table, each in chunks.
-struct Walk {
-  int sets;                         // the offset groups in a chunk
-  int span_steps, steps, segments;  // at most
-
-  Walk(const ConvProblem& p, const ConvTile& tile) : sets(1 << set_shift(p, tile)) {
-    const int width = std::min(p.group_inputs, p.offset_inputs * sets);
-    const bool nested =
-        p.group_inputs % p.offset_inputs == 0 || p.offset_inputs % p.group_inputs == 0;
-    const int spans = ceil_div(p.group_inputs, width) + !nested;  // a group may start within one
-    span_steps = ceil_div(width, tile.depth) * p.taps;
-    steps = spans * span_steps;
-    segments = spans * ceil_div(p.taps, kTableSlots / sets);
-  }
-};
-
 dim3 gemm_grid(const ConvProblem& part, const ConvTile& tile, int splits) {
   return dim3(ceil_div(int64_t{output_pixels(part)}, tile.pixels),
               part.groups * ceil_div(part.group_outputs, tile.outputs), splits);
-}
-
-// The products that an SM's tensor cores make in a cycle.
-double tensor_rate(Element type, const Device& device) {
-  constexpr double kXavier = 512.0, kOrin = 1024.0;  // in FP16, from their data sheets
-  constexpr double kOthers = 4096.0;                 // empirical, on an H200
-  constexpr double kTf32Loss =
-      16.0;  // three products at half the rate, and splitting their factors
-  const double half = device.arch < 80 ? kXavier : device.arch == 87 ? kOrin : kOthers;
-  if (type == Element::kFloat) return std::min(kOthers / kTf32Loss, half / 6);
-  return type == Element::kInt8 ? 2 * half : half;
-}
-
-int resident_blocks(const ConvTile& tile, const Device& device) {
-  return std::max(std::min(tile.resident, device.shared_per_block / tile.shared_bytes), 1);
-}
-
-// In cycles of the SM with the most blocks. They share its throughput, and hide each other's
-// latency while they are resident together.
-double gemm_cost(const ConvProblem& p, const ConvTile& tile, int splits, int64_t blocks,
-                 const Device& device) {
-  constexpr double kStepLatency = 820.0;   // a step waits for loads and a barrier: empirical
-  constexpr double kFillLatency = 2100.0;  // a table waits for offsets, then for samples: empirical
-  constexpr double kFillCycles = 5.3;      // for each pixel of a table: empirical
-  constexpr double kLineCycles = 2.5;      // for a further line in a pixel's sample: empirical
-  constexpr double kOutputCycles = 0.28;   // the epilogue of one output: empirical
-  constexpr double kReduceCycles = 2300.0;       // launching the split-K reduction: empirical
-  constexpr double kPartialBytesPerCycle = 9.3;  // for an SM to write and read back: empirical
-
-  const Walk walk(p, tile);
-  const int steps = ceil_div(walk.steps, splits), fills = 1 + ceil_div(walk.segments - 1, splits);
-  // step_cycles counts bytes, but L1 gives no more than one line in a cycle, however little of it.
-  const int pair = p.type == Element::kInt8 ? 2 : 1;
-  const double lines = std::max(walk.sets - tile.depth * pair * element_bytes(p.type) / 128.0, 0.0);
-  const double products = tile.on_tensor_cores ? tile.pixels * tile.outputs * tile.depth : 0;
-  const double step_cycles = tile.step_cycles + products / tensor_rate(p.type, device);
-
-  const int resident = resident_blocks(tile, device);
-  const double queue = ceil_div(blocks, device.sm_count);
-  const double pixel_cycles = steps * lines * kLineCycles + fills * kFillCycles +
-                              std::min(tile.outputs, p.group_outputs) * kOutputCycles;
-  const double busy = queue * (steps * step_cycles + tile.pixels * pixel_cycles);
-  const double latency =
-      std::max(queue / resident, 1.0) * (steps * kStepLatency + fills * kFillLatency);
-  const double reduce =
-      kReduceCycles + partial_bytes(p, splits) / (kPartialBytesPerCycle * device.sm_count);
-  return overlapped(busy, latency) + (splits > 1 ? reduce : 0);
 }
 
 void add_tile_plans(const Route& route, const ConvTile& tile, const Device& device,

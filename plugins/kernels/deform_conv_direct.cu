@@ -1,5 +1,6 @@
 // The convolution with no workspace and no tensor cores, for any shape.
 #include "deform_conv_common.cuh"
+#include "deform_conv_cost.cuh"
 
 namespace trt_deform {
 namespace {
@@ -56,23 +57,6 @@ struct DirectKernels {
   }
 };
 
-// In cycles of the SM with the most threads.
-double cost(const ConvProblem& p, int threads, int64_t blocks, const Device& device) {
-  // A warp's loads for one channel of one tap; they touch more lines if channels are last:
-  // empirical.
-  const double channel_cycles = p.channels_last ? 110.0 : 23.0;
-  constexpr double kLocateCycles = 28.0;  // and those of an offset group's tap: empirical
-  constexpr double kLatency = 620.0;      // a thread's channels follow one another: empirical
-  // Block sizes differ little, so near ties go to this one: empirical.
-  constexpr int kBestThreads = 256;
-  constexpr double kOtherLoss = 1.05;
-  const double warps = double(ceil_div(blocks, device.sm_count)) * threads / 32 *
-                       (threads == kBestThreads ? 1.0 : kOtherLoss);
-  const double locating = ceil_div(p.group_inputs, p.offset_inputs) * warps * kLocateCycles;
-  return p.taps *
-         overlapped(p.group_inputs * warps * channel_cycles + locating, p.group_inputs * kLatency);
-}
-
 }  // namespace
 
 void list_direct_plans(const ConvProblem& p, const Device& device, PlanList& plans) {
@@ -80,7 +64,7 @@ void list_direct_plans(const ConvProblem& p, const Device& device, PlanList& pla
   for (const int threads : kBlockSizes) {
     const int64_t blocks = ceil_div(output_threads(p), threads);
     plans.add({"direct", Variant{1, kAsGiven, ++id}, threads, register_bound(1024, 1), 0, blocks, 0,
-               cost(p, threads, blocks, device)});
+               direct_cost(p, threads, blocks, device)});
   }
 }
 

@@ -14,6 +14,7 @@
 #include <algorithm>
 
 #include "deform_conv_common.cuh"
+#include "deform_conv_cost.cuh"
 #include "mma.cuh"
 
 namespace trt_deform {
@@ -162,22 +163,6 @@ dim3 grid_of(const ConvProblem& p, int threads) {
   return dim3(ceil_div(warps, threads / 32), p.groups * output_tiles(p));
 }
 
-// In cycles of the SM with the most blocks.
-double cost(const ConvProblem& p, int threads, int64_t blocks, const Device& device) {
-  constexpr double kSampleCycles = 44.0;  // for a warp's two samples, beyond latency: empirical
-  constexpr double kProductCycles = 8.4;  // a product with the load of its filters: empirical
-  constexpr double kStepLatency = 960.0;  // a step waits for offsets, and then corners: empirical
-  constexpr double kLoneWarpLoss = 0.2;   // the warps of a block share lines in L1: empirical
-  // In steps, for each of a block's warps: it holds its place until the last ends. Empirical.
-  constexpr double kWaitSteps = 0.4;
-  const int products = warp_fragments(p) * p.input.pixel * element_bytes(p.type) / sizeof(Piece<2>);
-  const int warps = threads / 32, steps = warp_steps(p);
-  const double block_steps = steps * (warps + kLoneWarpLoss) + warps * warps * kWaitSteps;
-  const double busy =
-      ceil_div(blocks, device.sm_count) * block_steps * (kSampleCycles + products * kProductCycles);
-  return overlapped(busy, (steps + 1) * kStepLatency);
-}
-
 }  // namespace
 
 void list_warp_plans(const ConvProblem& p, const Plan& staging, const Device& device,
@@ -189,7 +174,7 @@ void list_warp_plans(const ConvProblem& p, const Plan& staging, const Device& de
     const int64_t blocks = int64_t{grid.x} * grid.y;
     plans.add({"warp", Variant{1, kInPieces, log2_of(threads)}, threads,
                register_bound(most_threads(p.type), 1), 0, blocks, staging.workspace_bytes,
-               staging.cost + cost(p, threads, blocks, device), kRepackingSince});
+               staging.cost + warp_cost(p, threads, blocks, device), kRepackingSince});
   }
 }
 
