@@ -10,14 +10,14 @@ JETSON = REPOSITORY / "jetson"
 
 
 class Shell:
-    """Runs a script with stand-ins first on PATH, and records how they were called."""
+    """Runs a script with stubs first on PATH, and records how they were called."""
 
     def __init__(self, folder):
         self.folder = folder
         self.environment = {**os.environ, "PATH": f"{folder}/bin:{os.environ['PATH']}"}
         (folder / "calls").touch()
 
-    def stand_in(self, name, body="", folder="bin"):
+    def stub(self, name, body="", folder="bin"):
         path = self.folder / folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f'#!/bin/bash\necho {name} "${{@@Q}}" >> "{self.folder}/calls"\n{body}\n')

@@ -1,4 +1,4 @@
-// Stands in for part of the CUDA runtime: it answers with a board's limits and writes down each
+// A mock of part of the CUDA runtime: it answers with a board's limits and writes down each
 // launch. So the library's own code, not a copy of its logic, says which kernels a plan runs.
 #include <cuda_runtime_api.h>
 

@@ -76,8 +76,8 @@ def test_deepstream_gets_a_parser_that_loads_the_plugins(board, fake_engine, tmp
     (headers / "nvdsinfer_custom_impl.h").write_text(DEEPSTREAM)
     board.environment["DEEPSTREAM"] = str(tmp_path)
     library = 'int puts(const char*); __attribute__((constructor)) void f() { puts("plugins"); }'
-    board.stand_in("trt-deform", f"echo '{library}' | gcc -xc -shared -fPIC - -o \"$3\"")
-    board.stand_in("gst-launch-1.0")
+    board.stub("trt-deform", f"echo '{library}' | gcc -xc -shared -fPIC - -o \"$3\"")
+    board.stub("gst-launch-1.0")
     refused = board.run("deepstream/detect.sh", fake_engine("detector"), __file__)
     assert refused.returncode == 1 and "--frame-type float32" in refused.stderr
     engine = fake_engine("float_detector")
@@ -99,7 +99,7 @@ def test_deepstream_gets_a_parser_that_loads_the_plugins(board, fake_engine, tmp
 
 def test_triton_is_configured_and_its_client_prints_boxes(board, fake_engine, tmp_path, capsys):
     for name in ("trt-deform", "tritonserver"):
-        board.stand_in(name)
+        board.stub(name)
     engine = fake_engine("small_detector")
     assert board.run("triton/serve.sh", engine).returncode == 0
     assert f"--model-repository={engine}.triton/models" in board.calls("tritonserver")[0]

@@ -1,4 +1,4 @@
-"""jetson/setup.sh, with stand-ins for apt and for what only a board has."""
+"""jetson/setup.sh, with stubs for apt and for what only a board has."""
 
 import os
 import shutil
@@ -18,15 +18,15 @@ UBUNTU = ("importlib-metadata==1.5.0", "zipp==1.0.0", "more-itertools==4.2.0", "
 @pytest.fixture
 def board(shell, tmp_path):
     """A JetPack 5 that lacks cmake and python3-venv."""
-    shell.stand_in("dpkg-query", "[[ $4 != cmake && $4 != python3-venv ]] && echo installed")
-    shell.stand_in("apt-get")
-    shell.stand_in("sudo", '"$@"')
-    shell.stand_in("nvcc", folder="cuda/bin")
-    shell.stand_in("python", folder="my venv/bin")
-    shell.stand_in("trt-deform", folder="my venv/bin")
+    shell.stub("dpkg-query", "[[ $4 != cmake && $4 != python3-venv ]] && echo installed")
+    shell.stub("apt-get")
+    shell.stub("sudo", '"$@"')
+    shell.stub("nvcc", folder="cuda/bin")
+    shell.stub("python", folder="my venv/bin")
+    shell.stub("trt-deform", folder="my venv/bin")
     (tmp_path / "release").write_text("# R35 (release), REVISION: 4.1, GCID: 1\n")
     shell.environment.update(
-        PYTHON=shell.stand_in("python3", "[[ $1 == -m ]] || echo 1.17.4"),
+        PYTHON=shell.stub("python3", "[[ $1 == -m ]] || echo 1.17.4"),
         CUDA_HOME=str(tmp_path / "cuda"),
         L4T_RELEASE_FILE=str(tmp_path / "release"),
     )
@@ -45,7 +45,7 @@ def test_setup_installs_what_is_missing_and_keeps_numpy(board, tmp_path):
 
 
 def test_opencv_is_added_where_it_cannot_be_imported(board, tmp_path):
-    board.stand_in("python3", "[[ $2 != *cv2 ]]")
+    board.stub("python3", "[[ $2 != *cv2 ]]")
     assert board.run("setup.sh", tmp_path / "my venv").returncode == 0
     assert board.calls("apt-get")[-1][-1] == "nvidia-opencv"
 
@@ -55,18 +55,18 @@ def test_the_dla_library_is_added_once_tensorrt_asks_for_it(board, tmp_path, ins
     tensorrt = tmp_path / "tensorrt"
     if installed:
         tensorrt.touch()
-        board.stand_in("dpkg-query", "echo installed")
+        board.stub("dpkg-query", "echo installed")
     else:
         (tmp_path / "cuda/bin/nvcc").unlink()
-    board.stand_in("apt-get", f'[[ $* != *nvidia-jetpack* ]] || touch "{tensorrt}"')
+    board.stub("apt-get", f'[[ $* != *nvidia-jetpack* ]] || touch "{tensorrt}"')
     complaint = f'[[ -e "{tensorrt}" ]] && echo libnvdla_compiler.so || echo No module'
-    board.stand_in("python3", f"[[ $2 != *tensorrt ]] || {{ {complaint}; exit 1; }} >&2")
+    board.stub("python3", f"[[ $2 != *tensorrt ]] || {{ {complaint}; exit 1; }} >&2")
     assert board.run("setup.sh", tmp_path / "my venv").returncode == 0
     assert board.calls("apt-get")[-2:] == [["update"], ["install", "-y", "nvidia-l4t-dla-compiler"]]
 
 
 def test_setup_fails_with_the_doctor(board, tmp_path):
-    board.stand_in("trt-deform", "exit 1", folder="my venv/bin")
+    board.stub("trt-deform", "exit 1", folder="my venv/bin")
     assert board.run("setup.sh", tmp_path / "my venv").returncode == 1
 
 
