@@ -127,7 +127,7 @@ def test_an_install_runs_the_demo(clone, wheel, tmp_path, monkeypatch):
 
 def test_the_device_side_passes_its_tests_on_jetpack_5s_python(clone, wheel, tmp_path):
     """Python 3.8 with Ubuntu 20.04's numpy, the oldest Pillow, and no torch or onnx."""
-    packages = ("numpy==1.17.4", "pillow==9.1.0", "pytest", "hypothesis")
+    packages = ("numpy==1.17.4", "pillow==9.1.0", "pyyaml", "pytest", "hypothesis")
     try:
         base = toolchains.python("3.8", *packages)
     except installers.MissingToolError as error:
