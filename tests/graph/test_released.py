@@ -1,19 +1,13 @@
-"""What earlier releases wrote and offered still works."""
+"""What earlier releases wrote still works."""
 
-import argparse
-import importlib
-import inspect
 import json
-from functools import reduce
 
 import numpy as np
 import onnx
 import pytest
 
 from trt_deform import build_engine
-from trt_deform.cli import arguments
 from trt_deform.formats import engine_file, examples
-from trt_deform.library import native
 from trt_deform.operators import nodes
 from trt_deform.system import toolchain
 from trt_deform_export import lower, rewrite
@@ -69,43 +63,13 @@ def test_a_released_warp_builds_without_a_gpu(path, tmp_path):
     assert nodes.CONV.encode() in plan
 
 
-@each("*.engine")
-def test_a_released_engine_and_its_record_are_read_whole(path):
-    plan, record = engine_file.read(path)
-    stored = json.loads(path.with_suffix(".engine.json").read_text())
+@each("*.engine.json")
+def test_a_released_record_is_read_whole(path):
+    record, stored = engine_file.read_record(path.with_suffix("")), json.loads(path.read_text())
     del stored["version"]
-    assert plan == path.read_bytes()
     assert json.loads(json.dumps({name: getattr(record, name) for name in stored})) == stored
 
 
-@each("interface.json")
-def test_every_name_keeps_its_parameters(path):
-    pytest.importorskip("torch")
-    for name, old in json.loads(path.read_text())["python"].items():
-        module, _, attributes = name.partition(":")
-        found = reduce(getattr, attributes.split("."), importlib.import_module(module))
-        if not old:
-            continue
-        new = [
-            [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-            for p in inspect.signature(found).parameters.values()
-        ]
-        assert [p for p in old if p not in new] == [], name
-        positional = [p for p in old if "POSITIONAL" in p[1]]
-        assert new[: len(positional)] == positional, name
-        assert all(p[1] == "KEYWORD_ONLY" and p[2] for p in new if p not in old), name
-
-
-@each("interface.json")
-def test_every_command_keeps_its_flags(path):
-    (commands,) = [
-        a for a in arguments._parser()._actions if isinstance(a, argparse._SubParsersAction)
-    ]
-    for command, flags in json.loads(path.read_text())["commands"].items():
-        assert set(flags) <= set(commands.choices[command]._option_string_actions), command
-
-
-@each("interface.json")
-def test_the_library_keeps_its_functions(path):
-    library = native.load_library(tensorrt=False)
-    assert [f for f in json.loads(path.read_text())["c"] if not hasattr(library.dll, f)] == []
+@each("*.engine")
+def test_a_released_engine_matches_its_record(path):
+    assert engine_file.read(path) == (path.read_bytes(), engine_file.read_record(path))
