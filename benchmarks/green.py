@@ -1,4 +1,4 @@
-"""A part of a large GPU, as a stand-in for the few SMs of a Jetson. Needs CUDA 12.4."""
+"""A part of a large GPU, to emulate the few SMs of a Jetson. Needs CUDA 12.4."""
 
 from __future__ import annotations
 

@@ -40,13 +40,11 @@ def main() -> None:
         stream = new_stream()
         for name, cases, first in zip(names, rows, firsts):
             nodes = [GpuNode(library, case) for case in cases]
-            (half, _), (narrow, plan) = (fastest(node, stream, options.orin) for node in nodes)
-            if (steps := abs(nodes[1].read()[:1] - first).max()) > 1:
-                raise SystemExit(f"{name}: the timed output is {steps:g} steps off.")
-            ratios.append(half / narrow)
-            print(
-                f"{name:18} FP16 {half:7.1f} us  INT8 {narrow:7.1f} us  {ratios[-1]:.2f}x  {plan}"
-            )
+            (half, _), (int8, plan) = (fastest(node, stream, options.orin) for node in nodes)
+            if (error := abs(nodes[1].read()[:1] - first).max()) > 1:
+                raise SystemExit(f"{name}: the timed output is off by {error:g}.")
+            ratios.append(half / int8)
+            print(f"{name:18} FP16 {half:7.1f} us  INT8 {int8:7.1f} us  {ratios[-1]:.2f}x  {plan}")
     print(f"The convolution's geometric mean: {statistics.geometric_mean(ratios[:5]):.2f}x")
 
 

@@ -1,6 +1,6 @@
 """The L2 bytes of each row's fastest FP16 plan: python -m benchmarks.traffic RESULTS.json
 
-A large L2 hides what a Jetson would fetch from memory, so ncu's count of L2 bytes stands in for it.
+A large L2 hides what a Jetson would fetch from memory, so ncu's count of L2 bytes is the estimate.
 """
 
 from __future__ import annotations

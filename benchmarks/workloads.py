@@ -90,14 +90,17 @@ def in_int8(case: Workload) -> Workload:
     """A convolution or attention, with the scales that its largest values give."""
     arrays = nodes.spec_of(case.op).of(case.attributes).by_role(case.inputs)
     x, filters = arrays.pop(next(iter(arrays))).astype(np.float32), []
-    step = float(abs(x).max()) / 127
+    scale = float(abs(x).max()) / 127
     if case.op == nodes.CONV:
         weight = arrays.pop("weight").astype(np.float32)
-        steps = abs(weight).max((1, 2, 3)) / 127
-        filters = [packed(np.rint(weight / steps[:, None, None, None])), steps]
+        weight_scale = abs(weight).max((1, 2, 3)) / 127
+        filters = [packed(np.rint(weight / weight_scale[:, None, None, None])), weight_scale]
         filters += [arrays.pop("bias")] if "bias" in arrays else []
-    scales = {"input_scale": step, "output_scale": float(abs(case.image(0).expected()).max()) / 127}
-    inputs = [np.rint(x / step).astype(np.int8), *arrays.values(), *filters]
+    scales = {
+        "input_scale": scale,
+        "output_scale": float(abs(case.image(0).expected()).max()) / 127,
+    }
+    inputs = [np.rint(x / scale).astype(np.int8), *arrays.values(), *filters]
     return Workload(
         nodes.CONV_INT8 if filters else nodes.ATTN_INT8, inputs, {**case.attributes, **scales}
     )

@@ -1,7 +1,7 @@
 """Exports the trained detectors: python -m benchmarks.detectors FOLDER IMAGES
 
 It writes FOLDER/centernet.onnx and FOLDER/rtdetr.onnx, with every image in IMAGES as an example.
-They are whole detectors, from a frame to boxes; --raw writes the bare networks.
+They are whole detectors, from a frame to boxes; --raw writes the networks alone.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ def exported():
 
 
 @pytest.fixture
-def narrow(monkeypatch):
+def fp16_plugins(monkeypatch):
     """Makes an FP16 build's plugins FP16. On small tensors the builder finds FP32 as fast."""
     pin = precision.pin_fp32
 

@@ -1,4 +1,4 @@
-"""Whole detectors whose steps come from their frameworks: python -m tests.engines.sourced DIR"""
+"""Whole detectors with their frameworks' settings: python -m tests.engines.sourced DIR"""
 
 import json
 import sys

@@ -8,7 +8,7 @@ from trt_deform.formats import examples
 
 from .test_models import build, verified_error
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("narrow")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("fp16_plugins")]
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,11 @@ pytestmark = pytest.mark.gpu
 def test_the_quantized_layers_run_in_int8_and_pass_verify(exported, name, fp16, tmp_path):
     path = build(exported(name), tmp_path / "m.engine", fp16)
     assert verify(exported(name), path).passed
-    narrow = [layer["name"] for layer in bench.measure(path, {}, runs=2)["layers"] if layer["int8"]]
+    quantized = [
+        layer["name"] for layer in bench.measure(path, {}, runs=2)["layers"] if layer["int8"]
+    ]
     for layer in ("stem", "block/conv1", "block/conv10", "neck", "head"):
-        assert any(f"/{layer}/Conv" in each for each in narrow), narrow
+        assert any(f"/{layer}/Conv" in each for each in quantized), quantized
 
 
 @pytest.mark.parametrize("path", ["", "wmma"])

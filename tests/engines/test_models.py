@@ -61,7 +61,7 @@ def verified_error(onnx, engine, fp16):
 
 @pytest.mark.parametrize("fp16", [True, False], ids=["fp16", "fp32"])
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.usefixtures("narrow")
+@pytest.mark.usefixtures("fp16_plugins")
 def test_engine_passes_verify(exported, name, fp16, tmp_path, record_property):
     onnx = exported(name)
     shapes = {next(iter(case.inputs.values())).shape for case in examples.load(onnx).cases}
@@ -75,7 +75,7 @@ def test_engine_passes_verify(exported, name, fp16, tmp_path, record_property):
 @pytest.mark.parametrize(
     "name", ["roi_nms", "restated", "rewritten_bevformer_nodes", "gather_attention"]
 )
-def test_restated_operators_pass_verify(exported, name, tmp_path, record_property):
+def test_replaced_operators_pass_verify(exported, name, tmp_path, record_property):
     onnx = exported(name)
     error = verified_error(onnx, build(onnx, tmp_path / "m.engine", False), False)
     record_property(f"worst error of {name}", error)

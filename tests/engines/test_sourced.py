@@ -1,4 +1,4 @@
-"""Whole detectors whose steps come from their frameworks, through the README's commands."""
+"""Whole detectors with their frameworks' settings, through the README's commands."""
 
 import json
 
@@ -15,7 +15,7 @@ from .test_models import build, verified_error
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.usefixtures("narrow")
+@pytest.mark.usefixtures("fp16_plugins")
 def test_a_letterboxed_detr_gets_its_pixel_mask(exported, tmp_path, record_property):
     onnx = exported("masked_detr")
     shapes = [case.inputs["frame"].shape for case in examples.load(onnx).cases]

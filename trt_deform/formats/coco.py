@@ -166,13 +166,13 @@ def detections_text(found: Dataset) -> str:
     images = []
     annotations: list[dict[str, object]] = []
     for number, picture in enumerate(found.pictures, 1):
-        facts = {
+        details = {
             **dict(zip(("height", "width"), picture.size or ())),
             "frame": picture.frame,
             "time": picture.time and round(picture.time, 6),
             "damaged": picture.damaged or None,
         }
-        known = {key: value for key, value in facts.items() if value is not None}
+        known = {key: value for key, value in details.items() if value is not None}
         images.append({"id": number, "file_name": picture.file_name, **known})
         for box in picture.boxes:
             if box.name not in ids:  # a label without a name is called by its number
