@@ -45,7 +45,7 @@ class Subject(NamedTuple):
 
     def error(self, outputs: Arrays) -> float:
         tolerance = tolerance_for(self.saved, fp16=True)
-        results = compare_case(outputs, self.saved.cases[0], tolerance, self.saved.unordered)
+        results = compare_case(outputs, self.saved.cases[0], tolerance)
         return max(result.error for result in results)
 
 
