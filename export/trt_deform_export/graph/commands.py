@@ -27,7 +27,7 @@ from .detector.whole import Plan, feeds, sample_images
 from .importers import foreign
 from .importers.converting import RewriteReport
 from .importers.integer_clips import made_valid
-from .ir import declared_sizes, stubs
+from .ir import declared_sizes, offload
 from .ir.metadata import record_preprocessing
 from .ir.onnx_runtime import typed_inputs
 from .ir.storage import check_destination, input_slots, read, save_with_examples
@@ -49,7 +49,7 @@ _Arrays = Mapping[str, ArrayLike]
 def lower(src: PathLike, dst: PathLike) -> None:
     """Write `src` to `dst` with standard ONNX in place of its plugin nodes."""
     check_destination(dst)
-    with own_faults(f"Cannot convert {os.fspath(src)}"), stubs.set_aside():
+    with own_faults(f"Cannot convert {os.fspath(src)}"), offload.enabled():
         model, external = read(src)
         known, stale = examples.load_if_current(src)
         if stale:
@@ -100,7 +100,7 @@ def rewrite(
     if target is not None:
         targets.named(target)
     check_destination(dst)
-    with own_faults(f"Cannot convert {os.fspath(src)}"), stubs.set_aside():
+    with own_faults(f"Cannot convert {os.fspath(src)}"), offload.enabled():
         original, external = read(src)
         original = made_valid(original)
         known, stale = examples.load_if_current(src) if inputs is None else (None, "")

@@ -151,7 +151,7 @@ def _fit(job: Job) -> None:
 
 def _fit_oldest(job: Job) -> None:
     """Fit copies to the target that was asked for, or else to the defaults until one takes it."""
-    model, shared = job.editor.bare()
+    model, shared = job.editor.split()
     job.editor.discard()
     refusals = []
     for name in [job.target] if job.target else [*_DEFAULT_TARGETS, None]:
@@ -369,7 +369,7 @@ def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = (), only: bool
 
     With `only`, it computes no more than `extra_outputs`.
     """
-    editor = lowering.opened(weights.of(model))
+    editor = lowering.opened(weights.as_inputs(model))
     tensors = editor.graph.tensors()
     outputs = {tensor.name: tensor for tensor in editor.graph.outputs if not only}
     for name in extra_outputs:

@@ -1,4 +1,4 @@
-"""Keeping a graph's nodes needed and in an order that can run, after any edit or a small one."""
+"""Dead-code elimination and topological order, for a whole graph or after one small edit."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ _Sources = Callable[[gs.Node], Sequence[gs.Node]]
 _LAST = (math.inf,)
 
 
-class Schedule:
-    """`tidy` goes through the whole graph; `settle` has the same effect, at the cost of the edit.
+class NodeOrder:
+    """`tidy` goes through the whole graph; `settle` does the same, in time that follows the edit.
 
-    Both give the nodes that they dropped.
+    Both return the dead nodes that they dropped.
     """
 
     def __init__(self, graph: gs.Graph) -> None:

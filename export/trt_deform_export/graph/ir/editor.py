@@ -22,7 +22,7 @@ from trt_deform_export.graph.analysis.shape_inference.inference import (
 )
 
 from . import op_families, weights, wiring
-from .dead_code import Schedule, all_nodes
+from .dead_code import NodeOrder, all_nodes
 from .onnx_runtime import type_code
 from .weights import Weights
 
@@ -40,28 +40,29 @@ _ONE_OPERAND = (op_families.LAYOUT | op_families.PICKERS | op_families.REDUCTION
 
 
 class Editor:
-    """Adds and replaces nodes. `model()` drops the unused ones and gives a new model.
+    """Adds and replaces nodes. `close()` drops the unused ones and gives a new model.
 
-    It holds one copy of the weights, and nothing of the model that it was opened from. With
-    `shared`, that model is a bare one (see `bare.py`), and the editor uses these arrays.
+    It holds one copy of the weights, and nothing of the model that it was opened from. `shared`
+    gives the arrays for a model whose weights are graph inputs, as `split()` returns them.
     """
 
     def __init__(self, model: onnx.ModelProto, shared: Weights | None = None) -> None:
         stored = weights.stored(model)
-        self._source = weights.of(model)
+        self._source = weights.as_inputs(model)
         if model.functions:
             self._source = onnx.inliner.inline_local_functions(self._source)
         self._opsets = {_domain(e.domain): e.version for e in self._source.opset_import}
         self.graph = gs.import_onnx(self._source)
+        self._order = NodeOrder(self.graph)
+        wiring.relink(self.graph, self._order.changes)
         values = {**weights.arrays(model), **(shared or {})}
         for tensor in self.graph.inputs:
             if tensor.name in values:
-                wiring.unlink_constant(tensor.to_constant(values[tensor.name]))
+                tensor.to_constant(values[tensor.name])
             if tensor.name in stored and stored[tensor.name].HasField("data_location"):
                 tensor.data_location = stored[tensor.name].data_location
         self.graph.inputs = [tensor for tensor in self.graph.inputs if tensor.name not in values]
         self.set_outputs(self.graph.outputs)
-        self._schedule = Schedule(self.graph)
         self.inferred = ShapeInference(self._opsets.get("", 13))
         self._scope = ""
         everything = all_nodes(self.graph)
@@ -70,7 +71,6 @@ class Editor:
         self._node_names: set[str] = set()
         self._numbers: dict[str, int] = {}
         for node in everything:
-            wiring.adopt(node, list(node.inputs), self._schedule.changes)
             node.domain = _domain(node.domain or "")
             node.name = self._unique(node.name or node.op, self._node_names)
         self.lift_constants(self.graph.nodes)
@@ -100,17 +100,16 @@ class Editor:
         array = np.asarray(value, order="C")
         if not isinstance(value, (np.ndarray, np.generic)):
             array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
-        return gs.Constant(self.name(stem or f"{self._stem}constant"), array)
+        return wiring.Variable(self.name(stem or f"{self._stem}constant")).to_constant(array)
 
     def op(
         self, op: str, *inputs: Operand, domain: str = "", **attrs: NodeAttribute
     ) -> gs.Variable:
         """Add a node with one output. An input that is no tensor becomes a constant."""
         tensors = [x if isinstance(x, gs.Tensor) else self.constant(x) for x in inputs]
-        output = gs.Variable(self.name(f"{self._stem}{op}_output"))
+        output = wiring.Variable(self.name(f"{self._stem}{op}_output"))
         name = self._unique(self._scope + op, self._node_names)
-        node = gs.Node(op, name, attrs, [], [output], domain)
-        wiring.adopt(node, tensors, self._schedule.changes)
+        node = wiring.Node(self._order.changes, op, name, attrs, tensors, [output], domain)
         self.graph.nodes.append(node)
         return output
 
@@ -162,9 +161,9 @@ class Editor:
             reader.inputs[index] = new
         if self.is_output(old):
             source = old.inputs[0]
-            spare = gs.Variable(self.name(old.name))
+            spare = wiring.Variable(self.name(old.name))
             source.outputs[[tensor is old for tensor in source.outputs].index(True)] = spare
-            self._schedule.changes.loose[id(source)] = source
+            self._order.changes.loose[id(source)] = source
             self.op("Identity", new).inputs[0].outputs[0] = old
 
     def is_output(self, tensor: gs.Tensor) -> bool:
@@ -176,7 +175,7 @@ class Editor:
 
     def is_nested(self, node: gs.Node) -> bool:
         """Whether it is inside an If or a Loop."""
-        return id(node) in self._schedule.owners
+        return id(node) in self._order.owners
 
     def only_reader(self, tensor: gs.Tensor) -> gs.Node | None:
         readers = list(islice((node for node in tensor.outputs if node.op != "Shape"), 2))
@@ -194,11 +193,11 @@ class Editor:
                     if kind == "value" or kind in _CONSTANT_TYPES:
                         array = getattr(value, "values", value)
                         array = np.asarray(array, _CONSTANT_TYPES.get(kind))
-                        wiring.unlink_constant(node.outputs.pop().to_constant(array))
+                        node.outputs.pop().to_constant(array)
                         break
 
     def refresh(self, opset: int | None = None) -> None:
-        """Forget all facts, after an edit that changed a tensor's type or shape."""
+        """Infer everything anew, after an edit that changed a tensor's type or shape."""
         self.inferred = ShapeInference(opset or self.opset)
 
     @cached_property
@@ -208,8 +207,8 @@ class Editor:
         return any(tensor.dtype == np.float16 for tensor in sources)
 
     def tidy(self) -> None:
-        """Drop the nodes that no output needs, and put the rest in an order that can run."""
-        self.inferred.release(self._schedule.tidy())
+        """Eliminate dead nodes, and put the rest in topological order."""
+        self.inferred.release(self._order.tidy())
         vars(self).pop("reads_fp16", None)
 
     def settle(self) -> None:
@@ -217,25 +216,26 @@ class Editor:
 
         `graph.nodes` is out of date until the next `tidy`; each tensor's readers are not.
         """
-        self.inferred.release(self._schedule.settle(self.is_output))
-
-    def model(self) -> onnx.ModelProto:
-        result, values = self._hollow()
-        weights.fill(result, values)
-        return result
-
-    def bare(self) -> tuple[onnx.ModelProto, Weights]:
-        """The model with inputs for its weights, and the editor's own arrays for those."""
-        result, values = self._hollow()
-        weights.strip(result, values)
-        return result, values
+        self.inferred.release(self._order.settle(self.is_output))
 
     def close(self) -> onnx.ModelProto:
-        """`model()` as the editor's last act, which frees each weight once it has been copied."""
-        result, values = self._hollow()
+        """The edited model, as the editor's last act. Each weight is freed once it is copied."""
+        self._finish()
+        self.inferred.release(self.graph.nodes)
+        model = self._with_header(weights.export(self.graph))
         self.discard()
-        weights.fill(result, values)
-        return result
+        return model
+
+    def split(self) -> tuple[onnx.ModelProto, Weights]:
+        """The model so far with its weights as graph inputs, and the editor's arrays for those."""
+        self._finish()
+        model, values = weights.export_as_inputs(self.graph)
+        return self._with_header(model), values
+
+    bare = split
+
+    def model(self) -> onnx.ModelProto:
+        return Editor(*self.split()).close()
 
     def discard(self) -> None:
         """Free the weights now. The nodes refer to one another, and so outlive the editor."""
@@ -245,14 +245,15 @@ class Editor:
         self.inferred.release(self.graph.nodes)
         self.graph.nodes = []
 
-    def _hollow(self) -> tuple[onnx.ModelProto, Weights]:
+    def _finish(self) -> None:
         self.tidy()
         self._declare_shapes()
         self._drop_final_identities()
         for tensor in self.graph.inputs + self.graph.outputs:
             if tensor.dtype is None:
                 raise self.inferred.untyped(tensor)
-        result, values = weights.hollow(self.graph)
+
+    def _with_header(self, result: onnx.ModelProto) -> onnx.ModelProto:
         result.ir_version = max(self._source.ir_version, _MIN_IR_VERSION)
         result.doc_string = self._source.doc_string
         del result.metadata_props[:], result.opset_import[:]
@@ -260,7 +261,7 @@ class Editor:
         versions = {**self._opsets, "": self.opset, nodes.DOMAIN: nodes.DOMAIN_VERSION}
         for domain in sorted({"", *(node.domain for node in all_nodes(self.graph))}):
             result.opset_import.add(domain=domain, version=versions.get(domain, 1))
-        return result, values
+        return result
 
     @property
     def _stem(self) -> str:

@@ -17,8 +17,7 @@ from onnx import helper, numpy_helper
 
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 
-from . import declared_sizes, stubs
-from . import weights as bare
+from . import declared_sizes, offload, weights
 from .storage import save_model, too_large
 
 # Later versions add only data types, and onnxruntime refuses a version newer than its own.
@@ -56,9 +55,9 @@ def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, ArrayLike]) -> dic
 def standard_runner(model: onnx.ModelProto) -> Runner:
     """A model that has no plugin node, as a function of its inputs. All calls share a session."""
     model.ir_version = min(model.ir_version, _IR_VERSION)
-    loaded, weights = model, {}
-    if any(map(stubs.is_stub, model.graph.initializer)):
-        loaded, weights = bare.of(model), bare.arrays(model)
+    loaded, arrays = model, {}
+    if any(map(offload.is_offloaded, model.graph.initializer)):
+        loaded, arrays = weights.as_inputs(model), weights.arrays(model)
     threads = os.environ.get("OMP_NUM_THREADS", "")
     with _reporting(), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
@@ -68,7 +67,7 @@ def standard_runner(model: onnx.ModelProto) -> Runner:
         session = _session(source, int(threads) if threads.isdigit() else 0)
 
     def run(inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
-        feeds = {**typed_inputs(model, inputs), **weights}
+        feeds = {**typed_inputs(model, inputs), **arrays}
         with _reporting():
             values = session.run(None, feeds)
         return {info.name: value for info, value in zip(model.graph.output, values)}

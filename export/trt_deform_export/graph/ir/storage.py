@@ -17,7 +17,7 @@ from trt_deform.formats import destinations, examples, onnx_file
 from trt_deform.formats.arrays import write_archive
 from trt_deform.formats.feeds import Slot
 
-from . import stubs, well_formed
+from . import offload, well_formed
 
 _INLINE_LIMIT = onnx_file.MAX_BYTES - (128 << 20)
 # Shape inference reads small tensors, and cannot read external ones.
@@ -45,7 +45,7 @@ def read(path: PathLike) -> tuple[onnx.ModelProto, bool]:
     except Exception as error:  # protobuf, onnx and numpy each have their own types
         raise_if_exhausted(error, f"Cannot read {path}")
         raise InputError(f"{path} is not a sound ONNX file: {error}.", DAMAGED_REMEDY) from error
-    return stubs.lightened(model), external
+    return offload.move_out(model), external
 
 
 def declared_inputs(path: PathLike) -> dict[str, Slot]:
@@ -93,7 +93,7 @@ def save_with_examples(
 
 
 def too_large(model: onnx.ModelProto) -> bool:
-    return sum(map(stubs.size, well_formed.tensors(model.graph))) > _INLINE_LIMIT
+    return sum(map(offload.size, well_formed.tensors(model.graph))) > _INLINE_LIMIT
 
 
 def _save(
@@ -107,7 +107,7 @@ def _save(
     tensors = []
     if external_data or too_large(model):
         model = copy.deepcopy(model)
-        tensors = [t for t in model.graph.initializer if stubs.size(t) >= _SMALLEST_EXTERNAL]
+        tensors = [t for t in model.graph.initializer if offload.size(t) >= _SMALLEST_EXTERNAL]
     beside = [_weights_path(real, tensors)] if tensors else []
     sides = [examples.path_for(path)] if record else []
     with files.replacing_together([path, *sides, *beside], remove) as scratches:
@@ -129,7 +129,7 @@ def _weights_path(path: Path, tensors: list[onnx.TensorProto]) -> Path:
     """
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(stubs.whole(tensor).raw_data)
+        digest.update(offload.with_data(tensor).raw_data)
     return path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
 
 
@@ -137,21 +137,21 @@ def _move_weights_out(tensors: list[onnx.TensorProto], scratch: Path, name: str)
     with open(scratch, "wb") as file:
         for tensor in tensors:
             file.write(bytes(-file.tell() % 64))
-            offset, length = file.tell(), file.write(stubs.whole(tensor).raw_data)
+            offset, length = file.tell(), file.write(offload.with_data(tensor).raw_data)
             tensor.raw_data = b""  # onnx demands the field
             onnx.external_data_helper.set_external_data(tensor, name, offset, length)
             tensor.ClearField("raw_data")
 
 
 def _write(model: onnx.ModelProto, file: BinaryIO) -> None:
-    """The bytes that protobuf would give for the whole model, with one stub's data at a time."""
+    """The bytes that protobuf would give for the whole model, one offloaded weight at a time."""
     initializers = model.graph.initializer
-    if not any(map(stubs.is_stub, initializers)):
+    if not any(map(offload.is_offloaded, initializers)):
         file.write(model.SerializeToString(deterministic=True))
         return
 
     def entry(tensor: onnx.TensorProto) -> bytes:
-        return onnx.GraphProto(initializer=[stubs.whole(tensor)]).SerializeToString()
+        return onnx.GraphProto(initializer=[offload.with_data(tensor)]).SerializeToString()
 
     before, after = _around(model, model.GRAPH_FIELD_NUMBER)
     nodes, rest = _around(model.graph, model.graph.INITIALIZER_FIELD_NUMBER)

@@ -1,6 +1,6 @@
 """A model's large constants apart from its graph, so that copying the graph does not copy them.
 
-A *bare* model has an input in place of each. It can be edited, converted and run like any other.
+With its weights as graph inputs, a model can be edited, converted and run like any other.
 """
 
 from __future__ import annotations
@@ -13,11 +13,10 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
-from . import stubs
+from . import offload
 
 #: Fewer elements than this cost little to copy, and shape inference may need their values.
 LARGE = 1 << 12
-_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 Weights = Dict[str, np.ndarray]
 _Message = TypeVar("_Message", onnx.ModelProto, onnx.GraphProto)
@@ -31,19 +30,19 @@ def stored(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
             found.update((node.output[0], a.t) for a in node.attribute if a.name == "value")
     outputs = {info.name for info in model.graph.output}
     return {
-        name: tensor
-        for name, tensor in found.items()
-        if tensor.data_type in _FLOATS and math.prod(tensor.dims) >= LARGE and name not in outputs
+        name: t
+        for name, t in found.items()
+        if t.data_type in offload.FLOATS and math.prod(t.dims) >= LARGE and name not in outputs
     }
 
 
 def arrays(model: onnx.ModelProto) -> Weights:
-    """What `of(model)` must be given besides the model's own inputs."""
-    return {name: stubs.array(tensor) for name, tensor in stored(model).items()}
+    """What `as_inputs(model)` must be given besides the model's own inputs."""
+    return {name: offload.array(tensor) for name, tensor in stored(model).items()}
 
 
-def of(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that shares no memory with `model`, whose last inputs stand for the weights."""
+def as_inputs(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that shares no memory with `model`, with the weights as its last graph inputs."""
     large, graph = stored(model), model.graph
     result = _without(model, "graph")
     result.graph.CopyFrom(_without(graph, "initializer", "input", "node"))
@@ -57,43 +56,42 @@ def of(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
-def hollow(graph: gs.Graph) -> tuple[onnx.ModelProto, Weights]:
-    """The graph as a model whose large initializers are empty, and their values.
+of = as_inputs
 
-    graphsurgeon's exporter would hold three copies of each.
+
+def export(graph: gs.Graph) -> onnx.ModelProto:
+    """The graph as a model. Each weight is moved there, and the graph is of no use afterwards.
+
+    graphsurgeon's exporter would hold three copies of each, so it is given empty ones.
     """
-    whole = {id(tensor) for tensor in graph.outputs}
+    values = {}
+    for tensor in _separable(graph):
+        values[tensor.name], tensor.values = tensor.values, np.empty(0, tensor.dtype)
+    model = gs.export_onnx(graph, do_type_check=False, opset_imports=[])
+    for proto in model.graph.initializer:
+        if proto.name in values:
+            proto.dims[:] = values[proto.name].shape
+            offload.fill(proto, values.pop(proto.name))
+    return model
+
+
+def export_as_inputs(graph: gs.Graph) -> tuple[onnx.ModelProto, Weights]:
+    """The graph as a model with its weights as graph inputs, and the graph's arrays for those."""
+    large, inputs = [(t, t.values, t.data_location) for t in _separable(graph)], graph.inputs
+    graph.inputs = inputs + [t.to_variable(t.dtype, t.shape) for t, _, _ in large]
+    model = gs.export_onnx(graph, do_type_check=False, opset_imports=[])
+    graph.inputs = inputs
+    for tensor, values, location in large:
+        tensor.to_constant(values).data_location = location
+    return model, {tensor.name: values for tensor, values, _ in large}
+
+
+def _separable(graph: gs.Graph) -> list[gs.Constant]:
+    """The weights that are no graph output, and that no subgraph reads."""
+    bound = {id(tensor) for tensor in graph.outputs}
     for subgraph in graph.subgraphs(recursive=True):
-        whole.update(map(id, subgraph.tensors().values()))
-    large = [t for t in graph.tensors().values() if is_large(t) and id(t) not in whole]
-    values = {tensor.name: tensor.values for tensor in large}
-    try:
-        for tensor in large:
-            tensor.values = np.empty(0, tensor.dtype)
-        return gs.export_onnx(graph, do_type_check=False, opset_imports=[]), values
-    finally:
-        for tensor in large:
-            tensor.values = values[tensor.name]
-
-
-def fill(model: onnx.ModelProto, values: Weights) -> None:
-    """Make a hollow model whole, taking the arrays out of `values` one at a time."""
-    for tensor in model.graph.initializer:
-        if tensor.name in values:
-            tensor.dims[:] = values[tensor.name].shape
-            stubs.fill(tensor, values.pop(tensor.name))
-
-
-def strip(model: onnx.ModelProto, values: Weights) -> None:
-    """Make a hollow model bare."""
-    kept = [tensor for tensor in model.graph.initializer if tensor.name not in values]
-    model.graph.input.extend(
-        helper.make_tensor_value_info(tensor.name, tensor.data_type, values[tensor.name].shape)
-        for tensor in model.graph.initializer
-        if tensor.name in values
-    )
-    model.graph.ClearField("initializer")
-    model.graph.initializer.extend(kept)
+        bound.update(map(id, subgraph.tensors().values()))
+    return [t for t in graph.tensors().values() if is_large(t) and id(t) not in bound]
 
 
 def is_large(tensor: gs.Tensor) -> bool:

@@ -1,14 +1,16 @@
 """Links between nodes and tensors that take constant time to change, and that note each change.
 
-graphsurgeon keeps a tensor's readers in a list, which it searches whenever one leaves.
+graphsurgeon keeps a tensor's readers in a list, which it searches whenever one leaves. An editor's
+graph is therefore made of the subclasses here: add a `Variable` to it, never a `gs.Variable`.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Iterable, Iterator, List, NoReturn
+from typing import Any, Iterable, Iterator, List, Mapping, NoReturn
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 
@@ -85,21 +87,62 @@ class Ports(List[gs.Tensor]):
 
 
 def readers(tensor: gs.Tensor) -> Readers:
-    fields = vars(tensor)  # Assigning to the attribute would only refill graphsurgeon's list.
-    if not isinstance(fields["outputs"], Readers):
-        fields["outputs"] = Readers()
-        if isinstance(tensor, gs.Constant):
-            unlink_constant(tensor)
+    if not isinstance(tensor.outputs, Readers):
+        vars(tensor)["outputs"] = Readers()
     return tensor.outputs
 
 
-def unlink_constant(tensor: gs.Constant) -> None:
-    """graphsurgeon's lists refer to their tensor, which only the cycle collector would free."""
-    vars(tensor)["inputs"] = ()
+class Variable(gs.Variable):
+    """A tensor whose `outputs` are `Readers`. `to_constant` makes a constant of it."""
+
+    # The base class would refill its own lists on assignment.
+    __setattr__ = object.__setattr__
+
+    def __init__(self, name: str, *description: Any) -> None:
+        super().__init__(name, *description)
+        self.outputs = Readers()
+
+    def to_constant(self, values: np.ndarray) -> gs.Constant:
+        # The list of producers refers to its tensor, so only the cycle collector would free that.
+        self.inputs = ()
+        return super().to_constant(values)
 
 
-def adopt(node: gs.Node, inputs: Iterable[gs.Tensor], changes: Changes) -> None:
-    """Give a node of graphsurgeon's these links, and these inputs."""
-    vars(node)["inputs"] = Ports(node, changes)
-    node.inputs.extend(inputs)
-    changes.loose[id(node)] = node
+class Node(gs.Node):
+    """A node whose `inputs` are `Ports`. Assigning to them refills them, as in the base class."""
+
+    def __init__(
+        self,
+        changes: Changes,
+        op: str,
+        name: str,
+        attrs: Mapping[str, object],
+        inputs: Iterable[gs.Tensor],
+        outputs: list[gs.Tensor],
+        domain: str | None,
+    ) -> None:
+        self.inputs = Ports(self, changes)
+        super().__init__(op, name, attrs, [], outputs, domain)
+        self.inputs.extend(inputs)
+        changes.loose[id(self)] = self
+
+
+def relink(graph: gs.Graph, changes: Changes) -> None:
+    """Replace the nodes and tensors of an imported graph, and of its subgraphs, with these."""
+    copies: dict[int, tuple[gs.Tensor, gs.Tensor]] = {}  # with the original, whose id is the key
+
+    def copy(old: gs.Tensor) -> gs.Tensor:
+        if id(old) not in copies:
+            if isinstance(old, gs.Constant):
+                new = Variable(old.name).to_constant(old.values)
+                new.data_location = old.data_location
+            else:
+                new = Variable(old.name, old.dtype, old.shape, old.type)
+            copies[id(old)] = old, new
+        return copies[id(old)][1]
+
+    for part in [graph, *graph.subgraphs(recursive=True)]:
+        part.inputs, part.outputs = map(copy, part.inputs), map(copy, part.outputs)
+        for index, old in enumerate(part.nodes):
+            ins, outs = map(copy, old.inputs), list(map(copy, old.outputs))
+            part.nodes[index] = Node(changes, old.op, old.name, old.attrs, ins, outs, old.domain)

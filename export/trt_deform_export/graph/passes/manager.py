@@ -91,7 +91,7 @@ def run(job: _Job, passes: Iterable[Pass[_Job]], upkeep: Sequence[Pass[_Job]]) -
 def uncollected() -> Iterator[None]:
     """Pause the cycle collector, which would go through a growing graph again and again.
 
-    No weight waits for it: see `wiring.unlink_constant`.
+    No weight waits for it: see `wiring.Variable.to_constant`.
     """
     enabled = gc.isenabled()
     gc.disable()

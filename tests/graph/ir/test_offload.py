@@ -1,4 +1,4 @@
-"""Setting weights aside changes no byte of what is saved."""
+"""Offloading weights changes no byte of what is saved."""
 
 import copy
 
@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from trt_deform_export.graph.ir import storage, stubs
+from trt_deform_export.graph.ir import offload, storage
 
 
 def heavy_model():
@@ -25,27 +25,27 @@ def heavy_model():
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_a_model_with_stubs_is_saved_as_the_whole_one(tmp_path, external):
+def test_a_model_with_offloaded_weights_is_saved_as_the_same_bytes(tmp_path, external):
     model, arrays = heavy_model()
     folders = tmp_path / "whole", tmp_path / "light"
     storage.save_model(model, folders[0] / "m.onnx", external)
-    with stubs.set_aside():
-        light = stubs.lightened(copy.deepcopy(model))
+    with offload.enabled():
+        light = offload.move_out(copy.deepcopy(model))
         tensors = light.graph.initializer
-        assert [t.name for t in tensors if stubs.is_stub(t)] == ["a", "half", "twin"]
+        assert [t.name for t in tensors if offload.is_offloaded(t)] == ["a", "half", "twin"]
         for tensor in tensors:
-            np.testing.assert_array_equal(stubs.array(tensor), arrays[tensor.name], strict=True)
+            np.testing.assert_array_equal(offload.array(tensor), arrays[tensor.name], strict=True)
         storage.save_model(light, folders[1] / "m.onnx", external)
     wanted, got = ({file.name: file.read_bytes() for file in each.iterdir()} for each in folders)
     assert got == wanted
     assert len(got) == 1 + external
 
 
-def test_models_are_whole_outside_the_block_and_nothing_is_left(tmp_path, monkeypatch):
+def test_nothing_is_offloaded_outside_the_block_and_no_file_is_left(tmp_path, monkeypatch):
     model, _ = heavy_model()
     onnx.save(model, tmp_path / "m.onnx")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with stubs.set_aside():
+    with offload.enabled():
         assert storage.load_model(tmp_path / "m.onnx") != model
     assert storage.load_model(tmp_path / "m.onnx") == model
     assert [file.name for file in tmp_path.iterdir()] == ["m.onnx"]
