@@ -18,7 +18,7 @@ from trt_deform.formats.shapes import Shape, ShapeLike, resolved, spell
 from trt_deform.operators import nodes
 from trt_deform_export import models
 
-from .analysis.guesses import Search
+from .analysis.input_search import Search
 from .analysis.traits import unordered_outputs
 from .compat import targets
 from .detector import settings
@@ -31,7 +31,7 @@ from .ir import declared_sizes, offload
 from .ir.metadata import record_preprocessing
 from .ir.onnx_runtime import typed_inputs
 from .ir.storage import check_destination, input_slots, read, save_with_examples
-from .pipeline import lower_model, spelled_out
+from .pipeline import decomposed, lower_model
 from .precision.float_conversion import in_fp32
 from .rewriting import rewrite_model
 from .validation.checking import Checker, examples_for
@@ -132,7 +132,7 @@ def rewrite(
         def exact() -> onnx.ModelProto:
             if known:
                 return in_fp32(rewrite_model(original, given, target, False, search)[0])
-            return in_fp32(spelled_out(original))
+            return in_fp32(decomposed(original))
 
         saved = _checked(model, exact, fp16, cases, report) if cases else None
         if saved and not known:

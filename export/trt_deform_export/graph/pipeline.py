@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
-from typing import Callable, Iterable, Mapping, Sequence
+import gc
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -13,8 +14,8 @@ from numpy.typing import ArrayLike
 from trt_deform.errors import ExportError, InputError
 from trt_deform.operators import nodes
 
-from .analysis.guesses import Search
-from .analysis.probes import Example, Probe, make_probes
+from .analysis.input_search import Search
+from .analysis.probes import Example, Probe
 from .compat import other_plugins, targets
 from .fusion.channels_first import fuse_layouts
 from .fusion.dense_attn import fuse_dense_attention
@@ -27,11 +28,10 @@ from .ir import weights
 from .ir.editor import Editor, is_pinned, unpinned
 from .ir.onnx_runtime import Runner, standard_runner, typed_inputs
 from .ir.plugin_nodes import plugins
-from .passes import lowering, manager, normalize_qdq
+from .passes import lowering, normalize_qdq
 from .passes.assignments_to_concat import join_assignments
 from .passes.constant_folding import fold
 from .passes.gather_before_linear import pick_rows_first
-from .passes.manager import Pass, State
 from .passes.myelin_fences import add_fences, remove_fences
 from .passes.opsets import raised
 from .passes.tensorrt8_forms import speed_up
@@ -44,8 +44,8 @@ _OLDEST_OPSET = 11
 _DEFAULT_TARGETS = ("jetpack5", "jetpack6", "jetpack7")
 
 
-class Task(Enum):
-    PREPARE = auto()
+class Task(Flag):
+    EXPORT = auto()
     REWRITE = auto()
     LOWER = auto()
 
@@ -59,64 +59,53 @@ class Job:
     target: str | None = None
     fp16: bool = False
     examples: Sequence[Example] = ()
+    search: Search = field(default_factory=lambda: Search(batch_of_one=False))
     probes: Sequence[Probe] = ()
     #: The inputs that a rewritten graph is to be checked on.
     tried: list[Example] = field(default_factory=list)
     report: RewriteReport = field(default_factory=RewriteReport)
-    search: Search = field(default_factory=Search)
     #: The names of nodes that need FP32 for a reason that the graph no longer shows.
-    exact: set[str] = field(default_factory=set)
+    pinned: set[str] = field(default_factory=set)
 
 
-def _fold(job: Job) -> None:
-    fold(job.editor)
+@dataclass(frozen=True)
+class Pass:
+    """One step of the pipeline, which `tasks` take if `when` holds as its turn comes.
 
+    With `then_fold`, constant folding follows, unless `run` returns False for no change.
+    """
 
-def _keep_marks(job: Job) -> None:
-    """Folding drops the mark of a node that it replaces, but names the new one after it."""
-    if job.exact:
-        set_pins(job.editor, [n for n in job.editor.graph.nodes if _is_within(n.name, job.exact)])
-
-
-def _mark(job: Job) -> None:
-    _keep_marks(job)
-    pin_fp32(job.editor)
-
-
-def _narrow(job: Job) -> None:
-    float_conversion.narrow_float64(job.editor)
+    name: str
+    run: Callable[[Job], object]
+    tasks: Task
+    then_fold: bool = False
+    when: Callable[[Job], bool] = lambda _: True
 
 
 def _convert_foreign(job: Job) -> None:
     editor = job.editor
+    float_conversion.narrow_float64(editor)
+    earlier = {node.name for node in editor.graph.nodes}
     other_plugins.declare_types(editor)
     lax = {node.name for node in editor.graph.nodes if foreign.reads_any_size(node)}
-    earlier = {node.name for node in editor.graph.nodes}
     converting.convert_foreign(editor, job.report)
-    marked = {node.name for node in editor.graph.nodes if is_pinned(node)}
-    job.exact = set(map(unpinned, marked - earlier))
     if lax:
         oversized.mend_dynamic(editor, lax, job.examples[:1])
+    added = [node for node in editor.graph.nodes if node.name not in earlier]
+    job.pinned = {unpinned(node.name) for node in added if is_pinned(node)}
 
 
-def _normalise_quantizers(job: Job) -> None:
-    if normalize_qdq.normalise(job.editor):
-        fold(job.editor)
-
-
-def _probe(job: Job) -> None:
-    if job.task is Task.REWRITE:
+def _find_probes(job: Job) -> None:
+    if job.task is Task.REWRITE or any(plugins(job.editor)):
         found, spare = job.search.probes(job.editor, job.examples)
         job.probes, job.tried = found + spare, [probe.example for probe in found]
-    elif any(plugins(job.editor)):
-        job.probes = make_probes(job.editor, job.examples)
 
 
 def _convert_grid_samples(job: Job) -> None:
     converting.convert_grid_samples(job.editor, job.probes, job.report)
 
 
-def _fuse(job: Job) -> None:
+def _fuse_plugins(job: Job) -> None:
     for name, parts in fuse_plugins(job.editor, job.probes).items():
         job.report.fused.append(f"{name}: {'; '.join(parts)}")
     if not job.probes:
@@ -126,54 +115,35 @@ def _fuse(job: Job) -> None:
     job.probes = ()
 
 
-def _join_assignments(job: Job) -> None:
-    if join_assignments(job.editor):
-        fold(job.editor)
-
-
-def _pick_rows_first(job: Job) -> None:
-    if pick_rows_first(job.editor):
-        fold(job.editor)
-
-
-def _infer_again(job: Job) -> None:
-    """Folding has made sizes constant that the first inference could not follow."""
-    job.editor.refresh()
-
-
-def _restate(job: Job) -> None:
+def _apply_workarounds(job: Job) -> None:
     targets.apply_workarounds(job.editor, job.target)
 
 
-def _fit(job: Job) -> None:
+def _legalize(job: Job) -> None:
     targets.legalize(job.editor, job.target, any_plugin=job.task is Task.REWRITE)
 
 
-def _fit_oldest(job: Job) -> None:
-    """Fit copies to the target that was asked for, or else to the defaults until one takes it."""
+def _choose_target(job: Job) -> None:
+    """Legalize copies for the target that was asked for, or for the defaults until one takes it."""
     model, shared = job.editor.split()
     job.editor.discard()
-    refusals = []
-    for name in [job.target] if job.target else [*_DEFAULT_TARGETS, None]:
-        trial = replace(job, editor=Editor(model, shared), target=name)
+    asked, refusals = job.target, []
+    for name in [asked] if asked else [*_DEFAULT_TARGETS, None]:
+        job.editor, job.target, job.report.target = Editor(model, shared), name, name
         try:
-            manager.run(trial, (_NARROW, _RESTATE, _FIT) if name else (_READABLE, _FIT), UPKEEP)
+            _run(job, LEGALIZATION if name else LEGALIZATION - {"downcast_float64"})
             break
         except ExportError as refusal:
-            if job.target or not name:
+            if name == asked:
                 raise
             refusals.append(refusal.cause)
-            trial.editor.discard()
-    job.editor, job.target, job.report.target = trial.editor, name, name
+            job.editor.discard()
     if name:
         job.report.notes += [f"The file is for {name} and later.", *refusals[-1:]]
     else:
         targets.refuse_parser_bugs(job.editor)
         job.report.warnings.append(f"The file fits no target: {refusals[-1]}")
-
-
-def _name_plugins(job: Job) -> None:
-    name = job.target or _DEFAULT_TARGETS[-1]
+    name = name or _DEFAULT_TARGETS[-1]
     if ops := ", ".join(targets.missing_plugins(job.editor, name)):
         job.report.warnings.append(
             f"The file keeps plugin nodes that {name}'s TensorRT does not have: {ops}. "
@@ -181,121 +151,112 @@ def _name_plugins(job: Job) -> None:
         )
 
 
-def _takes_stand_ins(job: Job) -> bool:
-    """A graph with no deformable layer gets no node that would make it need the library."""
-    return _is_for_tensorrt_8(job) and bool(job.editor.find(*nodes.DEFORMABLE))
+def _fuse_norms(job: Job) -> None:
+    _pin_within(job.editor, job.pinned)
+    fuse_layouts(job.editor)
+    set_pins(job.editor, fuse_norms(job.editor))
 
 
-def _fuse_for_tensorrt_8(job: Job) -> None:
-    if _takes_stand_ins(job):
-        _keep_marks(job)
-        fuse_layouts(job.editor)
-        set_pins(job.editor, fuse_norms(job.editor))
+def _lower_plugins(job: Job) -> None:
+    scopes = {plugin.scope for plugin in plugins(job.editor) if is_pinned(plugin.node)}
+    lowering.lower_plugins(job.editor)
+    _pin_within(job.editor, scopes)
 
 
-def _lower(job: Job) -> None:
-    editor = job.editor
-    scopes = {plugin.scope for plugin in plugins(editor) if is_pinned(plugin.node)}
-    lowering.lower_plugins(editor)
-    set_pins(editor, [node for node in editor.graph.nodes if _is_within(node.name, scopes)])
+def _pin(job: Job, examples: Sequence[Example] = ()) -> None:
+    _pin_within(job.editor, job.pinned)
+    pin_fp32(job.editor, examples)
 
 
-def _is_within(name: str, scopes: set[str]) -> bool:
-    return any(name[:end] in scopes for end, letter in enumerate(name) if letter == "/")
-
-
-def _measure(job: Job) -> None:
-    _keep_marks(job)
+def _measure_and_pin(job: Job) -> None:
     # An invented shape repeats the given values, so it would measure nothing new.
-    pin_fp32(job.editor, job.examples or (job.tried if job.task is Task.REWRITE else ()))
+    _pin(job, job.examples or (job.tried if job.task is Task.REWRITE else ()))
 
 
-def _speed_up(job: Job) -> None:
-    if _takes_stand_ins(job):
-        fuse_upsampling(job.editor)
-    if _is_for_tensorrt_8(job):
-        speed_up(job.editor)
-    if _takes_stand_ins(job):
-        fuse_dense_attention(job.editor)
+def _pin_within(editor: Editor, scopes: set[str]) -> None:
+    """A node that replaces a pinned one loses the pin, but is named after it."""
+
+    def is_within(name: str) -> bool:
+        return any(name[:end] in scopes for end, letter in enumerate(name) if letter == "/")
+
+    if scopes:
+        set_pins(editor, [node for node in editor.graph.nodes if is_within(node.name)])
 
 
-def _retype(job: Job) -> None:
+def _convert_floats(job: Job) -> None:
     (float_conversion.halve if job.fp16 else float_conversion.widen_pinned)(job.editor)
 
 
-def _mark_constants(job: Job) -> None:
-    pin_constants(job.editor)
+def _on_graph(edit: Callable[[Editor], object]) -> Callable[[Job], object]:
+    return lambda job: edit(job.editor)
 
 
-def _add_fences(job: Job) -> None:
-    if _takes_stand_ins(job):
-        add_fences(job.editor)
-
-
-def _remove_fences(job: Job) -> None:
-    remove_fences(job.editor)
-
-
-def _during(*tasks: Task) -> Callable[[Job], bool]:
-    return lambda job: job.task in tasks
-
-
-def _is_for_tensorrt_8(job: Job) -> bool:
+def _is_tensorrt8(job: Job) -> bool:
     return job.target is not None and targets.named(job.target).version < (10,)
 
 
-def _may_be_tensorrt_8(job: Job) -> bool:
-    return _is_for_tensorrt_8(job) if job.target else job.task is Task.REWRITE
+def _may_add_plugins(job: Job) -> bool:
+    """A graph with no deformable layer gets no node that would make it need the library."""
+    return _is_tensorrt8(job) and bool(job.editor.find(*nodes.DEFORMABLE))
 
 
-_PREPARING, _REWRITING, _LOWERING = map(_during, Task)
-_BUILDING = _during(Task.PREPARE, Task.REWRITE)
-_FOLDED, _MARKED, _NOTHING = State.FOLDED, State.MARKED, State.NOTHING
+_BUILD = Task.EXPORT | Task.REWRITE
+_ALL = _BUILD | Task.LOWER
 
-_FOLD = Pass(_fold, leaves=_FOLDED)
-_NARROW = Pass(_narrow, leaves=State.NARROWED)
-_PROBE = Pass(_probe, needs=_FOLDED, leaves=State.PROBED, spoils=_NOTHING)
-_FUSE = Pass(_fuse, needs=State.PROBED, spoils=_FOLDED | _MARKED | State.PROBED)
-_RESTATE = Pass(_restate, needs=State.NARROWED | _FOLDED, leaves=State.RESTATED)
-_READABLE = Pass(_restate, leaves=State.RESTATED)
-_FIT = Pass(_fit, needs=State.RESTATED | _FOLDED, leaves=State.FITTED)
-
-#: The driver puts these in wherever a pass needs what they leave.
-UPKEEP = (_FOLD, Pass(_mark, needs=_FOLDED, leaves=_MARKED, spoils=_NOTHING))
 PASSES = (
-    Pass(_remove_fences, when=_during(Task.REWRITE, Task.LOWER)),
-    replace(_NARROW, when=_BUILDING),
-    Pass(_convert_foreign, needs=State.NARROWED, when=_REWRITING),
-    Pass(_normalise_quantizers, needs=_FOLDED, spoils=_MARKED, when=_BUILDING),
-    replace(_PROBE, when=_BUILDING),
-    Pass(_convert_grid_samples, needs=State.PROBED | _FOLDED, when=_REWRITING),
-    replace(_FUSE, when=_BUILDING),
-    Pass(_join_assignments, needs=_FOLDED, spoils=_MARKED, when=_BUILDING),
-    Pass(_infer_again, needs=_FOLDED, when=_PREPARING),
-    Pass(_pick_rows_first, needs=_FOLDED, spoils=_MARKED, when=_BUILDING),
-    replace(_RESTATE, when=_PREPARING),
-    replace(_READABLE, when=_LOWERING),
-    replace(_FIT, when=_during(Task.PREPARE, Task.LOWER)),
-    Pass(_fit_oldest, needs=_FOLDED, leaves=State.FITTED, when=_REWRITING),
-    Pass(_name_plugins, spoils=_NOTHING, when=_REWRITING),
-    Pass(
-        _fuse_for_tensorrt_8,
-        needs=State.FITTED | _FOLDED,
-        when=lambda job: _BUILDING(job) and _may_be_tensorrt_8(job),
-    ),
-    Pass(_lower, needs=State.FITTED, when=_LOWERING),
-    Pass(_measure, needs=State.FITTED | _FOLDED, leaves=State.MEASURED | _MARKED, spoils=_NOTHING),
-    Pass(_speed_up, needs=State.MEASURED | _MARKED, when=_may_be_tensorrt_8),
-    Pass(_retype, needs=State.MEASURED | _FOLDED | _MARKED, leaves=State.TYPED),
-    Pass(_mark_constants, needs=State.TYPED | _FOLDED | _MARKED),
-    Pass(_add_fences, needs=State.TYPED, when=_may_be_tensorrt_8),
+    Pass("remove_fences", _on_graph(remove_fences), Task.REWRITE | Task.LOWER),
+    Pass("convert_foreign", _convert_foreign, Task.REWRITE),
+    Pass("downcast_float64", _on_graph(float_conversion.narrow_float64), _BUILD, then_fold=True),
+    Pass("normalize_qdq", _on_graph(normalize_qdq.normalise), _BUILD, then_fold=True),
+    Pass("find_probes", _find_probes, _BUILD),
+    Pass("convert_grid_samples", _convert_grid_samples, Task.REWRITE),
+    Pass("fuse_plugins", _fuse_plugins, _BUILD, then_fold=True),
+    Pass("assignments_to_concat", _on_graph(join_assignments), _BUILD, then_fold=True),
+    # Folding has made sizes constant that the first shape inference could not follow.
+    Pass("infer_shapes_again", _on_graph(Editor.refresh), Task.EXPORT, then_fold=True),
+    Pass("gather_before_linear", _on_graph(pick_rows_first), _BUILD, then_fold=True),
+    Pass("apply_workarounds", _apply_workarounds, Task.EXPORT | Task.LOWER, then_fold=True),
+    Pass("legalize", _legalize, Task.EXPORT | Task.LOWER),
+    Pass("choose_target", _choose_target, Task.REWRITE),
+    Pass("fold", _on_graph(fold), _BUILD),
+    Pass("fuse_norms", _fuse_norms, _BUILD, then_fold=True, when=_may_add_plugins),
+    Pass("lower_plugins", _lower_plugins, Task.LOWER, then_fold=True),
+    Pass("pin_fp32", _measure_and_pin, _ALL),
+    Pass("fuse_upsampling", _on_graph(fuse_upsampling), _BUILD, when=_may_add_plugins),
+    Pass("tensorrt8_forms", _on_graph(speed_up), _BUILD, when=_is_tensorrt8),
+    Pass("fuse_dense_attention", _on_graph(fuse_dense_attention), _BUILD, when=_may_add_plugins),
+    Pass("fold_new_forms", _on_graph(fold), _BUILD, when=_is_tensorrt8),
+    Pass("pin_new_forms", _pin, _BUILD, when=_is_tensorrt8),
+    Pass("convert_floats", _convert_floats, _ALL, then_fold=True),
+    Pass("pin_casts", _pin, _ALL),
+    Pass("pin_constants", _on_graph(pin_constants), _ALL),
+    Pass("add_fences", _on_graph(add_fences), _BUILD, when=_may_add_plugins),
 )
+#: The passes after which a target's parser reads the graph.
+LEGALIZATION = frozenset({"downcast_float64", "apply_workarounds", "legalize"})
 
 
-def run_passes(job: Job, passes: Iterable[Pass[Job]] = PASSES) -> onnx.ModelProto:
-    with manager.uncollected():
-        manager.run(job, passes, UPKEEP)
+def run_passes(job: Job, only: Collection[str] | None = None) -> onnx.ModelProto:
+    """The model after the passes of the job's task, or those that `only` names, in their order."""
+    # The cycle collector would go through a growing graph again and again, and no weight waits
+    # for it: see `wiring.Variable.to_constant`.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        _run(job, only)
         return job.editor.close()
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _run(job: Job, only: Collection[str] | None) -> None:
+    if unknown := set(only or ()) - {each.name for each in PASSES}:
+        raise ValueError(f"There is no pass named {', '.join(sorted(unknown))}.")
+    for each in PASSES:
+        selected = job.task in each.tasks if only is None else each.name in only
+        if selected and each.when(job) and each.run(job) is not False and each.then_fold:
+            fold(job.editor)
 
 
 def prepare(
@@ -304,18 +265,21 @@ def prepare(
     fp16: bool = False,
     inputs: Sequence[Example] | None = None,
 ) -> onnx.ModelProto:
-    """Make an exported graph ready for the target: fold, fuse, fit, mark, and halve if asked.
+    """Make an exported graph ready for the target: fold, fuse, legalize, pin, and set its types.
 
-    `inputs` give the shapes at which fusions are confirmed, and the values that marks go by.
+    `inputs` give the shapes at which fusions are confirmed, and the values that pins go by.
     """
     targets.named(target)
-    return run_passes(Job(Task.PREPARE, Editor(model), target, fp16, inputs or ()))
+    return run_passes(Job(Task.EXPORT, Editor(model), target, fp16, inputs or ()))
 
 
-def refit(editor: Editor, target: str | None, fp16: bool) -> onnx.ModelProto:
-    """Finish a prepared graph again, after nodes were added with their marks."""
-    passes = [_NARROW, _RESTATE, _FIT, Pass(_retype), _FOLD, Pass(_mark_constants)]
-    return run_passes(Job(Task.PREPARE, editor, target, fp16), passes)
+def finish_again(editor: Editor, target: str | None, fp16: bool) -> onnx.ModelProto:
+    """For a prepared graph, after nodes were added with their pins."""
+    only = LEGALIZATION | {"convert_floats", "pin_constants"}
+    return run_passes(Job(Task.EXPORT, editor, target, fp16), only)
+
+
+refit = finish_again
 
 
 def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -329,29 +293,32 @@ def opened_foreign(model: onnx.ModelProto) -> Editor:
     return Editor(raised(model, lowering.OPSET if samples else _OLDEST_OPSET))
 
 
-def spelled_out(model: onnx.ModelProto) -> onnx.ModelProto:
+def decomposed(model: onnx.ModelProto) -> onnx.ModelProto:
     """`model` itself, or a copy with standard ONNX for the plugin nodes that are known here.
 
-    Each node is written out by itself: nothing is folded, fused or fitted.
+    Each node is written out by itself: nothing is folded, fused or legalized.
     """
     if not any(n.op_type in foreign.OPS or n.domain == nodes.DOMAIN for n in model.graph.node):
         return model
     job = Job(Task.REWRITE, opened_foreign(model))
-    editor = lowering.opened(run_passes(job, [_NARROW, Pass(_convert_foreign)]))
+    editor = lowering.opened(run_passes(job, {"convert_foreign"}))
     float_conversion.widen_all(editor)
     lowering.lower_plugins(editor)
     return editor.close()
 
 
+spelled_out = decomposed
+
+
 def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
     """Fold constants and static sizes, and remove what provably changes nothing."""
-    return run_passes(Job(Task.PREPARE, Editor(model)), [_FOLD])
+    return run_passes(Job(Task.EXPORT, Editor(model)), {"fold"})
 
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
-    """An FP16 graph with the same input and output types, and the marked nodes in FP32."""
-    job = Job(Task.PREPARE, Editor(model), fp16=True)
-    return run_passes(job, [Pass(_mark), Pass(_retype), _FOLD])
+    """An FP16 graph with the same input and output types, and the pinned nodes in FP32."""
+    job = Job(Task.EXPORT, Editor(model), fp16=True)
+    return run_passes(job, {"fold", "pin_fp32", "convert_floats"})
 
 
 def run_model(

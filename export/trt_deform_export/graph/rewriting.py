@@ -6,7 +6,7 @@ from typing import Sequence
 
 import onnx
 
-from .analysis.guesses import Search
+from .analysis.input_search import Search
 from .analysis.probes import Example
 from .importers.converting import RewriteReport
 from .pipeline import Job, Task, opened_foreign, run_passes

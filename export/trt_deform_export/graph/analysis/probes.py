@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict, deque
-from itertools import islice
-from typing import Callable, Mapping, Sequence, Tuple
+from importlib import import_module
+from typing import Any, Callable, Mapping, Sequence, Tuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -17,16 +17,10 @@ import onnx_graphsurgeon as gs
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, producer, walk
 
-from . import trial_shapes
 from .shape_inference.inference import ShapeInference, compute
-from .shape_inference.symbolic import Dim
-from .shape_inference.value_rules import MAX_SIZES
 
-#: Sizes to try for a dynamic axis, by its position. Networks with strides need multiples of 32.
-GUESSES = ((2, 96, 192, 256), (3, 160, 256, 192))
-_MAX_ELEMENTS = 1 << 30
-#: Each probe infers every shape again, so of many examples only some confirm a fusion.
-_MAX_EXAMPLES = 3
+#: No tensor of a graph that is probed may have more.
+MAX_ELEMENTS = 1 << 30
 #: How far back a fusion looks. Exporters put up to about 15 nodes between a layer and a plugin.
 _MAX_DEPTH = 40
 
@@ -43,8 +37,8 @@ class Probe:
         self.inferred = ShapeInference(editor.opset, example) if example else editor.inferred
         self.rng = np.random.default_rng(0)
         self._editor = editor
-        #: For the first of a list of probes: see `confirming`.
-        self.panel: list[Probe] = []
+        #: On the first of a list of probes, what `input_search.confirming` has chosen for it.
+        self.chosen: list[Probe] = []
 
     @property
     def tolerance(self) -> float:
@@ -119,14 +113,14 @@ class Probe:
         tensors it ends at the previous plugin node, and not at the graph's inputs.
         """
         names, inferred = {tensor.name for tensor in fed}, [self.inferred[tensor] for tensor in fed]
-        taints = any(part is not None for f in inferred for part in (f.value, f.fill, f.item))
+        fed_is_known = any(x is not None for i in inferred for x in (i.value, i.fill, i.item))
         readers: dict[str, list[gs.Node]] = defaultdict(list)
         seen: set[int] = set()
         queue = deque([(target, True)])
         while queue:
             tensor, needed = queue.popleft()
             source, known = producer(tensor), self.inferred[tensor].value is not None
-            if not tensor.name or tensor.name in names or (known and not taints):
+            if not tensor.name or tensor.name in names or (known and not fed_is_known):
                 continue
             if source is None or source.domain or source.op in op_families.MEASURES:
                 if needed and not known:
@@ -140,77 +134,11 @@ class Probe:
         return set(map(id, walk(starts, lambda n: [r for t in n.outputs for r in readers[t.name]])))
 
 
-def make_probes(editor: Editor, examples: Sequence[Example] | None = None) -> list[Probe]:
-    """A probe for each example, and for invented inputs until a dynamic graph has two."""
-    probes = [Probe(editor, example) for example in examples or ()]
-    wanted = 1 if all(editor.inferred[tensor].static for tensor in editor.graph.inputs) else 2
-    known = probes[0].example if probes else None
-    for base in (None, known) if known else (None,):
-        for sizes in GUESSES:
-            seen = [[p.shape(tensor) for tensor in editor.graph.inputs] for p in probes]
-            if len({tuple(shapes) for shapes in seen}) >= wanted:
-                return probes
-            example = invented(editor, sizes, base)
-            if example is not None and fits(editor, probe := Probe(editor, example)):
-                probes.append(probe)
-    return probes
-
-
-def confirming(editor: Editor, probes: Sequence[Probe]) -> Sequence[Probe]:
-    """The probes that a change must pass: some of these, and others that break their symmetries.
-
-    Examples are often square, or all of one orientation. The added ones are never saved.
-    """
-    if not probes or not probes[0].example:
-        return probes
-    if not probes[0].panel:
-        distinct = list({trial_shapes.signature(p.example): p for p in probes[::-1]}.values())
-        distinct.sort(key=probes.index)
-        panel = probes[0].panel = distinct[: _MAX_EXAMPLES - 1] + distinct[_MAX_EXAMPLES - 1 :][-1:]
-        shapes = {tensor.name: editor.inferred[tensor].shape for tensor in editor.graph.inputs}
-        declared = {name: shape for name, shape in shapes.items() if shape is not None}
-        if len(declared) == len(shapes) and declared.keys() <= probes[0].example.keys():
-            for candidates in trial_shapes.trials(declared, [probe.example for probe in panel]):
-                tried = (Probe(editor, example) for example in candidates)
-                panel += islice((probe for probe in tried if fits(editor, probe)), 1)
-    return probes[0].panel
-
-
-def invented(
-    editor: Editor,
-    sizes: Sequence[int],
-    base: Example | None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-) -> Example | None:
-    """Inputs with `sizes` on their dynamic axes; with `base`, on axis 0 alone.
-
-    `shapes` are taken as they are, and their sizes go to the other axes of the same name.
-    """
-    rng, shapes = np.random.default_rng(0), shapes or {}
-    chosen: dict[Dim, int] = {}
-    for tensor in editor.graph.inputs:
-        chosen.update(zip(editor.inferred[tensor].dims, shapes.get(tensor.name, ())))
-    example = {}
-    for tensor in editor.graph.inputs:
-        info = editor.inferred[tensor]
-        if info.dtype is None or (info.shape is None and tensor.name not in shapes):
-            return None
-        guess = list(np.shape(base[tensor.name])) if base else [*sizes, *[32] * len(info.dims)]
-        guess[:1] = sizes[:1]
-        shape = shapes.get(tensor.name) or [
-            dim if isinstance(dim, int) else chosen.setdefault(dim, size)
-            for dim, size in zip(info.dims, guess)
-        ]
-        if math.prod(shape) > _MAX_ELEMENTS:
-            return None
-        if base:
-            array = np.resize(base[tensor.name], shape)
-        elif info.is_float:
-            array = rng.random(shape, np.float32)
-        else:  # a table of sizes, or a mask that hides nothing
-            array = rng.integers(2, 50, shape) if math.prod(shape) <= MAX_SIZES else np.ones(shape)
-        example[tensor.name] = np.asarray(array, info.dtype)
-    return example
+def __getattr__(name: str) -> Any:
+    """For the modules that still look here for what has moved to `input_search`."""
+    if name not in ("GUESSES", "confirming", "invented"):
+        raise AttributeError(name)
+    return getattr(import_module(f"{__package__}.input_search"), name)
 
 
 def fits(editor: Editor, probe: Probe) -> bool:
@@ -223,7 +151,7 @@ def fits(editor: Editor, probe: Probe) -> bool:
             return False
         if node.op == "GridSample" and len({probe.shape(t)[:1] for t in node.inputs} - {()}) > 1:
             return False
-        if math.prod(after) > _MAX_ELEMENTS or min(after, default=0) < 0:
+        if math.prod(after) > MAX_ELEMENTS or min(after, default=0) < 0:
             return False
         if node.name in probe.inferred.faults and node.name not in editor.inferred.faults:
             return False

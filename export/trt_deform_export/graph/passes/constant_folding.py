@@ -11,7 +11,8 @@ from trt_deform.formats import detector
 from trt_deform.formats.float_types import RESHAPES
 from trt_deform_export.graph.analysis.shape_inference.inference import has_subgraphs, is_standard
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, Size, is_unknown
-from trt_deform_export.graph.analysis.shape_inference.value_rules import MAX_SIZES, uniform
+from trt_deform_export.graph.analysis.shape_inference.tensor_info import MAX_SIZES
+from trt_deform_export.graph.analysis.shape_inference.value_rules import uniform
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, made_by, unpinned
 

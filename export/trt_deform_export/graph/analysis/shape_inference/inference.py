@@ -23,7 +23,7 @@ from trt_deform_export.graph.ir.weights import LARGE, is_large
 
 from . import shape_rules, value_rules
 from .symbolic import UNKNOWN, Dim, is_unwieldy, symbol
-from .tensor_info import TensorInfo
+from .tensor_info import MAX_SIZES, TensorInfo, is_small_integers
 
 # Larger results are left for run time.
 _MAX_ELEMENTS = 1 << 26
@@ -32,9 +32,9 @@ _FREE = symbol(UNKNOWN)
 
 
 class ShapeInference:
-    """The facts of a graph's tensors, worked out on first use.
+    """A `TensorInfo` for each tensor of a graph, inferred on first use.
 
-    With `example` inputs, their shapes and any small integer values stand in for the dynamic ones.
+    With `example` inputs, their shapes and any small integer values replace the dynamic ones.
     """
 
     def __init__(self, opset: int, example: Mapping[str, np.ndarray] | None = None) -> None:
@@ -93,7 +93,7 @@ class ShapeInference:
         if tensor.name in self._example:
             array = np.asarray(self._example[tensor.name])
             info.shape = array.shape
-            if array.dtype.kind in "iu" and array.size <= value_rules.MAX_SIZES:
+            if is_small_integers(array):
                 info.value = array.astype(info.dtype)
         return info
 
@@ -131,7 +131,7 @@ class ShapeInference:
                     for d in info.dims
                 ]
                 types[f"i{index}"] = type_proto(info.dtype, None if info.shape is None else dims)
-                if info.value is not None and info.value.size <= value_rules.MAX_SIZES:
+                if info.value is not None and info.value.size <= MAX_SIZES:
                     data[f"i{index}"] = numpy_helper.from_array(info.value)
         try:
             shape_rules.check_divisors(node)

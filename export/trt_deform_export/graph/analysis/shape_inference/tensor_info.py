@@ -9,6 +9,14 @@ import numpy as np
 
 from .symbolic import Dim
 
+#: No shape, or table of level sizes, has more elements than this.
+MAX_SIZES = 64
+
+
+def is_small_integers(array: np.ndarray) -> bool:
+    """Of an example input, shape inference follows only such values."""
+    return array.dtype.kind in "iu" and array.size <= MAX_SIZES
+
 
 @dataclass
 class TensorInfo:

@@ -12,10 +12,8 @@ from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.onnx_runtime import run_node
 
 from .symbolic import Dim, Size, is_unwieldy, never_negative, product, quotient
-from .tensor_info import TensorInfo
+from .tensor_info import MAX_SIZES, TensorInfo
 
-#: No shape, or table of level sizes, has more elements than this.
-MAX_SIZES = 64
 _MAX_ITEM = 1 << 24
 _SHAPED = names("ConstantOfShape Expand Reshape Resize Tile")
 _PER_ITEM = (
