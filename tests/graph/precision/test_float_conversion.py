@@ -70,7 +70,7 @@ def test_what_would_overflow_stays_fp32_and_the_layers_around_it_do_not(part):
     assert error(in_true_fp16(to_fp16(model), net.feeds), run(model, net.feeds)[0]) < 5e-3
 
 
-def test_location_arithmetic_is_marked_up_to_the_linear_layers():
+def test_location_arithmetic_is_pinned_up_to_the_linear_layers():
     net = Net()
     model = fold_constants(attention.layer(net, attention.plugin, boxes=0.5))
     assert marked(with_pins(model)) == {"Add": 1, "Mul": 3, "Slice": 2, "Unsqueeze": 1}
@@ -79,7 +79,7 @@ def test_location_arithmetic_is_marked_up_to_the_linear_layers():
     assert error(*(run_model(m, net.feeds)["y"] for m in (half, model))) < 5e-3
 
 
-def test_an_fp16_graphs_coordinates_are_widened_without_their_rounding():
+def test_an_fp16_graphs_coordinates_are_upcast_without_their_rounding():
     net = Net(dtype=np.float16)
     maps = net.input("maps", net.random(1, 2, 200, 200))
     places = net.input("places", 0.99 - 0.1 * net.rng.random((1, 9, 4, 2), np.float32))
@@ -89,7 +89,7 @@ def test_an_fp16_graphs_coordinates_are_widened_without_their_rounding():
     assert error(in_true_fp16(prepare(model, "jetpack5"), net.feeds)[0], expected) < 1e-3
 
 
-def test_marking_twice_changes_nothing():
+def test_pinning_twice_changes_nothing():
     once = with_pins(attention.layer(Net(), attention.grid_samples()))
     assert marked(once)["GridSample"] == 2 and with_pins(once) == once
 

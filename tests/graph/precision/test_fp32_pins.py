@@ -1,4 +1,4 @@
-"""What the examples' values and the dynamic sizes add to the FP32 marks, and what they do not."""
+"""What the examples' values and the dynamic sizes add to the FP32 pins, and what they do not."""
 
 import numpy as np
 import onnx
@@ -114,7 +114,7 @@ def attention(net, x, hidden=None):
         (lambda n, x: n.ReduceMean(n.Add(x, 5000.0), axes=[1]), None, {"ReduceMean": 1}),
     ],
 )
-def test_no_more_is_marked_than_needs_it(part, dynamic, expected):
+def test_no_more_is_pinned_than_needs_it(part, dynamic, expected):
     assert marked(between_layers(part, dynamic)) == expected
 
 
@@ -192,11 +192,11 @@ def test_coordinates_go_back_through_a_projection_and_stop_at_a_layer(kind):
     grid = net.Unsqueeze(net.Mul(net.Slice(projected, [0], [2], [2]), 0.1), [1])
     model = net.model(net.GridSample(net.input("maps", net.random(1, 2, 5, 5)), grid))
     found = prepare(model, "jetpack5").graph.node
-    marks = [n.name.startswith("fp32/") for n in found if n.op_type in ("MatMul", "Gemm", "Einsum")]
-    assert set(marks) == {projects}
+    pins = [n.name.startswith("fp32/") for n in found if n.op_type in ("MatMul", "Gemm", "Einsum")]
+    assert set(pins) == {projects}
 
 
-def test_a_marked_nodes_constants_have_marked_names_and_need_no_broadcast_layer():
+def test_a_pinned_nodes_constants_have_pinned_names_and_need_no_broadcast_layer():
     model = between_layers(lambda n, x: n.Add(n.Log(n.Add(n.Abs(x), 1e-8)), 3.0))
     onnx.checker.check_model(model, full_check=True)
     named = [tensor for tensor in model.graph.initializer if tensor.name.startswith("fp32/")]

@@ -55,7 +55,7 @@ def operand_types(model, ops):
 
 
 @pytest.mark.parametrize("part", [rms_norm, l2_norm, additive_mask, inverse_sigmoid])
-def test_marked_nodes_stay_fp32_between_fp16_layers(halved, part):
+def test_pinned_nodes_stay_fp32_between_fp16_layers(halved, part):
     net, x = start(scale=1000)
     model = net.model(net.Relu(net.linear(part(net, x), 8, 8)))
     half = halved(with_pins(model))
@@ -66,7 +66,7 @@ def test_marked_nodes_stay_fp32_between_fp16_layers(halved, part):
     )
 
 
-def test_without_its_marks_a_norm_overflows(halved):
+def test_without_its_pins_a_norm_overflows(halved):
     net, x = start(scale=1000)
     model = onnx.shape_inference.infer_shapes(net.model(net.linear(rms_norm(net, x), 8, 8)))
     with np.errstate(all="ignore"):
@@ -127,7 +127,7 @@ def branches(net, x):
 @pytest.mark.parametrize(
     "part", [additive_mask, large_size, large_factor, constant_nodes, unlisted_op, branches]
 )
-def test_a_file_with_no_marks(halved, part):
+def test_a_file_with_no_pins(halved, part):
     net, x = start()
     model = onnx.shape_inference.infer_shapes(net.model(net.linear(part(net, x), 8, 8)))
     half = halved(model)
@@ -166,5 +166,5 @@ def test_released_files_match_their_examples_in_fp16(path):
     model = onnx.load(path) if onnx_file.read(path).fp16 else from_file(path)
     saved = examples.load(path)
     case, limit = saved.cases[0], tolerance_for(saved, True)
-    results = compare_case(run_model(model, case.inputs), case, limit, saved.unordered)
+    results = compare_case(run_model(model, case.inputs), case, limit)
     assert results and all(result.passed for result in results), list(map(str, results))

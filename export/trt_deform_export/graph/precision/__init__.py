@@ -1,1 +1,1 @@
-"""Finding the nodes that must stay FP32."""
+"""Mixed precision: pinning to FP32 the nodes that FP16 would ruin, and converting the rest."""

@@ -1,4 +1,4 @@
-"""Changing the float types of a graph."""
+"""Converting a graph to FP16 or FP32, with casts where the type changes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 _ONLY_FP32 = names("Celu NonMaxSuppression Range Upsample")
 
 
-def narrow_float64(editor: Editor) -> None:
+def downcast_float64(editor: Editor) -> None:
     """TensorRT has no float64, and torch's tracer mixes it with FP32 against ONNX's rules."""
     everything = all_nodes(editor.graph)
     graphs = [editor.graph, *editor.graph.subgraphs(recursive=True)]
@@ -42,40 +42,40 @@ def narrow_float64(editor: Editor) -> None:
     editor.refresh()
 
 
-def halve(editor: Editor) -> None:
-    """Compute in FP16 wherever a node is not marked. Inputs and outputs keep their types."""
-    inferred = editor.inferred
+def convert_to_fp16(editor: Editor) -> None:
+    """Compute in FP16 wherever a node is not pinned. Inputs and outputs keep their types."""
     # A cast between floats already stands at a border, and stays as it is.
-    borders = {id(node) for node in editor.find("Cast") if inferred[node.inputs[0]].is_float}
-    borders.update(id(node) for node in editor.graph.nodes if _compares_fp32(editor, node))
-    wide = _in_int8(editor) | {id(node) for node in editor.graph.nodes if is_pinned(node)}
-    _retype(editor, lambda n: None if id(n) in borders else _F32 if id(n) in wide else _F16)
+    borders = {id(n) for n in editor.find("Cast") if editor.inferred[n.inputs[0]].is_float}
+    borders |= _fp32_comparisons(editor)
+    fp32 = _fp32_nodes(editor)
+    _retype(editor, lambda n: None if id(n) in borders else _F32 if id(n) in fp32 else _F16)
 
 
-def widen_pinned(editor: Editor) -> None:
-    """In an FP16 graph, make the marked nodes FP32, since strong typing ignores the marks."""
-    wide = _in_int8(editor) | {id(node) for node in editor.graph.nodes if is_pinned(node)}
+def upcast_pinned(editor: Editor) -> None:
+    """In an FP16 graph, make the pinned nodes FP32, since strong typing ignores the pins."""
+    fp32 = _fp32_nodes(editor)
     if any(
-        id(n) in wide and editor.inferred[n.outputs[0]].dtype == _F16 for n in editor.graph.nodes
+        editor.inferred[n.outputs[0]].dtype == _F16 for n in editor.graph.nodes if id(n) in fp32
     ):
-        wide.update(id(node) for node in editor.graph.nodes if _compares_fp32(editor, node))
-        _retype(editor, lambda node: _F32 if id(node) in wide else None)
+        fp32 |= _fp32_comparisons(editor)
+        _retype(editor, lambda node: _F32 if id(node) in fp32 else None)
 
 
-def _in_int8(editor: Editor) -> set[int]:
-    """The ids of Q/DQ nodes and of the nodes that TensorRT fuses with them."""
+def _fp32_nodes(editor: Editor) -> set[int]:
+    """The ids of the pinned nodes, of Q/DQ nodes and of those that TensorRT fuses with Q/DQ."""
 
     def names(tensors: list[gs.Tensor]) -> tuple[str, ...]:
         return tuple(tensor.name for tensor in tensors)
 
     ids = {Node(n.name, n.op, names(n.outputs), names(n.inputs)): id(n) for n in editor.graph.nodes}
-    return {ids[node] for node in in_int8(list(ids))}
+    pinned = {id(node) for node in editor.graph.nodes if is_pinned(node)}
+    return pinned | {ids[node] for node in in_int8(list(ids))}
 
 
-def widen_all(editor: Editor) -> None:
+def upcast_all(editor: Editor) -> None:
     """Compute in FP32 throughout. Inputs and outputs keep their types."""
     if not _all_fp32(editor):
-        narrow_float64(editor)
+        downcast_float64(editor)
         _retype(editor, lambda _: _F32)
 
 
@@ -84,7 +84,7 @@ def in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
     if _all_fp32(Editor(weights.of(model))):
         return model
     editor = Editor(model)
-    widen_all(editor)
+    upcast_all(editor)
     return editor.close()
 
 
@@ -93,8 +93,9 @@ def _all_fp32(editor: Editor) -> bool:
     return all(not info.is_float or info.dtype == _F32 for info in inferred)
 
 
-def _compares_fp32(editor: Editor, node: gs.Node) -> bool:
-    """Whether it turns values that need FP32 into truths or indices, and so cannot have a mark."""
+def _fp32_comparisons(editor: Editor) -> set[int]:
+    """The ids of the nodes that turn FP32 values into booleans or indices: they take no pin."""
+    inferred, limits = editor.inferred, np.finfo(_F16)
 
     def needs_fp32(tensor: gs.Tensor) -> bool:
         if isinstance(tensor, gs.Constant):
@@ -102,11 +103,12 @@ def _compares_fp32(editor: Editor, node: gs.Node) -> bool:
             return bool(((sizes < limits.tiny) | (sizes > limits.max)).any())
         return not tensor.inputs or is_pinned(tensor.inputs[0])
 
-    inferred, limits = editor.inferred, np.finfo(_F16)
-    compares = (
-        inferred[node.outputs[0]].dtype is not None and not inferred[node.outputs[0]].is_float
-    )
-    return compares and any(inferred[t].is_float and needs_fp32(t) for t in node.inputs)
+    return {
+        id(node)
+        for node in editor.graph.nodes
+        if (result := inferred[node.outputs[0]]).dtype is not None and not result.is_float
+        if any(inferred[tensor].is_float and needs_fp32(tensor) for tensor in node.inputs)
+    }
 
 
 def _set_values(constant: gs.Constant, dtype: np.dtype) -> None:
@@ -131,7 +133,7 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
         if now.get(tensor.name, dtype) == dtype:
             return tensor
         if (tensor.name, dtype) not in casts:
-            # Widening a cast's result would keep its rounding.
+            # Upcasting a cast's result would keep its rounding.
             earlier = made_by(tensor, "Cast") if dtype == _F32 else None
             source = earlier.inputs[0] if earlier else tensor
             with editor.naming(tensor.name):
@@ -186,3 +188,11 @@ def _set_output_type(node: gs.Node, dtype: np.dtype) -> None:
     elif node.op in ("Constant", "ConstantOfShape"):
         value = node.attrs["value"].values if "value" in node.attrs else np.zeros(1)
         node.attrs["value"] = gs.Constant("", convert(value, dtype))
+
+
+narrow_float64, halve, widen_pinned, widen_all = (
+    downcast_float64,
+    convert_to_fp16,
+    upcast_pinned,
+    upcast_all,
+)

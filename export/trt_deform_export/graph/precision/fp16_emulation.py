@@ -1,4 +1,4 @@
-"""Making onnxruntime round each FP16 tensor. Left alone, it keeps FP32 between FP16 nodes."""
+"""Emulating a GPU's FP16 rounding. Left alone, onnxruntime keeps FP32 between FP16 nodes."""
 
 from __future__ import annotations
 
@@ -23,31 +23,31 @@ def round_fp16(editor: Editor) -> None:
     Every tensor keeps its name and type. A plugin node is one operation, as its kernel is.
     """
     inferred = editor.inferred
-    order = [node for node in editor.graph.nodes if _can_widen(editor, node)]
-    halves = {t.name for n in order for t in n.inputs + n.outputs if inferred[t].dtype == _F16}
-    wide: dict[str, gs.Tensor] = {}
+    order = [node for node in editor.graph.nodes if _can_upcast(editor, node)]
+    fp16 = {t.name for n in order for t in n.inputs + n.outputs if inferred[t].dtype == _F16}
+    in_fp32: dict[str, gs.Tensor] = {}
 
-    def widened(tensor: gs.Tensor) -> gs.Tensor:
-        if tensor.name not in wide:
-            wide[tensor.name] = editor.cast(tensor, _F32)
-        return wide[tensor.name]
+    def upcast(tensor: gs.Tensor) -> gs.Tensor:
+        if tensor.name not in in_fp32:
+            in_fp32[tensor.name] = editor.cast(tensor, _F32)
+        return in_fp32[tensor.name]
 
     for node in order:
         for index, tensor in enumerate(node.inputs):
-            if tensor.name in halves:
-                node.inputs[index] = widened(tensor)
+            if tensor.name in fp16:
+                node.inputs[index] = upcast(tensor)
         for index, tensor in enumerate(node.outputs):
-            if tensor.name in halves and node.op != "Cast":
+            if tensor.name in fp16 and node.op != "Cast":
                 exact = node.outputs[index] = gs.Variable(editor.name(f"{tensor.name}/exact"))
                 editor.op("Cast", exact, to=type_code(_F16)).inputs[0].outputs[0] = tensor
                 if node.op in op_families.LAYOUT:  # its values were rounded before
-                    wide[tensor.name] = exact
+                    in_fp32[tensor.name] = exact
     if order:
         editor.refresh()
         editor.tidy()
 
 
-def _can_widen(editor: Editor, node: gs.Node) -> bool:
+def _can_upcast(editor: Editor, node: gs.Node) -> bool:
     known = is_standard(node, editor.opset) or node.domain == nodes.DOMAIN
     if not known or has_subgraphs(node) or node.op in _OWN_TYPE:
         return False

@@ -1,4 +1,4 @@
-"""Finding the nodes that FP16 would ruin. Their names get a prefix, which builders act on."""
+"""Pinning to FP32 the nodes that FP16 would ruin. A pin is a name prefix, which builders act on."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from trt_deform.formats.float_types import REORDERS, names
 from trt_deform.operators import nodes, spec_of
 from trt_deform_export.graph.analysis.probes import Example
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
+from trt_deform_export.graph.analysis.traversal import upstream
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import (
     Editor,
@@ -46,7 +47,7 @@ _Origins = Dict[int, Optional[gs.Node]]
 
 
 def pin_fp32(editor: Editor, examples: Sequence[Example] = ()) -> None:
-    """With `examples`, also by the values that the graph computes from them."""
+    """Pin coordinates, norms, and what overflows or underflows, on `examples` too if given."""
     editor.tidy()
     ranges = measure(editor, examples, watched(editor) if examples else ())
     found = _coordinates(editor) + _normalisation(editor)
@@ -54,18 +55,19 @@ def pin_fp32(editor: Editor, examples: Sequence[Example] = ()) -> None:
 
 
 def set_pins(editor: Editor, found: Iterable[gs.Node]) -> None:
+    """Pin those of the nodes that can take a pin."""
     chosen = {id(node) for node in found}
     for node in editor.graph.nodes:
         # TensorRT refuses a float precision on a layer of integers, as on a cast to FP16.
         result = editor.inferred[node.outputs[0]]
-        narrows = node.op == "Cast" and result.dtype != np.float32
-        markable = result.is_float and not narrows and node.op not in op_families.QUANTIZERS
-        if id(node) in chosen and markable and not is_pinned(node):
-            editor.rename(node, _marked_name(node.name))
+        downcasts = node.op == "Cast" and result.dtype != np.float32
+        pinnable = result.is_float and not downcasts and node.op not in op_families.QUANTIZERS
+        if id(node) in chosen and pinnable and not is_pinned(node):
+            editor.rename(node, _pinned_name(node.name))
 
 
 def pin_constants(editor: Editor) -> None:
-    """Give the marked nodes constants of their own, marked too and of the result's rank.
+    """Give the pinned nodes constants of their own, pinned too and of the result's rank.
 
     trtexec pins layers by name. The parser names a constant's layer after it, but not the layer
     that it would add to raise its rank.
@@ -81,22 +83,21 @@ def pin_constants(editor: Editor) -> None:
                 if tensor.name.startswith(nodes.FP32_PREFIX) and values.ndim == tensor.values.ndim:
                     continue
                 if key not in made:
-                    made[key] = editor.constant(values, _marked_name(unpinned(tensor.name)))
+                    made[key] = editor.constant(values, _pinned_name(unpinned(tensor.name)))
                 node.inputs[index] = made[key]
 
 
-def _marked_name(name: str) -> str:
+def _pinned_name(name: str) -> str:
     # trtexec's --layerPrecisions gives these three characters a meaning.
     return nodes.FP32_PREFIX + re.sub("[:,*]", "_", name)
 
 
 def _coordinates(editor: Editor) -> list[gs.Node]:
+    """The samplers, and the arithmetic that computes coordinates, back to the network's layers."""
     inferred, origins = editor.inferred, _origins(editor)
 
-    def arithmetic(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
-        made = (producer(tensor) for tensor in tensors if inferred[tensor].is_float)
-        sources = [node for node in made if node and (node.domain, node.op) in _FOLLOWED]
-        return [node for node in sources if not _finishes_layer(editor, origins, node)]
+    def is_arithmetic(node: gs.Node) -> bool:
+        return (node.domain, node.op) in _FOLLOWED and not _finishes_layer(editor, origins, node)
 
     ends = [
         plugin.inputs[role]
@@ -116,7 +117,7 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
     ends += [node.outputs[0] for node in editor.find("Log") if made_by(node.inputs[0], "Div")]
     ends += [tensor for node in editor.find("Resize") for tensor in node.inputs[1:]]
     ends += [node.outputs[0] for node in editor.find("Range")]
-    return samplers + walk(arithmetic(ends), lambda node: arithmetic(node.inputs))
+    return samplers + upstream(editor, ends, is_arithmetic)
 
 
 def _finishes_layer(editor: Editor, origins: _Origins, node: gs.Node) -> bool:

@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.formats.float_types import names
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
+from trt_deform_export.graph.analysis.traversal import consumers
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, operands, walk
 
@@ -20,14 +21,14 @@ LARGEST = float(np.finfo(np.float16).max)
 _NEAR = LARGEST / 4
 #: Above this, FP16 skips whole numbers.
 _LAST_INTEGER = 2048
-#: These pass a huge value on; those in _TAMING turn it into an ordinary one.
+#: These pass a huge value on; those in _SATURATING turn it into an ordinary one.
 _PASSING = (
     op_families.LAYOUT
     | op_families.ARITHMETIC
     | op_families.PICKERS
     | names("Cast Max Min Neg Where")
 )
-_TAMING = names("Clip Exp Log LogSoftmax Sigmoid Softmax Tanh")
+_SATURATING = names("Clip Exp Log LogSoftmax Sigmoid Softmax Tanh")
 _ROUNDING = names("Ceil Floor Round")
 _MEANS = names("GlobalAveragePool ReduceMean")
 _SUMS = names("CumSum ReduceL1 ReduceSum ReduceSumSquare")
@@ -118,7 +119,7 @@ def _large_integers(editor: Editor, ranges: Ranges) -> list[gs.Node]:
     """Indices turned into floats, and the arithmetic that takes them apart."""
 
     def onwards(node: gs.Node) -> list[gs.Node]:
-        readers = [reader for tensor in node.outputs for reader in tensor.outputs]
+        readers = consumers(node)
         if any(ranges.largest.get(tensor.name, 0) > _LAST_INTEGER for tensor in node.outputs):
             return [r for r in readers if r.op in _PASSING | _ROUNDING | {"Mod"}]
         return [reader for reader in readers if reader.op in _ROUNDING]
@@ -143,10 +144,8 @@ def _large_constants(editor: Editor) -> list[gs.Node]:
         return bool((np.isfinite(values) & (np.abs(values) > LARGEST)).any())
 
     def onwards(node: gs.Node) -> list[gs.Node]:
-        if node.op not in _PASSING | {"ConstantOfShape"}:
-            return []
-        readers = [reader for tensor in node.outputs for reader in tensor.outputs]
-        return [reader for reader in readers if reader.op in _PASSING | _TAMING]
+        readers = consumers(node) if node.op in _PASSING | {"ConstantOfShape"} else []
+        return [reader for reader in readers if reader.op in _PASSING | _SATURATING]
 
     starts: list[gs.Node] = []
     alone: list[gs.Node] = []
@@ -154,8 +153,7 @@ def _large_constants(editor: Editor) -> list[gs.Node]:
         # As a bound, such a constant is as good as FP16's largest value.
         if node.domain or node.op in ("Clip", "Max", "Min"):
             continue
-        if any(
-            too_large(t) for t in (node.outputs if node.op == "ConstantOfShape" else node.inputs)
-        ):
+        tensors = node.outputs if node.op == "ConstantOfShape" else node.inputs
+        if any(map(too_large, tensors)):
             (alone if node.op == "Div" else starts).append(node)
     return alone + walk(starts, onwards)

@@ -103,7 +103,7 @@ def _run(
         if requests:
             editor = lowering.opened(model)
             requests = _instrument(editor, requests)
-            float_conversion.widen_all(editor)
+            float_conversion.upcast_all(editor)
             lowering.lower_plugins(editor)
             run = standard_runner(editor.model())
             for example in examples:

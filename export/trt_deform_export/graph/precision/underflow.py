@@ -19,12 +19,8 @@ SMALLEST = float(np.finfo(np.float16).tiny)
 _GUARDS = names("Add Clip Max Sub Sum Where")
 #: A tiny value stays tiny through these.
 _PASSING = (
-    op_families.LAYOUT
-    | op_families.ARITHMETIC
-    | op_families.PICKERS
-    | op_families.REDUCTIONS
-    | _GUARDS
-) | (names("Abs Cast CastLike Min Neg Pow Sqrt"))
+    op_families.LAYOUT | op_families.ARITHMETIC | op_families.PICKERS | op_families.REDUCTIONS
+) | names("Abs Cast CastLike Clip Max Min Neg Pow Sqrt Sum Where")
 _SUMS = names("Add Sub Sum")
 #: These make tiny values from ordinary ones.
 _SHRINKING = names("Exp Sigmoid Softmax Softplus")
@@ -38,11 +34,12 @@ _SENSITIVE = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}
 
 def watched(editor: Editor) -> set[str]:
     """The tensors whose smallest elements `underflowing` needs to know."""
-    found = _behind(_sensitive(editor), lambda _: True)
+    found = _with_producers(_sensitive(editor), lambda _: True)
     return {tensor.name for node in found for tensor in node.inputs + node.outputs}
 
 
 def underflowing(editor: Editor, ranges: Ranges) -> list[gs.Node]:
+    """What makes a tiny divisor, root or logarithm's operand, and what follows its inverse."""
     tiny = {name for name, value in ranges.smallest.items() if value < SMALLEST}
     tiny |= _guarded(editor)
     readers = [node for node in _sensitive(editor) if node.inputs[_SENSITIVE[node.op]].name in tiny]
@@ -53,20 +50,20 @@ def underflowing(editor: Editor, ranges: Ranges) -> list[gs.Node]:
     ]
     inverses = [node for node in readers if _inverts(editor, node)]
     return (
-        _behind(readers, lambda tensor: tensor.name in tiny)
+        _with_producers(readers, lambda tensor: tensor.name in tiny)
         + walk(inverses, lambda node: after_statistic(editor, node))
         + factors
-        + _faint(editor, ranges)
+        + _subnormal(editor, ranges)
     )
 
 
 def after_statistic(editor: Editor, node: gs.Node) -> list[gs.Node]:
-    """The next steps on a divisor's way, which ends where it meets the data."""
+    """The next nodes that compute a norm's divisor, up to the one that applies it to the data."""
     variables = {t.name for t in node.inputs if editor.inferred[t].value is None}
     if node.op in op_families.ARITHMETIC and len(variables) > 1:
         return []
-    steps = RESHAPES | op_families.ARITHMETIC | names("Cast Clip Expand Max Pow Reciprocal")
-    return [reader for reader in node.outputs[0].outputs if reader.op in steps | {"Sqrt"}]
+    ops = RESHAPES | op_families.ARITHMETIC | names("Cast Clip Expand Max Pow Reciprocal Sqrt")
+    return [reader for reader in node.outputs[0].outputs if reader.op in ops]
 
 
 def _is_tiny(editor: Editor, tensor: gs.Tensor) -> bool:
@@ -108,7 +105,9 @@ def _guarded(editor: Editor) -> set[str]:
     return found
 
 
-def _behind(readers: Iterable[gs.Node], follow: Callable[[gs.Tensor], bool]) -> list[gs.Node]:
+def _with_producers(
+    readers: Iterable[gs.Node], follow: Callable[[gs.Tensor], bool]
+) -> list[gs.Node]:
     """The sensitive `readers`, and what makes their operands, back to the layers of the network."""
 
     def sources(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
@@ -129,19 +128,19 @@ def _may_cancel(node: gs.Node) -> bool:
     return node.op in _SUMS and not scalar and not terms
 
 
-def _faint(editor: Editor, ranges: Ranges) -> list[gs.Node]:
+def _subnormal(editor: Editor, ranges: Ranges) -> list[gs.Node]:
     """Around tensors that are tiny throughout, if they are outputs or are scaled up again."""
-    faint = {name for name, value in ranges.largest.items() if 0 < value < SMALLEST}
+    subnormal = {name for name, value in ranges.largest.items() if 0 < value < SMALLEST}
 
     def sources(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:
-        return [node for t in tensors if t.name in faint and (node := producer(t))]
+        return [node for t in tensors if t.name in subnormal and (node := producer(t))]
 
     scaling = [
         node
         for node in editor.graph.nodes
         if node.op not in _ABSORBING
-        and node.outputs[0].name not in faint
+        and node.outputs[0].name not in subnormal
         and ranges.largest.get(node.outputs[0].name) != 0
-        and any(tensor.name in faint for tensor in operands(node))
+        and any(tensor.name in subnormal for tensor in operands(node))
     ]
     return walk(scaling + sources(editor.graph.outputs), lambda node: sources(operands(node)))
