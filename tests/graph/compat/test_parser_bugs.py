@@ -1,4 +1,4 @@
-"""What TensorRT's parsers refuse or misread is restated, with the same numbers, or refused."""
+"""What TensorRT's parsers refuse or misread is worked around with the same numbers, or refused."""
 
 import numpy as np
 import onnx
@@ -73,7 +73,7 @@ def scatter(net, x, **attributes):
 
 
 #: name: a graph at opset 20, and what the result must be like for TensorRT 10.
-RESTATED = {
+WORKED_AROUND = {
     "linear warp": (lambda n, x: warp(n, x, mode="linear"), has("GridSample", mode=None)),
     "nearest warp": (lambda n, x: warp(n, x, mode="nearest"), has("GridSample", mode=b"nearest")),
     "cubic warp": (
@@ -201,9 +201,9 @@ def assert_same(result, model, feeds):
     assert error(run(result, feeds)[0], run(model, feeds)[0]) < 1e-6
 
 
-@pytest.mark.parametrize("name", RESTATED)
-def test_a_flaw_is_restated_for_every_target(name):
-    make, is_readable = RESTATED[name]
+@pytest.mark.parametrize("name", WORKED_AROUND)
+def test_a_parser_bug_is_worked_around_for_every_target(name):
+    make, is_readable = WORKED_AROUND[name]
     model, feeds = model_of(make, opset=20)
     for target in list(TARGETS)[name in NOT_IN_JETPACK4 :]:
         result = legalized(model, target)
@@ -214,8 +214,8 @@ def test_a_flaw_is_restated_for_every_target(name):
 
 
 @pytest.mark.parametrize("name", ["linear warp", "cubic warp", "scatter", "log-sum-exp", "Trilu"])
-def test_misreadings_are_restated_for_the_newest_target_and_for_none(name):
-    make, is_readable = RESTATED[name]
+def test_misreadings_are_worked_around_for_the_newest_target_and_for_none(name):
+    make, is_readable = WORKED_AROUND[name]
     model, feeds = model_of(make, opset=20)
     assert is_readable(legalized(model, "jetpack7"))
     editor = Editor(model)
@@ -227,12 +227,12 @@ def test_misreadings_are_restated_for_the_newest_target_and_for_none(name):
 
 @pytest.mark.parametrize("target", ["jetpack5", "jetpack6"])
 @pytest.mark.parametrize("name", ["linear warp", "cubic warp", "crop", "log-sum-exp"])
-def test_flaws_are_restated_inside_a_branch(name, target):
+def test_parser_bugs_are_worked_around_inside_a_branch(name, target):
     def branching(net, x):
         branches = {}
         for branch in ("then_branch", "else_branch"):
             first = len(net.nodes)
-            result = RESTATED[name][0](net, x if first else net.Neg(x))
+            result = WORKED_AROUND[name][0](net, x if first else net.Neg(x))
             output = helper.make_tensor_value_info(result, 1, None)
             branches[branch] = helper.make_graph(net.nodes[first:], branch, [], [output])
         inner = len(net.nodes)
@@ -248,18 +248,18 @@ def test_flaws_are_restated_inside_a_branch(name, target):
     (node,) = [node for node in result.graph.node if node.op_type == "If"]
     for branch in node.attribute:
         branch.g.initializer.extend(result.graph.initializer)
-        assert RESTATED[name][1](helper.make_model(branch.g))
+        assert WORKED_AROUND[name][1](helper.make_model(branch.g))
 
 
 @pytest.mark.parametrize("opset", [17, 20])
-def test_plugins_are_lowered_to_nodes_without_flaws(opset):
+def test_plugins_are_lowered_to_nodes_without_parser_bugs(opset):
     for form in FORMS:
         model, _ = single_node(*form, True)
         model.opset_import[0].version = opset
         editor = Editor(lower_model(model))
         for node in editor.graph.nodes:
             assert node.attrs.get("mode") not in ("linear", "cubic")
-            assert not [flaw.feature for flaw in parser_bugs.of(editor, node, (8, 5))], node.op
+            assert not [bug.feature for bug in parser_bugs.of(editor, node, (8, 5))], node.op
 
 
 def test_masked_values_survive():
@@ -396,7 +396,7 @@ def test_what_no_target_takes_is_refused_with_a_remedy(message):
         ),
     ],
 )
-def test_a_flaw_ends_with_the_version_that_fixed_it(make, target, enough):
+def test_a_parser_bug_ends_with_the_version_that_fixed_it(make, target, enough):
     model, feeds = model_of(make, opset=20)
     with pytest.raises(ExportError, match=f"needs {enough}"):
         legalized(model, target)
@@ -408,6 +408,6 @@ def test_nms_without_a_threshold_keeps_negative_scores():
     corners = np.float32([[[0, 0, 1, 1], [0, 0, 1, 1.1], [3, 3, 4, 4]]])
     boxes, scores = net.input("boxes", corners), net.input("scores", np.float32([[[-2, -1, 1]]]))
     kept = net.NonMaxSuppression(boxes, scores, np.int64([3]), np.float32([0.5]))
-    fitted = legalized(net.model(net.Cast(kept, to=1)), "jetpack5")
-    assert each("NonMaxSuppression", lambda node: len(node.input) == 5)(fitted)
-    assert run(fitted, net.feeds)[0][:, 2].tolist() == [2, 1]
+    legal = legalized(net.model(net.Cast(kept, to=1)), "jetpack5")
+    assert each("NonMaxSuppression", lambda node: len(node.input) == 5)(legal)
+    assert run(legal, net.feeds)[0][:, 2].tolist() == [2, 1]

@@ -5,7 +5,7 @@ import pytest
 from tests.graph.build import Net, attributes, error, ops, run
 from tests.graph.steps import legalized
 from trt_deform import Error
-from trt_deform_export.graph.compat.targets import TARGETS
+from trt_deform_export.graph.compat.targets import TARGETS, TargetTooOld
 
 
 def integers(net, x):
@@ -45,7 +45,7 @@ def model_of(make, opset=21):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", NEWER)
-def test_newer_ops_are_restated(name, target):
+def test_newer_ops_are_decomposed(name, target):
     model, feeds = model_of(NEWER[name])
     result = legalized(model, target)
     onnx.checker.check_model(result, full_check=True)
@@ -87,7 +87,7 @@ def test_what_a_target_lacks_is_named_with_the_oldest_that_has_it(make, target, 
         legalized(model_of(make)[0], target)
 
 
-def test_float64_is_narrowed_even_where_it_broke_the_types():
+def test_float64_is_downcast_even_where_it_broke_the_types():
     model, feeds = model_of(lambda net, x: net.Add(net.Cast(x, to=11), net.Mul(x, np.float64(2))))
     result = legalized(model, "jetpack5")
     assert error(run(result, feeds)[0], 3 * feeds["x"]) < 1e-6
@@ -100,3 +100,10 @@ def test_selu_does_not_rely_on_the_parsers_defaults(target, given):
     result = legalized(model, target)
     assert attributes(result, "Selu").keys() == {"alpha", "gamma"}
     assert error(run(result, feeds)[0], run(model, feeds)[0]) < 1e-7
+
+
+def test_an_op_of_a_newer_target_is_named_with_and_without_the_advice():
+    model, _ = model_of(lambda net, x: net.Hardmax(x))
+    with pytest.raises(TargetTooOld, match="; needs jetpack6") as refusal:
+        legalized(model, "jetpack5")
+    assert refusal.value.lacks == refusal.value.cause.replace("; needs jetpack6", "")

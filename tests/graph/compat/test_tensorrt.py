@@ -7,7 +7,7 @@ from tests.graph.passes.test_lowering import FORMS, single_node
 from trt_deform.system import toolchain
 from trt_deform_export.graph.pipeline import lower_model, prepare
 
-from .test_parser_bugs import RESTATED
+from .test_parser_bugs import WORKED_AROUND
 from .test_targets import NEWER, model_of
 
 pytest.importorskip("tensorrt_rtx")
@@ -37,13 +37,13 @@ def test_lowered_fp16_graphs_are_strongly_typed(parse, form, dynamic):
     assert parse(lower_model(model)) == (3 if "points" in form[1] else 4, "HALF")
 
 
-def test_restated_ops_parse_in_fp16(parse):
+def test_decomposed_ops_parse_in_fp16(parse):
     for name, make in NEWER.items():
         assert parse(prepare(model_of(make)[0], "jetpack5", fp16=True))[1] == "FLOAT", name
 
 
 @pytest.mark.parametrize("target", ["jetpack5", "jetpack6"])
-def test_restated_flaws_parse(parse, target):
-    for name in sorted(RESTATED.keys() - {"RoiAlign"}):  # RTX lacks the plugin for that
-        model = model_of(RESTATED[name][0], opset=20)[0]
+def test_workarounds_parse(parse, target):
+    for name in sorted(WORKED_AROUND.keys() - {"RoiAlign"}):  # RTX lacks the plugin for that
+        model = model_of(WORKED_AROUND[name][0], opset=20)[0]
         assert parse(prepare(model, target, fp16=True))[1] == "FLOAT", name

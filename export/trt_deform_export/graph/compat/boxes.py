@@ -1,7 +1,4 @@
-"""RoiAlign and NonMaxSuppression, in forms for which TensorRT gives what ONNX says.
-
-The functions that take an editor and a node are `decompose.Rule`s, or tests for `flaws.py`.
-"""
+"""Parser bugs in RoiAlign and NonMaxSuppression: the tests that find them, and workarounds."""
 
 from __future__ import annotations
 
@@ -18,7 +15,7 @@ FEWER_CANDIDATES = (
 )
 #: Ends the name of a RoiAlign that is never given an empty box.
 _GUARDED = "/not_empty"
-#: Relative to a coordinate, a few steps of FP32: no rounding makes such a side zero.
+#: Relative to a coordinate, a few ulps of FP32: no rounding makes such a side zero.
 _LEAST_SIDE = 2.0**-20
 
 

@@ -1,9 +1,9 @@
-"""Ops that a TensorRT lacks or gets wrong, written with those that it has."""
+"""Decompositions: ops that a TensorRT lacks or gets wrong, as other ops that it has."""
 
 from __future__ import annotations
 
 import math
-from typing import Callable, Optional, Sequence
+from typing import Callable, Optional
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -11,18 +11,15 @@ import onnx_graphsurgeon as gs
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.passes.lowering import standardised
 
-#: Gives the tensor that replaces the node's first output: None if it cannot, or edits the node.
-Rule = Callable[[Editor, gs.Node], Optional[gs.Tensor]]
+_EPSILON = 1e-5
+#: A decomposition or a workaround. It gives the tensor that replaces the node's first output, or
+#: None if it cannot, or if it has edited the node in place.
+Rewrite = Callable[[Editor, gs.Node], Optional[gs.Tensor]]
 
 
 def like(e: Editor, tensor: gs.Tensor, number: float) -> np.ndarray:
+    """The number as a scalar of the tensor's type."""
     return np.array(number, e.inferred[tensor].dtype)
-
-
-def _standardised(
-    e: Editor, node: gs.Node, x: gs.Tensor, axes: Sequence[int], epsilon: float = 1e-5
-) -> gs.Tensor:
-    return standardised(e, x, axes, node.attrs.get("epsilon", epsilon))
 
 
 def _affine(e: Editor, node: gs.Node, x: gs.Tensor, *shape: int) -> gs.Tensor:
@@ -38,7 +35,7 @@ def _layer_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
     if first >= 0 and first >= len(shape):
         return None
     axes = range(first - len(shape) if first >= 0 else first, 0)
-    return _affine(e, node, _standardised(e, node, x, axes))
+    return _affine(e, node, standardised(e, x, axes, node.attrs.get("epsilon", _EPSILON)))
 
 
 def _instance_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
@@ -46,12 +43,14 @@ def _instance_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
     if e.inferred[x].shape is None:
         return None
     axes = range(2, len(e.inferred[x].dims))
-    return _affine(e, node, _standardised(e, node, x, axes), -1, *[1] * len(axes))
+    normal = standardised(e, x, axes, node.attrs.get("epsilon", _EPSILON))
+    return _affine(e, node, normal, -1, *[1] * len(axes))
 
 
 def _group_norm(e: Editor, node: gs.Node) -> gs.Tensor | None:
     x, groups = node.inputs[0], node.attrs["num_groups"]
-    grouped = _standardised(e, node, e.reshape(x, 0, groups, -1), [2])
+    epsilon = node.attrs.get("epsilon", _EPSILON)
+    grouped = standardised(e, e.reshape(x, 0, groups, -1), [2], epsilon)
     # The scale is per group before opset 21, and per channel from it on.
     rows = e.reshape(grouped, 0, e.size(node.inputs[1], 0), -1)
     return e.reshape(_affine(e, node, rows, -1, 1), e.op("Shape", x))
@@ -68,7 +67,7 @@ def _gelu(e: Editor, node: gs.Node) -> gs.Tensor:
     return e.op("Mul", e.op("Mul", x, e.op("Add", curve, like(e, x, 1))), like(e, x, 0.5))
 
 
-def _gated(gate: Callable[[Editor, gs.Tensor], gs.Tensor]) -> Rule:
+def _gated(gate: Callable[[Editor, gs.Tensor], gs.Tensor]) -> Rewrite:
     return lambda e, node: e.op("Mul", node.inputs[0], gate(e, node.inputs[0]))
 
 
@@ -121,8 +120,7 @@ def _mean(e: Editor, node: gs.Node) -> gs.Tensor:
 
 
 def _mean_variance(e: Editor, node: gs.Node) -> gs.Tensor:
-    x = node.inputs[0]
-    return _standardised(e, node, x, node.attrs.get("axes", [0, 2, 3]), epsilon=1e-18)
+    return standardised(e, node.inputs[0], node.attrs.get("axes", [0, 2, 3]), 1e-18)
 
 
 def _log_sum_exp(e: Editor, node: gs.Node) -> gs.Tensor:
@@ -145,8 +143,8 @@ def _log_sum_exp(e: Editor, node: gs.Node) -> gs.Tensor:
     return e.cast(result, e.inferred.dtype(x))
 
 
-#: For a target that lacks the op, or that has a flaw in it.
-SUBSTITUTES: dict[str, Rule] = {
+#: For a target that lacks the op, or whose parser has a bug in it.
+DECOMPOSITIONS: dict[str, Rewrite] = {
     "CastLike": _cast_like,
     "Celu": _celu,
     "Gelu": _gelu,
@@ -165,5 +163,5 @@ SUBSTITUTES: dict[str, Rule] = {
 }
 
 
-def substitute(e: Editor, node: gs.Node) -> gs.Tensor | None:
-    return SUBSTITUTES[node.op](e, node)
+def decompose(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    return DECOMPOSITIONS[node.op](e, node)

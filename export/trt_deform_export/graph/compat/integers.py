@@ -1,7 +1,4 @@
-"""Ops that a TensorRT has only for floats, exactly for integers of which FP32 would lose digits.
-
-Each public function is a `decompose.Rule`, but for the test `exceeds_int32`.
-"""
+"""Workarounds for ops that a TensorRT has only for floats, exact where FP32 would lose digits."""
 
 from __future__ import annotations
 
@@ -13,14 +10,13 @@ import onnx_graphsurgeon as gs
 from trt_deform_export.graph.ir.editor import Editor, made_by
 
 from .decompositions import like
-from .workarounds import on_floats, value
+from .workarounds import INT32_MAX, value, via_fp32
 
 _MAX_FACTORS = 8
 #: A power with more than these bits in its exponent overflows, unless its base is 0, 1 or -1.
 _EXPONENT_BITS = 6
 #: FP32 holds both halves of an INT32.
 _HALF = 1 << 16
-_LONGEST = (1 << 31) - 1
 
 
 def exceeds_int32(e: Editor, node: gs.Node) -> bool:
@@ -30,26 +26,26 @@ def exceeds_int32(e: Editor, node: gs.Node) -> bool:
     return any((each.astype(np.int32) != each).any() for each in wide)
 
 
-def _is_flags(e: Editor, tensor: gs.Tensor) -> bool:
+def _holds_booleans(e: Editor, tensor: gs.Tensor) -> bool:
     while cast := made_by(tensor, "Cast"):
         tensor = cast.inputs[0]
     return bool(e.inferred[tensor].dtype == np.bool_)
 
 
-def place_of_extreme(e: Editor, node: gs.Node) -> gs.Tensor:
-    """ArgMax or ArgMin, as the place of an element that equals the largest or the smallest."""
+def arg_extremum(e: Editor, node: gs.Node) -> gs.Tensor:
+    """ArgMax or ArgMin, as the index of an element that equals the largest or the smallest."""
     x = node.inputs[0]
-    if _is_flags(e, x):
-        return on_floats(e, node)
+    if _holds_booleans(e, x):
+        return via_fp32(e, node)
     extreme = e.along(node.op.replace("Arg", "Reduce"), x, [node.attrs.get("axis", 0)])
     return e.op("ArgMax", e.cast(e.op("Equal", x, extreme), np.float32), **node.attrs)
 
 
-def running_sum(e: Editor, node: gs.Node) -> gs.Tensor | None:
+def cumulative_sum(e: Editor, node: gs.Node) -> gs.Tensor | None:
     """CumSum, by adding to each element the sum that ends 1, 2, 4, … places before it."""
     x, given = node.inputs[0], value(e, node, 1)
-    if _is_flags(e, x):
-        return on_floats(e, node)
+    if _holds_booleans(e, x):
+        return via_fp32(e, node)
     if given is None or not e.inferred[x].dims:
         return None
     axis = int(given.item()) % len(e.inferred[x].dims)
@@ -57,7 +53,7 @@ def running_sum(e: Editor, node: gs.Node) -> gs.Tensor | None:
     places = e.op("Range", 0, e.op("Gather", length, 0), 1)
     zero = e.op("Mul", e.slice(x, axis, 0, 1), like(e, x, 0))
     total = x
-    for bit in range(((known if isinstance(known, int) else _LONGEST) - 1).bit_length()):
+    for bit in range(((known if isinstance(known, int) else INT32_MAX) - 1).bit_length()):
         if node.attrs.get("reverse"):  # nothing here may exceed INT32
             room = e.op("Min", e.op("Sub", length, places), [1 << bit])
             padded, index = (total, zero), e.op("Add", places, room)
@@ -69,11 +65,11 @@ def running_sum(e: Editor, node: gs.Node) -> gs.Tensor | None:
 
 
 def resized(e: Editor, node: gs.Node) -> gs.Tensor:
-    """The nearest pixel's value, in two halves."""
+    """A nearest-neighbour Resize, of the high and the low 16 bits apart."""
     x, *sizes = node.inputs
-    narrow = e.inferred.dtype(x).itemsize < 4 or _is_flags(e, x)
+    narrow = e.inferred.dtype(x).itemsize < 4 or _holds_booleans(e, x)
     if narrow or node.attrs.get("mode", "nearest") != "nearest":
-        return on_floats(e, node)
+        return via_fp32(e, node)
     half = like(e, x, _HALF)
     high = e.op("Div", x, half)
     high, low = (

@@ -52,7 +52,7 @@ def is_shipped(node: gs.Node, version: tuple[int, ...]) -> bool:
 def declare_types(editor: Editor) -> None:
     """Give plugins' outputs the types that the nodes after them imply.
 
-    Exporters leave these out, and no rule could then restate any later node.
+    Exporters leave these out, and no workaround could then be applied to any later node.
     """
     everything = all_nodes(editor.graph)
     outputs = [t for node in everything if is_plugin(editor, node) for t in node.outputs]

@@ -1,14 +1,14 @@
-"""What TensorRT refuses or misreads in the ops that it has.
+"""Parser bugs and limits: what TensorRT refuses or misreads in the ops that it has.
 
 Read in the importers of onnx-tensorrt 8.2, 8.5 and 10.2 and in TensorRT's headers. A file must
-work on later targets too, so a flaw counts for every version before the one whose changelog ends
+work on later targets too, so a bug counts for every version before the one whose changelog fixes
 it. Attributes that only need another spelling are in `trt_deform.formats.repairs`.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Callable, Iterator
 
 import numpy as np
@@ -19,8 +19,8 @@ from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, made_by
 
 from . import boxes, integers
-from . import workarounds as r
-from .decompositions import Rule, integer_mod, substitute
+from . import workarounds as w
+from .decompositions import Rewrite, decompose, integer_mod
 from .uint8 import is_uint8
 from .workarounds import given, value
 
@@ -28,7 +28,6 @@ Test = Callable[[Editor, gs.Node], object]
 
 _MAX_TOP_K = 3840
 _MAX_RANK = 8
-_MAX_TRIPS = (1 << 31) - 1
 _REDUCE = " ".join(sorted(op_families.REDUCTIONS))
 _QUANTIZE = "QuantizeLinear DequantizeLinear"
 _RECURRENT = "GRU LSTM RNN"
@@ -40,14 +39,15 @@ _STATIC = "Export with that size fixed."
 
 
 @dataclass(frozen=True)
-class Flaw:
-    """
+class Bug:
+    """One thing that the parser refuses or misreads.
+
     Attributes:
         ops: those that have it, or "*".
         feature: completes "Op with …".
         test: whether a node has it.
         fixed: the first version without it.
-        restate: writes the node in another way.
+        workaround: rewrites the node in a form that the parser reads.
         remedy: for a node that no target takes.
         fatal: whether a node that still has it is refused.
     """
@@ -56,7 +56,7 @@ class Flaw:
     feature: str
     test: Test = lambda e, node: True
     fixed: tuple[int, ...] = (99,)
-    restate: Rule | None = None
+    workaround: Rewrite | None = None
     remedy: str = ""
     fatal: bool = True
 
@@ -103,26 +103,21 @@ def _foreign_type(e: Editor, node: gs.Node) -> bool:
 
 
 def _any_uint8(e: Editor, node: gs.Node) -> bool:
-    tensors = (
-        [] if node.op in op_families.QUANTIZERS else node.inputs + node.outputs
-    )  # see _not_int8
-    return any(is_uint8(e, tensor) for tensor in tensors)
+    quantizes = node.op in op_families.QUANTIZERS  # `_not_int8` reports those
+    return not quantizes and any(is_uint8(e, tensor) for tensor in node.inputs + node.outputs)
 
 
 def _inner_uint8(e: Editor, node: gs.Node) -> bool:
     if node.op not in ("Cast", "Identity", *op_families.MEASURES):
         return _any_uint8(e, node)
     result = node.outputs[0]
-    return is_uint8(e, result) and not e.is_output(result) and _readers(result) != {"Identity"}
+    readers = {reader.op for reader in result.outputs}
+    return is_uint8(e, result) and not e.is_output(result) and readers != {"Identity"}
 
 
 def _not_int8(e: Editor, node: gs.Node) -> bool:
     stored = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
     return (dtype := e.inferred[stored].dtype) is not None and dtype != np.int8
-
-
-def _readers(tensor: gs.Tensor) -> set[str]:
-    return {reader.op for reader in tensor.outputs}
 
 
 def _too_many_axes(e: Editor, node: gs.Node) -> bool:
@@ -141,10 +136,8 @@ def _empty_axes(e: Editor, node: gs.Node) -> bool:
 
 
 def _early_axis(e: Editor, node: gs.Node) -> bool:
-    axis, rank = (
-        node.attrs.get("axis", 0 if node.op.startswith("Arg") else -1),
-        len(_shape(e, node)),
-    )
+    rank = len(_shape(e, node))
+    axis = node.attrs.get("axis", 0 if node.op.startswith("Arg") else -1)
     return bool(rank and axis % rank < rank - 4)
 
 
@@ -167,7 +160,7 @@ def _uneven_directions(_: Editor, node: gs.Node) -> bool:
 
 def _open_ended(e: Editor, node: gs.Node) -> bool:
     """The parser gives such a loop's scan outputs 1,024 rows."""
-    endless = given(node, 0) is None or _any_value(0, lambda trips: trips >= _MAX_TRIPS)(e, node)
+    endless = given(node, 0) is None or _any_value(0, lambda trips: trips >= w.INT32_MAX)(e, node)
     return bool(endless) and len(node.outputs) > len(node.inputs) - 2
 
 
@@ -176,168 +169,164 @@ def _negative_scan_axis(_: Editor, node: gs.Node) -> bool:
     return any(axis < 0 for name in names for axis in node.attrs.get(name, ()))
 
 
-def _same_padding(node: gs.Node) -> bool:
-    return str(node.attrs.get("auto_pad")).startswith("SAME")
-
-
 # fmt: off
-FLAWS = (
+BUGS = (
     # Types and ranks.
-    Flaw(_QUANTIZE, "another type than INT8", _not_int8, remedy=int8_steps.ADVICE),
-    Flaw("*", "a type that TensorRT lacks", _foreign_type, remedy="Use float32, int32 or int64."),
-    Flaw("*", "UINT8", _any_uint8, (8, 5)),
-    Flaw("*", "UINT8", _inner_uint8,
-         remedy="Convert UINT8 to float before computing with it, and quantize to INT8."),
-    Flaw("*", f"more than {_MAX_RANK} axes", _too_many_axes, remedy="Merge neighbouring axes."),
-    Flaw("ArgMax ArgMin", "integers", _of_kind("iu"), (10,), integers.place_of_extreme),
-    Flaw("ArgMax ArgMin", "a vector", lambda e, n: len(_shape(e, n)) == 1, (10,), r.in_one_row),
-    Flaw("CumSum", "integers", _of_kind("iu"), (10,), integers.running_sum),
-    Flaw("Mod", "integers", _of_kind("i"), (10,), integer_mod),  # it divides them in FP32
-    Flaw("Sign", "integers", _of_kind("iu"), (10,), r.on_floats),
-    Flaw("Resize", "integers or booleans", _of_kind("bi"), restate=integers.resized),
-    Flaw(f"{_REDUCE} DepthToSpace Pad SpaceToDepth", "booleans", _of_kind("b"),
-         restate=r.on_floats),
-    Flaw("Equal Gather GatherElements GatherND", "booleans", _of_kind("b"), (8, 5), r.on_floats),
-    Flaw("Where", "booleans", _of_kind("b", 1), (8, 5), r.on_floats),
-    Flaw("Neg", "integers", _of_kind("i"), restate=r.negation),
-    Flaw("Relu", "integers", _of_kind("i"), restate=r.rectifier),
-    Flaw("Pow", "integers", _of_kind("i"), (10, 12), integers.power),
-    Flaw("Pow", "an exponent of another type", _mixed_power, (10, 8), r.exponent_like_base),
-    Flaw("TopK", "integers", _of_kind("i"), (10,)),
-    Flaw("Erf Gemm GridSample MatMul PRelu ReduceL2 ReduceLogSum", "integers or booleans",
-         _of_kind("bi"), remedy=_TO_FLOAT),
-    Flaw("Range", "floats computed at run time",
-         lambda e, n: _of_kind("f")(e, n) and _computed(0, 1, 2)(e, n), (8, 5)),
-    Flaw("GridSample", "a volume", lambda e, n: len(_shape(e, n)) > 4),
-    Flaw("AveragePool Conv ConvTranspose LpPool MaxPool", "more than three spatial axes",
-         lambda e, n: len(_shape(e, n)) > 5),
-    Flaw("LpPool", "one spatial axis", lambda e, n: len(_shape(e, n)) == 3,
-         remedy="Add an axis of size 1, and pool in two dimensions."),
-    Flaw("ArgMax ArgMin Hardmax TopK", "an axis before the last four", _early_axis,
-         remedy="Move that axis to the end first."),
+    Bug(_QUANTIZE, "another type than INT8", _not_int8, remedy=int8_steps.ADVICE),
+    Bug("*", "a type that TensorRT lacks", _foreign_type, remedy="Use float32, int32 or int64."),
+    Bug("*", "UINT8", _any_uint8, (8, 5)),
+    Bug("*", "UINT8", _inner_uint8,
+        remedy="Convert UINT8 to float before computing with it, and quantize to INT8."),
+    Bug("*", f"more than {_MAX_RANK} axes", _too_many_axes, remedy="Merge neighbouring axes."),
+    Bug("ArgMax ArgMin", "integers", _of_kind("iu"), (10,), integers.arg_extremum),
+    Bug("ArgMax ArgMin", "a vector", lambda e, n: len(_shape(e, n)) == 1, (10,), w.arg_of_row),
+    Bug("CumSum", "integers", _of_kind("iu"), (10,), integers.cumulative_sum),
+    Bug("Mod", "integers", _of_kind("i"), (10,), integer_mod),  # it divides them in FP32
+    Bug("Sign", "integers", _of_kind("iu"), (10,), w.via_fp32),
+    Bug("Resize", "integers or booleans", _of_kind("bi"), workaround=integers.resized),
+    Bug(f"{_REDUCE} DepthToSpace Pad SpaceToDepth", "booleans", _of_kind("b"),
+        workaround=w.via_fp32),
+    Bug("Equal Gather GatherElements GatherND", "booleans", _of_kind("b"), (8, 5), w.via_fp32),
+    Bug("Where", "booleans", _of_kind("b", 1), (8, 5), w.via_fp32),
+    Bug("Neg", "integers", _of_kind("i"), workaround=w.neg_as_sub),
+    Bug("Relu", "integers", _of_kind("i"), workaround=w.relu_as_max),
+    Bug("Pow", "integers", _of_kind("i"), (10, 12), integers.power),
+    Bug("Pow", "an exponent of another type", _mixed_power, (10, 8), w.exponent_like_base),
+    Bug("TopK", "integers", _of_kind("i"), (10,)),
+    Bug("Erf Gemm GridSample MatMul PRelu ReduceL2 ReduceLogSum", "integers or booleans",
+        _of_kind("bi"), remedy=_TO_FLOAT),
+    Bug("Range", "floats computed at run time",
+        lambda e, n: _of_kind("f")(e, n) and _computed(0, 1, 2)(e, n), (8, 5)),
+    Bug("GridSample", "a volume", lambda e, n: len(_shape(e, n)) > 4),
+    Bug("AveragePool Conv ConvTranspose LpPool MaxPool", "more than three spatial axes",
+        lambda e, n: len(_shape(e, n)) > 5),
+    Bug("LpPool", "one spatial axis", lambda e, n: len(_shape(e, n)) == 3,
+        remedy="Add an axis of size 1, and pool in two dimensions."),
+    Bug("ArgMax ArgMin Hardmax TopK", "an axis before the last four", _early_axis,
+        remedy="Move that axis to the end first."),
 
     # Inputs that must be constant, and sizes that must be static.
-    Flaw("Conv ConvTranspose", "weights computed at run time", _computed(1), (8, 5)),
-    Flaw("Conv", "a bias computed at run time", _computed(2), (8, 5), r.separate_bias),
+    Bug("Conv ConvTranspose", "weights computed at run time", _computed(1), (8, 5)),
+    Bug("Conv", "a bias computed at run time", _computed(2), (8, 5), w.separate_bias),
     # It would be added before the output padding.
-    Flaw("ConvTranspose", "a bias computed at run time", _computed(2), restate=r.separate_bias),
-    Flaw("NonMaxSuppression", "limits computed at run time", _computed(2, 3, 4), (8, 5)),
-    Flaw("Resize", "scales computed at run time", _computed(2), (8, 5)),
-    Flaw("TopK", "k computed at run time", _computed(1), (8, 6)),
-    Flaw("Slice", "axes computed at run time", _computed(3), (10, 3)),
-    Flaw("Pad", "axes computed at run time", _computed(3), (10, 4)),
-    Flaw("Squeeze Unsqueeze", "axes computed at run time", _computed(1), (10, 7)),
-    Flaw("CumSum", "axis computed at run time", _computed(1), (10, 8)),
-    Flaw(_REDUCE, "axes computed at run time", _computed(1), remedy=_CONSTANT),
-    Flaw("OneHot", "a depth computed at run time", _computed(1),
-         remedy="Give one_hot its number of classes."),
-    Flaw("EyeLike", "a dynamic size", _dynamic, remedy=_STATIC),
-    Flaw("Hardmax", "a dynamic size",
-         lambda e, n: _shape(e, n) and not isinstance(_shape(e, n)[n.attrs.get("axis", -1)], int),
-         remedy=_STATIC),
-    Flaw("Squeeze", "no axes and a dynamic size",
-         lambda e, n: len(n.inputs) == 1 and "axes" not in n.attrs and _dynamic(e, n),
-         remedy="Name the axes to squeeze."),
+    Bug("ConvTranspose", "a bias computed at run time", _computed(2), workaround=w.separate_bias),
+    Bug("NonMaxSuppression", "limits computed at run time", _computed(2, 3, 4), (8, 5)),
+    Bug("Resize", "scales computed at run time", _computed(2), (8, 5)),
+    Bug("TopK", "k computed at run time", _computed(1), (8, 6)),
+    Bug("Slice", "axes computed at run time", _computed(3), (10, 3)),
+    Bug("Pad", "axes computed at run time", _computed(3), (10, 4)),
+    Bug("Squeeze Unsqueeze", "axes computed at run time", _computed(1), (10, 7)),
+    Bug("CumSum", "axis computed at run time", _computed(1), (10, 8)),
+    Bug(_REDUCE, "axes computed at run time", _computed(1), remedy=_CONSTANT),
+    Bug("OneHot", "a depth computed at run time", _computed(1),
+        remedy="Give one_hot its number of classes."),
+    Bug("EyeLike", "a dynamic size", _dynamic, remedy=_STATIC),
+    Bug("Hardmax", "a dynamic size",
+        lambda e, n: _shape(e, n) and not isinstance(_shape(e, n)[n.attrs.get("axis", -1)], int),
+        remedy=_STATIC),
+    Bug("Squeeze", "no axes and a dynamic size",
+        lambda e, n: len(n.inputs) == 1 and "axes" not in n.attrs and _dynamic(e, n),
+        remedy="Name the axes to squeeze."),
 
-    # Misread without a word.
-    Flaw("Shape", "start or end", lambda e, n: n.attrs, (10,), r.shape_range),
-    Flaw(_REDUCE, "an empty list of axes", _empty_axes, restate=r.no_axes),
+    # Silently misread.
+    Bug("Shape", "start or end", lambda e, n: n.attrs, (10,), w.slice_shape),
+    Bug(_REDUCE, "an empty list of axes", _empty_axes, workaround=w.no_axes),
     # 10 loses the axes of opset 18, and every version overflows from 89 on.
-    Flaw("ReduceLogSumExp", "inputs of an unknown type", restate=substitute),
+    Bug("ReduceLogSumExp", "inputs of an unknown type", workaround=decompose),
     # 8.5 takes three axes at most, and makes its zeros by multiplying, so that -inf gives NaN.
-    Flaw("Trilu", "any input", fixed=(10,), restate=substitute, fatal=False),
-    Flaw("Mean", "any input", restate=substitute, fatal=False),  # its factor is wrong in FP16
-    Flaw("GlobalLpPool", "an odd p",
-         lambda e, n: n.attrs.get("p", 2) % 2 and not made_by(n.inputs[0], "Abs"),
-         restate=r.magnitudes),
+    Bug("Trilu", "any input", fixed=(10,), workaround=decompose, fatal=False),
+    Bug("Mean", "any input", workaround=decompose, fatal=False),  # its factor is wrong in FP16
+    Bug("GlobalLpPool", "an odd p",
+        lambda e, n: n.attrs.get("p", 2) % 2 and not made_by(n.inputs[0], "Abs"),
+        workaround=w.abs_input),
     # A label that the first two inputs share is summed over, even if it is needed later.
-    Flaw("Einsum", "more than two inputs", lambda e, n: len(n.inputs) > 2, restate=r.pairs,
-         remedy="Contract two tensors at a time."),
-    Flaw("Conv", "computed weights and no kernel_shape",
-         lambda e, n: "kernel_shape" not in n.attrs and value(e, n, 1) is None, (10, 4),
-         r.kernel_shape),
-    Flaw("ConvTranspose", "output_shape", lambda e, n: "output_shape" in n.attrs,
-         restate=r.explicit_pads, remedy="Give its pads instead."),
-    Flaw("ConvTranspose", "auto_pad and output_padding",
-         lambda e, n: _same_padding(n) and any(n.attrs.get("output_padding", ())),
-         remedy="Give its pads instead."),
-    Flaw("Resize", "axes", lambda e, n: "axes" in n.attrs, restate=r.resize_axes),
-    Flaw(_QUANTIZE, "scales along no named axis",
-         lambda e, n: "axis" not in n.attrs and _shape(e, n, 1) not in ((), (1,)),
-         restate=r.channel_axis),
-    Flaw(_RECURRENT, "layout=1", _other_than("layout", 0), remedy="Put the sequence axis first."),
-    Flaw("Scatter ScatterElements", "a reduction", _other_than("reduction", "none"), (10,)),
-    Flaw("ScatterND", "a reduction", _other_than("reduction", "none"),
-         remedy="Use scatter_add or scatter_reduce, with jetpack6 or later."),
-    Flaw("Loop", "scan outputs and no trip count", _open_ended, remedy="Give it a trip count."),
-    Flaw("NonMaxSuppression", "no score threshold",  # the layer would take 0
-         lambda e, n: given(n, 2) is not None and given(n, 4) is None, restate=r.any_score),
-    Flaw("NonMaxSuppression", "a result that is not padded", fixed=(8, 5)),
-    Flaw("NonMaxSuppression", f"boxes beyond the best {boxes.MAX_CANDIDATES}",
-         boxes.has_too_many_boxes, remedy=boxes.FEWER_CANDIDATES),
-    Flaw("NonMaxSuppression", "many boxes in several classes", boxes.shares_the_limit,
-         restate=boxes.class_by_class, remedy=boxes.FEWER_CANDIDATES),
-    Flaw("RoiAlign", "boxes that may be empty", boxes.divides_by_no_samples,
-         restate=boxes.zero_if_empty, remedy="Give it a sampling_ratio above 0."),
-    Flaw("Add Div Mod Mul Sub", "an integer beyond INT32", integers.exceeds_int32, (10,)),
-    Flaw("Scan", "a negative axis", _negative_scan_axis, remedy="Count its axes from the front."),
+    Bug("Einsum", "more than two inputs", lambda e, n: len(n.inputs) > 2,
+        workaround=w.pairwise_einsum, remedy="Contract two tensors at a time."),
+    Bug("Conv", "computed weights and no kernel_shape",
+        lambda e, n: "kernel_shape" not in n.attrs and value(e, n, 1) is None, (10, 4),
+        w.kernel_shape),
+    Bug("ConvTranspose", "output_shape", lambda e, n: "output_shape" in n.attrs,
+        workaround=w.explicit_pads, remedy="Give its pads instead."),
+    Bug("ConvTranspose", "auto_pad and output_padding",
+        lambda e, n: str(n.attrs.get("auto_pad")).startswith("SAME")
+        and any(n.attrs.get("output_padding", ())), remedy="Give its pads instead."),
+    Bug("Resize", "axes", lambda e, n: "axes" in n.attrs, workaround=w.resize_axes),
+    Bug(_QUANTIZE, "scales along no named axis",
+        lambda e, n: "axis" not in n.attrs and _shape(e, n, 1) not in ((), (1,)),
+        workaround=w.channel_axis),
+    Bug(_RECURRENT, "layout=1", _other_than("layout", 0), remedy="Put the sequence axis first."),
+    Bug("Scatter ScatterElements", "a reduction", _other_than("reduction", "none"), (10,)),
+    Bug("ScatterND", "a reduction", _other_than("reduction", "none"),
+        remedy="Use scatter_add or scatter_reduce, with jetpack6 or later."),
+    Bug("Loop", "scan outputs and no trip count", _open_ended, remedy="Give it a trip count."),
+    Bug("NonMaxSuppression", "no score threshold",  # the layer would take 0
+        lambda e, n: given(n, 2) is not None and given(n, 4) is None,
+        workaround=w.lowest_score_threshold),
+    Bug("NonMaxSuppression", "a result that is not padded", fixed=(8, 5)),
+    Bug("NonMaxSuppression", f"boxes beyond the best {boxes.MAX_CANDIDATES}",
+        boxes.has_too_many_boxes, remedy=boxes.FEWER_CANDIDATES),
+    Bug("NonMaxSuppression", "many boxes in several classes", boxes.shares_the_limit,
+        workaround=boxes.class_by_class, remedy=boxes.FEWER_CANDIDATES),
+    Bug("RoiAlign", "boxes that may be empty", boxes.divides_by_no_samples,
+        workaround=boxes.zero_if_empty, remedy="Give it a sampling_ratio above 0."),
+    Bug("Add Div Mod Mul Sub", "an integer beyond INT32", integers.exceeds_int32, (10,)),
+    Bug("Scan", "a negative axis", _negative_scan_axis, remedy="Count its axes from the front."),
 
     # Options that are refused.
-    Flaw("Pad", "negative pads", _any_value(1, lambda pads: pads < 0), restate=r.padding),
-    Flaw("Pad", "axes", lambda e, n: given(n, 3) is not None, (10,), r.padding),
-    Flaw("Slice", "no axes", lambda e, n: len(n.inputs) > 1 and given(n, 3) is None,
-         restate=r.slice_axes, fatal=False),
-    Flaw("AveragePool LpPool MaxPool", "dilations",
-         lambda e, n: set(n.attrs.get("dilations", ())) - {1},
-         remedy="Pool without dilation, or combine strided slices."),
-    Flaw("MaxPool", "indices", _more_outputs),
-    Flaw("LayerNormalization", "its mean or deviation as an output", _more_outputs),
-    Flaw("LpNormalization LpPool", "p other than 1 or 2", _other_than("p", 1, 2)),
-    Flaw("BatchNormalization", "training_mode", _other_than("training_mode", 0), remedy=_EVAL),
-    Flaw("Dropout", "training_mode",
-         lambda e, n: _computed(2)(e, n) or _any_value(2, np.asarray)(e, n), remedy=_EVAL),
-    Flaw("Einsum", "an ellipsis", lambda e, n: "..." in n.attrs["equation"], (10, 12)),
-    Flaw("Einsum", "a diagonal",
-         lambda e, n: any(t.count(c) > 1 for t in r.terms(n) for c in t.replace(".", "")),
-         (10, 12)),
-    Flaw("TopK", f"k above {_MAX_TOP_K}", _any_value(1, lambda k: k > _MAX_TOP_K)),
-    Flaw("Resize", "antialias", _other_than("antialias", 0)),
-    Flaw("Resize", "mode=cubic", lambda e, n: n.attrs.get("mode") == "cubic", (8, 5)),
-    Flaw("Resize", "that coordinate_transformation_mode",
-         _other_than("coordinate_transformation_mode", *_COORDINATES),
-         remedy=f"Use one of {', '.join(_COORDINATES)}."),
-    Flaw("Resize", "keep_aspect_ratio_policy", _other_than("keep_aspect_ratio_policy", *r.STRETCH),
-         remedy="Give the sizes themselves."),
-    Flaw("Resize", "interpolation across batch or channels", _blends_early_axis,
-         remedy="Move the resized axes to the end first."),
-    Flaw("Scatter ScatterElements", "more indices than data", _more_indices_than_data,
-         remedy="Pad the data to the size of the indices, and slice the result."),
-    Flaw(_QUANTIZE, "a zero point", _any_value(2, np.asarray), remedy=int8_steps.ADVICE),
-    Flaw("LSTM", "input_forget", _other_than("input_forget", 0)),
-    Flaw(_RECURRENT, "other activations in each direction", _uneven_directions),
+    Bug("Pad", "negative pads", _any_value(1, lambda pads: pads < 0), workaround=w.padding),
+    Bug("Pad", "axes", lambda e, n: given(n, 3) is not None, (10,), w.padding),
+    Bug("Slice", "no axes", lambda e, n: len(n.inputs) > 1 and given(n, 3) is None,
+        workaround=w.slice_axes, fatal=False),
+    Bug("AveragePool LpPool MaxPool", "dilations",
+        lambda e, n: set(n.attrs.get("dilations", ())) - {1},
+        remedy="Pool without dilation, or combine strided slices."),
+    Bug("MaxPool", "indices", _more_outputs),
+    Bug("LayerNormalization", "its mean or deviation as an output", _more_outputs),
+    Bug("LpNormalization LpPool", "p other than 1 or 2", _other_than("p", 1, 2)),
+    Bug("BatchNormalization", "training_mode", _other_than("training_mode", 0), remedy=_EVAL),
+    Bug("Dropout", "training_mode",
+        lambda e, n: _computed(2)(e, n) or _any_value(2, np.asarray)(e, n), remedy=_EVAL),
+    Bug("Einsum", "an ellipsis", lambda e, n: "..." in n.attrs["equation"], (10, 12)),
+    Bug("Einsum", "a diagonal",
+        lambda e, n: any(t.count(c) > 1 for t in w.terms(n) for c in t.replace(".", "")),
+        (10, 12)),
+    Bug("TopK", f"k above {_MAX_TOP_K}", _any_value(1, lambda k: k > _MAX_TOP_K)),
+    Bug("Resize", "antialias", _other_than("antialias", 0)),
+    Bug("Resize", "mode=cubic", lambda e, n: n.attrs.get("mode") == "cubic", (8, 5)),
+    Bug("Resize", "that coordinate_transformation_mode",
+        _other_than("coordinate_transformation_mode", *_COORDINATES),
+        remedy=f"Use one of {', '.join(_COORDINATES)}."),
+    Bug("Resize", "keep_aspect_ratio_policy", _other_than("keep_aspect_ratio_policy", *w.STRETCH),
+        remedy="Give the sizes themselves."),
+    Bug("Resize", "interpolation across batch or channels", _blends_early_axis,
+        remedy="Move the resized axes to the end first."),
+    Bug("Scatter ScatterElements", "more indices than data", _more_indices_than_data,
+        remedy="Pad the data to the size of the indices, and slice the result."),
+    Bug(_QUANTIZE, "a zero point", _any_value(2, np.asarray), remedy=int8_steps.ADVICE),
+    Bug("LSTM", "input_forget", _other_than("input_forget", 0)),
+    Bug(_RECURRENT, "other activations in each direction", _uneven_directions),
 
     # The parser mixes in an FP32 constant, which a strongly typed FP16 network does not allow.
-    Flaw("Celu MeanVarianceNormalization", "any input", restate=substitute, fatal=False),
-    Flaw("IsInf", "one sign", lambda e, n: 0 in n.attrs.values(), restate=substitute, fatal=False),
-    Flaw("Gemm", "alpha or beta",
-         lambda e, n: {n.attrs.get(k, 1) for k in ("alpha", "beta")} != {1},
-         restate=r.gemm_factors, fatal=False),
+    Bug("Celu MeanVarianceNormalization", "any input", workaround=decompose, fatal=False),
+    Bug("IsInf", "one sign", lambda e, n: 0 in n.attrs.values(), workaround=decompose,
+        fatal=False),
+    Bug("Gemm", "alpha or beta",
+        lambda e, n: {n.attrs.get(k, 1) for k in ("alpha", "beta")} != {1},
+        workaround=w.separate_factors, fatal=False),
     # The parser's own bias is a scalar, where the layer wants the shape of the scale.
-    Flaw("LayerNormalization", "no bias", lambda e, n: len(n.inputs) == 2, restate=r.zero_bias,
-         fatal=False),
+    Bug("LayerNormalization", "no bias", lambda e, n: len(n.inputs) == 2, workaround=w.zero_bias,
+        fatal=False),
     # Its plugin would load cuDNN.
-    Flaw("InstanceNormalization", "any input", fixed=(10,), restate=substitute, fatal=False),
+    Bug("InstanceNormalization", "any input", fixed=(10,), workaround=decompose, fatal=False),
 )
 # fmt: on
 
-_BY_OP: dict[str, list[Flaw]] = defaultdict(list)
-for _flaw in FLAWS:
-    for _op in _flaw.ops.split():
-        _BY_OP[_op].append(_flaw)
+
+def of(editor: Editor, node: gs.Node, version: tuple[int, ...]) -> Iterator[Bug]:
+    """The bugs that a standard node meets in this version of TensorRT, or in a later one."""
+    return (bug for bug in _of_op(node.op) if version < bug.fixed and bug.test(editor, node))
 
 
-def of(editor: Editor, node: gs.Node, version: tuple[int, ...]) -> Iterator[Flaw]:
-    """The flaws that a standard node meets in this version of TensorRT, or in a later one."""
-    for flaw in _BY_OP["*"] + _BY_OP[node.op]:
-        if version < flaw.fixed and flaw.test(editor, node):
-            yield flaw
+@lru_cache(maxsize=None)
+def _of_op(op: str) -> list[Bug]:
+    return [bug for name in ("*", op) for bug in BUGS if name in bug.ops.split()]

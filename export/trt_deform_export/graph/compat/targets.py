@@ -1,4 +1,4 @@
-"""What each JetPack's TensorRT can parse, and fitting a graph to it."""
+"""What each JetPack's TensorRT can parse, and legalizing a graph for it."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ from trt_deform_export.graph.ir.editor import Editor, unpinned
 from trt_deform_export.graph.passes.normalize_qdq import name_kernels
 from trt_deform_export.graph.passes.opsets import reduce_opset
 
-from . import decompositions, other_plugins, parser_bugs, workarounds
-from .uint8 import Carriers
+from . import other_plugins, parser_bugs, workarounds
+from .decompositions import DECOMPOSITIONS
+from .parser_bugs import Bug
+from .uint8 import Uint8Upcaster
 
 # The importers of onnx-tensorrt 8.2, 8.5 and 10.2, and TensorRT's changelog up to 10.13.
 _OPS_8_2 = names(
@@ -43,6 +45,13 @@ _OPS_8_5 = _OPS_8_2 | names(
 _OPS_10_3 = _OPS_8_5 | names("CastLike Gelu Hardmax IsInf LayerNormalization Mish")
 _OPS_10_13 = _OPS_10_3 | names("BlackmanWindow HammingWindow HannWindow STFT")
 _LEAVE_OUT = "Leave that step out of the model, and compute it before or after the engine."
+
+
+class TargetTooOld(ExportError):
+    """The graph has an op that only a newer target has."""
+
+    #: The cause without that advice, for a model that the newer target refuses too.
+    lacks: str
 
 
 @dataclass(frozen=True)
@@ -72,78 +81,18 @@ def named(name: str) -> Target:
 
 
 def apply_workarounds(editor: Editor, name: str | None) -> None:
-    """Write in another way what the target lacks or misreads; with none, what TensorRT 10 does."""
-    if name or editor.opset >= 11:  # the first with all that the rules write
-        _restate(editor, _goal(editor, name))
+    """Decompose the ops that the target lacks, and work around its parser's bugs.
 
-
-def legalize(editor: Editor, name: str | None, any_plugin: bool = False) -> None:
-    """Give a restated graph the target's opset and spellings, or raise ExportError naming what
-    the target lacks. With no target, nothing is refused; with `any_plugin`, no plugin node is.
+    That goes for subgraphs too, and for the nodes that this adds. With no target, it is for
+    TensorRT 10.
     """
-    target = _goal(editor, name)
-    if name:
-        _demand(editor, name, target, any_plugin)
-    else:
-        standard = [node for node in all_nodes(editor.graph) if not node.domain]
-        # Nothing is lost between opsets 20 and 19 but whole ops.
-        if editor.opset == 20 and all(is_standard(node, target.opset) for node in standard):
-            reduce_opset(editor, target.opset)
-    _respell(editor)
-    name_kernels(editor)
-
-
-def refuse_parser_bugs(editor: Editor) -> None:
-    """For a graph that fits no target. A parser stops at an op that it lacks, but may build an
-    engine from an option that it ignores.
-    """
-    name, newest = list(TARGETS.items())[-1]
-    known = [n for n in all_nodes(editor.graph) if is_standard(n, editor.opset)]
-    flawed = [(n, _lacks(editor, n, newest)) for n in known if n.op in newest.ops]
-    if needs := [(node, flaw, None) for node, flaw in flawed if flaw]:
-        raise _refusal(name, needs)
-
-
-def missing_plugins(editor: Editor, name: str) -> list[str]:
-    """The ops that need a library of the user's. The parser's own names win, in any domain."""
-    target = named(name)
-    found = [node for node in all_nodes(editor.graph) if other_plugins.is_plugin(editor, node)]
-    ops = [node.op for node in found if not other_plugins.is_shipped(node, target.version)]
-    return [op for op in dict.fromkeys(ops) if op not in target.ops]
-
-
-def _demand(editor: Editor, name: str, target: Target, any_plugin: bool) -> None:
-    needs = [
-        (node, flaw, _oldest(editor, node, target, 0))
-        for node in all_nodes(editor.graph)
-        if (flaw := _lacks(editor, node, target))
-        and not (any_plugin and other_plugins.is_plugin(editor, node))
-    ]
-    opset = min(editor.opset, 20)
-    if not needs:
-        needs = [
-            (node, parser_bugs.Flaw(node.op, feature), _oldest(editor, node, target, opset))
-            for node, feature in reduce_opset(editor, target.opset)
-        ]
-    if needs:
-        raise _refusal(name, needs)
-
-
-def _goal(editor: Editor, name: str | None) -> Target:
-    target = named(name) if name else replace(TARGETS["jetpack6"], opset=editor.opset)
-    # Opset 20 has no name for a cubic GridSample that the parser knows; opset 19 has.
-    modes = (n.attrs.get("mode") for n in all_nodes(editor.graph) if n.op == "GridSample")
-    if target.opset < 20 or "cubic" not in modes:
-        return target
-    return replace(target, opset=19, ops=target.ops - {"Gelu", "IsInf"})
-
-
-def _restate(editor: Editor, target: Target) -> None:
-    """In subgraphs too, and in what the rules themselves write."""
+    if not name and editor.opset < 11:  # the first with all that the rewrites add
+        return
+    target = _effective_target(editor, name)
     graphs = [editor.graph, *editor.graph.subgraphs(recursive=True)]
     results = {id(tensor) for graph in graphs for tensor in graph.outputs}
     for graph in graphs:
-        carriers = Carriers()
+        upcaster = Uint8Upcaster()
         waiting, done = graph.nodes[::-1], []
         seen: set[int] = set()
         while waiting:
@@ -156,7 +105,7 @@ def _restate(editor: Editor, target: Target) -> None:
             count = len(editor.graph.nodes)
             with editor.naming(unpinned(node.name)):
                 workarounds.drop_unused_ports(editor, node, results)
-                _restate_node(editor, node, target, carriers)
+                _rewrite_node(editor, node, target, upcaster)
             waiting += [node, *editor.graph.nodes[count:][::-1]]
             del editor.graph.nodes[count:]
         graph.nodes = done
@@ -164,26 +113,86 @@ def _restate(editor: Editor, target: Target) -> None:
     editor.tidy()
 
 
-def _restate_node(editor: Editor, node: gs.Node, target: Target, carriers: Carriers) -> None:
+def legalize(editor: Editor, name: str | None, any_plugin: bool = False) -> None:
+    """After `apply_workarounds`, give the graph the target's opset and attribute spellings.
+
+    Raises ExportError naming what the target lacks. With no target, nothing is refused; with
+    `any_plugin`, no plugin node is.
+    """
+    target = _effective_target(editor, name)
+    if name:
+        _require_support(editor, name, target, any_plugin)
+    else:
+        standard = [node for node in all_nodes(editor.graph) if not node.domain]
+        # Nothing is lost between opsets 20 and 19 but whole ops.
+        if editor.opset == 20 and all(is_standard(node, target.opset) for node in standard):
+            reduce_opset(editor, target.opset)
+    _respell(editor)
+    name_kernels(editor)
+
+
+def refuse_parser_bugs(editor: Editor) -> None:
+    """For a graph that no target takes. A parser stops at an op that it lacks, but may build an
+    engine from an option that it ignores.
+    """
+    name, newest = list(TARGETS.items())[-1]
+    known = [n for n in all_nodes(editor.graph) if is_standard(n, editor.opset)]
+    bugs = [(n, _unsupported(editor, n, newest)) for n in known if n.op in newest.ops]
+    if needs := [(node, bug, None) for node, bug in bugs if bug]:
+        raise _refusal(name, needs)
+
+
+def missing_plugins(editor: Editor, name: str) -> list[str]:
+    """The ops that need a library of the user's. The parser's own names win, in any domain."""
+    target = named(name)
+    found = [node for node in all_nodes(editor.graph) if other_plugins.is_plugin(editor, node)]
+    ops = [node.op for node in found if not other_plugins.is_shipped(node, target.version)]
+    return [op for op in dict.fromkeys(ops) if op not in target.ops]
+
+
+def _require_support(editor: Editor, name: str, target: Target, any_plugin: bool) -> None:
+    needs = [
+        (node, bug, _oldest(editor, node, target, 0))
+        for node in all_nodes(editor.graph)
+        if (bug := _unsupported(editor, node, target))
+        and not (any_plugin and other_plugins.is_plugin(editor, node))
+    ]
+    opset = min(editor.opset, 20)
+    if not needs:
+        needs = [
+            (node, Bug(node.op, feature), _oldest(editor, node, target, opset))
+            for node, feature in reduce_opset(editor, target.opset)
+        ]
+    if needs:
+        raise _refusal(name, needs)
+
+
+def _effective_target(editor: Editor, name: str | None) -> Target:
+    target = named(name) if name else replace(TARGETS["jetpack6"], opset=editor.opset)
+    # Opset 20 has no name for a cubic GridSample that the parser knows; opset 19 has.
+    modes = (n.attrs.get("mode") for n in all_nodes(editor.graph) if n.op == "GridSample")
+    if target.opset < 20 or "cubic" not in modes:
+        return target
+    return replace(target, opset=19, ops=target.ops - {"Gelu", "IsInf"})
+
+
+def _rewrite_node(editor: Editor, node: gs.Node, target: Target, upcaster: Uint8Upcaster) -> None:
     if not node.inputs or editor.inferred[node.inputs[0]].dtype is None:
         return
-    if carriers.widen(editor, node):
+    if upcaster.upcast(editor, node) or len(node.outputs) != 1:
         return
-    rules: list[decompositions.Rule]
-    if node.op not in target.ops:
-        rules = [decompositions.substitute] if node.op in decompositions.SUBSTITUTES else []
+    if node.op in target.ops:
+        rewrites = [bug.workaround for bug in parser_bugs.of(editor, node, target.version)]
     else:
-        rules = [
-            flaw.restate for flaw in parser_bugs.of(editor, node, target.version) if flaw.restate
-        ]
-    for rule in rules if len(node.outputs) == 1 else []:
-        if (result := rule(editor, node)) is not None:
+        rewrites = [DECOMPOSITIONS.get(node.op)]
+    for rewrite in filter(None, rewrites):
+        if (result := rewrite(editor, node)) is not None:
             node.op, node.attrs, node.inputs = "Identity", {}, [result]
             return
 
 
 def _respell(editor: Editor) -> None:
-    """As `repaired` does, but the result is valid ONNX."""
+    """As `repairs.repaired` does on the device, but the result is valid ONNX."""
     for node in all_nodes(editor.graph):
         if node.domain:
             continue
@@ -197,36 +206,43 @@ def _respell(editor: Editor) -> None:
     editor.tidy()
 
 
-def _lacks(editor: Editor, node: gs.Node, target: Target) -> parser_bugs.Flaw | None:
+def _unsupported(editor: Editor, node: gs.Node, target: Target) -> Bug | None:
     if node.domain == nodes.DOMAIN or other_plugins.is_shipped(node, target.version):
         return None
     if not is_standard(node, editor.opset) or node.op not in target.ops:
-        return parser_bugs.Flaw(node.op, "")
-    return next((flaw for flaw in parser_bugs.of(editor, node, target.version) if flaw.fatal), None)
+        return Bug(node.op, "")
+    return next((bug for bug in parser_bugs.of(editor, node, target.version) if bug.fatal), None)
 
 
 def _oldest(editor: Editor, node: gs.Node, after: Target, opset: int) -> str | None:
+    """The oldest later target that takes the node, and has that opset."""
     for name, target in TARGETS.items():
         newer = target.version > after.version and target.opset >= opset
-        if newer and _lacks(editor, node, target) is None:
+        if newer and _unsupported(editor, node, target) is None:
             return name
     return None
 
 
-def _refusal(
-    name: str, needs: Sequence[tuple[gs.Node, parser_bugs.Flaw, str | None]]
-) -> ExportError:
+def _refusal(name: str, needs: Sequence[tuple[gs.Node, Bug, str | None]]) -> ExportError:
+    """`needs` holds each node that is refused, why, and the oldest target that takes it."""
     parts: dict[str, str] = {}
-    for node, flaw, oldest in needs:
+    advised: dict[str, str] = {}
+    for node, bug, oldest in needs:
         what = "::".join(filter(None, (node.domain, node.op)))
-        what += flaw.feature and f" with {flaw.feature}"
-        where = f"needs {oldest}" if oldest else "in no target"
-        parts.setdefault(what, f"{what} (node {node.name!r}; {where})")
+        what += bug.feature and f" with {bug.feature}"
+        start = f"{what} (node {node.name!r}"
+        parts.setdefault(what, start + (")" if oldest else "; in no target)"))
+        advised.setdefault(what, f"{start}; needs {oldest})" if oldest else parts[what])
     found = [oldest for _, _, oldest in needs]
-    remedies = (flaw.remedy or _LEAVE_OUT for _, flaw, oldest in needs if not oldest)
+    remedies = (bug.remedy or _LEAVE_OUT for _, bug, oldest in needs if not oldest)
     remedy = " ".join(dict.fromkeys(remedies))
     if None not in found:
         enough = [target for target in TARGETS if target in found][-1]
         remedy = f"Use the target {enough}, the oldest that has all of them."
-    lacks = ", ".join(parts.values())
-    return ExportError(f"{name} (TensorRT {TARGETS[name].tensorrt}) lacks {lacks}.", remedy)
+    title = f"{name} (TensorRT {TARGETS[name].tensorrt}) lacks"
+    cause, lacks = (f"{title} {', '.join(each.values())}." for each in (advised, parts))
+    if not any(found):
+        return ExportError(cause, remedy)
+    error = TargetTooOld(cause, remedy)
+    error.lacks = lacks
+    return error

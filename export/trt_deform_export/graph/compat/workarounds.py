@@ -1,6 +1,6 @@
-"""Options and types that TensorRT's parser refuses or misreads, in forms that it reads.
+"""Workarounds: forms that TensorRT's parser reads, for options and types that it gets wrong.
 
-Each is a `decompose.Rule`. `flaws.py` says when it applies.
+Each is a `decompositions.Rewrite`. `parser_bugs.BUGS` says when it applies.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from trt_deform_export.graph.ir.editor import Editor
 
 from .decompositions import like
 
-_END = (1 << 31) - 1
+INT32_MAX = (1 << 31) - 1
 #: The values of keep_aspect_ratio_policy under which Resize takes its sizes as they are.
 STRETCH = (None, "stretch")
 
@@ -48,8 +48,8 @@ def drop_unused_ports(e: Editor, node: gs.Node, results: set[int]) -> None:
             node.outputs = node.outputs[:1]
 
 
-def on_floats(e: Editor, node: gs.Node) -> gs.Tensor:
-    """The op in FP32, for flags and other small integers, or where only the sign counts."""
+def via_fp32(e: Editor, node: gs.Node) -> gs.Tensor:
+    """The op in FP32, for booleans and other small integers, or where only the sign counts."""
     formal = onnx.defs.get_schema(node.op, e.opset).inputs
     data = formal[node.op == "Where"].type_str
     inputs = [
@@ -64,16 +64,16 @@ def exponent_like_base(e: Editor, node: gs.Node) -> gs.Tensor:
     return e.op("Pow", x, e.cast(exponent, e.inferred.dtype(x)))
 
 
-def negation(e: Editor, node: gs.Node) -> gs.Tensor:
+def neg_as_sub(e: Editor, node: gs.Node) -> gs.Tensor:
     return e.op("Sub", like(e, node.inputs[0], 0), node.inputs[0])
 
 
-def rectifier(e: Editor, node: gs.Node) -> gs.Tensor:
+def relu_as_max(e: Editor, node: gs.Node) -> gs.Tensor:
     return e.op("Max", node.inputs[0], like(e, node.inputs[0], 0))
 
 
-def shape_range(e: Editor, node: gs.Node) -> gs.Tensor:
-    bounds = node.attrs.get("start", 0), node.attrs.get("end", _END)
+def slice_shape(e: Editor, node: gs.Node) -> gs.Tensor:
+    bounds = node.attrs.get("start", 0), node.attrs.get("end", INT32_MAX)
     return e.slice(e.op("Shape", node.inputs[0]), 0, *bounds)
 
 
@@ -109,7 +109,7 @@ def padding(e: Editor, node: gs.Node) -> gs.Tensor | None:
         return e.op("Pad", tensor, wider, *node.inputs[2:3], **node.attrs) if any(wider) else tensor
 
     def cropped(tensor: gs.Tensor) -> gs.Tensor:
-        starts, ends = np.maximum(-pads[0], 0), np.where(pads[1] < 0, pads[1], _END)
+        starts, ends = np.maximum(-pads[0], 0), np.where(pads[1] < 0, pads[1], INT32_MAX)
         return e.op("Slice", tensor, starts, ends, np.arange(len(ends)))
 
     # A crop may reach into the constant on the other side. The other modes copy from what is left.
@@ -120,10 +120,8 @@ def padding(e: Editor, node: gs.Node) -> gs.Tensor | None:
 def resize_axes(e: Editor, node: gs.Node) -> None:
     """Scales or sizes for every axis."""
     x, index = node.inputs[0], 2 if given(node, 3) is None else 3
-    if (
-        not _are_axes(e, x, node.attrs["axes"])
-        or node.attrs.get("keep_aspect_ratio_policy") not in STRETCH
-    ):
+    stretches = node.attrs.get("keep_aspect_ratio_policy") in STRETCH
+    if not (stretches and _are_axes(e, x, node.attrs["axes"])):
         return
     rank = len(e.inferred[x].dims)
     order = np.arange(rank)
@@ -162,7 +160,7 @@ def explicit_pads(e: Editor, node: gs.Node) -> None:
         del attrs["output_shape"]
 
 
-def gemm_factors(e: Editor, node: gs.Node) -> gs.Tensor:
+def separate_factors(e: Editor, node: gs.Node) -> gs.Tensor:
     attrs, (a, b, *bias) = dict(node.attrs), node.inputs
     alpha, beta = (like(e, a, attrs.pop(name, 1)) for name in ("alpha", "beta"))
     bias = [e.op("Mul", tensor, beta) for tensor in bias]
@@ -178,12 +176,12 @@ def zero_bias(e: Editor, node: gs.Node) -> None:
         node.inputs.append(e.constant(np.zeros(scale.numbers, scale.dtype)))
 
 
-def any_score(e: Editor, node: gs.Node) -> None:
+def lowest_score_threshold(e: Editor, node: gs.Node) -> None:
     overlap = given(node, 3) or e.constant([0.0])
     node.inputs = [*node.inputs[:3], overlap, e.constant([float(np.finfo(np.float32).min)])]
 
 
-def magnitudes(e: Editor, node: gs.Node) -> None:
+def abs_input(e: Editor, node: gs.Node) -> None:
     node.inputs[0] = e.op("Abs", node.inputs[0])
 
 
@@ -196,7 +194,7 @@ def terms(node: gs.Node) -> list[str]:
     return str(node.attrs["equation"]).replace(" ", "").partition("->")[0].split(",")
 
 
-def pairs(e: Editor, node: gs.Node) -> gs.Tensor | None:
+def pairwise_einsum(e: Editor, node: gs.Node) -> gs.Tensor | None:
     """An Einsum of many inputs, as several of two."""
     labels, equation = terms(node), node.attrs["equation"].replace(" ", "")
     if "." in equation:
@@ -205,17 +203,15 @@ def pairs(e: Editor, node: gs.Node) -> gs.Tensor | None:
     output = equation.partition("->")[2] if "->" in equation else "".join(single)
     result, left = node.inputs[0], labels[0]
     for index, right in enumerate(labels[1:], 1):
-        later = labels[index + 1 :]
-        needed = [
-            label for label in dict.fromkeys(left + right) if label in output + "".join(later)
-        ]
-        kept = "".join(needed) if later else output
+        later = "".join(labels[index + 1 :])
+        needed = [label for label in dict.fromkeys(left + right) if label in output + later]
+        kept = "".join(needed) if index + 1 < len(labels) else output
         result = e.op("Einsum", result, node.inputs[index], equation=f"{left},{right}->{kept}")
         left = kept
     return result
 
 
-def in_one_row(e: Editor, node: gs.Node) -> gs.Tensor:
+def arg_of_row(e: Editor, node: gs.Node) -> gs.Tensor:
     """ArgMax or ArgMin of a vector. The layer behind them needs two axes."""
     attrs = {**node.attrs, "axis": 1, "keepdims": 0}
     place = e.op(node.op, e.reshape(node.inputs[0], 1, -1), **attrs)
