@@ -129,7 +129,7 @@ def test_later_targets_and_plain_networks_keep_standard_ops():
     assert not any(node.domain for node in result.graph.node)
 
 
-def test_values_beyond_fp16_mark_the_node():
+def test_values_beyond_fp16_pin_the_node():
     net = Net()
     y = layer_norm(net, net.Mul(rows_of(net, deformed(net)), 1e5))
     assert marked(prepared(net, y, fp16=True))[nodes.LAYER_NORM] == 1

@@ -1,1 +1,1 @@
-"""Folding into each plugin node what surrounds it."""
+"""Fusions: of a plugin node with the nodes around it, and of standard ops into new plugin nodes."""

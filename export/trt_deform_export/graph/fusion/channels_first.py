@@ -1,4 +1,4 @@
-"""DCNv4 in a network of convolutions, without the transposes around it.
+"""Fusing the NCHW/NHWC transposes around DCNv4 into its plugin node.
 
 TensorRT 8 keeps a convolution's [N, C, H, W] with channels last in memory, which is what the kernel
 reads. So the linear layers around the node become 1x1 convolutions, and it takes their maps.
@@ -13,7 +13,6 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.formats.float_types import RESHAPES
 from trt_deform.operators import nodes
-from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, producer
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin, plugins
 
@@ -23,24 +22,24 @@ _VECTOR = 8
 
 
 class _Route(NamedTuple):
-    """Between a node's tensor and a channels-first map. The steps are in the order of the graph."""
+    """From an NCHW map to a plugin's tensor, or back. The nodes are in the order of the graph."""
 
     map: gs.Tensor
     steps: list[gs.Node]
 
 
-def fuse_layouts(e: Editor) -> None:
+def fuse_transposes(e: Editor) -> None:
     for plugin in plugins(e, nodes.AGGREGATE):
         channels = e.inferred[plugin.output].dims[-1:]
         whole = channels and isinstance(channels[0], int) and channels[0] % _VECTOR == 0
         if whole and plugin.attrs["packed"] and not plugin.attrs["channels_first"]:
             with e.naming(plugin.scope):
-                _turn(e, plugin)
+                _fuse(e, plugin)
     e.tidy()
 
 
-def _turn(e: Editor, plugin: Plugin) -> None:
-    found = [*(_before(e, tensor) for tensor in plugin.node.inputs), _after(e, plugin.output)]
+def _fuse(e: Editor, plugin: Plugin) -> None:
+    found = [_route(e, t, t is plugin.output) for t in [*plugin.node.inputs, plugin.output]]
     routes = [route for route in found if route]
     if len(routes) < len(found) or is_pinned(plugin.node):
         return
@@ -58,45 +57,30 @@ def _turn(e: Editor, plugin: Plugin) -> None:
         e.settle()
 
 
-def _before(e: Editor, tensor: gs.Tensor) -> _Route | None:
+def _route(e: Editor, tensor: gs.Tensor, forwards: bool) -> _Route | None:
+    """From a plugin's input back, or its output on: linear layers, a Transpose, and reshapes."""
+    neighbour = e.only_reader if forwards else producer
+
+    def beyond(node: gs.Node) -> gs.Tensor:
+        return node.outputs[0] if forwards else _data(node)
+
     pixels, steps = e.inferred[tensor].dims[:3], []
-    while (node := producer(tensor)) and _keeps_rows(e, node):
+    while (node := neighbour(tensor)) and _keeps_rows(e, node):
         steps.append(node)
-        tensor = _data(node)
-    if node is None or not _turns(e, node, [0, 2, 3, 1]):
+        tensor = beyond(node)
+    if node is None or not _is_transpose(e, node, [0, 3, 1, 2] if forwards else [0, 2, 3, 1]):
         return None
-    wanted, tensor = _map(pixels, e.inferred[tensor].dims[-1]), node.inputs[0]
+    wanted, tensor = (*pixels[:1], e.inferred[tensor].dims[-1], *pixels[1:]), beyond(node)
     if e.inferred[tensor].dims[:2] != wanted[:2]:
         return None
     while e.inferred[tensor].shape != wanted:
-        if not (node := made_by(tensor, *RESHAPES)):
+        if not (node := neighbour(tensor)) or node.domain or node.op not in RESHAPES:
             return None
-        tensor = node.inputs[0]
-    return _Route(tensor, steps[::-1])
+        tensor = beyond(node)
+    return _Route(tensor, steps if forwards else steps[::-1])
 
 
-def _after(e: Editor, tensor: gs.Tensor) -> _Route | None:
-    pixels, steps = e.inferred[tensor].dims[:3], []
-    while (node := e.only_reader(tensor)) and _keeps_rows(e, node):
-        steps.append(node)
-        tensor = node.outputs[0]
-    if node is None or not _turns(e, node, [0, 3, 1, 2]):
-        return None
-    wanted, tensor = _map(pixels, e.inferred[tensor].dims[-1]), node.outputs[0]
-    if e.inferred[tensor].dims[:2] != wanted[:2]:
-        return None
-    while e.inferred[tensor].shape != wanted:
-        if not (node := e.only_reader(tensor)) or node.op not in RESHAPES:
-            return None
-        tensor = node.outputs[0]
-    return _Route(tensor, steps)
-
-
-def _map(pixels: tuple[Dim, ...], channels: Dim) -> tuple[Dim, ...]:
-    return (*pixels[:1], channels, *pixels[1:])
-
-
-def _turns(e: Editor, node: gs.Node, order: list[int]) -> bool:
+def _is_transpose(e: Editor, node: gs.Node, order: list[int]) -> bool:
     """Whether it is the Transpose of that order, or the same for a flattened map."""
     known = node.op == "Transpose" and e.inferred[node.outputs[0]].shape and not e.is_nested(node)
     return bool(known) and list(node.attrs.get("perm", ())) in (order, [0, 2, 1])
@@ -121,15 +105,14 @@ def _keeps_rows(e: Editor, node: gs.Node) -> bool:
     if node.op == "Add":
         product = made_by(data, "MatMul")
         return shapes == [after] and product is not None and _keeps_rows(e, product)
-    plain = {"alpha": 1, "beta": 1, "transA": 0}
-    if node.op not in ("MatMul", "Gemm") or any(
-        node.attrs.get(k, v) != v for k, v in plain.items()
-    ):
+    plain = all(node.attrs.get(k, v) == v for k, v in (("alpha", 1), ("beta", 1), ("transA", 0)))
+    if node.op not in ("MatMul", "Gemm") or not plain:
         return False
     return len(shapes[0]) == 2 and shapes[1:] in ([], [after])
 
 
 def _convolved(e: Editor, x: gs.Tensor, steps: list[gs.Node]) -> gs.Tensor:
+    """The route's linear layers as 1x1 convolutions of `x`."""
     layers: list[list[np.ndarray]] = []
     for node in steps:
         values = [tensor.values for tensor in node.inputs if isinstance(tensor, gs.Constant)]
@@ -142,3 +125,6 @@ def _convolved(e: Editor, x: gs.Tensor, steps: list[gs.Node]) -> gs.Tensor:
     for layer in layers:
         x = e.op("Conv", x, *layer, kernel_shape=[1, 1])
     return x
+
+
+fuse_layouts = fuse_transposes

@@ -1,4 +1,4 @@
-"""Ordinary attention with no mask, as one plugin node.
+"""Fusing ordinary attention with no mask into one plugin node.
 
 Beside a plugin, TensorRT 8 runs its transposes, products and softmax one by one, and each passes
 over all the scores in memory.
@@ -16,19 +16,19 @@ from trt_deform.operators.limits import MAX_SCALE
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
 from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 
-from .norms import ragged_nodes
+from .norms import data_dependent_nodes
 
 #: A warp takes this many queries at once, and more keys: with fewer it would mostly idle.
 _LEAST_ROWS = 16
 
 
 def fuse_dense_attention(e: Editor) -> None:
-    """The graph must have its FP32 marks: a marked layer stays as it is."""
-    ragged = ragged_nodes(e)
+    """It runs after pinning: a pinned layer stays as it is."""
+    dependent = data_dependent_nodes(e)
     for softmax in e.find("Softmax"):
         # One that is beyond the plugin's limits stays too.
         with e.naming(softmax.name.rpartition("/")[0] or "attention"), suppress(ExportError):
-            if id(softmax) not in ragged:
+            if id(softmax) not in dependent:
                 _fuse(e, softmax)
     e.tidy()
 
@@ -50,7 +50,7 @@ def _fuse(e: Editor, softmax: gs.Node) -> None:
         return
     (query, of_query), (key, of_key) = (_unscaled(e, tensor) for tensor in first.inputs)
     value, scale = second.inputs[1], scale * of_query * of_key
-    if not abs(scale) <= MAX_SCALE or not _suit(e, query, key, value):
+    if not abs(scale) <= MAX_SCALE or not _are_supported(e, query, key, value):
         return
     # Folding joins these transposes with the model's own, which mostly leaves none.
     rank = len(shape)
@@ -68,7 +68,7 @@ def _fuse(e: Editor, softmax: gs.Node) -> None:
     e.settle()
 
 
-def _suit(e: Editor, query: gs.Tensor, key: gs.Tensor, value: gs.Tensor) -> bool:
+def _are_supported(e: Editor, query: gs.Tensor, key: gs.Tensor, value: gs.Tensor) -> bool:
     """Whether they are floats of one batch and one known head size, with nothing broadcast."""
     tensors = query, key, value
     if any(made_by(t, "DequantizeLinear") or not e.inferred[t].is_float for t in tensors):

@@ -1,4 +1,4 @@
-"""What follows a layer and can be done within it: a scale and shift, and an activation."""
+"""Epilogues, which a layer can compute with its own output: a scale and shift, an activation."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ def folded_affine(
     return best
 
 
-def take_rectifier(plugin: Plugin) -> str | None:
-    """Make the activation after a plugin its own `relu`. The caller stores the plugin."""
+def fuse_activation(plugin: Plugin) -> str | None:
+    """Fuse the activation after a plugin into it, and give its name. The caller stores it."""
     editor, x = plugin.editor, plugin.output
     if plugin.attrs["relu"] or editor.is_output(x):
         return None

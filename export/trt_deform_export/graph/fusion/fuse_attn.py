@@ -1,4 +1,4 @@
-"""Folding into TrtDeformAttn and TrtDeformAggregate what surrounds them."""
+"""Fusing the nodes around TrtDeformAttn and TrtDeformAggregate into them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.formats.float_types import REORDERS, RESHAPES
+from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.probes import (
     Probe,
     ancestors,
@@ -27,7 +28,7 @@ from trt_deform_export.graph.ir.plugin_nodes import Plugin
 _OFFSET_SCALE = 100
 
 
-def detours(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
+def cancelling_layouts(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
     """Splits, transposes and rescalings that bring a tensor back to where it started."""
     editor, found = plugin.editor, False
     for role in ("value", "locations", "weights"):
@@ -50,18 +51,11 @@ def detours(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
     return "layout changes that cancel" if found else None
 
 
-def weights_softmax(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
-    return _softmax(plugin, probes, "weights", 2, 1)
-
-
-def mask_softmax(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
-    return _softmax(plugin, probes, "mask", 3, plugin.attrs["groups"])
-
-
-def _softmax(
-    plugin: Plugin, probes: Sequence[Probe], role: str, lead: int, groups: int
-) -> str | None:
-    """Over each of `groups` parts of the last axis. The first `lead` axes may be dynamic."""
+def softmax(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
+    """The softmax of attention's weights, or of each group's part of an aggregation's mask."""
+    is_mask = plugin.node.op == nodes.AGGREGATE
+    # The first `lead` axes may be dynamic.
+    role, lead, groups = ("mask", 3, plugin.attrs["groups"]) if is_mask else ("weights", 2, 1)
     if role not in plugin.inputs or plugin.attrs["softmax"]:
         return None
 
@@ -132,7 +126,7 @@ def _form(
         sizes = probe.inferred[plugin.inputs["shapes"]].value
         if actual is None or anchors.size != math.prod(anchors.shape[:2]) * row:
             return None
-        fitting = []
+        matching = []
         for mode, levels, width, scale in forms:
             level = np.repeat(np.arange(len(points)), points)
             rows = anchors.reshape(*anchors.shape[:2], 1, levels, width // 2, 2)
@@ -147,8 +141,8 @@ def _form(
             else:
                 continue
             if probe.agree(actual, start + step * (scale or 1)):
-                fitting.append((mode, levels, width, scale))
-        forms = fitting
+                matching.append((mode, levels, width, scale))
+        forms = matching
         if not forms:
             return None
     mode, levels, width, scale = forms[0]

@@ -1,4 +1,4 @@
-"""Folding into TrtDeformConv what comes before and after it."""
+"""Fusing the nodes around TrtDeformConv into it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from trt_deform_export.graph.analysis.probes import (
 from trt_deform_export.graph.ir.editor import made_by
 from trt_deform_export.graph.ir.plugin_nodes import Plugin
 
-from .epilogues import folded_affine, take_rectifier
+from .epilogues import folded_affine
 
 
 def sigmoid(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
@@ -61,7 +61,7 @@ def split(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
     return None
 
 
-def twin_convolutions(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
+def merge_convolutions(plugin: Plugin, probes: Sequence[Probe]) -> str | None:
     """Two convolutions of one input, for the offset and the mask, become one."""
     editor = plugin.editor
     if plugin.attrs["mask_mode"] != 1:
@@ -102,7 +102,7 @@ def _pack(plugin: Plugin, whole: gs.Tensor) -> None:
     del plugin.inputs["mask"]
 
 
-def normalisation(plugin: Plugin, _: Sequence[Probe]) -> str | None:
+def batch_norm(plugin: Plugin, _: Sequence[Probe]) -> str | None:
     editor = plugin.editor
     weight = editor.inferred[plugin.inputs["weight"]].value
     bias = editor.inferred[plugin.inputs["bias"]].value if "bias" in plugin.inputs else 0.0
@@ -114,10 +114,6 @@ def normalisation(plugin: Plugin, _: Sequence[Probe]) -> str | None:
     _set_constant(plugin, "bias", folded.bias.astype(np.float32))
     editor.replace(folded.result, plugin.output)
     return "BatchNorm"
-
-
-def relu(plugin: Plugin, _: Sequence[Probe]) -> str | None:
-    return take_rectifier(plugin)
 
 
 def _set_constant(plugin: Plugin, role: str, values: np.ndarray) -> None:

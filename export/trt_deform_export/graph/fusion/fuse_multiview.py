@@ -1,4 +1,4 @@
-"""Folding into TrtDeformMultiview the sum over points that follows it."""
+"""Fusing the sum over points after TrtDeformMultiview into it."""
 
 from __future__ import annotations
 

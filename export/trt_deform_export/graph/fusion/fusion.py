@@ -1,4 +1,4 @@
-"""Folding into each plugin node what surrounds it."""
+"""Fusing into each plugin node the nodes around it. Each fusion is confirmed numerically."""
 
 from __future__ import annotations
 
@@ -9,27 +9,27 @@ from trt_deform_export.graph.analysis.probes import Probe, confirming
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 
-from . import fuse_attn, fuse_conv, fuse_multiview
+from . import epilogues, fuse_attn, fuse_conv, fuse_multiview
 
-#: Edits the plugin and says what it took in, or gives None and leaves it.
+#: Edits the plugin and says what it fused, or gives None and leaves it.
 _Fusion = Callable[[Plugin, Sequence[Probe]], Optional[str]]
 #: An operator that is not here has none.
 _FUSIONS: dict[str, tuple[_Fusion, ...]] = {
     nodes.CONV: (
         fuse_conv.sigmoid,
         fuse_conv.split,
-        fuse_conv.twin_convolutions,
-        fuse_conv.normalisation,
-        fuse_conv.relu,
+        fuse_conv.merge_convolutions,
+        fuse_conv.batch_norm,
+        lambda plugin, _: epilogues.fuse_activation(plugin),
     ),
     nodes.MULTIVIEW: (fuse_multiview.point_sum,),
-    nodes.AGGREGATE: (fuse_attn.mask_softmax,),
-    nodes.ATTN: (fuse_attn.detours, fuse_attn.weights_softmax, fuse_attn.locations),
+    nodes.AGGREGATE: (fuse_attn.softmax,),
+    nodes.ATTN: (fuse_attn.cancelling_layouts, fuse_attn.softmax, fuse_attn.locations),
 }
 
 
 def fuse_plugins(editor: Editor, probes: Sequence[Probe]) -> dict[str, list[str]]:
-    """Returns what each node took in, by its name."""
+    """Returns what was fused into each node, by its name."""
     fused: dict[str, list[str]] = {}
     for plugin in plugins(editor):
         probes = confirming(editor, probes)

@@ -1,4 +1,4 @@
-"""The chains of standard ops that make up a normalisation, as one plugin node each.
+"""Fusing decomposed LayerNorm and GroupNorm into one plugin node each.
 
 TensorRT 8 has no layer for them: each link is a launch, a pass over FP32, and a kernel to compile.
 """
@@ -14,10 +14,11 @@ import onnx_graphsurgeon as gs
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, is_unknown
-from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, producer, unpinned, walk
+from trt_deform_export.graph.analysis.traversal import downstream
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, producer, unpinned
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
-from .epilogues import take_rectifier
+from .epilogues import fuse_activation
 
 #: A block takes whole groups, so fewer would leave most of a Jetson's SMs idle.
 _LEAST_GROUPS = 4
@@ -41,24 +42,22 @@ class _Affine(NamedTuple):
 
 
 def fuse_norms(e: Editor) -> list[gs.Node]:
-    """Returns the new nodes that lie between FP32 marks, and so need one."""
-    exact, ragged = [], ragged_nodes(e)
+    """Returns the new nodes that read pinned ones, and so need a pin too."""
+    to_pin, dependent = [], data_dependent_nodes(e)
     for root in e.find("Sqrt"):
-        chain = None if id(root) in ragged else _chain(e, root)
+        chain = None if id(root) in dependent else _chain(e, root)
         # One that is beyond the plugin's limits stays as it is.
         with e.naming(unpinned(root.name).rpartition("/")[0] or "norm"), suppress(ExportError):
             plugin = chain and (_group_norm(e, chain) or _layer_norm(e, chain))
             if plugin and any(n and is_pinned(n) for n in map(producer, plugin.node.inputs)):
-                exact.append(plugin.node)
+                to_pin.append(plugin.node)
     e.tidy()
-    return exact
+    return to_pin
 
 
-def ragged_nodes(e: Editor) -> set[int]:
+def data_dependent_nodes(e: Editor) -> set[int]:
     """The ids of those with sizes that depend on values: TensorRT 8 gives no plugin such."""
-    late = walk(
-        e.find("NonZero", "NonMaxSuppression"), lambda n: [r for t in n.outputs for r in t.outputs]
-    )
+    late = downstream(e.find("NonZero", "NonMaxSuppression"))
     return {id(node) for node in late if any(map(is_unknown, e.inferred[node.outputs[0]].dims))}
 
 
@@ -80,7 +79,7 @@ def _chain(e: Editor, root: gs.Node) -> _Chain | None:
     axes = [sorted(a % len(info.shape) for a in n.attrs.get("axes", ())) for n in (mean, spread)]
     if axes[0] != axes[1] or not all(node.attrs.get("keepdims", 1) for node in (mean, spread)):
         return None
-    return _Chain(_narrow(e, x), axes[0], value.item(), division.outputs[0])
+    return _Chain(_before_upcast(e, x), axes[0], value.item(), division.outputs[0])
 
 
 def _is_square(e: Editor, tensor: gs.Tensor, of: gs.Tensor) -> bool:
@@ -93,8 +92,8 @@ def _is_square(e: Editor, tensor: gs.Tensor, of: gs.Tensor) -> bool:
     return exponent is not None and exponent.size == 1 and exponent.item() == 2
 
 
-def _narrow(e: Editor, x: gs.Tensor) -> gs.Tensor:
-    """The FP16 tensor that `x` was widened from, or `x`."""
+def _before_upcast(e: Editor, x: gs.Tensor) -> gs.Tensor:
+    """The FP16 tensor that `x` was upcast from, or `x`."""
     cast = made_by(x, "Cast")
     return cast.inputs[0] if cast and e.inferred[cast.inputs[0]].dtype == np.float16 else x
 
@@ -129,14 +128,11 @@ def _group_norm(e: Editor, chain: _Chain) -> Plugin | None:
         sources.insert(0, view.inputs[0])
     for x in sources:
         shape = e.inferred[x].dims
-        if (
-            len(shape) == 4
-            and _divides(rows, shape)
-            and (affine := _affine(e, chain.result, shape, 1))
-        ):
+        is_map = len(shape) == 4 and _divides(rows, shape)
+        if is_map and (affine := _affine(e, chain.result, shape, 1)):
             attrs = {"group_size": len(affine.scale) // groups, "epsilon": chain.epsilon}
             plugin = _replace(e, nodes.GROUP_NORM, x, affine, **attrs)
-            take_rectifier(plugin)
+            fuse_activation(plugin)
             plugin.store()
             return plugin
     return None
@@ -147,9 +143,9 @@ def _divides(view: Sequence[Dim], shape: Sequence[Dim]) -> bool:
     if len(view) < 2 or view[0] != shape[0]:
         return False
     parts, channels = view[1], shape[1]
-    return (
-        isinstance(parts, int) and isinstance(channels, int) and parts > 0 and not channels % parts
-    )
+    if not (isinstance(parts, int) and isinstance(channels, int)):
+        return False
+    return parts > 0 and not channels % parts
 
 
 def _affine(e: Editor, tensor: gs.Tensor, shape: Sequence[Dim], axis: int) -> _Affine | None:

@@ -1,4 +1,4 @@
-"""Depthwise upsampling and the sum after it, as one plugin node."""
+"""Fusing a depthwise ConvTranspose and the residual Add after it into one plugin node."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from trt_deform.operators import nodes
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
 from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 
-from .norms import ragged_nodes
+from .norms import data_dependent_nodes
 
 
 def fuse_upsampling(e: Editor) -> None:
-    """The graph must have its FP32 marks: a marked layer stays as it is."""
-    ragged = ragged_nodes(e)
+    """It runs after pinning: a pinned layer stays as it is."""
+    dependent = data_dependent_nodes(e)
     for node in e.find("ConvTranspose"):
         # So does one that the plugin does not take, such as one whose sum broadcasts.
         with e.naming(node.name), suppress(ExportError, InputError):
-            if id(node) not in ragged and _is_depthwise(node):
+            if id(node) not in dependent and _is_depthwise(node):
                 _fuse(e, node)
     e.tidy()
 
