@@ -119,7 +119,7 @@ def test_instance_normalisation(rewritten, target):
         ("DCNv2", [(1, 2, 4, 4), (1, 27, 4, 4), (2, 2, 3, 3), (2,)], "not CenterNet's"),
     ],
 )
-def test_what_cannot_be_restated_stays(rewritten, op, shapes, reason):
+def test_what_cannot_be_decomposed_stays(rewritten, op, shapes, reason):
     net = Net(opset=11)
     inputs = [net.input(f"x{index}", net.random(*shape)) for index, shape in enumerate(shapes)]
     result, report = rewritten(net.model(net.op(op, *inputs)))

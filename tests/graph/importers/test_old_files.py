@@ -98,7 +98,7 @@ def test_offsets_that_are_too_small_are_refused(rewritten):
         ("ROIAlign_TRT", None, False),
     ],
 )
-def test_the_graph_around_another_plugin_is_fitted(rewritten, op, target, lacking):
+def test_the_graph_around_another_plugin_is_legalized(rewritten, op, target, lacking):
     net = Net(opset=17)
     x = net.input("x", net.random(1, 4, 6, 8))
     x = dcn(net, x, net.random(1, 18, 6, 8), net.random(1, 9, 6, 8), net.random(4, 4, 3, 3))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Sequence
+from typing import Iterator, Sequence
 
 import onnx_graphsurgeon as gs
 
@@ -23,7 +24,7 @@ _MAX_NAMED = 3
 
 @dataclass
 class RewriteReport:
-    """What `rewrite` did, as lines of text. `target` is None if the file fits no target."""
+    """What `rewrite` did, as lines of text. `target` is None if no target takes the file."""
 
     changed: list[str] = field(default_factory=list)
     fused: list[str] = field(default_factory=list)
@@ -39,16 +40,24 @@ class RewriteReport:
         return "\n".join(lines + self.notes + [f"Warning: {text}" for text in self.warnings])
 
 
+@contextmanager
+def _reported(report: RewriteReport, group: Sequence[gs.Node]) -> Iterator[None]:
+    """Report the nodes as changed, or as left with the reason that the block raises."""
+    what = describe(group[0]) + (f" and {len(group) - 1} more" if group[1:] else "")
+    try:
+        yield
+        report.changed.append(what)
+    except ExportError as reason:
+        report.left.append(f"{what}: {reason.cause}")
+
+
 def convert_foreign(editor: Editor, report: RewriteReport) -> None:
     for node in all_nodes(editor.graph):
         if node.op in foreign.OPS or (node.op == "GridSample" and editor.is_nested(node)):
-            try:
+            with _reported(report, [node]):
                 if editor.is_nested(node):
                     raise ExportError("it is inside an If or a Loop")
                 foreign.convert(editor, node)
-                report.changed.append(describe(node))
-            except ExportError as reason:
-                report.left.append(f"{describe(node)}: {reason.cause}")
         elif not is_standard(node, editor.opset) and node.domain != nodes.DOMAIN:
             report.left.append(f"{describe(node)}: it is no known deformable operator")
     editor.tidy()
@@ -65,48 +74,33 @@ def convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: Rewrit
         match = grid_attention.find(editor, node)
         group = match.samplers if match else [node]
         handled.update(map(id, group))
-        what = _describe(node, len(group))
-        try:
+        with _reported(report, [node, *group[1:]]):
             if match is None:
                 raise ExportError("its samples do not go into a weighted sum alone")
             grid_attention.convert(editor, match, probes)
-            report.changed.append(what)
-        except ExportError as reason:
-            report.left.append(f"{what}: {reason.cause}")
         editor.settle()
     editor.tidy()
     _convert_gathers(editor, probes, report)
 
 
 def _convert_gathers(editor: Editor, probes: Sequence[Probe], report: RewriteReport) -> None:
-    """Also warns of convolutions that are written out."""
+    """Also warns of deformable convolutions that were decomposed into standard ops."""
     flow = Flow(editor)
     if layers := written_conv.find(flow, probes[0]) if probes else []:
         report.warnings.append(_written_out(layers))
     for match in (matches := gather_attention.find(flow)):
-        what = _describe(match.samplers[0], len(match.samplers))
-        try:
+        with _reported(report, match.samplers):
             gather_attention.convert(editor, flow, match, probes)
-            report.changed.append(what)
-        except ExportError as reason:
-            report.left.append(f"{what}: {reason.cause}")
         editor.settle()
     if matches:
         editor.tidy()
 
 
-def _describe(first: gs.Node, count: int) -> str:
-    return describe(first) + (f" and {count - 1} more" if count > 1 else "")
-
-
 def _written_out(layers: Sequence[gs.Node]) -> str:
     places = ", ".join(map(describe, layers[:_MAX_NAMED]))
     places += f" and {len(layers) - _MAX_NAMED} more" if layers[_MAX_NAMED:] else ""
-    what = (
-        f"{len(layers)} deformable convolutions are"
-        if layers[1:]
-        else "A deformable convolution is"
-    )
+    several = f"{len(layers)} deformable convolutions are"
+    what = several if layers[1:] else "A deformable convolution is"
     return (
         f"{what} written out in standard ops, ending at {places}. rewrite does not convert that "
         "form. Export the model from PyTorch with trt-deform export, or with opset 19's DeformConv "

@@ -27,8 +27,8 @@ def _conv(node: ForeignNode, inputs: dict[str, gs.Tensor], **attrs: AttributeVal
     inputs["weight"] = e.transpose(inputs["weight"], 0, 2, 3, 1)
     if reads_any_size(node.node):
         with suppress(LimitError, NodeError):  # `add` reports these
-            if oversized.is_oversized(e.inferred, inputs, conv := DeformConv.of(attrs)):
-                inputs.update(oversized.as_read(e, inputs, conv))
+            if oversized.exceeds_output(e.inferred, inputs, conv := DeformConv.of(attrs)):
+                inputs.update(oversized.reinterpret(e, inputs, conv))
     return node.add(nodes.CONV, inputs, mask_mode=int("mask" in inputs), **attrs)
 
 
@@ -115,7 +115,7 @@ def _attention(node: ForeignNode) -> gs.Tensor:
     levels = node.static("levels", (inputs["shapes"], 0), (locations, 3), (weights, 3))
     points = node.static("points", (locations, 4), (weights, 4))
     tables = inputs["shapes"], inputs.pop("starts")
-    inputs["value"] = level_starts.in_turn(e, inputs["value"], *tables, levels)
+    inputs["value"] = level_starts.contiguous(e, inputs["value"], *tables, levels)
     inputs["locations"] = e.reshape(locations, 0, 0, 0, -1, 2)
     inputs["weights"] = e.reshape(weights, 0, 0, 0, -1)
     return node.add(nodes.ATTN, inputs, points=[points] * levels)

@@ -1,4 +1,4 @@
-"""Other projects' plugin nodes that need no plugin: standard ops compute the same."""
+"""Decomposing other projects' plugin nodes that need no plugin: standard ops compute the same."""
 
 from __future__ import annotations
 

@@ -24,8 +24,16 @@ from trt_deform_export.graph.ir.editor import Editor, SizeOperand, producer, unp
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
 from .gather_layouts import LAYOUTS, Arrangement, Part, arrangements, own_size, reordered
-from .gather_levels import Level, Locations, Ruler, is_live, shared, size_tensor, trial_locations
-from .grid_attention import CHECKED_QUERIES, UNKNOWN_SHAPES, gives
+from .gather_levels import (
+    Level,
+    LevelFinder,
+    Locations,
+    is_live,
+    random_locations,
+    shared,
+    size_tensor,
+)
+from .grid_attention import CHECKED_QUERIES, OTHER_NUMBERS, UNKNOWN_SHAPES, reproduces
 from .sampling import GATHERS, POINTWISE, PRODUCTS, Flow
 
 #: The sums over corners, points and levels, and one to spare.
@@ -35,7 +43,6 @@ _MAX_SOURCES, _MAX_GUESSES = 3, 6
 _SAMPLES, _MAX_RUNS = 256, 8
 #: Pixels from the first one's centre, outwards; the same are tried from the last one's.
 _EDGES = np.array([0, 0.3, 0.5, 0.8, 1, 1.2, 1.7, 2.4, 3.3, 1000.3])
-_OTHER_NUMBERS = "its sum does not give the same numbers as deformable attention"
 
 
 @dataclass
@@ -78,17 +85,17 @@ def convert(editor: Editor, flow: Flow, match: Match, probes: Sequence[Probe]) -
 
     reason = "its tensors are not laid out as deformable attention's are"
     scope = unpinned(match.samplers[0].name).rpartition("/")[0] or "attention"
-    for reading, total in product(Ruler(probes, bilinear).readings(pixels), match.totals):
+    for reading, total in product(LevelFinder(probes, bilinear).readings(pixels), match.totals):
         weights = _weights(flow, probes[0], total, reading)
         for guesses in islice(_guesses(probes, match, reading, weights, total), _MAX_SOURCES):
-            trial, reason = _Trial(probes, reading, total), _OTHER_NUMBERS
+            checker, reason = _Checker(probes, reading, total), OTHER_NUMBERS
             for guess, discrete in product(guesses, (0,) if bilinear else (1, 2)):
                 with editor.naming(scope):
                     plugin, ours = _build(editor, probes, guess, reading, discrete)
-                if trial.confirms(guess, plugin, ours):
+                if checker.confirms(guess, plugin, ours):
                     editor.replace(total, ours)
                     return
-                if bilinear and trial.confirms(guess, plugin, ours, inside=True):
+                if bilinear and checker.confirms(guess, plugin, ours, inside=True):
                     raise ExportError("it does not take what lies outside the map as zero")
     raise ExportError(reason)
 
@@ -139,15 +146,11 @@ def _guesses(
 
 def _sources(ends: Sequence[gs.Tensor], levels: Sequence[Level]) -> Iterator[list[Part]]:
     """Where `ends` may all come from: one tensor for all levels, or one for each."""
-
-    def copies(node: gs.Node) -> bool:
-        return moves(node) or node.op == "Pad"
-
-    lineages = [ancestors(tensor, copies) for tensor in ends]
-    for tensor in shared(lineages) if ends else []:
+    ancestries = [ancestors(t, lambda node: moves(node) or node.op == "Pad") for t in ends]
+    for tensor in shared(ancestries) if ends else []:
         yield [Part(tensor, levels)]
     roots = [
-        next((t for t in each if not isinstance(t, gs.Constant)), each[0]) for each in lineages
+        next((t for t in each if not isinstance(t, gs.Constant)), each[0]) for each in ancestries
     ]
     distinct = {tensor.name: tensor for tensor in roots}.values()
     if len(distinct) == len(levels) > 1:
@@ -194,8 +197,8 @@ def _build(
     return plugin, e.cast(e.reshape(ours, -1, *dims), dtype)
 
 
-class _Trial:
-    """Runs of one sum on random values, which all guesses at it are held against."""
+class _Checker:
+    """Runs one sum on random values, and compares every guess at it with those results."""
 
     def __init__(
         self, probes: Sequence[Probe], reading: Sequence[Locations], total: gs.Tensor
@@ -216,12 +219,12 @@ class _Trial:
                     data = [*guess.parts["value"], *guess.parts["weights"]]
                     feeds = [(part.tensor, probe.random(part.tensor)) for part in data]
                     feeds += [
-                        (each.tensor, trial_locations(each, probe, number, draw))
+                        (each.tensor, random_locations(each, probe, number, draw))
                         for each in self._reading
                     ]
                     self._runs[key] = feeds, probe.evaluate(self._total, feeds)
                 # Of a few samples, all may lie outside the map, and give next to nothing.
-                if not gives(plugin, ours, probe, *self._runs[key], least=0.1):
+                if not reproduces(plugin, ours, probe, *self._runs[key], least=0.1):
                     return False
             if number:  # Wrong guesses fail at the first probe, so only its runs are needed again.
                 self._runs = {key: runs for key, runs in self._runs.items() if not key[0]}
@@ -244,8 +247,6 @@ def _pixels(
         pixels = np.floor(pixels) + rng.uniform(0.05, 0.95, shape)
     if discrete == 2:
         # The code that clamps x to the height reads past the row's end in a tall map.
-        tall = extents[..., 0] < extents[..., 1]
-        pixels[..., 0] = np.where(
-            tall, np.minimum(pixels[..., 0], last[..., 0] - 0.5), pixels[..., 0]
-        )
+        x, tall = pixels[..., 0], extents[..., 0] < extents[..., 1]
+        pixels[..., 0] = np.where(tall, np.minimum(x, last[..., 0] - 0.5), x)
     return pixels

@@ -60,11 +60,11 @@ def arrangements(probes: Sequence[Probe], parts: Parts) -> Iterator[Arrangement]
     for heads in dict.fromkeys([*likely, rows, 1]):
         if heads and not any(batch % heads for batch, _, _ in counts):
             sizes = [{"N": b // heads, "M": heads, "Q": q, "D": counts[0][2]} for b, q, _ in counts]
-            fitting = [
+            matching = [
                 [name for name in LAYOUTS[role] if all(_fits(probes, sizes, p, name) for p in each)]
                 for role, each in parts.items()
             ]
-            for layouts in product(*fitting):
+            for layouts in product(*matching):
                 yield Arrangement(parts, sizes, dict(zip(parts, layouts)))
 
 

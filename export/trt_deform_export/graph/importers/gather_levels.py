@@ -1,4 +1,4 @@
-"""The levels of attention that is written with gathers, measured from its coordinates.
+"""The feature levels of attention that is written with gathers, measured from its coordinates.
 
 What it rounds is size · location + a constant. Three runs of those few nodes therefore tell which
 point of the locations each number comes from, and the size of that point's level.
@@ -61,8 +61,11 @@ class _Line:
     start: np.ndarray
 
 
-class Ruler:
-    """With `bilinear`, a pixel's centre must be half a pixel from its edge."""
+class LevelFinder:
+    """Finds the locations, and the sizes of their levels, behind the tensors that are rounded.
+
+    With `bilinear`, a pixel's centre must be half a pixel from its edge.
+    """
 
     def __init__(self, probes: Sequence[Probe], bilinear: bool) -> None:
         self._probes, self._bilinear = probes, bilinear
@@ -83,7 +86,7 @@ class Ruler:
     def _source(self, pixels: Sequence[gs.Tensor]) -> gs.Tensor:
         """The farthest is the model's own locations, from which fusion can go on."""
         probe = self._probes[0]
-        for source in shared([_lineage(probe, tensor) for tensor in pixels]):
+        for source in shared([_ancestry(probe, tensor) for tensor in pixels]):
             if is_live(probe, source) and probe.shape(source)[1:][-1:] == (2,):
                 lines = [self._line(0, source, tensor) for tensor in pixels]
                 for is_grid in (False, True):
@@ -166,7 +169,7 @@ def _measured(probe: Probe, source: gs.Tensor, pixels: gs.Tensor) -> _Line | Non
 def size_tensor(editor: Editor, probes: Sequence[Probe], level: Level, axis: int) -> gs.Tensor:
     """A level's height or width, of shape [1], from the integer that scales its locations."""
     wanted = [size[axis] for size in level.sizes]
-    for tensor in (t for pixels in level.pixels for t in _lineage(probes[0], pixels)[::-1]):
+    for tensor in (t for pixels in level.pixels for t in _ancestry(probes[0], pixels)[::-1]):
         values = [v.ravel() for probe in probes if (v := probe.inferred[tensor].value) is not None]
         is_dynamic = editor.inferred[tensor].value is None and editor.inferred[tensor].static
         if is_dynamic and len(values) == len(probes) and values[0].dtype.kind in "iu":
@@ -178,7 +181,7 @@ def size_tensor(editor: Editor, probes: Sequence[Probe], level: Level, axis: int
     return editor.constant(wanted[:1])
 
 
-def _lineage(probe: Probe, pixels: gs.Tensor) -> list[gs.Tensor]:
+def _ancestry(probe: Probe, pixels: gs.Tensor) -> list[gs.Tensor]:
     def through(node: gs.Node) -> bool:
         rescales = node.op in _AFFINE and sum(is_live(probe, t) for t in node.inputs) < 2
         return moves(node) or rescales
@@ -191,20 +194,19 @@ def is_live(probe: Probe, tensor: gs.Tensor) -> bool:
     return bool(tensor.name) and probe.inferred[tensor].value is None
 
 
-def shared(lineages: Sequence[Sequence[gs.Tensor]]) -> list[gs.Tensor]:
+def shared(ancestries: Sequence[Sequence[gs.Tensor]]) -> list[gs.Tensor]:
     """The tensors that are in every list, in the first one's order."""
-    names = set.intersection(*({tensor.name for tensor in each} for each in lineages))
-    return [tensor for tensor in lineages[0] if tensor.name in names]
+    names = set.intersection(*({tensor.name for tensor in each} for each in ancestries))
+    return [tensor for tensor in ancestries[0] if tensor.name in names]
 
 
-def trial_locations(
+def random_locations(
     locations: Locations, probe: Probe, number: int, draw: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """Values for the tensor at probe `number`. `draw` gives a pixel for each of some sizes."""
     shape, levels = probe.shape(locations.tensor), locations.levels
-    extents = np.repeat(
-        [each.sizes[number][::-1] for each in levels], [e.points for e in levels], 0
-    )
+    sizes = [level.sizes[number][::-1] for level in levels]
+    extents = np.repeat(sizes, [level.points for level in levels], 0)
     extents = np.broadcast_to(extents, (math.prod(shape) // extents.size, *extents.shape))
     places = (draw(extents) + 0.5) / extents
     return (2 * places - 1 if locations.is_grid else places).astype(np.float32).reshape(shape)

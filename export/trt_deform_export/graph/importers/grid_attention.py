@@ -29,8 +29,11 @@ from trt_deform_export.graph.ir.editor import Editor, made_by, unpinned
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
 _BETWEEN = (*RESHAPES, "Cast", "Concat", "Transpose")
+_ON_THE_WAY = (*_BETWEEN, "Mul", "ReduceSum", "Add")
+_OPTIONS = {"mode": ("bilinear", "linear"), "padding_mode": ("zeros",), "align_corners": (0,)}
 CHECKED_QUERIES = 64
 UNKNOWN_SHAPES = "its shapes are not known; give rewrite example inputs"
+OTHER_NUMBERS = "its sum does not give the same numbers as deformable attention"
 #: A term has one level at least, and a level takes a few nodes to join the others.
 _MAX_TERMS, _MAX_STEPS = MAX_LEVELS, 16 * MAX_LEVELS
 
@@ -50,12 +53,7 @@ class Match:
 def find(editor: Editor, sampler: gs.Node) -> Match | None:
     """The weighted sum that a GridSample node is part of."""
     match, tensor = None, sampler.outputs[0]
-    while (node := editor.only_reader(tensor)) and node.op in (
-        *_BETWEEN,
-        "Mul",
-        "ReduceSum",
-        "Add",
-    ):
+    while (node := editor.only_reader(tensor)) and node.op in _ON_THE_WAY:
         tensor = node.outputs[0]
         if node.op in ("ReduceSum", "Add"):
             if not (terms := _terms(tensor)):
@@ -109,12 +107,7 @@ def _samplers(samples: gs.Tensor) -> list[gs.Node]:
 def convert(editor: Editor, match: Match, probes: Sequence[Probe]) -> None:
     """Replace the sum by a plugin node. ExportError gives the reason why it has to stay."""
     for node in match.samplers:
-        allowed = {
-            "mode": ("bilinear", "linear"),
-            "padding_mode": ("zeros",),
-            "align_corners": (0,),
-        }
-        for name, values in allowed.items():
+        for name, values in _OPTIONS.items():
             if node.attrs.get(name, values[0]) not in values:
                 raise ExportError(f"deformable attention does not use {name}={node.attrs[name]}")
     probes = confirming(editor, probes)
@@ -131,7 +124,7 @@ def convert(editor: Editor, match: Match, probes: Sequence[Probe]) -> None:
     with editor.naming(unpinned(match.samplers[0].name).rpartition("/")[0] or "attention"):
         plugin, total = _build(editor, match, probes)
     if not all(_confirmed(match, plugin, total, probe) for probe in probes):
-        raise ExportError("its sum does not give the same numbers as deformable attention")
+        raise ExportError(OTHER_NUMBERS)
     editor.replace(match.total, total)
 
 
@@ -190,10 +183,10 @@ def _build(e: Editor, match: Match, probes: Sequence[Probe]) -> tuple[Plugin, gs
 def _confirmed(match: Match, plugin: Plugin, total: gs.Tensor, probe: Probe) -> bool:
     feeds = [(tensor, probe.random(tensor)) for node in match.samplers for tensor in node.inputs]
     feeds += [(weights, probe.random(weights)) for _, weights in match.terms]
-    return gives(plugin, total, probe, feeds, probe.evaluate(match.total, feeds))
+    return reproduces(plugin, total, probe, feeds, probe.evaluate(match.total, feeds))
 
 
-def gives(
+def reproduces(
     plugin: Plugin,
     total: gs.Tensor,
     probe: Probe,
@@ -209,7 +202,7 @@ def gives(
     inputs = [array for array in found if array is not None]
     if original is None or len(inputs) < len(found):
         return False
-    # The float64 reference is slow, so it computes some queries; the rest are marked with NaN.
+    # The float64 reference is slow, so it computes some queries; the rest are NaN.
     output = np.full(probe.shape(plugin.output), np.nan, np.float32)
     chosen = probe.rng.permutation(output.shape[1])[:CHECKED_QUERIES]
     rows = [array[:, chosen] for array in inputs[2:]]

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 _OPSET = 11
 
 
-def made_valid(model: onnx.ModelProto) -> onnx.ModelProto:
+def cast_clip_inputs(model: onnx.ModelProto) -> onnx.ModelProto:
     """`model`, or a copy with the missing casts. Folding removes any that was not needed."""
     if not any(e.domain in ("", "ai.onnx") and e.version == _OPSET for e in model.opset_import):
         return model
@@ -49,3 +49,6 @@ def _type(node: onnx.NodeProto) -> int | None:
     """The type that a Cast or a Constant gives."""
     codes = (a.i if a.name == "to" else a.t.data_type for a in node.attribute)
     return max(codes, default=None) if node.op_type in ("Cast", "Constant") else None
+
+
+made_valid = cast_clip_inputs

@@ -1,4 +1,4 @@
-"""The inverse of small matrices, for which ONNX has no op."""
+"""Decomposing the inverse of small matrices, for which ONNX has no op."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
+from trt_deform_export.graph.analysis.traversal import upstream
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, walk
+from trt_deform_export.graph.ir.editor import Editor, is_pinned
 from trt_deform_export.graph.precision.fp32_pins import set_pins
 
 from .reading import ForeignNode
@@ -30,7 +31,7 @@ def inverse(node: ForeignNode) -> gs.Tensor:
         raise node.fault("its input must hold square matrices")
     n = node.static("rows", (x, -1), (x, -2))
     if n > MAX_ROWS:
-        raise ExportError(f"its matrices have {n} rows, and at most {MAX_ROWS} are restated")
+        raise ExportError(f"its matrices have {n} rows, and at most {MAX_ROWS} are decomposed")
     first = len(e.graph.nodes)
     matrices = e.reshape(e.cast(x, _F32), -1, n, n)
     result = (_by_cofactors if 1 < n <= _MAX_BY_COFACTORS else _by_elimination)(e, matrices, n)
@@ -41,17 +42,15 @@ def inverse(node: ForeignNode) -> gs.Tensor:
 
 def _assembling(e: Editor, x: gs.Tensor) -> list[gs.Node]:
     """The nodes that put the matrices together: inverting magnifies their rounding."""
+    ops = op_families.LAYOUT | op_families.ELEMENTWISE | op_families.PICKERS
 
-    def sources(tensors: list[gs.Tensor]) -> list[gs.Node]:
-        ops = (*op_families.LAYOUT, *op_families.ELEMENTWISE, *op_families.PICKERS, "MatMul")
-        found = [made_by(tensor, *ops) for tensor in tensors if e.inferred[tensor].is_float]
-        return [node for node in found if node and not is_pinned(node) and not is_layer(node)]
+    def assembles(node: gs.Node) -> bool:
+        if node.op == "MatMul":  # a large one is a layer of the network
+            sizes = e.inferred[node.inputs[-1]].dims[-2:]
+            return all(isinstance(size, int) and size <= MAX_ROWS for size in sizes)
+        return node.op in ops
 
-    def is_layer(node: gs.Node) -> bool:
-        sizes = e.inferred[node.inputs[-1]].dims[-2:]
-        return node.op == "MatMul" and not all(isinstance(s, int) and s <= MAX_ROWS for s in sizes)
-
-    return walk(sources([x]), lambda node: sources(node.inputs))
+    return upstream(e, [x], lambda n: not (n.domain or is_pinned(n)) and assembles(n))
 
 
 def _by_cofactors(e: Editor, matrices: gs.Tensor, n: int) -> gs.Tensor:

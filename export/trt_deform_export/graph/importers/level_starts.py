@@ -1,4 +1,4 @@
-"""Other projects' attention is told where each level starts. The plugin takes them in turn."""
+"""Other projects' attention is told where each level starts. The plugin needs them contiguous."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from trt_deform_export.graph.analysis.shape_inference.inference import ShapeInfe
 from trt_deform_export.graph.ir.editor import Editor
 
 
-def in_turn(
+def contiguous(
     e: Editor, value: gs.Tensor, shapes: gs.Tensor, starts: gs.Tensor, levels: int
 ) -> gs.Tensor:
     """`value` with one level after another: a copy, if the starts can say anything else."""
-    known = _follow(e.inferred, shapes, starts)
+    known = _are_contiguous(e.inferred, shapes, starts)
     if known is False:
         raise ExportError("its levels do not follow one another in value")
     if known:
         return value
-    examples = [invented(e, sizes, None) for sizes in GUESSES]
-    if all(each and _follow(ShapeInference(e.opset, each), shapes, starts) for each in examples):
+    examples = (invented(e, sizes, None) for sizes in GUESSES)
+    if all(x and _are_contiguous(ShapeInference(e.opset, x), shapes, starts) for x in examples):
         return value  # the graph computes them from the sizes
     height, width = (e.op("Gather", e.cast(shapes, np.int64), axis, axis=1) for axis in (0, 1))
     areas, pixels = e.op("Mul", height, width), e.size(value, 1)
@@ -37,7 +37,7 @@ def in_turn(
     return e.op("Gather", value, inside, axis=1)
 
 
-def _follow(inferred: ShapeInference, shapes: gs.Tensor, starts: gs.Tensor) -> bool | None:
+def _are_contiguous(inferred: ShapeInference, shapes: gs.Tensor, starts: gs.Tensor) -> bool | None:
     """None if it is not known."""
     sizes, firsts = inferred[shapes].value, inferred[starts].value
     if sizes is None or firsts is None:

@@ -1,4 +1,4 @@
-"""DyHead gives DCNv2 the offsets and mask of a finer level than its output.
+"""Reinterpreting offsets larger than the output, as DyHead gives DCNv2 those of a finer level.
 
 mmcv checks no size: it reads the start of each image's values as if they had the output's shape.
 The weights are trained that way, so cropping or resizing would be wrong.
@@ -27,8 +27,8 @@ _SIDE = 512
 _Inputs = Mapping[str, gs.Tensor]
 
 
-def is_oversized(inferred: ShapeInference, inputs: _Inputs, conv: DeformConv) -> bool:
-    """As far as the sizes are known."""
+def exceeds_output(inferred: ShapeInference, inputs: _Inputs, conv: DeformConv) -> bool:
+    """Whether the offset map is larger than the output, as far as the sizes are known."""
     x, offset, weight = (
         [size if isinstance(size, int) else None for size in inferred[inputs[role]].dims]
         for role in ("x", "offset", "weight")
@@ -45,7 +45,7 @@ def is_oversized(inferred: ShapeInference, inputs: _Inputs, conv: DeformConv) ->
     return any(a > b for a, b in pairs) and all(a >= b for a, b in pairs)
 
 
-def as_read(e: Editor, inputs: _Inputs, conv: DeformConv) -> dict[str, gs.Tensor]:
+def reinterpret(e: Editor, inputs: _Inputs, conv: DeformConv) -> dict[str, gs.Tensor]:
     """The offset and the mask, as mmcv reads them."""
     size = []
     for axis in (0, 1):
@@ -62,26 +62,26 @@ def as_read(e: Editor, inputs: _Inputs, conv: DeformConv) -> dict[str, gs.Tensor
     return found
 
 
-def mend_dynamic(editor: Editor, sources: Collection[str], examples: Sequence[Example]) -> None:
-    """Do the same for dynamic sizes, unless trials show no need: it prevents fusions.
+def reinterpret_dynamic_offsets(
+    editor: Editor, sources: Collection[str], examples: Sequence[Example]
+) -> None:
+    """`reinterpret` for dynamic sizes, unless sample shapes show no need: it prevents fusions.
 
     `sources` are the names of the foreign nodes that read in this way, and have been converted.
     """
-    trials = [ShapeInference(editor.opset, example) for example in [*examples, *_pyramids(editor)]]
+    sized = [ShapeInference(editor.opset, example) for example in [*examples, *_pyramids(editor)]]
     for plugin in plugins(editor, nodes.CONV):
         inputs, conv = plugin.inputs, DeformConv.of(plugin.attrs)
-        sides = [
-            size for role in ("x", "offset") for size in editor.inferred[inputs[role]].dims[2:]
-        ]
-        if plugin.scope.rpartition("/")[0] not in sources or all(isinstance(s, int) for s in sides):
+        dims = [editor.inferred[inputs[role]].dims for role in ("x", "offset")]
+        static = all(isinstance(size, int) for each in dims for size in each[2:])
+        if static or plugin.scope.rpartition("/")[0] not in sources:
             continue
-        found = [(is_oversized(inferred, inputs, conv), inferred.faults) for inferred in trials]
-        sound = [
-            needed for needed, faults in found if faults.keys() <= editor.inferred.faults.keys()
-        ]
+        found = [(exceeds_output(inferred, inputs, conv), inferred.faults) for inferred in sized]
+        known = editor.inferred.faults.keys()
+        sound = [needed for needed, faults in found if faults.keys() <= known]
         if any(sound) or not sound:
             with editor.naming(plugin.scope):
-                inputs.update(as_read(editor, inputs, conv))
+                inputs.update(reinterpret(editor, inputs, conv))
             plugin.store()
     editor.tidy()
     editor.refresh()
@@ -102,3 +102,6 @@ def _pyramids(editor: Editor) -> Iterator[Example]:
             ]
             example[tensor.name] = np.broadcast_to(np.float32(0), shape)
         yield example
+
+
+mend_dynamic = reinterpret_dynamic_offsets

@@ -1,4 +1,4 @@
-"""Reading another project's node."""
+"""Reading another project's custom node, with checks."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class ForeignNode:
         self._read: set[str] = set()
 
     def check_all_read(self) -> None:
-        """A namesake from another project may have options, or spell them, in its own way."""
+        """Another project's node of the same name may have other options, or spellings."""
         if others := sorted(self.node.attrs.keys() - self._read - _WITHOUT_EFFECT):
             raise ExportError(f"it is not known what its attribute {others[0]!r} does")
 

@@ -1,4 +1,4 @@
-"""Which tensors hold samples of a map, found in one pass over the graph.
+"""Dataflow analysis: which tensors hold samples of a feature map, in one pass over the graph.
 
 A sampler is a GridSample, or a gather whose indices come from rounded coordinates. Its samples
 stay samples while they are moved, weighted and added to one another.

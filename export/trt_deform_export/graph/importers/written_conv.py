@@ -1,4 +1,4 @@
-"""Noticing a deformable convolution that was written out in standard ops.
+"""Recognising a deformable convolution that was decomposed into standard ops, to warn of it.
 
 Each form multiplies a weight with more samples than the maps have elements, and uses every sample
 for one pixel of an offset map. A warp takes one sample for each pixel, and attention adds its
@@ -61,9 +61,8 @@ def _map(probe: Probe, sampler: gs.Node) -> tuple[str, int]:
     """The name of the map before any padding, and its number of elements."""
 
     def copies(node: gs.Node) -> bool:
-        return node.op == "Pad" or (
-            moves(node) and node.op not in ("Concat", "Gather", "Slice", "Split")
-        )
+        regroups = node.op in ("Concat", "Gather", "Slice", "Split")
+        return node.op == "Pad" or (moves(node) and not regroups)
 
     source = ancestors(sampler.inputs[0], copies)[0]
     return source.name, _count(probe, source)
