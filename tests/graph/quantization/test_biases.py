@@ -10,7 +10,7 @@ from trt_deform_export import quantize
 from trt_deform_export.graph.pipeline import lower_model
 
 RNG = np.random.default_rng(0)
-#: Whole numbers up to 127 are INT8 steps already, so only the weights are rounded.
+#: Whole numbers up to 127 are on the INT8 grid already, so only the weights are rounded.
 MAPS = RNG.integers(100, 128, (32, 32, 4, 4)).astype(np.float32)
 BIAS = RNG.standard_normal(8).astype(np.float32)
 DEFORMABLE = {"padding": [1] * 4, "mask_mode": 2, "mask_sigmoid": 1}
@@ -53,10 +53,10 @@ def last_input(model):
 def test_the_bias_takes_up_the_mean_error(kind, tmp_path):
     op, shape, axis, attributes = LAYERS[kind]
     weights = Net().random(*shape)
-    steps = abs(weights).max(tuple({*range(len(shape))} - {axis}), keepdims=True) / 127
+    scales = abs(weights).max(tuple({*range(len(shape))} - {axis}), keepdims=True) / 127
     exact, rounded = (
         run(lower_model(one_layer(op, each, BIAS, **attributes)), {"x": MAPS})[0]
-        for each in (weights, np.rint(weights / steps) * steps)
+        for each in (weights, np.rint(weights / scales) * scales)
     )
     shift = (exact - rounded).swapaxes(0, 1).reshape(8, -1).mean(1)
     fused = {"relu": 2, "slope": 0.1} if op == nodes.CONV else {}

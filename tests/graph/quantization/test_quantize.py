@@ -122,11 +122,11 @@ def test_a_layer_computes_what_integers_do(quantized):
     weights = net.random(8, 3, 1, 1) * np.float32(np.logspace(-3, 1, 8))[:, None, None, None]
     weights[3] = 0
     _, model = quantized(net.model(net.Conv(net.input("x", x[:1]), weights)), x, method="max")
-    step, steps = abs(x).max() / 127, np.maximum(abs(weights).max((1, 2, 3)), 1e-9) / 127
-    whole = np.rint(weights[..., 0, 0] / steps[:, None]).astype(int)
-    sums = np.einsum("oc,nchw->nohw", whole, np.rint(x[:1] / step).astype(int))
+    scale, scales = abs(x).max() / 127, np.maximum(abs(weights).max((1, 2, 3)), 1e-9) / 127
+    whole = np.rint(weights[..., 0, 0] / scales[:, None]).astype(int)
+    sums = np.einsum("oc,nchw->nohw", whole, np.rint(x[:1] / scale).astype(int))
     (got,) = run(model, {"x": x[:1]})
-    assert np.allclose(got / steps[:, None, None] / step, sums, atol=0.01)
+    assert np.allclose(got / scales[:, None, None] / scale, sums, atol=0.01)
 
 
 def test_the_default_method_clips_a_rare_outlier(quantized):

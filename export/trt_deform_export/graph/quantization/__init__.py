@@ -1,1 +1,1 @@
-"""Post-training quantization to INT8, as Q/DQ nodes."""
+"""Post-training quantization to INT8, as Q/DQ nodes. `quantize.quantize` is the entry point."""

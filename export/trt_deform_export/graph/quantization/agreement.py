@@ -1,11 +1,11 @@
-"""What INT8 changes in a model's results, and how much of that each layer causes."""
+"""The accuracy that INT8 costs a model, and each layer's sensitivity to quantization."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Iterable, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -21,7 +21,6 @@ from trt_deform_export.graph.pipeline import runner
 from trt_deform_export.graph.validation import choices
 
 from . import deformable, layers, placement
-from .calibration import shown
 from .samples import Arrays, Samples
 
 #: The inputs that results are compared on, and those that each layer is tried on.
@@ -34,7 +33,7 @@ _ENOUGH_BOXES, _TIED = 100, 0.05
 
 @dataclass(frozen=True)
 class Agreement:
-    """With the model in floating point, on `inputs` of the calibration inputs."""
+    """How a quantized model agrees with the float one, on `inputs` of the calibration inputs."""
 
     #: In percent: what a detector's mAP lacks of 100, or else the worst output's relative error.
     drop: float
@@ -47,29 +46,29 @@ class Agreement:
 
 
 class Comparison:
-    """Holds quantized copies of `model` against it."""
+    """Compares quantized copies of `model` with it."""
 
     def __init__(
-        self, model: onnx.ModelProto, samples: Samples, steps: Description | None, progress: bool
+        self, model: onnx.ModelProto, samples: Samples, config: Description | None
     ) -> None:
-        self._samples, self._progress = samples, progress
-        self.is_detector = steps is not None
+        self._samples = samples
+        self.is_detector = config is not None
         self._places = samples.spread(_COMPARED)
         self._choices = choices.find(model, choices.RANKING)
         self._outputs = [output.name for output in model.graph.output]
         self._run = runner(model, self._choices)
         self._true: list[list[coco.Box]] = []
-        if steps:
-            self._least = shown_threshold(steps)
-            found = (_boxes(self._run(inputs)) for inputs in self._inputs("Original"))
+        if config:
+            self._least = shown_threshold(config)
+            found = (_boxes(self._run(inputs)) for inputs in samples.each("Original", _COMPARED))
             self._true = [[b for b in each if (b.score or 0) >= self._least] for each in found]
 
     def of_network(self, network: onnx.ModelProto) -> Comparison:
         """On the same inputs, for a part of the model that gives no boxes."""
-        return Comparison(network, self._samples, None, self._progress)
+        return Comparison(network, self._samples, None)
 
     def richest(self, count: int) -> list[int]:
-        """The places of the inputs in which a detector finds the most; for others, any."""
+        """The indices of the inputs in which a detector finds the most; for others, any."""
         if not self.has_boxes:
             return self._samples.spread(count)
         found = [sum(box.score or 0 for box in boxes) for boxes in self._true]
@@ -81,20 +80,17 @@ class Comparison:
         return any(self._true)
 
     @property
-    def boxes_can_tell(self) -> bool:
-        """Whether they can show a point of mAP. An untrained model's are picked among ties."""
+    def boxes_are_enough(self) -> bool:
+        """Whether the boxes can resolve one point of mAP. An untrained model's are mostly ties."""
         scores = [box.score or 0 for boxes in self._true for box in boxes]
         return len(scores) >= _ENOUGH_BOXES and bool(np.std(scores) > _TIED)
 
     def __call__(self, quantized: onnx.ModelProto) -> Agreement:
         return (self._of_boxes if self.has_boxes else self._of_tensors)(quantized)
 
-    def _inputs(self, title: str) -> Iterable[Arrays]:
-        return (self._samples[i] for i in shown(self._places, title, "input", self._progress))
-
     def _of_boxes(self, quantized: onnx.ModelProto) -> Agreement:
         run = runner(quantized)
-        found = [_boxes(run(inputs)) for inputs in self._inputs("Comparing")]
+        found = [_boxes(run(inputs)) for inputs in self._samples.each("Comparing", _COMPARED)]
         classes = sorted({box.name for boxes in self._true for box in boxes})
         scores = metric.Scores(self._true, found, classes, max(map(len, found + self._true)))
         precision = 100 * (scores.figures()["map"] or 0)
@@ -108,7 +104,7 @@ class Comparison:
         """Rows after a top-k are compared as the original chose them."""
         steered, own = _steered(quantized, self._choices)
         run, errors, kept = runner(steered), _Errors(), Counter[str]()
-        for inputs in self._inputs("Comparing"):
+        for inputs in self._samples.each("Comparing", _COMPARED):
             want = self._run(inputs)
             got = run({**inputs, **{name: want[name] for name in self._choices}})
             errors.add({name: want[name] for name in self._outputs}, got)
@@ -129,9 +125,8 @@ def losses(
     ranges: Mapping[str, float],
     biases: Mapping[str, np.ndarray],
     samples: Samples,
-    progress: bool,
 ) -> dict[str, float]:
-    """The relative error, in percent, that each layer alone in INT8 causes; the largest first.
+    """Each layer's sensitivity: the error, in percent, with it alone in INT8; the largest first.
 
     It is measured after the last of the layers, where no top-k or threshold has a say yet.
     """
@@ -151,8 +146,8 @@ def losses(
             layer.inputs[-1] = e.op("Where", switch, biases[layer.name], layer.inputs[-1])
         if layer.domain:
             exact = layer.outputs[0]
-            narrow = deformable.in_int8(e, layer, rounded, scales[exact.name])
-            e.replace(exact, either := e.op("Where", switch, narrow, narrow))
+            int8 = deformable.in_int8(e, layer, rounded, scales[exact.name])
+            e.replace(exact, either := e.op("Where", switch, int8, int8))
             either.inputs[0].inputs[2] = exact
             ends.update({layer.name: either} if layer.name in ends else {})
         else:
@@ -163,7 +158,7 @@ def losses(
     tried = [samples[index] for index in samples.spread(_TRIED)]
     originals = [run({**inputs, **off}) for inputs in tried]
     found = {}
-    for name in shown(names, "Layers", "layer", progress):
+    for name in samples.with_progress(names, "Layers", "layer"):
         errors = _Errors()
         for inputs, want in zip(tried, originals):
             errors.add(want, run({**inputs, **off, switches[name]: True}))
@@ -208,7 +203,7 @@ class _Errors:
 
 
 def _scores_beside_pixels(table: np.ndarray) -> np.ndarray:
-    """True for the scores of a table like YOLO's. Beside its boxes their error would not show."""
+    """True for the scores in a table with boxes in pixels, which would hide their error."""
     if table.ndim != 3 or not table.size or table.max() < _PIXELS:
         return np.zeros(table.shape, bool)
     rows = 2 if table.shape[2] > table.shape[1] else 1

@@ -1,4 +1,4 @@
-"""Biases that make up for the rounding of their layers' weights.
+"""Bias correction: biases that make up for the quantization error of their layers' weights.
 
 An input's mean is seldom zero, so that rounding shifts a whole output channel one way.
 """
@@ -16,7 +16,6 @@ from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 from trt_deform_export.graph.pipeline import runner
 
-from .calibration import shown
 from .layers import weights_of
 from .placement import rounded_weights
 from .samples import Samples
@@ -26,7 +25,7 @@ _AVERAGED = 32
 
 
 def corrected(
-    model: onnx.ModelProto, names: Collection[str], samples: Samples, progress: bool
+    model: onnx.ModelProto, names: Collection[str], samples: Samples
 ) -> dict[str, np.ndarray]:
     """By layer, the values for its last input. A layer with no bias gets none: that takes time."""
     e, wanted = Editor(model), set(names)
@@ -34,12 +33,11 @@ def corrected(
     if not layers:
         return {}
     biases = {layer.name: layer.inputs[-1].values for layer in layers}
-    lost = {layer.name: _lost_by_rounding(e, layer) for layer in layers}
+    lost = {layer.name: _weight_error(e, layer) for layer in layers}
     e.set_outputs(lost.values())
     run = runner(e.close())
     sums, counts = dict.fromkeys(lost, 0.0), dict.fromkeys(lost, 0)
-    for index in shown(samples.spread(_AVERAGED), "Biases", "input", progress):
-        results = run(samples[index])
+    for results in map(run, samples.each("Biases", _AVERAGED)):
         for name, tensor in lost.items():
             values = results[tensor.name]
             sums[name] += values.sum((0, *range(2, values.ndim)), np.float64)
@@ -55,8 +53,8 @@ def _has_bias(e: Editor, layer: gs.Node) -> bool:
     return given and isinstance(layer.inputs[-1], gs.Constant) and layer.attrs.get("beta", 1) == 1
 
 
-def _lost_by_rounding(e: Editor, layer: gs.Node) -> gs.Tensor:
-    """The layer itself on what rounding takes from its weights, so padding and masks count."""
+def _weight_error(e: Editor, layer: gs.Node) -> gs.Tensor:
+    """The layer itself on its weights' quantization error, so that padding and masks count."""
     rest = e.op("Sub", weights_of(layer), rounded_weights(e, layer))
     if not layer.domain:
         return e.op(layer.op, layer.inputs[0], rest, **layer.attrs)

@@ -1,16 +1,14 @@
-"""The range of each tensor that is to be quantized, by onnxruntime's calibration."""
+"""Calibration: the range of each tensor that is to be quantized, by onnxruntime's histograms."""
 
 from __future__ import annotations
 
 import io
-import sys
 from contextlib import redirect_stdout
-from typing import Iterable, Iterator, Sequence, TypeVar
+from typing import Sequence
 
 import numpy as np
 import onnx
 from onnxruntime.quantization.calibrate import HistogramCollector
-from tqdm import tqdm
 
 from trt_deform.errors import ExportError
 from trt_deform_export.graph.pipeline import runner
@@ -20,29 +18,16 @@ from .samples import Samples
 #: onnxruntime's entropy method is left out: it costs the trained detectors 3 to 11 points of mAP.
 METHODS = ("percentile", "max")
 _PERCENTILE = 99.999
-_BINS, _STEPS = 2048, 255
-
-_Item = TypeVar("_Item")
-
-
-def shown(items: Sequence[_Item], title: str, unit: str, progress: bool) -> Iterator[_Item]:
-    """The items, with a progress bar."""
-    interval = 0.1 if sys.stderr.isatty() else 15
-    with tqdm(items, title, unit=unit, mininterval=interval, disable=not progress) as bar:
-        yield from bar
+_BINS, _LEVELS = 2048, 255
 
 
 def ranges(
-    model: onnx.ModelProto, tensors: Sequence[str], samples: Samples, method: str, progress: bool
+    model: onnx.ModelProto, tensors: Sequence[str], samples: Samples, method: str
 ) -> dict[str, float]:
     """The magnitude beyond which each tensor's values are to be clipped."""
     run = runner(model, tensors, only=True)
-
-    def runs(title: str) -> Iterable[dict[str, np.ndarray]]:
-        return (run(samples[i]) for i in shown(range(len(samples)), title, "input", progress))
-
     largest = dict.fromkeys(tensors, 0.0)
-    for number, values in enumerate(runs("Ranges"), 1):
+    for number, values in enumerate(map(run, samples.each("Ranges")), 1):
         for name in tensors:
             if not np.isfinite(peak := np.abs(values[name]).max(initial=0)):
                 raise ExportError(
@@ -56,12 +41,12 @@ def ranges(
 
     # onnxruntime's calibrators hold every run's tensors, so only their collector is used. It adds
     # bins without end if the first image is dark, unless it is first shown each range.
-    collector = HistogramCollector(method, True, _BINS, _STEPS, _PERCENTILE, "same")
+    collector = HistogramCollector(method, True, _BINS, _LEVELS, _PERCENTILE, "same")
     with redirect_stdout(io.StringIO()):
         collector.collect({name: np.array([0, largest[name]], "f4") for name in live})
         for counts, *_ in collector.get_histogram_dict().values():
             counts[:] = 0
-        for values in runs("Histograms"):
+        for values in map(run, samples.each("Histograms")):
             collector.collect({name: values[name] for name in live})
         found = collector.compute_collection_result()
     clipped = {name: float(np.abs(found[name][:2]).max()) for name in live}

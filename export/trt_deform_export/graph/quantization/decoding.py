@@ -1,6 +1,6 @@
 """The layers that turn a head's predictions into boxes, found by their place in the graph.
 
-Their values are coordinates: one INT8 step of them, times a stride, is several pixels.
+Their values are coordinates: one quantization scale, times a stride, is several pixels.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from typing import Sequence
 import onnx_graphsurgeon as gs
 
 from trt_deform.formats.float_types import names
+from trt_deform_export.graph.analysis.traversal import consumers
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, made_by, operands, producer, walk
 
@@ -30,16 +31,13 @@ def decoding_layers(e: Editor, layers: Sequence[gs.Node]) -> set[int]:
 def _around_expectations(e: Editor, weighted: set[int]) -> list[gs.Node]:
     """Each sum of a softmax times constants, and what reads it up to the next layers.
 
-    That is YOLO's DFL and D-FINE's integral, as a convolution, a product or a reduction.
+    That is a distribution focal loss's integral, as a convolution, a product or a reduction.
     Attention multiplies its softmax by values that are no constants.
     """
 
     def is_linear(node: gs.Node) -> bool:
         variables = [tensor for tensor in operands(node) if not isinstance(tensor, gs.Constant)]
-        moves = node.op in op_families.LAYOUT or node.op in (
-            "Cast",
-            "Exp",
-        )  # the last undoes LogSoftmax
+        moves = node.op in op_families.LAYOUT or node.op in ("Cast", "Exp")  # Exp undoes LogSoftmax
         return moves or (node.op in op_families.ARITHMETIC and len(variables) == 1)
 
     def is_sum(node: gs.Node) -> bool:
@@ -59,11 +57,10 @@ def _around_expectations(e: Editor, weighted: set[int]) -> list[gs.Node]:
 
 
 def _readers(node: gs.Node) -> list[gs.Node]:
+    """Those that compute with its outputs, and do not take them as indices or sizes."""
+    outputs = set(map(id, node.outputs))
     return [
-        reader
-        for tensor in node.outputs
-        for reader in tensor.outputs
-        if any(tensor is operand for operand in operands(reader))
+        reader for reader in consumers(node) if not outputs.isdisjoint(map(id, operands(reader)))
     ]
 
 

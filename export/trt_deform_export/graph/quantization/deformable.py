@@ -1,4 +1,4 @@
-"""The convolution and attention as their INT8 nodes, which stand between a Q and a DQ."""
+"""The INT8 plugin nodes for convolution and attention, which stand between a Q and a DQ."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def filters_of(node: gs.Node) -> gs.Tensor:
     return _inputs(node)["weight"]
 
 
-def suits(e: Editor, node: gs.Node) -> bool:
-    """Whether the integer kernel takes it. Any other way would be slower than FP16."""
+def has_int8_kernel(e: Editor, node: gs.Node) -> bool:
+    """Whether the plugin's integer kernel takes it. Any other way would be slower than FP16."""
     attrs = Plugin(e, node).attrs
     if node.op == nodes.ATTN:
         size = e.inferred[node.inputs[0]].dims[-1:]
@@ -44,16 +44,15 @@ def offset_layers(node: gs.Node) -> list[gs.Node]:
 
 
 def in_int8(e: Editor, node: gs.Node, rounded: gs.Tensor, output_scale: np.ndarray) -> gs.Tensor:
-    """The node's result as a DQ gives it. `rounded` is its first input after a pair."""
+    """The node's result as a DQ gives it. `rounded` is its first input after a Q/DQ pair."""
     plugin, (x, input_scale, _) = Plugin(e, node), rounded.inputs[0].inputs
     op, inputs = nodes.ATTN_INT8, {**plugin.inputs, "value": x}
     if node.op == nodes.CONV:
         filters = plugin.inputs["weight"]
-        steps = scale_for(np.abs(filters.values).max((1, 2, 3)))
-        weight = e.constant(
-            packed(np.rint(filters.values / steps[:, None, None, None])), filters.name
-        )
-        own = {"x": x, "weight": weight, "weight_scale": e.constant(steps)}
+        scale = scale_for(np.abs(filters.values).max((1, 2, 3)))
+        integers = packed(np.rint(filters.values / scale[:, None, None, None]))
+        weight = e.constant(integers, filters.name)
+        own = {"x": x, "weight": weight, "weight_scale": e.constant(scale)}
         op, inputs = nodes.CONV_INT8, {**plugin.inputs, **own}
     scales = {"input_scale": float(input_scale.values), "output_scale": float(output_scale)}
     result = add_plugin(e, op, inputs, "", **vars(plugin.operator), **scales).output

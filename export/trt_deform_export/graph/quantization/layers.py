@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Sequence
 
 import numpy as np
@@ -16,6 +15,7 @@ from trt_deform.formats.float_types import WEIGHTED
 from trt_deform.operators import nodes
 from trt_deform.operators.deform_attn import DeformAttn
 from trt_deform_export.graph.analysis.shape_inference.symbolic import is_unknown
+from trt_deform_export.graph.analysis.traversal import downstream, float_producers, upstream
 from trt_deform_export.graph.fusion.epilogues import folded_affine
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, producer, unpinned, walk
@@ -40,7 +40,7 @@ REMEDIES = {
 
 @dataclass(frozen=True)
 class Choice:
-    """The user's wishes. Patterns are as `matches` reads them."""
+    """The user's options for which layers to quantize. Patterns are as `matches` reads them."""
 
     exclude: Sequence[str] = ()
     include: Sequence[str] = ()
@@ -137,17 +137,17 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
 
 def _has_int8_form(e: Editor, layer: gs.Node) -> bool:
     if layer.op == nodes.ATTN:
-        return deformable.suits(e, layer)
+        return deformable.has_int8_kernel(e, layer)
     weights = weights_of(layer).values
     if weights.ndim != (4 if "Conv" in layer.op else 2) or weights.dtype != np.float32:
         return False
     grouped = layer.op == "ConvTranspose" and layer.attrs.get("group", 1) > 1
     sound = weights.size and np.isfinite(weights).all() and not grouped
-    return bool(sound) and (not layer.domain or deformable.suits(e, layer))
+    return bool(sound) and (not layer.domain or deformable.has_int8_kernel(e, layer))
 
 
 def _is_thin(e: Editor, layer: gs.Node) -> bool:
-    """A stem as ResNet's is not: TensorRT has kernels for an image, a stride and whole planes."""
+    """Few channels on a large map. Not a strided stem on an image: TensorRT has kernels for it."""
     info = e.inferred[layer.inputs[0]]
     if layer.op != "Conv" or len(info.dims) != 4 or not isinstance(channels := info.dims[1], int):
         return False
@@ -161,14 +161,8 @@ def _is_thin(e: Editor, layer: gs.Node) -> bool:
 
 def last(e: Editor, layers: Sequence[gs.Node]) -> list[gs.Node]:
     """Those of `layers` that no other of them follows."""
-    starts = [node for layer in layers for node in _before(e, layer)]
-    followed = set(map(id, walk(starts, partial(_before, e))))
+    followed = set(map(id, upstream(e, [tensor for layer in layers for tensor in layer.inputs])))
     return [layer for layer in layers if id(layer) not in followed]
-
-
-def _before(e: Editor, node: gs.Node) -> list[gs.Node]:
-    """The nodes whose floats it reads."""
-    return [made for t in node.inputs if e.inferred[t].is_float and (made := producer(t))]
 
 
 def _make_offsets(e: Editor) -> set[int]:
@@ -179,7 +173,7 @@ def _make_offsets(e: Editor) -> set[int]:
     def step(node: gs.Node) -> list[gs.Node]:
         # The box that an index picks is a coordinate, and the score behind the index is not.
         ends = is_layer(node) or node.domain or not e.inferred[node.outputs[0]].is_float
-        return [] if ends else _before(e, node)
+        return [] if ends else float_producers(e, node.inputs)
 
     return set(map(id, walk(starts, step)))
 
@@ -192,8 +186,4 @@ def _in_decoder(e: Editor) -> set[int]:
         # A decoder's count is fixed or an input's. One that cannot be told comes from the image.
         if queries != pixels and not any(map(is_unknown, queries)):
             starts.append(plugin.node)
-
-    def step(node: gs.Node) -> list[gs.Node]:
-        return [n for t in node.outputs for n in t.outputs if n.op not in op_families.MEASURES]
-
-    return set(map(id, walk(starts, step)))
+    return set(map(id, downstream(starts, lambda node: node.op not in op_families.MEASURES)))

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.formats.float_types import EPILOGUES, INT8_MOVES
+from trt_deform_export.graph.analysis.traversal import downstream
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, operands, walk
 from trt_deform_export.graph.passes.normalize_qdq import name_kernels, pair, scale_for
@@ -22,7 +23,7 @@ from .layers import channel_axis, weights_of
 
 
 class Placement:
-    """The inputs that get a pair if the layers of these names run in INT8."""
+    """The node inputs that get a Q/DQ pair if the layers of these names run in INT8."""
 
     def __init__(self, e: Editor, names: Collection[str]) -> None:
         self._editor, wanted = e, set(names)
@@ -31,26 +32,21 @@ class Placement:
         self._layer_ids = set(map(id, self.layers))
         for node in e.find("Add"):
             self._add_residual(node, wanted)
-        #: The tensors whose ranges must be measured.
         tensors = [node.inputs[index] for (_, index), node in self._ports.items()]
         tensors += [layer.outputs[0] for layer in self.layers if layer.domain]
+        #: The tensors whose ranges must be measured.
         self.measured = list(dict.fromkeys(tensor.name for tensor in tensors))
-        self._twins: dict[str, list[str]] = {}
+        #: For each tensor, all those that must have the same scale.
+        self._groups = {name: {name} for name in self.measured}
         for node in reversed(e.find(*INT8_MOVES)):
             self._add_move(node)
 
     def scales(self, ranges: Mapping[str, float]) -> dict[str, np.ndarray]:
-        """By tensor. Those that a move joins share the largest of their ranges."""
+        """The quantization scale of each tensor, from the largest range in its group."""
         found: dict[str, np.ndarray] = {}
         for name in self.measured:
-            if name not in found:
-                group, waiting = {name}, [name]
-                while waiting:
-                    fresh = set(self._twins.get(waiting.pop(), ())) - group
-                    group |= fresh
-                    waiting += fresh
-                largest = max(ranges[each] for each in group.intersection(self.measured))
-                found.update(dict.fromkeys(group, scale_for(np.asarray(largest))))
+            largest = max(ranges[each] for each in self._groups[name].intersection(self.measured))
+            found.update(dict.fromkeys(self._groups[name], scale_for(np.asarray(largest))))
         return found
 
     def apply(self, ranges: Mapping[str, float], biases: Mapping[str, np.ndarray]) -> None:
@@ -95,15 +91,14 @@ class Placement:
         """Whether an INT8 layer reads the residual or the sum. Else it may be a grid of anchors."""
         passing = op_families.ELEMENTWISE | EPILOGUES | INT8_MOVES | op_families.LAYOUT
 
-        def step(node: gs.Node) -> list[gs.Node]:
-            return [n for tensor in node.outputs for n in tensor.outputs if n.op in passing]
-
         def is_read(tensor: gs.Tensor) -> bool:
             return any(id(n) in self._layer_ids and n.inputs[0] is tensor for n in tensor.outputs)
 
-        return is_read(residual) or any(is_read(t) for n in walk([add], step) for t in n.outputs)
+        after = downstream([add], lambda node: node.op in passing)
+        return is_read(residual) or any(is_read(t) for node in after for t in node.outputs)
 
     def _add_move(self, node: gs.Node) -> None:
+        """Run pooling, resizing, slicing or joining in INT8 if all its readers have a pair."""
         e, data = self._editor, operands(node) if node.op != "Concat" else list(node.inputs)
         reads = [
             (id(reader), index)
@@ -118,14 +113,13 @@ class Placement:
         if node.attrs.get("mode") == "cubic" or any(isinstance(t, gs.Constant) for t in data):
             return
         self._ports.update(((id(node), index), node) for index in range(len(data)))
-        first, *others = (tensor.name for tensor in [*data, *node.outputs])
-        for name in others:
-            self._twins.setdefault(first, []).append(name)
-            self._twins.setdefault(name, []).append(first)
+        names = {tensor.name for tensor in [*data, *node.outputs]}
+        group = names.union(*(self._groups.get(name, ()) for name in names))
+        self._groups.update(dict.fromkeys(group, group))
 
 
 def rounded_weights(e: Editor, layer: gs.Node) -> gs.Tensor:
-    """A copy of the layer's weights behind a pair, with a scale for each output channel."""
+    """A copy of the layer's weights behind a Q/DQ pair, with a scale for each output channel."""
     weights, axis = weights_of(layer), channel_axis(layer)
     others = tuple(each for each in range(weights.values.ndim) if each != axis)
     own = e.constant(weights.values, weights.name)

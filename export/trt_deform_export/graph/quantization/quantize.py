@@ -56,10 +56,8 @@ class QuantizeReport:
 
     def __str__(self) -> str:
         total = len(self.quantized) + len(self.kept)
-        lines = [
-            *self.notes,
-            f"Wrote {self.path}: {len(self.quantized)} of {total} layers in INT8.",
-        ]
+        wrote = f"Wrote {self.path}: {len(self.quantized)} of {total} layers in INT8."
+        lines = [*self.notes, wrote]
         for reason, count in Counter(self.kept.values()).items():
             names = [name for name, why in self.kept.items() if why == reason]
             shown = ", ".join(names[:2]) + ", ..." * (count > 2)
@@ -91,6 +89,8 @@ def quantize(
     """Write `src` to `dst` with Q/DQ nodes that make its convolutions INT8, and print a report.
 
     Args:
+        src: an ONNX file in FP32 or FP16, as `export` or `rewrite` wrote it.
+        dst: the ONNX file to write. Its examples for `verify` are written beside it.
         calibration: a folder or files of images or arrays; an array of inputs; arrays by name; or
             any iterable of arrays, or of arrays by name.
         exclude: layers to keep in floating point, by whole parts of their names, or with `*`.
@@ -103,6 +103,13 @@ def quantize(
         shapes: what images are resized to; by default the first example's size.
         mean, std, bgr: how images become inputs, where that is not as the file records it.
         progress: show progress bars on stderr.
+
+    Returns:
+        The report: the layers that run in INT8, why the others do not, and the drop.
+
+    Example:
+        >>> report = quantize("model.onnx", "model.int8.onnx", "images/", max_drop=0.5)
+        >>> print(len(report.quantized), report.agreement.drop)
     """
     if method not in METHODS:
         raise InputError(f"There is no method {method!r}.", f"Use one of {', '.join(METHODS)}.")
@@ -115,9 +122,9 @@ def quantize(
             model, external = storage.read(src)
             fp16, model = fp16 or is_fp16(model), _in_floats(model, src)
             known, stale = examples.load_if_current(src)
-            steps = detector.read(Path(src))
+            config = detector.read(Path(src))
             stated = preprocessing.settle(src, images.Preprocessing(), mean, std, bgr)
-            if steps and (shapes or stated != images.Preprocessing()):
+            if config and (shapes or stated != images.Preprocessing()):
                 raise InputError(
                     f"{src} is a whole detector, which sizes and scales images itself.",
                     "Leave out the shapes, mean, std and channel order.",
@@ -127,7 +134,7 @@ def quantize(
             slots = storage.input_slots(model)
             sizes = {name: x.shape for name, x in known.cases[0].inputs.items()} if known else {}
             sizes.update(resolved(shapes, {name: slot.shape for name, slot in slots.items()}))
-            samples = Samples(model, sizes, scaling, steps, Path(scratch))
+            samples = Samples(model, sizes, scaling, config, Path(scratch), progress)
             samples.add(calibration)
             records.check(samples, known, scaling)
             warnings = records.doubts(samples)
@@ -135,18 +142,18 @@ def quantize(
             names, kept = layers.choose(e := Editor(model), choice)
             if not names:
                 raise _nothing(src, kept)
-            limits = ranges(model, Placement(e, names).measured, samples, method, progress)
-            shifted = biases.corrected(model, names, samples, progress)
-            losses = agreement.losses(model, names, limits, shifted, samples, progress)
+            limits = ranges(model, Placement(e, names).measured, samples, method)
+            shifted = biases.corrected(model, names, samples)
+            losses = agreement.losses(model, names, limits, shifted, samples)
             ranking = Ranking(model, list(losses), limits, shifted)
-            compare = agreement.Comparison(model, samples, steps, progress)
+            compare = agreement.Comparison(model, samples, config)
             count, agreed = ranking.within(max_drop, compare)
             kept.update(dict.fromkeys(ranking.names[:count], "loses too much"))
             result = ranking.without(count)
             result = pipeline.to_fp16(result) if fp16 else result
             metadata.record_preprocessing(result, scaling if samples.scales_images else None)
             real = [samples[place] for place in compare.richest(records.SAVED)]
-            inputs = records.inputs_to_save(real, known, steps)
+            inputs = records.inputs_to_save(real, known, config)
             record, unsteady = records.checked(result, inputs, known)
         storage.save_with_examples(result, dst, record, external)
     quantized = [name for name in names if name not in kept]
@@ -167,7 +174,7 @@ def _in_floats(model: onnx.ModelProto, path: PathLike) -> onnx.ModelProto:
     if normalize_qdq.is_quantized(model):
         raise InputError(
             f"{path} has Q/DQ nodes already.",
-            "Quantize the file in floating point that it was made from. If its steps are "
+            "Quantize the file in floating point that it was made from. If its quantization is "
             "symmetric, you can also rewrite and build it as it is.",
         )
     if others := {node.op_type for node in model.graph.node} & foreign.OPS:

@@ -1,4 +1,4 @@
-"""Keeping the layers that lose the most out of INT8, until the results are close enough."""
+"""Keeping the most sensitive layers out of INT8, until the results are close enough."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Ranking:
     """A model in floating point, and all that it takes to quantize any of its layers."""
 
     model: onnx.ModelProto
-    #: The layers, the one that loses the most first.
+    #: The layers, the most sensitive first.
     names: Sequence[str]
     ranges: Mapping[str, float]
     biases: Mapping[str, np.ndarray]
@@ -49,7 +49,7 @@ class Ranking:
             try:
                 return self._fewest(max_drop or BOX_DROP, compare)
             except _OutOfReach:
-                if max_drop or compare.boxes_can_tell:
+                if max_drop or compare.boxes_are_enough:
                     raise
                 why = "its boxes are too few or too close in score to measure"
         network = replace(self, model=self._network())
@@ -64,7 +64,7 @@ class Ranking:
         return e.close()
 
     def _fewest(self, bound: float, compare: Comparison) -> tuple[int, Agreement]:
-        """By halving, so that it takes one comparison more for twice the layers."""
+        """By bisection, so that it takes one comparison more for twice the layers."""
         total, found = len(self.names), {0: compare(self.without(0))}
         too_few, enough = 0, 0 if found[0].drop <= bound else total
         while enough - too_few > 1:

@@ -1,4 +1,4 @@
-"""A quantized model's examples file, and what its source's says about the calibration inputs."""
+"""The examples file of a quantized model, and checks on its calibration inputs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def shown(known: Examples | None) -> images.Preprocessing | None:
 
 
 def _example_inputs(known: Examples | None) -> Arrays:
-    """The user's own: the cases after the first may be made up."""
+    """The user's own: the cases after the first may be synthetic."""
     return known.cases[0].inputs if known else {}
 
 
@@ -79,15 +79,15 @@ def doubts(samples: Samples) -> list[str]:
 
 
 def inputs_to_save(
-    real: Sequence[Arrays], known: Examples | None, steps: Description | None
+    real: Sequence[Arrays], known: Examples | None, config: Description | None
 ) -> list[Arrays]:
     """The `real` inputs to verify on, and the source's other shapes: `build` goes by those."""
 
     def shapes(inputs: Arrays) -> frozenset[tuple[str, tuple[int, ...]]]:
         return frozenset((name, inputs[name].shape) for name in real[0])
 
-    if steps:
-        return [{**each, INPUT: _within_range(each[INPUT], steps)} for each in real]
+    if config:
+        return [{**each, INPUT: _within_range(each[INPUT], config)} for each in real]
     if not known:
         return list(real)
     earlier = {shapes(case.inputs): case.inputs for case in known.cases}
@@ -98,11 +98,11 @@ def inputs_to_save(
     ]
 
 
-def _within_range(frames: np.ndarray, steps: Description) -> np.ndarray:
+def _within_range(frames: np.ndarray, config: Description) -> np.ndarray:
     """At a size that the default engine takes, and in their own proportions if that allows."""
     own = np.array(frames.shape[1:3])
-    factor = min(max(1, *(steps.min_frame / own)), *(steps.max_frame / own))
-    size = np.clip(np.rint(factor * own), steps.min_frame, steps.max_frame).astype(int)
+    factor = min(max(1, *(config.min_frame / own)), *(config.max_frame / own))
+    size = np.clip(np.rint(factor * own), config.min_frame, config.max_frame).astype(int)
     if (size == own).all():
         return frames
     return np.stack([images.resized(x, tuple(size.tolist())) for x in frames]).astype(frames.dtype)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import sys
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Callable, Dict, Iterable, Iterator, Mapping, Sequence, Union, cast
+from typing import Callable, Dict, Iterable, Iterator, Mapping, Sequence, TypeVar, Union, cast
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
+from tqdm import tqdm
 
 from trt_deform.errors import InputError
 from trt_deform.files import PathLike
@@ -22,6 +24,7 @@ from trt_deform_export.graph.ir.storage import input_slots
 
 Arrays = Dict[str, np.ndarray]
 _Item = Union[PathLike, ArrayLike, Mapping[str, ArrayLike]]
+_Each = TypeVar("_Each")
 Calibration = Union[_Item, Iterable[_Item]]
 
 #: More inputs than this hardly move a range.
@@ -30,10 +33,11 @@ _GIVE = "Give a folder of images like those that the model will see, or arrays o
 
 
 class Samples:
-    """
+    """The calibration inputs, by index.
+
     Args:
         shapes: what images are resized to, for the inputs whose sizes are open.
-        steps: a whole detector's, which takes each image at its own size.
+        config: a whole detector's description. It takes each image at its own size.
         scratch: a folder for the arrays of a source that can be read only once.
     """
 
@@ -42,15 +46,16 @@ class Samples:
         model: onnx.ModelProto,
         shapes: Mapping[str, Shape],
         preprocessing: images.Preprocessing,
-        steps: Description | None,
+        config: Description | None,
         scratch: Path,
+        progress: bool,
     ) -> None:
-        self._model, self._steps, self._scratch = model, steps, scratch
+        self._model, self._steps, self._scratch = model, config, scratch
         self._slots = input_slots(model)
         sized = {n: feeds.Slot(shapes.get(n, s.shape), s.dtype) for n, s in self._slots.items()}
         self._reader = feeds.Reader(sized, preprocessing)
         self._loaders: list[Callable[[], Arrays]] = []
-        self._reads_images = False
+        self._reads_images, self._progress = False, progress
         self.notes: list[str] = []
 
     def __len__(self) -> int:
@@ -69,8 +74,17 @@ class Samples:
         return self._reads_images and np.dtype([*slots, feeds.Slot()][0].dtype).kind == "f"
 
     def spread(self, most: int) -> list[int]:
-        """The places of at most that many, evenly spaced."""
+        """The indices of at most that many, evenly spaced."""
         return sorted({index * len(self) // most for index in range(most)})
+
+    def each(self, title: str, most: int = MOST) -> Iterator[Arrays]:
+        """The inputs of `spread`, with a progress bar."""
+        return (self[index] for index in self.with_progress(self.spread(most), title, "input"))
+
+    def with_progress(self, items: Sequence[_Each], title: str, unit: str) -> Iterator[_Each]:
+        interval = 0.1 if sys.stderr.isatty() else 15
+        with tqdm(items, title, unit=unit, mininterval=interval, disable=not self._progress) as bar:
+            yield from bar
 
     def add(self, given: Calibration) -> None:
         if isinstance(given, (str, os.PathLike, Mapping)) or hasattr(given, "__array__"):
@@ -132,9 +146,9 @@ class Samples:
         return arrays.load_arrays(path)
 
     @staticmethod
-    def _frame(path: Path, page: int, steps: Description) -> Arrays:
+    def _frame(path: Path, page: int, config: Description) -> Arrays:
         pixels = images.frame(path, page=page)[None]
-        return {detector.INPUT: pixels[..., ::-1] if steps.frame_order == "bgr" else pixels}
+        return {detector.INPUT: pixels[..., ::-1] if config.frame_order == "bgr" else pixels}
 
     def _named(self, item: object) -> Arrays:
         if not isinstance(item, Mapping):
