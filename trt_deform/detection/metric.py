@@ -23,7 +23,7 @@ _SIZES = ("small", "medium", "large")
 def library(module: str) -> ModuleType:
     return packages.optional(
         module,
-        "Run `pip install '.[eval]'` in trt-deform's repository; docs/evaluation.md has more.",
+        "Run `pip install '.[eval]'` in trt-deform's repository; docs/detection.md has more.",
     )
 
 
