@@ -131,14 +131,22 @@ def test_pillow_says_what_is_an_image_and_what_is_a_page(run):
     red, small = Image.new("RGB", (96, 64), "red"), Image.new("RGB", (24, 16))
     for name, form in [("c.jfif", "JPEG"), ("d", "PNG"), ("e.tga", "TGA"), ("f.mp4", "JPEG")]:
         red.save(f"in/{name}", form)
-    red.save("in/g.jpg", "MPO", save_all=True, append_images=[small])
     with AppendingTiffWriter("in/h.tif", True) as file:
         for page, subfile in [(red, 0), (small, 1)]:
             page.save(file, "TIFF", tiffinfo={254: subfile})
             file.newFrame()
     found = json.loads(run("in", "--json").out)["images"]
-    assert [Path(image["file_name"]).stem for image in found] == list("abcdefgh")
-    assert run("in", "--imagenet", model="image").out.count("y: ") == 8
+    assert [Path(image["file_name"]).stem for image in found] == list("abcdefh")
+    assert run("in", "--imagenet", model="image").out.count("y: ") == 7
+
+
+def test_a_photographs_preview_is_no_page(run):
+    pytest.importorskip("PIL", "9.3", "no earlier Pillow writes MPO")
+    red, small = Image.new("RGB", (96, 64), "red"), Image.new("RGB", (24, 16))
+    red.save("in/g.jpg", "MPO", save_all=True, append_images=[small])
+    found = json.loads(run("in", "--json").out)["images"]
+    assert [Path(image["file_name"]).stem for image in found] == list("abg")
+    assert run("in", "--imagenet", model="image").out.count("y: ") == 3
 
 
 @pytest.mark.parametrize("name", ["x.jpg", "x.png", "x.bmp", "x.gif", "x.ppm", "x.tif", "x.webp"])
