@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.data import REPOSITORY
+from tests import released
 from trt_deform import EngineError, InputError, errors, files
 from trt_deform.formats import arrays, destinations, engine_file, examples, feeds
 from trt_deform.formats.orders import Order
 from trt_deform.library import backend, compiler
 
-RELEASED = REPOSITORY.parent / "shared" / "released" / "f4288ae"
+RELEASED = released.FOLDER / "f4288ae"
 FACTS = {"onnx": "m.onnx", "tensorrt": "", "gpu": "", "block_size": "", "shapes": {}, "arch": 0}
 CASE = examples.Case({"x": np.ones(2)}, {"y": np.zeros(2)})
 
@@ -197,7 +197,6 @@ def test_an_engine_knows_its_model_and_its_record():
         engine_file.read(Path("m.engine"))
 
 
-@pytest.mark.skipif(not RELEASED.is_dir(), reason="needs the released files")
 def test_side_files_of_version_1_open_whole():
     for onnx in RELEASED.glob("*.onnx"):
         saved = examples.load(onnx)

@@ -3,7 +3,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from tests.data import SHARED
+from tests import released
 from tests.graph import attention
 from tests.graph.build import Net, error, input_types, marked, ops, run
 from tests.graph.foreign import bilinear
@@ -14,7 +14,6 @@ from trt_deform_export.graph import pipeline
 from trt_deform_export.graph.analysis.traits import is_fp16
 from trt_deform_export.graph.pipeline import fold_constants, prepare, run_model, to_fp16
 
-RELEASED = SHARED / "released"
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -156,9 +155,6 @@ def test_workstation_and_device_agree_on_what_is_an_fp16_graph(tmp_path, part):
         assert is_fp16(each) == onnx_file.read(tmp_path / "m.onnx").fp16 == expected
 
 
-def test_released_files_keep_their_precision():
-    paths = sorted(RELEASED.glob("*/*.onnx"))
-    if not paths:
-        pytest.skip(f"needs {RELEASED}")
-    for path in paths:
-        assert onnx_file.read(path).fp16 == is_fp16(onnx.load(path)) == ("16" in path.stem)
+@released.each("*.onnx")
+def test_released_files_keep_their_precision(path):
+    assert onnx_file.read(path).fp16 == is_fp16(onnx.load(path)) == ("16" in path.stem)
