@@ -15,8 +15,10 @@ _FOLDERS = {
     "trt_deform_export": """stack_frames graph.ir graph.analysis.shape_inference graph.ir.editor
         graph.ir.plugin_nodes graph.analysis graph.precision.float_conversion graph.passes
         graph.precision graph.compat graph.fusion graph.importers graph.pipeline graph.validation
-        graph.detector graph.quantization graph.rewriting ops functional tracing.dynamic_axes
-        patching loading models graph.commands graph.__init__ tracing exporter loading.callables
+        graph.detector graph.quantization graph.rewriting ops functional ops.functional
+        tracing.dynamic_axes patching models.bevformer models.sparse4d patching.catalog
+        patching.registry patching.perturbation loading models patching.huggingface
+        graph.commands graph.__init__ tracing exporter loading.callables
         loading.command_line demo_model demo __init__""",
 }
 LAYERS = [f"{package}.{name}" for package, names in _FOLDERS.items() for name in names.split()]

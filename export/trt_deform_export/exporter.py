@@ -26,7 +26,8 @@ from .graph.detector.source import MASK
 from .graph.ir import storage, stubs
 from .graph.ir.metadata import record_preprocessing
 from .graph.validation import checking
-from .patching import fake_quantize, mmdetection, swap
+from .models.mmdet import raw_detector
+from .patching import fake_quantize, swap
 from .tracing import blame, check, detector_examples
 from .tracing.baked_values.accepting import Accept
 from .tracing.conversion import Conversion, Unconvertible
@@ -148,7 +149,7 @@ def export(
                 plan, (example_inputs, *examples) = detector_examples.planned(chosen, module, given)
                 if input_names and plan.steps.pixel_mask:
                     input_names = [*input_names[:1], MASK]
-            module = mmdetection.completed(module, example_inputs)
+            module = raw_detector.completed(module, example_inputs)
             flat = FlatModel(module, example_inputs, input_names, output_names)
             exporters = [exporter] if exporter else EXPORTERS
             narrowed = Narrowing(multiple_of, size_range)

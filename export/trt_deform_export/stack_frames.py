@@ -19,12 +19,12 @@ class Role(Flag):
 
 
 ROLES = {
-    "trt_deform_export.ops.functional": Role.TRANSPARENT | Role.STAND_IN,
+    "trt_deform_export.functional": Role.TRANSPARENT | Role.STAND_IN,
     "trt_deform_export.ops.eager": Role.STAND_IN,
     "trt_deform_export.ops.traced_sizes": Role.TRANSPARENT,
     "trt_deform_export.patching.catalog": Role.TRANSPARENT | Role.STAND_IN,
     "trt_deform_export.patching.extensions": Role.STAND_IN,
-    "trt_deform_export.patching.huggingface": Role.STAND_IN,
+    "trt_deform_export.models.huggingface.patches": Role.STAND_IN,
     "trt_deform_export.patching.box_ops": Role.TRANSPARENT,
     "trt_deform_export.patching.convolutions": Role.TRANSPARENT,
     "trt_deform_export.patching.swap": Role.TRANSPARENT,

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from trt_deform.errors import ExportError
+from trt_deform_export.functional import Pair
 from trt_deform_export.graph.compat.boxes import MAX_CANDIDATES
 from trt_deform_export.ops.emit import untraced
-from trt_deform_export.ops.functional import Pair
 
 from .convolutions import both
 

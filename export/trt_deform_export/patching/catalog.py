@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from trt_deform.errors import ExportError
-from trt_deform_export.ops.functional import Pair, deform_aggregate, deform_attn, deform_conv
+from trt_deform_export.functional import Pair, deform_aggregate, deform_attn, deform_conv
+from trt_deform_export.models.sparse4d.patches import aggregation, fusion
 
 from . import box_ops
 from .convolutions import check_offset_groups, extension_conv
 from .methods import is_captured
-from .sparse4d import aggregation, fusion
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Levels = Union[Tensor, Sequence[Sequence[int]]]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from trt_deform.errors import ExportError
+from trt_deform_export.functional import Pair, deform_conv
 from trt_deform_export.ops.emit import untraced
-from trt_deform_export.ops.functional import Pair, deform_conv
 
 #: The names that copies of the Function go by, without underscores.
 _COPY = re.compile(

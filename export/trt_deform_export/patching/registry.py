@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from trt_deform.errors import ExportError, InputError
+from trt_deform_export.models.bevformer import patches as bevformer
+from trt_deform_export.models.sparse4d import patches as sparse4d
 
-from . import bevformer, catalog, convolutions, sparse4d, swap
+from . import catalog, convolutions, swap
 from .autograd_functions import function_classes
 from .exporter_patches import source_namespaces
 from .extensions import in_python_alone

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trt_deform.errors import InputError
-from trt_deform_export.patching import ego_motion, huggingface
+from trt_deform_export.models.bevformer import ego_motion
+from trt_deform_export.models.huggingface import patches
 
 from . import wrapper_advice
 
@@ -52,7 +53,7 @@ class FlatModel(nn.Module):
         self._wanted = None if output_names is None else _listed(output_names)
         #: Known once the model has run.
         self.output_names: list[str] = []
-        self.text_masks = huggingface.TextMasks(model)
+        self.text_masks = patches.TextMasks(model)
 
     def tensors_of(self, example_inputs: ExampleInputs, label: str) -> list[Tensor]:
         """The tensors of a further example, which may differ from the first in nothing else."""
@@ -95,7 +96,7 @@ class FlatModel(nn.Module):
         if self._wanted and set(self._wanted) <= outputs.keys():
             outputs = {name: outputs[name] for name in self._wanted}
         else:
-            outputs = huggingface.predictions(result, outputs)
+            outputs = patches.predictions(result, outputs)
         if not outputs:
             raise self.call.for_result(result)
         if not self.output_names:

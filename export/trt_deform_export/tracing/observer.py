@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
 from trt_deform.operators.limits import LimitError
 from trt_deform_export.ops import emit
-from trt_deform_export.patching import convolutions, registry, swap, trial_arguments, upcasting
+from trt_deform_export.patching import convolutions, perturbation, registry, swap, upcasting
 from trt_deform_export.patching.registry import Site
 
 from . import tracebacks
@@ -175,7 +175,7 @@ class Observer(TorchFunctionMode):
                 expected = original(*args, **kwargs)
             faults = [_fault(attempt, expected) for attempt in attempts]
             for wider in (
-                trial_arguments.wider(site, args, kwargs) if isinstance(expected, Tensor) else ()
+                perturbation.wider(site, args, kwargs) if isinstance(expected, Tensor) else ()
             ):
                 wanted = _if_it_runs(original, *wider)
                 faults = [

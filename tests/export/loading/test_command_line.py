@@ -18,7 +18,7 @@ from trt_deform.operators import nodes
 from trt_deform_export.loading import command_line
 from trt_deform_export.loading.command_line import export_named
 
-NET = "tests.export.capture.test_export:Net"
+NET = "tests.export.tracing.test_export:Net"
 SHAPES = {"x": (1, 4, 6, 8)}
 
 

@@ -38,6 +38,6 @@ def test_the_oldest_torch_exports():
         pytest.skip(str(error))
     installers.run(python, "-m", "pip", "install", "-e", f"{REPOSITORY}[export]", "pytest")
     tracing = "export", "baked_values", "declared_sizes", "view_writes"
-    tests = "ops/test_functional.py", *(f"tracing/test_{name}.py" for name in tracing)
+    tests = "test_functional.py", *(f"tracing/test_{name}.py" for name in tracing)
     done = run(python, "-m", "pytest", "-q", *(f"tests/export/{name}" for name in tests))
     assert done.returncode == 0, done.stdout[-4000:]

@@ -13,7 +13,7 @@ from tests.export.parity import Calls, assert_computes, assert_exports, operator
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform_export import export, without_extensions
-from trt_deform_export.ops.functional import deform_attn
+from trt_deform_export.functional import deform_attn
 
 pytestmark = pytest.mark.usefixtures("quiet")
 

@@ -7,7 +7,7 @@ from typing import Collection, Mapping
 
 import numpy as np
 
-from trt_deform_export.patching import huggingface
+from trt_deform_export.models.huggingface import patches
 from trt_deform_export.tracing.dynamic_axes import Sizes
 
 from . import decisions, formulas
@@ -92,7 +92,7 @@ def _varying(
     found = []
     runs = _Runs(log, [*others.values(), *more], domain)
     for key, read in reads.items():
-        if huggingface.is_harmless(read.line.namespace.get("__name__", ""), read.line.code):
+        if patches.is_harmless(read.line.namespace.get("__name__", ""), read.line.code):
             continue
         differs_at = {
             label

@@ -18,14 +18,13 @@ from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
 from trt_deform.files import PathLike
 from trt_deform_export.graph.detector import probing, reference
 from trt_deform_export.graph.detector.source import Fields, Prediction, Source, Trial
-
-from .classes import is_a, within
+from trt_deform_export.models.classes import is_a, within
 
 if TYPE_CHECKING:
     from mmdet.models import BaseDetector
     from mmengine import Config
 
-    from trt_deform_export.patching.mmdetection import RawDetector
+    from .raw_detector import RawDetector
 
 _PACKAGE = "mmdet"
 _SUFFIXES = (".py", ".json", ".yaml", ".yml")
@@ -66,7 +65,7 @@ def network(model: Any, whole: bool) -> RawDetector | None:
     """The heads' outputs get names, by which a whole detector finds them."""
     if not (whole and is_a(model, _PACKAGE, "BaseDetector")):
         return None
-    from trt_deform_export.patching.mmdetection import RawDetector
+    from .raw_detector import RawDetector
 
     return RawDetector(model)
 
@@ -160,7 +159,8 @@ def _made(config: PathLike | Config, weights: PathLike | None, key: str | None) 
     from trt_deform_export.loading import checkpoint
     from trt_deform_export.loading.weights import load_contents
     from trt_deform_export.patching.extensions import without_extensions
-    from trt_deform_export.patching.mmdetection import RawDetector
+
+    from .raw_detector import RawDetector
 
     with without_extensions(), warnings.catch_warnings():
         warnings.simplefilter("ignore")

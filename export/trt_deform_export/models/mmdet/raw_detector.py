@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, ContextManager, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from . import rcnn, swap
+from trt_deform_export.patching import swap
+
+from . import rcnn
 
 if TYPE_CHECKING:
     from mmdet.models import BaseDetector

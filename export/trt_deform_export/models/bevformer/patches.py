@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trt_deform.errors import raise_if_exhausted
+from trt_deform_export.patching import methods, swap
 
-from . import ego_motion, methods, swap
+from . import ego_motion
 
 #: The least depth at which a point is before a camera.
 _NEAR = 1e-5

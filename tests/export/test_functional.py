@@ -7,7 +7,7 @@ from tests.export.parity import Calls, assert_computes, assert_exports
 from tests.export.research import truth
 from trt_deform.errors import InputError
 from trt_deform.operators import nodes
-from trt_deform_export.ops.functional import (
+from trt_deform_export.functional import (
     deform_aggregate,
     deform_attn,
     deform_conv,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
-from .box_ops import survivors
+from trt_deform_export.patching.box_ops import survivors
 
 if TYPE_CHECKING:
     from mmdet.models import BaseRoIHead, BBoxHead, RPNHead, SingleRoIExtractor, TwoStageDetector

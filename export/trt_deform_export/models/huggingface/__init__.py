@@ -20,8 +20,7 @@ from trt_deform.files import PathLike
 from trt_deform.formats import class_names, images
 from trt_deform_export.graph.detector import probing
 from trt_deform_export.graph.detector.source import MASK, Fields, Prediction, Source, Trial
-
-from .classes import within
+from trt_deform_export.models.classes import within
 
 if TYPE_CHECKING:
     import onnx

@@ -20,8 +20,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trt_deform.errors import ExportError, InputError
-
-from . import methods, swap
+from trt_deform_export.patching import methods, swap
 
 #: The keys of `img_metas` that change from frame to frame.
 _KEYS = ("lidar2img", "can_bus")

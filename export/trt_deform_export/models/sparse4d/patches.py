@@ -16,10 +16,9 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_deform.formats.float_types import names
-from trt_deform_export.ops.functional import deform_multiview
+from trt_deform_export.functional import deform_multiview
 from trt_deform_export.ops.traced_sizes import tensor_of_sizes
-
-from . import methods, swap
+from trt_deform_export.patching import methods, swap
 
 
 def aggregation(

@@ -1,0 +1,1 @@
+"""BEVFormer and its descendants, such as MapTR."""

@@ -1,0 +1,189 @@
+"""What the models of the transformers package need beyond a swapped sampling call."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import ExitStack, contextmanager
+from typing import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from trt_deform_export.patching import swap
+from trt_deform_export.tracing.dynamic_axes import Axes
+
+_PREDICTIONS = ("logits", "pred_boxes", "pred_masks", "out_masks", "warp_params")
+_MAKE_MASKS = "generate_masks_with_special_tokens_and_transfer_map"
+#: Branches on the length of a text that cannot make a graph wrong.
+_HARMLESS = (
+    "is_causal = q_length > 1",  # one token sees only itself either way
+    "shape[1] > max_text_len",  # Grounding DINO's class head takes no longer text
+)
+
+
+def is_harmless(module: str, code: str) -> bool:
+    """Whether this line of that Python module may stay as the example took it."""
+    return module.startswith("transformers.") and any(part in code for part in _HARMLESS)
+
+
+def _is_theirs(value: object) -> bool:
+    return type(value).__module__.startswith("transformers.")
+
+
+def predictions(result: object, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Drop the hidden states and training aids that a task model returns with its predictions."""
+    if not (_is_theirs(result) and isinstance(result, dict)):
+        return outputs
+    aids = ("enc", "init_", "intermediate", "denoising")
+    kept = {
+        name: tensor
+        for name, tensor in outputs.items()
+        if name in result  # not nested, as the predictions of earlier layers are
+        and (name.endswith(_PREDICTIONS) or name.startswith("pred_"))
+        and not name.startswith(aids)
+    }
+    return kept or outputs
+
+
+class TextMasks:
+    """Makes inputs of the masks that Grounding DINO derives from its tokens: ONNX has no cummax."""
+
+    def __init__(self, model: nn.Module) -> None:
+        namespaces = (
+            inspect.unwrap(type(module).forward).__globals__
+            for module in model.modules()
+            if _is_theirs(module)
+        )
+        self._makers = {space[_MAKE_MASKS] for space in namespaces if _MAKE_MASKS in space}
+        #: The masks that the model made in its last run.
+        self.made: dict[str, Tensor] = {}
+
+    def axes(self, axes: Axes) -> Axes:
+        """The masks' dynamic axes, which are those of the tokens."""
+        tokens = axes.get("input_ids")
+        if not (self.made and tokens):
+            return {}
+        square = {**tokens, 2: tokens[1]} if 1 in tokens else tokens
+        return dict(zip(self.made, (square, tokens)))
+
+    @contextmanager
+    def given(self, masks: list[Tensor]) -> Iterator[None]:
+        def make(original: swap.Call, *args: object, **kwargs: object) -> object:
+            if masks:
+                return tuple(masks)
+            attention, positions = original(*args, **kwargs)
+            self.made = {"text_self_attention_masks": attention, "position_ids": positions}
+            return attention, positions
+
+        with ExitStack() as stack:
+            for maker in self._makers:
+                stack.enter_context(swap.function(maker, make))
+            yield
+
+
+@contextmanager
+def simplified(model: nn.Module, resizable: bool) -> Iterator[None]:
+    """The same results without the loops and scatters that TensorRT builds and runs slowly.
+
+    If images are `resizable`, also without Swin's branches on their sizes.
+    """
+    with ExitStack() as stack:
+        for module in filter(_is_theirs, model.modules()):
+            if hasattr(module, "get_valid_ratio"):
+                stack.enter_context(swap.member(module, "forward", _unpadded(module)))
+            elif type(module).__name__ == "DeformableDetrForObjectDetection":
+                stack.enter_context(swap.member(module, "forward", _without_scatter))
+            elif resizable and (padding := _swin_padding(module)):
+                stack.enter_context(swap.member(module, "maybe_pad", padding))
+        yield
+
+
+def _swin_padding(module: nn.Module) -> swap.Handler | None:
+    """Swin pads and crops only where a size needs it. Doing so always, if by 0, suits any size."""
+
+    def image(_: object, pixels: Tensor, height: int, width: int) -> Tensor:
+        rows, columns = vars(module)["patch_size"]
+        right, below = (columns - width % columns) % columns, (rows - height % rows) % rows
+        return nn.functional.pad(pixels, (0, right, 0, below))
+
+    def merged(_: object, features: Tensor, height: int, width: int) -> Tensor:
+        return nn.functional.pad(features, (0, 0, 0, width % 2, 0, height % 2))
+
+    def windows(original: swap.Call, *args: object, **kwargs: object) -> object:
+        """The layer uses the amounts only to decide whether to crop."""
+        return original(*args, **kwargs)[0], (0, 0, 0, 1, 0, 1)
+
+    if not hasattr(module, "maybe_pad"):
+        return None
+    handlers: dict[str, swap.Handler] = {
+        "PatchEmbeddings": image,
+        "PatchMerging": merged,
+        "Layer": windows,
+    }
+    return handlers.get(type(module).__name__.partition("Swin")[2])
+
+
+def _without_scatter(original: swap.Call, *args: object, **kwargs: object) -> object:
+    """Its box head computes `boxes[..., :2] += centres`, which exports as two ScatterND nodes."""
+
+    def add(add_in_place: swap.Call, tensor: Tensor, other: Tensor | float) -> Tensor:
+        is_centres = tensor.dim() == 3 and tensor.shape[-1] == 2
+        return tensor + other if is_centres else add_in_place(tensor, other)
+
+    def assign(set_item: swap.Call, tensor: Tensor, index: object, value: Tensor) -> None:
+        if isinstance(index, tuple) and index[0] is ... and index[1:] == (slice(2),):
+            tensor.copy_(torch.cat([value, tensor[..., 2:]], -1))
+        else:
+            set_item(tensor, index, value)
+
+    if not torch.jit.is_tracing():
+        return original(*args, **kwargs)
+    with swap.member(Tensor, "__iadd__", add), swap.member(Tensor, "__setitem__", assign):
+        return original(*args, **kwargs)
+
+
+def _unpadded(root: nn.Module) -> swap.Handler:
+    """Skip the arithmetic on padding masks where there is no padding.
+
+    Given no pixel mask, these models make one of ones and derive position embeddings from it with
+    cumulative sums, which cannot be folded under a dynamic axis.
+    """
+
+    def forward(original: swap.Call, *args: object, **kwargs: object) -> object:
+        if _arguments(original, args, kwargs).arguments.get("pixel_mask") is not None:
+            return original(*args, **kwargs)
+        with ExitStack() as stack:
+            use = stack.enter_context
+            use(swap.member(root, "get_valid_ratio", lambda *_, **__: torch.ones(1, 2)))
+            for module in root.modules():
+                kind = type(module).__name__
+                if kind in (
+                    "DeformableDetrSinePositionEmbedding",
+                    "Mask2FormerSinePositionEmbedding",
+                ):
+                    use(swap.member(module, "forward", _one_embedding))
+                elif kind.endswith("MultiscaleDeformableAttention"):
+                    use(swap.member(module, "forward", _unmasked))
+            return original(*args, **kwargs)
+
+    return forward
+
+
+def _arguments(function: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> inspect.BoundArguments:
+    return inspect.signature(function).bind(*args, **kwargs)
+
+
+def _one_embedding(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    """One position embedding for the whole batch, from the map's size alone."""
+    call = _arguments(original, args, kwargs)
+    if "shape" in call.arguments:
+        call.arguments["shape"] = (1, *call.arguments["shape"][1:])
+        call.arguments.pop("mask", None)
+    return original(*call.args, **call.kwargs)
+
+
+def _unmasked(original: swap.Call, *args: object, **kwargs: object) -> object:
+    call = _arguments(original, args, kwargs)
+    if "attention_mask" in call.arguments:
+        call.arguments["attention_mask"] = None
+    return original(*call.args, **call.kwargs)

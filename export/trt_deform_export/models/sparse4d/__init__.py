@@ -1,0 +1,1 @@
+"""Sparse4D and its descendants, such as SparseDrive."""
