@@ -1,6 +1,7 @@
 """The packages' folders are layers: no import points upward, and none closes a cycle."""
 
 import ast
+import fnmatch
 from collections import defaultdict
 from importlib.util import resolve_name
 
@@ -16,8 +17,7 @@ _FOLDERS = {
         graph.ir.plugin_nodes graph.analysis graph.precision.float_conversion graph.passes
         graph.precision graph.compat graph.fusion graph.importers graph.pipeline graph.validation
         graph.detector graph.quantization graph.rewriting ops functional ops.functional
-        tracing.dynamic_axes patching models.bevformer models.sparse4d patching.catalog
-        patching.registry patching.perturbation loading models patching.huggingface
+        tracing.dynamic_axes patching.swap models.__init__ patching loading models
         graph.commands graph.__init__ tracing exporter loading.callables
         loading.command_line demo_model demo __init__""",
 }
@@ -105,4 +105,4 @@ def test_a_board_needs_no_workstation_package_and_the_graph_no_torch():
 def test_each_module_with_a_role_in_the_stack_exists():
     from trt_deform_export.stack_frames import ROLES
 
-    assert ROLES.keys() <= sources().keys()
+    assert all(fnmatch.filter(sources(), name) for name in ROLES)

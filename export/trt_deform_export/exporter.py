@@ -26,7 +26,6 @@ from .graph.detector.source import MASK
 from .graph.ir import storage, stubs
 from .graph.ir.metadata import record_preprocessing
 from .graph.validation import checking
-from .models.mmdet import raw_detector
 from .patching import fake_quantize, swap
 from .tracing import blame, check, detector_examples
 from .tracing.baked_values.accepting import Accept
@@ -149,7 +148,7 @@ def export(
                 plan, (example_inputs, *examples) = detector_examples.planned(chosen, module, given)
                 if input_names and plan.steps.pixel_mask:
                     input_names = [*input_names[:1], MASK]
-            module = raw_detector.completed(module, example_inputs)
+            module = models.wrapped(module, example_inputs)
             flat = FlatModel(module, example_inputs, input_names, output_names)
             exporters = [exporter] if exporter else EXPORTERS
             narrowed = Narrowing(multiple_of, size_range)
@@ -219,10 +218,10 @@ def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
     ):
         with _models_own("be copied to the CPU in FP32", "Pass model.cpu().float()."):
             model = copy.deepcopy(model).cpu().float()
-    with swap.attributes_kept(model), models.patched(model):
+    with swap.attributes_kept(model), swap.applied(models.export_patches(model)):
         with _models_own("be put in evaluation mode", "Make model.eval() work."):
             model.eval()
-        fake_quantize.freeze(model)
+        fake_quantize.disable_observers(model)
         yield model
 
 

@@ -6,7 +6,7 @@ under either of torch's ONNX exporters. A call that the plugin would refuse rais
 
 from __future__ import annotations
 
-from typing import Sequence, Union
+from typing import Sequence
 
 import torch
 from torch import Tensor
@@ -17,11 +17,10 @@ from trt_deform.operators.attributes import AttributeValue
 from trt_deform.operators.limits import BLOCK_MODES, BLOCK_SIZES
 
 from .ops import emit
-from .ops.traced_sizes import tensor_of_sizes
+from .ops.traced_sizes import Pair, pair, tensor_of_sizes
 
 __all__ = ["deform_aggregate", "deform_attn", "deform_conv", "deform_multiview"]
 
-Pair = Union[int, Sequence[int]]
 _BLOCK_SIZES: dict[int | str | None, int] = {threads: threads for threads in BLOCK_SIZES}
 _BLOCK_SIZES.update(BLOCK_MODES.items())
 
@@ -50,7 +49,7 @@ def deform_conv(
     Returns:
         [N, Co, Ho, Wo].
     """
-    stride, padding, dilation = _pair(stride), _pair(padding), _pair(dilation)
+    stride, padding, dilation = pair(stride), pair(padding), pair(dilation)
     channels = _shape("x", x, "N", "C", "H", "W")[1]
     _, group_channels, *kernel = _shape("weight", weight, "Co", "C/groups", "kh", "kw")
     pairs = _shape("offset", offset, "N", "2GK", "Ho", "Wo")[1]
@@ -97,10 +96,10 @@ def deform_aggregate(
         [N, Ho, Wo, G·D].
     """
     attributes: dict[str, AttributeValue] = {
-        "kernel": _pair(kernel_size),
-        "stride": _pair(stride),
-        "padding": _pair(padding),
-        "dilation": _pair(dilation),
+        "kernel": pair(kernel_size),
+        "stride": pair(stride),
+        "padding": pair(padding),
+        "dilation": pair(dilation),
         "groups": int(groups),
         "offset_scale": float(offset_scale),
         "remove_center": int(bool(remove_center)),
@@ -236,13 +235,6 @@ def _node(
     if block_size not in _BLOCK_SIZES:
         raise InputError(f"block_size must be one of {list(_BLOCK_SIZES)}, got {block_size!r}.")
     return emit.node(op, inputs, {**attributes, "block_size": _BLOCK_SIZES[block_size]})
-
-
-def _pair(value: Pair) -> list[int]:
-    pair = list(value) if isinstance(value, Sequence) else [value]
-    if len(pair) not in (1, 2) or isinstance(value, str):
-        raise InputError(f"Expected a number or an (h, w) pair, got {value!r}.")
-    return [int(pair[0]), int(pair[-1])]
 
 
 def _shape(name: str, tensor: Tensor, *expected: int | str) -> list[int]:

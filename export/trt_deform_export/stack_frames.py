@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 from enum import Flag, auto
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 
 
 class Role(Flag):
-    #: Any of the exporter's modules. An exception raised in one is our fault, unless it stands in.
+    #: Any of the exporter's modules. An exception raised in one is our fault; but see REPLACEMENT.
     OURS = auto()
     #: It runs between a line of the model and torch, so what it reads is put down to that line.
     TRANSPARENT = auto()
-    #: It computes in the model's place, so it fails as the model would on unfit arguments.
-    STAND_IN = auto()
+    #: It computes in the model's place, so it fails as the model would on wrong arguments.
+    REPLACEMENT = auto()
+    STAND_IN = REPLACEMENT
     #: It calls the model: every frame outside it belongs to the export.
     CALLER = auto()
 
 
+#: By module name, or by a pattern of names.
 ROLES = {
-    "trt_deform_export.functional": Role.TRANSPARENT | Role.STAND_IN,
-    "trt_deform_export.ops.eager": Role.STAND_IN,
+    "trt_deform_export.functional": Role.TRANSPARENT | Role.REPLACEMENT,
+    "trt_deform_export.ops.eager": Role.REPLACEMENT,
     "trt_deform_export.ops.traced_sizes": Role.TRANSPARENT,
-    "trt_deform_export.patching.catalog": Role.TRANSPARENT | Role.STAND_IN,
-    "trt_deform_export.patching.extensions": Role.STAND_IN,
-    "trt_deform_export.models.huggingface.patches": Role.STAND_IN,
+    "trt_deform_export.patching.catalog": Role.TRANSPARENT | Role.REPLACEMENT,
+    "trt_deform_export.patching.extensions": Role.REPLACEMENT,
+    "trt_deform_export.models.*.patches": Role.REPLACEMENT,
     "trt_deform_export.patching.box_ops": Role.TRANSPARENT,
     "trt_deform_export.patching.convolutions": Role.TRANSPARENT,
     "trt_deform_export.patching.swap": Role.TRANSPARENT,
@@ -49,9 +53,8 @@ def role_of_file(file: str) -> Role:
     return _role(".".join(Path(file).relative_to(_PACKAGE.parent).with_suffix("").parts))
 
 
+@lru_cache(None)
 def _role(module: str) -> Role:
-    return (
-        Role.OURS | ROLES.get(module, Role(0))
-        if module.startswith(f"{_PACKAGE.name}.")
-        else Role(0)
-    )
+    if not module.startswith(f"{_PACKAGE.name}."):
+        return Role(0)
+    return Role.OURS | next((ROLES[name] for name in ROLES if fnmatchcase(module, name)), Role(0))

@@ -32,7 +32,7 @@ def call(spec: str, words: Sequence[str]) -> object:
     module, _, name = spec.rpartition(":")
     file = Path(module)
     is_file, required = file.suffix == ".py", []
-    imports, function = making(spec)
+    imports, function = _reference(spec)
     try:
         with importable(file.resolve().parent if is_file else Path.cwd()):
             found: Any = importlib.import_module(file.stem if is_file else module)
@@ -51,22 +51,22 @@ def call(spec: str, words: Sequence[str]) -> object:
         )
         if required:
             filled = f"{function}({', '.join(f'{each}=...' for each in required)})  # fill in"
-            if required == ["config"] and spec.startswith("transformers"):
+            if required == ["config"] and hasattr(found, "from_pretrained"):
                 filled = f"{function}.from_pretrained(...)  # fill in its folder or name"
             text = script(spec, words, imports, filled)
             remedy = f"It needs a wrapper that gives the arguments. {text}"
         raise InputError(cause, remedy) from error
     if not isinstance(models.network(model), nn.Module):
         remedy = ""
-        if step := _step_to_module(model):
+        if step := _accessor(model):
             text = script(spec, words, imports, f"{function}(){step}")
             remedy = f"It needs a wrapper that picks the model out. {text}"
         raise InputError(f"{spec} returned {type(model).__name__}, not a torch.nn.Module.", remedy)
     return model
 
 
-def _step_to_module(made: object) -> str:
-    """As in DETR's (model, criterion, postprocessors), or a predictor's `.model`."""
+def _accessor(made: object) -> str:
+    """As in a builder's (model, criterion, postprocessors), or a predictor's `.model`."""
     steps = {f".{name}": value for name, value in getattr(made, "__dict__", {}).items()}
     if isinstance(made, (tuple, list, dict)):
         items = made.items() if isinstance(made, dict) else enumerate(made)
@@ -84,7 +84,7 @@ def _required(function: Any) -> list[str]:
     return []
 
 
-def making(spec: str) -> tuple[str, str]:
+def _reference(spec: str) -> tuple[str, str]:
     """The imports for `module:callable`, and the expression that gives the callable."""
     module, _, name = spec.rpartition(":")
     file, lines = Path(module), []
@@ -98,14 +98,9 @@ def making(spec: str) -> tuple[str, str]:
     return "\n".join(lines), f"theirs.{name}"
 
 
-def recipe(spec: str, model: object, is_hub: bool) -> tuple[str, str]:
-    """The imports and the expression with which `model` was made."""
-    if is_hub:
-        return (
-            "import transformers",
-            f"transformers.{type(model).__name__}.from_pretrained({spec!r})",
-        )
-    imports, expression = making(spec)
+def loading_code(spec: str, model: object) -> tuple[str, str]:
+    """The imports and the expression with which `call` made `model`."""
+    imports, expression = _reference(spec)
     module, _, name = spec.rpartition(":")
     made = sys.modules[Path(module).stem if module.endswith(".py") else module]
     return imports, expression if attrgetter(name)(made) is model else f"{expression}()"

@@ -1,4 +1,4 @@
-"""Models named on the command line: `module:callable`, an mmdet config, or a Hugging Face one."""
+"""Models named on the command line: as `module:callable`, or in a framework's own way."""
 
 from __future__ import annotations
 
@@ -25,7 +25,6 @@ from trt_deform_export.graph.detector.settings import Request
 from trt_deform_export.graph.detector.source import Source
 from trt_deform_export.graph.detector.whole import sample_images
 from trt_deform_export.graph.ir import storage
-from trt_deform_export.models.classes import is_a
 from trt_deform_export.patching.extensions import without_extensions
 from trt_deform_export.tracing import detector_examples
 from trt_deform_export.tracing.wrapper_advice import WRAP, NeedsWrapper
@@ -130,9 +129,10 @@ def export_named(
                 accept=accept,
             )
         except NeedsWrapper as error:
-            if loaded is not None and not is_a(loaded, "transformers"):
+            code = (callables if loaded is None else models).loading_code(model_spec, made)
+            if code is None:
                 raise
-            imports, call = callables.recipe(model_spec, made, loaded is not None)
+            imports, call = code
             preamble = f"import torch\n{imports}\n\n{error.source}"
             text = callables.script(model_spec, words, preamble, f"Wrapper({call})")
             raise InputError(error.cause, f"{WRAP}. {text}") from error
@@ -208,22 +208,10 @@ def _tensors(
 def _example(name: str, shape: Shape, dtype: np.dtype | None) -> Tensor:
     """Seeded values of a type. Integers are 0 or 1, which index any table; bytes are pixels."""
     generator = torch.Generator().manual_seed(0)
-    values = _usual_values(name, shape, generator)
+    values = models.example_input(name, tuple(shape), generator)
+    values = torch.randn(*shape, generator=generator) if values is None else values
     if dtype is None:
         return values
     if dtype.kind != "f" and values.is_floating_point():
         values = torch.randint(256 if dtype == np.uint8 else 2, shape, generator=generator)
     return values.to(getattr(torch, dtype.name))
-
-
-def _usual_values(name: str, shape: Shape, generator: torch.Generator) -> Tensor:
-    """Noise; for the inputs that transformers wants as integers, valid ones."""
-    if name in ("pixel_mask", "attention_mask"):
-        return torch.ones(*shape, dtype=torch.long)
-    if name == "token_type_ids":
-        return torch.zeros(*shape, dtype=torch.long)
-    if name == "input_ids":
-        tokens = torch.randint(2000, 3000, tuple(shape), generator=generator)
-        tokens[..., 2::3], tokens[..., 0], tokens[..., -1] = 1012, 101, 102  # BERT's . [CLS] [SEP]
-        return tokens
-    return torch.randn(*shape, generator=generator)

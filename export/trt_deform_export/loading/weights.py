@@ -19,15 +19,11 @@ from torch import Tensor, nn
 
 from trt_deform.errors import InputError, raise_if_exhausted
 from trt_deform.files import PathLike
+from trt_deform_export import models
 
 from . import checkpoint
 from .checkpoint import Contents
 
-#: The keys by which a trainer's checkpoints are known, and where its inference finds the weights.
-_TRAINERS = (
-    (("meta", "ema_state_dict"), "state_dict"),  # mmengine, which saves the averages there
-    (("train_args", "ema"), "ema"),  # ultralytics
-)
 #: Where a set is expected, in this order. An error names what is wrong with the one there.
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)", re.IGNORECASE)
@@ -114,9 +110,8 @@ def _for_inference(whole: Sequence[_Set], contents: Contents, path: PathLike) ->
     rivals = [s for s in whole[1:] if s.module is first.module and "optim" not in s.path.lower()]
     rivals = [first, *(each for each in rivals if not _are_equal(first, each, contents))]
     keys = [each.key for each in rivals]
-    for signs, taken in _TRAINERS:
-        if all(checkpoint.member(contents.root, sign) is not None for sign in signs):
-            rivals = [each for each in rivals if each.path.startswith(f"{taken}.")] or rivals
+    if taken := models.weights_key(lambda key: checkpoint.member(contents.root, key) is not None):
+        rivals = [each for each in rivals if each.path.startswith(f"{taken}.")] or rivals
     if len(rivals) > 1:
         usual = next((key for key in keys if _AVERAGED.search(key)), None)
         raise InputError(

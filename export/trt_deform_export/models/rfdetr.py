@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 from trt_deform.errors import InputError
 from trt_deform.formats import class_names
 from trt_deform_export.graph.detector.source import Fields, Prediction, Source, Trial
-
-from .classes import is_a, within
+from trt_deform_export.patching.introspection import is_a, within
 
 if TYPE_CHECKING:
     import onnx
@@ -25,7 +24,7 @@ _ROLES = ("pred_logits", "pred_boxes")
 
 
 def network(model: Any, whole: bool) -> nn.Module | None:
-    """An `RFDETR` object is no module: it holds one, beside its steps."""
+    """An `RFDETR` object is no module: it holds one, beside its pre- and postprocessing."""
     if not is_a(model, _PACKAGE, "RFDETR"):
         return None
     if model.model.model is None:
@@ -33,8 +32,7 @@ def network(model: Any, whole: bool) -> nn.Module | None:
             "This RFDETR object was optimised for inference in place, and has lost its network.",
             "Load it again, and export it before optimising it.",
         )
-    inner: nn.Module = model.model.model
-    return inner
+    return model.model.model
 
 
 def of_model(model: Any, given: Fields) -> Source | None:

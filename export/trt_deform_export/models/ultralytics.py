@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
 from unittest import mock
 
 import numpy as np
@@ -16,18 +15,23 @@ import numpy as np
 from trt_deform.errors import InputError
 from trt_deform.formats import class_names
 from trt_deform_export.graph.detector.source import Fields, Prediction, Source, Trial
-
-from .classes import is_a, within
+from trt_deform_export.patching.introspection import is_a, within
 
 if TYPE_CHECKING:
     import onnx
     from torch import nn
+
+    from trt_deform_export.patching.swap import Patch
 
 _PACKAGE = "ultralytics"
 #: The task of each kind of head that gives more than upright boxes.
 _TASKS = {"Segment": "segment", "Pose": "pose", "OBB": "obb", "Classify": "classify"}
 #: What `predict` uses unless the checkpoint names another size.
 _SIZE = 640
+
+
+def weights_key(has: Callable[[str], bool]) -> str | None:
+    return "ema" if has("train_args") and has("ema") else None
 
 
 def network(model: Any, whole: bool) -> nn.Module | None:
@@ -39,19 +43,15 @@ def network(model: Any, whole: bool) -> nn.Module | None:
             f"This {type(model).__name__} object holds the exported file {model.model}.",
             "Make it from the .pt file; or give an ONNX file to `trt-deform rewrite`.",
         )
-    inner: nn.Module = model.model
-    return inner
+    return model.model
 
 
-@contextmanager
-def patched(model: nn.Module) -> Iterator[None]:
+def export_patches(model: nn.Module) -> Iterator[Patch]:
     """A wrapper's `eval` calls each child's `train`, with which a `YOLO` would start training."""
     from torch import nn
 
-    with ExitStack() as stack:
-        for each in within(model, _PACKAGE, "Model"):
-            stack.enter_context(mock.patch.dict(vars(each), train=partial(nn.Module.train, each)))
-        yield
+    for each in within(model, _PACKAGE, "Model"):
+        yield mock.patch.dict(vars(each), train=partial(nn.Module.train, each))
 
 
 def of_model(model: object, given: Fields) -> Source | None:

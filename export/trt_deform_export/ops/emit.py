@@ -55,6 +55,11 @@ def node(op: str, inputs: Sequence[Tensor], attributes: Mapping[str, AttributeVa
     return eager.compute(operator, inputs)
 
 
+def is_captured() -> bool:
+    """Whether an exporter is recording this run. If not, the run gives the reference outputs."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()
+
+
 @contextmanager
 def untraced() -> Iterator[None]:
     """Hide a block from the tracer, so that sizes are integers in it and results are constants."""

@@ -1,4 +1,4 @@
-"""Tensors made of sizes that a trace follows."""
+"""Sizes as arguments: pairs of constants, and tensors of sizes that a trace follows."""
 
 from __future__ import annotations
 
@@ -7,10 +7,20 @@ from typing import TYPE_CHECKING, Sequence, Union
 import torch
 from torch import Tensor
 
+from trt_deform.errors import InputError
+
 if TYPE_CHECKING:
     from typing import TypeGuard
 
 Nested = Union[Tensor, float, Sequence["Nested"]]
+Pair = Union[int, Sequence[int]]
+
+
+def pair(value: Pair) -> list[int]:
+    sizes = list(value) if isinstance(value, Sequence) else [value]
+    if len(sizes) not in (1, 2) or isinstance(value, str):
+        raise InputError(f"Expected a number or an (h, w) pair, got {value!r}.")
+    return [int(sizes[0]), int(sizes[-1])]
 
 
 def tensor_of_sizes(sizes: Nested) -> Tensor:

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from trt_deform.errors import ExportError
-from trt_deform_export.functional import Pair
 from trt_deform_export.graph.compat.boxes import MAX_CANDIDATES
 from trt_deform_export.ops.emit import untraced
-
-from .convolutions import both
+from trt_deform_export.ops.traced_sizes import Pair, pair
 
 if TYPE_CHECKING:
     from torch.onnx._internal.torchscript_exporter.jit_utils import GraphContext
@@ -33,7 +31,7 @@ def roi_align(
 ) -> Tensor:
     from torchvision import ops
 
-    size, ratio, scale = both(output_size), max(int(sampling_ratio), 0), float(spatial_scale)
+    size, ratio, scale = pair(output_size), max(int(sampling_ratio), 0), float(spatial_scale)
     if pool_mode == "max" and ratio:
         # ONNX's "max" is of each sample's four weighted corners, so each sample gets its own bin.
         samples = ops.roi_align(input, rois, [ratio * n for n in size], scale, 1, bool(aligned))

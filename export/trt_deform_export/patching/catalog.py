@@ -1,42 +1,43 @@
-"""The deformable calls that export knows, each restated with the functions of `functional`.
+"""The deformable calls that export knows, and their replacements.
 
 A call is recognised by its name and the names of its parameters, in whichever file it has been
-copied to. The restatements therefore keep their originals' parameter names.
+copied to. The replacements therefore keep their originals' parameter names.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Callable, Protocol, Sequence, TypeVar, Union
+from typing import Any, Callable, Iterator, Sequence, TypeVar, Union
 
 import torch
 from torch import Tensor
 
 from trt_deform.errors import ExportError
-from trt_deform_export.functional import Pair, deform_aggregate, deform_attn, deform_conv
-from trt_deform_export.models.sparse4d.patches import aggregation, fusion
+from trt_deform_export.functional import deform_aggregate, deform_attn, deform_conv
+from trt_deform_export.ops.emit import is_captured
+from trt_deform_export.ops.traced_sizes import Pair
 
-from . import box_ops
+from . import box_ops, swap
 from .convolutions import check_offset_groups, extension_conv
-from .methods import is_captured
+from .introspection import classes
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Levels = Union[Tensor, Sequence[Sequence[int]]]
 
-#: Several restatements under one name are variants; the one that computes the same is used.
-RESTATEMENTS: dict[str, list[Callable[..., object]]] = defaultdict(list)
+#: Several replacements under one name are variants; the one that computes the same is used.
+REPLACEMENTS: dict[str, list[Callable[..., object]]] = defaultdict(list)
 
 
-def _restates(*names: str) -> Callable[[_Function], _Function]:
-    def add(restatement: _Function) -> _Function:
+def _replaces(*names: str) -> Callable[[_Function], _Function]:
+    def add(replacement: _Function) -> _Function:
         for name in names:
-            RESTATEMENTS[name].append(restatement)
-        return restatement
+            REPLACEMENTS[name].append(replacement)
+        return replacement
 
     return add
 
 
-@_restates("deform_conv2d")  # torchvision, kornia
+@_replaces("deform_conv2d")  # torchvision, kornia
 def _torchvision(
     input: Tensor,
     offset: Tensor,
@@ -58,41 +59,10 @@ def torchvision_operator(
     return deform_conv(x, offset, weight, bias, *geometry, mask if options[8] else None)
 
 
-@_restates("DeformConv2dFunction")  # mmcv
-def _mmcv_v1(
-    input: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    stride: Pair,
-    padding: Pair,
-    dilation: Pair,
-    groups: int,
-    deform_groups: int,
-    bias: bool,
-    im2col_step: int,
-) -> Tensor:
-    geometry = stride, padding, dilation
-    return extension_conv(input, offset, None, weight, None, *geometry, deform_groups)
+_replaces("DeformConv2dFunction", "ModulatedDeformConv2dFunction")(extension_conv)  # mmcv
 
 
-@_restates("ModulatedDeformConv2dFunction")  # mmcv
-def _mmcv_v2(
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Pair,
-    padding: Pair,
-    dilation: Pair,
-    groups: int,
-    deform_groups: int,
-) -> Tensor:
-    geometry = stride, padding, dilation
-    return extension_conv(input, offset, mask, weight, bias, *geometry, deform_groups)
-
-
-@_restates("_DCNv2")  # the DCNv2 repository that CenterNet's users build
+@_replaces("_DCNv2")  # the DCNv2 repository that CenterNet's users build
 def _dcnv2(
     input: Tensor,
     offset: Tensor,
@@ -108,32 +78,20 @@ def _dcnv2(
     return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
-class _CenterNetFunction(Protocol):
-    stride: Pair
-    padding: Pair
-    dilation: Pair
-    deformable_groups: int
-
-
-@_restates("DCNv2Function")  # CenterNet's own copy, whose Function is called as an instance
+@_replaces("DCNv2Function")  # CenterNet's own copy, whose Function is called as an instance
 def _centernet(
-    self: _CenterNetFunction,
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor,
-    weight: Tensor,
-    bias: Tensor,
+    self: Any, input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor
 ) -> Tensor:
     geometry = self.stride, self.padding, self.dilation
     return _dcnv2(input, offset, mask, weight, bias, *geometry, self.deformable_groups)
 
 
-_restates("RoIAlignFunction")(box_ops.roi_align)  # mmcv
-_restates("NMSop")(box_ops.nms)
-_restates("batched_nms")(box_ops.nms_by_class)
+_replaces("RoIAlignFunction")(box_ops.roi_align)  # mmcv
+_replaces("NMSop")(box_ops.nms)
+_replaces("batched_nms")(box_ops.nms_by_class)
 
 
-@_restates("DCNv3Function", "dcnv3_core_pytorch")  # InternImage
+@_replaces("DCNv3Function", "dcnv3_core_pytorch")  # InternImage
 def _dcnv3(
     input: Tensor,
     offset: Tensor,
@@ -166,7 +124,7 @@ def _dcnv3(
     )
 
 
-@_restates("DCNv4Function")
+@_replaces("DCNv4Function")
 def _dcnv4(
     input: Tensor,
     offset_mask: Tensor,
@@ -189,7 +147,7 @@ def _dcnv4(
     return _dcnv3(input, offset_mask, None, *geometry, *options)
 
 
-@_restates(
+@_replaces(
     "MSDeformAttnFunction",  # Deformable-DETR
     "ms_deform_attn_core_pytorch",
     "MultiScaleDeformableAttnFunction",  # mmcv
@@ -232,7 +190,7 @@ def _check_starts(value: Tensor, shapes: _Levels, starts: Tensor | None) -> None
         )
 
 
-@_restates("ms_deform_attn_core_pytorch")  # rfdetr, whose value is [N, M, D, S]
+@_replaces("ms_deform_attn_core_pytorch")  # rfdetr, whose value is [N, M, D, S]
 def _attention_pixels_last(
     value: Tensor,
     value_spatial_shapes: _Levels,
@@ -249,7 +207,7 @@ def _attention_pixels_last(
 
 
 def _attention_v2(discrete: int) -> Callable[..., Tensor]:
-    def restatement(
+    def replacement(
         value: Tensor | Sequence[Tensor],
         value_spatial_shapes: _Levels,
         sampling_locations: Tensor,
@@ -271,19 +229,15 @@ def _attention_v2(discrete: int) -> Callable[..., Tensor]:
             discrete=modes[method],
         )
 
-    return restatement
+    return replacement
 
 
-_restates("multi_scale_deformable_attention_v2")(_attention_v2(1))  # transformers
-_restates("deformable_attention_core_func_v2")(_attention_v2(2))  # RT-DETRv2's and D-FINE's authors
-_restates("deformable_attention_core_func_v2")(_attention_v2(1))  # copies that fixed its clamp
+_replaces("multi_scale_deformable_attention_v2")(_attention_v2(1))  # transformers
+_replaces("deformable_attention_core_func_v2")(_attention_v2(2))  # RT-DETRv2's and D-FINE's authors
+_replaces("deformable_attention_core_func_v2")(_attention_v2(1))  # copies that fixed its clamp
 
 
-_restates("DeformableAggregationFunction")(aggregation)  # Sparse4D, SparseDrive, TAO
-_restates("DeformableFeatureAggregation.multi_view_level_fusion")(fusion)
-
-
-@_restates("FlashDeformAttnFunction")
+@_replaces("FlashDeformAttnFunction")
 def _flash_attention(
     value: Tensor,
     value_spatial_shapes: Tensor,
@@ -297,3 +251,15 @@ def _flash_attention(
     packed = sampling_loc_attn
     packed = packed if packed.dtype == value.dtype else packed.to(value.dtype)
     return deform_attn(value, value_spatial_shapes, packed, points=points, softmax=True)
+
+
+def patches(model: torch.nn.Module) -> Iterator[swap.Patch]:
+    """FlashDeformAttn rounds its locations to FP16, which only its own kernel needs."""
+
+    def without_half(original: swap.Call, *args: object, **kwargs: object) -> object:
+        with swap.member(Tensor, "half", lambda _, tensor: tensor):
+            return original(*args, **kwargs)
+
+    for kind in classes(model):
+        if kind.__name__ == "FlashDeformAttn":
+            yield swap.member(kind, "forward", without_half)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from trt_deform.errors import ExportError
-from trt_deform_export.functional import Pair, deform_conv
+from trt_deform_export.functional import deform_conv
 from trt_deform_export.ops.emit import untraced
+from trt_deform_export.ops.traced_sizes import Pair, pair
 
 #: The names that copies of the Function go by, without underscores.
 _COPY = re.compile(
@@ -20,7 +21,7 @@ _COPY = re.compile(
     re.IGNORECASE,
 )
 _OTHER_RANK = re.compile(r"(?:deform|dcn)\w*?([13])d|\bD(3)D\b", re.IGNORECASE)
-_ONLY_2D = "Only 2-D has a plugin. Restate the layer with trt_deform_export.register."
+_ONLY_2D = "Only 2-D has a plugin. Give trt_deform_export.register a replacement for the layer."
 
 
 def is_copy(name: str) -> bool:
@@ -37,7 +38,7 @@ def _refusal(rank: int) -> ExportError:
     return ExportError(f"{rank}-D deformable convolution is not supported.", _ONLY_2D)
 
 
-def copied_conv(
+def extension_conv(
     *,
     offset: Tensor,
     weight: Tensor,
@@ -56,57 +57,41 @@ def copied_conv(
     im2col_step: int = 0,
     in_step: int = 0,
 ) -> Tensor:
-    """The Functions of mmdetection 1.x, detectron2 and their copies, in any of their spellings."""
+    """The Functions of mmcv, mmdetection 1.x, detectron2 and their copies, in any spelling.
+
+    The offset and the mask may be larger than the output, as DyHead's are. For each image, the
+    extension then reads the start of each as if it had the output's size.
+    """
     image = x if input is None else input
     assert image is not None
     bias = bias if isinstance(bias, Tensor) else None
-    offset_groups = deformable_groups or deformable_group or deform_groups or 1
-    return extension_conv(
-        image, offset, mask, weight, bias, stride, padding, dilation, offset_groups
-    )
-
-
-def extension_conv(
-    x: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Pair,
-    padding: Pair,
-    dilation: Pair,
-    offset_groups: int,
-) -> Tensor:
-    """`deform_conv`, for an offset and a mask that may be larger than the output, as DyHead's are.
-
-    For each image, the extension reads the start of each as if it had the output's size.
-    """
     if weight.dim() in (3, 5):
         raise _refusal(weight.dim() - 2)
-    check_offset_groups(offset, weight, offset_groups)
-    steps = both(stride)
-    spans = [d * (k - 1) + 1 for d, k in zip(both(dilation), _sizes(weight)[2:])]
-    margins = [2 * pad - span + step for pad, span, step in zip(both(padding), spans, steps)]
+    check_offset_groups(offset, weight, deformable_groups or deformable_group or deform_groups or 1)
+    strides = pair(stride)
+    spans = [d * (k - 1) + 1 for d, k in zip(pair(dilation), _sizes(weight)[2:])]
+    margins = [2 * pad - span + s for pad, span, s in zip(pair(padding), spans, strides)]
 
     def output(sizes: Sequence[int]) -> list[int]:
         grown = [size + margin if margin else size for size, margin in zip(sizes[2:], margins)]
-        return [size // step if step > 1 else size for size, step in zip(grown, steps)]
+        return [size // s if s > 1 else size for size, s in zip(grown, strides)]
 
     def as_read(name: str, tensor: Tensor) -> Tensor:
-        given, wanted = _sizes(tensor), output(_sizes(x))
-        if given[2:] == wanted or len(given) != 4 or min(*wanted, *steps) < 1:
+        given, wanted = _sizes(tensor), output(_sizes(image))
+        if given[2:] == wanted or len(given) != 4 or min(*wanted, *strides) < 1:
             return tensor
         if math.prod(given[2:]) < math.prod(wanted):
             raise ExportError(
                 f"The {name} is {given}, but the output has {wanted[0]}x{wanted[1]} pixels.",
                 f"Give the layer that computes the {name} the convolution's stride and padding.",
             )
-        height, width = output(x.shape)
+        height, width = output(image.shape)
         start = tensor.flatten(1)[:, : given[1] * height * width]
         return start.reshape(tensor.shape[0], given[1], height, width)
 
     mask = None if mask is None else as_read("mask", mask)
-    return deform_conv(x, as_read("offset", offset), weight, bias, stride, padding, dilation, mask)
+    offset = as_read("offset", offset)
+    return deform_conv(image, offset, weight, bias, stride, padding, dilation, mask)
 
 
 def check_offset_groups(offset: Tensor, weight: Tensor, groups: int) -> None:
@@ -116,11 +101,6 @@ def check_offset_groups(offset: Tensor, weight: Tensor, groups: int) -> None:
         raise ExportError(
             f"{groups} offset groups need {expected} offset channels, got {int(offset.shape[1])}."
         )
-
-
-def both(value: Pair) -> list[int]:
-    pair = value if isinstance(value, Sequence) else [value]
-    return [int(pair[0]), int(pair[-1])]
 
 
 def _sizes(tensor: Tensor) -> list[int]:

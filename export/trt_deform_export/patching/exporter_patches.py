@@ -1,9 +1,8 @@
-"""Cures for ordinary Python that torch's exporters freeze at the example's sizes, or reject."""
+"""Patches for ordinary Python that torch's exporters reject, or bake the example's sizes into."""
 
 from __future__ import annotations
 
 import builtins
-import inspect
 import sys
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator, Sized
@@ -15,8 +14,7 @@ from trt_deform_export.ops.emit import untraced
 from trt_deform_export.ops.traced_sizes import Nested, holds_tensor, tensor_of_sizes
 
 from . import box_ops, swap
-
-_BATCHER = "nested_tensor_from_tensor_list"
+from .introspection import source_namespaces
 
 
 @contextmanager
@@ -42,24 +40,10 @@ def exportable(model: nn.Module, tracer: bool) -> Iterator[None]:
         attention = _attention if tracer else _zero_if_all_masked
         use(swap.member(nn.functional, "scaled_dot_product_attention", attention))
         for namespace in source_namespaces(model):
-            if inspect.isfunction(namespace.get(_BATCHER)):
-                use(swap.item(namespace, _BATCHER, swap.bound(_batched, namespace[_BATCHER])))
             for name, replacement in replacements.items():
                 if name not in namespace:
                     use(swap.item(namespace, name, replacement))
         yield
-
-
-def source_namespaces(model: nn.Module) -> list[swap.Namespace]:
-    """The globals of the files that define the model's layers, except torch's own."""
-    found = {}
-    for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
-        forward = inspect.unwrap(vars(kind).get("forward", _len))
-        if inspect.isfunction(forward) and forward is not _len:
-            package = str(forward.__globals__.get("__name__")).partition(".")[0]
-            if package not in ("torch", __name__.partition(".")[0]):
-                found[id(forward.__globals__)] = forward.__globals__
-    return list(found.values())
 
 
 def _tensor(
@@ -79,14 +63,6 @@ def _as_tensor(
         torch.tensor if isinstance(data, (list, tuple)) and not args else original
     )
     return make(data, *args, **kwargs)
-
-
-def _batched(original: swap.Call, images: object, *args: object, **kwargs: object) -> object:
-    """DETR's descendants pad their images in a loop over the batch. One tensor needs no padding."""
-    nested = original.__globals__.get("NestedTensor")
-    if nested is None or not isinstance(images, Tensor) or images.dim() != 4 or args or kwargs:
-        return original(images, *args, **kwargs)
-    return nested(images, torch.zeros((images.shape[0], *images.shape[2:]), dtype=torch.bool))
 
 
 def size_of_first_axis(value: object) -> int | Tensor | None:
@@ -128,10 +104,8 @@ def _interpolate(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> 
     return matrices[0] @ image @ matrices[1].transpose(0, 1)
 
 
-def _nms(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
-    call = inspect.signature(original).bind(*args, **kwargs)
-    call.arguments["boxes"] = box_ops.upright(call.arguments["boxes"])
-    return original(*call.args, **call.kwargs)
+def _nms(original: Callable[..., Tensor], boxes: Tensor, *args: object, **kwargs: object) -> Tensor:
+    return original(box_ops.upright(boxes), *args, **kwargs)
 
 
 def _zero_if_all_masked(

@@ -113,7 +113,7 @@ class _Finder(MetaPathFinder, Loader):
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         self._made.append(spec.name)
-        return _StandIn(spec.name)
+        return _Stub(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ == "pkg_resources":
@@ -124,15 +124,15 @@ class _Finder(MetaPathFinder, Loader):
             sys.modules.pop(name, None)
 
 
-class _StandIn(ModuleType):
+class _Stub(ModuleType):
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
-        return _StandIn(f"{self.__name__}.{name}")
+        return _Stub(f"{self.__name__}.{name}")
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         raise ExportError(
             f"{self.__name__} belongs to a compiled extension that is not installed.",
-            "Export replaces the calls that docs/models.md lists. Restate any other with "
-            "trt_deform_export.register.",
+            "Export replaces the calls that docs/models.md lists. Give a replacement for any "
+            "other to trt_deform_export.register.",
         )

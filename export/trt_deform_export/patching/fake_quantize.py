@@ -13,26 +13,26 @@ from torch import Tensor, nn
 
 from trt_deform.errors import ExportError
 
+from .introspection import is_a, within
+
 _LEAST, _MOST = -128, 127
 
 
-def freeze(model: nn.Module) -> None:
+def disable_observers(model: nn.Module) -> None:
     """Even in evaluation mode an observer would move its scale with every run."""
-    for layer in model.modules():
-        if _is_a(layer, "FakeQuantizeBase"):
-            layer.observer_enabled = torch.zeros_like(layer.get_buffer("observer_enabled"))
+    for layer in within(model, "", "FakeQuantizeBase"):
+        layer.observer_enabled = torch.zeros_like(layer.get_buffer("observer_enabled"))
 
 
-def restate(model: nn.Module) -> None:
+def replace_forwards(model: nn.Module) -> None:
     for name, layer in model.named_modules():
-        if _is_a(layer, "FakeQuantizeBase") and hasattr(layer, "scale"):
+        if is_a(layer, "", "FakeQuantizeBase") and hasattr(layer, "scale"):
             vars(layer)["forward"] = _of_torch(layer)
-        elif _is_a(layer, "TensorQuantizer") and hasattr(layer, "_if_quant"):
+        elif is_a(layer, "", "TensorQuantizer") and hasattr(layer, "_if_quant"):
             vars(layer)["forward"] = _of_nvidia(name, layer)
 
 
-def _is_a(layer: nn.Module, name: str) -> bool:
-    return any(kind.__name__ == name for kind in type(layer).__mro__)
+restate = replace_forwards
 
 
 def _of_torch(layer: Any) -> Callable[[Tensor], Tensor]:
@@ -42,7 +42,7 @@ def _of_torch(layer: Any) -> Callable[[Tensor], Tensor]:
     # ONNX has no narrow range. It differs only for values that are clipped anyway.
     least = _LEAST if (least, most) == (-_MOST, _MOST) else least
     axis = getattr(layer, "ch_axis", 0)
-    return _rounding(layer.scale, layer.zero_point, axis, least, most)
+    return _quantize_dequantize(layer.scale, layer.zero_point, axis, least, most)
 
 
 def _of_nvidia(name: str, layer: Any) -> Callable[[Tensor], Tensor]:
@@ -57,15 +57,15 @@ def _of_nvidia(name: str, layer: Any) -> Callable[[Tensor], Tensor]:
                 "Calibrate the model with ModelOpt's INT8_DEFAULT_CFG, or disable that quantizer.",
             )
         scale = torch.where(amax > 0, amax.float() / _MOST, 1)
-        rounded = _rounding(scale, torch.zeros_like(scale), sum(axes), _LEAST, _MOST)
+        rounded = _quantize_dequantize(scale, torch.zeros_like(scale), sum(axes), _LEAST, _MOST)
     return rounded if factor is None else lambda x: rounded(x * factor)
 
 
-def _rounding(
+def _quantize_dequantize(
     scale: Tensor, zero: Tensor, axis: int, least: int, most: int
 ) -> Callable[[Tensor], Tensor]:
     scale, zero = scale.detach().flatten().clone(), zero.detach().flatten().round().int()
-    whole = (scale.item(), int(zero.item())) if len(scale) == 1 else None
+    per_tensor = (scale.item(), int(zero.item())) if len(scale) == 1 else None
     stored = {(_LEAST, _MOST): torch.int8, (0, 255): torch.uint8}.get((least, most))
     constants = (scale.squeeze(), zero.squeeze().to(stored)) if stored else ()
 
@@ -75,8 +75,8 @@ def _rounding(
                 inputs = (x, *constants)
                 x = torch.onnx.ops.symbolic(op, inputs, {"axis": axis}, dtype=dtype, shape=x.shape)
             return x
-        if whole:
-            return torch.fake_quantize_per_tensor_affine(x, *whole, least, most)
+        if per_tensor:
+            return torch.fake_quantize_per_tensor_affine(x, *per_tensor, least, most)
         return torch.fake_quantize_per_channel_affine(x, scale, zero, axis, least, most)
 
     return rounded

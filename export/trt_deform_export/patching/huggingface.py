@@ -1,3 +1,11 @@
-"""The earlier home of `models.huggingface.patches`."""
+"""The earlier way to `models.trace_patches`."""
 
-from trt_deform_export.models.huggingface.patches import simplified as simplified
+from torch import nn
+
+from trt_deform_export import models
+
+from . import swap
+
+
+def simplified(model: nn.Module, resizable: bool) -> swap.Patch:
+    return swap.applied(models.trace_patches(model, resizable))

@@ -1,4 +1,4 @@
-"""Arguments on which a copy of a known function shows what the example hides.
+"""Noisy arguments, on which a copy of a known function shows what the example hides.
 
 A copy that clamps its offsets, or repeats the map's border, equals the known function for as long
 as the offsets are small and the points lie inside.
@@ -19,7 +19,7 @@ from .registry import Site
 _SPREADS = (0.5, 16.0)
 
 
-def wider(
+def perturbed(
     site: Site, args: swap.Args, kwargs: swap.Kwargs
 ) -> Iterator[tuple[swap.Args, swap.Kwargs]]:
     """The call with noise on its floats. Nothing, if the site has been tried with these options."""

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import inspect
 import sys
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from types import ModuleType
-from typing import TYPE_CHECKING, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, AbstractSet, Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd import Function
 
 from trt_deform.errors import ExportError, InputError
-from trt_deform_export.models.bevformer import patches as bevformer
-from trt_deform_export.models.sparse4d import patches as sparse4d
+from trt_deform_export import models
 
 from . import catalog, convolutions, swap
 from .autograd_functions import function_classes
-from .exporter_patches import source_namespaces
 from .extensions import in_python_alone
+from .introspection import classes, source_namespaces
 
 if TYPE_CHECKING:
     from typing_extensions import TypeGuard
@@ -74,29 +73,36 @@ class Site:
     runnable: bool
     #: Whether it is a Function that is known by its name alone. If it does run, it is compared.
     copy: bool = False
+    #: Whether that comparison must be stopped before it enters a compiled extension.
+    guarded: bool = False
     #: Whether it has options that its replacements ignore. If they differ, it is no site.
     tentative: bool = False
     #: For a Function, the namespaces that may hold its `apply`.
     holders: Sequence[swap.Namespace] = ()
-    #: The options with which it has been tried far from the example. None if it needs no trial.
+    #: The options with which it was compared on perturbed arguments. None if it is trusted.
     tried: set[str] | None = None
 
 
 def find_sites(model: nn.Module) -> list[Site]:
     sites: dict[Swappable | str, Site] = {}
-    for name, target in _candidates(model):
+    replacements = dict(catalog.REPLACEMENTS)
+    for name, added in models.replacements():
+        replacements[name] = [*replacements.get(name, ()), added]
+    for name, target in _candidates(model, replacements.keys()):
         forward = target.forward if _is_function_class(target) else target
-        known = catalog.RESTATEMENTS.get(name, ())
+        known = replacements.get(name, ())
         # Only an original that runs can show that an unknown option changes nothing.
         unknown = [_unknown_options(forward, new) for new in known if forward is target]
         fewest: list[str] = min(unknown, key=len, default=[])
-        variants = [_fit(forward, target, new, fewest) for new in known]
+        variants = [_adapter(forward, target, new, fewest) for new in known]
         copy = forward is not target
         if copy and not any(variants) and convolutions.is_copy(name):
-            variants = [_fit(forward, target, convolutions.copied_conv)]
-        if fitting := [variant for variant in variants if variant]:
+            variants = [_adapter(forward, target, convolutions.extension_conv)]
+        if matching := [variant for variant in variants if variant]:
             label = f"{target.__module__}.{name}"
-            sites[target] = Site(label, target, fitting, not copy, copy, bool(fewest))
+            sites[target] = Site(
+                label, target, matching, not copy, copy, copy and bool(known), bool(fewest)
+            )
             sites[target].tried = None if label.startswith("torchvision.") else set()
 
     operator = getattr(torch.ops.torchvision, "deform_conv2d", None)
@@ -121,41 +127,31 @@ def find_sites(model: nn.Module) -> list[Site]:
     return list(sites.values())
 
 
-@contextmanager
-def swapped(model: nn.Module, sites: list[Site], handler: swap.Handler) -> Iterator[None]:
+def swapped(model: nn.Module, sites: list[Site], handler: swap.Handler) -> swap.Patch:
     """Send each site's calls to handler(site, original, *args, **kwargs)."""
-    with bevformer.adapted(model), sparse4d.adapted(model), ExitStack() as stack:
-        for site in sites:
-            target, handle = site.target, partial(handler, site)
-            if site.copy and target.__name__ in catalog.RESTATEMENTS:
-                handle = partial(_without_its_extension, handle)
-            if inspect.isfunction(target):
-                stack.enter_context(swap.function(target, handle))
-            elif hasattr(target, "_op"):  # an operator
-                stack.enter_context(swap.member(target, "_op", handle))
-            elif not _is_function_class(target):  # a module that inherits its forward
-                stack.enter_context(swap.member(target, "forward", handle))
-            elif _is_called_as_instance(target):
-                stack.enter_context(swap.member(target, "__call__", handle))
-            else:
-                holders = [*site.holders, inspect.unwrap(target.forward).__globals__]
-                stack.enter_context(swap.autograd_function(target, handle, holders))
-        for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
-            if kind.__name__ == "FlashDeformAttn":
-                stack.enter_context(swap.member(kind, "forward", _without_half))
-        yield
+    swaps = (_swap(site, partial(handler, site)) for site in sites)
+    return swap.applied(chain(models.run_patches(model), swaps, catalog.patches(model)))
+
+
+def _swap(site: Site, handler: swap.Handler) -> swap.Patch:
+    target = site.target
+    handler = partial(_without_its_extension, handler) if site.guarded else handler
+    if inspect.isfunction(target):
+        return swap.function(target, handler)
+    if hasattr(target, "_op"):  # an operator
+        return swap.member(target, "_op", handler)
+    if not _is_function_class(target):  # a module that inherits its forward
+        return swap.member(target, "forward", handler)
+    if _is_called_as_instance(target):
+        return swap.member(target, "__call__", handler)
+    holders = [*site.holders, inspect.unwrap(target.forward).__globals__]
+    return swap.autograd_function(target, handler, holders)
 
 
 def _without_its_extension(
     handler: swap.Handler, original: swap.Call, *args: object, **kwargs: object
 ) -> object:
     return handler(partial(in_python_alone, original), *args, **kwargs)
-
-
-def _without_half(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
-    """FlashDeformAttn rounds its locations to FP16, which only its own kernel needs."""
-    with swap.member(Tensor, "half", lambda _, tensor: tensor):
-        return original(*args, **kwargs)
 
 
 def _namespaces(model: nn.Module) -> list[swap.Namespace]:
@@ -177,52 +173,52 @@ def _holders_of_apply(model: nn.Module) -> list[swap.Namespace]:
     ]
 
 
-def _candidates(model: nn.Module) -> Iterator[tuple[str, Swappable]]:
-    """Everything loaded that has one of the catalog's names."""
+def _candidates(model: nn.Module, names: AbstractSet[str]) -> Iterator[tuple[str, Swappable]]:
+    """Everything loaded that has one of these names."""
     for namespace in _namespaces(model):
-        for name in catalog.RESTATEMENTS.keys() & namespace.keys():
+        for name in names & namespace.keys():
             if inspect.isfunction(namespace[name]):
                 yield name, namespace[name]
-    for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
+    for kind in classes(model):
         for method, member in vars(kind).items():
             name = f"{kind.__name__}.{method}"
-            if name in catalog.RESTATEMENTS and inspect.isfunction(member):
+            if name in names and inspect.isfunction(member):
                 yield name, member
     for kind in function_classes():
-        if kind.__name__ in catalog.RESTATEMENTS or convolutions.is_copy(kind.__name__):
+        if kind.__name__ in names or convolutions.is_copy(kind.__name__):
             yield kind.__name__, kind
 
 
-def _unknown_options(forward: swap.Call, restatement: Replacement) -> list[str]:
-    """The original's optional parameters that `restatement` lacks."""
-    known = inspect.signature(restatement).parameters
+def _unknown_options(forward: swap.Call, replacement: Replacement) -> list[str]:
+    """The original's optional parameters that `replacement` lacks."""
+    known = inspect.signature(replacement).parameters
     parameters = inspect.signature(forward).parameters.values()
     return [p.name for p in parameters if p.default is not p.empty and p.name not in known]
 
 
-def _fit(
-    forward: swap.Call, target: Swappable, restatement: Replacement, ignored: Sequence[str] = ()
+def _adapter(
+    forward: swap.Call, target: Swappable, replacement: Replacement, ignored: Sequence[str] = ()
 ) -> Replacement | None:
-    """`restatement` behind the original's signature, if it has the parameters not `ignored`."""
+    """`replacement` behind the original's signature, if it has the parameters not `ignored`."""
     parameters = list(inspect.signature(forward).parameters.values())
     if _is_function_class(target) and not _is_called_as_instance(target):
         del parameters[: swap.takes_context(target)]
     names = [parameter.name for parameter in parameters if parameter.name not in ignored]
     try:
-        inspect.signature(restatement).bind(**dict.fromkeys(names))
+        inspect.signature(replacement).bind(**dict.fromkeys(names))
     except TypeError:
         return None
     signature = inspect.Signature(parameters)
 
-    def replacement(*args: object, **kwargs: object) -> object:
+    def call(*args: object, **kwargs: object) -> object:
         arguments = signature.bind(*args, **kwargs)
         arguments.apply_defaults()
         for name in ignored:  # a tensor may matter on other inputs than the example
             if swap.has_tensor(arguments.arguments[name]):
                 raise ExportError(f"The parameter {name!r} is not known.")
-        return restatement(**{name: arguments.arguments[name] for name in names})
+        return replacement(**{name: arguments.arguments[name] for name in names})
 
-    return replacement
+    return call
 
 
 def _is_function_class(target: Swappable) -> TypeGuard[type[Function]]:

@@ -1,4 +1,4 @@
-"""Ways to put other code in a callable's place for the length of a `with` block."""
+"""Monkeypatches that last for a `with` block."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapping, Sequence
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 #: A function of the model's or of torch's, whose arguments and result are only passed on.
@@ -21,8 +22,32 @@ Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 #: A module's globals, or an object's attributes.
 Namespace = Dict[str, Any]
+#: Changes something as it is entered, and undoes that as it is left.
+Patch = ContextManager[Any]
 
 _ABSENT = object()
+
+
+@contextmanager
+def applied(patches: Iterable[Patch]) -> Iterator[None]:
+    """All of `patches`. A generator makes each one with those before it in place."""
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield
+
+
+class TorchCalls(TorchFunctionMode):
+    """Sends each call of a torch function or a tensor's method in this thread to `handler`."""
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self.handler = handler
+
+    def __torch_function__(
+        self, func: Call, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        return self.handler(func, *args, **(kwargs or {}))
 
 
 @contextmanager
@@ -77,7 +102,7 @@ def bound(handler: Handler, original: Call) -> Call:
     return call
 
 
-def member(owner: object, name: str, handler: Handler) -> ContextManager[None]:
+def member(owner: object, name: str, handler: Handler) -> Patch:
     """Swap `owner.name` for callers that look it up there. This also suits built-in functions."""
     return attribute(owner, name, bound(handler, getattr(owner, name)))
 

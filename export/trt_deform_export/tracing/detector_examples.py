@@ -69,7 +69,7 @@ def decide(plan: Plan, references: References) -> None:
             refusals.append(refusal)
         return []
 
-    references.observer.run(run, [], vet=False)
+    references.observer.run(run, [], validate=False)
     if refusals:
         raise refusals[0]
 

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trt_deform.errors import InputError
-from trt_deform_export.models.bevformer import ego_motion
-from trt_deform_export.models.huggingface import patches
+from trt_deform_export import models
 
 from . import wrapper_advice
 
@@ -53,7 +52,7 @@ class FlatModel(nn.Module):
         self._wanted = None if output_names is None else _listed(output_names)
         #: Known once the model has run.
         self.output_names: list[str] = []
-        self.text_masks = patches.TextMasks(model)
+        self.extra_inputs = models.extra_inputs(model)
 
     def tensors_of(self, example_inputs: ExampleInputs, label: str) -> list[Tensor]:
         """The tensors of a further example, which may differ from the first in nothing else."""
@@ -85,18 +84,18 @@ class FlatModel(nn.Module):
         return [tensor.to(like.dtype) for tensor, like in zip(tensors, self.example)]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """Inputs beyond the example's are the text masks of a model that needs them."""
+        """Inputs beyond the example's are the `extra_inputs`."""
         tensors = iter(inputs)
         leaves = [next(tensors) if leaf is _TENSOR else leaf for leaf in self._leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        with self.text_masks.given(list(tensors)):
+        with self.extra_inputs.given(list(tensors)):
             result = self.model(*args, **kwargs)
 
         outputs = dict(_named_tensors("", result))
         if self._wanted and set(self._wanted) <= outputs.keys():
             outputs = {name: outputs[name] for name in self._wanted}
         else:
-            outputs = patches.predictions(result, outputs)
+            outputs = models.predictions(result, outputs)
         if not outputs:
             raise self.call.for_result(result)
         if not self.output_names:
@@ -125,8 +124,8 @@ def _arguments(example_inputs: ExampleInputs) -> tuple[tuple[object, ...], dict[
 def _with_arrays(
     model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[tuple[object, ...], dict[str, object]]:
-    named = {name: ego_motion.as_arrays(value, name) for name, value in kwargs.items()}
-    return tuple(map(ego_motion.as_arrays, args, _parameter_names(model, len(args)))), named
+    named = {name: models.argument(value, name) for name, value in kwargs.items()}
+    return tuple(map(models.argument, args, _parameter_names(model, len(args)))), named
 
 
 def _parameter_names(model: nn.Module, count: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Runs the model as its author wrote it: for the outputs to match, and to vet each replacement."""
+"""Runs the unedited model eagerly, for reference outputs and to validate each replacement."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SAMPLERS = ("grid_sample", "gather")
 _RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin")
 #: What FP32 sums in another order differ by.
 _ROUNDING = 1e-6
-_REGISTER = "Restate it with trt_deform_export.register; docs/export.md shows how."
+_REGISTER = "Give trt_deform_export.register a replacement for it; docs/export.md shows how."
 #: Rounding stays far below this, and any change of meaning far above.
 _TOLERANCE = 1e-3
 
@@ -41,11 +41,10 @@ class _Running:
     samples: int
 
 
-class Observer(TorchFunctionMode):
+class Observer:
     """`hidden` has the ids of tensors that the model must not use, and their names."""
 
     def __init__(self, model: nn.Module, hidden: Mapping[int, str]) -> None:
-        super().__init__()
         self.model, self._hidden = model, hidden
         #: The names of those that it has used.
         self.used: set[str] = set()
@@ -53,29 +52,29 @@ class Observer(TorchFunctionMode):
         #: The layers that made each site's calls in the last run, by the site's name.
         self.replaced: dict[str, list[str]] = {}
         #: Whether the model has made or used a tensor in FP16 or BF16.
-        self.narrow = False
+        self.uses_half = False
         #: The attributes that the model's layers assigned in the last run.
         self.assigned: list[str] = []
         self._stack: list[_Running] = []
         self._samples = 0
-        self._inside_site = self._vet = False
+        self._inside_site = self._validate = False
 
     def run(
-        self, call: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], vet: bool
+        self, call: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], validate: bool
     ) -> Sequence[Tensor]:
-        """With `vet`, each replacement is compared with its original, and dropped if it differs."""
+        """`validate` compares each replacement with its original, and drops it if it differs."""
         while True:
             try:
-                return self._run(call, inputs, vet)
+                return self._run(call, inputs, validate)
             except ExportError:
                 if not any(site.tentative and not site.variants for site in self.sites):
                     raise
                 self.sites[:] = [site for site in self.sites if site.variants]
 
     def _run(
-        self, call: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], vet: bool
+        self, call: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], validate: bool
     ) -> Sequence[Tensor]:
-        self.replaced, self._stack, self._vet = {}, [], vet
+        self.replaced, self._stack, self._validate = {}, [], validate
         with swap.attributes_kept(self.model), warnings.catch_warnings(), ExitStack() as stack:
             warnings.simplefilter("ignore")
             for name, module in self.model.named_modules():
@@ -84,7 +83,7 @@ class Observer(TorchFunctionMode):
             stack.enter_context(registry.swapped(self.model, self.sites, self._call))
             before = _attributes(self.model)
             try:
-                with upcasting.without_autocast(), self, torch.no_grad():
+                with upcasting.without_autocast(), swap.TorchCalls(self._see), torch.no_grad():
                     outputs = call(*(tensor.clone() for tensor in inputs))
                 after = _attributes(self.model).items()
                 self.assigned = [name for name, value in after if before.get(name) is not value]
@@ -105,21 +104,17 @@ class Observer(TorchFunctionMode):
                     f"Check the example inputs. If that layer needs a GPU: {_REGISTER}",
                 ) from error
 
-    def __torch_function__(
-        self,
-        func: swap.Call,
-        types: Sequence[type],
-        args: swap.Args = (),
-        kwargs: swap.Kwargs | None = None,
-    ) -> object:
+    def _see(self, func: swap.Call, /, *args: object, **kwargs: object) -> object:
         self._samples += getattr(func, "__name__", "") in _SAMPLERS
-        for tensor in tensors_in([*args, *(kwargs or {}).values()] if self._hidden else ()):
+        for tensor in tensors_in([*args, *kwargs.values()] if self._hidden else ()):
             if id(tensor) in self._hidden:
                 self.used.add(self._hidden[id(tensor)])
-        self.narrow |= any(
-            getattr(arg, "dtype", None) in upcasting.NARROW for arg in args if torch.is_tensor(arg)
+        self.uses_half |= any(
+            getattr(arg, "dtype", None) in upcasting.HALF_TYPES
+            for arg in args
+            if torch.is_tensor(arg)
         )
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
     def _refusal(self, error: Exception, cause: str, remedy: str) -> ExportError:
         named = convolutions.refusal_by_name(f"{self._kind()} {str(error).partition(' ')[0]}")
@@ -163,33 +158,38 @@ class Observer(TorchFunctionMode):
         try:
             if not site.runnable:
                 result = site.variants[0](*args, **kwargs)
-                expected = _if_it_runs(original, args, kwargs) if site.copy and self._vet else None
+                expected = (
+                    _if_it_runs(original, args, kwargs) if site.copy and self._validate else None
+                )
                 if expected is None:
                     return result
                 attempts = [result]
-            elif not self._vet:
+            elif not self._validate:
                 emit.calls.set(emit.calls.get() + 1)
                 return original(*args, **kwargs)
             else:
                 attempts = [_attempt(v, args, kwargs, site.tentative) for v in site.variants]
                 expected = original(*args, **kwargs)
-            faults = [_fault(attempt, expected) for attempt in attempts]
-            for wider in (
-                perturbation.wider(site, args, kwargs) if isinstance(expected, Tensor) else ()
+            mismatches = [_mismatch(attempt, expected) for attempt in attempts]
+            for noisy in (
+                perturbation.perturbed(site, args, kwargs) if isinstance(expected, Tensor) else ()
             ):
-                wanted = _if_it_runs(original, *wider)
-                faults = [
-                    fault or _fault_elsewhere(_attempt(variant, *wider, True), wanted)
-                    for variant, fault in zip(site.variants, faults)
+                wanted = _if_it_runs(original, *noisy)
+                mismatches = [
+                    mismatch or _perturbed_mismatch(_attempt(variant, *noisy, True), wanted)
+                    for variant, mismatch in zip(site.variants, mismatches)
                 ]
         finally:
             self._inside_site = False
-        site.variants = [variant for variant, fault in zip(site.variants, faults) if not fault]
+        site.variants = [
+            variant for variant, mismatch in zip(site.variants, mismatches) if not mismatch
+        ]
         if site.tentative and not isinstance(expected, Tensor):
             site.variants = []
         if not site.variants:
             raise ExportError(
-                f"{site.name} does not compute what its replacement does: {faults[0]}", _REGISTER
+                f"{site.name} does not compute what its replacement does: {mismatches[0]}",
+                _REGISTER,
             )
         return expected
 
@@ -264,12 +264,12 @@ def _lacks_extension(error: Exception) -> bool:
     return missing or bool(re.search("cuda|cpu", str(error), re.IGNORECASE))
 
 
-def _fault_elsewhere(actual: object, expected: object) -> str:
-    fault = "" if expected is None else _fault(actual, expected)
-    return fault and f"at larger values than the example's, {fault}"
+def _perturbed_mismatch(actual: object, expected: object) -> str:
+    mismatch = "" if expected is None else _mismatch(actual, expected)
+    return mismatch and f"at larger values than the example's, {mismatch}"
 
 
-def _fault(actual: object, expected: object) -> str:
+def _mismatch(actual: object, expected: object) -> str:
     if isinstance(actual, Exception):
         return getattr(actual, "cause", str(actual))
     if not isinstance(expected, Tensor) or not isinstance(actual, Tensor):

@@ -57,12 +57,12 @@ class References:
         self.flat, self.observer = flat, Observer(flat.model, flat.call.hidden_tensors())
         self.all: list[Reference] = []
         try:
-            first = self.run(flat.example, vet=True)
+            first = self.run(flat.example, validate=True)
         except ExportError as error:
             # A result that is itself BF16 is no failure of the run.
-            if error.__cause__ is None or not self.widen():
+            if error.__cause__ is None or not self.upcast():
                 raise
-            first = self.run(flat.example, vet=True)
+            first = self.run(flat.example, validate=True)
         if self.observer.used:
             raise InputError(
                 f"The model reads {', '.join(sorted(self.observer.used))}. A tensor inside such an "
@@ -87,7 +87,7 @@ class References:
             declared_sizes.admit(self.rules, self.axes, dict(zip(inputs, tensors)), label)
         for label, tensors in given.items():
             try:
-                self._add(label, Role.GIVEN, self.run(tensors, vet=label == "second_inputs"))
+                self._add(label, Role.GIVEN, self.run(tensors, validate=label == "second_inputs"))
             except ExportError as error:
                 raise ExportError(f"At {label}: {error.cause}", error.remedy) from error
 
@@ -104,34 +104,35 @@ class References:
             self._refuse_state(assigned)
         for name in broadcast:
             self.axes[name][0] = f"{name}_0"
-        self.axes.update(flat.text_masks.axes(self.axes))
+        self.axes.update(flat.extra_inputs.axes(self.axes))
 
     def declared(self) -> Rules:
         """What the file says of its inputs' sizes."""
         return declared_sizes.by_input(self.rules, self._samples.axes)
 
-    def run(self, inputs: Sequence[Tensor], vet: bool = False) -> Case:
-        outputs = self.observer.run(self.flat, inputs, vet)
-        named = {**dict(zip(self.flat.input_names, inputs)), **self.flat.text_masks.made}
+    def run(self, inputs: Sequence[Tensor], validate: bool = False) -> Case:
+        outputs = self.observer.run(self.flat, inputs, validate)
+        named = {**dict(zip(self.flat.input_names, inputs)), **self.flat.extra_inputs.made}
         results = zip(self.flat.output_names, outputs)
         return Case(
             {name: _array(name, tensor) for name, tensor in named.items()},
             {name: _array(name, tensor).copy() for name, tensor in results},
         )
 
-    def widen(self) -> bool:
+    def upcast(self) -> bool:
         """From now on, run in FP32 what the model has in half. False if that changes nothing."""
-        if not self.observer.narrow or "forward" in vars(self.flat):
+        if not self.observer.uses_half or "forward" in vars(self.flat):
             return False
-        vars(self.flat)["forward"] = upcasting.widened(self.flat.forward)
-        self.observer.sites[:] = registry.find_sites(
-            self.flat.model
-        )  # vetting may have dropped some
+        vars(self.flat)["forward"] = upcasting.in_fp32(self.flat.forward)
+        # Validation may have dropped some.
+        self.observer.sites[:] = registry.find_sites(self.flat.model)
         self.all[:] = [
-            replace(each, case=self.run(list(self.tensors(each.case).values()), vet=True))
+            replace(each, case=self.run(list(self.tensors(each.case).values()), validate=True))
             for each in self.all
         ]
         return True
+
+    widen = upcast
 
     def tensors(self, case: Case) -> dict[str, Tensor]:
         """The model's own inputs in a case."""
@@ -220,7 +221,7 @@ class References:
         failures, ran = [], False
         for sizes in self._samples.larger():
             try:
-                case = self.run(self._samples.at(sizes), vet=True)
+                case = self.run(self._samples.at(sizes), validate=True)
             except ModelFailure as failure:
                 failures.append(failure)
                 continue
@@ -249,7 +250,7 @@ class References:
             self._add_first("fresh values", [{}])
 
     def _vary_every_axis(self) -> None:
-        """Nothing shows what is frozen along an axis that never moved."""
+        """Nothing shows what is baked in along an axis that never moved."""
         for label, axis in self.unvaried(self.all).items():
             if not self._add_first("fresh values at another size", self._samples.moved(label)):
                 raise ExportError(

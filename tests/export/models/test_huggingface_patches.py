@@ -210,4 +210,4 @@ def test_every_family_samples_with_a_known_call():
     assert len(families) >= 14
     for file in families:
         names = vars(import_module(f"transformers.models.{file.parent.name}.{file.stem}"))
-        assert any(name.partition(".")[0] in names for name in catalog.RESTATEMENTS), file
+        assert any(name.partition(".")[0] in names for name in catalog.REPLACEMENTS), file

@@ -1,6 +1,6 @@
-"""Keeps calibration and ego motion live where BEVFormer's family reads them through NumPy.
+"""Keeps calibration and ego motion as graph inputs, where the model reads them through NumPy.
 
-The model's own formulas run. Only the calls that would take a tensor out of the graph give way.
+The model's own formulas run. Only the calls that would take a tensor out of the graph change.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ import inspect
 import math
 import sys
 from collections import OrderedDict
-from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import CodeType, FunctionType
 from typing import Any, Callable, Iterable, Iterator, Mapping
@@ -20,39 +19,36 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trt_deform.errors import ExportError, InputError
-from trt_deform_export.patching import methods, swap
+from trt_deform_export.ops.emit import is_captured
+from trt_deform_export.patching import swap
 
 #: The keys of `img_metas` that change from frame to frame.
 _KEYS = ("lidar2img", "can_bus")
 _TORCHVISION = "torchvision.transforms.functional"
 
 
-@contextmanager
-def adapted(functions: Iterable[FunctionType]) -> Iterator[None]:
+def patches(functions: Iterable[FunctionType]) -> Iterator[swap.Patch]:
     """Let those of the model's `functions` that name the keys take tensors for arrays."""
-    with ExitStack() as stack:
-        for function in functions:
-            if not set(_KEYS).isdisjoint(_texts(function.__code__)):
-                stack.enter_context(swap.function(function, _with_tensors))
-        if module := sys.modules.get(_TORCHVISION):  # it is optional
-            stack.enter_context(swap.function(module.rotate, _rotate))
-        yield
+    for function in functions:
+        if not set(_KEYS).isdisjoint(_texts(function.__code__)):
+            yield swap.function(function, _with_tensors)
+    if module := sys.modules.get(_TORCHVISION):  # it is optional
+        yield swap.function(module.rotate, _rotate)
 
 
 def _with_tensors(original: FunctionType, *args: object, **kwargs: object) -> object:
     namespace = original.__globals__
-    # The watch on frozen Python knows a method by its name.
+    # The search for baked-in values knows a method by its name.
     new_tensor = wraps(Tensor.new_tensor)(swap.bound(_new_tensor, Tensor.new_tensor))
-    with ExitStack() as stack:
-        stack.enter_context(swap.attribute(Tensor, "new_tensor", new_tensor))
-        if methods.is_captured():
-            stack.enter_context(swap.member(torch, "from_numpy", _from_numpy))
-            for name in [name for name, value in namespace.items() if value is np]:
-                stack.enter_context(swap.item(namespace, name, _LiveNumpy()))
+    changes: list[swap.Patch] = [swap.attribute(Tensor, "new_tensor", new_tensor)]
+    if is_captured():
+        changes.append(swap.member(torch, "from_numpy", _from_numpy))
+        changes += [swap.item(namespace, n, _TorchNumpy()) for n in namespace if namespace[n] is np]
+    with swap.applied(changes):
         return original(*args, **kwargs)
 
 
-def as_arrays(value: object, name: object = None) -> object:
+def as_arrays(value: object, name: object) -> object:
     """An example's argument, with arrays for any calibration and ego motion in Python numbers.
 
     Numbers would be constants of the graph, and arrays are its inputs.
@@ -67,8 +63,8 @@ def as_arrays(value: object, name: object = None) -> object:
     for key in _KEYS if pytree.tree_structure(value).is_leaf() else ():
         if key in value if isinstance(value, Mapping) else hasattr(value, key):
             raise InputError(
-                f"The example holds {key} in a {type(value).__name__}, so it would be frozen, and "
-                "the graph would be wrong for frames in which it differs.",
+                f"The example holds {key} in a {type(value).__name__}, so it would be baked in, "
+                "and the graph would be wrong for frames in which it differs.",
                 f"Give the metas as plain dicts, or wrap the model to take {key} as a tensor.",
             )
     return value
@@ -126,8 +122,8 @@ _IN_TORCH: Mapping[str, Callable[..., Tensor]] = {
 }
 
 
-class _LiveNumpy:
-    """Stands for `numpy`. What it passes on reads the tensor, which export reports as frozen."""
+class _TorchNumpy:
+    """`numpy` for tensors. A function that it lacks bakes the values in, which export reports."""
 
     def __getattr__(self, name: str) -> object:
         own = getattr(np, name)
@@ -151,7 +147,7 @@ def _rotate(original: swap.Call, *args: object, **kwargs: object) -> Tensor:
     image, angle = options["img"], options["angle"]
     if not isinstance(angle, Tensor):
         return original(*args, **kwargs)
-    if not methods.is_captured():
+    if not is_captured():
         return original(**{**options, "angle": float(angle)})
     if options["expand"] or options["fill"] is not None:
         raise ExportError(
@@ -160,13 +156,13 @@ def _rotate(original: swap.Call, *args: object, **kwargs: object) -> Tensor:
         )
     mode = getattr(options["interpolation"], "value", options["interpolation"])
     height, width = map(int, image.shape[-2:])
-    grid = _turned_grid(angle, width, height, options["center"] or (width / 2, height / 2))
+    grid = _rotated_grid(angle, width, height, options["center"] or (width / 2, height / 2))
     planes = image.reshape(1, -1, height, width)
     mode = {0: "nearest", 2: "bilinear"}.get(mode, mode)  # Pillow's numbers
     return nn.functional.grid_sample(planes, grid, mode, align_corners=False).reshape(image.shape)
 
 
-def _turned_grid(degrees: Tensor, width: int, height: int, center: tuple[float, float]) -> Tensor:
+def _rotated_grid(degrees: Tensor, width: int, height: int, center: tuple[float, float]) -> Tensor:
     """In torchvision's order of operations: rounding decides which pixel is the nearest."""
     radians = degrees.reshape(1) * (math.pi / 180)
     cos, sin = radians.cos(), radians.sin()

@@ -1,14 +1,13 @@
-"""BEVFormer's projection and cross attention, restated with fixed shapes and a live rig.
+"""Replacements for BEVFormer's projection and cross attention, with fixed shapes.
 
 Its copies differ in ways that one example cannot show, such as whose visible queries a batch
-uses. So a restatement is chosen by running it beside the original on a small made-up batch.
+uses. So a replacement is chosen by running it beside the original on a small made-up batch.
 A method that matches none is traced as it is.
 """
 
 from __future__ import annotations
 
 import inspect
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any, Callable, Iterator, Mapping, Sequence
@@ -18,7 +17,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trt_deform.errors import raise_if_exhausted
-from trt_deform_export.patching import methods, swap
+from trt_deform_export.ops.emit import is_captured
+from trt_deform_export.patching import introspection, swap
 
 from . import ego_motion
 
@@ -30,50 +30,51 @@ _PACKS = {"self", "query", "key", "value", "reference_points_cam", "bev_mask"}
 _INNER = ("deformable_attention", "attention")
 
 
-@contextmanager
-def adapted(model: nn.Module) -> Iterator[None]:
-    functions = methods.of(model)
-    with ego_motion.adapted(functions), ExitStack() as stack:
-        for function, layers in functions.items():
-            # Layers of one class may differ by their settings.
-            restatements = {layer: _restatement(function, layer) for layer in layers}
-            if any(restatements.values()):
-                handler = partial(_when_captured, inspect.signature(function), restatements)
-                stack.enter_context(swap.function(function, handler))
-        yield
+argument = ego_motion.as_arrays
+
+
+def run_patches(model: nn.Module) -> Iterator[swap.Patch]:
+    functions = introspection.methods(model)
+    yield from ego_motion.patches(functions)
+    for function, layers in functions.items():
+        # Layers of one class may differ by their settings.
+        by_layer = {layer: _replacement(function, layer) for layer in layers}
+        if any(by_layer.values()):
+            handler = partial(_when_captured, inspect.signature(function), by_layer)
+            yield swap.function(function, handler)
 
 
 def _when_captured(
     signature: inspect.Signature,
-    restatements: Mapping[nn.Module, swap.Call | None],
+    replacements: Mapping[nn.Module, swap.Call | None],
     original: swap.Call,
     layer: nn.Module,
     *args: object,
     **kwargs: object,
 ) -> object:
-    restatement = restatements.get(layer)
-    if restatement is None or not methods.is_captured():
+    replacement = replacements.get(layer)
+    if replacement is None or not is_captured():
         return original(layer, *args, **kwargs)
-    return restatement(**signature.bind(layer, *args, **kwargs).arguments)
+    return replacement(**signature.bind(layer, *args, **kwargs).arguments)
 
 
-def _restatement(function: FunctionType, layer: nn.Module) -> swap.Call | None:
+def _replacement(function: FunctionType, layer: nn.Module) -> swap.Call | None:
     if function.__name__ == "point_sampling":
         if list(inspect.signature(function).parameters) == _PROJECTS:
-            return _matching(function, [_project], partial(_try_projection, layer))
+            return _matching(function, [_project], partial(_test_projection, layer))
     elif function.__name__ == "forward" and set(inspect.signature(function).parameters) >= _PACKS:
         variants = [partial(_cross_attention, first_decides=first) for first in (True, False)]
-        return _matching(function, variants, partial(_try_cross_attention, layer, function))
+        return _matching(function, variants, partial(_test_cross_attention, layer, function))
     return None
 
 
 def _matching(
-    original: swap.Call, variants: Sequence[swap.Call], trial: Callable[[swap.Call], object]
+    original: swap.Call, variants: Sequence[swap.Call], test: Callable[[swap.Call], object]
 ) -> swap.Call | None:
     def run(function: swap.Call) -> list[Tensor]:
         with torch.no_grad(), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            return pytree.tree_leaves(trial(function))
+            return pytree.tree_leaves(test(function))
 
     for variant in variants:
         try:
@@ -107,7 +108,7 @@ def _project(
     return torch.stack([x, y], -1), (depth > _NEAR) & (x > 0) & (x < 1) & (y > 0) & (y < 1)
 
 
-def _try_projection(layer: nn.Module, function: swap.Call) -> object:
+def _test_projection(layer: nn.Module, function: swap.Call) -> object:
     rigs = torch.randn(2, 3, 4, 4)
     rigs[:, 0, 2] = torch.tensor([0, 0, 0, 3 * _NEAR])  # shows a copy's other limit of depth
     rigs[:, 0, :2] *= _NEAR
@@ -169,8 +170,8 @@ def _inner(layer: nn.Module) -> nn.Module:
     return next(getattr(layer, name) for name in _INNER if hasattr(layer, name))
 
 
-def _try_cross_attention(layer: Any, original: FunctionType, function: swap.Call) -> object:
-    """The inner attention gives way to a formula that each of its arguments moves."""
+def _test_cross_attention(layer: Any, original: FunctionType, function: swap.Call) -> object:
+    """The inner attention is replaced by a formula that depends on each of its arguments."""
     inner = _inner(layer)
     signature = inspect.signature(inner.forward)
 

@@ -20,12 +20,15 @@ from trt_deform.files import PathLike
 from trt_deform.formats import class_names, images
 from trt_deform_export.graph.detector import probing
 from trt_deform_export.graph.detector.source import MASK, Fields, Prediction, Source, Trial
-from trt_deform_export.models.classes import within
+from trt_deform_export.patching.introspection import is_a, within
 
 if TYPE_CHECKING:
     import onnx
-    from torch import nn
+    from torch import Generator, Tensor, nn
 
+#: Any name may be one on the hub, and its files may lie beside any other framework's.
+ASK_LAST = True
+SETTINGS = ("preprocessor",)
 _PACKAGE = "transformers"
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 #: The model types whose last class is "nothing".
@@ -72,8 +75,24 @@ def load(spec: str, weights: PathLike | None, key: str | None) -> nn.Module | No
 
         load_weights(model, weights, key=key)
     model.config.name_or_path = home
-    loaded: nn.Module = model
-    return loaded
+    return model
+
+
+def loading_code(spec: str, model: object) -> tuple[str, str] | None:
+    call = f"{_PACKAGE}.{type(model).__name__}.from_pretrained({spec!r})"
+    return (f"import {_PACKAGE}", call) if is_a(model, _PACKAGE) else None
+
+
+def example_input(name: str, shape: tuple[int, ...], generator: Generator) -> Tensor | None:
+    import torch
+
+    if name in (MASK, "attention_mask", "token_type_ids"):
+        return torch.full(shape, int(name != "token_type_ids"))
+    if name != "input_ids":
+        return None
+    tokens = torch.randint(2000, 3000, shape, generator=generator)
+    tokens[..., 2::3], tokens[..., 0], tokens[..., -1] = 1012, 101, 102  # BERT's . [CLS] [SEP]
+    return tokens
 
 
 def _check_loaded(model: nn.Module, report: Mapping[str, Iterable[Any]], spec: str) -> None:

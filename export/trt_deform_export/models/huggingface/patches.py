@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from contextlib import ExitStack, contextmanager
+from types import FunctionType
 from typing import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from trt_deform_export.models import ExtraInputs
 from trt_deform_export.patching import swap
 from trt_deform_export.tracing.dynamic_axes import Axes
 
@@ -22,7 +23,6 @@ _HARMLESS = (
 
 
 def is_harmless(module: str, code: str) -> bool:
-    """Whether this line of that Python module may stay as the example took it."""
     return module.startswith("transformers.") and any(part in code for part in _HARMLESS)
 
 
@@ -30,72 +30,63 @@ def _is_theirs(value: object) -> bool:
     return type(value).__module__.startswith("transformers.")
 
 
-def predictions(result: object, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+def predictions(result: object, outputs: dict[str, Tensor]) -> dict[str, Tensor] | None:
     """Drop the hidden states and training aids that a task model returns with its predictions."""
     if not (_is_theirs(result) and isinstance(result, dict)):
-        return outputs
+        return None
     aids = ("enc", "init_", "intermediate", "denoising")
-    kept = {
+    return {
         name: tensor
         for name, tensor in outputs.items()
         if name in result  # not nested, as the predictions of earlier layers are
         and (name.endswith(_PREDICTIONS) or name.startswith("pred_"))
         and not name.startswith(aids)
     }
-    return kept or outputs
 
 
-class TextMasks:
-    """Makes inputs of the masks that Grounding DINO derives from its tokens: ONNX has no cummax."""
+def extra_inputs(model: nn.Module) -> ExtraInputs | None:
+    layers = filter(_is_theirs, model.modules())
+    namespaces = (inspect.unwrap(type(layer).forward).__globals__ for layer in layers)
+    makers = {space[_MAKE_MASKS] for space in namespaces if _MAKE_MASKS in space}
+    return _TextMasks(makers) if makers else None
 
-    def __init__(self, model: nn.Module) -> None:
-        namespaces = (
-            inspect.unwrap(type(module).forward).__globals__
-            for module in model.modules()
-            if _is_theirs(module)
-        )
-        self._makers = {space[_MAKE_MASKS] for space in namespaces if _MAKE_MASKS in space}
-        #: The masks that the model made in its last run.
-        self.made: dict[str, Tensor] = {}
+
+class _TextMasks(ExtraInputs):
+    """The masks that Grounding DINO derives from its tokens with cummax, which ONNX lacks."""
+
+    def __init__(self, makers: set[FunctionType]) -> None:
+        self._makers = makers
 
     def axes(self, axes: Axes) -> Axes:
-        """The masks' dynamic axes, which are those of the tokens."""
         tokens = axes.get("input_ids")
         if not (self.made and tokens):
             return {}
         square = {**tokens, 2: tokens[1]} if 1 in tokens else tokens
         return dict(zip(self.made, (square, tokens)))
 
-    @contextmanager
-    def given(self, masks: list[Tensor]) -> Iterator[None]:
+    def given(self, tensors: list[Tensor]) -> swap.Patch:
         def make(original: swap.Call, *args: object, **kwargs: object) -> object:
-            if masks:
-                return tuple(masks)
+            if tensors:
+                return tuple(tensors)
             attention, positions = original(*args, **kwargs)
             self.made = {"text_self_attention_masks": attention, "position_ids": positions}
             return attention, positions
 
-        with ExitStack() as stack:
-            for maker in self._makers:
-                stack.enter_context(swap.function(maker, make))
-            yield
+        return swap.applied(swap.function(maker, make) for maker in self._makers)
 
 
-@contextmanager
-def simplified(model: nn.Module, resizable: bool) -> Iterator[None]:
+def trace_patches(model: nn.Module, resizable: bool) -> Iterator[swap.Patch]:
     """The same results without the loops and scatters that TensorRT builds and runs slowly.
 
     If images are `resizable`, also without Swin's branches on their sizes.
     """
-    with ExitStack() as stack:
-        for module in filter(_is_theirs, model.modules()):
-            if hasattr(module, "get_valid_ratio"):
-                stack.enter_context(swap.member(module, "forward", _unpadded(module)))
-            elif type(module).__name__ == "DeformableDetrForObjectDetection":
-                stack.enter_context(swap.member(module, "forward", _without_scatter))
-            elif resizable and (padding := _swin_padding(module)):
-                stack.enter_context(swap.member(module, "maybe_pad", padding))
-        yield
+    for module in filter(_is_theirs, model.modules()):
+        if hasattr(module, "get_valid_ratio"):
+            yield swap.member(module, "forward", _unpadded(module))
+        elif type(module).__name__ == "DeformableDetrForObjectDetection":
+            yield swap.member(module, "forward", _without_scatter)
+        elif resizable and (padding := _swin_padding(module)):
+            yield swap.member(module, "maybe_pad", padding)
 
 
 def _swin_padding(module: nn.Module) -> swap.Handler | None:
@@ -149,21 +140,18 @@ def _unpadded(root: nn.Module) -> swap.Handler:
     cumulative sums, which cannot be folded under a dynamic axis.
     """
 
+    def patches() -> Iterator[swap.Patch]:
+        yield swap.member(root, "get_valid_ratio", lambda *_, **__: torch.ones(1, 2))
+        for module in root.modules():
+            kind = type(module).__name__
+            if kind in ("DeformableDetrSinePositionEmbedding", "Mask2FormerSinePositionEmbedding"):
+                yield swap.member(module, "forward", _one_embedding)
+            elif kind.endswith("MultiscaleDeformableAttention"):
+                yield swap.member(module, "forward", _unmasked)
+
     def forward(original: swap.Call, *args: object, **kwargs: object) -> object:
-        if _arguments(original, args, kwargs).arguments.get("pixel_mask") is not None:
-            return original(*args, **kwargs)
-        with ExitStack() as stack:
-            use = stack.enter_context
-            use(swap.member(root, "get_valid_ratio", lambda *_, **__: torch.ones(1, 2)))
-            for module in root.modules():
-                kind = type(module).__name__
-                if kind in (
-                    "DeformableDetrSinePositionEmbedding",
-                    "Mask2FormerSinePositionEmbedding",
-                ):
-                    use(swap.member(module, "forward", _one_embedding))
-                elif kind.endswith("MultiscaleDeformableAttention"):
-                    use(swap.member(module, "forward", _unmasked))
+        masked = _arguments(original, args, kwargs).arguments.get("pixel_mask") is not None
+        with swap.applied(() if masked else patches()):
             return original(*args, **kwargs)
 
     return forward

@@ -18,7 +18,7 @@ from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
 from trt_deform.files import PathLike
 from trt_deform_export.graph.detector import probing, reference
 from trt_deform_export.graph.detector.source import Fields, Prediction, Source, Trial
-from trt_deform_export.models.classes import is_a, within
+from trt_deform_export.patching.introspection import is_a, within
 
 if TYPE_CHECKING:
     from mmdet.models import BaseDetector
@@ -61,13 +61,29 @@ def load(spec: str, weights: PathLike | None, key: str | None) -> RawDetector | 
     return model
 
 
+def weights_key(has: Callable[[str], bool]) -> str | None:
+    """mmengine saves the averaged weights as the state dict, and the others under their key."""
+    return "state_dict" if has("meta") and has("ema_state_dict") else None
+
+
 def network(model: Any, whole: bool) -> RawDetector | None:
     """The heads' outputs get names, by which a whole detector finds them."""
-    if not (whole and is_a(model, _PACKAGE, "BaseDetector")):
+    return _raw(model) if whole and is_a(model, _PACKAGE, "BaseDetector") else None
+
+
+def wrapped(model: Any, example_inputs: object) -> RawDetector | None:
+    """For a detector that needs data samples, and gets images alone."""
+    several = isinstance(example_inputs, (tuple, list)) and len(example_inputs) != 1
+    if several or isinstance(example_inputs, Mapping) or hasattr(model, "language_model"):
         return None
+    kinds = "DetectionTransformer", "TwoStageDetector"
+    return _raw(model) if any(is_a(model, _PACKAGE, kind) for kind in kinds) else None
+
+
+def _raw(detector: BaseDetector) -> RawDetector:
     from .raw_detector import RawDetector
 
-    return RawDetector(model)
+    return RawDetector(detector)
 
 
 def of_model(model: object, given: Fields) -> Source | None:
@@ -160,8 +176,6 @@ def _made(config: PathLike | Config, weights: PathLike | None, key: str | None) 
     from trt_deform_export.loading.weights import load_contents
     from trt_deform_export.patching.extensions import without_extensions
 
-    from .raw_detector import RawDetector
-
     with without_extensions(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _import_mmdet(config)
@@ -185,7 +199,7 @@ def _made(config: PathLike | Config, weights: PathLike | None, key: str | None) 
         found = [checkpoint.member(own, "classes"), checkpoint.member(own, "CLASSES")]
         found += [checkpoint.member(meta, "CLASSES"), detector.dataset_meta["classes"]]
         detector.dataset_meta["classes"] = next(filter(None, found), None)
-    return RawDetector(detector).eval()
+    return _raw(detector).eval()
 
 
 def _name(config: PathLike | Config) -> str:

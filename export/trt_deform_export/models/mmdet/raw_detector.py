@@ -4,38 +4,19 @@ from __future__ import annotations
 
 import inspect
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, ContextManager, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from trt_deform_export.patching import swap
+from trt_deform_export.patching.introspection import is_a
 
 from . import rcnn
 
 if TYPE_CHECKING:
     from mmdet.models import BaseDetector
     from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
-
-
-def is_a(model: object, name: str) -> bool:
-    """Whether `model` is of one of mmdet's classes of detectors, without importing mmdet."""
-    return any(
-        k.__name__ == name and k.__module__.startswith("mmdet.") for k in type(model).__mro__
-    )
-
-
-def completed(model: nn.Module, example_inputs: object) -> nn.Module:
-    """`model`, wrapped if it is a detector that cannot run on images alone and gets no more."""
-    alone = not isinstance(example_inputs, (tuple, list, Mapping)) or (
-        len(example_inputs) == 1 and not isinstance(example_inputs, Mapping)
-    )
-    needs_samples = is_a(model, "DetectionTransformer") or is_a(model, "TwoStageDetector")
-    return (
-        RawDetector(model)
-        if alone and needs_samples and not hasattr(model, "language_model")
-        else model
-    )
 
 
 class RawDetector(nn.Module):
@@ -54,32 +35,32 @@ class RawDetector(nn.Module):
     def _left_out(self) -> str:
         """The heads that are not exported, in words."""
         detector = self.detector
-        if is_a(detector, "TwoStageDetector") and not rcnn.is_plain(detector):
+        if is_a(detector, "mmdet", "TwoStageDetector") and not rcnn.is_plain(detector):
             return "Only the first stage is exported: the RoI head needs lists of proposals."
-        if is_a(detector, "TwoStageDetector") and detector.with_mask:
+        if is_a(detector, "mmdet", "TwoStageDetector") and detector.with_mask:
             return "The mask head is not exported: it runs on the boxes that are left after NMS."
         return ""
 
     def forward(self, x: Tensor, pixel_mask: Tensor | None = None) -> object:
         detector = self.detector
-        if is_a(detector, "DetectionTransformer"):
+        if is_a(detector, "mmdet", "DetectionTransformer"):
             with nullcontext() if pixel_mask is None else _padded(detector, pixel_mask):
                 scores, boxes = detector(x, _samples(x, 1), mode="tensor")[:2]
             return {"cls_scores": scores[-1], "bbox_preds": boxes[-1]}  # of the last layer
-        if is_a(detector, "MaskFormer"):
-            count = 1 if is_a(detector, "Mask2Former") else len(x)
+        if is_a(detector, "mmdet", "MaskFormer"):
+            count = 1 if is_a(detector, "mmdet", "Mask2Former") else len(x)
             scores, masks = detector(x, _samples(x, count), mode="tensor")
             return {"cls_scores": scores[-1], "mask_preds": masks[-1]}
-        if is_a(detector, "TwoStageDetector"):
+        if is_a(detector, "mmdet", "TwoStageDetector"):
             return _two_stages(detector, x)
-        if is_a(detector, "SingleStageInstanceSegmentor"):
+        if is_a(detector, "mmdet", "SingleStageInstanceSegmentor"):
             return _instances(detector, x)
-        if is_a(detector, "SingleStageDetector"):
+        if is_a(detector, "mmdet", "SingleStageDetector"):
             return _named(detector.bbox_head, detector(x, None, mode="tensor"))
         return detector(x, _samples(x, len(x)), mode="tensor")
 
 
-def _padded(detector: BaseDetector, pixel_mask: Tensor) -> ContextManager[None]:
+def _padded(detector: BaseDetector, pixel_mask: Tensor) -> swap.Patch:
     """mmdet makes a DETR's mask from sizes in Python, and none in an export. It gets this one."""
 
     def resized(original: swap.Call, _: Tensor, **options: object) -> object:
@@ -103,7 +84,7 @@ def _two_stages(detector: BaseDetector, x: Tensor) -> dict[str, object]:
         outputs["features"] = features
         if rcnn.is_named(getattr(detector, "rpn_head", None), "RPNHead"):
             outputs["rpn"] = _named(detector.rpn_head, detector.rpn_head(features))
-    if is_a(detector, "TwoStagePanopticSegmentor") and detector.with_semantic_head:
+    if is_a(detector, "mmdet", "TwoStagePanopticSegmentor") and detector.with_semantic_head:
         outputs["seg_preds"] = detector.semantic_head(features)["seg_preds"]
     return outputs
 

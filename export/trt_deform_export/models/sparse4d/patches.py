@@ -1,27 +1,30 @@
 """Sparse4D's aggregation, from its compiled Function and from its fallback in PyTorch.
 
-The restatements keep their originals' parameter names, as the catalog's do.
+The replacements keep their originals' parameter names, as the catalog's do.
 """
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Iterator, Sequence
+from typing import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_deform.formats.float_types import names
 from trt_deform_export.functional import deform_multiview
 from trt_deform_export.ops.traced_sizes import tensor_of_sizes
-from trt_deform_export.patching import methods, swap
+from trt_deform_export.patching import introspection, swap
 
 
-def aggregation(
+def replacements() -> Iterator[tuple[str, swap.Call]]:
+    yield "DeformableAggregationFunction", _aggregation  # also SparseDrive's and TAO's
+    yield "DeformableFeatureAggregation.multi_view_level_fusion", _fusion
+
+
+def _aggregation(
     mc_ms_feat: Tensor,
     spatial_shape: Tensor,
     scale_start_index: Tensor,
@@ -56,7 +59,7 @@ class _Sampling:
     shapes: Tensor
     #: [N·cams, A, P, 2], from −1 to 1.
     grid: Tensor
-    #: Of its result, which a change in place raises.
+    #: The version counter of its result, which a change in place increases.
     version: int
 
 
@@ -67,17 +70,15 @@ _LAYOUT = names(
 )
 
 
-@contextmanager
-def adapted(model: nn.Module) -> Iterator[None]:
-    """Have the fallback's sampling note its arguments for `fusion`, which makes it dead code."""
-    with ExitStack() as stack:
-        for function in methods.of(model):
-            if function.__qualname__.endswith("DeformableFeatureAggregation.feature_sampling"):
-                stack.enter_context(swap.function(function, _noted))
-        yield
+def run_patches(model: nn.Module) -> Iterator[swap.Patch]:
+    """Have the fallback's sampling record its arguments for `_fusion`, which makes it dead code."""
+    for function in introspection.methods(model):
+        if function.__qualname__.endswith("DeformableFeatureAggregation.feature_sampling"):
+            yield swap.function(function, _recorded)
 
 
-def _noted(original: swap.Call, *args: object, **kwargs: object) -> object:
+def _recorded(original: swap.Call, *args: object, **kwargs: object) -> object:
+    moves = _LayoutChanges()
     maps: list[Tensor] = []
     grids: list[Tensor] = []
     plain: list[bool] = []
@@ -90,7 +91,7 @@ def _noted(original: swap.Call, *args: object, **kwargs: object) -> object:
         moves.samples.append(result := sampler(level, grid, *options))
         return result
 
-    with swap.member(torch, "grid_sampler", sample), _Moves() as moves:
+    with swap.member(torch, "grid_sampler", sample), swap.TorchCalls(moves.follow):
         samples = original(*args, **kwargs)
     if all(plain) and moves.holds(samples) and not moves.written:
         assert isinstance(samples, Tensor)
@@ -101,14 +102,13 @@ def _noted(original: swap.Call, *args: object, **kwargs: object) -> object:
     return samples
 
 
-class _Moves(TorchFunctionMode):
-    """Follows samples for as long as they are only laid out anew.
+class _LayoutChanges:
+    """Follows samples for as long as they are only reshaped, permuted or copied.
 
     A copy that also masks them, say behind a camera, may equal the known one on the example.
     """
 
     def __init__(self) -> None:
-        super().__init__()
         self.samples: list[Tensor] = []
         #: Whether any of them was changed in place.
         self.written = False
@@ -116,14 +116,8 @@ class _Moves(TorchFunctionMode):
     def holds(self, tensor: object) -> bool:
         return any(tensor is each for each in self.samples)
 
-    def __torch_function__(
-        self,
-        func: swap.Call,
-        types: Sequence[type],
-        args: swap.Args = (),
-        kwargs: swap.Kwargs | None = None,
-    ) -> object:
-        result = func(*args, **(kwargs or {}))
+    def follow(self, func: swap.Call, /, *args: object, **kwargs: object) -> object:
+        result = func(*args, **kwargs)
         name, parts = getattr(func, "__name__", ""), pytree.tree_leaves(args[:1])
         if parts and all(map(self.holds, parts)):
             if name in _LAYOUT:
@@ -137,7 +131,7 @@ def _version(tensor: Tensor) -> int:
     return 0 if torch.is_inference_mode_enabled() else tensor._version
 
 
-def fusion(self: nn.Module, features: Tensor, weights: Tensor) -> Tensor:
+def _fusion(self: nn.Module, features: Tensor, weights: Tensor) -> Tensor:
     """Samples [N, A, cams, L, P, C] by weights [N, A, cams, L, P, G], as [N, A, P, C].
 
     Each point is an anchor of its own here, since Sparse4D v1 works on the points one by one.

@@ -7,7 +7,7 @@ from typing import Collection, Mapping
 
 import numpy as np
 
-from trt_deform_export.models.huggingface import patches
+from trt_deform_export import models
 from trt_deform_export.tracing.dynamic_axes import Sizes
 
 from . import decisions, formulas
@@ -23,7 +23,7 @@ _SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="
 
 
 @dataclass
-class Frozen:
+class BakedValue:
     """A line whose result at the example is part of the graph."""
 
     read: Read
@@ -69,7 +69,10 @@ class Frozen:
         )
 
 
-def find(log: Log, others: Mapping[str, Log], domain: Domain) -> list[Frozen]:
+Frozen = BakedValue
+
+
+def find(log: Log, others: Mapping[str, Log], domain: Domain) -> list[BakedValue]:
     """The reads in `log` that can vary, given the logs of the same model at other inputs.
 
     Also the branches that only other inputs reach: the graph has neither of their sides.
@@ -80,19 +83,19 @@ def find(log: Log, others: Mapping[str, Log], domain: Domain) -> list[Frozen]:
         new = {key: r for key, r in other.reads.items() if r.is_branch and r.site not in known}
         known |= {read.site for read in new.values()}
         rest = {name: each for name, each in others.items() if name != label}
-        for frozen in _varying(new, other, rest, domain, log):
+        for baked in _varying(new, other, rest, domain, log):
             reached = {n for n, each in others.items() if not each.reads.keys().isdisjoint(new)}
-            found.append(replace(frozen, only_at=reached))
+            found.append(replace(baked, only_at=reached))
     return found
 
 
 def _varying(
     reads: Mapping[Key, Read], log: Log, others: Mapping[str, Log], domain: Domain, *more: Log
-) -> list[Frozen]:
+) -> list[BakedValue]:
     found = []
     runs = _Runs(log, [*others.values(), *more], domain)
     for key, read in reads.items():
-        if patches.is_harmless(read.line.namespace.get("__name__", ""), read.line.code):
+        if models.is_harmless(read.line.namespace.get("__name__", ""), read.line.code):
             continue
         differs_at = {
             label
@@ -107,16 +110,16 @@ def _varying(
             test, sizes = tests[0] if len(tests) == 1 else None, domain.sizes_in(log.input_sizes)
             certain = witness if decision and decision.is_certain else None
             shapes = domain.describe(certain) if certain else ""
-            found.append(Frozen(read, test, sizes, differs_at, decision, shapes, not varies))
+            found.append(BakedValue(read, test, sizes, differs_at, decision, shapes, not varies))
     return found
 
 
 def harmful(
-    found: list[Frozen],
+    found: list[BakedValue],
     right_at: Collection[str],
     wrong_at: Collection[str],
     followed: bool = False,
-) -> list[Frozen]:
+) -> list[BakedValue]:
     """A branch is harmless if the graph is right where it went the other way.
 
     So is an argument, and any other read if the exporter may have `followed` it.
@@ -132,11 +135,11 @@ def harmful(
     ]
 
 
-def described(found: list[Frozen], wrong_at: Collection[str]) -> dict[Line, str]:
-    """What is frozen in each line, and for which inputs."""
+def described(found: list[BakedValue], wrong_at: Collection[str]) -> dict[Line, str]:
+    """What is baked in at each line, and for which inputs."""
     lines: dict[Line, str] = {}
-    for frozen in sorted(found, key=lambda frozen: frozen.differs_at.isdisjoint(wrong_at)):
-        lines.setdefault(frozen.line, frozen.described(wrong_at))
+    for baked in sorted(found, key=lambda baked: baked.differs_at.isdisjoint(wrong_at)):
+        lines.setdefault(baked.line, baked.described(wrong_at))
     return lines
 
 
