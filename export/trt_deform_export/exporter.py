@@ -146,7 +146,7 @@ def export(
             if chosen:
                 given = [example_inputs, *(examples or ())]
                 plan, (example_inputs, *examples) = detector_examples.planned(chosen, module, given)
-                if input_names and plan.steps.pixel_mask:
+                if input_names and plan.config.pixel_mask:
                     input_names = [*input_names[:1], MASK]
             module = models.wrapped(module, example_inputs)
             flat = FlatModel(module, example_inputs, input_names, output_names)

@@ -9,6 +9,7 @@ from torch import nn
 
 from trt_deform.comparison.compare import compare
 from trt_deform.formats import examples
+from trt_deform.formats.orders import along_axis_1
 from trt_deform.operators import nodes
 from trt_deform_export import export
 from trt_deform_export.graph.pipeline import run_model
@@ -31,6 +32,11 @@ def operators(path):
     return [node.op_type for node in onnx.load(path).graph.node]
 
 
+def free_orders(path, outputs):
+    """The rows of `outputs` may be in any order where those of the saved example may."""
+    return along_axis_1(outputs, [n for o in examples.load(path).cases[0].orders for n in o.axes])
+
+
 def assert_computes(path, model, *inputs, tolerance=1e-4):
     """Run the file and the unswapped model on inputs that export has not seen."""
     written = onnx.load(path)
@@ -44,7 +50,7 @@ def assert_computes(path, model, *inputs, tolerance=1e-4):
     assert all(np.isfinite(np.asarray(tensor)).any() for tensor in expected.values())
     actual = run_model(written, feeds)
     if not all(outcome.passed for outcome in compare(actual, expected, tolerance)):
-        for outcome in compare(actual, expected, tolerance, examples.load(path).unordered):
+        for outcome in compare(actual, expected, tolerance, free_orders(path, expected)):
             assert outcome.passed, outcome
 
 

@@ -1,21 +1,23 @@
-"""Makes a model from `module:callable`, or writes the file that would make it."""
+"""Makes a model from `module:callable`."""
 
 from __future__ import annotations
 
 import importlib
 import inspect
-import itertools
-import shlex
 import sys
 from contextlib import contextmanager, suppress
-from operator import attrgetter
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator
 
 from torch import nn
 
 from trt_deform.errors import Error, InputError, raise_if_exhausted
 from trt_deform_export import models
+
+_WRAPPER = (
+    "It needs a wrapper: write a function that returns `{}`, and name that as file.py:function. "
+    "docs/export.md#wrappers has an example."
+)
 
 
 @contextmanager
@@ -27,12 +29,11 @@ def importable(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-def call(spec: str, words: Sequence[str]) -> object:
+def call(spec: str) -> object:
     """What `spec` is or returns: a module, or a framework's object that holds one."""
     module, _, name = spec.rpartition(":")
     file = Path(module)
     is_file, required = file.suffix == ".py", []
-    imports, function = _reference(spec)
     try:
         with importable(file.resolve().parent if is_file else Path.cwd()):
             found: Any = importlib.import_module(file.stem if is_file else module)
@@ -49,18 +50,14 @@ def call(spec: str, words: Sequence[str]) -> object:
         remedy = (
             "Name, as module:callable, something that returns the model when given no arguments."
         )
-        if required:
-            filled = f"{function}({', '.join(f'{each}=...' for each in required)})  # fill in"
-            if required == ["config"] and hasattr(found, "from_pretrained"):
-                filled = f"{function}.from_pretrained(...)  # fill in its folder or name"
-            text = script(spec, words, imports, filled)
-            remedy = f"It needs a wrapper that gives the arguments. {text}"
+        if required == ["config"] and hasattr(found, "from_pretrained"):
+            remedy = _WRAPPER.format(f"{name}.from_pretrained(...)")
+        elif required:
+            remedy = _WRAPPER.format(f"{name}({', '.join(f'{each}=...' for each in required)})")
         raise InputError(cause, remedy) from error
     if not isinstance(models.network(model), nn.Module):
-        remedy = ""
-        if step := _accessor(model):
-            text = script(spec, words, imports, f"{function}(){step}")
-            remedy = f"It needs a wrapper that picks the model out. {text}"
+        accessor = _accessor(model)
+        remedy = accessor and _WRAPPER.format(f"{name}(){accessor}")
         raise InputError(f"{spec} returned {type(model).__name__}, not a torch.nn.Module.", remedy)
     return model
 
@@ -82,36 +79,3 @@ def _required(function: Any) -> list[str]:
             if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]
     return []
-
-
-def _reference(spec: str) -> tuple[str, str]:
-    """The imports for `module:callable`, and the expression that gives the callable."""
-    module, _, name = spec.rpartition(":")
-    file, lines = Path(module), []
-    if file.suffix == ".py":
-        module = file.stem
-        if file.resolve().parent != Path.cwd():
-            lines = ["import sys", f"sys.path.insert(0, {str(file.parent)!r})"]
-    if all(part.isidentifier() for part in module.split(".")):
-        return "\n".join([*lines, f"import {module} as theirs"]), f"theirs.{name}"
-    lines += ["import importlib", f"theirs = importlib.import_module({module!r})"]
-    return "\n".join(lines), f"theirs.{name}"
-
-
-def loading_code(spec: str, model: object) -> tuple[str, str]:
-    """The imports and the expression with which `call` made `model`."""
-    imports, expression = _reference(spec)
-    module, _, name = spec.rpartition(":")
-    made = sys.modules[Path(module).stem if module.endswith(".py") else module]
-    return imports, expression if attrgetter(name)(made) is model else f"{expression}()"
-
-
-def script(spec: str, words: Sequence[str], preamble: str, model: str) -> str:
-    """A file whose `make` returns `model`, and the command `words` with it in place of `spec`."""
-    names = (f"wrapper{number or ''}.py" for number in itertools.count())
-    file = next(name for name in names if not Path(name).exists())
-    command = [f"{file}:make" if word == spec else word for word in words or ["export", spec]]
-    return (
-        f"Save this as {file}:\n\n{preamble}\n\ndef make():\n    return {model}\n\n"
-        f"Then run: trt-deform {shlex.join(command)}"
-    )

@@ -27,7 +27,6 @@ from trt_deform_export.graph.detector.whole import sample_images
 from trt_deform_export.graph.ir import storage
 from trt_deform_export.patching.extensions import without_extensions
 from trt_deform_export.tracing import detector_examples
-from trt_deform_export.tracing.wrapper_advice import WRAP, NeedsWrapper
 
 from . import callables
 from .weights import load_weights
@@ -41,31 +40,26 @@ def export_named(
     shapes: Mapping[str, Sequence[int]] | None = None,
     dynamic: Mapping[str, Sequence[int]] | None = None,
     target: str = "jetpack5",
-    fp16: bool = False,
     types: Mapping[str, str] | None = None,
     inputs: Sequence[str] = (),
     image_options: Mapping[str, Any] | None = None,
-    strict: bool = False,
     weights_key: str | None = None,
-    words: Sequence[str] = (),
     detector: Request = None,
-    multiple_of: Sequence[str] = (),
-    size_range: Sequence[str] = (),
-    accept: Sequence[str] = (),
+    words: Sequence[str] = (),
+    **options: Any,
 ) -> ExportReport:
     """Export on the files `inputs`, and on seeded values for the `shapes` that those leave out.
 
     `dynamic` gives the dynamic axes of each input. The name "" stands for every input there, and
-    in `shapes` and `types` for the first input that is not named. `words` is the command line,
-    for errors that show it changed. `image_options` are the fields of `Preprocessing` that the user
-    gave; the others are the model's own.
+    in `shapes` and `types` for the first input that is not named. `image_options` are the fields
+    of `Preprocessing` that the user gave; the others are the model's own. `options` go to `export`.
     """
     storage.check_destination(output)
     dynamic, shapes = dict(dynamic or {}), dict(shapes or {})
-    preprocessing = _over(None, image_options)
+    preprocessing = _overridden(None, image_options)
     with without_extensions(), callables.importable(Path.cwd()):
         loaded = models.load(model_spec, weights, weights_key)
-        made = callables.call(model_spec, words) if loaded is None else loaded
+        made = callables.call(model_spec) if loaded is None else loaded
         model = models.network(made)
         if loaded is None and weights is not None:
             load_weights(model, weights, key=weights_key)
@@ -74,10 +68,11 @@ def export_named(
             chosen = detector_examples.settings_of(made, detector, target)
         elif loaded is not None or model is not made:  # a wrapper may prepare images itself
             source = _source(made)
-            preprocessing = _over(source.preprocessing, image_options)
+            preprocessing = _overridden(source.preprocessing, image_options)
             if "size" in source.fields and "" not in shapes and (inputs or not shapes):
                 shapes.setdefault(_parameters(model)[0], (1, 3, *source.fields["size"]))
         parameters = _parameters(model)
+        first_input = next(iter(parameters), "x")
         named = [*dynamic, *(a.partition("=")[0] for a in inputs if _is_named(a))]
         slots = _slots(shapes, types or {}, named, parameters, bool(inputs))
         reader = feeds.Reader(slots, preprocessing or Preprocessing())
@@ -85,13 +80,11 @@ def export_named(
             _tensors(arrays, slots) for arrays in (reader.examples(inputs) if inputs else [{}])
         ]
         if chosen and not inputs:
-            sizes = {name: slot.shape for name, slot in slots.items()} or {
-                next(iter(parameters), "x"): None
-            }
+            sizes = {name: slot.shape for name, slot in slots.items()} or {first_input: None}
             cases = [{next(iter(sizes)): torch.from_numpy(sample_images(sizes, (), chosen)[0])}]
         names = list(cases[0])
         if not names:
-            option = shlex.quote(f"{next(iter(parameters), 'x')}:1x3x640x640")
+            option = shlex.quote(f"{first_input}:1x3x640x640")
             raise InputError(
                 f"The input shapes of {model_spec} are not known.",
                 f"Give them: --shapes {option}. Or give real examples with --inputs.",
@@ -109,44 +102,29 @@ def export_named(
             {n: case[n] for n in names} if by_name else tuple(case[n] for n in names)
             for case in cases
         )
-        axes = dynamic or None
-        try:
-            return export(
-                made,
-                first,
-                output,
-                target,
-                fp16,
-                names,
-                None,
-                axes,
-                examples=others,
-                strict=strict,
-                detector=chosen,
-                preprocessing=preprocessing,
-                multiple_of=multiple_of,
-                size_range=size_range,
-                accept=accept,
-            )
-        except NeedsWrapper as error:
-            code = (callables if loaded is None else models).loading_code(model_spec, made)
-            if code is None:
-                raise
-            imports, call = code
-            preamble = f"import torch\n{imports}\n\n{error.source}"
-            text = callables.script(model_spec, words, preamble, f"Wrapper({call})")
-            raise InputError(error.cause, f"{WRAP}. {text}") from error
+        return export(
+            made,
+            first,
+            output,
+            target,
+            input_names=names,
+            dynamic_axes=dynamic or None,
+            examples=others,
+            detector=chosen,
+            preprocessing=preprocessing,
+            **options,
+        )
 
 
 def _source(model: object) -> Source:
-    """A bare network can do without one, so a model that is no detector is not refused."""
+    """A network alone can do without one, so a model that is no detector is not refused."""
     try:
         return models.of_model(model, {})
     except InputError:
         return Source()
 
 
-def _over(own: Preprocessing | None, given: Mapping[str, Any] | None) -> Preprocessing | None:
+def _overridden(own: Preprocessing | None, given: Mapping[str, Any] | None) -> Preprocessing | None:
     return replace(own or Preprocessing(), **given) if given else own
 
 
@@ -169,7 +147,7 @@ def _slots(
     """The inputs that options name, and those of forward that files may fill."""
     given = [name for name in dict.fromkeys([*shapes, *named]) if name]
     own = set(given) <= set(parameters)
-    # A bare shape is for an input that another option names, or else for forward's first free one.
+    # An unnamed shape is for an input that another option names, or else forward's first free one.
     if own and from_files:
         candidates = [*parameters, "x"]
     else:

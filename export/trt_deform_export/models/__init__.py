@@ -40,11 +40,6 @@ def load(spec: str, weights: PathLike | None, key: str | None) -> object | None:
     return _first("load", spec, weights, key)
 
 
-def loading_code(spec: str, model: object) -> tuple[str, str] | None:
-    """The imports and the expression that do what `load` did, for a wrapper that is advised."""
-    return _first("loading_code", spec, model)
-
-
 def weights_key(has: Callable[[str], bool]) -> str | None:
     """Which weights the framework's inference takes, from a checkpoint that `has` certain keys."""
     return _first("weights_key", has, among=_frameworks(patches=False))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 
 from trt_deform.errors import InputError
 from trt_deform.formats import class_names
-from trt_deform_export.graph.detector.source import Fields, Prediction, Source, Trial
+from trt_deform_export.graph.detector.source import CheckFrame, Fields, Prediction, Source
 from trt_deform_export.patching.introspection import is_a, within
 
 if TYPE_CHECKING:
@@ -98,26 +98,26 @@ def _names(by_label: Mapping[Any, str], count: int) -> list[str]:
     return names + [str(label) for label in range(len(names), count)]
 
 
-def _predict(model: Any, trial: Trial) -> Prediction:
+def _predict(model: Any, check: CheckFrame) -> Prediction:
     """It resizes in floating point, so its whole prediction can be compared as it is."""
-    shape = trial.steps.size if trial.resized else None
-    found = model.predict(trial.frame, threshold=trial.steps.threshold, shape=shape)
+    shape = check.config.size if check.resized else None
+    found = model.predict(check.frame, threshold=check.config.threshold, shape=shape)
     return Prediction(None, (found.xyxy, found.confidence, found.class_id))
 
 
-def _predict_from_file(path: Path, trial: Trial) -> Prediction:
+def _predict_from_file(path: Path, check: CheckFrame) -> Prediction:
     from rfdetr.inference import RFDETRInference
 
-    return _predict(RFDETRInference(path, device="cpu"), trial)
+    return _predict(RFDETRInference(path, device="cpu"), check)
 
 
-def _decode(trial: Trial) -> Prediction:
+def _decode(check: CheckFrame) -> Prediction:
     """For a network without its `RFDETR` object, which has the code for the image."""
     import torch
     from rfdetr.models.postprocess import PostProcess
 
-    outputs = dict(zip(_ROLES, map(torch.tensor, trial.outputs)))
-    (found,) = PostProcess(trial.steps.max_detections)(
-        outputs, torch.tensor([trial.frame.shape[:2]])
+    outputs = dict(zip(_ROLES, map(torch.tensor, check.outputs)))
+    (found,) = PostProcess(check.config.max_detections)(
+        outputs, torch.tensor([check.frame.shape[:2]])
     )
     return Prediction(None, (found["boxes"], found["scores"], found["labels"]))

@@ -14,7 +14,7 @@ import numpy as np
 
 from trt_deform.errors import InputError
 from trt_deform.formats import class_names
-from trt_deform_export.graph.detector.source import Fields, Prediction, Source, Trial
+from trt_deform_export.graph.detector.source import CheckFrame, Fields, Prediction, Source
 from trt_deform_export.patching.introspection import is_a, within
 
 if TYPE_CHECKING:
@@ -112,27 +112,27 @@ def _source(
     return Source(_PACKAGE, fields, heads, training_outputs=r"output_1(_.*)?", predict=predict)
 
 
-def _predict(is_detr: bool, trial: Trial) -> Prediction:
+def _predict(is_detr: bool, check: CheckFrame) -> Prediction:
     """The steps of its predictor, without the set-up that copies the model and picks a GPU."""
     import torch
     from ultralytics.models.rtdetr import RTDETRPredictor
     from ultralytics.models.yolo.detect import DetectionPredictor
 
-    options = {"conf": trial.steps.threshold, "rect": False, "save": False, "verbose": False}
+    options = {"conf": check.config.threshold, "rect": False, "save": False, "verbose": False}
     predictor: Any = (RTDETRPredictor if is_detr else DetectionPredictor)(overrides=options)
     predictor.model = SimpleNamespace(
-        names=dict(enumerate(trial.steps.classes)),
-        end2end=trial.steps.head.endswith("end2end"),
+        names=dict(enumerate(check.config.classes)),
+        end2end=check.config.head.endswith("end2end"),
         fp16=False,
         stride=32,
     )
-    predictor.imgsz, predictor.device = list(trial.steps.size), torch.device("cpu")
+    predictor.imgsz, predictor.device = list(check.config.size), torch.device("cpu")
     predictor.batch = [[""]]
-    frames = [np.ascontiguousarray(trial.frame[..., ::-1])]
+    frames = [np.ascontiguousarray(check.frame[..., ::-1])]
     image = predictor.preprocess(frames)
-    if trial.steps.head == "detr":  # the table of earlier releases, which chose their own way
+    if check.config.head == "detr":  # the table of earlier releases, which chose their own way
         return Prediction(image[0], None)
-    inner = next(within(trial.model, _PACKAGE, "BaseModel"), None)
-    table = inner(torch.from_numpy(trial.image)) if inner else torch.tensor(trial.outputs[0])
+    inner = next(within(check.model, _PACKAGE, "BaseModel"), None)
+    table = inner(torch.from_numpy(check.image)) if inner else torch.tensor(check.outputs[0])
     boxes = predictor.postprocess(table, image, frames)[0].boxes
     return Prediction(image[0], (boxes.xyxy, boxes.conf, boxes.cls))

@@ -46,14 +46,16 @@ def planned(
     """The plan, and the first example with each of its frames in place of the image."""
     first, *_ = examples = list(map(_without_mask, examples))
     plan = Plan(chosen, [_image(example) for example in examples])
-    if plan.steps.pixel_mask and not isinstance(first, Mapping):
+    if plan.config.pixel_mask and not isinstance(first, Mapping):
         arguments = first if isinstance(first, (tuple, list)) else (first,)
         first = dict(zip(inspect.signature(network.forward).parameters, arguments))
     made = []
     for image, mask in plan.inputs:
         x = torch.from_numpy(image)
         example = pytree.tree_map_only((torch.Tensor, np.ndarray), lambda _, x=x: x, first)
-        made.append({**example, MASK: torch.from_numpy(mask)} if plan.steps.pixel_mask else example)
+        made.append(
+            {**example, MASK: torch.from_numpy(mask)} if plan.config.pixel_mask else example
+        )
     return plan, made
 
 

@@ -43,6 +43,8 @@ class Reference:
     label: str
     role: Role
     case: Case
+    #: Whether its dynamic sizes were made odd.
+    odd: bool = False
 
 
 class References:
@@ -245,6 +247,8 @@ class References:
 
     def _add_extras(self) -> None:
         odd = self.axes and self._add_first("fresh values at an odd size", self._samples.odd())
+        if odd:
+            self.all[-1] = replace(self.all[-1], odd=True)
         turned = self._add_first("fresh values in another shape", self._samples.turned())
         if not (odd or turned):
             self._add_first("fresh values", [{}])

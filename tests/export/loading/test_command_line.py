@@ -147,3 +147,20 @@ def test_a_checkpoint_is_not_overwritten(tmp_path, name):
     torch.save(Net().state_dict(), tmp_path / name)
     with pytest.raises(InputError, match="would overwrite a checkpoint"):
         export_named("not_even_imported:make", tmp_path / name, weights=tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("Sized", "Sized(gain=...)"), ("Hub", "Hub.from_pretrained(...)"), ("build", "build()[1]")],
+)
+def test_a_callable_that_gives_no_model_is_shown_how_to(tmp_path, path, name, advice):
+    source = tmp_path / f"needs_{name}.py"
+    source.write_text(
+        "from torch import nn\n"
+        "class Sized(nn.ReLU):\n    def __init__(self, gain, depth=2): ...\n"
+        "class Hub(nn.ReLU):\n    from_pretrained = None\n    def __init__(self, config): ...\n"
+        "def build(): return None, nn.ReLU()\n"
+    )
+    with pytest.raises(InputError) as caught:
+        export_named(f"{source}:{name}", path, shapes=SHAPES)
+    assert f"a function that returns `{advice}`" in caught.value.remedy

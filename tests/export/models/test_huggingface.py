@@ -68,11 +68,11 @@ def test_the_steps_give_the_processors_input(kind, options, size):
     processor = getattr(transformers, kind + "ImageProcessor" * ("Pil" not in kind))(**options)
     source = models.of_model(nn.Identity(), {"preprocessor": processor})
     chosen = settings.gather({}, source, None)
-    steps = chosen.steps(chosen.size())
+    steps = chosen.config(chosen.size())
     assert steps.size == size
     for frame in FRAMES:
         theirs = np.asarray(processor(Image.fromarray(frame))["pixel_values"][0])
-        ours, (_, height, width) = reference.before(frame, steps)[0], theirs.shape
+        ours, (_, height, width) = reference.preprocess(frame, steps)[0], theirs.shape
         levels = (
             (ours[:, :height, :width] - theirs) * np.reshape(steps.std, (3, 1, 1)) / steps.scale
         )

@@ -126,7 +126,8 @@ def test_only_predictions_are_outputs_unless_others_are_named(path):
     export(model, images(1), path)
     saved = examples.load(path)
     assert list(saved.cases[0].inputs) == ["pixel_values"]
-    assert list(saved.cases[0].outputs) == saved.unordered == ["logits", "pred_boxes"]
+    assert list(saved.cases[0].outputs) == ["logits", "pred_boxes"]
+    assert {n for order in saved.cases[0].orders for n in order.axes} == {"logits", "pred_boxes"}
     export(model, images(1), path, output_names=["last_hidden_state"])
     assert list(examples.load(path).cases[0].outputs) == ["last_hidden_state"]
 

@@ -13,7 +13,7 @@ from torch.nn.modules.utils import _pair
 from torchvision.ops import deform_conv2d, nms, roi_align
 
 from tests.export import mmdet_configs
-from tests.export.parity import operators
+from tests.export.parity import free_orders, operators
 from tests.marks import slow
 from trt_deform import InputError, SetupError, cli
 from trt_deform.comparison.compare import compare
@@ -81,7 +81,7 @@ def command(config, checkpoint, path, *options):
 def assert_gives(path, x, expected):
     actual = run_model(onnx.load(path), {"x": x.numpy()})
     assert actual.keys() == expected.keys()
-    for outcome in compare(actual, expected, 1e-4, examples.load(path).unordered):
+    for outcome in compare(actual, expected, 1e-4, free_orders(path, expected)):
         assert outcome.passed, outcome
 
 
@@ -218,7 +218,7 @@ def test_the_size_and_the_resizing_are_the_test_pipelines(path, steps, photo, wa
     source = models.of_model(load_mmdet(config, checkpoint), {})
     chosen = settings.gather({"frames": [np.zeros((*photo, 3), np.uint8)]}, source, None)
     chosen.takes_mask = True
-    found = chosen.steps(chosen.size())
+    found = chosen.config(chosen.size())
     assert (found.size, found.fit, found.resize, found.fill) == wanted
     assert bool(chosen.warnings) == (found.size == photo) and not found.antialias
 

@@ -19,8 +19,8 @@ from trt_deform.errors import InputError, SetupError, raise_if_exhausted
 from trt_deform.files import PathLike
 from trt_deform.formats import class_names, images
 from trt_deform_export.graph.detector import probing
-from trt_deform_export.graph.detector.source import MASK, Fields, Prediction, Source, Trial
-from trt_deform_export.patching.introspection import is_a, within
+from trt_deform_export.graph.detector.source import MASK, CheckFrame, Fields, Prediction, Source
+from trt_deform_export.patching.introspection import within
 
 if TYPE_CHECKING:
     import onnx
@@ -76,11 +76,6 @@ def load(spec: str, weights: PathLike | None, key: str | None) -> nn.Module | No
         load_weights(model, weights, key=key)
     model.config.name_or_path = home
     return model
-
-
-def loading_code(spec: str, model: object) -> tuple[str, str] | None:
-    call = f"{_PACKAGE}.{type(model).__name__}.from_pretrained({spec!r})"
-    return (f"import {_PACKAGE}", call) if is_a(model, _PACKAGE) else None
 
 
 def example_input(name: str, shape: tuple[int, ...], generator: Generator) -> Tensor | None:
@@ -223,34 +218,34 @@ def _decoder(processor: Any, source: Source) -> Any:
     return (transformers.DetrImageProcessor if softmax else transformers.RTDetrImageProcessor)()
 
 
-def _predict(processor: Any, decoder: Any, trial: Trial) -> Prediction:
-    steps, options = trial.steps, {}
-    if trial.resized:
-        keys = ("height", "width") if steps.resize == "stretch" else ("max_height", "max_width")
-        options["size"] = dict(zip(keys, steps.size))
+def _predict(processor: Any, decoder: Any, check: CheckFrame) -> Prediction:
+    config, options = check.config, {}
+    if check.resized:
+        keys = ("height", "width") if config.resize == "stretch" else ("max_height", "max_width")
+        options["size"] = dict(zip(keys, config.size))
         if getattr(processor, "pad_size", None):
-            options["pad_size"] = dict(zip(("height", "width"), steps.size))
-    inputs = processor(images=[images.pillow().fromarray(trial.frame)], **options)
+            options["pad_size"] = dict(zip(("height", "width"), config.size))
+    inputs = processor(images=[images.pillow().fromarray(check.frame)], **options)
     image = np.asarray(inputs["pixel_values"][0])
     inside = np.asarray(inputs[MASK][0]) if MASK in inputs else np.ones(image.shape[1:], np.int64)
     # As it would be padded in a batch with an image of the network's size.
-    bars = [(0, max(more, 0)) for more in np.subtract(steps.size, inside.shape)]
+    bars = [(0, max(more, 0)) for more in np.subtract(config.size, inside.shape)]
     image, inside = np.pad(image, [(0, 0), *bars]), np.pad(inside, bars)
-    if decoder is None or inside.shape != steps.size:
+    if decoder is None or inside.shape != config.size:
         return Prediction(image, None)
     import torch
 
-    if model := _inner(trial.model):
+    if model := _inner(check.model):
         takes_mask = MASK in inspect.signature(model.forward).parameters
         masks = {MASK: torch.from_numpy(inside[None])} if takes_mask else {}
-        outputs = model(pixel_values=torch.from_numpy(trial.image), **masks)
+        outputs = model(pixel_values=torch.from_numpy(check.image), **masks)
     else:
-        logits, boxes = map(torch.tensor, trial.outputs)
+        logits, boxes = map(torch.tensor, check.outputs)
         outputs = SimpleNamespace(logits=logits, pred_boxes=boxes)
     # Without a mask, boxes are in units of the padded input, as the processor's labels are.
-    padded = np.divide(steps.size, [inside.any(1).sum(), inside.any(0).sum()])
-    target = trial.frame.shape[:2] * (np.ones(2) if steps.pixel_mask else padded)
+    padded = np.divide(config.size, [inside.any(1).sum(), inside.any(0).sum()])
+    target = check.frame.shape[:2] * (np.ones(2) if config.pixel_mask else padded)
     (found,) = decoder.post_process_object_detection(
-        outputs, steps.threshold, torch.tensor(target)[None]
+        outputs, config.threshold, torch.tensor(target)[None]
     )
     return Prediction(image, (found["boxes"], found["scores"], found["labels"]))

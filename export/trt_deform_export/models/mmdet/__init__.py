@@ -1,4 +1,4 @@
-"""MMDetection: a detector from its config and checkpoint, and the steps of its test pipeline."""
+"""MMDetection: a detector from its config and checkpoint, and the settings of its test pipeline."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ import numpy as np
 from trt_deform.errors import Error, InputError, SetupError, raise_if_exhausted
 from trt_deform.files import PathLike
 from trt_deform_export.graph.detector import probing, reference
-from trt_deform_export.graph.detector.source import Fields, Prediction, Source, Trial
+from trt_deform_export.graph.detector.source import CheckFrame, Fields, Prediction, Source
 from trt_deform_export.patching.introspection import is_a, within
 
 if TYPE_CHECKING:
@@ -142,30 +142,30 @@ def _prepared(
     return batch["inputs"][0].float().cpu().numpy(), batch["data_samples"][0]
 
 
-def _predict(pipeline: Callable[[Fields], Any], trial: Trial) -> Prediction:
+def _predict(pipeline: Callable[[Fields], Any], check: CheckFrame) -> Prediction:
     import torch
 
-    detector = next(within(trial.model, _PACKAGE, "BaseDetector"))
-    if trial.resized:
-        pipeline = partial(_to_another_size, trial)
-    image, sample = _prepared(detector, pipeline, trial.frame)
-    sample.set_metainfo({"batch_input_shape": trial.steps.size})
-    found = detector.predict(torch.from_numpy(trial.image), [sample])[0].pred_instances
+    detector = next(within(check.model, _PACKAGE, "BaseDetector"))
+    if check.resized:
+        pipeline = partial(_to_another_size, check)
+    image, sample = _prepared(detector, pipeline, check.frame)
+    sample.set_metainfo({"batch_input_shape": check.config.size})
+    found = detector.predict(torch.from_numpy(check.image), [sample])[0].pred_instances
     return Prediction(image, (found.bboxes, found.scores, found.labels))
 
 
-def _to_another_size(trial: Trial, results: Fields) -> Fields:
+def _to_another_size(check: CheckFrame, results: Fields) -> Fields:
     """In place of the config's pipeline, whose size the user has replaced."""
     import mmcv
     import torch
     from mmdet.structures import DetDataSample
 
-    steps, own = trial.steps, trial.frame.shape[:2]
-    (top, left), (height, width) = (x.tolist() for x in reference.placement(trial.frame, steps))
+    config, own = check.config, check.frame.shape[:2]
+    (top, left), (height, width) = (x.tolist() for x in reference.placement(check.frame, config))
     pixels = mmcv.imresize(results["img"], (width, height))
-    if steps.fill is not None:
-        bars = left, top, steps.size[1] - width - left, steps.size[0] - height - top
-        pixels = mmcv.impad(pixels, padding=bars, pad_val=(steps.fill,) * 3)
+    if config.fill is not None:
+        bars = left, top, config.size[1] - width - left, config.size[0] - height - top
+        pixels = mmcv.impad(pixels, padding=bars, pad_val=(config.fill,) * 3)
     meta = {"ori_shape": own, "img_shape": (height, width), "border": [top, 0, left, 0]}
     sample = DetDataSample(metainfo={**meta, "scale_factor": (width / own[1], height / own[0])})
     return {"inputs": torch.from_numpy(pixels).permute(2, 0, 1), "data_samples": sample}
@@ -295,12 +295,12 @@ def _normalisation(detector: BaseDetector) -> Fields:
 
 
 def _describe(detector: BaseDetector) -> str:
-    if not (steps := _normalisation(detector)):
+    if not (fields := _normalisation(detector)):
         return "The config has no data_preprocessor: normalise images as its test pipeline does."
-    mean, std = (", ".join(f"{255 * v:g}" for v in steps[name]) for name in ("mean", "std"))
+    mean, std = (", ".join(f"{255 * v:g}" for v in fields[name]) for name in ("mean", "std"))
     divisor = detector.data_preprocessor.pad_size_divisor
     return (
-        f"The bare network takes {steps['network_order'].upper()} in 0 to 255, less the mean "
+        f"The bare network takes {fields['network_order'].upper()} in 0 to 255, less the mean "
         f"[{mean}], divided by the std [{std}]."
         + f" mmdet pads each side to a multiple of {divisor}."
         * (divisor > 1)
