@@ -8,23 +8,14 @@ from typing import TYPE_CHECKING, Any
 from trt_deform.errors import SetupError
 
 if TYPE_CHECKING:
-    from .exporter import export
-    from .graph import lower, quantize, rewrite
-    from .loading.weights import load_weights
-    from .models.mmdet import load_mmdet
-    from .patching.extensions import without_extensions
-    from .patching.registry import register
-
-__all__ = [
-    "export",
-    "load_mmdet",
-    "load_weights",
-    "lower",
-    "quantize",
-    "register",
-    "rewrite",
-    "without_extensions",
-]
+    from .exporter import export as export
+    from .graph import lower as lower
+    from .graph import quantize as quantize
+    from .graph import rewrite as rewrite
+    from .loading.weights import load_weights as load_weights
+    from .models.mmdet import load_mmdet as load_mmdet
+    from .patching.extensions import without_extensions as without_extensions
+    from .patching.registry import register as register
 
 # Each name is imported on first use, so that lower, quantize and rewrite work without torch.
 _HOMES = {
@@ -37,6 +28,7 @@ _HOMES = {
     "quantize": ("graph", "graph"),
     "rewrite": ("graph", "graph"),
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -23,7 +23,7 @@ from . import models
 from .graph.compat.targets import TARGETS
 from .graph.detector.settings import Request, Settings
 from .graph.detector.source import MASK
-from .graph.ir import storage, stubs
+from .graph.ir import offload, storage
 from .graph.ir.metadata import record_preprocessing
 from .graph.validation import checking
 from .patching import fake_quantize, swap
@@ -37,11 +37,11 @@ from .tracing.observer import ModelFailure
 from .tracing.references import References
 from .tracing.torch_export import EXPORTERS
 
-# Swaps and torch's exporters are global to the process.
+# Patches and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()
 _NO_PLUGIN = (
     "No deformable layer was found, so the file is standard ONNX. If the model has one, "
-    "restate it with trt_deform_export.register."
+    "give trt_deform_export.register a replacement for it."
 )
 
 
@@ -60,7 +60,7 @@ class ExportReport:
     errors: dict[str, float]
     #: What may be wrong at other inputs, or makes the check say little.
     warnings: list[str] = field(default_factory=list)
-    #: The steps, head and classes of a whole detector.
+    #: The preprocessing, head and classes of a whole detector.
     detector: Description | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -103,8 +103,9 @@ def export(
     Nothing is written unless the graph computes what PyTorch does. The model is left as it was.
 
     Args:
-        model: a module; or an object that holds one, as ultralytics' YOLO and rfdetr's RFDETR do.
+        model: a module; or an object that holds one, of a framework in docs/models.md.
         example_inputs: a tensor, a tuple of the model's arguments, or a dict of them by name.
+        path: the ONNX file. The examples that `verify` needs are saved beside it.
         target: jetpack4, jetpack5 (also JetPack 6.0), jetpack6 or jetpack7.
         fp16: write an FP16 graph, as strongly typed builds by other tools need.
         input_names: one for each input tensor; by default the names of forward's parameters.
@@ -117,11 +118,17 @@ def export(
         strict: raise ExportError, and write nothing, if there is a warning.
         detector: write a whole detector, from a frame to boxes: True, the name of its head, or a
             dict of the settings in docs/detection.md.
-        preprocessing: how a bare network's images are normalised, for the file to record.
+        preprocessing: how the network's images are normalised, for the file to record.
         multiple_of: what the dynamic sizes are multiples of: 32 for every axis but the first, or
             {"x": {2: 32}}. The file records it, and the runner refuses other shapes.
         size_range: likewise their least and greatest: (64, 2048), or {"x": {0: (1, 8)}}.
-        accept: lines of frozen Python, as "net.py:12", that your inputs never take another way.
+        accept: lines with baked-in values, as "net.py:12", whose result your inputs never change.
+
+    Returns:
+        The report, with the replaced calls, the plugin nodes and the errors against PyTorch.
+
+    Example:
+        >>> export(model, torch.rand(1, 3, 512, 512), "model.onnx", dynamic_axes={"x": [0]})
     """
     if target not in TARGETS:
         raise InputError(f"Unknown target {target!r}.", f"Use one of {', '.join(TARGETS)}.")
@@ -133,7 +140,7 @@ def export(
             "Pass examples=[inputs, ...], each in the form of example_inputs.",
         )
     storage.check_destination(path)
-    with own_faults("Cannot export the model"), stubs.set_aside():
+    with own_faults("Cannot export the model"), offload.enabled():
         plan = chosen = None
         if detector not in (None, False):
             if dynamic_axes or second_inputs is not None:
@@ -216,17 +223,17 @@ def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
         tensor.device.type != "cpu" or (tensor.is_floating_point() and tensor.dtype != torch.float)
         for tensor in chain(model.parameters(), model.buffers())
     ):
-        with _models_own("be copied to the CPU in FP32", "Pass model.cpu().float()."):
+        with _blamed_on_model("be copied to the CPU in FP32", "Pass model.cpu().float()."):
             model = copy.deepcopy(model).cpu().float()
     with swap.attributes_kept(model), swap.applied(models.export_patches(model)):
-        with _models_own("be put in evaluation mode", "Make model.eval() work."):
+        with _blamed_on_model("be put in evaluation mode", "Make model.eval() work."):
             model.eval()
         fake_quantize.disable_observers(model)
         yield model
 
 
 @contextmanager
-def _models_own(action: str, remedy: str) -> Iterator[None]:
+def _blamed_on_model(action: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # from the user's code

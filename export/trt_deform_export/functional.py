@@ -44,10 +44,16 @@ def deform_conv(
         offset: [N, 2GK, Ho, Wo] for G offset groups: (dy, dx) in pixels, taps row-major.
         weight: [Co, C / groups, kh, kw].
         bias: [Co].
+        stride, padding, dilation: a number, or an (h, w) pair.
         mask: [N, GK, Ho, Wo].
 
     Returns:
         [N, Co, Ho, Wo].
+
+    Example:
+        >>> x, offset = torch.rand(1, 8, 32, 32), torch.randn(1, 18, 32, 32)
+        >>> deform_conv(x, offset, torch.rand(16, 8, 3, 3), padding=1).shape
+        torch.Size([1, 16, 32, 32])
     """
     stride, padding, dilation = pair(stride), pair(padding), pair(dilation)
     channels = _shape("x", x, "N", "C", "H", "W")[1]
@@ -94,6 +100,11 @@ def deform_aggregate(
 
     Returns:
         [N, Ho, Wo, G·D].
+
+    Example:
+        >>> x, offset_mask = torch.rand(1, 32, 32, 16), torch.randn(1, 32, 32, 54)
+        >>> deform_aggregate(x, offset_mask, padding=1, groups=2).shape
+        torch.Size([1, 32, 32, 16])
     """
     attributes: dict[str, AttributeValue] = {
         "kernel": pair(kernel_size),
@@ -141,6 +152,11 @@ def deform_attn(
 
     Returns:
         [N, Q, M·D].
+
+    Example:
+        >>> locations, weights = torch.rand(1, 100, 8, 4, 2), torch.rand(1, 100, 8, 4)
+        >>> deform_attn(torch.rand(1, 80, 8, 32), [(8, 8), (4, 4)], locations, weights).shape
+        torch.Size([1, 100, 256])
     """
     batch, pixels, heads, _ = _shape("value", value, "N", "S", "M", "D")
     table = tensor_of_sizes(shapes).to(torch.int32)
@@ -211,6 +227,11 @@ def deform_multiview(
 
     Returns:
         [N, A, C].
+
+    Example:
+        >>> locations, weights = torch.rand(1, 9, 13, 1, 2), torch.rand(1, 9, 13, 1, 1, 4)
+        >>> deform_multiview(torch.rand(1, 64, 32), [[(8, 8)]], [[0]], locations, weights).shape
+        torch.Size([1, 9, 32])
     """
     pixels = _shape("features", features, "N", "S", "C")[1]
     table, firsts = (tensor_of_sizes(each).to(torch.int32) for each in (shapes, starts))

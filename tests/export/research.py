@@ -1,4 +1,4 @@
-"""Stand-ins for research code that is not on PyPI, with its names and call signatures.
+"""Imitations of research code that is not on PyPI, with its names and call signatures.
 
 Like the originals where nothing was compiled, their Functions cannot run. Each has instead an
 `expected`, which computes it with the float64 reference.

@@ -1,3 +1,5 @@
+import doctest
+
 import onnx
 import pytest
 import torch
@@ -7,6 +9,7 @@ from tests.export.parity import Calls, assert_computes, assert_exports
 from tests.export.research import truth
 from trt_deform.errors import InputError
 from trt_deform.operators import nodes
+from trt_deform_export import functional
 from trt_deform_export.functional import (
     deform_aggregate,
     deform_attn,
@@ -159,3 +162,7 @@ def test_wrong_shapes_are_refused_with_expected_and_actual():
         deform_attn(value, [(5, 7), (3, 3)], locations, weights)
     with pytest.raises(InputError, match="2 counts that sum to 6"):
         deform_attn(value, LEVELS, locations, weights, points=[1, 2])
+
+
+def test_the_docstrings_examples():
+    assert doctest.testmod(functional) == (0, 8)

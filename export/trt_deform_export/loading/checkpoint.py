@@ -112,7 +112,7 @@ class _Walk:
         self._count = 0
         self._inside: set[int] = set()
         # What is shared is visited under each of its names, unless it proved to hold no tensor.
-        self._barren: set[int] = set()
+        self._without_tensors: set[int] = set()
 
     def visit(self, value: object, path: str, holder: str, in_module: bool = False) -> None:
         if isinstance(value, Inert) and (array := unpickling.as_array(value)) is not None:
@@ -120,7 +120,7 @@ class _Walk:
         if isinstance(value, (Tensor, np.ndarray)) or path.endswith("_extra_state."):
             self._add(path[:-1], Entry(value, holder))
             return
-        known = id(value) in self._inside or id(value) in self._barren
+        known = id(value) in self._inside or id(value) in self._without_tensors
         if known or len(self._inside) > MAX_DEPTH:
             return
         if not isinstance(value, (Mapping, list, tuple, Inert)):
@@ -138,7 +138,7 @@ class _Walk:
             self.visit(child, f"{path}{key}.", holder, in_module)
         self._inside.remove(id(value))
         if self._count == before:
-            self._barren.add(id(value))
+            self._without_tensors.add(id(value))
 
     def _add(self, name: str, entry: Entry) -> None:
         self._count += 1
@@ -154,10 +154,10 @@ def _children(value: Mapping | list | tuple | Inert) -> Iterable[tuple[object, o
         return enumerate(value)
     if not value.is_module:
         return _children({**dict(enumerate(value.arguments)), **value.attributes, **value.items})
-    passing = value.attributes.get("_non_persistent_buffers_set")
+    transient = value.attributes.get("_non_persistent_buffers_set")
     return [
         (name, child)
         for part in unpickling.MODULE_PARTS
         for name, child in _children(value.attributes[part])  # type: ignore[arg-type]
-        if not (isinstance(passing, set) and name in passing)
+        if not (isinstance(transient, set) and name in transient)
     ]

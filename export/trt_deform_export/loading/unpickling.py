@@ -1,6 +1,6 @@
 """Unpickles tensors and containers, and puts an inert record in place of every other object.
 
-torch's weights-only unpickler cannot do this, even with stand-ins as its safe globals: it refuses
+torch's weights-only unpickler cannot do this, even with stubs as its safe globals: it refuses
 to fill subclasses of dict, which most configurations are, and every protocol after 2.
 """
 
@@ -63,7 +63,7 @@ class Unpickler(pickle.Unpickler):
             return SimpleNamespace(dtype=torch.uint8)
         if origin in _BUILDERS:
             return partial(_BUILDERS[origin])  # a pickle may set attributes on what it is given
-        return type("StandIn", (Inert,), {"origin": origin.replace("numpy.core", "numpy._core")})
+        return type("Stub", (Inert,), {"origin": origin.replace("numpy.core", "numpy._core")})
 
 
 def load_pickle(file: IO[bytes], **_: object) -> object:

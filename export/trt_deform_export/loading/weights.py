@@ -37,13 +37,21 @@ TOP = "."
 
 
 def load_weights(model: nn.Module, path: PathLike, *, key: str | None = None) -> str:
-    """Load a checkpoint's weights into `model`, and return the key that they were under.
+    """Load a checkpoint's weights into `model`.
 
     No code in the file is run. Unless they are all that it holds, it prints which it took.
 
     Args:
+        model: the module to fill, or one that only wraps it.
+        path: a file from torch.save, pickle or safetensors, or a folder with one.
         key: which of several sets to take, such as "ema" or "state_dict.teacher". It is needed
             where they differ, unless the file is of a trainer whose choice is known.
+
+    Returns:
+        The key that the weights were under; "." for none.
+
+    Example:
+        >>> load_weights(model, "checkpoint.pth", key="ema")
     """
     return load_contents(model, checkpoint.read(Path(path)), path, key)
 
@@ -54,12 +62,12 @@ def load_contents(model: nn.Module, contents: Contents, path: PathLike, key: str
     sets = [each for module in _wrapped(model) for each in _sets(module, contents)]
     chosen = sets if key is None else _under(key, sets, contents, path)
     usual = _usual_path(contents)
-    whole = sorted((s for s in chosen if s.is_whole), key=lambda s: s.rank(model, usual))
+    complete = sorted((s for s in chosen if s.is_complete), key=lambda s: s.rank(model, usual))
     # Modules may rename or supply entries as they load, so a set that lacks some may still fit.
     fullest = sorted(chosen, key=lambda s: (-len(s.names), s.rank(model, usual)))
-    if key is None and whole:
-        whole = [_for_inference(whole, contents, path)]
-    taken = (whole or fullest or [_Set(model, usual, {}, False)])[0]
+    if key is None and complete:
+        complete = [_for_inference(complete, contents, path)]
+    taken = (complete or fullest or [_Set(model, usual, {}, False)])[0]
     others = [s for s in sets if s.names.keys() >= taken.names.keys() and s.path != taken.path]
     others = [s for s in others if s.module is taken.module]
     ignored = _load(taken, others, contents, path)
@@ -83,12 +91,14 @@ def load_contents(model: nn.Module, contents: Contents, path: PathLike, key: str
 
 @dataclass
 class _Set:
+    """The tensors of `module` that a checkpoint has under one path."""
+
     module: nn.Module
     path: str
     #: The file's name for each of the module's that it has.
     names: dict[str, str]
     #: Whether it has each parameter, in its shape.
-    is_whole: bool
+    is_complete: bool
 
     @property
     def key(self) -> str:
@@ -104,10 +114,10 @@ class _Set:
         )
 
 
-def _for_inference(whole: Sequence[_Set], contents: Contents, path: PathLike) -> _Set:
+def _for_inference(complete: Sequence[_Set], contents: Contents, path: PathLike) -> _Set:
     """The only set that fits, or the one that the trainer's own inference takes. Best first."""
-    first = whole[0]
-    rivals = [s for s in whole[1:] if s.module is first.module and "optim" not in s.path.lower()]
+    first = complete[0]
+    rivals = [s for s in complete[1:] if s.module is first.module and "optim" not in s.path.lower()]
     rivals = [first, *(each for each in rivals if not _are_equal(first, each, contents))]
     keys = [each.key for each in rivals]
     if taken := models.weights_key(lambda key: checkpoint.member(contents.root, key) is not None):
@@ -192,14 +202,14 @@ def _sets(module: nn.Module, contents: Contents) -> list[_Set]:
         # safetensors keeps only one name of a tensor that has several.
         tied = {id(own[name]): there for name, there in names.items()}
         names = {n: names.get(n, tied[id(value)]) for n, value in own.items() if id(value) in tied}
-        fitting = {
+        matching = {
             id(own[name])
             for name, there in names.items()
             if nn.parameter.is_lazy(own[name])
             or getattr(own[name], "shape", ())
             == getattr(contents.entries[there].value, "shape", ())
         }
-        sets.append(_Set(module, path, names, fitting >= parameters))
+        sets.append(_Set(module, path, names, matching >= parameters))
     return sets
 
 
@@ -210,7 +220,7 @@ def _under(key: str, sets: Sequence[_Set], contents: Contents, path: PathLike) -
         return found if start else [each for each in found if not each.path] or found
     if found := [each for each in sets if f".{start}" in each.path]:
         return found
-    keys = list(dict.fromkeys(each.key for each in sets if each.is_whole))
+    keys = list(dict.fromkeys(each.key for each in sets if each.is_complete))
     holders = list(dict.fromkeys(e.holder[:-1] or TOP for e in contents.entries.values()))
     raise InputError(
         f"{path} has no weights of this model under {key!r}.",
@@ -244,7 +254,7 @@ def _load(taken: _Set, others: Sequence[_Set], contents: Contents, path: PathLik
         missing, extra = taken.module.load_state_dict(state, strict=False)
     except Exception as error:  # a shape, or a module's own way of loading
         raise_if_exhausted(error, f"Cannot load {path}")
-        raise _misfit(taken, path, str(error)[:800]) from error
+        raise _mismatch(taken, path, str(error)[:800]) from error
     ignored = [name for name in extra if name in copies or _is_counter(name, state)]
     # Layers that only the file has mean that the model is a smaller one than was trained.
     extra = sorted(set(extra) - set(ignored))
@@ -253,7 +263,7 @@ def _load(taken: _Set, others: Sequence[_Set], contents: Contents, path: PathLik
         faults += [f"The model lacks {listed(extra)}."] if extra else []
         if not taken.names and not extra:
             faults.append(f"The file has {listed(list(entries))}.")
-        raise _misfit(taken, path, " ".join(faults))
+        raise _mismatch(taken, path, " ".join(faults))
     return ignored
 
 
@@ -265,7 +275,7 @@ def _is_counter(name: str, state: Mapping[str, object]) -> bool:
     return is_score or not value.is_floating_point() or name.endswith(_COUNTERS)
 
 
-def _misfit(taken: _Set, path: PathLike, faults: str) -> InputError:
+def _mismatch(taken: _Set, path: PathLike, faults: str) -> InputError:
     return InputError(
         f"The weights {_place(taken.path)} of {path} do not fit the model. {faults}",
         "Construct the model with the options that it was trained with.",

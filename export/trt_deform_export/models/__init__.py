@@ -58,7 +58,7 @@ def of_model(model: object, given: Fields) -> Source:
 def of_file(model: onnx.ModelProto, path: PathLike, given: Fields) -> Source:
     """The same for an ONNX file, from its metadata or the files beside it."""
     if any(entry.key == detector.KEY for entry in model.metadata_props):
-        raise InputError("The file is a whole detector already.", "Start from the bare network.")
+        raise InputError("The file is a whole detector already.", "Start from the network alone.")
     source = _first("of_file", model, Path(path), given, among=_picked_by(given)) or Source()
     if "mean" not in source.fields and (ours := recorded_preprocessing(model, path)):
         mean, std = ([*values] * (3 // len(values)) for values in (ours.mean, ours.std))

@@ -113,7 +113,7 @@ def _source(
 
 
 def _predict(is_detr: bool, check: CheckFrame) -> Prediction:
-    """The steps of its predictor, without the set-up that copies the model and picks a GPU."""
+    """What its predictor does, without the set-up that copies the model and picks a GPU."""
     import torch
     from ultralytics.models.rtdetr import RTDETRPredictor
     from ultralytics.models.yolo.detect import DetectionPredictor

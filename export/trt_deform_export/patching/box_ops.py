@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Mapping
+from typing import TYPE_CHECKING, Mapping, Tuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from trt_deform_export.ops.traced_sizes import Pair, pair
 if TYPE_CHECKING:
     from torch.onnx._internal.torchscript_exporter.jit_utils import GraphContext
 
+#: The IoU threshold, the score threshold, and the most boxes to keep if that is positive.
+_Limits = Tuple[float, float, int]
 _LOWEST = torch.finfo(torch.float32).min
 _AFTERWARDS = "Return the boxes and scores, and suppress them after the engine."
 _NMS_OPTIONS = {"iou_threshold", "offset", "score_threshold", "max_num"}
@@ -56,10 +58,10 @@ def nms(
         bboxes = bboxes + torch.tensor([0.0, 0.0, 1.0, 1.0])
     # Without a threshold, TensorRT would drop the scores that are not positive.
     least = float(score_threshold) if score_threshold > 0 else _LOWEST
-    options = float(iou_threshold), least, int(max_num)
+    limits = float(iou_threshold), least, int(max_num)
     if torch.jit.is_tracing():
-        return _TracedNms.apply(upright(bboxes), scores, *options)
-    return _suppress(upright(bboxes), scores, *options)
+        return _TracedNms.apply(upright(bboxes), scores, limits, False)
+    return _suppress(upright(bboxes), scores, limits)
 
 
 def upright(boxes: Tensor) -> Tensor:
@@ -73,10 +75,10 @@ def survivors(boxes: Tensor, allowed: Tensor, threshold: float) -> Tensor:
     count = int(boxes.shape[1])
     ranks = allowed * torch.arange(count, 0.0, -1)
     if torch.jit.is_tracing():
-        found = _TracedNmsOfLists.apply(boxes, ranks, threshold, 0.5, count)
+        found = _TracedNms.apply(boxes, ranks, (threshold, 0.5, count), True)
         kept = found[:, 0] * count + found[:, 2]
     else:
-        kept = _suppress_lists(boxes, ranks, threshold, 0.5) @ torch.tensor([count, 0, 1])
+        kept = _suppress_lists(boxes, ranks, (threshold, 0.5, count)) @ torch.tensor([count, 0, 1])
     return torch.zeros_like(ranks).flatten().scatter(0, kept, 1.0).view_as(ranks)
 
 
@@ -106,72 +108,50 @@ def nms_by_class(
     return torch.cat([boxes[kept], scores[kept][:, None]], 1), kept
 
 
-def _suppress(boxes: Tensor, scores: Tensor, overlap: float, least: float, most: int) -> Tensor:
+def _suppress(boxes: Tensor, scores: Tensor, limits: _Limits) -> Tensor:
     from torchvision import ops
 
+    overlap, least, most = limits
     rows = (scores > least).nonzero()[:, 0]
     kept = ops.nms(boxes[rows], scores[rows], overlap)
     return rows[kept[:most] if most > 0 else kept]
 
 
-def _suppress_lists(boxes: Tensor, scores: Tensor, overlap: float, least: float) -> Tensor:
+def _suppress_lists(boxes: Tensor, scores: Tensor, limits: _Limits) -> Tensor:
     """A row for each box that is kept, as ONNX has it: the list, a zero for the class, the box."""
-    kept = [_suppress(*each, overlap, least, -1) for each in zip(boxes, scores)]
+    kept = [_suppress(*each, limits) for each in zip(boxes, scores)]
     rows = [torch.stack([0 * own + index, 0 * own, own], 1) for index, own in enumerate(kept)]
     return torch.cat(rows)
 
 
 class _TracedNms(torch.autograd.Function):
-    """One node with all three limits, so that only one size depends on the values."""
+    """NMS of one list of boxes, or of each of several.
+
+    One node has all three limits, so that only one size depends on the values.
+    """
 
     @staticmethod
-    def forward(
-        _: object, boxes: Tensor, scores: Tensor, overlap: float, least: float, most: int
-    ) -> Tensor:
-        return _suppress(boxes, scores, overlap, least, most)
-
-    @staticmethod
-    def symbolic(
-        graph: GraphContext,
-        boxes: torch.Value,
-        scores: torch.Value,
-        overlap: float,
-        least: float,
-        most: int,
-    ) -> torch.Value:
-        boxes, scores = (
-            graph.op("Unsqueeze", each, _constant(graph, [0])) for each in (boxes, scores)
-        )
-        found = _TracedNmsOfLists.symbolic(graph, boxes, scores, overlap, least, most)
-        return graph.op("Gather", found, _constant(graph, 2), axis_i=1)
-
-
-class _TracedNmsOfLists(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        _: object, boxes: Tensor, scores: Tensor, overlap: float, least: float, most: int
-    ) -> Tensor:
+    def forward(_: object, boxes: Tensor, scores: Tensor, limits: _Limits, lists: bool) -> Tensor:
+        if not lists:
+            return _suppress(boxes, scores, limits)
         with untraced():
-            return _suppress_lists(boxes, scores, overlap, least)
+            return _suppress_lists(boxes, scores, limits)
 
     @staticmethod
     def symbolic(
-        graph: GraphContext,
-        boxes: torch.Value,
-        scores: torch.Value,
-        overlap: float,
-        least: float,
-        most: int,
+        graph: GraphContext, boxes: torch.Value, scores: torch.Value, limits: _Limits, lists: bool
     ) -> torch.Value:
         if graph.opset < 16:
             raise ExportError("TensorRT 8.2 pads the result of NMS to a fixed size.", _AFTERWARDS)
-        limits = most if most > 0 else MAX_CANDIDATES, overlap, least
-        return graph.op(
-            "NonMaxSuppression",
-            boxes,
-            graph.op("Unsqueeze", scores, _constant(graph, [1])),
-            *(_constant(graph, [limit]) for limit in limits),
-        )
+        if not lists:
+            boxes, scores = (
+                graph.op("Unsqueeze", each, _constant(graph, [0])) for each in (boxes, scores)
+            )
+        overlap, least, most = limits
+        inputs = boxes, graph.op("Unsqueeze", scores, _constant(graph, [1]))
+        values = most if most > 0 else MAX_CANDIDATES, overlap, least
+        found = graph.op("NonMaxSuppression", *inputs, *(_constant(graph, [n]) for n in values))
+        return found if lists else graph.op("Gather", found, _constant(graph, 2), axis_i=1)
 
 
 def _constant(graph: GraphContext, value: object) -> torch.Value:

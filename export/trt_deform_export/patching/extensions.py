@@ -32,10 +32,16 @@ _EXTENSIONS = (
 
 @contextmanager
 def without_extensions(*names: str) -> Iterator[None]:
-    """Within this block, a known compiled extension that is missing imports as an empty stand-in.
+    """Within this block, a known compiled extension that is missing imports as an empty stub.
 
-    Import and construct the model here, then export it. Calling a stand-in's function is an error.
-    `names` adds the module names of other extensions.
+    Import and construct the model here, then export it. Calling a stub's function is an error.
+
+    Args:
+        names: the module names of other extensions.
+
+    Example:
+        >>> with without_extensions("my_ops._C"):
+        ...     from my_project import make_model
     """
     finder = _Finder((*_EXTENSIONS, *names))
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Finds the deformable calls that a model can reach, and swaps them."""
+"""Finds the deformable calls that a model can reach, and patches in their replacements."""
 
 from __future__ import annotations
 
@@ -42,6 +42,9 @@ def register(target: Swappable, replacement: Replacement | None, *, check: bool 
             target as it is, to be exported as standard ONNX.
         check: compare the two on the example. Pass False if the target cannot run on a CPU.
             A Function is never run.
+
+    Example:
+        >>> register(MyDeformConv, lambda self, x: deform_conv(x, self.offset(x), self.weight))
     """
     is_class = inspect.isclass(target) and issubclass(target, (nn.Module, Function))
     if not (is_class or inspect.isfunction(target)):
@@ -63,7 +66,7 @@ def is_left_alone(module: nn.Module) -> bool:
 
 @dataclass
 class Site:
-    """One function or class to swap."""
+    """One function or class to replace."""
 
     name: str
     target: Swappable

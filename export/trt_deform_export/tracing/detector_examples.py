@@ -60,7 +60,7 @@ def planned(
 
 
 def decide(plan: Plan, references: References) -> None:
-    """The package predicts with the deformable calls replaced, which may have no CPU code."""
+    """The framework predicts with the deformable calls replaced, which may have no CPU code."""
     cases = [each.case for each in references.all if each.role is Role.GIVEN]
     refusals: list[Error] = []
 

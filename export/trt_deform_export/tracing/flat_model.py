@@ -31,7 +31,7 @@ class FlatModel(nn.Module):
         super().__init__()
         self.model = model
         self.train(model.training)
-        args, kwargs = _with_arrays(model, *_arguments(example_inputs))
+        args, kwargs = _arguments(model, example_inputs)
         self.call = wrapper_advice.Call(model, args, kwargs)
         labels = [*_parameter_names(model, len(args)), *kwargs]
         names = [
@@ -56,7 +56,7 @@ class FlatModel(nn.Module):
 
     def tensors_of(self, example_inputs: ExampleInputs, label: str) -> list[Tensor]:
         """The tensors of a further example, which may differ from the first in nothing else."""
-        args, kwargs = _with_arrays(self.model, *_arguments(example_inputs))
+        args, kwargs = _arguments(self.model, example_inputs)
         if kwargs.keys() == set(self._keywords):
             kwargs = {key: kwargs[key] for key in self._keywords}
         leaves = pytree.tree_leaves((args, kwargs))
@@ -113,19 +113,11 @@ _TENSOR = object()
 _ONE_FORM = "Give every example in the form of example_inputs, differing only in its tensors."
 
 
-def _arguments(example_inputs: ExampleInputs) -> tuple[tuple[object, ...], dict[str, object]]:
-    if isinstance(example_inputs, Mapping):
-        return (), dict(example_inputs)
-    if isinstance(example_inputs, (tuple, list)):
-        return tuple(example_inputs), {}
-    return (example_inputs,), {}
-
-
-def _with_arrays(
-    model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
-) -> tuple[tuple[object, ...], dict[str, object]]:
-    named = {name: models.argument(value, name) for name, value in kwargs.items()}
-    return tuple(map(models.argument, args, _parameter_names(model, len(args)))), named
+def _arguments(model: nn.Module, example: ExampleInputs) -> tuple[tuple, dict[str, object]]:
+    if isinstance(example, Mapping):
+        return (), {name: models.argument(value, name) for name, value in example.items()}
+    args = example if isinstance(example, (tuple, list)) else (example,)
+    return tuple(map(models.argument, args, _parameter_names(model, len(args)))), {}
 
 
 def _parameter_names(model: nn.Module, count: int) -> list[str]:

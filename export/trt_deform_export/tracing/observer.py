@@ -252,11 +252,9 @@ def _attempt(variant: swap.Call, args: swap.Args, kwargs: swap.Kwargs, tentative
 
 
 def _if_it_runs(original: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> object:
-    try:
-        return original(*args, **kwargs)
-    except Exception as error:  # it needs its extension, or a GPU
-        raise_if_exhausted(error)
-        return None
+    """None if it needs its extension, or a GPU."""
+    result = _attempt(original, args, kwargs, tentative=True)
+    return None if isinstance(result, Exception) else result
 
 
 def _lacks_extension(error: Exception) -> bool:

@@ -15,6 +15,7 @@ from trt_deform.comparison.compare import FP32_MOST, compare, compare_case
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.examples import Case
 from trt_deform.formats.size_rules import Rules
+from trt_deform_export.graph.analysis.inputs import InputGenerator
 from trt_deform_export.patching import registry, upcasting
 from trt_deform_export.tracing.baked_values.domain import Domain
 
@@ -25,8 +26,8 @@ from .declared_sizes import Narrowing
 from .dynamic_axes import Sizes
 from .flat_model import ExampleInputs, FlatModel
 from .observer import ModelFailure, Observer, jittered
-from .samples import Samples
 
+_Arrays = Mapping[str, np.ndarray]
 _JITTERS = 3
 # Each group of inputs that is tried with a batch size of its own costs up to one run.
 _MAX_GROUPS = 16
@@ -93,10 +94,11 @@ class References:
             except ExportError as error:
                 raise ExportError(f"At {label}: {error.cause}", error.remedy) from error
 
-        broadcast = self._separate_batches(inputs, guessed)
+        arrays = {name: first.inputs[name] for name in inputs}
+        broadcast = self._separate_batches(arrays, guessed)
         axes = {name: dict(named) for name, named in self.axes.items()}
         self.rules = narrowed.rules(axes, inputs)  # a batch may have got a name of its own
-        self._samples = Samples(inputs, axes, self.rules)
+        self._generator = InputGenerator(arrays, axes, self.rules)
         self.domain = Domain({n: x.shape for n, x in first.inputs.items()}, axes, self.rules)
         if self.axes and second_inputs is None and self.unvaried(self.all):
             self._add_second_shape()
@@ -110,7 +112,7 @@ class References:
 
     def declared(self) -> Rules:
         """What the file says of its inputs' sizes."""
-        return declared_sizes.by_input(self.rules, self._samples.axes)
+        return declared_sizes.by_input(self.rules, self.domain.axes)
 
     def run(self, inputs: Sequence[Tensor], validate: bool = False) -> Case:
         outputs = self.observer.run(self.flat, inputs, validate)
@@ -156,7 +158,7 @@ class References:
 
     def with_fresh_values(self, case: Case) -> Case | None:
         """A made-up case at the same sizes, without the repeats that tie scores."""
-        return self._attempt(self._samples.fresh(self.sizes(case)))
+        return self._attempt(_tensors(self._generator.fresh(self.sizes(case))))
 
     def sizes(self, case: Case) -> Sizes:
         return self.domain.sizes_in(
@@ -221,9 +223,9 @@ class References:
 
     def _add_second_shape(self) -> None:
         failures, ran = [], False
-        for sizes in self._samples.larger():
+        for sizes in self._generator.larger():
             try:
-                case = self.run(self._samples.at(sizes), validate=True)
+                case = self.run(_tensors(self._generator.at(sizes)), validate=True)
             except ModelFailure as failure:
                 failures.append(failure)
                 continue
@@ -238,7 +240,7 @@ class References:
 
     def _add_first(self, name: str, candidates: Iterable[Sizes]) -> bool:
         for sizes in candidates:
-            inputs = self._samples.fresh(sizes)
+            inputs = _tensors(self._generator.fresh(sizes))
             same = all(map(torch.equal, inputs, self.flat.example))
             if not same and (case := self._attempt(inputs)):
                 self._add(name, Role.EXTRA, case)
@@ -246,17 +248,17 @@ class References:
         return False
 
     def _add_extras(self) -> None:
-        odd = self.axes and self._add_first("fresh values at an odd size", self._samples.odd())
+        odd = self.axes and self._add_first("fresh values at an odd size", self._generator.odd())
         if odd:
             self.all[-1] = replace(self.all[-1], odd=True)
-        turned = self._add_first("fresh values in another shape", self._samples.turned())
+        turned = self._add_first("fresh values in another shape", self._generator.turned())
         if not (odd or turned):
             self._add_first("fresh values", [{}])
 
     def _vary_every_axis(self) -> None:
         """Nothing shows what is baked in along an axis that never moved."""
         for label, axis in self.unvaried(self.all).items():
-            if not self._add_first("fresh values at another size", self._samples.moved(label)):
+            if not self._add_first("fresh values at another size", self._generator.moved(label)):
                 raise ExportError(
                     f"The dynamic {axis} cannot be checked: the model fails or gives NaN at each "
                     "other size that was tried.",
@@ -267,7 +269,7 @@ class References:
         """A model that assigns to its layers may only be caching. If not, a later call differs."""
 
         def after_another_call(*inputs: Tensor) -> Sequence[Tensor]:
-            self.flat(*(tensor.clone() for tensor in self._samples.fresh({})))
+            self.flat(*(tensor.clone() for tensor in _tensors(self._generator.fresh({}))))
             return cast("Sequence[Tensor]", self.flat(*inputs))
 
         try:
@@ -283,7 +285,7 @@ class References:
                 "or reset it before each call.",
             )
 
-    def _separate_batches(self, inputs: Mapping[str, Tensor], guessed: list[str]) -> list[str]:
+    def _separate_batches(self, inputs: _Arrays, guessed: list[str]) -> list[str]:
         """Unnamed first axes are one batch only where the model needs them equal.
 
         Returns the inputs that must be as large as that batch, or else 1.
@@ -295,7 +297,8 @@ class References:
             axes = {name: dict(labels) for name, labels in self.axes.items()}
             for name in group:
                 axes[name][0] = ""
-            return self._attempt(Samples(inputs, axes).at({dynamic.BATCH: 2, "": size})) is not None
+            made = InputGenerator(inputs, axes).at({dynamic.BATCH: 2, "": size})
+            return self._attempt(_tensors(made)) is not None
 
         if len(shared) < 2:
             return []
@@ -318,9 +321,13 @@ def _array(name: str, tensor: Tensor) -> np.ndarray:
         ) from None
 
 
+def _tensors(arrays: _Arrays) -> list[Tensor]:
+    return list(map(torch.from_numpy, arrays.values()))
+
+
 def _has_nan(case: Case) -> bool:
     return any(np.isnan(array).any() for array in case.outputs.values())
 
 
-def _same(one: Mapping[str, np.ndarray], other: Mapping[str, np.ndarray]) -> bool:
+def _same(one: _Arrays, other: _Arrays) -> bool:
     return all(np.array_equal(one[name], other[name]) for name in one)

@@ -1,4 +1,4 @@
-"""Restated calls against their originals, on inputs of a kind that the example lacks."""
+"""Replacements against their originals, on inputs of a kind that the example lacks."""
 
 import numpy as np
 import onnx

@@ -30,7 +30,8 @@ _PACKS = {"self", "query", "key", "value", "reference_points_cam", "bev_mask"}
 _INNER = ("deformable_attention", "attention")
 
 
-argument = ego_motion.as_arrays
+def argument(value: object, name: object) -> object:
+    return ego_motion.as_arrays(value, name)
 
 
 def run_patches(model: nn.Module) -> Iterator[swap.Patch]:

@@ -36,9 +36,18 @@ _MOST_ENLARGEMENT = 4
 def load_mmdet(
     config: PathLike | Config, weights: PathLike | None = None, *, weights_key: str | None = None
 ) -> RawDetector:
-    """A module for `export`, which gives the heads' raw outputs. Its `detector` is mmdet's model.
+    """Build an mmdet detector for `export`, and print how its images must be normalised.
 
-    It prints how the bare network's images must be normalised. Without `weights`, they are seeded.
+    Args:
+        config: a config of mmdet 3, or its file.
+        weights: its checkpoint. Without one, the weights are seeded.
+        weights_key: which of the checkpoint's sets of weights to take, as for `load_weights`.
+
+    Returns:
+        A module from images to the heads' raw outputs. Its `detector` is mmdet's model.
+
+    Example:
+        >>> export(load_mmdet("dino.py", "epoch_12.pth"), torch.rand(1, 3, 800, 800), "dino.onnx")
     """
     model = _made(config, weights, weights_key)
     print(_describe(model.detector))
@@ -300,7 +309,7 @@ def _describe(detector: BaseDetector) -> str:
     mean, std = (", ".join(f"{255 * v:g}" for v in fields[name]) for name in ("mean", "std"))
     divisor = detector.data_preprocessor.pad_size_divisor
     return (
-        f"The bare network takes {fields['network_order'].upper()} in 0 to 255, less the mean "
+        f"The network takes {fields['network_order'].upper()} in 0 to 255, less the mean "
         f"[{mean}], divided by the std [{std}]."
         + f" mmdet pads each side to a multiple of {divisor}."
         * (divisor > 1)
