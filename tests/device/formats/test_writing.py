@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from tests import released
+from tests.data import REPOSITORY
 from trt_deform import EngineError, InputError, errors, files
 from trt_deform.formats import arrays, destinations, engine_file, examples, feeds
 from trt_deform.formats.orders import Order
