@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Sequence
 
 from trt_deform.errors import BuildError
-from trt_deform.formats import halving, onnx_file
+from trt_deform.formats import fp16_conversion, onnx_file
 from trt_deform.formats.float_types import LAYERS, Node
 from trt_deform.formats.onnx_file import Outline
 from trt_deform.operators.nodes import FP32_PREFIX
@@ -30,7 +30,7 @@ def is_strongly_typed(trt: ModuleType, graph: Outline, fp16: bool) -> bool:
 
 def in_fp16(source: Path) -> tuple[bytes, Outline]:
     """The FP32 model in `source` as an FP16 one, for a strongly typed network."""
-    data = halving.halved(source)
+    data = fp16_conversion.halved(source)
     remedy = "Export with `fp16=True` (`trt-deform export --fp16`), or build without FP16."
     if len(data) > onnx_file.MAX_BYTES:
         raise BuildError(
