@@ -45,9 +45,6 @@ def preprocess(frame: np.ndarray, config: Description) -> np.ndarray:
     return np.asarray((image - mean) / std, np.float32)[None]
 
 
-before = preprocess
-
-
 def frame_of(image: np.ndarray, config: Description) -> np.ndarray:
     """The frame that comes nearest to giving this input [3, height, width]."""
     pixels = (image.transpose(1, 2, 0) * config.std + config.mean) / config.scale

@@ -117,8 +117,6 @@ class Settings:
                 )
         return replace(config, min_frame=least, opt_frame=usual, max_frame=most)
 
-    steps = config
-
     def _described(self, fields: Fields, size: Sequence[int]) -> Description:
         known = {**fields, "head": "detr", "classes": ("",), "size": tuple(size)}
         if "fit" not in self.given and not self.is_own_size(size):

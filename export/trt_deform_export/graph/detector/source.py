@@ -21,10 +21,9 @@ Size = Tuple[int, int]
 MASK = "pixel_mask"
 
 
+@dataclass(frozen=True)
 class CheckFrame:
     """A frame on which the framework's own prediction is compared with the detector's."""
-
-    """A frame for the package to predict on."""
 
     #: uint8 [height, width, 3], in RGB.
     frame: np.ndarray
@@ -38,11 +37,6 @@ class CheckFrame:
     outputs: Sequence[np.ndarray]
     #: The PyTorch module that is exported, on the CPU; None for an ONNX file.
     model: Any = None
-
-    steps = property(lambda self: self.config)
-
-
-Trial = CheckFrame
 
 
 class Prediction(NamedTuple):

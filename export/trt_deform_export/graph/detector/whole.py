@@ -98,8 +98,6 @@ class Plan:
             for frame in frames
         ]
 
-    steps = property(lambda self: self.config)
-
     def decide(self, cases: Sequence[Case], model: object = None) -> None:
         """Find the head, and compare with the framework. `model` is the module, if there is one."""
         self._runs = [case.outputs for case in cases[: len(self.inputs)]]
