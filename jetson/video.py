@@ -82,11 +82,11 @@ def frames(source: str) -> Iterator[np.ndarray]:
     return (frame for frame, _ in opened(source)[1])
 
 
-def preprocess(frame: np.ndarray, shape: Sequence[int], steps: Preprocessing) -> np.ndarray:
+def preprocess(frame: np.ndarray, shape: Sequence[int], scaling: Preprocessing) -> np.ndarray:
     """A BGR frame as the model's [N, 3, H, W]."""
     pixels = cv2.resize(frame, (shape[3], shape[2]), interpolation=cv2.INTER_AREA)
-    pixels = (pixels if steps.bgr else pixels[..., ::-1]) / np.float32(255)
-    pixels = (pixels - np.array(steps.mean, np.float32)) / np.array(steps.std, np.float32)
+    pixels = (pixels if scaling.bgr else pixels[..., ::-1]) / np.float32(255)
+    pixels = (pixels - np.array(scaling.mean, np.float32)) / np.array(scaling.std, np.float32)
     return np.broadcast_to(pixels.transpose(2, 0, 1), shape)
 
 
@@ -102,15 +102,15 @@ def classify(engine: trt_deform.Engine, options: argparse.Namespace) -> None:
         raise trt_deform.Error(f"Expected an input of [N, 3, H, W]; {engine.path} takes {usual}.")
     # The demo's labels also tell that this is its model, which was trained on ImageNet.
     is_demo = options.labels and options.labels.name == "resnet18_dcn.labels.json"
-    steps = IMAGENET if options.imagenet or is_demo else preprocessing.of_engine(engine.path)
-    if steps is None:
+    scaling = IMAGENET if options.imagenet or is_demo else preprocessing.of_engine(engine.path)
+    if scaling is None:
         raise trt_deform.Error(
             f"{engine.path} does not say how its images are normalised.",
             "Add --imagenet if that is right, or export the model with --mean and --std.",
         )
     shape, outputs = (smallest[0], *usual[1:]), None
     for number, frame in enumerate(itertools.islice(frames(options.source), options.frames)):
-        image = preprocess(frame, shape, steps)
+        image = preprocess(frame, shape, scaling)
         start = time.perf_counter()
         outputs = engine(image, out=outputs)  # every frame fills the same arrays
         milliseconds = 1000 * (time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""The failures that a user can cause or cure, and the one that is trt-deform's own."""
+"""The failures that a user can cause or fix, and the one that is trt-deform's own."""
 
 from __future__ import annotations
 

@@ -16,9 +16,24 @@ if TYPE_CHECKING:  # JetPack 5's NumPy 1.17 lacks it
 def compute(
     op: str, inputs: Sequence[ArrayLike], attributes: Mapping[str, AttributeValue]
 ) -> np.ndarray:
-    """The output of the plugin node `op`, given its inputs and attributes as in the ONNX file.
+    """Compute a plugin node on the CPU. docs/plugins.md gives each op's inputs and attributes.
 
-    Raises InputError for an unknown op, and for a node that the plugin would refuse.
+    Args:
+        op: the node's type, such as "TrtDeformConv".
+        inputs: its inputs, in the order and layouts of the ONNX file.
+        attributes: its attributes. Those left out have their defaults.
+
+    Returns:
+        The node's output, in float64.
+
+    Raises:
+        InputError: for an unknown op, and for a node that the plugin would refuse.
+
+    Example:
+        >>> x, weight = np.ones((1, 2, 5, 5)), np.ones((4, 3, 3, 2))
+        >>> offset = np.zeros((1, 18, 3, 3))
+        >>> compute("TrtDeformConv", [x, offset, weight], {}).shape
+        (1, 4, 3, 3)
     """
     operator = spec_of(op).of(attributes)
     arrays = [np.asarray(array, dtype=np.float64) for array in inputs]

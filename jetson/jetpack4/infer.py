@@ -24,7 +24,7 @@ DTYPES = {"FLOAT": "float32", "HALF": "float16"}  # the others are spelled as in
 
 
 class Error(Exception):
-    """A failure that the user can cure."""
+    """A failure that the user can fix."""
 
 
 class Engine:

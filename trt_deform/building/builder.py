@@ -81,13 +81,15 @@ def build_engine(
     plugins: others.Libraries = (),
     optimization_level: int | None = None,
 ) -> Path:
-    """Build an engine for this machine, and return its path.
+    """Build an engine for this machine from an ONNX file, with its side file beside it.
 
     Args:
+        onnx_path: the model, as `export`, `rewrite` or `quantize` wrote it.
         engine_path: by default the ONNX file's, with the suffix `.engine`.
         fp16: compute in FP16, except for coordinates and normalisation.
         block_size: "auto", "default" or a number of threads. None means the environment
             variable TRT_DEFORM_BLOCK_SIZE, or else "auto".
+        device: the GPU's number.
         shapes: for each dynamic input, one shape or (smallest, usual, largest). By default the
             range that spans the examples saved by the exporter, or a whole detector's own.
         tf32: let TensorRT round the factors of FP32 products to 10 bits of mantissa.
@@ -99,6 +101,13 @@ def build_engine(
         progress: show a line on stderr while building.
         plugins: other projects' plugin libraries that the model needs.
         optimization_level: from 0, the quickest build, to 5. TensorRT 8.5 has none, and says so.
+
+    Returns:
+        The engine's path.
+
+    Example:
+        >>> sizes = (1, 3, 224, 224), (4, 3, 224, 224), (8, 3, 224, 224)
+        >>> path = build_engine("model.onnx", fp16=True, shapes={"x": sizes})
     """
     source = Path(onnx_path)
     target = Path(engine_path) if engine_path else source.parent / f"{source.stem}.engine"

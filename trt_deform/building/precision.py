@@ -30,7 +30,7 @@ def is_strongly_typed(trt: ModuleType, graph: Outline, fp16: bool) -> bool:
 
 def in_fp16(source: Path) -> tuple[bytes, Outline]:
     """The FP32 model in `source` as an FP16 one, for a strongly typed network."""
-    data = fp16_conversion.halved(source)
+    data = fp16_conversion.converted(source)
     remedy = "Export with `fp16=True` (`trt-deform export --fp16`), or build without FP16."
     if len(data) > onnx_file.MAX_BYTES:
         raise BuildError(
@@ -39,7 +39,7 @@ def in_fp16(source: Path) -> tuple[bytes, Outline]:
             remedy,
         )
     graph = onnx_file.read(source, data)
-    layers = [node for node in graph.nodes if node.op in LAYERS and not node.marked]
+    layers = [node for node in graph.nodes if node.op in LAYERS and not node.pinned]
     if layers and not graph.fp16 and not graph.int8:
         raise BuildError(
             f"{source} cannot be built in FP16: most of its layers are inside an If or a Loop, "
@@ -69,8 +69,8 @@ def configure(
 
 
 def pin_fp32(trt: ModuleType, network: INetworkDefinition, graph: Outline) -> int:
-    """Pin the layers that the marked nodes became, and return how many there are."""
-    return _pin(trt, _marked_layers(network, graph))
+    """Pin the layers that the pinned nodes became, and return how many there are."""
+    return _pin(trt, _layers_to_pin(network, graph))
 
 
 def loosen_pins(trt: ModuleType, network: INetworkDefinition, errors: Sequence[str]) -> bool:
@@ -124,24 +124,24 @@ def _outputs(layer: ILayer) -> list[ITensor]:
 
 
 def _needs_fp32(node: Node) -> bool:
-    """The exporter marks nothing inside an If or a Loop, so any arithmetic there may need it."""
-    return node.marked or (node.nested and node.op not in LAYERS)
+    """The exporter pins nothing inside an If or a Loop, so any arithmetic there may need it."""
+    return node.pinned or (node.nested and node.op not in LAYERS)
 
 
-def _marked_layers(network: INetworkDefinition, graph: Outline) -> list[ILayer]:
-    """The marked nodes' own layers, and the helpers that the parser puts around them.
+def _layers_to_pin(network: INetworkDefinition, graph: Outline) -> list[ILayer]:
+    """The pinned nodes' own layers, and the helpers that the parser puts around them.
 
     The parser names one layer after a node. The constants, broadcasts and casts that it adds are
     found by walking back from the node's output until the output of another node is reached.
     """
-    marked = [node for node in graph.nodes if _needs_fp32(node)]
+    pinned = [node for node in graph.nodes if _needs_fp32(node)]
     others = [node for node in graph.nodes if not _needs_fp32(node)]
     borders = {name for node in others if node.op != "Constant" for name in node.outputs}
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     producers = {t.name: index for index, layer in enumerate(layers) for t in _outputs(layer)}
 
     pending = [index for index, layer in enumerate(layers) if layer.name.startswith(FP32_PREFIX)]
-    pending += [producers[name] for node in marked for name in node.outputs if name in producers]
+    pending += [producers[name] for node in pinned for name in node.outputs if name in producers]
     named = {node.name for node in others if node.op != "Constant"}
     found = set()
     while pending:

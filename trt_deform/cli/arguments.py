@@ -36,6 +36,18 @@ _Command = Callable[..., _Add]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one `trt-deform` command. An expected failure is printed, and not raised.
+
+    Args:
+        argv: the words after the program's name; by default those of `sys.argv`.
+
+    Returns:
+        The exit status: 0 on success, 1 on a failure, 2 with no command, 130 after Ctrl-C and 141
+        on a closed pipe. `--help` and wrong options raise SystemExit, as argparse does.
+
+    Example:
+        >>> status = main(["build", "model.onnx", "--fp16"])
+    """
     parser, words = _parser(), sys.argv[1:] if argv is None else list(argv)
     # Known first, so that files may come after options as well as before them.
     arguments, rest = parser.parse_known_args(

@@ -252,7 +252,8 @@ def _has_detector(path: Path) -> bool:
 def _detect(arguments: Namespace, model: Path | Engine) -> None:
     if options := _image_options(arguments) + ["shapes"] * bool(arguments.shapes):
         raise InputError(
-            f"--{options[0]} does not apply: a whole detector has its own steps.", "Leave it out."
+            f"--{options[0]} does not apply: a whole detector does its own preprocessing.",
+            "Leave it out.",
         )
     with Detector(model, threshold=arguments.threshold or 0) as loaded:
         if arguments.threshold is None:

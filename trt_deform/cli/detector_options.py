@@ -43,7 +43,11 @@ def declare(add: Callable[..., argparse.Action]) -> None:
     add("--head", choices=detector.HEADS, help="how to decode the outputs (told from them)")
     add("--outputs", type=_names, metavar="NAMES", help="those that the head reads, as a,b")
     add("--classes", metavar="NAMES", help="the classes' names, as a,b,c or a file")
-    add("--preprocessor", metavar="NAME", help="a Hugging Face name, folder or file with the steps")
+    add(
+        "--preprocessor",
+        metavar="NAME",
+        help="a Hugging Face image processor: name, folder or file",
+    )
     add("--resize", choices=detector.RESIZES, help="how a frame gets the network's size")
     add("--fill", type=float, metavar="VALUE", help="the pixel value of a letterbox's bars")
     add("--antialias", action="store_const", const=True, help="resize as Pillow does")

@@ -1,4 +1,4 @@
-"""From a frame to boxes, with a model that has its own steps before and after the network."""
+"""From a frame to boxes, with a model that has its own preprocessing and decoding."""
 
 from __future__ import annotations
 
@@ -39,6 +39,12 @@ class Detections:
         boxes: float32 [N, 4], as (x1, y1, x2, y2) in the frame's pixels.
         scores: float32 [N].
         labels: int32 [N], which index `classes`.
+        classes: the name of each label; empty for an engine without its side file.
+
+    Example:
+        >>> found = detector(frame)
+        >>> for box, score, name in zip(found.boxes, found.scores, found.names):
+        ...     print(f"{name} {score:.2f} at {box.round()}")
     """
 
     boxes: np.ndarray
@@ -73,8 +79,13 @@ class Detector:
     Attributes:
         classes: the name of each label; empty for an engine without its side file.
         frame_order: "rgb" or "bgr", the order in which frames must have their colours.
-        description: the steps that the model records, or None.
+        description: the preprocessing and decoding that the model records, or None.
         engine: the Engine, or None for an ONNX file.
+
+    Example:
+        >>> with Detector("model.engine", threshold=0.3) as detector:
+        ...     found = detector(PIL.Image.open("street.jpg"))
+        >>> print(found.names, found.boxes)
     """
 
     def __init__(
@@ -161,7 +172,15 @@ class Detector:
         self._frame = TensorSpec(INPUT, dtype, (1, -1, -1, 3), shapes)
 
     def __call__(self, frame: Input) -> Detections:
-        """`frame` is uint8 [H, W, 3] in `frame_order`, on the host or the GPU; or a PIL image."""
+        """Detect objects in one frame.
+
+        Args:
+            frame: uint8 [H, W, 3] in `frame_order`, on the host or the GPU; or a PIL image. One on
+                the host that is outside the engine's sizes is resized first, with a warning.
+
+        Returns:
+            The boxes that reach the threshold, best first, in the frame's own pixels.
+        """
         layout = frame.layout if type(frame) is DeviceArray else _gpu_layout(frame)
         scale = None
         if layout is not None:

@@ -177,6 +177,6 @@ def parse(stored: str | Mapping[str, object], source: object) -> Description:
 
 
 def read(path: Path) -> Description | None:
-    """That of an ONNX file, or None if it is a bare network."""
+    """That of an ONNX file, or None if it is no whole detector."""
     stored = onnx_file.metadata(path).get(KEY)
     return None if stored is None else parse(stored, path)

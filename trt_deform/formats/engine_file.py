@@ -62,11 +62,11 @@ def check_destination(path: Path) -> None:
 
 
 def write(
-    path: Path, plan: memoryview, others: Mapping[Path, bytes] | None = None, **facts: Any
+    path: Path, plan: memoryview, others: Mapping[Path, bytes] | None = None, **entries: Any
 ) -> None:
     """Write the engine, its record and any `others`, such as a timing cache: all or none."""
     check_destination(path)
-    record = Record(size=plan.nbytes, crc32=zlib.crc32(plan), **facts)
+    record = Record(size=plan.nbytes, crc32=zlib.crc32(plan), **entries)
     text = json.dumps({"version": VERSION, **dataclasses.asdict(record)}, indent=1)
     sides = {record_path(path): f"{text}\n".encode(), **(others or {})}
     with files.replacing_together([path, *sides]) as (plan_scratch, *scratches):
@@ -89,19 +89,19 @@ def read_record(engine_path: PathLike) -> Record | None:
     remedy = "Copy it again, or delete it: the engine runs without it."
     try:
         with open(path, "rb") as file:
-            facts = json.loads(file.read(_MAX_RECORD_BYTES))
-        if facts["version"] not in range(1, VERSION + 1):
+            entries = json.loads(file.read(_MAX_RECORD_BYTES))
+        if entries["version"] not in range(1, VERSION + 1):
             raise EngineError(
-                f"{path} has version {facts['version']!r}; "
+                f"{path} has version {entries['version']!r}; "
                 f"this trt-deform reads versions 1 to {VERSION}.",
                 remedy,
             )
-        facts = {"onnx_sha256": "", "plugins": [], "detector": {}, "size_rules": {}, **facts}
-        facts.setdefault("preprocessing", {})
+        entries = {"onnx_sha256": "", "plugins": [], "detector": {}, "size_rules": {}, **entries}
+        entries.setdefault("preprocessing", {})
         for field in dataclasses.fields(Record):
-            if type(facts.get(field.name)).__name__ != field.type:
+            if type(entries.get(field.name)).__name__ != field.type:
                 raise ValueError(f"{field.name} is missing or not of type {field.type}")
-        return Record(**{field.name: facts[field.name] for field in dataclasses.fields(Record)})
+        return Record(**{field.name: entries[field.name] for field in dataclasses.fields(Record)})
     except OSError as error:
         raise_if_exhausted(error, f"Cannot read {path}")
         raise EngineError(f"Cannot read {path}: {error.strerror}.", remedy) from error

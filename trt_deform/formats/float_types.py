@@ -59,7 +59,7 @@ class Node:
     attributes: Mapping[str, object] = field(default_factory=dict, compare=False)
 
     @property
-    def marked(self) -> bool:
+    def pinned(self) -> bool:
         return self.name.startswith(nodes.FP32_PREFIX)
 
 
@@ -67,7 +67,7 @@ def mainly_fp16(graph: Iterable[Node], sources: Mapping[str, int]) -> bool:
     """Whether most convolutions, matrix products and plugins are FP16.
 
     In a graph with none of these its arithmetic decides, and failing that the nodes that only move
-    values. Casts and marked nodes have no vote. `sources` are the types of inputs and constants.
+    values. Casts and pinned nodes have no vote. `sources` are the types of inputs and constants.
     Layers that run in INT8 are typed FP32, so beside them one vote for FP16 is enough.
     """
     types = {name: code for name, code in sources.items() if code in _FLOATS}
@@ -83,7 +83,7 @@ def mainly_fp16(graph: Iterable[Node], sources: Mapping[str, int]) -> bool:
             continue
         results = node.outputs if node.op == "Split" else node.outputs[:1]
         types.update(dict.fromkeys(results, code))
-        if node.op not in _SOURCES and not node.marked:
+        if node.op not in _SOURCES and not node.pinned:
             votes = layers if node.op in LAYERS else moves if node.op in _MOVES else arithmetic
             votes.append(code == FLOAT16)
     if quantized:

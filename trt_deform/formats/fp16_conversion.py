@@ -1,6 +1,6 @@
-"""Making an FP32 model FP16 without onnx, for a TensorRT that takes its types from the graph.
+"""Converting an FP32 model to FP16 without onnx, for a strongly typed TensorRT network.
 
-As in a file exported with `fp16=True`, inputs and outputs keep their types, and the marked nodes
+As in a file exported with `fp16=True`, inputs and outputs keep their types, and the pinned nodes
 and those around Q/DQ nodes stay FP32. So does every op that is not listed here.
 Field numbers are onnx.proto's.
 """
@@ -61,19 +61,19 @@ _CODES = {"float32": FLOAT32, "float16": FLOAT16}
 _LIMITS = np.finfo(np.float16)
 
 
-def halved(path: Path) -> bytes:
+def converted(path: Path) -> bytes:
     """The model in `path`, which `onnx_file.read` has found sound, as an FP16 graph."""
     model = memoryview(onnx_file.read_bytes(path))
-    return bytes(edited({7: lambda graph: _Halving(graph, path).graph()}, model))
+    return bytes(edited({7: lambda graph: _Converter(graph, path).graph()}, model))
 
 
-class _Halving:
+class _Converter:
     """Goes through a graph's nodes once, and knows tensors by the names that the file gives."""
 
     def __init__(self, data: memoryview, path: Path) -> None:
         self._data, self._path, self._fields = data, path, message(data)
         self._nodes = [onnx_file.read_node(message(node), path) for node in self._fields[1]]
-        self._wide = in_int8(self._nodes)
+        self._in_int8 = in_int8(self._nodes)
         declared = onnx_file.declared_types(self._fields[11])
         tensors = {text(tensor[8]): tensor for tensor in map(message, self._fields[5])}
         self._constants = {n: tensor for n, tensor in tensors.items() if tensor[2][-1] == FLOAT32}
@@ -149,13 +149,13 @@ class _Halving:
             self._types.setdefault(name, FLOAT32)
         if node.op == "Identity" and operands[0] in self._constants:
             self._constants.update(dict.fromkeys(node.outputs, self._constants[operands[0]]))
-        wide = self._needs_fp32(node, operands) or exact or node.op in _ONLY_FP32
+        fp32 = self._needs_fp32(node, operands) or exact or node.op in _ONLY_FP32
         if node.op == "Gemm":  # the parser makes FP32 constants of these factors
-            wide |= any(node.attributes.get(name, 1) != 1 for name in ("alpha", "beta"))
-        if node.op in _COMPARISONS:  # which has no mark, so it follows what it reads
+            fp32 |= any(node.attributes.get(name, 1) != 1 for name in ("alpha", "beta"))
+        if node.op in _COMPARISONS:  # which has no pin, so it follows what it reads
             computed = [name for name in operands if name not in self._constants]
-            wide |= any(self._types[name] == FLOAT32 for name in computed)
-        code = FLOAT32 if wide else FLOAT16
+            fp32 |= any(self._types[name] == FLOAT32 for name in computed)
+        code = FLOAT32 if fp32 else FLOAT16
         return dict.fromkeys(places, code), 0 if node.op in _COMPARISONS else code
 
     def _plugin_types(self, node: Node) -> tuple[dict[int, int], int]:
@@ -190,8 +190,8 @@ class _Halving:
         return FLOAT32 if (node.result_type or usual) == FLOAT32 else 0
 
     def _needs_fp32(self, node: Node, operands: Sequence[str]) -> bool:
-        """A file from elsewhere has no marks, so what FP16 cannot hold is also looked for here."""
-        if node.marked or node in self._wide:
+        """A file from elsewhere has no pins, so what FP16 cannot hold is also looked for here."""
+        if node.pinned or node in self._in_int8:
             return True
         sizes = {name: self._magnitude(name) for name in operands if name in self._constants}
         large = [n for n in operands if n in self._large or sizes.get(n, 0) > float(_LIMITS.max)]

@@ -1,4 +1,4 @@
-"""The steps that TensorRT takes in Q/DQ nodes, and what to tell those whose file has others."""
+"""The Q/DQ nodes that TensorRT takes, and what to tell those whose file has others."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _INT8 = 3  # in onnx.proto
 
 ADVICE = (
-    "TensorRT takes only INT8 steps that are symmetric around zero. Export the model in floating "
-    "point, and run `trt-deform quantize float.onnx --calibration images/` on that. Or quantize it "
-    "symmetrically with your own tool, in onnxruntime with "
+    "TensorRT takes only INT8 quantization that is symmetric around zero. Export the model in "
+    "floating point, and run `trt-deform quantize float.onnx --calibration images/` on that. Or "
+    "quantize it symmetrically with your own tool, in onnxruntime with "
     '`extra_options={"ActivationSymmetric": True}`, and run `trt-deform rewrite` on the result.'
 )
 

@@ -1,7 +1,7 @@
 """Options of standard ops that TensorRT's parser takes without a word, and gets wrong.
 
-`export` and `rewrite` restate or refuse them for their target. These checks are for a file from
-elsewhere, or for a later target than the TensorRT at hand.
+`export` and `rewrite` work around or refuse them for their target. These checks are for a file
+from elsewhere, or for a later target than the TensorRT at hand.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
-"""How images become a bare network's inputs, as its ONNX file and its engine's side file record it.
+"""How images become a network's inputs, as its ONNX file and its engine's side file record it.
 
-A whole detector needs no such record: its graph holds the steps, and `detector` describes them.
+A whole detector needs no such record: its graph preprocesses, as `detector` describes.
 """
 
 from __future__ import annotations

@@ -105,14 +105,14 @@ def to_json(rules: Rules) -> str:
 def parse(stored: str | Mapping[str, Any] | None, source: object) -> Rules:
     """From what `to_json` or `to_dict` gave, if anything. `source` is named in an error."""
     try:
-        facts = json.loads(stored) if isinstance(stored, str) else stored
-        if not facts:
+        entries = json.loads(stored) if isinstance(stored, str) else stored
+        if not entries:
             return {}
-        if facts["version"] != VERSION:
-            raise ValueError(f"they have version {facts['version']!r}, and this reads {VERSION}")
+        if entries["version"] != VERSION:
+            raise ValueError(f"they have version {entries['version']!r}, and this reads {VERSION}")
         rules = {
             name: {int(axis): Rule(**rule) for axis, rule in axes.items()}
-            for name, axes in facts["inputs"].items()
+            for name, axes in entries["inputs"].items()
         }
         if any(axis < 0 for axes in rules.values() for axis in axes):
             raise ValueError("an axis is negative")

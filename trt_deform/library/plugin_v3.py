@@ -135,8 +135,8 @@ def _timing_cache_id(op: abi.Op) -> str:
     """
     fields = {name: values.tobytes().hex() for name, values in op.stored_fields().items()}
     device = [os.environ.get(name) for name in ("TRT_DEFORM_FORCE_PATH", "TRT_DEFORM_SM_COUNT")]
-    facts = json.dumps([op.name, fields, op.library.info, device], sort_keys=True)
-    return hashlib.sha256(facts.encode()).hexdigest()
+    key = json.dumps([op.name, fields, op.library.info, device], sort_keys=True)
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 class _Plugin:

@@ -25,7 +25,7 @@ def sample(maps: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
     return total
 
 
-def rectify(values: np.ndarray, relu: int, slope: float) -> np.ndarray:
+def activate(values: np.ndarray, relu: int, slope: float) -> np.ndarray:
     if relu == SILU:
         return values / (1 + np.exp(-values))
     if relu == LEAKY_RELU:

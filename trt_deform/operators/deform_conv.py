@@ -8,7 +8,7 @@ from typing import ClassVar, Mapping
 
 import numpy as np
 
-from .arithmetic import SILU, noise, pixel_grid, rectify, sample
+from .arithmetic import SILU, activate, noise, pixel_grid, sample
 from .attributes import AttributeValue, attribute, mode
 from .limits import MAX_CHANNELS, MAX_PADDING, MAX_SCALE, MAX_STEP, MAX_TAPS, within
 from .shapes import InputShapes, divide, output_size, times
@@ -95,7 +95,7 @@ class DeformConv(Operator):
             total += column.transpose(1, 0, 2) @ filters[:, :, i, j].transpose(0, 2, 1).copy()
         result = total.transpose(1, 0, 2).reshape(batch, out_h, out_w, outputs)
         result = result + arrays.get("bias", 0)
-        return rectify(result, self.relu, self.slope).transpose(0, 3, 1, 2)
+        return activate(result, self.relu, self.slope).transpose(0, 3, 1, 2)
 
     @classmethod
     def self_test(cls, dtype: str) -> tuple[dict[str, AttributeValue], list[np.ndarray]]:

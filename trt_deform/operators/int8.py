@@ -31,7 +31,7 @@ def unpacked(words: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Int8(Operator):
-    #: The sizes of the steps of the first input and of the output.
+    #: The quantization scales of the first input and of the output.
     input_scale: float = attribute(1.0, 0, MAX_SCALE)
     output_scale: float = attribute(1.0, 0, MAX_SCALE)
 
@@ -40,7 +40,7 @@ class Int8(Operator):
         if not np.float32(min(self.input_scale, self.output_scale)):
             raise NodeError("input_scale and output_scale must be above 0")
 
-    def in_steps(self, result: np.ndarray) -> np.ndarray:
+    def quantized(self, result: np.ndarray) -> np.ndarray:
         return np.rint(result / self.output_scale).clip(-128, 127)
 
 
@@ -67,11 +67,11 @@ class DeformConvInt8(Int8, DeformConv):
 
     def in_reals(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The inputs of a DeformConv that computes this, but for the rounding."""
-        steps = self.input_scale * arrays["weight_scale"][:, None, None, None]
-        return {**arrays, "weight": unpacked(arrays["weight"]) * steps}
+        scales = self.input_scale * arrays["weight_scale"][:, None, None, None]
+        return {**arrays, "weight": unpacked(arrays["weight"]) * scales}
 
     def reference(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        return self.in_steps(super().reference(self.in_reals(arrays)))
+        return self.quantized(super().reference(self.in_reals(arrays)))
 
     @classmethod
     def self_test(cls, dtype: str) -> tuple[dict[str, AttributeValue], list[np.ndarray]]:
@@ -101,7 +101,7 @@ class DeformAttnInt8(Int8, DeformAttn):
         return super().factors(weights).clip(0, 1)
 
     def reference(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        return self.in_steps(self.input_scale * super().reference(arrays))
+        return self.quantized(self.input_scale * super().reference(arrays))
 
     @classmethod
     def self_test(cls, dtype: str) -> tuple[dict[str, AttributeValue], list[np.ndarray]]:

@@ -7,7 +7,7 @@ from typing import Mapping
 
 import numpy as np
 
-from .arithmetic import SILU, noise, rectify
+from .arithmetic import SILU, activate, noise
 from .attributes import AttributeValue, attribute, mode
 from .limits import MAX_CHANNELS, MAX_ELEMENTS, MAX_RANK, MAX_SCALE, within
 from .shapes import InputShapes, divide
@@ -85,7 +85,7 @@ class GroupNorm(Operator):
         x = arrays["x"]
         rows = _standardised(x.reshape(-1, self.group_size * x[0, 0].size), self.epsilon)
         scale, bias = (arrays[role][:, None, None] for role in ("scale", "bias"))
-        return rectify(rows.reshape(x.shape) * scale + bias, self.relu, self.slope)
+        return activate(rows.reshape(x.shape) * scale + bias, self.relu, self.slope)
 
     @classmethod
     def self_test(cls, dtype: str) -> tuple[dict[str, AttributeValue], list[np.ndarray]]:

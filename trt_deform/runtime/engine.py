@@ -35,18 +35,26 @@ class Engine:
     """A loaded engine. Call it with its inputs, from any thread; close it, or use `with`.
 
     Args:
+        path: an engine file, as `build_engine` wrote it.
         device: the GPU's number. The caller's current device and context are left as they are.
-        block_size: replaces the plugins' stored choice.
+        block_size: replaces the plugins' stored choice, without a rebuild.
         cuda_graph: replay a CUDA graph while shapes and addresses stay the same.
         mapped: let the GPU use pinned host memory in place. By default, where it shares the RAM,
             for the tensors that no kernel reads more than once.
         plugins: other projects' plugin libraries that the engine needs.
 
     Attributes:
-        inputs, outputs: a TensorSpec for each name, in the engine's order.
-        plans: the stored launch plan of each plugin layer.
+        inputs, outputs: a TensorSpec for each name, in the engine's order. It has the `dtype`, the
+            `shape` with -1 on dynamic axes, and an input's `range` of shapes.
+        plans: each plugin layer's stored launch plan: `layer`, `op`, `block_size`, `kernel` and
+            `tuned`.
         mapped: the names of the inputs and outputs that are used in host memory.
         activation_bytes: the GPU memory that one run needs besides weights, inputs and outputs.
+
+    Example:
+        >>> with Engine("model.engine") as engine:
+        ...     outputs = engine(np.zeros((1, 3, 224, 224), np.float32))
+        >>> print({name: array.shape for name, array in outputs.items()})
     """
 
     def __init__(
@@ -261,6 +269,7 @@ class Engine:
         """The engine inspector's description of each layer: its type, formats and tactic.
 
         Dynamic shapes are the last call's, or the usual ones before a call and after `profile`.
+        If an input's values decide shapes, formats are known only after a call.
         """
         with self._gpu.current, self._lock:
             self._check_open()
@@ -284,7 +293,7 @@ class Engine:
 
     @undo.guarded
     def close(self) -> None:
-        """Free the engine's memory. Arrays that it returned stay valid."""
+        """Wait for any run, and free the engine's memory. Arrays that it returned stay valid."""
         if not self._gpu.current.abandoned:
             with self._lock:
                 self._gpu.current.release(self._key)

@@ -137,7 +137,17 @@ class Buffer:
 
 
 class DeviceArray:
-    """A contiguous array on the GPU, for anything that reads `__cuda_array_interface__`."""
+    """A contiguous array on the GPU, for anything that reads `__cuda_array_interface__`.
+
+    An `Engine` makes these, in `to_device` and as outputs. `numpy()` copies one to the host.
+
+    Attributes:
+        shape, dtype: as of a NumPy array.
+
+    Example:
+        >>> outputs = engine(engine.to_device("x", image))  # they stay on the GPU
+        >>> scores = outputs["y"].numpy()
+    """
 
     _pool: list[Buffer] | None = None  # for `__del__`, if Ctrl-C cuts `__init__` short
 

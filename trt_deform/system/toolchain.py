@@ -262,6 +262,6 @@ def _alias_rtx_library() -> None:
             except OSError as error:
                 command = f"ln -s {quoted(real)} {quoted(real.parent / name)}"
                 raise SetupError(
-                    f"TensorRT-RTX needs {name}, and gcc could not make a stand-in for it.",
+                    f"TensorRT-RTX needs {name}, and gcc could not make an alias for it.",
                     f"Install gcc, or run `{command}` and add that folder to LD_LIBRARY_PATH.",
                 ) from error

@@ -216,7 +216,7 @@ def test_an_input_that_is_named_as_the_output_is_kept(run):
         ("in/a.png -o out.mp4", "cannot be drawn"),
         ("in -o labels.json", "would overwrite another JSON file"),
         ("in --json in/a.png", "would overwrite an image"),
-        ("in --imagenet", "has its own steps"),
+        ("in --imagenet", "does its own preprocessing"),
         ("in --threshold 50", "not a threshold"),
         ("labels.json", "Cannot read labels.json as an image or a video"),
         ("in/a.png -o x.png --json x.png", "cannot hold both"),

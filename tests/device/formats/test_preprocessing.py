@@ -1,4 +1,4 @@
-"""The record of how a bare network's images are prepared."""
+"""The record of how a network's images are prepared."""
 
 import json
 

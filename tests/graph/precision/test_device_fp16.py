@@ -40,7 +40,7 @@ def from_file(path):
 
 
 @pytest.fixture
-def halved(tmp_path):
+def converted(tmp_path):
     def convert(model, **options):
         onnx.save(onnx.ModelProto.FromString(model.SerializeToString()), tmp_path / "m", **options)
         return from_file(tmp_path / "m")
@@ -55,10 +55,10 @@ def operand_types(model, ops):
 
 
 @pytest.mark.parametrize("part", [rms_norm, l2_norm, additive_mask, inverse_sigmoid])
-def test_pinned_nodes_stay_fp32_between_fp16_layers(halved, part):
+def test_pinned_nodes_stay_fp32_between_fp16_layers(converted, part):
     net, x = start(scale=1000)
     model = net.model(net.Relu(net.linear(part(net, x), 8, 8)))
-    half = halved(with_pins(model))
+    half = converted(with_pins(model))
     assert 1e-5 < error(in_true_fp16(half, net.feeds), run(model, net.feeds)[0]) < 5e-3
     assert set(operand_types(half, ["MatMul", "Relu"]).values()) == {"float16"}
     assert (
@@ -66,30 +66,32 @@ def test_pinned_nodes_stay_fp32_between_fp16_layers(halved, part):
     )
 
 
-def test_without_its_pins_a_norm_overflows(halved):
+def test_without_its_pins_a_norm_overflows(converted):
     net, x = start(scale=1000)
     model = onnx.shape_inference.infer_shapes(net.model(net.linear(rms_norm(net, x), 8, 8)))
     with np.errstate(all="ignore"):
-        assert not error(in_true_fp16(halved(model), net.feeds), run(model, net.feeds)[0]) < 0.1
+        assert not error(in_true_fp16(converted(model), net.feeds), run(model, net.feeds)[0]) < 0.1
 
 
-def test_attention_gets_fp16_values_and_fp32_coordinates(halved):
+def test_attention_gets_fp16_values_and_fp32_coordinates(converted):
     net = Net()
     model = with_pins(fold_constants(attention.layer(net, attention.plugin, boxes=0.5)))
-    half = halved(model)
+    half = converted(model)
     assert input_types(half, nodes.ATTN) == ["float16", "int32", "float32", "float16"]
     assert error(*(run_model(m, net.feeds)["y"] for m in (half, model))) < 5e-3
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_a_convolution_keeps_its_bias_and_an_output_that_is_read_again_its_type(halved, external):
+def test_a_convolution_keeps_its_bias_and_an_output_that_is_read_again_its_type(
+    converted, external
+):
     net = Net()
     x = net.input("x", net.random(1, 4, 6, 7))
     inputs = x, net.conv(x, 4, 18), net.Identity(net.random(5, 3, 3, 4)), net.random(5)
     model = net.model(net.plugin(nodes.CONV, *inputs, padding=[1] * 4))
     model.graph.node.append(helper.make_node("Relu", ["y"], ["y/fp16"]))
     model.graph.output.append(helper.make_tensor_value_info("y/fp16", 1, None))
-    half = halved(model, save_as_external_data=external, size_threshold=0)
+    half = converted(model, save_as_external_data=external, size_threshold=0)
     assert input_types(half, nodes.CONV) == ["float16", "float16", "float16", "float32"]
     expected, actual = run_model(model, net.feeds), run_model(half, net.feeds)
     for name in ("y", "y/fp16"):
@@ -127,21 +129,21 @@ def branches(net, x):
 @pytest.mark.parametrize(
     "part", [additive_mask, large_size, large_factor, constant_nodes, unlisted_op, branches]
 )
-def test_a_file_with_no_pins(halved, part):
+def test_a_file_with_no_pins(converted, part):
     net, x = start()
     model = onnx.shape_inference.infer_shapes(net.model(net.linear(part(net, x), 8, 8)))
-    half = halved(model)
+    half = converted(model)
     assert set(operand_types(half, ["MatMul"]).values()) == {"float16"}
     assert error(run_model(half, net.feeds)["y"], run(model, net.feeds)[0]) < 5e-3
 
 
-def test_layers_that_would_all_stay_fp32_are_refused(halved):
+def test_layers_that_would_all_stay_fp32_are_refused(converted):
     net = Net()
     x = net.input("x", net.random(4, 4))
     result = helper.make_tensor_value_info("product", 1, None)
     body = helper.make_graph([helper.make_node("MatMul", [x, x], ["product"])], "b", [], [result])
     with pytest.raises(BuildError, match="inside an If or a Loop"):
-        halved(net.model(net.If(np.array(True), then_branch=body, else_branch=body)))
+        converted(net.model(net.If(np.array(True), then_branch=body, else_branch=body)))
 
 
 @pytest.mark.parametrize(
