@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from tests.graph.build import Net, ops, run
 from trt_deform_export.graph.analysis.shape_inference.symbolic import quotient, symbol
 from trt_deform_export.graph.analysis.traits import unordered_outputs
-from trt_deform_export.graph.pipeline import fold_constants
+from trt_deform_export.graph.pipeline import fold_constants, prepare
 
 SIZES = {0: "batch", 2: "h", 3: "w"}
 
@@ -144,3 +144,14 @@ def test_only_rows_that_follow_a_top_k_are_unordered():
     rows = net.GatherElements(x, net.Tile(best, [1, 1, 4]), axis=1)
     model = net.model(rows, net.Relu(x), net.Add(x, net.ReduceMax(rows, axes=[1])))
     assert unordered_outputs(model) == ["y"]
+
+
+def test_sizes_are_read_after_the_cast_of_a_uint8_input():
+    """TensorRT lets only a Cast read UINT8."""
+    net = Net()
+    pixels = net.input("x", np.ones((1, 4, 6, 8), np.uint8), SIZES)
+    floats = net.Cast(pixels, to=onnx.TensorProto.FLOAT)
+    model = net.model(net.Mul(floats, net.Cast(net.size(floats, 2), to=onnx.TensorProto.FLOAT)))
+    result = prepare(model, "jetpack6")
+    assert [node.op_type for node in result.graph.node if "x" in node.input] == ["Cast"]
+    np.testing.assert_array_equal(run(result, net.feeds)[0], np.full((1, 4, 6, 8), 6))

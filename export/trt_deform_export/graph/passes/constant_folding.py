@@ -1,4 +1,4 @@
-"""Constant folding, and the removal of work that provably changes nothing."""
+"""Constant folding, common-subexpression elimination, and the removal of no-ops."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import Hashable
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform.formats import detector
 from trt_deform.formats.float_types import RESHAPES
 from trt_deform_export.graph.analysis.shape_inference.inference import has_subgraphs, is_standard
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, Size, is_unknown
@@ -42,7 +41,7 @@ def fold(editor: Editor) -> None:
 
 
 class _Folder:
-    """One pass over the graph, in order."""
+    """One round over the graph, in topological order."""
 
     def __init__(self, editor: Editor) -> None:
         self.editor, self.inferred = editor, editor.inferred
@@ -54,8 +53,8 @@ class _Folder:
         #: The first axis that has each dynamic size.
         self.origins: dict[Dim, tuple[gs.Tensor, int]] = {}
         for tensor in editor.graph.inputs:
-            # TensorRT lets only a cast read UINT8, so a detector measures its frame after that.
-            if tensor.name != detector.INPUT or tensor.dtype != np.uint8:
+            # TensorRT lets only a cast read UINT8, so sizes are read after that.
+            if tensor.dtype != np.uint8:
                 self._note_sizes(tensor)
 
     def visit(self, node: gs.Node) -> None:
@@ -159,7 +158,7 @@ class _Folder:
             kept = inputs[1 - found[0]] if found else None
             shape = self.inferred[inputs[found[0]]].shape if found else None
             if shape and self.inferred[inputs[found[0]]].static and op in op_families.ARITHMETIC:
-                # Only its broadcasting is left, which the next pass drops if it does nothing.
+                # Only its broadcasting is left, which the next round drops if it does nothing.
                 return self.editor.op("Expand", kept, shape)
         if kept is None or result.shape is None or self.inferred[kept].shape != result.shape:
             return None
@@ -188,7 +187,7 @@ class _Folder:
                     return
 
     def _size(self, node: gs.Node) -> gs.Tensor | None:
-        """Read a size where it first appears, so that no tensor is kept only to be measured."""
+        """Read a size where it first appears, so that no tensor is kept only for its shape."""
         result = self.inferred[node.outputs[0]]
         if node.op not in ("Gather", "Slice", "Shape") or result.sizes is None:
             return None
