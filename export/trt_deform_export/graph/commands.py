@@ -38,7 +38,7 @@ from .validation.checking import Checker, examples_for
 from .validation.original import Original
 
 _NOTHING = "Nothing was converted: the new file has no deformable plugin node."
-_RESTATED = (
+_DECOMPOSED = (
     "onnxruntime lacks the original's plugin nodes, so each ran as standard ops. To check "
     "against the model itself, put an examples file beside the original."
 )
@@ -47,7 +47,17 @@ _Arrays = Mapping[str, ArrayLike]
 
 
 def lower(src: PathLike, dst: PathLike) -> None:
-    """Write `src` to `dst` with standard ONNX in place of its plugin nodes."""
+    """Write `src` to `dst` with standard ONNX in place of its plugin nodes.
+
+    The result runs in onnxruntime, and builds in TensorRT without the plugin library.
+
+    Args:
+        src: an ONNX file from `export`, `rewrite` or `quantize`.
+        dst: the ONNX file to write. The examples of `src`, if it has any, go beside it.
+
+    Example:
+        >>> lower("model.onnx", "standard.onnx")
+    """
     check_destination(dst)
     with own_faults(f"Cannot convert {os.fspath(src)}"), offload.enabled():
         model, external = read(src)
@@ -82,11 +92,13 @@ def rewrite(
 ) -> RewriteReport:
     """Write `src` to `dst` with plugin nodes for its foreign nodes and attention in standard ops.
 
-    Prints and returns a report of what was changed, and what was left and why. Nothing is written
-    if the new graph computes something else than the original.
+    Prints what was changed, and what was left and why. Nothing is written if the new graph
+    computes something else than the original.
 
     Args:
-        target: the JetPack to fit the file to; by default the oldest possible from jetpack5 on.
+        src: an ONNX file from any exporter.
+        dst: the ONNX file to write. Its examples file goes beside it.
+        target: the JetPack that the file is for; by default the oldest possible from jetpack5 on.
         fp16: write an FP16 graph, for strongly typed TensorRT.
         inputs: example arrays by name, or a list of such. By default those of the examples file
             beside `src`, or else random ones.
@@ -95,7 +107,17 @@ def rewrite(
         strict: make each warning an error, and write nothing then.
         detector: write a whole detector, from a frame to boxes: True, the name of its head, or a
             dict of the settings in docs/detection.md.
-        preprocessing: how a bare network's images are normalised, for the file to record.
+        preprocessing: how the network's images are normalised, for the file to record. A whole
+            detector records its own.
+
+    Returns:
+        The report: the nodes `changed`, `fused` and `left`, its `notes` and `warnings`, and the
+        `target` that the file is for.
+
+    Example:
+        >>> report = rewrite("mmdeploy.onnx", "model.onnx", shapes="input:1x3x640x640")
+        >>> report.target
+        'jetpack5'
     """
     if target is not None:
         targets.named(target)
@@ -136,9 +158,9 @@ def rewrite(
 
         saved = _checked(model, exact, fp16, cases, report) if cases else None
         if saved and not known:
-            report.notes += [_RESTATED] * source.restated
+            report.notes += [_DECOMPOSED] * source.restated
             if not given and not shapes:
-                report.notes += _guessed(declared, saved)
+                report.notes += _shapes_note(declared, saved)
         if plan:
             whole = plan.finish(model, report.target, fp16)
             model, saved = whole.model, whole.examples
@@ -174,7 +196,7 @@ def _listed(inputs: _Arrays | Sequence[_Arrays] | None) -> list[_Arrays]:
     return found
 
 
-def _guessed(declared: Mapping[str, Shape | None], saved: Examples) -> list[str]:
+def _shapes_note(declared: Mapping[str, Shape | None], saved: Examples) -> list[str]:
     tried = [
         f"{name} as {' and '.join(dict.fromkeys(spell(c.inputs[name].shape) for c in saved.cases))}"
         for name, shape in declared.items()

@@ -34,7 +34,7 @@ from .passes.constant_folding import fold
 from .passes.gather_before_linear import pick_rows_first
 from .passes.myelin_fences import add_fences, remove_fences
 from .passes.opsets import raised
-from .passes.tensorrt8_forms import speed_up
+from .passes.tensorrt8_forms import use_fast_forms
 from .precision import float_conversion
 from .precision.fp16_emulation import round_fp16
 from .precision.fp32_pins import pin_constants, pin_fp32, set_pins
@@ -223,7 +223,7 @@ PASSES = (
     Pass("lower_plugins", _lower_plugins, Task.LOWER, then_fold=True),
     Pass("pin_fp32", _measure_and_pin, _ALL),
     Pass("fuse_upsampling", _on_graph(fuse_upsampling), _BUILD, when=_may_add_plugins),
-    Pass("tensorrt8_forms", _on_graph(speed_up), _BUILD, when=_is_tensorrt8),
+    Pass("tensorrt8_forms", _on_graph(use_fast_forms), _BUILD, when=_is_tensorrt8),
     Pass("fuse_dense_attention", _on_graph(fuse_dense_attention), _BUILD, when=_may_add_plugins),
     Pass("fold_new_forms", _on_graph(fold), _BUILD, when=_is_tensorrt8),
     Pass("pin_new_forms", _pin, _BUILD, when=_is_tensorrt8),

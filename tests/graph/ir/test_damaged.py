@@ -122,7 +122,7 @@ def test_a_foreign_node_that_contradicts_its_inputs_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("node", "flaw"),
+    ("node", "defect"),
     [
         (helper.make_node("Add", ["x"], ["y"]), "cannot have 1 inputs"),
         (helper.make_node("Add", ["x", ""], ["y"]), "lacks its input B"),
@@ -132,11 +132,11 @@ def test_a_foreign_node_that_contradicts_its_inputs_is_named(tmp_path):
         (helper.make_node("Relu", ["x"], ["y"], "????"), "not UTF-8"),
     ],
 )
-def test_a_node_that_breaks_its_schema_is_named_on_reading(tmp_path, node, flaw):
+def test_a_node_that_breaks_its_schema_is_named_on_reading(tmp_path, node, defect):
     x, y = ([helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [2])] for name in "xy")
     model = helper.make_model(helper.make_graph([node], "g", x, y))
     (tmp_path / "a.onnx").write_bytes(model.SerializeToString().replace(b"????", b"\xff" * 4))
-    with pytest.raises(InputError, match=f"not a sound ONNX file: .*{flaw}"):
+    with pytest.raises(InputError, match=f"not a sound ONNX file: .*{defect}"):
         load_model(tmp_path / "a.onnx")
 
 

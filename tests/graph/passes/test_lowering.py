@@ -116,7 +116,7 @@ def test_every_form_matches_the_reference(op, attrs, options, dynamic, dtype, op
             assert error(actual, expected) < (1e-5 if dtype == np.float32 else 2e-3)
 
 
-def test_only_coordinates_and_sampling_are_marked():
+def test_only_coordinates_and_sampling_are_pinned():
     model, _ = single_node(*FORMS[3])
     found = marked(lower_model(model))
     assert found["GridSample"] == 1 and found["Add"] >= 1

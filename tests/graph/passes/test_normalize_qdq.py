@@ -21,13 +21,13 @@ def rounded(net, x, *constants, **axis):
 
 def layer(net, zero=None, stored=False, **typed):
     x = net.input("x", net.random(*SHAPE))
-    steps = net.rng.integers(-127, 128, (8, 3, 1, 1)).astype(np.int8)
+    integers = net.rng.integers(-127, 128, (8, 3, 1, 1)).astype(np.int8)
     scales = np.linspace(0.002, 0.01, 8).astype(net.dtype)
     if stored:
-        weights = net.DequantizeLinear(steps, scales, axis=0)
+        weights = net.DequantizeLinear(integers, scales, axis=0)
         bias = net.DequantizeLinear(np.arange(8, dtype=np.int32), scales, axis=0)
     else:
-        floats = steps * scales[:, None, None, None]
+        floats = integers * scales[:, None, None, None]
         weights, bias = rounded(net, floats, scales, np.zeros(8, np.int8), axis=0), net.random(8)
     step = net.dtype(0.03)
     if typed:
@@ -61,7 +61,7 @@ def test_each_form_becomes_pairs_that_tensorrt_8_fuses(form, fp16):
 
 
 @pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(77), np.int8(-128)])
-def test_steps_that_int8_lacks_are_refused(zero):
+def test_zero_points_that_int8_lacks_are_refused(zero):
     with pytest.raises(ExportError, match=r"(?s)QuantizeLinear with.*symmetrically"):
         prepare(layer(Net(), zero), "jetpack5")
 

@@ -201,10 +201,7 @@ def reshaped(
 
 
 def computes(
-    probes: Sequence[Probe],
-    source: gs.Tensor,
-    target: gs.Tensor,
-    formula: Formula,
+    probes: Sequence[Probe], source: gs.Tensor, target: gs.Tensor, formula: Formula
 ) -> bool:
     """Whether `target` is `formula` of `source`, and depends on nothing else."""
     for probe in probes:
@@ -223,13 +220,11 @@ def find_source(
     formula: Formula = np.asarray,
 ) -> gs.Tensor | None:
     """The first candidate that gives `target` when it is reshaped and put through `formula`."""
+
+    def whole(values: np.ndarray) -> np.ndarray:
+        return formula(values.reshape(*values.shape[:lead], *probes[0].shape(target)[lead:]))
+
     for source in candidates:
-        if reshapes_to(probes, source, target, lead):
-            tail = probes[0].shape(target)[lead:]
-            if computes(probes, source, target, _after_reshape(formula, lead, tail)):
-                return source
+        if reshapes_to(probes, source, target, lead) and computes(probes, source, target, whole):
+            return source
     return None
-
-
-def _after_reshape(formula: Formula, lead: int, tail: Sequence[int]) -> Formula:
-    return lambda values: formula(values.reshape(*values.shape[:lead], *tail))

@@ -16,9 +16,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
+from trt_deform.formats.shapes import spell
 
 from . import declared_sizes, offload, weights
-from .storage import save_model, too_large
+from .storage import input_slots, save_model, too_large
 
 # Later versions add only data types, and onnxruntime refuses a version newer than its own.
 _IR_VERSION = 10
@@ -28,26 +29,19 @@ Runner = Callable[[Mapping[str, ArrayLike]], Dict[str, np.ndarray]]
 
 def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     """The arrays that the model takes, in the types that it declares."""
-    constants = {tensor.name for tensor in model.graph.initializer}
     feeds = {}
-    for info in model.graph.input:
-        if info.name in constants:
-            continue
-        if info.name not in inputs:
-            raise InputError(f"The input {info.name!r} is missing; got {list(inputs)}.")
-        declared = info.type.tensor_type
-        if not declared.elem_type:
-            raise ExportError(f"the input {info.name!r} is no tensor.")
-        dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
+    for name, slot in input_slots(model).items():
+        if name not in inputs:
+            raise InputError(f"The input {name!r} is missing; got {list(inputs)}.")
+        if slot.dtype is None:
+            raise ExportError(f"the input {name!r} is no tensor.")
         try:
-            array = feeds[info.name] = np.asarray(inputs[info.name], dtype, order="C")
+            array = feeds[name] = np.asarray(inputs[name], slot.dtype, order="C")
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-            raise InputError(f"The input {info.name!r} is no array of {dtype}: {error}") from error
-        sizes = [dim.dim_value if dim.dim_value > 0 else "?" for dim in declared.shape.dim]
-        fits = len(sizes) == array.ndim and all(a in ("?", b) for a, b in zip(sizes, array.shape))
-        if declared.HasField("shape") and not fits:
-            wanted, got = ("x".join(map(str, dims)) for dims in (sizes, array.shape))
-            raise InputError(f"The input {info.name!r} must be {wanted}, got {got}.")
+            raise InputError(f"The input {name!r} is no array of {slot.dtype}: {error}") from error
+        wanted, got = array.shape if slot.shape is None else slot.shape, array.shape
+        if len(wanted) != len(got) or any(a not in (-1, b) for a, b in zip(wanted, got)):
+            raise InputError(f"The input {name!r} must be {spell(wanted)}, got {spell(got)}.")
     declared_sizes.check(model, {name: array.shape for name, array in feeds.items()})
     return feeds
 

@@ -16,7 +16,7 @@ _STANDARD = ("", "ai.onnx")
 
 
 def check(model: onnx.ModelProto) -> None:
-    """Raises ValueError, or an error of onnx or numpy, that names the flaw."""
+    """Raises ValueError, or an error of onnx or numpy, that names the defect."""
     if not model.graph.output or not model.opset_import:
         raise ValueError("it has no graph output or no opset")
     _check_text(model)

@@ -69,13 +69,13 @@ def _conv(e: Editor, plugin: Plugin, a: DeformConv) -> gs.Tensor:
 
 
 def _conv_int8(e: Editor, plugin: Plugin, a: DeformConvInt8) -> gs.Tensor:
-    words, steps = (e.inferred[plugin.inputs[role]].value for role in ("weight", "weight_scale"))
-    if words is None or steps is None:
+    words, scales = (e.inferred[plugin.inputs[role]].value for role in ("weight", "weight_scale"))
+    if words is None or scales is None:
         raise ExportError(
             f"The weights of the INT8 node {plugin.node.name!r} are not constant.",
             "Write it again with trt-deform quantize.",
         )
-    weight = e.constant(unpacked(words) * steps[:, None, None, None])
+    weight = e.constant(unpacked(words) * scales[:, None, None, None])
     x = quantizer(e, "DequantizeLinear", plugin.inputs["x"], a.input_scale)
     columns = pair(e, _columns(e, plugin, a, x, _F32), a.input_scale)
     result = _convolved(e, plugin, a, columns, weight, _F32)
@@ -99,8 +99,8 @@ def _columns(e: Editor, plugin: Plugin, a: DeformConv, x: gs.Tensor, dtype: DTyp
 
     pairs = e.reshape(e.cast(offset, _F32), -1, *kernel, 2, *out_size)
     pairs = e.op("Gather", e.transpose(pairs, 0, 1, 2, 4, 5, 3), [1, 0], axis=5)
-    tap_places = _lattice(e, kernel, a.dilation, (0, 0))
-    origins = _lattice(e, out_size, a.stride, [-pad for pad in a.padding[:2]])
+    tap_places = _pixel_grid(e, kernel, a.dilation, (0, 0))
+    origins = _pixel_grid(e, out_size, a.stride, [-pad for pad in a.padding[:2]])
     places = e.op("Add", pairs, e.op("Add", e.reshape(tap_places, 0, 0, 1, 1, 2), origins))
     places = e.reshape(places, 0, taps, -1, 2)  # [N·G, K, Ho·Wo, 2]
 
@@ -127,10 +127,10 @@ def _convolved(
     filters = [e.reshape(e.transpose(weight, 0, 3, 1, 2), 0, -1, 1, 1)]
     if "bias" in plugin.inputs:
         filters.append(e.cast(plugin.inputs["bias"], dtype))
-    return _rectified(e, e.op("Conv", columns, *filters, group=a.groups, kernel_shape=[1, 1]), a)
+    return _activated(e, e.op("Conv", columns, *filters, group=a.groups, kernel_shape=[1, 1]), a)
 
 
-def _rectified(e: Editor, x: gs.Tensor, a: DeformConv | GroupNorm) -> gs.Tensor:
+def _activated(e: Editor, x: gs.Tensor, a: DeformConv | GroupNorm) -> gs.Tensor:
     if a.relu == SILU:
         return e.op("Mul", x, e.op("Sigmoid", x))
     if a.relu == LEAKY_RELU:
@@ -148,7 +148,7 @@ def _group_norm(e: Editor, plugin: Plugin, a: GroupNorm) -> gs.Tensor:
     x = plugin.inputs["x"]
     rows = e.reshape(x, 0, e.op("Div", e.size(x, 1), [a.group_size]), -1)
     maps = e.op("Reshape", standardised(e, rows, [-1], a.epsilon), e.op("Shape", x))
-    return _rectified(e, _scaled(e, plugin, maps, -1, 1, 1), a)
+    return _activated(e, _scaled(e, plugin, maps, -1, 1, 1), a)
 
 
 def standardised(e: Editor, x: gs.Tensor, axes: Sequence[int], epsilon: float) -> gs.Tensor:
@@ -209,7 +209,7 @@ def _aggregate(e: Editor, plugin: Plugin, a: DeformAggregate) -> gs.Tensor:
 
     scale = _F32(a.offset_scale)
     pairs = e.op("Mul", e.reshape(e.cast(offset, _F32), 0, -1, groups, count, 2), scale)
-    origins = _lattice(e, out_size, a.stride, [-pad for pad in a.padding])
+    origins = _pixel_grid(e, out_size, a.stride, [-pad for pad in a.padding])
     tap_places = (centre + scale * (taps - centre)).astype(_F32)
     places = e.op("Add", pairs, e.op("Add", e.reshape(origins, -1, 1, 1, 2), tap_places))
     size = [e.size(x, 1), e.size(x, 2)]
@@ -325,8 +325,8 @@ def _located(
     if a.reference_mode == 2:
         boxes = e.op("Gather", e.reshape(reference, 0, 0, 1, -1, 4), rows, axis=3)
         scales = (a.box_scale / np.array(a.points)[level_of, None]).astype(_F32)
-        steps = e.op("Mul", offsets, e.op("Mul", e.slice(boxes, 4, 2, 4), scales))
-        return e.op("Add", e.slice(boxes, 4, 0, 2), steps)
+        shifts = e.op("Mul", offsets, e.op("Mul", e.slice(boxes, 4, 2, 4), scales))
+        return e.op("Add", e.slice(boxes, 4, 0, 2), shifts)
     pairs = e.op("Div", e.size(reference, 3), [2])
     in_level = np.concatenate([np.arange(count) for count in a.points])
     index = e.op("Add", e.op("Mul", rows, pairs), e.op("Mod", in_level, pairs))
@@ -334,8 +334,8 @@ def _located(
     return e.op("Add", anchors, e.op("Div", offsets, extents))
 
 
-def _lattice(
-    e: Editor, size: Sequence[gs.Tensor], steps: Sequence[int], starts: Sequence[int]
+def _pixel_grid(
+    e: Editor, size: Sequence[gs.Tensor], strides: Sequence[int], starts: Sequence[int]
 ) -> gs.Tensor:
     """[h, w, 2] of (x, y), from arguments that are (h, w)."""
     parts = []
@@ -343,7 +343,7 @@ def _lattice(
         # TensorRT 8's Range is dependable only for integers.
         line = e.cast(e.op("Range", 0, e.op("Gather", size[axis], 0), 1), _F32)
         line = e.reshape(line, *((-1, 1, 1), (1, -1, 1))[axis])
-        parts.append(e.op("Mul", line, np.array(unit, _F32) * _F32(steps[axis])))
+        parts.append(e.op("Mul", line, np.array(unit, _F32) * _F32(strides[axis])))
     return e.op("Add", e.op("Add", *parts), np.array(starts[::-1], _F32))
 
 

@@ -1,8 +1,8 @@
 """Keeping the layers around a DETR's choice of queries out of FP32 on TensorRT 8.
 
-Only its fusing compiler has gathers. That takes every layer around them that it can, and runs them
-all in FP32 if one constant is pinned, as anchors are. It cannot take a LeakyRelu, and one with a
-slope of 1 changes no value.
+Only Myelin, its fusing compiler, has gathers. Myelin takes every layer around them that it can, and
+runs them all in FP32 if one constant is pinned, as anchors are. It cannot take a LeakyRelu, and one
+with a slope of 1 changes no value: that is a fence.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from trt_deform_export.graph.ir.editor import Editor, is_pinned, producer, walk
 
 
 def add_fences(e: Editor) -> None:
-    """The graph must have its final FP32 marks, which are not followed through a fence."""
+    """The graph must have its final FP32 pins, which are not followed through a fence."""
 
     def index_readers(node: gs.Node) -> list[gs.Node]:
         return [n for t in node.outputs if not e.inferred[t].is_float for n in _readers(e, t)]
@@ -47,7 +47,7 @@ def _readers(e: Editor, tensor: gs.Tensor) -> list[gs.Node]:
 
 
 def _fence(e: Editor, tensor: gs.Tensor, readers: list[gs.Node]) -> None:
-    with e.naming(f"{tensor.inputs[0].name}/fence"):  # which is marked if its source is
+    with e.naming(f"{tensor.inputs[0].name}/fence"):  # which is pinned if its source is
         fenced = e.op("LeakyRelu", tensor, alpha=1.0)
     for reader in readers:
         reader.inputs = [fenced if each is tensor else each for each in reader.inputs]

@@ -40,7 +40,7 @@ def quantizer(e: Editor, op: str, tensor: gs.Tensor, scale: float) -> gs.Tensor:
 def pair(
     e: Editor, tensor: gs.Tensor, scale: np.ndarray | float, axis: int | None = None
 ) -> gs.Tensor:
-    """`tensor` rounded to INT8 steps: of one size, or of one for each place along `axis`."""
+    """`tensor` through a Q/DQ pair, with one scale, or one for each channel along `axis`."""
     constants = e.constant(np.asarray(scale, np.float32)), e.constant(np.zeros_like(scale, np.int8))
     for op in ("QuantizeLinear", "DequantizeLinear"):
         tensor = e.op(op, tensor, *constants)
@@ -55,7 +55,7 @@ def normalise(e: Editor) -> bool:
     float_conversion.widen_pinned(e)
     for node in e.find("DequantizeLinear"):
         with e.naming(unpinned(node.name)):
-            _restate_constant(e, node)
+            _normalise_constant(e, node)
     e.tidy()
     for node in e.find("QuantizeLinear"):
         with e.naming(unpinned(node.name)):
@@ -65,7 +65,7 @@ def normalise(e: Editor) -> bool:
     return True
 
 
-def _restate_constant(e: Editor, node: gs.Node) -> None:
+def _normalise_constant(e: Editor, node: gs.Node) -> None:
     """TensorRT 8 wants a weight in floats before its pair, and a bias with no pair.
 
     A plugin's weights keep their rounding and lose the pair, so that BatchNorm can be folded in.
@@ -94,7 +94,7 @@ def _evaluate(e: Editor, node: gs.Node, first: np.ndarray | None = None) -> np.n
 
 
 def _is_symmetric(e: Editor, node: gs.Node, dtype: np.dtype | None) -> bool:
-    """Whether its integers have the steps of INT8 around zero."""
+    """Whether it is symmetric 8-bit quantization: INT8 around 0, or UINT8 around 128."""
     given = len(node.inputs) > 2 and node.inputs[2].name
     zero = e.inferred[node.inputs[2]].value if given else np.zeros(1)
     if zero is None or dtype not in ("i1", "u1") or node.attrs.get("block_size"):

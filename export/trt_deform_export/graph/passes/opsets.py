@@ -16,8 +16,8 @@ from trt_deform_export.graph.ir.editor import Editor
 
 _GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 # Between these opsets, the ops that were already there changed only by gaining options.
-_PLAIN_RISE = range(13, 18)
-_ASIDE = "trt_deform.aside"
+_COMPATIBLE = range(13, 18)
+_TEMPORARY_DOMAIN = "trt_deform.aside"
 
 
 def raised(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
@@ -25,7 +25,7 @@ def raised(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     own = max((e.version for e in model.opset_import if e.domain in ("", "ai.onnx")), default=opset)
     if own >= opset:
         return model
-    if own in _PLAIN_RISE and opset in _PLAIN_RISE:
+    if own in _COMPATIBLE and opset in _COMPATIBLE:
         editor = Editor(model)
         for node in all_nodes(editor.graph):
             if node.op == "RoiAlign" and own < 16 <= opset:
@@ -45,19 +45,19 @@ def raised(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 def _converted(model: onnx.ModelProto, own: int, opset: int) -> onnx.ModelProto:
     """onnx's converter refuses an unknown op in the default domain, and passes over any other."""
 
-    def is_stray(node: onnx.NodeProto) -> bool:
+    def is_unknown(node: onnx.NodeProto) -> bool:
         return node.domain in ("", "ai.onnx") and not onnx.defs.has(node.op_type, own)
 
-    if not any(map(is_stray, well_formed.nodes(model.graph))):
+    if not any(map(is_unknown, well_formed.nodes(model.graph))):
         return onnx.version_converter.convert_version(model, opset)
     model = copy.deepcopy(model)
-    for node in filter(is_stray, well_formed.nodes(model.graph)):
-        node.domain = _ASIDE
-    model.opset_import.add(domain=_ASIDE, version=1)
+    for node in filter(is_unknown, well_formed.nodes(model.graph)):
+        node.domain = _TEMPORARY_DOMAIN
+    model.opset_import.add(domain=_TEMPORARY_DOMAIN, version=1)
     result = onnx.version_converter.convert_version(model, opset)
     result.opset_import.remove(model.opset_import[-1])
     for node in well_formed.nodes(result.graph):
-        if node.domain == _ASIDE:
+        if node.domain == _TEMPORARY_DOMAIN:
             node.domain = ""
     return result
 

@@ -1,6 +1,6 @@
 """Standard ops in the forms that TensorRT 8 runs fastest.
 
-Its fusing compiler seldom takes the layers around a plugin. Its own rules fuse far less, and each
+Myelin seldom takes the layers around a plugin. TensorRT's other rules fuse far less, and each
 layer that they leave is a launch and a pass over memory.
 """
 
@@ -18,8 +18,8 @@ from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, produc
 _MAX_DENSE_WEIGHTS = 1 << 22
 
 
-def speed_up(editor: Editor) -> None:
-    """The graph must have its FP32 marks, so that no marked node is fused with a linear layer."""
+def use_fast_forms(editor: Editor) -> None:
+    """The graph must have its FP32 pins, so that no pinned node is fused with a linear layer."""
     for op, rule in (
         ("MatMul", _linear),
         ("Mul", _scale),

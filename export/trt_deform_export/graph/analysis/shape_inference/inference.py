@@ -22,7 +22,7 @@ from trt_deform_export.graph.ir.onnx_runtime import node_proto, run_node, type_p
 from trt_deform_export.graph.ir.weights import LARGE, is_large
 
 from . import shape_rules, value_rules
-from .symbolic import UNKNOWN, Dim, is_unwieldy, symbol
+from .symbolic import UNKNOWN, Dim, is_too_complex, symbol
 from .tensor_info import MAX_SIZES, TensorInfo, is_small_integers
 
 # Larger results are left for run time.
@@ -101,20 +101,20 @@ class ShapeInference:
         inputs = [self[tensor] for tensor in node.inputs]
         standard = is_standard(node, self.opset) and not has_subgraphs(node)
         results = self._infer(node, inputs) if standard else self._opaque(node, inputs)
-        sound = node.name not in self.faults and (standard or node.domain == nodes.DOMAIN)
+        valid = node.name not in self.faults and (standard or node.domain == nodes.DOMAIN)
         shapes: list[Sequence[Dim | None] | None] = [result.shape for result in results]
-        if sound and not all(result.static for result in results):
+        if valid and not all(result.static for result in results):
             ruled = shape_rules.shapes(node, inputs)
             shapes[: len(ruled)] = ruled
         for tensor, result, shape in zip(node.outputs, results, shapes):
             if shape is not None:
                 result.shape = tuple(
                     symbol(f"{UNKNOWN}{tensor.name}:{axis}")
-                    if dim is None or dim is _FREE or is_unwieldy(dim)
+                    if dim is None or dim is _FREE or is_too_complex(dim)
                     else dim
                     for axis, dim in enumerate(shape)
                 )
-        if sound and standard and node.op not in op_families.RANDOM | op_families.QUANTIZERS:
+        if valid and standard and node.op not in op_families.RANDOM | op_families.QUANTIZERS:
             results = self._evaluate(node, inputs, results)
         self._known.update((t.name, info) for t, info in zip(node.outputs, results) if t.name)
 

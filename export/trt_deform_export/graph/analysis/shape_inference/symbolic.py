@@ -54,7 +54,7 @@ def is_unknown(dim: Dim) -> bool:
     return UNKNOWN in str(dim)
 
 
-def is_unwieldy(dim: Dim) -> bool:
+def is_too_complex(dim: Dim) -> bool:
     """Whether it is better taken as unknown, since each step from it would cost more."""
     terms = dim.terms if isinstance(dim, Size) else ()
     return sum(len(symbols) for symbols, _ in terms) > _MAX_SYMBOLS

@@ -11,7 +11,7 @@ from trt_deform.formats.float_types import RESHAPES, names
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.onnx_runtime import run_node
 
-from .symbolic import Dim, Size, is_unwieldy, never_negative, product, quotient
+from .symbolic import Dim, Size, is_too_complex, never_negative, product, quotient
 from .tensor_info import MAX_SIZES, TensorInfo
 
 _MAX_ITEM = 1 << 24
@@ -122,7 +122,7 @@ def _moved(
 def _known(rule: Callable[[Dim, Dim], Element]) -> Callable[[Element, Element], Element]:
     def apply(a: Element, b: Element) -> Element:
         result = None if a is None or b is None else rule(a, b)
-        return None if result is None or is_unwieldy(result) else result
+        return None if result is None or is_too_complex(result) else result
 
     return apply
 

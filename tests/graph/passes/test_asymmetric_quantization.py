@@ -1,4 +1,4 @@
-"""A file with onnxruntime's default steps gets advice, and following it gives an engine."""
+"""A file with onnxruntime's default quantization gets advice, and following it gives an engine."""
 
 import re
 import shlex
