@@ -15,7 +15,7 @@ from trt_deform.formats.orders import Order, best_rows, loose_edge
 from trt_deform_export.graph.pipeline import run_model
 
 from . import choices
-from .lineage import Lineage
+from .dependencies import Lineage
 
 Arrays = Mapping[str, np.ndarray]
 

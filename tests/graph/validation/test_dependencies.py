@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 from trt_deform_export.graph.validation import choices
-from trt_deform_export.graph.validation.lineage import Lineage
+from trt_deform_export.graph.validation.dependencies import Lineage
 
 
 @pytest.mark.parametrize("seed", range(5))
