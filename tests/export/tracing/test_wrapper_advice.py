@@ -1,7 +1,6 @@
-"""Each wrapper that an error shows is pasted, and its command is run."""
+"""A model that needs a wrapper is told why and where, and the docs' wrapper exports it."""
 
 import re
-import shlex
 import sys
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.data import REPOSITORY
 from trt_deform import ExportError, cli
 from trt_deform.formats import examples
 from trt_deform_export import export
@@ -34,16 +34,9 @@ class OptionalMetas(Plain):
         assert img_metas[0]["img_shape"][2] == 3
         return self.conv(img)
 
-class Dummy(Metas):
-    def forward(self, img, img_metas, return_loss=True):
-        raise NotImplementedError
-
-    def forward_dummy(self, img):
-        return self.conv(img)
-
 class Dicts(Plain):
     def forward(self, records):
-        return self.conv(torch.stack([each["photo"] for each in records]))
+        return self.conv(torch.stack([each["image"] for each in records]))
 
 class OneDict(Plain):
     def forward(self, sample):
@@ -79,7 +72,7 @@ class Sized(Plain):
 def build():
     return Plain(), None
 
-instance = Metas()
+Net = Dicts
 """
 
 
@@ -87,51 +80,49 @@ instance = Metas()
 def net(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    Path("my src").mkdir()
-    Path("my src/their_net.py").write_text(SOURCE)
-    monkeypatch.syspath_prepend("my src")
-    yield __import__("their_net")
-    for name in ("their_net", "wrapper"):
+    Path("net.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("net", "wrapper"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    yield __import__("net")
+    for name in ("net", "wrapper"):
         sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "cause"),
     [
-        "Metas",
-        "OptionalMetas",
-        "Dummy",
-        "Dicts",
-        "OneDict",
-        "Setting",
-        "Detectron",
-        "Samples",
-        "Sized",
-        "build",
-        "instance",
+        ("Metas", "Metas.forward also needs img_metas"),
+        ("Setting", "Setting.forward also needs gain"),
+        ("OptionalMetas", r"(?s)NoneType.*net.py:\d+: assert img_metas"),
+        ("Dicts", r"net.py:\d+: .*for each in records"),
+        ("OneDict", r'net.py:\d+: .*sample\["img"\]'),
+        ("Detectron", r"no tensor, but list.*result\[0\]\['instances'\].scores"),
+        ("Samples", r"no tensor, but list.*result\[0\].pred.scores"),
     ],
 )
-def test_the_wrapper_and_its_command_work(net, name, capsys):
+def test_the_error_names_the_cause_and_the_docs(net, name, cause):
+    with pytest.raises(ExportError, match=cause) as caught:
+        export(getattr(net, name)(), torch.rand(1, 3, 4, 4), "m.onnx")
+    assert re.search("needs a wrapper.*docs/export.md#wrappers", caught.value.remedy)
+
+
+@pytest.mark.parametrize("name", ["Metas", "Sized", "build"])
+def test_the_command_says_that_a_wrapper_is_needed(net, name, capsys):
+    assert cli.main(["export", f"net.py:{name}", "--shapes", "1x3x4x4", "-o", "m.onnx"]) == 1
+    assert "needs a wrapper" in capsys.readouterr().err
+
+
+def test_the_wrapper_in_the_docs_works(net):
+    section = (REPOSITORY / "docs/export.md").read_text().partition("# Wrappers\n")[2]
+    Path("wrapper.py").write_text(re.search("(?s)```python\n(.*?)```", section)[1])
     trained = net.Plain()
-    torch.save({"model": trained.state_dict()}, "it's.pth")
-    options = ["--weights", "it's.pth", "--shapes", "1x3x4x4", "-o", "m.onnx"]
-    assert cli.main(["export", f"my src/their_net.py:{name}", *options]) == 1
-    said = capsys.readouterr().err
-    shown = re.search(r"(?s)needs a wrapper.* as (\S+):\n(.*)Then run: trt-deform (.*)", said)
-    assert ("..." in shown[2]) == (name in ("Setting", "Sized"))
-    Path(shown[1]).write_text(shown[2].replace("...", "1"))
-    assert cli.main(shlex.split(shown[3])) == 0, capsys.readouterr().err
+    torch.save({"model": trained.state_dict()}, "net.pth")
+    options = ["--weights", "net.pth", "--shapes", "1x3x4x4", "-o", "m.onnx"]
+    assert cli.main(["export", "wrapper.py:make", *options]) == 0
     case = examples.load("m.onnx").cases[0]
     (x,), (y,) = case.inputs.values(), case.outputs.values()
     np.testing.assert_array_equal(y, trained(torch.from_numpy(x)).detach())
-
-
-def test_from_python(net):
-    names = {"torch": torch, "export": export, "model": net.Metas(), "img": torch.rand(1, 3, 4, 4)}
-    with pytest.raises(ExportError, match="also needs img_metas") as caught:
-        export(names["model"], names["img"], "model.onnx")
-    exec(caught.value.remedy.partition("\n")[2], names)
-    assert list(examples.load("model.onnx").cases[0].inputs) == ["img"]
 
 
 def test_a_wrong_shape_is_not_blamed_on_a_wrapper(net):
