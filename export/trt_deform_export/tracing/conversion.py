@@ -1,12 +1,11 @@
-"""Tries torch's exporters in turn until one gives a graph that computes what the model does."""
+"""Tries ways to export a model in turn, until one gives a graph that computes what it does."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import product
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 import onnx
@@ -16,31 +15,38 @@ from trt_deform.comparison.compare import compare
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats import size_rules
 from trt_deform.formats.examples import Case
-from trt_deform_export.graph.compat.targets import TARGETS
-from trt_deform_export.graph.ir import declared_sizes
+from trt_deform_export.graph.compat.targets import TARGETS, TargetTooOld
+from trt_deform_export.graph.ir import declared_sizes, well_formed
 from trt_deform_export.graph.pipeline import prepare, run_model
-from trt_deform_export.graph.validation.checking import Verdict
+from trt_deform_export.graph.validation import checking, choices
+from trt_deform_export.graph.validation.checking import Checker, Verdict, describe
 from trt_deform_export.patching.autograd_functions import Inliner
-from trt_deform_export.tracing.baked_values.accepting import Accept
-from trt_deform_export.tracing.baked_values.findings import Frozen
-from trt_deform_export.tracing.baked_values.log import Log
-from trt_deform_export.tracing.baked_values.tensor_reads import Watch
-from trt_deform_export.tracing.baked_values.traced_numbers import Line
 
-from . import check, ties
-from .baked_values import accepting
-from .baked_values import findings as frozen
+from .baked_values import accepting, findings
+from .baked_values.accepting import Accept
+from .baked_values.findings import BakedValue
+from .baked_values.log import Log
+from .baked_values.tensor_reads import Watch
+from .baked_values.traced_numbers import Line
 from .faults import Faults
 from .references import Reference, References, Role
-from .retracing import frozen_reads
-from .torch_export import capture, rehearse
+from .retracing import baked_reads
+from .ties import Rankings
+from .torch_export import capture, dry_run
 from .view_writes import Views
 
 #: Following one line can expose the next, as in `n = x.item()` and then `int(n)`.
 _MAX_TRACES = 4
-#: Marks the verdict of a made-up input at which the graph is right, but `verify` might fail.
-_ONLY_CHECKED = "only checked"
-_NAMES_TARGET = re.compile(r"; needs jetpack\d")
+_BAKED_SIZE = (
+    "The model turns a size on a dynamic axis into a Python number (a branch, a loop or a cache), "
+    "which baked it in. Compute with tensors there, or leave that axis out of dynamic_axes."
+)
+_NOT_FP16 = "It passes in FP32, so its values do not fit FP16: export it without fp16=True."
+_UNTRACEABLE = (
+    "Look for randomness, state kept between calls, or tied top-k scores (as with untrained "
+    "weights or a blank example)."
+)
+_REWRITE = "Rewrite that line with operations that export, or register a replacement."
 
 
 @dataclass
@@ -60,24 +66,46 @@ class Converted:
 
 
 @dataclass
-class _Draft:
-    """A graph as an exporter wrote it."""
-
-    model: onnx.ModelProto
-    frozen: list[Frozen]
-
-
-@dataclass
 class _Attempt:
-    """One way to capture the model."""
+    """One way to export the model."""
 
     exporter: str
     #: The inputs to trace.
     reference: Reference
     inliner: Inliner = field(default_factory=Inliner)
     views: Views = field(default_factory=Views)
-    #: The inputs that take a branch on sizes, which it froze, the other way.
+    #: The lines on which numbers stay tensors, because an earlier trace baked them in.
+    followed: frozenset[Line] = frozenset()
+    traces_left: int = _MAX_TRACES
+    #: The references that take a baked-in branch on sizes the other way. Retries add to it.
     other_side: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Draft:
+    """A graph as an exporter wrote it."""
+
+    attempt: _Attempt
+    model: onnx.ModelProto
+    baked: list[BakedValue]
+
+    def retry(self) -> _Attempt | None:
+        """The same attempt, also following the lines that this one baked in, if any can be."""
+        last = self.attempt
+        followed = last.followed | {each.line for each in self.baked if each.line.followable}
+        if last.exporter == "dynamo" or followed == last.followed or last.traces_left == 1:
+            return None
+        return replace(last, followed=followed, traces_left=last.traces_left - 1)
+
+
+@dataclass
+class _Outcome:
+    """What the attempts for one target gave."""
+
+    #: The one graph in which no fault remains, or else all, in the order of their attempts.
+    graphs: list[Converted] = field(default_factory=list)
+    #: Each exporter's first.
+    errors: dict[str, ExportError] = field(default_factory=dict)
 
 
 class Unconvertible(Exception):
@@ -99,7 +127,10 @@ class Conversion:
 
     def convert(self, target: str) -> Converted:
         """A graph that is right for all that it declares, but for the accepted lines."""
-        result = self._best(target)
+        outcome = self._search(target)
+        if not outcome.graphs:
+            raise Unconvertible(outcome.errors)
+        result = outcome.graphs[0]
         try:
             result.notes = result.faults.notes(self.accept)
         except InputError:
@@ -114,32 +145,44 @@ class Conversion:
         ]
         return result
 
-    def _best(self, target: str) -> Converted:
-        """The first graph in which no fault remains, or else the first of all."""
-        errors: dict[str, ExportError] = {}
-        results: list[Converted] = []
-        for attempt in self._attempts(errors):
-            # Dynamo is slow, and freezes a branch as the tracer does.
-            if attempt.exporter == "dynamo" and any(
-                each.passes and not each.faults.unexplained for each in results
-            ):
-                break
+    def _search(self, target: str) -> _Outcome:
+        """Go through the plan until a graph has no fault left.
+
+        A draft that can be retried with fewer baked-in values waits for that retry, and is checked
+        only if the retry fails.
+        """
+        outcome = _Outcome()
+        plan = self._plan(outcome)
+        waiting: list[_Attempt | _Draft] = []
+        while step := waiting.pop() if waiting else next(plan, None):
+            attempt = step if isinstance(step, _Attempt) else step.attempt
             try:
-                results.append(self._convert(target, attempt))
+                draft = step if isinstance(step, _Draft) else self._draft(step, target)
+                if step is attempt and (retry := draft.retry()):
+                    waiting += [draft, retry]
+                    continue
+                graph = self._finish(draft, target)
             except ExportError as error:
                 raise_if_exhausted(error)
-                errors.setdefault(attempt.exporter, error)
+                if not waiting:
+                    outcome.errors.setdefault(attempt.exporter, error)
                 continue
-            if not results[-1].faults.remain(self.accept):
-                return results[-1]
-        if not any(each.passes for each in results) and self.references.widen():
-            return self._best(target)
-        if not results:
-            raise Unconvertible(errors)
-        return results[0]
+            if not graph.faults.remain(self.accept):
+                return _Outcome([graph])
+            outcome.graphs.append(graph)
+            waiting.clear()
+        return outcome
 
-    def _attempts(self, errors: Mapping[str, ExportError]) -> Iterator[_Attempt]:
-        """Dynamo comes last: on a detector it takes minutes, and mostly fails at an old opset."""
+    def _plan(self, outcome: _Outcome) -> Iterator[_Attempt]:
+        """The attempts in order. Which of them are worth making depends on the outcome so far."""
+        yield from self._attempts(outcome)
+        # A model that computes in FP16 or BF16 gets a second round, in FP32.
+        if not any(graph.passes for graph in outcome.graphs) and self.references.upcast():
+            outcome.graphs, outcome.errors = [], {}
+            yield from self._attempts(outcome)
+
+    def _attempts(self, outcome: _Outcome) -> Iterator[_Attempt]:
+        """A plain trace, then traces that may avoid what it met, and then dynamo."""
         axes = self.references.axes
         saved = [each for each in self.references.all if each.role is not Role.EXTRA]
         # Dynamo takes a size of 1 for a constant; the second shape has none on a dynamic axis.
@@ -147,120 +190,97 @@ class Conversion:
             saved, key=lambda r: sum(r.case.inputs[n].shape[a] == 1 for n in axes for a in axes[n])
         )
         if "tracing" in self.exporters:
-            yield from self._traces(saved[0], general, errors)
-        if "dynamo" in self.exporters:
+            yield (first := _Attempt("tracing", saved[0]))
+            yield from self._variants(first, general, outcome.errors.get("tracing"))
+        # On a detector, dynamo takes minutes, and it bakes a branch in as the tracer does.
+        explained = any(graph.passes and not graph.faults.unexplained for graph in outcome.graphs)
+        if "dynamo" in self.exporters and not explained:
             yield _Attempt("dynamo", general)
 
-    def _traces(
-        self, example: Reference, general: Reference, errors: Mapping[str, ExportError]
+    def _variants(
+        self, first: _Attempt, general: Reference, error: ExportError | None
     ) -> Iterator[_Attempt]:
-        """A plain trace, and then those that may cure what it met."""
-        yield (first := _Attempt("tracing", example))
-        # Who names this exporter asks for the nodes that the model's symbolics write.
-        asked = len(self.exporters) == 1 and isinstance(errors.get("tracing"), check.ForeignNodes)
+        """Of the first trace: at other inputs, without symbolics, with assignments to views."""
+        # A user who names this exporter asks for the nodes that the model's symbolics write.
+        asked = len(self.exporters) == 1 and isinstance(error, checking.ForeignNodes)
         # Code skips work for a batch of one, or for a size that needs no padding. The other side
         # of such a branch often suits every size.
         others = [each for each in self.references.all if each.label in first.other_side]
-        others.sort(key=lambda each: (each is not general, "odd" not in each.label))
+        others.sort(key=lambda each: (each is not general, not each.odd))
         for reference, symbolics, assignments in product(
-            [example, *others[:2]],
+            [first.reference, *others[:2]],
             [True, False] if first.inliner.kept and not asked else [True],
             [False, True] if first.views.assigned else [False],
         ):
-            if reference is not example or assignments or not symbolics:
+            if reference is not first.reference or assignments or not symbolics:
                 yield _Attempt("tracing", reference, Inliner(symbolics), Views(assignments))
 
-    def _convert(self, target: str, attempt: _Attempt) -> Converted:
-        """The graph that follows the most Python, among those that pass."""
-        drafts = list(self._drafts(target, attempt))
-        found = [each for draft in drafts for each in draft.frozen if not each.only_at]
-        branches = [f for f in found if f.read.is_branch and not f.read.origin.values]
-        attempt.other_side = {label for each in branches for label in each.differs_at}
-        while True:
-            try:
-                return self._finish(drafts.pop(), target, attempt.exporter)
-            except ExportError as error:
-                raise_if_exhausted(error)
-                if not drafts:
-                    raise
-
-    def _drafts(self, target: str, attempt: _Attempt) -> Iterator[_Draft]:
-        """A graph, and then others that follow what the one before froze."""
+    def _draft(self, attempt: _Attempt, target: str) -> _Draft:
+        """Export the model, and find what the graph has baked in."""
+        traced, tracing = attempt.reference, attempt.exporter == "tracing"
+        symbolics = tracing and attempt.inliner.symbolics
         axes, opset = self.references.axes, TARGETS[target].opset
-        exporter, case = attempt.exporter, attempt.reference.case
-        inputs = {name: torch.from_numpy(array) for name, array in case.inputs.items()}
-        cures = attempt.views.run, attempt.inliner.run
-        followed: set[Line] = set()
-        for _ in range(_MAX_TRACES):
-            watch = Watch(frozenset(followed), attempt.views, attempt.inliner.symbolics)
-            watch = watch if exporter == "tracing" else Watch()
-            try:
-                model = capture(self.flat, self.sites, inputs, axes, opset, exporter, watch, cures)
-            except ExportError:
-                if followed:
-                    return
-                raise
-            if exporter == "dynamo":
-                # It follows values or fails, but may keep what Python made of sizes silently.
-                rehearse(self.flat, self.sites, inputs, axes, watch)
-                found = self._frozen(watch, attempt.reference)
-                kept = [f for f in found if f.read.is_branch or not f.read.origin.values]
-                yield _Draft(model, [f for f in kept if not f.line.chooses])
-                return
-            found = self._frozen(watch, attempt.reference)
-            yield _Draft(model, found)
-            if not (more := {each.line for each in found if each.line.followable} - followed):
-                return
-            followed |= more
+        export = partial(capture, self.flat, self.sites, _tensors(traced.case), axes, opset)
 
-    def _frozen(self, watch: Watch, traced: Reference) -> list[Frozen]:
         def log_at(reference: Reference) -> Log:
-            inputs = {name: torch.from_numpy(a) for name, a in reference.case.inputs.items()}
-            other = Watch(watch.followed, symbolics=watch.symbolics)
-            rehearse(self.flat, self.sites, inputs, self.references.axes, other)
-            return other.log
+            watch = Watch(attempt.followed, symbolics=symbolics)
+            dry_run(self.flat, self.sites, _tensors(reference.case), axes, watch)
+            return watch.log
 
-        return frozen_reads(watch.log, traced, self.references, log_at)
+        if not tracing:
+            # Dynamo follows values or fails, but may silently keep what Python made of sizes.
+            model = export(None)
+            baked = baked_reads(log_at(traced), traced, self.references, log_at)
+            baked = [each for each in baked if each.read.is_branch or not each.read.origin.values]
+            return _Draft(attempt, model, [each for each in baked if not each.line.chooses])
+        watch = Watch(attempt.followed, attempt.views, symbolics)
+        model = export(watch, [attempt.views.run, attempt.inliner.run])
+        baked = baked_reads(watch.log, traced, self.references, log_at)
+        for each in baked:
+            if each.read.is_branch and not each.read.origin.values and not each.only_at:
+                attempt.other_side |= each.differs_at
+        return _Draft(attempt, model, baked)
 
-    def _finish(self, draft: _Draft, target: str, exporter: str) -> Converted:
-        check.check_structure(draft.model)
+    def _finish(self, draft: _Draft, target: str) -> Converted:
+        """Prepare the draft for the target, and check it at every reference."""
+        checking.check_structure(draft.model)
         self._check_unused_inputs(draft)
-        suspect = {label for each in draft.frozen for label in each.differs_at}
+        suspect = {label for each in draft.baked for label in each.differs_at}
         feeds = [
             {value.name: each.case.inputs[value.name] for value in draft.model.graph.input}
             for each in self.references.all
             if each.role is Role.GIVEN or (each.role is Role.SECOND and each.label not in suspect)
         ]
-        result = Converted(prepare(draft.model, target, self.fp16, feeds), exporter)
-        check.check_structure(result.model)
-        exact = lru_cache(partial(prepare, draft.model, target, False, feeds))
-        judge = check.Judge(result.model, exact if self.fp16 else None)
+        result = Converted(prepare(draft.model, target, self.fp16, feeds), draft.attempt.exporter)
+        checking.check_structure(result.model)
+        exact = partial(prepare, draft.model, target, False, feeds)
+        checker = Checker(result.model, exact if self.fp16 else None)
 
         faults, right_at = result.faults, []
         for reference in self.references.all:
-            named = reference.label in suspect
-            verdict = self._judge(judge, result.model, reference, named)
+            explained = reference.label in suspect
+            verdict = self._verdict(checker, reference, explained)
             if verdict is None:
                 continue
             if not verdict.failure:
                 right_at.append(reference)
                 if reference.role is Role.GIVEN and verdict.warning:
                     result.warnings.append(f"At {reference.label}: {verdict.warning}")
-                if reference.role is not Role.EXTRA and verdict.warning != _ONLY_CHECKED:
+                if reference.role is not Role.EXTRA and verdict.save:
                     result.verdicts.append(verdict)
                 continue
             fault = f"At {reference.label}, the graph differs from PyTorch: {verdict.failure}"
-            if reference.role is Role.GIVEN or (reference.role is Role.SECOND and not named):
-                lines = frozen.described(draft.frozen, [reference.label]).values()
+            if reference.role is Role.GIVEN or (reference.role is Role.SECOND and not explained):
+                lines = findings.described(draft.baked, [reference.label]).values()
                 cause = [fault] if reference is self.references.all[0] else [fault, *lines]
-                raise ExportError("\n  ".join(cause), self._remedy(judge, reference))
-            if not named and judge.passes_in_fp32(reference.case):
-                raise ExportError(fault, check.FP16)
+                raise ExportError("\n  ".join(cause), self._remedy(checker, reference))
+            if not explained and checker.passes_in_fp32(reference.case):
+                raise ExportError(fault, _NOT_FP16)
             faults.wrong_at.append(reference)
-            if not named:
+            if not explained:
                 faults.unexplained[reference.label] = fault
         right, wrong = ([each.label for each in group] for group in (right_at, faults.wrong_at))
-        faults.reads = frozen.harmful(draft.frozen, right, wrong, followed=exporter == "dynamo")
+        faults.reads = findings.harmful(draft.baked, right, wrong, result.exporter == "dynamo")
         if unchecked := self.references.unvaried([*right_at, *faults.wrong_at]):
             raise ExportError(
                 f"The dynamic {' and '.join(unchecked.values())} cannot be checked: at each other "
@@ -269,40 +289,45 @@ class Conversion:
             )
         return result
 
-    def _judge(
-        self, judge: check.Judge, model: onnx.ModelProto, reference: Reference, suspect: bool
-    ) -> Verdict | None:
+    def _verdict(self, checker: Checker, reference: Reference, suspect: bool) -> Verdict | None:
         """None for made-up inputs at which a mismatch says nothing about the graph."""
         case, extra = reference.case, reference.role is Role.EXTRA
-        verdict = judge(case)
-        if reference.role is Role.GIVEN:
-            return ties.excused(verdict, model, self.references)
-        if not verdict.failure or verdict.failure.startswith(check.DOES_NOT_RUN):
+        verdict = checker.attempt(case)
+        if not verdict.failure or not verdict.ran:
             return verdict
-        right = replace(verdict, failure="", warning=_ONLY_CHECKED)
-        if extra and judge.passes_in_fp32(case):
-            return verdict if _overflows(model, case) else right
-        if not suspect and self.references.is_unstable(case, verdict.case):
-            other = None if extra else self.references.with_fresh_values(case)
-            if other is not None:
-                second = judge(other)
-                if not (second.failure and self.references.is_unstable(other, second.case)):
-                    return second
-            return None if ties.excused(verdict, model, self.references).failure else right
-        return verdict if ties.excused(verdict, model, self.references).failure else right
+        if reference.role is Role.GIVEN:
+            return self._excuse_ties(checker, verdict)
+        right = replace(verdict, failure="", save=False)
+        if extra and checker.passes_in_fp32(case):
+            return verdict if _overflows(checker.model, case) else right
+        unstable = not suspect and self.references.is_unstable(case, verdict.case)
+        if unstable and not extra and (fresh := self.references.with_fresh_values(case)):
+            second = checker.attempt(fresh)
+            if not (second.failure and self.references.is_unstable(fresh, second.case)):
+                return second
+        if not self._excuse_ties(checker, verdict).failure:
+            return right
+        return None if unstable else verdict
 
-    def _remedy(self, judge: check.Judge, reference: Reference) -> str:
-        if judge.passes_in_fp32(reference.case):
-            return check.FP16
-        first = self.references.all[0].case
-        if check.describe(reference.case) != check.describe(first):
-            return check.FROZEN
-        return check.UNTRACEABLE
+    def _excuse_ties(self, checker: Checker, failed: Verdict) -> Verdict:
+        if not choices.find(checker.model, choices.TOP_K):
+            return failed
+        with Rankings() as rankings:
+            self.references.run(list(self.references.tensors(failed.case).values()))
+        made = choices.of_top_k(checker.model, rankings.indices, failed.case.inputs)
+        return checker.excuse_ties(failed, made)
+
+    def _remedy(self, checker: Checker, reference: Reference) -> str:
+        if checker.passes_in_fp32(reference.case):
+            return _NOT_FP16
+        same_shapes = describe(reference.case) == describe(self.references.all[0].case)
+        return _UNTRACEABLE if same_shapes else _BAKED_SIZE
 
     def _check_unused_inputs(self, draft: _Draft) -> None:
         """An input that the graph ignores must not matter to the model either."""
-        example = self.references.all[0].case
-        for name in set(self.flat.input_names) - check.used_tensors(draft.model.graph):
+        example, graph = self.references.all[0].case, draft.model.graph
+        used = {name for node in well_formed.nodes(graph) for name in node.input}
+        for name in set(self.flat.input_names) - used - {value.name for value in graph.output}:
             inputs = self.references.tensors(example)
             tensor = inputs[name]
             inputs[name] = ~tensor if tensor.dtype == torch.bool else tensor + 1
@@ -312,33 +337,44 @@ class Conversion:
             except ExportError:
                 matters = True
             if matters:
-                cause = f"The model reads the input {name} in Python, which froze its values."
+                cause = f"The model reads the input {name} in Python, which baked in its values."
                 raise ExportError(
-                    "\n  ".join([cause, *frozen.described(draft.frozen, ()).values()]),
+                    "\n  ".join([cause, *findings.described(draft.baked, ()).values()]),
                     "If they never change, supply them from a wrapping module instead.",
                 )
 
     def refusal(self, target: str, failure: Unconvertible) -> ExportError:
         """The error to raise; it names the oldest newer target that does work, if one does."""
-        reasons = "".join(
-            f"\n  {exporter} exporter: {error.cause}" for exporter, error in failure.errors.items()
-        )
-        cause = f"The model cannot be exported for {target}.{reasons}"
-        targets = list(TARGETS)
-        errors = list(failure.errors.values())
+        targets, errors = list(TARGETS), list(failure.errors.values())
+        later: list[ExportError] = []
         for newer in targets[targets.index(target) + 1 :]:
-            try:
-                if self._best(newer).passes:
-                    return ExportError(cause, f"It needs target={newer!r}, for which it exports.")
-            except Unconvertible as other:
-                errors += other.errors.values()
+            outcome = self._search(newer)
+            if not outcome.graphs:
+                later += outcome.errors.values()
+            elif outcome.graphs[0].passes:
+                cause = _cause(target, failure.errors, advise=True)
+                return ExportError(cause, f"It needs target={newer!r}, for which it exports.")
+        cause = _cause(target, failure.errors, advise=False)
+        others = [error for error in later if not isinstance(error, TargetTooOld)]
         # A target that has the missing operation has just failed for another reason.
-        if _NAMES_TARGET.search(cause):
-            others = [e for e in errors[len(failure.errors) :] if not _NAMES_TARGET.search(e.cause)]
-            cause = _NAMES_TARGET.sub("", cause) + "\nNo newer target takes the model either"
+        if any(isinstance(error, TargetTooOld) for error in errors):
+            cause += "\nNo newer target takes the model either"
             cause += f": {others[0].cause}" if others else "."
-        remedies = [e.remedy for e in errors if e.remedy and "jetpack" not in e.remedy]
-        return ExportError(cause, remedies[0] if remedies else "Restate the operation named above.")
+        remedies = (e.remedy for e in errors + others if not isinstance(e, TargetTooOld))
+        return ExportError(cause, next(filter(None, remedies), _REWRITE))
+
+
+def _cause(target: str, errors: dict[str, ExportError], advise: bool) -> str:
+    """With `advise`, a missing operation comes with the target that has it."""
+    lines = [f"The model cannot be exported for {target}."]
+    for exporter, error in errors.items():
+        cause = error.lacks if isinstance(error, TargetTooOld) and not advise else error.cause
+        lines.append(f"{exporter} exporter: {cause}")
+    return "\n  ".join(lines)
+
+
+def _tensors(case: Case) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array) for name, array in case.inputs.items()}
 
 
 def _overflows(model: onnx.ModelProto, case: Case) -> bool:

@@ -38,7 +38,7 @@ _PLACE = re.compile(r"(?:(.+):)?(-?\d{1,3}(?:,-?\d{1,3})*)|(.*)")
 
 @dataclass(frozen=True)
 class Narrowing:
-    """As the user gave it."""
+    """The two options, as the user gave them."""
 
     multiple_of: MultipleOf = None
     size_range: SizeRange = None
@@ -80,7 +80,7 @@ def admit(rules: AxisRules, axes: Axes, inputs: Mapping[str, Tensor], example: s
                 )
 
 
-def spelled(rules: AxisRules, axes: Axes) -> str:
+def as_options(rules: AxisRules, axes: Axes) -> str:
     """The options that declare `rules`, for Python and for the command line."""
     places = [(n, a, rule) for n, each in by_input(rules, axes).items() for a, rule in each.items()]
     multiples = {(n, a): rule.multiple_of for n, a, rule in places if rule.multiple_of > 1}

@@ -9,48 +9,51 @@ from typing import Sequence
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform_export.tracing.baked_values.domain import Domain
-from trt_deform_export.tracing.baked_values.findings import Frozen
+from trt_deform_export.tracing.baked_values.findings import BakedValue
 from trt_deform_export.tracing.baked_values.traced_numbers import Line
 
-from . import check, declared_sizes
+from . import declared_sizes
 from .baked_values import accepting, findings, safe_sizes
 from .references import Reference, References, Role
+
+_UNLOCATED = "The exporter baked in or mistranslated something that such inputs change."
 
 
 @dataclass
 class Faults:
-    #: The reads that make it wrong for some of the inputs that it declares.
-    reads: list[Frozen] = field(default_factory=list)
+    #: The baked-in values that make it wrong for some of the inputs that it declares.
+    reads: list[BakedValue] = field(default_factory=list)
     #: The made-up inputs at which it is wrong.
     wrong_at: list[Reference] = field(default_factory=list)
-    #: Those of them that no read explains, each with how the graph differs.
+    #: Those of them that no baked-in value explains, each with how the graph differs.
     unexplained: dict[str, str] = field(default_factory=dict)
 
     def remain(self, accept: Sequence[str]) -> bool:
         return bool(self.unexplained or self._not_accepted(accept))
 
     def notes(self, accept: Sequence[str]) -> list[str]:
-        """One for each accepted line. Raises unless each entry names one frozen line."""
+        """One for each line with a baked-in value. Raises unless each entry names one such line."""
         lines = self._described(self.reads)
         names = ", ".join(accepting.name_of(line, lines) for line in lines)
+        known = f"Values are baked in at {names}."
         for entry in accept:
             count = len(accepting.named_by(entry, lines))
             if count > 1:
                 raise InputError(
                     f"accept names {entry}, which fits {count} files.",
-                    f"Give more of the path. The frozen lines are {names}.",
+                    f"Give more of the path. {known}",
                 )
             if not count:
                 raise InputError(
-                    f"accept names {entry}, but no Python is frozen there.",
-                    f"The frozen lines are {names}." if lines else "Leave it out: no line is.",
+                    f"accept names {entry}, but no value is baked in there.",
+                    known if lines else "Leave it out: the graph has no baked-in value.",
                 )
         return [f"Accepted {text}" for text in lines.values()]
 
     def refusal(self, accept: Sequence[str], references: References) -> ExportError:
         reads = self._not_accepted(accept)
         texts = [*self._described(reads).values()]
-        texts += [f"{text.rstrip('. ')}. {check.UNLOCATED}" for text in self.unexplained.values()]
+        texts += [f"{text.rstrip('. ')}. {_UNLOCATED}" for text in self.unexplained.values()]
         remedies = []
         if self.unexplained:
             remedies += ["Try the other exporter, or leave that axis out of dynamic_axes."]
@@ -77,16 +80,16 @@ class Faults:
         )
         return ExportError(cause, "\n".join(remedies))
 
-    def _described(self, reads: list[Frozen]) -> dict[Line, str]:
+    def _described(self, reads: list[BakedValue]) -> dict[Line, str]:
         return findings.described(reads, [reference.label for reference in self.wrong_at])
 
-    def _not_accepted(self, accept: Sequence[str]) -> list[Frozen]:
+    def _not_accepted(self, accept: Sequence[str]) -> list[BakedValue]:
         lines = {each.line for each in self.reads}
         accepted = {line for entry in accept for line in accepting.named_by(entry, lines)}
         return [each for each in self.reads if each.line not in accepted]
 
     def _in_multiples(self, references: References) -> Domain | None:
-        """The coarsest stride that parts the sizes where it is right from those where it is not."""
+        """The coarsest stride that separates the sizes where the graph is right from the others."""
         domain = references.domain
         sides = {label for named in domain.axes.values() for axis, label in named.items() if axis}
         for unit in (32, 16, 8, 4, 2):
@@ -118,5 +121,5 @@ def _advice(narrower: Domain, references: References) -> str:
     fits = all(_allows(narrower, references, each) for each in given)
     return (
         f"Or declare fewer sizes{'' if fits else ', and give examples of such sizes'}; the runner "
-        f"then refuses the others: {declared_sizes.spelled(narrower.rules, narrower.axes)}"
+        f"then refuses the others: {declared_sizes.as_options(narrower.rules, narrower.axes)}"
     )

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Callable, Iterator, Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
@@ -24,9 +23,6 @@ from .view_writes import tensors_in
 
 _DEFORMABLE = re.compile(r"deform(able)?_?(attn|attention|conv)|^dcn", re.IGNORECASE)
 _SAMPLERS = ("grid_sample", "gather")
-_RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin")
-#: What FP32 sums in another order differ by.
-_ROUNDING = 1e-6
 _REGISTER = "Give trt_deform_export.register a replacement for it; docs/export.md shows how."
 #: Rounding stays far below this, and any change of meaning far above.
 _TOLERANCE = 1e-3
@@ -196,35 +192,6 @@ class Observer:
 
 class ModelFailure(ExportError):
     """The model's own code raised."""
-
-
-@contextmanager
-def jittered(seed: int) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Within it, scores are ranked as other rounding might rank them. Gives the disturbance."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def shake(tensor: Tensor, floor: float = 0) -> Tensor:
-        if not tensor.is_floating_point():
-            return tensor
-        noise = _ROUNDING * torch.randn(tensor.shape, generator=generator)
-        if floor:
-            return tensor * (1 + noise) + floor * noise
-        return torch.where(tensor == tensor.round(), tensor, tensor * (1 + noise))  # spares masks
-
-    class Ranking(TorchFunctionMode):
-        def __torch_function__(
-            self,
-            func: swap.Call,
-            types: Sequence[type],
-            args: swap.Args = (),
-            kwargs: swap.Kwargs | None = None,
-        ) -> object:
-            if args and getattr(func, "__name__", "") in _RANKINGS and torch.is_tensor(args[0]):
-                args = (shake(args[0], floor=1e-6), *args[1:])
-            return func(*args, **(kwargs or {}))
-
-    with Ranking():
-        yield shake
 
 
 def _attributes(model: nn.Module) -> dict[str, object]:

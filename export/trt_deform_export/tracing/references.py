@@ -25,7 +25,8 @@ from .check import describe
 from .declared_sizes import Narrowing
 from .dynamic_axes import Sizes
 from .flat_model import ExampleInputs, FlatModel
-from .observer import ModelFailure, Observer, jittered
+from .observer import ModelFailure, Observer
+from .ties import Rankings
 
 _Arrays = Mapping[str, np.ndarray]
 _JITTERS = 3
@@ -148,8 +149,8 @@ class References:
         `checked` is the same case from a verdict, which knows the rows whose order is free.
         """
         for seed in range(_JITTERS):
-            with jittered(seed) as shake:
-                other = self._attempt([shake(tensor) for tensor in self.tensors(case).values()])
+            with Rankings(seed) as rankings:
+                other = self._attempt(list(map(rankings.jitter, self.tensors(case).values())))
             if other is None:
                 return True
             if not all(r.passed for r in compare_case(other.outputs, checked, FP32_MOST)):

@@ -1,4 +1,7 @@
-"""Traces the model at other inputs, to see which of Python's reads come out otherwise there."""
+"""Traces the model at other inputs, to see which baked-in values would be different there.
+
+A witness is a set of input sizes at which a value's formula gives another result than it did.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,11 @@ from dataclasses import replace
 from itertools import islice
 from typing import Callable
 
+from trt_deform_export.graph.validation.checking import describe
 from trt_deform_export.tracing.baked_values.decisions import Decision
-from trt_deform_export.tracing.baked_values.findings import Frozen
+from trt_deform_export.tracing.baked_values.findings import BakedValue
 from trt_deform_export.tracing.baked_values.log import Log
 
-from . import check
 from .baked_values import findings
 from .dynamic_axes import Sizes
 from .references import Reference, References, Role
@@ -24,17 +27,17 @@ _UNITS = (1, 32, 56)
 _AFFORDABLE = 1 << 18
 
 
-def frozen_reads(
-    log: Log, traced: Reference, references: References, rehearse: Callable[[Reference], Log]
-) -> list[Frozen]:
-    """What can vary in `log`. Sizes that settle a doubt are added to the references."""
+def baked_reads(
+    log: Log, traced: Reference, references: References, log_at: Callable[[Reference], Log]
+) -> list[BakedValue]:
+    """The reads in `log` that can vary. Witnesses that confirm one are added to the references."""
     logs: dict[str, Log] = {}
     if any(references.axes or read.origin.values for read in log.reads.values()):
         others = [each for each in references.all if each is not traced]
-        shapes = {check.describe(each.case): each for each in others}.values()
+        shapes = {describe(each.case): each for each in others}.values()
         given = [each for each in shapes if each.role is Role.GIVEN][-_MAX_GIVEN:]
         made_up = [each for each in shapes if each.role is not Role.GIVEN]
-        logs = {each.label: rehearse(each) for each in (*given, *made_up)}
+        logs = {each.label: log_at(each) for each in (*given, *made_up)}
 
     domain = references.domain
     found = findings.find(log, logs, domain)
@@ -42,7 +45,7 @@ def frozen_reads(
     refused: set[int] = set()
     added = 0
     while added < _MAX_WITNESSES:
-        step = next(
+        unconfirmed = next(
             (
                 (each, each.decision, seen)
                 for each in found
@@ -54,16 +57,16 @@ def frozen_reads(
             ),
             None,
         )
-        if step is None:
+        if unconfirmed is None:
             break
-        first, decision, seen = step
+        first, decision, seen = unconfirmed
         alike = {id(each.read) for each in found if each.decision is decision}
         tried |= {(read, len(seen)) for read in alike}
         candidates = _candidates(decision, first.sizes, seen, references)
         budget = max(_AFFORDABLE, 4 * domain.elements({}))
         affordable = [sizes for sizes in candidates if domain.elements(sizes) <= budget]
         if reference := references.add_witness(affordable):
-            logs[reference.label] = rehearse(reference)
+            logs[reference.label] = log_at(reference)
             found, added = findings.find(log, logs, domain), added + 1
         elif affordable and first.doubtful:
             refused |= alike
@@ -74,7 +77,7 @@ def frozen_reads(
     ]
 
 
-def _seen(each: Frozen, decision: Decision, references: References) -> set[tuple[int, ...]]:
+def _seen(each: BakedValue, decision: Decision, references: References) -> set[tuple[int, ...]]:
     """The sizes of its axes at which a read has come out otherwise."""
     runs = [references.sizes(r.case) for r in references.all if r.label in each.differs_at]
     return {tuple(sizes[label] for label in decision.labels) for sizes in runs}

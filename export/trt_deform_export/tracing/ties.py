@@ -1,67 +1,40 @@
-"""Tells a wrong graph from one that ranks nearly equal scores otherwise than PyTorch does.
-
-DINO gives each of its 900 ranks a query of its own, so one such swap changes its outputs.
-"""
+"""Watches how PyTorch ranks scores, so that the check can tell a tie from a fault."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Sequence
-
 import numpy as np
-import onnx
-from torch.overrides import TorchFunctionMode
+import torch
+from torch import Tensor
 
-from trt_deform.comparison.compare import compare
-from trt_deform_export.graph.pipeline import run_model
-from trt_deform_export.graph.validation import choices
-from trt_deform_export.graph.validation.checking import Verdict
 from trt_deform_export.patching import swap
 
-from . import check
-from .references import References
+_RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin")
+#: What FP32 sums in another order differ by.
+_ROUNDING = 1e-6
 
 
-def excused(verdict: Verdict, model: onnx.ModelProto, references: References) -> Verdict:
-    """The verdict, with a warning for its failure if the graph is right given PyTorch's top-k."""
-    nodes, case = choices.find(model, frozenset(["TopK"])), verdict.case
-    if not nodes or not verdict.failure or verdict.failure.startswith(check.DOES_NOT_RUN):
-        return verdict
-    with _Rankings() as rankings:
-        references.run(list(references.tensors(case).values()))
-    values = [node.output[0] for node in nodes.values()]
-    own = run_model(model, case.inputs, [*nodes, *values])
-    if [own[name].shape for name in nodes] != [each.shape for each in rankings.indices]:
-        return verdict
-    chosen = dict(zip(nodes, rankings.indices))
-    second = check.Judge(choices.forced(model, chosen), None)(case)
-    if second.failure:
-        return verdict
-    # It was a tie only if, rank by rank, the graph scores PyTorch's choice as it does its own.
-    theirs = run_model(choices.forced(model, chosen, values), case.inputs)
-    scores = compare(theirs, {name: own[name] for name in values}, second.tolerance)
-    if not all(result.passed for result in scores):
-        return verdict
-    warning = (
-        f"Rounding ranks nearly equal scores differently, so {verdict.failure}. Given PyTorch's "
-        "ranks the graph is right, but verify may fail here: try another input."
-    )
-    return replace(second, case=case, warning=warning)
+class Rankings(swap.TorchCalls):
+    """Records each top-k's indices. With a `seed`, it ranks scores as other rounding might."""
 
-
-class _Rankings(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, seed: int | None = None) -> None:
+        super().__init__(self._call)
         self.indices: list[np.ndarray] = []
+        self._random = None if seed is None else torch.Generator().manual_seed(seed)
 
-    def __torch_function__(
-        self,
-        func: swap.Call,
-        types: Sequence[type],
-        args: swap.Args = (),
-        kwargs: swap.Kwargs | None = None,
-    ) -> object:
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") == "topk":
+    def jitter(self, tensor: Tensor, floor: float = 0) -> Tensor:
+        """Add a rounding error. With a `floor`, to zeros and other whole numbers too."""
+        if self._random is None or not tensor.is_floating_point():
+            return tensor
+        noise = _ROUNDING * torch.randn(tensor.shape, generator=self._random)
+        if floor:
+            return tensor * (1 + noise) + floor * noise
+        return torch.where(tensor == tensor.round(), tensor, tensor * (1 + noise))  # spares masks
+
+    def _call(self, func: swap.Call, /, *args: object, **kwargs: object) -> object:
+        name = getattr(func, "__name__", "")
+        if name in _RANKINGS and args and isinstance(args[0], Tensor):
+            args = (self.jitter(args[0], floor=1e-6), *args[1:])
+        result = func(*args, **kwargs)
+        if name == "topk":
             self.indices.append(result[1].numpy().copy())
         return result

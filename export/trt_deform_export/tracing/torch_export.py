@@ -6,7 +6,7 @@ import io
 import logging
 import tempfile
 import warnings
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Callable, Iterator, Mapping, Sequence
 
@@ -16,15 +16,9 @@ from torch import Tensor
 
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
 from trt_deform.operators import nodes
-from trt_deform_export.graph.ir import stubs
-from trt_deform_export.patching import (
-    exporter_patches,
-    fake_quantize,
-    huggingface,
-    registry,
-    swap,
-    upcasting,
-)
+from trt_deform_export import models
+from trt_deform_export.graph.ir import offload
+from trt_deform_export.patching import exporter_patches, fake_quantize, registry, swap, upcasting
 from trt_deform_export.patching.registry import Site
 from trt_deform_export.tracing.baked_values.tensor_reads import Watch
 
@@ -41,17 +35,14 @@ def capture(
     inputs: Mapping[str, Tensor],
     axes: Axes,
     opset: int,
-    exporter: str,
-    watch: Watch,
-    cures: Sequence[swap.Handler],
+    watch: Watch | None,
+    wrappers: Sequence[swap.Handler] = (),
 ) -> onnx.ModelProto:
-    """If the exporter is the tracing one, `watch` sees the run, and each cure is put around it."""
-    tracer = exporter == "tracing"
-    with _adapted(flat, sites, axes, watch if tracer else None), ExitStack() as stack:
-        for cure in cures if tracer else ():
-            stack.enter_context(swap.member(flat, "forward", cure))
+    """Export by tracing, with `watch` and the `wrappers` around forward; if None, by dynamo."""
+    wrapped = (swap.member(flat, "forward", wrapper) for wrapper in wrappers)
+    with _patched(flat, sites, axes, watch), swap.applied(wrapped):
         try:
-            graph = (_trace if tracer else _dynamo)(flat, inputs, axes, opset)
+            graph = (_trace if watch else _dynamo)(flat, inputs, axes, opset)
         except Exception as error:
             raise_if_exhausted(error)
             raise _refusal(error) from error
@@ -59,19 +50,15 @@ def capture(
     written = next(entry.version for entry in graph.opset_import if entry.domain in ("", "ai.onnx"))
     if written != opset:
         raise ExportError(f"It wrote opset {written}, not {opset}.")
-    return stubs.lightened(graph)
+    return offload.move_out(graph)
 
 
-def rehearse(
-    flat: FlatModel,
-    sites: list[Site],
-    inputs: Mapping[str, Tensor],
-    axes: Axes,
-    watch: Watch,
+def dry_run(
+    flat: FlatModel, sites: list[Site], inputs: Mapping[str, Tensor], axes: Axes, watch: Watch
 ) -> None:
     """Trace the model for `watch` alone, as far as it gets. No ONNX is written."""
     exporting = swap.member(torch.onnx, "is_in_onnx_export", lambda _: True)
-    with _adapted(flat, sites, axes, watch), exporting:
+    with _patched(flat, sites, axes, watch), exporting:
         try:
             torch.jit._get_trace_graph(flat, tuple(tensor.clone() for tensor in inputs.values()))
         except Exception as error:
@@ -79,23 +66,21 @@ def rehearse(
 
 
 @contextmanager
-def _adapted(flat: FlatModel, sites: list[Site], axes: Axes, watch: Watch | None) -> Iterator[None]:
+def _patched(flat: FlatModel, sites: list[Site], axes: Axes, watch: Watch | None) -> Iterator[None]:
     resizable = any(axis > 1 for labels in axes.values() for axis in labels)
-    with ExitStack() as stack:
-        for context in (
-            _quiet(),
-            torch.no_grad(),
-            upcasting.without_autocast(),
-            swap.attributes_kept(flat.model),
-            registry.swapped(flat.model, sites, _replace),
-            huggingface.simplified(flat.model, resizable),
-            exporter_patches.exportable(flat.model, watch is not None),
-        ):
-            stack.enter_context(context)
-        fake_quantize.restate(flat.model)
-        if watch:
-            stack.enter_context(swap.member(flat, "forward", watch.run))
-        yield
+    patches: list[swap.Patch] = [
+        _quiet(),
+        torch.no_grad(),
+        upcasting.without_autocast(),
+        swap.attributes_kept(flat.model),
+        registry.swapped(flat.model, sites, _replace),
+        swap.applied(models.trace_patches(flat.model, resizable)),
+        exporter_patches.exportable(flat.model, watch is not None),
+    ]
+    with swap.applied(patches):
+        fake_quantize.replace_forwards(flat.model)
+        with swap.member(flat, "forward", watch.run) if watch else nullcontext():
+            yield
 
 
 def _replace(site: Site, _: swap.Call, *args: object, **kwargs: object) -> object:
@@ -150,10 +135,10 @@ def _weights_withheld() -> Iterator[dict[str, onnx.TensorProto]]:
     ) -> dict[str, Tensor]:
         tensors = original(*args)
         for name, tensor in tensors.items():
-            if tensor.dtype == torch.float32 and tensor.nbytes >= stubs.SMALLEST:
+            if tensor.dtype == torch.float32 and tensor.nbytes >= offload.SMALLEST:
                 proto = withheld[name] = onnx.TensorProto(name=name, dims=tensor.shape)
                 proto.data_type = proto.FLOAT
-                stubs.fill(proto, tensor.numpy(force=True))
+                offload.fill(proto, tensor.numpy(force=True))
         return {name: tensor for name, tensor in tensors.items() if name not in withheld}
 
     with swap.member(torch._C, "_jit_pass_onnx_deduplicate_initializers", withhold):

@@ -23,8 +23,8 @@ from trt_deform_export.patching import swap
 _Region = Tuple[Sequence[int], Sequence[int], int]
 
 #: These read no values.
-_BLIND = {"__len__", "dim", "ndim", "is_contiguous", "is_floating_point", "is_cuda"}
-_BLIND |= {"dtype", "device", "layout", "requires_grad"}
+_METADATA = {"__len__", "dim", "ndim", "is_contiguous", "is_floating_point", "is_cuda"}
+_METADATA |= {"dtype", "device", "layout", "requires_grad"}
 _PARTS = {"__getitem__", "chunk", "narrow", "select", "split", "unbind"}
 #: The tracer carries these over itself, from a plain slice that is made on the same line.
 _ASSIGNMENTS = {"__setitem__", "copy_", "index_put_"}
@@ -32,7 +32,7 @@ _WRITES = re.compile(r"\w*[^_]_|__(setitem|i(add|and|(floor|true)?div|mod|mul|x?
 
 
 @dataclass
-class _Family:
+class _Aliases:
     """A tensor and its views."""
 
     writes: list[_Region] = field(default_factory=list)
@@ -45,7 +45,7 @@ class _View:
     parent: Tensor
     take: Callable[[Tensor], Tensor]
     root: Tensor
-    #: How many of the family's writes its value in the graph has.
+    #: How many of the writes to its storage its value in the graph has.
     seen: int
 
 
@@ -54,7 +54,7 @@ class Views:
 
     def __init__(self, assignments: bool = False) -> None:
         self.assignments, self.assigned = assignments, False
-        self._views, self._families = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._views, self._aliases = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
     def run(self, forward: swap.Call, *inputs: Tensor) -> object:
         def node(original: swap.Call, op: str, tensors: Sequence[Tensor], *rest: object) -> object:
@@ -71,11 +71,11 @@ class Views:
             return outputs
         finally:
             self._views.clear()
-            self._families.clear()
+            self._aliases.clear()
 
     def call(self, name: str, func: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> object:
         """Make one of the trace's calls. `name` is that of the function or the property."""
-        if name in _BLIND:
+        if name in _METADATA:
             return func(*args, **kwargs)
         first = args[0] if args else None
         first = first if isinstance(first, Tensor) and first.layout == torch.strided else None
@@ -87,7 +87,7 @@ class Views:
             ):
                 self._refresh(tensor)
         writes = bool(_WRITES.fullmatch(name) or kwargs.get("inplace"))
-        shared = first is not None and (first in self._views or first in self._families)
+        shared = first is not None and (first in self._views or first in self._aliases)
         region = _region(args[0]) if writes and shared else None
         assigns = shared and name in _ASSIGNMENTS and first in self._views
         self.assigned |= assigns
@@ -111,13 +111,13 @@ class Views:
                 take = view.take
                 view.take = lambda parent: func(take(parent).clone(), *args[1:], **kwargs)
             return
-        family = self._families[view.root if view else target]
+        aliases = self._aliases[view.root if view else target]
         if view:
-            family.pending = {n: each for n, each in family.pending.items() if each is not target}
-            family.pending[len(family.writes)] = target
-            view.seen = len(family.writes) + 1
+            aliases.pending = {n: each for n, each in aliases.pending.items() if each is not target}
+            aliases.pending[len(aliases.writes)] = target
+            view.seen = len(aliases.writes) + 1
         part = _part(target, args[1]) if name == "__setitem__" else None
-        family.writes.append(part or region)
+        aliases.writes.append(part or region)
 
     def _note_views(self, parent: Tensor, result: object, take: swap.Call) -> None:
         several = isinstance(result, (tuple, list))
@@ -125,8 +125,8 @@ class Views:
             if isinstance(part, Tensor) and part is not parent and _shares(part, parent):
                 above = self._views.get(parent)
                 root = above.root if above else parent
-                family = self._families.setdefault(root, _Family())
-                seen = above.seen if above else min(family.pending, default=len(family.writes))
+                aliases = self._aliases.setdefault(root, _Aliases())
+                seen = above.seen if above else min(aliases.pending, default=len(aliases.writes))
                 one = (lambda tensor, index=index: take(tensor)[index]) if several else take
                 self._views[part] = _View(parent, one, root, seen)
 
@@ -136,29 +136,29 @@ class Views:
             return
         view = self._views.get(value)
         if view and view.parent is target and _part(target, index) == _region(value):
-            family = self._families[view.root]
-            family.pending = {n: each for n, each in family.pending.items() if each is not value}
+            aliases = self._aliases[view.root]
+            aliases.pending = {n: each for n, each in aliases.pending.items() if each is not value}
 
     def _is_stale(self, tensor: Tensor) -> bool:
         if view := self._views.get(tensor):
-            later = self._families[view.root].writes[view.seen :]
+            later = self._aliases[view.root].writes[view.seen :]
             return bool(later) and _overlaps(tensor, later)
-        return tensor in self._families and bool(self._families[tensor].pending)
+        return tensor in self._aliases and bool(self._aliases[tensor].pending)
 
     def _refresh(self, tensor: Tensor) -> None:
         if not self._is_stale(tensor):
             return
         view = self._views.get(tensor)
         root = view.root if view else tensor
-        family = self._families[root]
-        for written in family.pending.values():
+        aliases = self._aliases[root]
+        for written in aliases.pending.values():
             places = self._taken(written, torch.arange(root.numel()).reshape(root.shape))
             flat = root.reshape(-1).scatter(0, places.reshape(-1), written.reshape(-1))
             _redirect(root, flat.reshape(root.shape))
-        family.pending = {}
+        aliases.pending = {}
         if view:
             _redirect(tensor, self._taken(tensor, root))
-            view.seen = len(family.writes)
+            view.seen = len(aliases.writes)
 
     def _taken(self, tensor: Tensor, root: Tensor) -> Tensor:
         """The same view, of another root."""

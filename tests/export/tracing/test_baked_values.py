@@ -1,4 +1,4 @@
-"""Python that a trace freezes is followed, or named with its line; what cannot vary is neither."""
+"""A value that a trace bakes in is followed, or named with its line, unless it cannot vary."""
 
 import copy
 import inspect
@@ -16,10 +16,10 @@ from tests.export.parity import Calls, assert_computes
 from trt_deform.errors import ExportError, InputError, ResourceError
 from trt_deform.formats import examples
 from trt_deform_export import export
+from trt_deform_export.functional import deform_attn, deform_conv
 from trt_deform_export.graph.ir.storage import load_model
 from trt_deform_export.graph.pipeline import run_model
 from trt_deform_export.graph.precision import overflow
-from trt_deform_export.ops.functional import deform_attn, deform_conv
 from trt_deform_export.tracing.samples import Samples
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -179,10 +179,12 @@ def test_an_accepted_line_excuses_no_other(path):
 
 
 @pytest.mark.parametrize("kind", ["item", "a branch on values"])
-@pytest.mark.parametrize("entry", ["test_frozen.py:1", "frozen.py:{}", "test_frozen.py", "{}"])
-def test_accepting_what_is_not_frozen(path, kind, entry):
+@pytest.mark.parametrize(
+    "entry", ["test_baked_values.py:1", "baked_values.py:{}", "test_baked_values.py", "{}"]
+)
+def test_accepting_what_is_not_baked_in(path, kind, entry):
     function = {**FOLLOWED, **NAMED}[kind]
-    with pytest.raises(InputError, match="no Python is frozen there"):
+    with pytest.raises(InputError, match="no value is baked in there"):
         warnings_of(path, function, None, None, accept=entry.format(place(function).split(":")[1]))
     assert list(path.parent.iterdir()) == []
 

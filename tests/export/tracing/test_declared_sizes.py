@@ -1,4 +1,4 @@
-"""Declared sizes: a frozen decision must be constant over them, and every later step keeps them."""
+"""Declared sizes: a baked-in decision must be constant over them, and later steps keep them."""
 
 import ast
 import re
@@ -46,7 +46,7 @@ def many_rows(x):
 
 
 #: A function, the rules that its error suggests, and the furthest shape that they allow.
-CURES = {
+SUGGESTED = {
     "remainder": (NAMED["a remainder"], {3: Rule(4)}, (2, 3, 7, 404)),
     "feature map": (windows, {3: Rule(16)}, (2, 3, 9, 48)),
     "threshold": (NAMED["a far threshold"], {2: Rule(most=2000)}, (1, 3, 2000, 3)),
@@ -61,9 +61,9 @@ CURES = {
 }
 
 
-@pytest.mark.parametrize("kind", CURES)
-def test_the_suggested_option_cures(path, kind):
-    function, rules, shape = CURES[kind]
+@pytest.mark.parametrize("kind", SUGGESTED)
+def test_the_suggested_option_works(path, kind):
+    function, rules, shape = SUGGESTED[kind]
     (text,) = re.findall(r"refuses the others: (.*) \(--", refusal(path, function).remedy)
     call = ast.parse(f"f({text})", mode="eval").body
     assert (
@@ -92,11 +92,11 @@ def test_the_suggested_option_cures(path, kind):
         (NAMED["a branch on values"], {"multiple_of": 4}),
     ],
 )
-def test_a_narrowing_that_leaves_both_sides_is_no_cure(path, function, options):
+def test_a_narrowing_that_leaves_both_sides_is_still_refused(path, function, options):
     assert __file__.rpartition("/")[0] in refusal(path, function, **options).cause
 
 
-def test_a_loop_over_an_axis_is_cured_by_fixing_it(path):
+def test_a_loop_over_an_axis_exports_once_the_axis_is_fixed(path):
     assert "leave axis 0 of x out of" in refusal(path, NAMED["a loop over the batch"]).remedy
 
 

@@ -15,7 +15,7 @@ from trt_deform.errors import ExportError, InputError
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import export, register
-from trt_deform_export.ops.functional import deform_conv
+from trt_deform_export.functional import deform_conv
 from trt_deform_export.patching import registry, swap
 
 BATCH = {"x": {0: "batch"}}
@@ -50,7 +50,7 @@ def test_report_and_examples(path, x, capsys):
     for text in ("deform_conv2d", "conv (DeformConv2d)", "1 TrtDeformConv", "x:2x4x6x8"):
         assert text in printed
     saved = examples.load(path)
-    assert (saved.target, saved.unordered) == ("jetpack5", [])
+    assert (saved.target, saved.cases[0].orders) == ("jetpack5", [])
     first, second = saved.cases
     np.testing.assert_array_equal(first.inputs["x"], x)
     assert not np.array_equal(*second.inputs["x"])
@@ -117,7 +117,7 @@ def test_a_swap_reaches_closures_but_not_other_threads():
     assert [*results, scale(1)] == [3, -4, 3]
 
 
-def test_a_frozen_size_is_refused_and_the_old_file_kept(path, x):
+def test_a_baked_in_size_is_refused_and_the_old_file_kept(path, x):
     export(Net(), x, path)
     old = path.read_bytes()
     model = Net(lambda y: y if y.shape[0] == 1 else -y)

@@ -10,7 +10,7 @@ from trt_deform.cli import commands as cli_commands
 from trt_deform.cli import main
 from trt_deform_export import export, graph
 from trt_deform_export.graph import commands
-from trt_deform_export.tracing import observer
+from trt_deform_export.tracing import conversion, observer
 from trt_deform_export.tracing.baked_values import tensor_reads
 
 X = torch.randn(2, 3)
@@ -42,7 +42,11 @@ def test_a_fault_in_a_pass_is_not_blamed_on_the_file(tmp_path, monkeypatch, name
 
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
-    [(graph, "prepare", broken), (observer, "_SAMPLERS", None), (tensor_reads, "_MEASURES", None)],
+    [
+        (conversion, "prepare", broken),
+        (observer, "_SAMPLERS", None),
+        (tensor_reads, "_SIZE_QUERIES", None),
+    ],
 )
 def test_a_fault_in_export_is_not_blamed_on_the_model(tmp_path, monkeypatch, owner, name, value):
     monkeypatch.setattr(owner, name, value)

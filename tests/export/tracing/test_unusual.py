@@ -102,7 +102,7 @@ def test_a_target_that_fails_too_is_not_recommended(path):
     assert "No newer target takes the model either: At example 1" in caught.value.cause
 
 
-def test_a_list_of_a_stack_and_a_fetched_logger_freeze_nothing(path):
+def test_a_list_of_a_stack_and_a_fetched_logger_bake_nothing_in(path):
     def forward(x):
         if x.abs().mean() > 50:
             logger = logging.getLogger("model")

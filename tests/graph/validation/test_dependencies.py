@@ -6,11 +6,11 @@ import pytest
 from onnx import helper
 
 from trt_deform_export.graph.validation import choices
-from trt_deform_export.graph.validation.dependencies import Lineage
+from trt_deform_export.graph.validation.dependencies import Dependencies
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_lineage(seed):
+def test_dependencies(seed):
     rng, nodes, behind = random.Random(seed), [], {"x": set()}
     for name in map(str, range(60)):
         op = rng.choice(["Add"] * 5 + ["TopK"] * 3 + ["NonZero", "Shape"])
@@ -20,9 +20,11 @@ def test_lineage(seed):
         behind[name] = set() if op == "Shape" else own.union(*map(behind.get, inputs))
     model = helper.make_model(helper.make_graph(nodes, "g", [], []))
     choosers = choices.find(model, choices.RANKING)
-    lineage = Lineage(model, choosers)
-    assert lineage.later == {name for name in choosers if len(behind[name]) > 1}
+    dependencies = Dependencies(model, choosers)
+    assert dependencies.later == {name for name in choosers if len(behind[name]) > 1}
     for name, found in behind.items():
         earlier = {other for one in found for other in behind[one] - {one}}
-        assert lineage.last(name) == tuple(sorted(found - earlier))
-        assert (name in lineage.ragged) == any(choosers[one].op_type != "TopK" for one in found)
+        assert dependencies.last(name) == tuple(sorted(found - earlier))
+        assert (name in dependencies.ragged) == any(
+            choosers[one].op_type != "TopK" for one in found
+        )

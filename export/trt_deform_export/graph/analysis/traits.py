@@ -33,8 +33,11 @@ def is_fp16(model: onnx.ModelProto) -> bool:
 
 
 def unordered_outputs(model: onnx.ModelProto) -> list[str]:
-    """The outputs whose rows along axis 1 follow a top-k, and so may be reordered by rounding."""
-    editor = Editor(weights.of(model))
+    """The outputs whose rows along axis 1 follow a top-k, and so may be reordered by rounding.
+
+    For a graph that only TensorRT can run. For any other, `Orders` finds out more from a run.
+    """
+    editor = Editor(weights.as_inputs(model))
     counts: dict[str, set[Dim | None]] = {}
     for node in editor.graph.nodes:
         if node.op == "Shape":

@@ -1,1 +1,1 @@
-"""Holding a finished graph against reference outputs."""
+"""Checking a finished graph against reference outputs."""

@@ -1,8 +1,9 @@
-"""Holding a finished graph against reference outputs, for `export` and `rewrite` alike."""
+"""Checks a finished graph against reference outputs, for `export`, `rewrite` and `quantize`."""
 
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Callable, Sequence
 
@@ -16,13 +17,15 @@ from trt_deform.comparison.compare import (
     compare,
     compare_case,
 )
+from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats import detector, examples
 from trt_deform.formats.examples import Case, Examples
 from trt_deform.operators import nodes
-from trt_deform_export.graph.analysis.traits import is_fp16, unordered_outputs
+from trt_deform_export.graph.analysis.traits import is_fp16
+from trt_deform_export.graph.ir import storage, weights
 from trt_deform_export.graph.ir.onnx_runtime import typed_inputs
 from trt_deform_export.graph.passes.normalize_qdq import is_quantized
-from trt_deform_export.graph.pipeline import run_model, runner
+from trt_deform_export.graph.pipeline import runner
 
 from . import choices
 from .noise import Noise
@@ -31,7 +34,7 @@ from .suppression import Suppressions
 
 #: An engine sums in another order than the CPU does, so its error may be a few times the graph's.
 _HEADROOM = 4
-_UNSTEADY = (
+_TOO_NOISY = (
     "With INT8, rounding alone changes the results by more than any tolerance, so verify may fail "
     "on a right engine. Use trained weights and real inputs, or judge the engine with eval."
 )
@@ -50,6 +53,34 @@ class Verdict:
     warning: str = ""
     #: The limit that a right engine will keep to.
     tolerance: float = FP32_TOLERANCE
+    #: False if the failure is that the graph cannot run on the case's inputs.
+    ran: bool = True
+    #: False for a made-up case that the graph passes only here, so that it must not be saved.
+    save: bool = True
+
+
+class ForeignNodes(ExportError):
+    """The graph has another project's nodes."""
+
+
+def check_structure(model: onnx.ModelProto) -> None:
+    """Raise ExportError unless the model is valid ONNX, of standard nodes and ours alone."""
+    foreign = {
+        f"{node.domain}::{node.op_type}"
+        for node in model.graph.node
+        if node.domain not in ("", "ai.onnx", nodes.DOMAIN)
+    }
+    if foreign:
+        raise ForeignNodes(
+            f"The graph has nodes that no plugin computes: {', '.join(sorted(foreign))}.",
+            "Register a replacement for the code that writes them: trt_deform_export.register.",
+        )
+    model = weights.as_inputs(model)
+    if not storage.too_large(model):
+        try:
+            onnx.checker.check_model(model)
+        except onnx.checker.ValidationError as error:
+            raise ExportError(f"The graph is not valid ONNX: {error}") from error
 
 
 class Checker:
@@ -67,7 +98,7 @@ class Checker:
         exact: Callable[[], onnx.ModelProto] | None = None,
         fp16: bool | None = None,
     ) -> None:
-        self._model = model
+        self.model = model
         self._exact = exact and functools.lru_cache(maxsize=None)(exact)
         self._fp16 = (exact is not None if fp16 is None else fp16) or is_fp16(model)
         self._noise = Noise(model) if is_quantized(model) else None
@@ -82,55 +113,75 @@ class Checker:
 
     def __call__(self, case: Case) -> Verdict:
         """Raises ExportError or InputError if the graph cannot run on the case's inputs."""
-        seen = Case(typed_inputs(self._model, case.inputs), case.outputs, detector=self._detector)
+        seen = Case(typed_inputs(self.model, case.inputs), case.outputs, detector=self._detector)
         seen.int8 = self._noise is not None
         actual = self._run(seen.inputs)
         self._suppressions.check(actual)
         seen.layers = {name: examples.sample(actual[name]) for name in self._layers}
         seen.orders = self._orders.of(seen, actual) if self._orders else []
-        limit, unsteady = FP16_TOLERANCE if self._fp16 else FP32_MOST, ""
+        limit, warning = FP16_TOLERANCE if self._fp16 else FP32_MOST, ""
         if self._noise:
             own = {name: actual[name] for name in seen.outputs if name in actual}
             measured = self._noise.limit(replace(seen, outputs=own))
-            limit, unsteady = measured or INT8_TOLERANCES[-1], _UNSTEADY * (not measured)
-        results = compare_case(actual, seen, limit)
-        worst = max(results, key=lambda result: result.error)
-        needed = min(max(FP32_TOLERANCE, _HEADROOM * worst.error), FP32_MOST)
-        tolerance = limit if self._fp16 or self._noise else needed
+            limit, warning = (measured, "") if measured else (INT8_TOLERANCES[-1], _TOO_NOISY)
+        worst = max(compare_case(actual, seen, limit), key=lambda result: result.error)
         if worst.passed:
-            return Verdict(seen, worst.error, warning=unsteady, tolerance=tolerance)
-        failure = f"the output {worst}"
-        if (error := self._error_without_ties(seen, limit)) is None:
-            return Verdict(seen, worst.error, failure)
-        warning = (
-            f"Rounding breaks tied scores differently, so {failure}. Given the same choices the "
-            "graph is right, but verify may fail here: use trained weights and real inputs."
-        )
-        return Verdict(seen, error, warning=warning, tolerance=tolerance)
+            return Verdict(seen, worst.error, "", warning, self._tolerance(worst.error, limit))
+        verdict = Verdict(seen, worst.error, f"the output {worst}", tolerance=limit)
+        if self._exact and choices.find(self.model):
+            exact = choices.of_graph(self.model, self._exact(), seen.inputs)
+            return self.excuse_ties(verdict, exact)
+        return verdict
 
-    def _error_without_ties(self, case: Case, limit: float) -> float | None:
-        """The error when the graph is given the exact one's choices; None if it still differs."""
-        ours = choices.find(self._model, choices.CHOOSING)
-        if not (self._exact and ours):
-            return None
-        exact = self._exact()
-        theirs = choices.find(exact, choices.CHOOSING)
-        shared = [name for name in ours if name in theirs]
-        constants = {t.name for model in (exact, self._model) for t in model.graph.initializer}
-        # What each choice is made from must agree too, or it was no tie.
-        scores = {
-            mine: other
-            for name in shared
-            for mine, other in zip(ours[name].input, theirs[name].input)
-            if mine and constants.isdisjoint((mine, other))
-        }
-        truth = run_model(exact, case.inputs, [*shared, *scores.values()])
-        steered = choices.forced(self._model, {name: truth[name] for name in shared}, scores)
-        actual = run_model(steered, case.inputs)
-        results = compare_case(actual, case, limit)
-        inner = compare(actual, {mine: truth[other] for mine, other in scores.items()}, limit)
-        passed = all(result.passed for result in results + inner)
-        return max(result.error for result in results) if passed else None
+    def attempt(self, case: Case) -> Verdict:
+        """As a call, but a case on which the graph cannot run is a failure like any other."""
+        try:
+            return self(case)
+        except (ExportError, InputError) as error:
+            raise_if_exhausted(error)
+            return Verdict(case, math.inf, f"it does not run: {error.cause}", ran=False)
+
+    def passes_in_fp32(self, case: Case) -> bool:
+        """Whether the `exact` graph is right. False if there is none."""
+        return self._exact is not None and not Checker(self._exact()).attempt(case).failure
+
+    def excuse_ties(self, failed: Verdict, reference: choices.Choices) -> Verdict:
+        """Turn a failure into a warning, if the graph is right given its reference's choices.
+
+        Matching rows does not cover every tie: DINO gives each of its 900 ranks a query of its
+        own, so one swap changes its outputs.
+        """
+        case, limit = failed.case, failed.tolerance
+        if not reference.made:
+            return failed
+        try:
+            forced = choices.Forced(self.model, reference.made, reference.scores)
+            actual = forced(case.inputs, reference.made)
+        except ExportError as error:  # the choices do not suit the graph
+            raise_if_exhausted(error)
+            return failed
+        orders = [order for order in case.orders or () if order.ragged or not reference.fix_rows]
+        results = compare_case(actual, replace(case, orders=orders), limit)
+        worst = max(result.error for result in results)
+        tolerance = self._tolerance(worst, limit)
+        if not all(r.passed for r in results + compare(actual, reference.scores, tolerance)):
+            return failed
+        warning = (
+            f"Rounding breaks tied scores differently, so {failed.failure}. Given the same choices "
+            "the graph is right, but verify may fail here: use trained weights and real inputs."
+        )
+        return Verdict(case, worst, warning=warning, tolerance=tolerance)
+
+    def _tolerance(self, error: float, limit: float) -> float:
+        """What to allow an engine, where the graph has this error and is held to this limit."""
+        if self._fp16 or self._noise:
+            return limit
+        return min(max(FP32_TOLERANCE, _HEADROOM * error), limit)
+
+
+def describe(case: Case) -> str:
+    """Its input shapes, as `--shapes` takes them."""
+    return ",".join(f"{name}:{'x'.join(map(str, x.shape))}" for name, x in case.inputs.items())
 
 
 def examples_for(
@@ -138,4 +189,4 @@ def examples_for(
 ) -> Examples:
     """What to save beside the model, from the cases that it passed."""
     cases = [verdict.case for verdict in verdicts]
-    return Examples(cases, unordered_outputs(model), target, max(v.tolerance for v in verdicts))
+    return Examples(cases, target=target, tolerance=max(v.tolerance for v in verdicts))

@@ -1,21 +1,30 @@
-"""The nodes at which rounding can change a graph's result outright, by breaking a tie."""
+"""Choices: the results of TopK, NMS, ArgMax and comparisons, which rounding can change outright.
+
+To tell a tie from a fault, a graph is run with the choices that its reference made.
+"""
 
 from __future__ import annotations
 
-from typing import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper
 
 from trt_deform.formats.float_types import names
+from trt_deform_export.graph.pipeline import run_model, runner
 
+Arrays = Mapping[str, np.ndarray]
+
+TOP_K = names("TopK")
 #: These choose rows, and so their order.
-RANKING = names("NonMaxSuppression NonZero TopK")
-CHOOSING = RANKING | names("ArgMax ArgMin Equal Greater GreaterOrEqual Less LessOrEqual")
+RANKING = TOP_K | names("NonMaxSuppression NonZero")
+_COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
+_CHOOSING = RANKING | _COMPARISONS | names("ArgMax ArgMin")
 
 
-def find(model: onnx.ModelProto, ops: frozenset[str]) -> dict[str, onnx.NodeProto]:
+def find(model: onnx.ModelProto, ops: frozenset[str] = _CHOOSING) -> dict[str, onnx.NodeProto]:
     """The main graph's nodes of these ops, by the tensor that holds their choice."""
     return {n.output[-1]: n for n in model.graph.node if n.op_type in ops and not n.domain}
 
@@ -24,24 +33,75 @@ def attribute(node: onnx.NodeProto, name: str, default: int) -> int:
     return next((int(entry.i) for entry in node.attribute if entry.name == name), default)
 
 
-def forced(
-    model: onnx.ModelProto, choices: Mapping[str, np.ndarray], kept: Iterable[str] = ()
-) -> onnx.ModelProto:
-    """A copy of the model that makes these choices, and has the tensors `kept` as outputs too."""
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
-    result.graph.ClearField("node")
-    outputs = {output.name for output in model.graph.output}
-    result.graph.output.extend(onnx.ValueInfoProto(name=n) for n in kept if n not in outputs)
-    for node in model.graph.node:
-        name = node.output[-1]
-        if name not in choices:
-            result.graph.node.append(node)
-            continue
-        value = numpy_helper.from_array(choices[name])
-        result.graph.node.append(helper.make_node("Constant", [], [name], value=value))
-        if node.op_type == "TopK":
-            inputs, axis = [node.input[0], name], attribute(node, "axis", -1)
-            values = helper.make_node("GatherElements", inputs, node.output[:1], axis=axis)
-            result.graph.node.append(values)
-    return result
+def own(name: str) -> str:
+    """The tensor of a `Forced` graph that holds what it would have chosen itself."""
+    return f"{name}/own"
+
+
+class Forced:
+    """Runs a graph with the choices `forced` given to it, and also returns `extra_outputs`."""
+
+    def __init__(
+        self, model: onnx.ModelProto, forced: Collection[str], extra_outputs: Iterable[str] = ()
+    ) -> None:
+        copy = onnx.ModelProto()
+        copy.CopyFrom(model)
+        graph, self._inputs = copy.graph, {name: f"{name}/given" for name in forced}
+        graph.ClearField("node")
+        for node in model.graph.node:
+            graph.node.append(node)
+            if (name := node.output[-1]) not in forced:
+                continue
+            graph.node[-1].output[:] = map(own, node.output)
+            dtype = TensorProto.BOOL if node.op_type in _COMPARISONS else TensorProto.INT64
+            graph.input.append(helper.make_tensor_value_info(self._inputs[name], dtype, None))
+            graph.node.append(helper.make_node("Identity", [self._inputs[name]], [name]))
+            if node.op_type == "TopK":
+                inputs, axis = [node.input[0], name], attribute(node, "axis", -1)
+                values = helper.make_node("GatherElements", inputs, node.output[:1], axis=axis)
+                graph.node.append(values)
+        outputs = {output.name for output in graph.output}
+        graph.output.extend(onnx.ValueInfoProto(name=n) for n in extra_outputs if n not in outputs)
+        self._run = runner(copy)
+
+    def __call__(self, inputs: Arrays, choices: Arrays) -> dict[str, np.ndarray]:
+        return self._run({**inputs, **{to: choices[name] for name, to in self._inputs.items()}})
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a reference chose on one case, by the names of a graph's tensors."""
+
+    made: Arrays
+    #: What the graph's scores must be with those choices. If they are not, it was no tie.
+    scores: Arrays
+    #: Whether the expected outputs come from this very run, so that no top-k's rows may move.
+    fix_rows: bool = False
+
+
+def of_graph(model: onnx.ModelProto, reference: onnx.ModelProto, inputs: Arrays) -> Choices:
+    """From another form of the graph, such as its FP32 one. Each node's operands must agree."""
+    ours, theirs = find(model), find(reference)
+    shared = [name for name in ours if name in theirs]
+    constants = {t.name for each in (reference, model) for t in each.graph.initializer}
+    operands = {
+        mine: other
+        for name in shared
+        for mine, other in zip(ours[name].input, theirs[name].input)
+        if mine and constants.isdisjoint((mine, other))
+    }
+    run = run_model(reference, inputs, [*shared, *operands.values()])
+    return Choices({n: run[n] for n in shared}, {n: run[other] for n, other in operands.items()})
+
+
+def of_top_k(model: onnx.ModelProto, indices: Sequence[np.ndarray], inputs: Arrays) -> Choices:
+    """From the indices of PyTorch's top-k calls, in order; none if the graph has other TopKs.
+
+    Rank by rank, the graph must score PyTorch's choice as it scores its own.
+    """
+    nodes = find(model, TOP_K)
+    values = [node.output[0] for node in nodes.values()]
+    run = run_model(model, inputs, [*nodes, *values])
+    if [run[name].shape for name in nodes] != [each.shape for each in indices]:
+        return Choices({}, {})
+    return Choices(dict(zip(nodes, indices)), {name: run[name] for name in values}, fix_rows=True)

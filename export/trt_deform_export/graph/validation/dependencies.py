@@ -9,7 +9,7 @@ import onnx
 from trt_deform_export.graph.ir import op_families
 
 
-class Lineage:
+class Dependencies:
     """Found in one walk of the graph. A set of choices is an integer, with a bit for each.
 
     Args:

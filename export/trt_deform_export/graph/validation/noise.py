@@ -1,6 +1,6 @@
 """How far from a graph with Q/DQ nodes a right engine may be.
 
-The least difference moves some values to the next INT8 step, and those move more in the next
+The least difference moves some values to the next INT8 level, and those move more in the next
 layer. So the limit is measured: the graph runs again, rounded as an FP16 engine would round it.
 """
 
@@ -15,6 +15,7 @@ import onnx_graphsurgeon as gs
 from trt_deform.comparison.compare import INT8_TOLERANCES, compare_case
 from trt_deform.formats.examples import Case
 from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.ir.wiring import Variable
 from trt_deform_export.graph.pipeline import runner, to_fp16
 
 #: A few runs are only a sample of how runs differ.
@@ -26,9 +27,11 @@ _FACTORS = (1.0, 0.87, 0.61)
 
 
 class Noise:
+    """The graph in FP16, with an input that varies how each quantized tensor is rounded."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         e = Editor(to_fp16(model))
-        factor = gs.Variable(e.name("factor"), np.dtype(np.float32), [])
+        factor = Variable(e.name("factor"), np.dtype(np.float32), [])
         e.graph.inputs.append(factor)
         for node in e.find("QuantizeLinear"):
             if not isinstance(node.inputs[0], gs.Constant):

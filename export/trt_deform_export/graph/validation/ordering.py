@@ -1,10 +1,10 @@
-"""Finding which axes of a graph's outputs follow a top-k, sort, NMS or threshold."""
+"""Finds which axes of a graph's outputs follow a top-k, sort, NMS or threshold."""
 
 from __future__ import annotations
 
 import math
 from itertools import combinations
-from typing import Mapping, Sequence
+from typing import Sequence
 
 import numpy as np
 import onnx
@@ -12,12 +12,10 @@ import onnx
 from trt_deform.comparison.compare import FP16_TOLERANCE
 from trt_deform.formats.examples import Case
 from trt_deform.formats.orders import Order, best_rows, loose_edge
-from trt_deform_export.graph.pipeline import run_model
 
 from . import choices
-from .dependencies import Lineage
-
-Arrays = Mapping[str, np.ndarray]
+from .choices import Arrays
+from .dependencies import Dependencies
 
 
 class Orders:
@@ -26,9 +24,9 @@ class Orders:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
         self._nodes = choices.find(model, choices.RANKING)
-        self._lineage = Lineage(model, self._nodes)
+        self._depends = Dependencies(model, self._nodes)
         #: The choices that are the last before each output.
-        self._last = {out.name: self._lineage.last(out.name) for out in model.graph.output}
+        self._last = {out.name: self._depends.last(out.name) for out in model.graph.output}
         self._read = {name for node in model.graph.node for name in node.input} | set(self._last)
         self._fixed = {
             output.name: [dim.dim_value > 0 for dim in output.type.tensor_type.shape.dim]
@@ -36,7 +34,7 @@ class Orders:
         }
         #: The outputs with the choices of the group at hand reversed.
         self._backwards: dict[tuple[str, ...], Arrays] = {}
-        self._settled: dict[tuple[str, tuple[str, ...], tuple[int, ...]], list[int]] = {}
+        self._axes_found: dict[tuple[str, tuple[str, ...], tuple[int, ...]], list[int]] = {}
         self.needs = [name for node in self._nodes.values() for name in node.output]
         self.needs += [node.input[0] for node in self._nodes.values() if node.op_type == "TopK"]
 
@@ -62,7 +60,7 @@ class Orders:
                 groups.setdefault(before if follows else last, []).append(name)
         return groups
 
-    def _without_inner_choices(self, tensors: Arrays) -> Lineage:
+    def _without_inner_choices(self, tensors: Arrays) -> Dependencies:
         """Leaves out each top-k whose sizes suggest that it works within an earlier choice's rows.
 
         Such a one, like D-FINE's over each query's bins, keeps those rows in their order.
@@ -72,11 +70,11 @@ class Orders:
         for name, node in self._nodes.items():
             rows, is_top_k = tensors[name].shape[self._axis(name, tensors)], node.op_type == "TopK"
             lists = tensors[name].size // max(rows, 1) if is_top_k else 1
-            if not (name in self._lineage.later and any(lists % size == 0 for size in earlier)):
+            if not (name in self._depends.later and any(lists % size == 0 for size in earlier)):
                 outer[name] = node
                 if rows > 1 and lists:
                     earlier.add(lists * rows)
-        return self._lineage if len(outer) == len(self._nodes) else Lineage(self._model, outer)
+        return self._depends if len(outer) == len(self._nodes) else Dependencies(self._model, outer)
 
     def _axis(self, choice: str, tensors: Arrays) -> int:
         """The axis of the choice's own tensor along which its rows lie."""
@@ -86,7 +84,7 @@ class Orders:
         return int(node.op_type == "NonZero")
 
     def _is_ragged(self, output: str) -> bool:
-        return output in self._lineage.ragged
+        return output in self._depends.ragged
 
     def _row_axes(self, name: str, last: Sequence[str], case: Case, tensors: Arrays) -> list[int]:
         shape = tensors[name].shape
@@ -105,14 +103,14 @@ class Orders:
 
     def _reordered(self, name: str, last: Sequence[str], case: Case, tensors: Arrays) -> list[int]:
         """Where sizes do not tell: the axes along which reversed choices permute the output."""
-        if (key := (name, tuple(last), tensors[name].shape)) not in self._settled:
-            self._settled[key] = self._permuted(name, last, case, tensors)
-        return self._settled[key]
+        if (key := (name, tuple(last), tensors[name].shape)) not in self._axes_found:
+            self._axes_found[key] = self._permuted(name, last, case, tensors)
+        return self._axes_found[key]
 
     def _permuted(self, name: str, last: Sequence[str], case: Case, tensors: Arrays) -> list[int]:
         if (key := tuple(last)) not in self._backwards:
             flipped = {one: np.flip(tensors[one], self._axis(one, tensors)) for one in last}
-            self._backwards = {key: run_model(choices.forced(self._model, flipped), case.inputs)}
+            self._backwards = {key: choices.Forced(self._model, last)(case.inputs, flipped)}
         before, after = tensors[name].astype(np.float64), self._backwards[key][name]
         slack = FP16_TOLERANCE * abs(before[np.isfinite(before)]).max(initial=0)
         if after.shape != before.shape or np.allclose(after, before, 0, slack):
@@ -138,7 +136,7 @@ class Orders:
         lists = {name: (apart and own) or [] for name, own in found.items()}
         count = math.prod(sizes) if apart else 1
 
-        ranked = node.op_type != "NonZero" or last[0] in self._lineage.later
+        ranked = node.op_type != "NonZero" or last[0] in self._depends.later
         single = len(last) == 1 and apart and (ragged or choice.shape[axis] == rows)
         edge, spare = loose_edge(rows)
         if not (ranked and single and choices.attribute(node, "sorted", 1)):
@@ -150,7 +148,7 @@ class Orders:
             tied = [_edge(row.astype(np.float64)) if cuts else (0, 0) for row in scores]
             if not cuts:  # a sort of mostly tied scores has no order that rounding would keep
                 tied = [(rows * _mostly_tied(row.astype(np.float64)), 0) for row in scores]
-            if last[0] in self._lineage.later:
+            if last[0] in self._depends.later:
                 tied = [(max(edge, own), max(spare, more)) for own, more in tied]
             edges, spares = (list(numbers) for numbers in zip(*tied))
         return Order(axes, lists, edges, spares, ragged)

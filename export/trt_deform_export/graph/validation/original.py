@@ -1,4 +1,4 @@
-"""What the file that is being rewritten computes, for its result to be held against."""
+"""Runs the file that is being rewritten, for reference outputs to check the new graph with."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trt_deform_export.graph.analysis.probes import Example
 from trt_deform_export.graph.importers.converting import RewriteReport
 from trt_deform_export.graph.ir import op_families, well_formed
 from trt_deform_export.graph.ir.onnx_runtime import Runner, standard_runner
-from trt_deform_export.graph.pipeline import spelled_out
+from trt_deform_export.graph.pipeline import decomposed
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 
 from .checking import Checker
@@ -28,7 +28,7 @@ class Original:
     """Runs it in FP32: FP16 coordinates make a poor reference, and float64 has few kernels."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        #: Whether it has nodes that onnxruntime runs only as this project writes them out.
+        #: Whether it has plugin nodes, which run as their decompositions into standard ops.
         self.restated = False
         self._model = model
         self._run: Runner | None = None
@@ -43,13 +43,13 @@ class Original:
         return isinstance(self._result(example), Case) or bool(self._unusable)
 
     def cases(self, inputs: Sequence[Example], report: RewriteReport) -> list[Case]:
-        """Its outputs, as a reference. None if only a part of it can be run: see `check_part`."""
-        return [] if self._is_partial() else self._sound_cases(inputs, report)
+        """Its outputs, as a reference. Empty if only a part of it can be run: see `check_part`."""
+        return [] if self._is_partial() else self._usable_cases(inputs, report)
 
     def further_cases(self, inputs: Sequence[Example]) -> list[Case]:
         """For a file that has examples already, and so can do without these."""
         results = map(self._result, () if self._is_partial() else inputs)
-        return [case for case in results if isinstance(case, Case) and _is_sound(case)]
+        return [case for case in results if isinstance(case, Case) and not _has_nan(case)]
 
     def check_part(
         self, model: onnx.ModelProto, inputs: Sequence[Example], fp16: bool, report: RewriteReport
@@ -59,7 +59,7 @@ class Original:
             return
         part, checked = self._part, "so the new graph was not checked"
         if part.graph.output:
-            cases = self._sound_cases(inputs, report)
+            cases = self._usable_cases(inputs, report)
             checker = Checker(upstream(model), lambda: part, fp16)
             for number, case in enumerate(cases, 1):
                 if failure := checker(case).failure:
@@ -79,7 +79,7 @@ class Original:
             self._runner()
         return self._part is not None
 
-    def _sound_cases(self, inputs: Sequence[Example], report: RewriteReport) -> list[Case]:
+    def _usable_cases(self, inputs: Sequence[Example], report: RewriteReport) -> list[Case]:
         if self._unusable:
             raise ExportError(
                 f"{_UNCHECKED}, as the original cannot be run: {self._unusable}",
@@ -96,16 +96,16 @@ class Original:
         if not cases:
             cause = f"{_UNCHECKED}, as the original fails on its inputs: {reasons[0]}"
             raise ExportError(cause, _REAL_INPUTS)
-        sound = [case for case in cases if _is_sound(case)]
-        if not sound:
+        usable = [case for case in cases if not _has_nan(case)]
+        if not usable:
             raise ExportError(f"{_UNCHECKED}, as the original gives NaN.", _REAL_INPUTS)
-        for fault, count in (("fails", len(reasons)), ("gives NaN", len(cases) - len(sound))):
+        for fault, count in (("fails", len(reasons)), ("gives NaN", len(cases) - len(usable))):
             if count:
                 report.warnings.append(
                     f"The original {fault} on {count} of {len(inputs)} examples, "
                     "which were left out."
                 )
-        return sound
+        return usable
 
     def release(self) -> None:
         """Free the session, before the new graph needs one."""
@@ -124,7 +124,7 @@ class Original:
             raise ExportError(self._unusable)
         if self._run is None:
             try:
-                plain = spelled_out(self._model)
+                plain = decomposed(self._model)
                 self.restated = plain is not self._model
                 self._run = self._load(plain)
             except ExportError as reason:
@@ -146,5 +146,5 @@ class Original:
         return standard_runner(self._part) if part.graph.output else lambda _: {}
 
 
-def _is_sound(case: Case) -> bool:
-    return not any(np.isnan(output).any() for output in case.outputs.values())
+def _has_nan(case: Case) -> bool:
+    return any(np.isnan(output).any() for output in case.outputs.values())

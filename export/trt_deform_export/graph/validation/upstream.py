@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.dead_code import all_nodes, reads
+from trt_deform_export.graph.ir.dead_code import inner_nodes, reads
 from trt_deform_export.graph.ir.editor import Editor, unpinned
 
 
@@ -21,10 +21,9 @@ def upstream(model: onnx.ModelProto) -> onnx.ModelProto:
     e = Editor(model)
 
     def is_opaque(node: gs.Node) -> bool:
-        inner = [n for g in node.attrs.values() if isinstance(g, gs.Graph) for n in all_nodes(g)]
         return any(
             n.op in op_families.RANDOM or not (n.domain == nodes.DOMAIN or is_standard(n, e.opset))
-            for n in (node, *inner)
+            for n in (node, *inner_nodes(node))
         )
 
     unknown: set[str] = set()

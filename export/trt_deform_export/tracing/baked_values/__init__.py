@@ -1,1 +1,1 @@
-"""Following, or else naming, the Python that a trace would freeze."""
+"""Values that a trace would bake into the graph: it computes them instead, or names their line."""

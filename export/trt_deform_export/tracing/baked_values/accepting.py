@@ -1,4 +1,4 @@
-"""`accept`: the frozen lines for which the user answers."""
+"""`accept`: the lines whose baked-in values the user vouches for."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from trt_deform.errors import InputError
 
 from .traced_numbers import Line
 
-#: Lines, each as "net.py:12", or the names of settings that the example gives as Python numbers.
+#: Lines, each as "net.py:12".
 Accept = Union[str, Sequence[str], None]
 
 
@@ -19,7 +19,7 @@ def listed(accept: Accept) -> list[str]:
     if not isinstance(entries, (list, tuple, set)) or not all(isinstance(e, str) for e in entries):
         raise InputError(
             f"accept must be a list of lines, got {accept!r}.",
-            'Name each as the error for frozen Python does: accept=["net.py:12"].',
+            'Name each as the error for a baked-in value does: accept=["net.py:12"].',
         )
     return [entry.strip().rstrip(":") for entry in entries]
 

@@ -1,7 +1,7 @@
 """What Python made of sizes, as a function of the inputs' dynamic axes.
 
 The arithmetic is known exactly. How a size inside the model follows from the inputs' is inferred
-from its values in the runs, and every reading that fits them counts.
+from its values in the runs, and every formula that fits them counts.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from .formulas import Formula, Operation, Size
 History = Tuple[int, ...]
 
 _STRIDES = (2, 3, 4, 7, 8, 14, 16, 32, 64, 128)
-_MAX_READINGS = 16
+_MAX_COMBINATIONS = 16
 _MAX_AXES = 4
 
 
@@ -45,6 +45,8 @@ class _Fit:
 
 @dataclass(frozen=True, eq=False)
 class Decision:
+    """A number or a branch that Python computed from sizes."""
+
     formula: Formula
     #: For each size in the formula, the ways in which it may follow from the axes.
     fits: Mapping[Size, Sequence[_Fit]]
@@ -66,9 +68,9 @@ class Decision:
     def changes(self, points: Points, base: Sizes) -> np.ndarray:
         """At which points it may come out otherwise than at `base`."""
         changed = np.zeros(len(points[self.labels[0]]), bool)
-        for reading in product(*self.fits.values()):
+        for fits in product(*self.fits.values()):
             there, here = (
-                {size: fit.at(place) for size, fit in zip(self.fits, reading)}
+                {size: fit.at(place) for size, fit in zip(self.fits, fits)}
                 for place in (points, base)
             )
             other = formulas.evaluate(self.formula, there) != formulas.evaluate(self.formula, here)
@@ -92,8 +94,10 @@ def decision(formula: Formula, runs: Sequence[Sizes], domain: Domain) -> Decisio
     sizes = dict.fromkeys(term for term in formulas.terms(formula) if isinstance(term, Size))
     fits = {size: _fits(cast(History, size.key), runs, domain) for size in sizes}
     found = Decision(formula, fits)
-    readings = math.prod(map(len, fits.values()))
-    return found if 0 < readings <= _MAX_READINGS and 0 < len(found.labels) <= _MAX_AXES else None
+    combined = math.prod(map(len, fits.values()))
+    return (
+        found if 0 < combined <= _MAX_COMBINATIONS and 0 < len(found.labels) <= _MAX_AXES else None
+    )
 
 
 def _fits(history: History, runs: Sequence[Sizes], domain: Domain) -> list[_Fit]:
@@ -102,7 +106,7 @@ def _fits(history: History, runs: Sequence[Sizes], domain: Domain) -> list[_Fit]
         return [_Fit((), scale=history[0])]
     labels = [label for label in runs[0] if len({run[label] for run in runs}) > 1]
 
-    def fitting(candidates: Iterator[_Fit]) -> list[_Fit]:
+    def matching(candidates: Iterator[_Fit]) -> list[_Fit]:
         """One for each set of candidates that agree on the declared sizes."""
         found: dict[object, _Fit] = {}
         for fit in candidates:
@@ -132,4 +136,4 @@ def _fits(history: History, runs: Sequence[Sizes], domain: Domain) -> list[_Fit]
                 yield _Fit((label,), offset, stride, scale)
 
     kinds = products([1]), products([2, 3]), lines(), *map(strided, (1, *_STRIDES))
-    return next(filter(None, map(fitting, kinds)), [])
+    return next(filter(None, map(matching, kinds)), [])

@@ -22,6 +22,8 @@ GRID = 1 << 17
 
 @dataclass(frozen=True)
 class Domain:
+    """Each dynamic axis goes by its label, which the axes that must be equal share."""
+
     #: The inputs' shapes at the example.
     shapes: Mapping[str, Shape]
     axes: Axes
@@ -108,7 +110,7 @@ class Domain:
         first, last = rule.smallest // rule.multiple_of, rule.largest // rule.multiple_of
         if last - first < count:
             return np.arange(first, last + 1, dtype=float) * rule.multiple_of
-        marks = np.array([*near, self.example[label]], float) // rule.multiple_of
+        seeds = np.array([*near, self.example[label]], float) // rule.multiple_of
         steps = [first + np.arange(count * 2 // 3), np.geomspace(first, last, count // 3 + 2)]
-        found = np.concatenate([*steps, marks - 1, marks, marks + 1]).round()
+        found = np.concatenate([*steps, seeds - 1, seeds, seeds + 1]).round()
         return np.unique(found[(first <= found) & (found <= last)]) * rule.multiple_of

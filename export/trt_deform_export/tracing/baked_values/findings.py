@@ -50,7 +50,7 @@ class BakedValue:
         code = self.line.code
         inputs = "values" if self.read.origin.values else "sizes"
         if self.read.is_branch:
-            kept = f"a branch on the inputs' {inputs} is frozen as the example took it"
+            kept = f"a branch on the inputs' {inputs} is baked in as the example took it"
             wrong = f"{inputs} that take it the other way"
             if self.test and all(self.test.sides):
                 left, right = self.test.sides
@@ -58,7 +58,7 @@ class BakedValue:
         else:
             result = self.read.result
             at = f"{result:g}" if isinstance(result, (int, float)) else "the example's"
-            kept = f"what Python reads from the inputs' {inputs} is frozen at {at}"
+            kept = f"what Python reads from the inputs' {inputs} is baked in at {at}"
             wrong = f"{inputs} that give another result"
         seen = [label for label in wrong_at if label in self.differs_at]
         seen = seen or [self.witness] * bool(self.witness and not self.differs_at)
@@ -67,9 +67,6 @@ class BakedValue:
             + (f", such as {' and '.join(seen)}." if seen else ".")
             + (f"\n    {code[:160]}" if code else "")
         )
-
-
-Frozen = BakedValue
 
 
 def find(log: Log, others: Mapping[str, Log], domain: Domain) -> list[BakedValue]:

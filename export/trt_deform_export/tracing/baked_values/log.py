@@ -41,6 +41,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Read:
+    """Python turned a tensor into a number, a bool or an array, which the trace bakes in."""
+
     line: Line
     origin: Origin
     #: A bool for a branch, and a digest for an array.

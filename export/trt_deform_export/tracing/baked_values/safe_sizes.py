@@ -1,4 +1,4 @@
-"""Finds the narrower sizes over which frozen decisions stay as they were traced."""
+"""Finds the narrower sizes over which baked-in decisions stay as they were traced."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _COARSE = 1 << 10
 
 
 def narrowed(decisions: Sequence[Decision], domain: Domain) -> Domain | None:
-    """Multiples for what comes round again as sizes grow, and ranges for the rest."""
+    """Multiples for the decisions that are periodic in a size, and ranges for the rest."""
     for decision in decisions:
-        if _comes_round(decision, domain):
+        if _is_periodic(decision, domain):
             options = (domain.in_multiples(decision.labels, unit) for unit in (1, *_UNITS))
             domain = next((d for d in options if d and _is_constant(decision, d)), domain)
     for decision in decisions:
@@ -39,7 +39,7 @@ def _is_constant(decision: Decision, domain: Domain) -> bool:
     return not any(map(any, searches))
 
 
-def _comes_round(decision: Decision, domain: Domain) -> bool:
+def _is_periodic(decision: Decision, domain: Domain) -> bool:
     base = _base(domain)
     for label in decision.labels:
         line = domain.along(label, 4 * _COARSE)

@@ -1,4 +1,4 @@
-"""Notes, during a trace, each place where Python reads a tensor: the graph keeps what it got.
+"""Notes, during a trace, each place where Python reads a tensor: the trace bakes the result in.
 
 Under the tracer a size is a tensor too. So one record of what each tensor derives from tells a
 read of the inputs' values from a read of sizes, and both from a read of constants.
@@ -17,7 +17,6 @@ from typing import Any, Callable, Collection, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trt_deform_export.ops.emit import untraced
@@ -33,8 +32,8 @@ _TESTS = {"__bool__", "is_nonzero", "equal", "allclose", "__contains__"}
 _NUMBERS = {"__int__", "__float__", "__index__", "__complex__", "item", "tolist"}
 _NUMBERS |= {"__format__", "__repr__"}
 #: They hand a tensor's memory to another library.
-_EXPORTS = {"__dlpack__", "data_ptr"}
-_MEASURES = {"shape", "size", "numel", "nelement"}
+_SHARE_MEMORY = {"__dlpack__", "data_ptr"}
+_SIZE_QUERIES = {"shape", "size", "numel", "nelement"}
 _PARTS = {"unbind", "split", "chunk"}
 _STEP = ("split_size", "split_size_or_sections")
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -44,12 +43,12 @@ _REPEATS = {"repeat_interleave", "bincount"}
 #: Their result's size may be a number that was computed from values.
 _SIZED = {"__getitem__", "narrow", "topk", "arange", "zeros", "ones", "full"}
 #: They take only a type or a shape from their second argument.
-_IMITATIONS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+_LIKE_OTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _UNSIGNED = {"add", "radd", "mul", "rmul", "floordiv", "floor_divide", "remainder", "mod"}
 _UNSIGNED |= {"maximum", "minimum", "stack", "getitem", "unbind", "to", "prod", "arange"}
 
 
-class Watch(TorchFunctionMode):
+class Watch(swap.TorchCalls):
     """Fills `log` over one traced run. On the `followed` lines, numbers stay tensors.
 
     With `symbolics`, an autograd Function's `symbolic` writes its nodes, whatever `forward` reads.
@@ -58,7 +57,7 @@ class Watch(TorchFunctionMode):
     def __init__(
         self, followed: Collection[Line] = (), views: Views | None = None, symbolics: bool = False
     ) -> None:
-        super().__init__()
+        super().__init__(self._call)
         self.followed, self._views, self.symbolics = followed, views, symbolics
         self.log = Log()
         self._origins = WeakIdKeyDictionary()
@@ -70,22 +69,15 @@ class Watch(TorchFunctionMode):
             with untraced():
                 self.log.input_sizes += tensor.shape
         hashed = swap.member(Tensor, "__hash__", self._hashed)
-        with traced_numbers.shadowed(self.followed, self._rounds_alike), hashed, self:
+        with traced_numbers.patched_builtins(self.followed, self._rounds_alike), hashed, self:
             return forward(*inputs)
 
-    def __torch_function__(
-        self,
-        func: swap.Call,
-        types: Sequence[type],
-        args: swap.Args = (),
-        kwargs: swap.Kwargs | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
+    def _call(self, func: swap.Call, /, *args: Any, **kwargs: Any) -> object:
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(getattr(func, "__self__", None), "__name__", "")
-        if name in _MEASURES:
-            return self._measured(name, args[0], func(*args, **kwargs))
+        if name in _SIZE_QUERIES:
+            return self._note_sizes(name, args[0], func(*args, **kwargs))
         if name == "_shape_as_tensor":
             result = func(*args, **kwargs)
             with untraced():
@@ -141,7 +133,7 @@ class Watch(TorchFunctionMode):
 
         For some, such as the shift of `roll`, the tracer silently writes a constant.
         """
-        options = [] if name in _IMITATIONS else [*args[1:], *kwargs.values()]
+        options = [] if name in _LIKE_OTHER else [*args[1:], *kwargs.values()]
         return [(t, _uses(t)) for t in tensors_in(options) if not t.dim() and t in self._origins]
 
     def _formula(self, value: object) -> Formula | None:
@@ -187,7 +179,7 @@ class Watch(TorchFunctionMode):
         self.log.sizes[key] = size
         return Origin(events=frozenset([key]), formula=Size(key))
 
-    def _measured(
+    def _note_sizes(
         self, name: str, tensor: Tensor, sizes: Tensor | torch.Size
     ) -> Tensor | torch.Size:
         for size in tensors_in([sizes]):
@@ -206,7 +198,7 @@ class Watch(TorchFunctionMode):
             self._read(origin, hashlib.sha256(result.tobytes()).digest())
         elif name in _TESTS or name in _NUMBERS:
             self._read(origin, result)
-        elif name in _EXPORTS:
+        elif name in _SHARE_MEMORY:
             self._read(origin, None)
         elif name == "split" and type(step := _argument(args, kwargs, 1, *_STEP)) is int:
             # Its count stays the same over many sizes, and then changes.
@@ -305,13 +297,13 @@ def _has_a_symbolic(frame: FrameType) -> bool:
 
 
 def _computed(name: str, func: swap.Call, signed: bool, /, *args: Any, **kwargs: Any) -> Any:
-    result = traced_numbers.restated(name, args, kwargs, signed)
+    result = traced_numbers.replacement(name, args, kwargs, signed)
     return func(*args, **kwargs) if result is None else result
 
 
 def _operands(name: str, args: swap.Args, kwargs: swap.Kwargs) -> Sequence[object]:
     """The arguments whose values reach the result."""
-    if name in _IMITATIONS:
+    if name in _LIKE_OTHER:
         return args[:1]
     blank = name.startswith("new_") or name.endswith("_like")
     return [*args[blank:], *kwargs.values()]

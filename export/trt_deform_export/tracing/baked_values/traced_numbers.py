@@ -1,7 +1,7 @@
-"""Python's arithmetic on traced numbers, restated so that the graph computes it.
+"""Replacements for Python's arithmetic on traced numbers, so that the graph computes it.
 
-Most of it holds only on the lines where a first trace froze something that varies: elsewhere a
-model may well need a real number.
+A line is followed if its numbers stay tensors. That is done only where an earlier trace baked in
+something that varies: elsewhere a model may well need a real number.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ def caller_line() -> Line:
     return Line(code.co_filename, frame.f_lineno, frame.f_globals, followable)
 
 
-def restated(name: str, args: swap.Args, kwargs: swap.Kwargs, signed: bool) -> Tensor | None:
+def replacement(name: str, args: swap.Args, kwargs: swap.Kwargs, signed: bool) -> Tensor | None:
     """The result of a call that the tracer would write wrongly; None for any other."""
     if name == "data":
         return args[0].detach()
@@ -116,7 +116,9 @@ def entries(tensor: Tensor, nested: bool) -> _Entries:
 
 
 @contextmanager
-def shadowed(lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]) -> Iterator[None]:
+def patched_builtins(
+    lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]
+) -> Iterator[None]:
     """On these lines, have int, float, round, len, max, min, sorted and math give tensors."""
 
     def whole(rounding: Callable[[Tensor], Tensor]) -> Callable[[object], Tensor | None]:
@@ -146,8 +148,8 @@ def shadowed(lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]) ->
         return round(float(value), digits) if result is None else result
 
     replacements = {
-        "int": _standing_for(int, on_lines(whole(lambda value: value), int)),
-        "float": _standing_for(float, on_lines(_real, float)),
+        "int": _proxy_class(int, on_lines(whole(lambda value: value), int)),
+        "float": _proxy_class(float, on_lines(_real, float)),
         "len": on_lines(size_of_first_axis, len),
         "max": on_lines(lambda values: _extreme(torch.maximum, values), max, spread=True),
         "min": on_lines(lambda values: _extreme(torch.minimum, values), min, spread=True),
@@ -170,7 +172,7 @@ def shadowed(lines: Collection[Line], rounds_alike: Callable[[Tensor], bool]) ->
         yield
 
 
-def _standing_for(kind: type, call: swap.Call) -> type:
+def _proxy_class(kind: type, call: swap.Call) -> type:
     """A class that is called as `call`, and serves isinstance as `kind` does."""
     methods = {
         "__call__": lambda _, *args, **kwargs: call(*args, **kwargs),
@@ -179,7 +181,7 @@ def _standing_for(kind: type, call: swap.Call) -> type:
         "__eq__": lambda self, other: other is self or other is kind,
         "__hash__": lambda _: hash(kind),
     }
-    return type("Shadow", (type,), methods)(kind.__name__, (kind,), {})
+    return type("Proxy", (type,), methods)(kind.__name__, (kind,), {})
 
 
 def _real(value: object) -> Tensor | None:
