@@ -70,18 +70,29 @@ def verify(
     outputs: Mapping[str, ArrayLike] | PathLike | None = None,
     plugins: others.Libraries = (),
 ) -> VerifyReport:
-    """Run every saved example that the engine can take; raise VerificationError on a mismatch.
+    """Run every saved example that the engine can take, and compare with the saved outputs.
 
     Args:
+        onnx_path: the model, with its examples file beside it.
         engine_path: without one, an engine is built for the check and thrown away.
         fp16: build that engine in FP16; or say that `outputs`, or an engine with no JSON file,
             is FP16.
         tolerance: of the relative error. By default 1e-4, 2e-2 for FP16 and TF32, and for
             INT8 what was measured when the file was written.
+        device: the GPU's index.
         layers: on a mismatch, build again to name the first plugin layer that diverges.
         outputs: in place of an engine, what another host computed for the first example: arrays
             by name, or a .npz, .npy or trtexec's JSON file. That needs no GPU.
         plugins: other projects' plugin libraries that the engine needs.
+
+    Returns:
+        Each example's error for each output. As a string, it is what the command prints.
+
+    Raises:
+        VerificationError: if an output differs, or if no example could be checked.
+
+    Example:
+        >>> print(trt_deform.verify("m.onnx", "m.engine"))
     """
     source = Path(onnx_path)
     if tolerance is not None and not 0 <= tolerance < np.inf:
@@ -125,14 +136,14 @@ def verify(
         if not record:
             remedy += " If it is an FP16 engine, pass --fp16."
         if layers:
-            cause += "\n" + _first_divergence(source, scratch, options, saved, failed, tolerance)
+            cause += "\n" + _first_divergence(source, scratch, options, failed, tolerance)
         else:
             remedy += " `--layers` names the first plugin layer that diverges."
         raise VerificationError(cause, remedy)
 
 
 def _fill_in_precision(saved: examples.Examples, graph: onnx_file.Outline) -> None:
-    """An examples file of version 1 does not say."""
+    """From the graph, for an examples file that records no tolerance, as version 1 does not."""
     saved.tolerance = INT8_TOLERANCE if graph.int8 else FP16_TOLERANCE * graph.fp16
     for case in saved.cases:
         case.int8 = graph.int8
@@ -145,7 +156,7 @@ def _verify_outputs(
     if not case.outputs:
         raise VerificationError("Nothing could be checked: the first example has no outputs.")
     _refuse_blank([case])
-    results = compare_case(host_outputs.read(outputs, case), case, tolerance, saved.unordered)
+    results = compare_case(host_outputs.read(outputs, case), case, tolerance)
     report = VerifyReport(tolerance, [(_describe(1, case.inputs), results)])
     if not report.passed:
         raise VerificationError(
@@ -183,7 +194,7 @@ def _check(
             if not all(spec.fits(inputs[name].shape) for name, spec in engine.inputs.items()):
                 report.skipped.append(_describe(number, inputs))
                 continue
-            results = compare_case(engine(inputs), case, tolerance, saved.unordered)
+            results = compare_case(engine(inputs), case, tolerance)
             report.cases.append((_describe(number, inputs), results))
             if failed is None and not report.passed:
                 failed = case
@@ -211,12 +222,7 @@ def _refuse_blank(cases: Sequence[examples.Case]) -> None:
 
 
 def _first_divergence(
-    source: Path,
-    scratch: Path,
-    options: builder.Options,
-    saved: examples.Examples,
-    case: examples.Case,
-    tolerance: float,
+    source: Path, scratch: Path, options: builder.Options, case: examples.Case, tolerance: float
 ) -> str:
     if not case.layers:
         return "The examples file has no record of the plugin layers."
@@ -228,12 +234,12 @@ def _first_divergence(
     actual = {name: examples.sample(outputs[name]) for name in expected}
     for position, result in enumerate(compare(actual, expected, tolerance), 1):
         if not result.passed:
-            caveat = " After a top-k, rows in another order look the same." * bool(saved.unordered)
+            caveat = " After a top-k, rows in another order look the same." * bool(case.orders)
             return (
                 f"The first plugin layer that diverges is number {position} of {len(expected)}, "
                 f"with the output {result.name!r}: error {result.error:.2e}. "
                 f"The fault is in it or in the layers just before it.{caveat}"
             )
-    if all(r.passed for r in compare_case(outputs, case, tolerance, saved.unordered)):
+    if all(r.passed for r in compare_case(outputs, case, tolerance)):
         return f"An engine built afresh from {source} passes, with every plugin layer."
     return "No plugin layer diverges: the fault is after the last one."

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Iterable, Mapping
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 import numpy as np
 
 from trt_deform.errors import InputError
-from trt_deform.formats.orders import Order, along_axis_1
+from trt_deform.formats.orders import Order
 
 from . import detections
 from .judging import Expected
@@ -48,24 +48,21 @@ def tolerance_for(saved: Examples, fp16: bool) -> float:
     return max(FP16_TOLERANCE if fp16 else FP32_TOLERANCE, saved.tolerance)
 
 
-def compare_case(
-    actual: Mapping[str, ArrayLike], case: Case, tolerance: float, unordered: Iterable[str] = ()
-) -> list[Result]:
-    """`compare` with a saved example. `unordered` serves one that has no record of its orders."""
+def compare_case(actual: Mapping[str, ArrayLike], case: Case, tolerance: float) -> list[Result]:
+    """`compare` with a saved example, by the rules that it records."""
     if case.detector:
         found = detections.judge(actual, case, case.detector, tolerance)
         return [Result(name, error, error <= tolerance, text) for name, error, text in found]
     batches = [len(array) for array in case.inputs.values() if array.ndim]
-    orders = unordered if case.orders is None else case.orders
     batch = batches[0] if batches else 1
-    return compare(actual, case.outputs, tolerance, orders, batch=batch, int8=case.int8)
+    return compare(actual, case.outputs, tolerance, case.orders or (), batch=batch, int8=case.int8)
 
 
 def compare(
     actual: Mapping[str, ArrayLike],
     expected: Mapping[str, ArrayLike],
     tolerance: float,
-    unordered: Iterable[str | Order] = (),
+    orders: Sequence[Order] = (),
     *,
     batch: int | None = None,
     int8: bool = False,
@@ -73,15 +70,12 @@ def compare(
     """A result for each of `expected`, in its order.
 
     Args:
-        unordered: whose rows are matched one to one first. A name means the rows along axis 1.
+        orders: the rows that rounding may reorder, which are matched one to one first.
         batch: the number of images; by default an output has them along its first axis.
-        int8: whether the tolerance allows for INT8 steps, so that drift has a limit of its own.
+        int8: whether the tolerance allows for quantization noise; drift then has its own limit.
     """
     want = {name: np.asarray(array) for name, array in expected.items()}
     got = {name: np.asarray(actual[name], np.float64) for name in want if name in actual}
-    given = list(unordered)
-    orders = [order for order in given if isinstance(order, Order)]
-    orders += along_axis_1(want, [name for name in given if isinstance(name, str)])
     order_of = {name: order for order in orders for name in order.axes}
     for order in orders:
         _check_order(order, want)
@@ -145,7 +139,7 @@ def _result(
     tolerance: float,
     best: np.ndarray | None = None,
 ) -> Result:
-    error, where = reference.judge(got, tolerance, best)
+    error, where, _ = reference.judge(got, tolerance, best)
     return Result(name, error, error <= tolerance, f"at {where}" if error > tolerance else "")
 
 

@@ -1,4 +1,4 @@
-"""Judging a whole detector's boxes against the reference's; docs/detection.md gives the rules."""
+"""Compares a whole detector's boxes with the reference's; docs/detection.md gives the rules."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _ROW_SLACK, _BEST_SLACK = 5.0, 2.5
 _LEAST_SIDE = 0.1
 #: Two peaks are neighbours if their centres are this close, in the network's pixels.
 _NEIGHBOURS = 12
-#: INT8 steps can halve or double a score that is below this share of the best, and move its box.
+#: Quantization can halve or double a score below this share of the best, and move its box.
 _FAINT = 0.1
 #: Many boxes may drift by this many times less than their scores.
 _BOX_DRIFT = 4

@@ -1,6 +1,6 @@
-"""Errors that all go one way.
+"""Drift: systematic error, as a wrong scale or shift causes.
 
-INT8 steps make each value of a right engine noisy, so its tolerance is wide. That noise cancels
+Quantization makes each value of a right engine noisy, so its tolerance is wide. That noise cancels
 over many values, and a wrong scale or shift does not. So those get a narrower limit of their own.
 """
 

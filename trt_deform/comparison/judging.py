@@ -1,4 +1,4 @@
-"""How far one output is from its reference, once their rows are in the same order.
+"""The error of one output against its reference, once their rows are in the same order.
 
 docs/checks.md gives the rules, and the measurements behind the constants.
 """
@@ -36,6 +36,8 @@ class Deviation(NamedTuple):
 
     error: float
     where: str
+    #: How exactly it is located: whether `where` names an image, and whether a column.
+    located: tuple[bool, bool]
 
 
 class Expected:
@@ -80,7 +82,7 @@ class Expected:
         return self._restored(abs(self._difference(got)) / scale)
 
     def judge(self, got: np.ndarray, tolerance: float, best: np.ndarray | None = None) -> Deviation:
-        """The worst finding. `best` is true for the values of the best rows."""
+        """The worst deviation. `best` is true for the values of the best rows."""
         got = self._arranged(got)
         difference = self._difference(got)
         best = np.zeros(got.shape, bool) if best is None else self._arranged(best) > 0
@@ -95,9 +97,9 @@ class Expected:
         if self._int8:
             deviations += self._drifts(difference, ~counted & ~self._masked, tolerance)
         # The largest error, at the failure that says most about where.
-        failures = [finding for finding in deviations if finding.error > tolerance] or deviations
-        place = max(failures, key=lambda f: ("image" in f.where, "column" in f.where, f.error))
-        return Deviation(max(deviation.error for deviation in deviations), place.where)
+        failures = [each for each in deviations if each.error > tolerance] or deviations
+        place = max(failures, key=lambda failure: (failure.located, failure.error))
+        return place._replace(error=max(deviation.error for deviation in deviations))
 
     def _difference(self, got: np.ndarray) -> np.ndarray:
         """A masked value's is relative to itself, and given on the scale of its column."""
@@ -183,7 +185,7 @@ class Expected:
         self, difference: np.ndarray, tolerance: float, best: np.ndarray
     ) -> Iterator[Deviation]:
         tolerance = max(tolerance, 1e-12)
-        coarse = 0 if self._integers else min(tolerance, 2**-11) * abs(self._values)  # FP16's step
+        coarse = 0 if self._integers else min(tolerance, 2**-11) * abs(self._values)  # FP16's ulp
         wrong = abs(difference) > coarse
         if not wrong.any():
             return
@@ -252,8 +254,8 @@ class Expected:
         self, errors: np.ndarray, what: str = "", keep: Sequence[int] | None = None
     ) -> Deviation:
         index = np.unravel_index(errors.argmax(), errors.shape)
-        parts = []
-        for axis in sorted(range(errors.ndim) if keep is None else keep):
+        axes, parts = sorted(range(errors.ndim) if keep is None else keep), []
+        for axis in axes:
             if axis == 0:
                 parts.append(f"image {index[0]}")
             elif axis in self._rows:
@@ -261,7 +263,8 @@ class Expected:
             else:
                 noun = "column" if axis == self._column else "index"
                 parts.append(f"{noun} {index[axis]} of axis {self._axes[axis]}")
-        return Deviation(float(errors[index]), f"{', '.join(parts)} {what}".rstrip())
+        where = f"{', '.join(parts)} {what}".rstrip()
+        return Deviation(float(errors[index]), where, (0 in axes, self._column in axes))
 
     def _arranged(self, array: np.ndarray) -> np.ndarray:
         array = np.asarray(array, np.float64)

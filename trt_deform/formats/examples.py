@@ -6,9 +6,9 @@ import json
 import math
 import operator
 import zipfile
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from trt_deform.files import PathLike, quoted
 from . import destinations
 from .arrays import read_entry, write_archive
 from .detector import Description, parse
-from .orders import Order
+from .orders import Order, along_axis_1
 
 VERSION = 2
 MAX_BYTES = 4 << 30
@@ -31,12 +31,17 @@ _PARTS = ("inputs", "outputs", "layers")
 
 @dataclass
 class Case:
-    """One run of the model. `layers` holds `sample()` of each plugin output, in graph order."""
+    """One run of the model: its inputs, and the outputs that an engine must give for them.
+
+    Example:
+        >>> Case({"x": np.ones((1, 3), np.float32)}, {"y": np.zeros((1, 2), np.float32)})
+    """
 
     inputs: dict[str, np.ndarray]
     outputs: dict[str, np.ndarray]
+    #: `sample()` of each plugin node's output, in graph order.
     layers: dict[str, np.ndarray] = field(default_factory=dict)
-    #: None in a file of version 1, which has only `Examples.unordered`.
+    #: The rows that rounding may reorder. None if that was not recorded.
     orders: list[Order] | None = None
     #: That of a whole detector, whose boxes have rules of their own.
     detector: Description | None = None
@@ -46,12 +51,11 @@ class Case:
 
 @dataclass
 class Examples:
-    """The user's example, then other shapes.
-
-    `unordered` names the outputs whose rows along axis 1 follow a top-k.
-    """
+    """The contents of an examples file: the user's example, then other shapes."""
 
     cases: list[Case]
+    #: Outputs whose rows along axis 1 follow a top-k, as older files and callers of `save` name
+    #: them. Reading and saving turn these into the `orders` of each case that has none.
     unordered: list[str] = field(default_factory=list)
     target: str | None = None
     #: The least error limit that suits the graph, from its check on the CPU; 0 if not known.
@@ -69,11 +73,20 @@ def sample(array: np.ndarray) -> np.ndarray:
 
 
 def path_for(onnx_path: PathLike) -> Path:
+    """The examples file that belongs to an ONNX file: `m.onnx.examples.npz` for `m.onnx`."""
     return files.side_path(onnx_path, ".examples.npz")
 
 
 def save(onnx_path: PathLike, examples: Examples) -> None:
-    """Write the examples of the model that `onnx_path` holds now."""
+    """Write the examples file of a model, for `verify` to check engines against.
+
+    Args:
+        onnx_path: the model. The file records its checksum, so write the model first.
+        examples: the cases to save. Their arrays must hold numbers or booleans.
+
+    Example:
+        >>> save("m.onnx", Examples([Case({"x": x}, {"y": y})]))
+    """
     destinations.check(path_for(onnx_path), destinations.EXAMPLES)
     with files.replacing(path_for(onnx_path)) as scratch:
         write_archive(scratch, pack(onnx_path, examples, files.digest(onnx_path)))
@@ -84,7 +97,7 @@ def pack(onnx_path: PathLike, examples: Examples, digest: str) -> dict[str, np.n
     # Tensor names may hold any character, so they go in a manifest and the arrays are numbered.
     arrays = {}
     cases: list[dict[str, object]] = []
-    for index, case in enumerate(examples.cases):
+    for index, case in enumerate(_with_orders(examples.cases, examples.unordered)):
         orders = None if case.orders is None else [asdict(order) for order in case.orders]
         cases.append({**{part: list(getattr(case, part)) for part in _PARTS}, "orders": orders})
         cases[-1]["int8"] = case.int8
@@ -100,7 +113,6 @@ def pack(onnx_path: PathLike, examples: Examples, digest: str) -> dict[str, np.n
         "version": VERSION,
         "onnx_sha256": digest or None,
         "cases": cases,
-        "unordered": list(examples.unordered),
         "target": examples.target,
         "tolerance": examples.tolerance,
     }
@@ -109,7 +121,20 @@ def pack(onnx_path: PathLike, examples: Examples, digest: str) -> dict[str, np.n
 
 
 def load(onnx_path: PathLike) -> Examples | None:
-    """The examples beside `onnx_path`, or None if there are none. Stale ones raise StaleError."""
+    """Read the examples file of a model.
+
+    Args:
+        onnx_path: the model, not the examples file itself.
+
+    Returns:
+        The examples, or None if there is no such file.
+
+    Raises:
+        StaleError: if the file was written for another model than `onnx_path` holds now.
+
+    Example:
+        >>> inputs = load("m.onnx").cases[0].inputs
+    """
     path = path_for(onnx_path)
     with files.locked([path]):
         if not path.exists():
@@ -185,8 +210,18 @@ def _read(path: Path, archive: zipfile.ZipFile) -> tuple[Examples, str]:
         cases.append(Case(inputs, outputs, layers, orders, detector, int8))
     if not cases:
         raise ValueError("it has no case")
-    saved = Examples(cases, list(manifest.get("unordered", ())), manifest.get("target"), tolerance)
+    unordered = list(manifest.get("unordered", ()))
+    saved = Examples(_with_orders(cases, unordered), unordered, manifest.get("target"), tolerance)
     return saved, (manifest.get("onnx_sha256") or "").lower()
+
+
+def _with_orders(cases: Sequence[Case], unordered: Sequence[str]) -> list[Case]:
+    return [
+        replace(case, orders=along_axis_1(case.outputs, unordered))
+        if unordered and case.orders is None
+        else case
+        for case in cases
+    ]
 
 
 def _order(stored: Mapping[str, Any]) -> Order:

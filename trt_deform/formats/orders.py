@@ -1,4 +1,8 @@
-"""Which rows of a model's outputs rounding may reorder, or exchange for others."""
+"""Which rows of a model's outputs rounding may reorder, or exchange for others.
+
+The edge of a ranked list is its last rows, whose scores are so near the cut-off that rounding may
+drop them for others. A partner is the row of another run that matches a row.
+"""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@ import pytest
 
 from trt_deform import InputError
 from trt_deform.comparison.compare import compare
-from trt_deform.formats.orders import Order
+from trt_deform.formats.orders import Order, along_axis_1
 
 FP16 = 2e-2
 
@@ -147,7 +147,8 @@ def test_rows_are_matched_jointly_and_one_to_one():
     order = np.random.default_rng(1).permutation(100)
 
     def verdicts(actual):
-        return [result.passed for result in compare(actual, expected, 1e-3, expected)]
+        orders = along_axis_1(expected, expected)
+        return [result.passed for result in compare(actual, expected, 1e-3, orders)]
 
     shuffled = {name: array[:, order] for name, array in expected.items()}
     assert verdicts(shuffled) == [True, True]

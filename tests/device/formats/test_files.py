@@ -148,9 +148,9 @@ def test_examples_round_trip(tmp_path):
         {"z": np.zeros(2), "a": np.ones(2)},
     )
     assert examples.load(tmp_path / "m.onnx") is None
-    examples.save(tmp_path / "m.onnx", examples.Examples([case, case], ["y"], "jetpack5"))
+    examples.save(tmp_path / "m.onnx", examples.Examples([case, case], target="jetpack5"))
     loaded = examples.load(tmp_path / "m.onnx")
-    assert (len(loaded.cases), loaded.unordered, loaded.target) == (2, ["y"], "jetpack5")
+    assert (len(loaded.cases), loaded.target) == (2, "jetpack5")
     np.testing.assert_equal(vars(loaded.cases[1]), vars(case))
     assert list(loaded.cases[0].layers) == ["z", "a"]
     assert loaded.cases[0].outputs["y"].dtype == np.float16
