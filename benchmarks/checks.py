@@ -1,6 +1,6 @@
 """What the comparison passes and catches: python -m benchmarks.checks ONNX [ENGINE]
 
-The engine runs on every saved example of the first one's shapes. Then each output is spoiled in
+The engine runs on every saved example of the first one's shapes. Then each output is corrupted in
 every way that suits it. Without an engine, an INT8 graph runs rounded as an engine might round it.
 With --annotations, for the trained detectors, it gives PyTorch's and the engine's mAP too.
 """
@@ -33,25 +33,25 @@ def missed(
     passed: Counter[str] = Counter()
     for index, (case, outputs) in enumerate(zip(cases, runs)):
         if case.detector:
-            for kind, spoilt in corruptions.of_detections(outputs, runs[index - 1]):
+            for kind, corrupted in corruptions.of_detections(outputs, runs[index - 1]):
                 tried += 1
-                if all(result.passed for result in compare_case(spoilt, case, tolerance)):
+                if all(result.passed for result in compare_case(corrupted, case, tolerance)):
                     passed[kind] += 1
             continue
         ranked = {name for order in case.orders or () for name in order.axes}
         for name in case.outputs:
             turn = (0, 2, 1) if name in ranked else range(outputs[name].ndim)
             other = runs[index - 1][name].transpose(turn)
-            for spoil in corruptions.suited(other.shape, name in ranked, case.int8):
+            for corrupt in corruptions.suited(other.shape, name in ranked, case.int8):
                 values = outputs[name].copy()
-                spoil(corruptions.Victim(values.transpose(turn), other, random))
+                corrupt(corruptions.Output(values.transpose(turn), other, random))
                 # An output that has no order is judged by itself.
                 alone = replace(case, outputs={name: case.outputs[name]}, orders=[])
                 judged = case if ranked else alone
                 results = compare_case({**outputs, name: values}, judged, tolerance)
                 tried += 1
                 if all(result.passed for result in results):
-                    passed[f"{name} {spoil.__name__}"] += 1
+                    passed[f"{name} {corrupt.__name__}"] += 1
     return tried, passed
 
 

@@ -1,4 +1,4 @@
-"""Seeded ways to spoil one output of one image, each of which the comparison must catch."""
+"""Seeded ways to corrupt one output of one image, each of which the comparison must catch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Outputs = Dict[str, np.ndarray]
 
 
 @dataclass
-class Victim:
+class Output:
     """Views of a copy of one output, as [image, column, …]. Ranked rows lie along axis 2."""
 
     values: np.ndarray
@@ -26,72 +26,72 @@ class Victim:
         return tuple(int(self.random.integers(size)) for size in self.values.shape)
 
 
-def emptied(v: Victim) -> None:
+def emptied(v: Output) -> None:
     v.values[...] = 0
 
 
-def from_another_image(v: Victim) -> None:
+def from_another_image(v: Output) -> None:
     v.values[...] = v.other
 
 
-def scaled_by_5_percent(v: Victim) -> None:
+def scaled_by_5_percent(v: Output) -> None:
     v.values *= 1.05
 
 
-def scaled_down_by_20_percent(v: Victim) -> None:
+def scaled_down_by_20_percent(v: Output) -> None:
     v.values *= 0.8
 
 
-def scaled_up_by_15_percent(v: Victim) -> None:
+def scaled_up_by_15_percent(v: Output) -> None:
     v.values *= 1.15
 
 
-def column_zeroed(v: Victim) -> None:
+def column_zeroed(v: Output) -> None:
     v.values[:, v.column()] = 0
 
 
-def column_scaled_by_20_percent(v: Victim) -> None:
+def column_scaled_by_20_percent(v: Output) -> None:
     v.values[:, v.column()] *= 1.2
 
 
-def columns_off_by_one(v: Victim) -> None:
+def columns_off_by_one(v: Output) -> None:
     v.values[...] = np.roll(v.values, 1, 1)
 
 
-def one_nan(v: Victim) -> None:
+def one_nan(v: Output) -> None:
     v.values[v.place()] = np.nan
 
 
-def one_infinity(v: Victim) -> None:
+def one_infinity(v: Output) -> None:
     v.values[v.place()] = np.inf
 
 
-def shifted_by_a_pixel(v: Victim) -> None:
+def shifted_by_a_pixel(v: Output) -> None:
     v.values[...] = np.roll(v.values, 1, -1)
 
 
-def one_line_lost(v: Victim) -> None:
+def one_line_lost(v: Output) -> None:
     v.values[:, :, v.place()[2]] = 0
 
 
-def best_row_lost(v: Victim) -> None:
+def best_row_lost(v: Output) -> None:
     v.values[:, :, 0] = v.values[:, :, -1]
 
 
-def middle_rows_from_another_image(v: Victim) -> None:
+def middle_rows_from_another_image(v: Output) -> None:
     start = int(v.random.integers(v.values.shape[2] // 2))
     v.values[:, :, start : start + 3] = v.other[:, :, start : start + 3]
 
 
-def rows_parted_from_their_other_outputs(v: Victim) -> None:
+def rows_parted_from_their_other_outputs(v: Output) -> None:
     v.values[...] = np.roll(v.values, 1, 2)
 
 
 def suited(
     shape: tuple[int, ...], ranked: bool, int8: bool = False
-) -> list[Callable[[Victim], None]]:
+) -> list[Callable[[Output], None]]:
     """The corruptions that change an output of this shape, given as [image, column, …]."""
-    kinds: list[Callable[[Victim], None]] = [emptied, from_another_image]
+    kinds: list[Callable[[Output], None]] = [emptied, from_another_image]
     # In INT8, a right engine's own scale is off by a few percent.
     kinds += [scaled_down_by_20_percent, scaled_up_by_15_percent] if int8 else [scaled_by_5_percent]
     kinds += [one_nan, one_infinity, column_zeroed, column_scaled_by_20_percent]
@@ -105,7 +105,7 @@ def suited(
 
 
 def of_detections(found: Outputs, other: Outputs) -> Iterator[tuple[str, Outputs]]:
-    """Spoilt copies of a whole detector's outputs, by name. `other` is another frame's."""
+    """Corrupted copies of a whole detector's outputs, by name. `other` is another frame's."""
     boxes, scores, count = found["boxes"], found["scores"], int(found["count"][0])
     sides = boxes[..., 2:] - boxes[..., :2]
     yield "emptied", {name: 0 * array for name, array in found.items()}
