@@ -17,10 +17,10 @@ from trt_deform.errors import ExportError, InputError, ResourceError
 from trt_deform.formats import examples
 from trt_deform_export import export
 from trt_deform_export.functional import deform_attn, deform_conv
+from trt_deform_export.graph.analysis.inputs import InputGenerator
 from trt_deform_export.graph.ir.storage import load_model
 from trt_deform_export.graph.pipeline import run_model
 from trt_deform_export.graph.precision import overflow
-from trt_deform_export.tracing.samples import Samples
 
 pytestmark = pytest.mark.usefixtures("quiet")
 
@@ -353,7 +353,8 @@ def test_fresh_values_stay_valid():
     camera = torch.eye(4) + functional.pad(500 * torch.rand(2, 3, 4), (0, 0, 0, 1))
     kept = {"ids": torch.arange(40)[None], "mask": randn(2, 9, 9).sign().relu(), "camera": camera}
     points = functional.pad(torch.rand(2, 50, 3), (0, 1), value=1)
-    *same, moved = Samples({**kept, "points": points}, {}).fresh({})
+    example = {name: x.numpy() for name, x in {**kept, "points": points}.items()}
+    *same, moved = map(torch.from_numpy, InputGenerator(example, {}).fresh({}).values())
     assert all(map(torch.equal, same, kept.values()))
     assert (moved[..., :3] != points[..., :3]).all()
     assert moved.min() >= 0 and (moved[..., 3] == 1).all()
