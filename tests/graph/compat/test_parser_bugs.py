@@ -221,8 +221,8 @@ def test_misreadings_are_worked_around_for_the_newest_target_and_for_none(name):
     editor = Editor(model)
     targets.apply_workarounds(editor, None)
     targets.legalize(editor, None)
-    assert_same(editor.model(), model, feeds)
-    assert is_readable(editor.model())
+    assert_same(result := editor.close(), model, feeds)
+    assert is_readable(result)
 
 
 @pytest.mark.parametrize("target", ["jetpack5", "jetpack6"])

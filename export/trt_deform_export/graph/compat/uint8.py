@@ -9,6 +9,7 @@ from trt_deform.formats.float_types import names
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.onnx_runtime import type_code
+from trt_deform_export.graph.ir.wiring import Variable
 
 _BLENDS = ("linear", "cubic")
 #: These give the same numbers in FP32: they only move or compare values, so nothing wraps around.
@@ -38,7 +39,7 @@ class Uint8Upcaster:
             return False
         inputs = [self._in_fp32(e, t) if is_uint8(e, t) else t for t in node.inputs]
         copy = e.op(node.op, *inputs, **node.attrs).inputs[0]
-        copy.outputs += [gs.Variable(e.name(tensor.name)) for tensor in node.outputs[1:]]
+        copy.outputs += [Variable(e.name(tensor.name)) for tensor in node.outputs[1:]]
         olds = list(node.outputs)
         node.outputs = olds[:1]
         for old, new in zip(olds, copy.outputs):

@@ -12,6 +12,7 @@ from trt_deform.formats.float_types import names
 from trt_deform_export.graph.analysis.traversal import upstream
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.ir.wiring import Variable
 from trt_deform_export.graph.precision.fp32_pins import set_pins
 
 from .heads import Head
@@ -62,7 +63,7 @@ def pin_decoding(e: Editor, table: gs.Tensor) -> None:
 
 def _top_k(e: Editor, scores: gs.Tensor, count: int) -> tuple[gs.Tensor, gs.Tensor]:
     """TopK along axis 1 of a matrix: the values, and their indices as a vector."""
-    values, places = e.op("TopK", scores, [count], axis=1), gs.Variable(e.name("detector/places"))
+    values, places = e.op("TopK", scores, [count], axis=1), Variable(e.name("detector/places"))
     values.inputs[0].outputs.append(places)
     return values, e.reshape(e.cast(places, np.int32), -1)
 

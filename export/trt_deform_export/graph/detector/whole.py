@@ -8,7 +8,6 @@ from typing import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
-import onnx_graphsurgeon as gs
 
 from trt_deform.comparison.compare import FP16_TOLERANCE, FP32_MOST
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
@@ -22,6 +21,7 @@ from trt_deform_export.graph.ir import declared_sizes
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.onnx_runtime import Runner
 from trt_deform_export.graph.ir.storage import input_slots
+from trt_deform_export.graph.ir.wiring import Variable
 from trt_deform_export.graph.passes.opsets import raised
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 from trt_deform_export.graph.validation.checking import Checker, Verdict, examples_for
@@ -251,7 +251,7 @@ def attached(
     for name, tensor in e.graph.tensors().items():
         if name in (detector.INPUT, *detector.OUTPUTS):
             tensor.name = e.name(name)
-    frame = gs.Variable(detector.INPUT, np.dtype(config.frame_type), [1, "height", "width", 3])
+    frame = Variable(detector.INPUT, np.dtype(config.frame_type), [1, "height", "width", 3])
     e.graph.inputs = [frame]
     e.refresh()
     with e.naming("detector/before"):
@@ -266,7 +266,7 @@ def attached(
     e.set_outputs(results)
     e.tidy()
     e.refresh()
-    model = pipeline.refit(e, target, fp16)
+    model = pipeline.finish_again(e, target, fp16)
     declared_sizes.record(model, {})  # those were the network's, which now has one size
     model.metadata_props.add(key=detector.KEY, value=config.to_json())
     return model

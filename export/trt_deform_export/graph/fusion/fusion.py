@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Callable, Optional, Sequence
 
 from trt_deform.operators import nodes
-from trt_deform_export.graph.analysis.probes import Probe, confirming
+from trt_deform_export.graph.analysis.input_search import confirming
+from trt_deform_export.graph.analysis.probes import Probe
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 

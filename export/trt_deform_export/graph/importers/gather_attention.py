@@ -19,7 +19,8 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
-from trt_deform_export.graph.analysis.probes import Feeds, Probe, ancestors, confirming, moves
+from trt_deform_export.graph.analysis.input_search import confirming
+from trt_deform_export.graph.analysis.probes import Feeds, Probe, ancestors, moves
 from trt_deform_export.graph.ir.editor import Editor, SizeOperand, producer, unpinned, walk
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 

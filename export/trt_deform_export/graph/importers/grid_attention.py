@@ -18,11 +18,11 @@ from trt_deform.errors import ExportError
 from trt_deform.formats.float_types import RESHAPES
 from trt_deform.operators import nodes
 from trt_deform.operators.deform_attn import MAX_LEVELS
+from trt_deform_export.graph.analysis.input_search import confirming
 from trt_deform_export.graph.analysis.probes import (
     Feeds,
     Probe,
     ancestors,
-    confirming,
     moves_or_rescales,
 )
 from trt_deform_export.graph.ir.editor import Editor, made_by, unpinned

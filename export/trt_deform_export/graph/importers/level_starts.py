@@ -6,7 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
-from trt_deform_export.graph.analysis.probes import GUESSES, invented
+from trt_deform_export.graph.analysis.inputs import GUESSES, invented
 from trt_deform_export.graph.analysis.shape_inference.inference import ShapeInference
 from trt_deform_export.graph.ir.editor import Editor
 

@@ -81,7 +81,7 @@ def upcast_all(editor: Editor) -> None:
 
 def in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
     """`model` itself if all its floats are FP32; else a copy that computes in FP32."""
-    if _all_fp32(Editor(weights.of(model))):
+    if _all_fp32(Editor(weights.as_inputs(model))):
         return model
     editor = Editor(model)
     upcast_all(editor)

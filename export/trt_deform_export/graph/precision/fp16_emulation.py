@@ -11,6 +11,7 @@ from trt_deform_export.graph.analysis.shape_inference.inference import has_subgr
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.onnx_runtime import type_code
+from trt_deform_export.graph.ir.wiring import Variable
 
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 #: The type of these nodes' results does not follow that of their data.
@@ -38,7 +39,7 @@ def round_fp16(editor: Editor) -> None:
                 node.inputs[index] = upcast(tensor)
         for index, tensor in enumerate(node.outputs):
             if tensor.name in fp16 and node.op != "Cast":
-                exact = node.outputs[index] = gs.Variable(editor.name(f"{tensor.name}/exact"))
+                exact = node.outputs[index] = Variable(editor.name(f"{tensor.name}/exact"))
                 editor.op("Cast", exact, to=type_code(_F16)).inputs[0].outputs[0] = tensor
                 if node.op in op_families.LAYOUT:  # its values were rounded before
                     in_fp32[tensor.name] = exact

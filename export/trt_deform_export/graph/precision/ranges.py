@@ -46,7 +46,7 @@ def measure(editor: Editor, examples: Sequence[Example], watched: Collection[str
     """
     if not examples:
         return Ranges()
-    model, weights = editor.bare()
+    model, weights = editor.split()
     examples = [{**example, **weights} for example in _spread(examples)]
     tensors = editor.graph.inputs + [t for node in _runnable(editor) for t in node.outputs]
     floats = [tensor for tensor in tensors if editor.inferred[tensor].is_float]
@@ -105,7 +105,7 @@ def _run(
             requests = _instrument(editor, requests)
             float_conversion.upcast_all(editor)
             lowering.lower_plugins(editor)
-            run = standard_runner(editor.model())
+            run = standard_runner(editor.close())
             for example in examples:
                 with suppress(ExportError, InputError):
                     rows += run(example).values()

@@ -9,13 +9,13 @@ from typing import Mapping, Sequence
 
 import numpy as np
 import onnx
-import onnx_graphsurgeon as gs
 
 from trt_deform.detection import metric
 from trt_deform.detection.detector import shown_threshold
 from trt_deform.formats import coco, detector
 from trt_deform.formats.detector import Description
 from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.ir.wiring import Variable
 from trt_deform_export.graph.passes.normalize_qdq import pair
 from trt_deform_export.graph.pipeline import runner
 from trt_deform_export.graph.validation import choices
@@ -138,7 +138,7 @@ def losses(
     e.set_outputs([])
     for layer in plan.layers:
         x, weights = layer.inputs[:2]
-        switch = gs.Variable(e.name("switch"), np.dtype(bool), [])
+        switch = Variable(e.name("switch"), np.dtype(bool), [])
         e.graph.inputs.append(switch)
         switches[layer.name] = switch.name
         rounded = pair(e, x, scales[inputs_of[layer.name]])
@@ -225,7 +225,7 @@ def _steered(
     tensors = e.graph.tensors()
     for name in made:
         choice = tensors[name]
-        node, unused = choice.inputs[0], gs.Variable(e.name(name), np.dtype(np.int64))
+        node, unused = choice.inputs[0], Variable(e.name(name), np.dtype(np.int64))
         node.outputs[-1] = unused
         choice.dtype, choice.shape = unused.dtype, None
         e.graph.inputs.append(choice)

@@ -19,7 +19,7 @@ from trt_deform.formats.shapes import ShapeLike, resolved
 from trt_deform_export.graph import pipeline
 from trt_deform_export.graph.analysis.traits import is_fp16
 from trt_deform_export.graph.importers import foreign
-from trt_deform_export.graph.ir import metadata, storage, stubs
+from trt_deform_export.graph.ir import metadata, offload, storage
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.passes import normalize_qdq
 from trt_deform_export.graph.passes.opsets import raised
@@ -117,7 +117,7 @@ def quantize(
         raise InputError(f"{max_drop!r} is no drop.", "Give percent, above 0 and below 100.")
     choice = layers.Choice(_patterns(exclude), _patterns(include), linear)
     storage.check_destination(dst)
-    with own_faults(f"Cannot quantize {os.fspath(src)}"), stubs.set_aside():
+    with own_faults(f"Cannot quantize {os.fspath(src)}"), offload.enabled():
         with tempfile.TemporaryDirectory() as scratch:
             model, external = storage.read(src)
             fp16, model = fp16 or is_fp16(model), _in_floats(model, src)
