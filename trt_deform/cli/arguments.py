@@ -50,9 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     parser, words = _parser(), sys.argv[1:] if argv is None else list(argv)
     # Known first, so that files may come after options as well as before them.
-    arguments, rest = parser.parse_known_args(
-        _one_library_each(words), argparse.Namespace(words=words)
-    )
+    arguments, rest = parser.parse_known_args(_one_library_each(words))
     if rest and (not hasattr(arguments, "files") or any(a.startswith("-") for a in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:

@@ -112,7 +112,6 @@ def export(arguments: Namespace) -> None:
         image_options=_stated(arguments),
         strict=arguments.strict,
         weights_key=arguments.weights_key,
-        words=arguments.words,
         detector=settings,
     )
 
