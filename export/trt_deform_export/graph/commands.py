@@ -26,7 +26,7 @@ from .detector.source import MASK
 from .detector.whole import Plan, feeds, sample_images
 from .importers import foreign
 from .importers.converting import RewriteReport
-from .importers.integer_clips import made_valid
+from .importers.integer_clips import cast_clip_inputs
 from .ir import declared_sizes, offload
 from .ir.metadata import record_preprocessing
 from .ir.onnx_runtime import typed_inputs
@@ -124,7 +124,7 @@ def rewrite(
     check_destination(dst)
     with own_faults(f"Cannot convert {os.fspath(src)}"), offload.enabled():
         original, external = read(src)
-        original = made_valid(original)
+        original = cast_clip_inputs(original)
         known, stale = examples.load_if_current(src) if inputs is None else (None, "")
         given = [typed_inputs(original, example) for example in _listed(inputs)]
         given += [typed_inputs(original, case.inputs) for case in known.cases] if known else []

@@ -17,12 +17,12 @@ from trt_deform.operators import nodes
 from .analysis.input_search import Search
 from .analysis.probes import Example, Probe
 from .compat import other_plugins, targets
-from .fusion.channels_first import fuse_layouts
+from .fusion.channels_first import fuse_transposes
 from .fusion.dense_attn import fuse_dense_attention
 from .fusion.fusion import fuse_plugins
 from .fusion.norms import fuse_norms
 from .fusion.upsampling import fuse_upsampling
-from .importers import converting, foreign, foreign_decompositions, oversized
+from .importers import converting, foreign, foreign_decompositions
 from .importers.converting import RewriteReport
 from .ir import weights
 from .ir.editor import Editor, is_pinned, unpinned
@@ -84,13 +84,10 @@ class Pass:
 
 def _convert_foreign(job: Job) -> None:
     editor = job.editor
-    float_conversion.narrow_float64(editor)
+    float_conversion.downcast_float64(editor)
     earlier = {node.name for node in editor.graph.nodes}
     other_plugins.declare_types(editor)
-    lax = {node.name for node in editor.graph.nodes if foreign.reads_any_size(node)}
-    converting.convert_foreign(editor, job.report)
-    if lax:
-        oversized.mend_dynamic(editor, lax, job.examples[:1])
+    converting.convert_foreign(editor, job.examples, job.report)
     added = [node for node in editor.graph.nodes if node.name not in earlier]
     job.pinned = {unpinned(node.name) for node in added if is_pinned(node)}
 
@@ -153,7 +150,7 @@ def _choose_target(job: Job) -> None:
 
 def _fuse_norms(job: Job) -> None:
     _pin_within(job.editor, job.pinned)
-    fuse_layouts(job.editor)
+    fuse_transposes(job.editor)
     set_pins(job.editor, fuse_norms(job.editor))
 
 
@@ -184,7 +181,7 @@ def _pin_within(editor: Editor, scopes: set[str]) -> None:
 
 
 def _convert_floats(job: Job) -> None:
-    (float_conversion.halve if job.fp16 else float_conversion.widen_pinned)(job.editor)
+    (float_conversion.convert_to_fp16 if job.fp16 else float_conversion.upcast_pinned)(job.editor)
 
 
 def _on_graph(edit: Callable[[Editor], object]) -> Callable[[Job], object]:
@@ -206,7 +203,7 @@ _ALL = _BUILD | Task.LOWER
 PASSES = (
     Pass("remove_fences", _on_graph(remove_fences), Task.REWRITE | Task.LOWER),
     Pass("convert_foreign", _convert_foreign, Task.REWRITE),
-    Pass("downcast_float64", _on_graph(float_conversion.narrow_float64), _BUILD, then_fold=True),
+    Pass("downcast_float64", _on_graph(float_conversion.downcast_float64), _BUILD, then_fold=True),
     Pass("normalize_qdq", _on_graph(normalize_qdq.normalise), _BUILD, then_fold=True),
     Pass("find_probes", _find_probes, _BUILD),
     Pass("convert_grid_samples", _convert_grid_samples, Task.REWRITE),
@@ -302,7 +299,7 @@ def decomposed(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     job = Job(Task.REWRITE, opened_foreign(model))
     editor = lowering.opened(run_passes(job, {"convert_foreign"}))
-    float_conversion.widen_all(editor)
+    float_conversion.upcast_all(editor)
     lowering.lower_plugins(editor)
     return editor.close()
 

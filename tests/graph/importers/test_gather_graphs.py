@@ -13,7 +13,7 @@ from tests.graph.gathers import core, rewritten, sample, write
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import rewrite
-from trt_deform_export.graph.importers.integer_clips import made_valid
+from trt_deform_export.graph.importers.integer_clips import cast_clip_inputs
 from trt_deform_export.graph.pipeline import fold_constants, run_model
 
 
@@ -40,7 +40,7 @@ def test_wrong_corner_weights_are_found_out(tmp_path):
 def test_the_tracers_clip_of_integers_at_opset_11(dtype):
     net = Net(opset=11)
     x = net.input("x", np.array([-3, 1, 7], dtype))
-    model = made_valid(net.model(net.Cast(net.Clip(x, 0.0, 4.0), to=7), dtype=np.int64))
+    model = cast_clip_inputs(net.model(net.Cast(net.Clip(x, 0.0, 4.0), to=7), dtype=np.int64))
     assert run(model, net.feeds)[0].tolist() == [0, 1, 4]
     assert ops(fold_constants(model))["Cast"] == (2 if dtype == np.int64 else 1)
 

@@ -125,6 +125,3 @@ def _convolved(e: Editor, x: gs.Tensor, steps: list[gs.Node]) -> gs.Tensor:
     for layer in layers:
         x = e.op("Conv", x, *layer, kernel_shape=[1, 1])
     return x
-
-
-fuse_layouts = fuse_transposes

@@ -10,12 +10,12 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
-from trt_deform_export.graph.analysis.probes import Probe
+from trt_deform_export.graph.analysis.probes import Example, Probe
 from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
 from trt_deform_export.graph.ir.dead_code import all_nodes
 from trt_deform_export.graph.ir.editor import Editor
 
-from . import foreign, gather_attention, grid_attention, written_conv
+from . import foreign, gather_attention, grid_attention, oversized, written_conv
 from .reading import describe
 from .sampling import Flow
 
@@ -51,7 +51,8 @@ def _reported(report: RewriteReport, group: Sequence[gs.Node]) -> Iterator[None]
         report.left.append(f"{what}: {reason.cause}")
 
 
-def convert_foreign(editor: Editor, report: RewriteReport) -> None:
+def convert_foreign(editor: Editor, examples: Sequence[Example], report: RewriteReport) -> None:
+    unchecked = {node.name for node in editor.graph.nodes if foreign.reads_any_size(node)}
     for node in all_nodes(editor.graph):
         if node.op in foreign.OPS or (node.op == "GridSample" and editor.is_nested(node)):
             with _reported(report, [node]):
@@ -63,6 +64,8 @@ def convert_foreign(editor: Editor, report: RewriteReport) -> None:
     editor.tidy()
     # Converting may have looked past a node that was converted later.
     editor.refresh()
+    if unchecked:
+        oversized.reinterpret_dynamic(editor, unchecked, examples[:1])
 
 
 def convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: RewriteReport) -> None:

@@ -49,6 +49,3 @@ def _type(node: onnx.NodeProto) -> int | None:
     """The type that a Cast or a Constant gives."""
     codes = (a.i if a.name == "to" else a.t.data_type for a in node.attribute)
     return max(codes, default=None) if node.op_type in ("Cast", "Constant") else None
-
-
-made_valid = cast_clip_inputs

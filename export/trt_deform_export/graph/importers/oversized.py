@@ -62,7 +62,7 @@ def reinterpret(e: Editor, inputs: _Inputs, conv: DeformConv) -> dict[str, gs.Te
     return found
 
 
-def reinterpret_dynamic_offsets(
+def reinterpret_dynamic(
     editor: Editor, sources: Collection[str], examples: Sequence[Example]
 ) -> None:
     """`reinterpret` for dynamic sizes, unless sample shapes show no need: it prevents fusions.
@@ -102,6 +102,3 @@ def _pyramids(editor: Editor) -> Iterator[Example]:
             ]
             example[tensor.name] = np.broadcast_to(np.float32(0), shape)
         yield example
-
-
-mend_dynamic = reinterpret_dynamic_offsets

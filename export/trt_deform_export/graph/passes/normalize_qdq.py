@@ -52,7 +52,7 @@ def normalise(e: Editor) -> bool:
     """Returns whether the graph has any such node."""
     if not e.find(*op_families.QUANTIZERS):
         return False
-    float_conversion.widen_pinned(e)
+    float_conversion.upcast_pinned(e)
     for node in e.find("DequantizeLinear"):
         with e.naming(unpinned(node.name)):
             _normalise_constant(e, node)

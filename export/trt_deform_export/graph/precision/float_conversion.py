@@ -188,11 +188,3 @@ def _set_output_type(node: gs.Node, dtype: np.dtype) -> None:
     elif node.op in ("Constant", "ConstantOfShape"):
         value = node.attrs["value"].values if "value" in node.attrs else np.zeros(1)
         node.attrs["value"] = gs.Constant("", convert(value, dtype))
-
-
-narrow_float64, halve, widen_pinned, widen_all = (
-    downcast_float64,
-    convert_to_fp16,
-    upcast_pinned,
-    upcast_all,
-)

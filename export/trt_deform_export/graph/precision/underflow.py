@@ -34,7 +34,7 @@ _SENSITIVE = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}
 
 def watched(editor: Editor) -> set[str]:
     """The tensors whose smallest elements `underflowing` needs to know."""
-    found = _with_producers(_sensitive(editor), lambda _: True)
+    found = _with_sources(_sensitive(editor), lambda _: True)
     return {tensor.name for node in found for tensor in node.inputs + node.outputs}
 
 
@@ -50,7 +50,7 @@ def underflowing(editor: Editor, ranges: Ranges) -> list[gs.Node]:
     ]
     inverses = [node for node in readers if _inverts(editor, node)]
     return (
-        _with_producers(readers, lambda tensor: tensor.name in tiny)
+        _with_sources(readers, lambda tensor: tensor.name in tiny)
         + walk(inverses, lambda node: after_statistic(editor, node))
         + factors
         + _subnormal(editor, ranges)
@@ -105,9 +105,7 @@ def _guarded(editor: Editor) -> set[str]:
     return found
 
 
-def _with_producers(
-    readers: Iterable[gs.Node], follow: Callable[[gs.Tensor], bool]
-) -> list[gs.Node]:
+def _with_sources(readers: Iterable[gs.Node], follow: Callable[[gs.Tensor], bool]) -> list[gs.Node]:
     """The sensitive `readers`, and what makes their operands, back to the layers of the network."""
 
     def sources(tensors: Iterable[gs.Tensor]) -> list[gs.Node]:

@@ -58,10 +58,8 @@ def _around_expectations(e: Editor, weighted: set[int]) -> list[gs.Node]:
 
 def _readers(node: gs.Node) -> list[gs.Node]:
     """Those that compute with its outputs, and do not take them as indices or sizes."""
-    outputs = set(map(id, node.outputs))
-    return [
-        reader for reader in consumers(node) if not outputs.isdisjoint(map(id, operands(reader)))
-    ]
+    own = set(map(id, node.outputs))
+    return [reader for reader in consumers(node) if not own.isdisjoint(map(id, operands(reader)))]
 
 
 def _is_softmax(division: gs.Node) -> bool:

@@ -50,7 +50,7 @@ class Samples:
         scratch: Path,
         progress: bool,
     ) -> None:
-        self._model, self._steps, self._scratch = model, config, scratch
+        self._model, self._config, self._scratch = model, config, scratch
         self._slots = input_slots(model)
         sized = {n: feeds.Slot(shapes.get(n, s.shape), s.dtype) for n, s in self._slots.items()}
         self._reader = feeds.Reader(sized, preprocessing)
@@ -133,9 +133,9 @@ class Samples:
         for index, path in enumerate(sources.leading):
             if path.suffix.lower() in arrays.SUFFIXES:
                 self._add_batches(partial(read, index))
-            elif self._steps:
+            elif self._config:
                 page = sources.entry(sources.leader, index)[1] or 0
-                self._loaders.append(partial(self._frame, path, page, self._steps))
+                self._loaders.append(partial(self._frame, path, page, self._config))
             else:
                 self._loaders.append(partial(read, index))
                 self._reads_images = True
