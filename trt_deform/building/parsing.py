@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Mapping
 from trt_deform import files
 from trt_deform.errors import BuildError, raise_if_exhausted
 from trt_deform.files import quoted
-from trt_deform.formats import int8_steps, misreadings, onnx_file, repairs
+from trt_deform.formats import misreadings, onnx_file, qdq, repairs
 from trt_deform.library import backend, others
 from trt_deform.operators import nodes
 from trt_deform.system.toolchain import numbers
@@ -94,7 +94,7 @@ def parse(
         *backend.explain(
             f"{backend.version()} could not parse {source}",
             found + [text for text in logged if backend.PLUGIN_PREFIX in text] or logged,
-            int8_steps.ADVICE if int8_steps.are_refused(graph, ops) else _OTHER_TARGET,
+            qdq.ADVICE if qdq.are_refused(graph, ops) else _OTHER_TARGET,
         )
     )
 

@@ -25,8 +25,8 @@ from .detector import settings
 from .detector.source import MASK
 from .detector.whole import Plan, feeds, sample_images
 from .importers import foreign
+from .importers.cast_clip_inputs import cast_clip_inputs
 from .importers.converting import RewriteReport
-from .importers.integer_clips import cast_clip_inputs
 from .ir import declared_sizes, offload
 from .ir.metadata import record_preprocessing
 from .ir.onnx_runtime import typed_inputs

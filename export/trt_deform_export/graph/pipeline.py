@@ -17,11 +17,11 @@ from trt_deform.operators import nodes
 from .analysis.input_search import Search
 from .analysis.probes import Example, Probe
 from .compat import other_plugins, targets
-from .fusion.channels_first import fuse_transposes
-from .fusion.dense_attn import fuse_dense_attention
-from .fusion.fusion import fuse_plugins
-from .fusion.norms import fuse_norms
-from .fusion.upsampling import fuse_upsampling
+from .fusion.fuse_dense_attention import fuse_dense_attention
+from .fusion.fuse_norms import fuse_norms
+from .fusion.fuse_plugins import fuse_plugins
+from .fusion.fuse_transposes import fuse_transposes
+from .fusion.fuse_upsampling import fuse_upsampling
 from .importers import converting, foreign, foreign_decompositions
 from .importers.converting import RewriteReport
 from .ir import weights

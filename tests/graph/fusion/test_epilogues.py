@@ -6,7 +6,7 @@ import pytest
 from tests.graph.build import Net, attributes, ops
 from trt_deform.operators import nodes
 
-from .test_norms import SIZES, deformed, prepared
+from .test_fuse_norms import SIZES, deformed, prepared
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tests.graph.gathers import core, rewritten, sample, write
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import rewrite
-from trt_deform_export.graph.importers.integer_clips import cast_clip_inputs
+from trt_deform_export.graph.importers.cast_clip_inputs import cast_clip_inputs
 from trt_deform_export.graph.pipeline import fold_constants, run_model
 
 

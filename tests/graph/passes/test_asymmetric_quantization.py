@@ -12,7 +12,7 @@ from PIL import Image
 from tests.graph.quantized import pairs
 from trt_deform import BuildError, Error, build_engine
 from trt_deform.cli import main
-from trt_deform.formats import int8_steps, onnx_file
+from trt_deform.formats import onnx_file, qdq
 from trt_deform_export import quantize, rewrite
 
 from .test_normalize_qdq import Reader, residual_block
@@ -45,21 +45,21 @@ def test_every_command_says_what_to_do(theirs, kind):
         quantize(path, "q.onnx", "images")
     with pytest.raises(Error) as refusal:
         rewrite(path, "m.onnx")
-    assert refusal.value.remedy == int8_steps.ADVICE and "--target" not in int8_steps.ADVICE
+    assert refusal.value.remedy == qdq.ADVICE and "--target" not in qdq.ADVICE
     with pytest.raises(BuildError) as refusal:
         build(path)
-    assert refusal.value.remedy == int8_steps.ADVICE
+    assert refusal.value.remedy == qdq.ADVICE
 
 
 def test_a_parser_that_names_no_node_is_understood_by_the_zero_points_type(theirs):
     signed, unsigned = (onnx_file.read(theirs(kind)) for kind in TYPES)
-    assert int8_steps.are_refused(unsigned, [""])
-    assert int8_steps.are_refused(signed, ["QuantizeLinear"])
+    assert qdq.are_refused(unsigned, [""])
+    assert qdq.are_refused(signed, ["QuantizeLinear"])
 
 
 @pytest.mark.parametrize("kind", TYPES)
 def test_the_advice_to_quantize_symmetrically_works(theirs, kind):
-    assert '`extra_options={"ActivationSymmetric": True}`' in int8_steps.ADVICE
+    assert '`extra_options={"ActivationSymmetric": True}`' in qdq.ADVICE
     assert rewrite(theirs(kind, extra_options={"ActivationSymmetric": True}), "m.onnx").target
     assert pairs(onnx.load("m.onnx")) and build("m.onnx").exists()
 
@@ -68,6 +68,6 @@ def test_the_advice_to_use_quantize_works(theirs, tmp_path):
     (tmp_path / "images").mkdir()
     pixels = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
     Image.fromarray(pixels).save("images/a.png")
-    words = shlex.split(re.search("`trt-deform (quantize .*?)`", int8_steps.ADVICE)[1])
+    words = shlex.split(re.search("`trt-deform (quantize .*?)`", qdq.ADVICE)[1])
     assert main([*words, "--imagenet", "--quiet"]) == 0
     assert len(pairs(onnx.load("float.int8.onnx"))) == 4 and build("float.int8.onnx").exists()

@@ -14,7 +14,7 @@ from typing import Callable, Iterator
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform.formats import int8_steps
+from trt_deform.formats import qdq
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, made_by
 
@@ -172,7 +172,7 @@ def _negative_scan_axis(_: Editor, node: gs.Node) -> bool:
 # fmt: off
 BUGS = (
     # Types and ranks.
-    Bug(_QUANTIZE, "another type than INT8", _not_int8, remedy=int8_steps.ADVICE),
+    Bug(_QUANTIZE, "another type than INT8", _not_int8, remedy=qdq.ADVICE),
     Bug("*", "a type that TensorRT lacks", _foreign_type, remedy="Use float32, int32 or int64."),
     Bug("*", "UINT8", _any_uint8, (8, 5)),
     Bug("*", "UINT8", _inner_uint8,
@@ -302,7 +302,7 @@ BUGS = (
         remedy="Move the resized axes to the end first."),
     Bug("Scatter ScatterElements", "more indices than data", _more_indices_than_data,
         remedy="Pad the data to the size of the indices, and slice the result."),
-    Bug(_QUANTIZE, "a zero point", _any_value(2, np.asarray), remedy=int8_steps.ADVICE),
+    Bug(_QUANTIZE, "a zero point", _any_value(2, np.asarray), remedy=qdq.ADVICE),
     Bug("LSTM", "input_forget", _other_than("input_forget", 0)),
     Bug(_RECURRENT, "other activations in each direction", _uneven_directions),
 

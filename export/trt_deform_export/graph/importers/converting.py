@@ -15,9 +15,9 @@ from trt_deform_export.graph.analysis.shape_inference.inference import is_standa
 from trt_deform_export.graph.ir.dead_code import all_nodes
 from trt_deform_export.graph.ir.editor import Editor
 
-from . import foreign, gather_attention, grid_attention, oversized, written_conv
-from .reading import describe
-from .sampling import Flow
+from . import decomposed_conv, foreign, gather_attention, grid_attention, reinterpret_offsets
+from .foreign_node import describe
+from .sample_flow import Flow
 
 _MAX_NAMED = 3
 
@@ -65,7 +65,7 @@ def convert_foreign(editor: Editor, examples: Sequence[Example], report: Rewrite
     # Converting may have looked past a node that was converted later.
     editor.refresh()
     if unchecked:
-        oversized.reinterpret_dynamic(editor, unchecked, examples[:1])
+        reinterpret_offsets.reinterpret_dynamic(editor, unchecked, examples[:1])
 
 
 def convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: RewriteReport) -> None:
@@ -89,7 +89,7 @@ def convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: Rewrit
 def _convert_gathers(editor: Editor, probes: Sequence[Probe], report: RewriteReport) -> None:
     """Also warns of deformable convolutions that were decomposed into standard ops."""
     flow = Flow(editor)
-    if layers := written_conv.find(flow, probes[0]) if probes else []:
+    if layers := decomposed_conv.find(flow, probes[0]) if probes else []:
         report.warnings.append(_written_out(layers))
     for match in (matches := gather_attention.find(flow)):
         with _reported(report, match.samplers):

@@ -14,8 +14,8 @@ from trt_deform.operators.deform_conv import DeformConv
 from trt_deform.operators.limits import LimitError, NodeError
 from trt_deform_export.graph.ir.editor import Editor
 
-from . import foreign_decompositions, level_starts, oversized, sparse4d
-from .reading import Converter, ForeignNode, describe
+from . import foreign_decompositions, level_starts, reinterpret_offsets, sparse4d
+from .foreign_node import Converter, ForeignNode, describe
 
 _GEOMETRY = ("stride", "padding", "dilation")
 _OFFSET_GROUPS = ("deform_groups", "deformable_groups", "deformable_group")
@@ -27,8 +27,8 @@ def _conv(node: ForeignNode, inputs: dict[str, gs.Tensor], **attrs: AttributeVal
     inputs["weight"] = e.transpose(inputs["weight"], 0, 2, 3, 1)
     if reads_any_size(node.node):
         with suppress(LimitError, NodeError):  # `add` reports these
-            if oversized.exceeds_output(e.inferred, inputs, conv := DeformConv.of(attrs)):
-                inputs.update(oversized.reinterpret(e, inputs, conv))
+            if reinterpret_offsets.exceeds_output(e.inferred, inputs, conv := DeformConv.of(attrs)):
+                inputs.update(reinterpret_offsets.reinterpret(e, inputs, conv))
     return node.add(nodes.CONV, inputs, mask_mode=int("mask" in inputs), **attrs)
 
 

@@ -11,8 +11,8 @@ import onnx_graphsurgeon as gs
 from trt_deform.errors import ExportError
 from trt_deform_export.graph.ir.editor import Editor
 
+from .foreign_node import Converter, ForeignNode
 from .inverse import inverse
-from .reading import Converter, ForeignNode
 
 _F32 = np.float32
 _PADDINGS = ("zeros", "border", "reflection")

@@ -27,7 +27,7 @@ from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 from .gather_layouts import LAYOUTS, Arrangement, Part, arrangements, own_size, reordered
 from .gather_levels import Level, Levels, Locations, is_live, random_points, shared, size_tensor
 from .grid_attention import CHECKED_QUERIES, OTHER_NUMBERS, UNKNOWN_SHAPES, reproduces
-from .sampling import GATHERS, POINTWISE, PRODUCTS, Flow
+from .sample_flow import GATHERS, POINTWISE, PRODUCTS, Flow
 
 #: The sums over corners, points and levels, and one to spare.
 _MAX_TOTALS = 4

@@ -13,7 +13,7 @@ from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, is_pinned
 from trt_deform_export.graph.precision.fp32_pins import set_pins
 
-from .reading import ForeignNode
+from .foreign_node import ForeignNode
 
 #: Poses and cameras. Beyond this, the cofactors' terms are many and cancel.
 _MAX_BY_COFACTORS = 4

@@ -6,7 +6,7 @@ import pytest
 from tests.graph.build import Net, ops
 from trt_deform.operators import nodes
 
-from .test_norms import SIZES, deformed, prepared
+from .test_fuse_norms import SIZES, deformed, prepared
 
 
 def upsampled(net, x, channels=24, bias=(), **changes):

@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform_export.graph.analysis.probes import Probe, ancestors, moves
 
-from .sampling import GATHERS, POINTWISE, PRODUCTS, Flow
+from .sample_flow import GATHERS, POINTWISE, PRODUCTS, Flow
 
 #: The (y, x) of two taps.
 _MIN_OFFSETS = 4

@@ -5,7 +5,7 @@ import pytest
 from tests.graph.build import Net, attributes, ops
 from trt_deform.operators import nodes
 
-from .test_norms import SIZES, deformed, prepared, rows_of
+from .test_fuse_norms import SIZES, deformed, prepared, rows_of
 
 
 def heads_of(net, rows, heads=2, size=8, order=(0, 2, 1, 3)):

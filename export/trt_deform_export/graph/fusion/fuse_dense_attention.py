@@ -16,7 +16,7 @@ from trt_deform.operators.limits import MAX_SCALE
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
 from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 
-from .norms import data_dependent_nodes
+from .fuse_norms import data_dependent_nodes
 
 #: A warp takes this many queries at once, and more keys: with fewer it would mostly idle.
 _LEAST_ROWS = 16

@@ -11,7 +11,7 @@ from trt_deform.operators import nodes
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
 from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 
-from .norms import data_dependent_nodes
+from .fuse_norms import data_dependent_nodes
 
 
 def fuse_upsampling(e: Editor) -> None:
