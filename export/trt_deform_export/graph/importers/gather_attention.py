@@ -24,8 +24,9 @@ from trt_deform_export.graph.analysis.probes import Feeds, Probe, ancestors, mov
 from trt_deform_export.graph.ir.editor import Editor, SizeOperand, producer, unpinned, walk
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
+from . import gather_levels
 from .gather_layouts import LAYOUTS, Arrangement, Part, arrangements, own_size, reordered
-from .gather_levels import Level, Levels, Locations, is_live, random_points, shared, size_tensor
+from .gather_levels import Level, Locations, is_live, shared, size_tensor
 from .grid_attention import CHECKED_QUERIES, OTHER_NUMBERS, UNKNOWN_SHAPES, reproduces
 from .sample_flow import GATHERS, POINTWISE, PRODUCTS, Flow
 
@@ -78,7 +79,8 @@ def convert(editor: Editor, flow: Flow, match: Match, probes: Sequence[Probe]) -
 
     reason = "its tensors are not laid out as deformable attention's are"
     scope = unpinned(match.samplers[0].name).rpartition("/")[0] or "attention"
-    for reading, total in product(Levels(probes, bilinear).readings(pixels), match.totals):
+    readings = gather_levels.LevelFinder(probes, bilinear).readings(pixels)
+    for reading, total in product(readings, match.totals):
         weights = _weights(flow, probes[0], total, reading)
         for guesses in islice(_guesses(probes, match, reading, weights, total), _MAX_SOURCES):
             checker, reason = _Checker(probes, reading, total), OTHER_NUMBERS
@@ -212,7 +214,7 @@ class _Checker:
                     data = [*guess.parts["value"], *guess.parts["weights"]]
                     feeds = [(part.tensor, probe.random(part.tensor)) for part in data]
                     feeds += [
-                        (each.tensor, random_points(each, probe, number, draw))
+                        (each.tensor, gather_levels.random_locations(each, probe, number, draw))
                         for each in self._reading
                     ]
                     self._runs[key] = feeds, probe.evaluate(self._total, feeds)

@@ -61,7 +61,7 @@ class _Line:
     start: np.ndarray
 
 
-class Levels:
+class LevelFinder:
     """Finds the locations, and the sizes of their levels, behind the tensors that are rounded.
 
     With `bilinear`, a pixel's centre must be half a pixel from its edge.
@@ -200,7 +200,7 @@ def shared(ancestries: Sequence[Sequence[gs.Tensor]]) -> list[gs.Tensor]:
     return [tensor for tensor in ancestries[0] if tensor.name in names]
 
 
-def random_points(
+def random_locations(
     locations: Locations, probe: Probe, number: int, draw: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """Values for the tensor at probe `number`. `draw` gives a pixel for each of some sizes."""
