@@ -45,7 +45,6 @@ def export_named(
     image_options: Mapping[str, Any] | None = None,
     weights_key: str | None = None,
     detector: Request = None,
-    words: Sequence[str] = (),
     **options: Any,
 ) -> ExportReport:
     """Export on the files `inputs`, and on seeded values for the `shapes` that those leave out.
