@@ -15,7 +15,7 @@ from trt_deform.operators.limits import LimitError, NodeError
 from trt_deform_export.graph.ir.editor import Editor
 
 from . import foreign_decompositions, level_starts, reinterpret_offsets, sparse4d
-from .foreign_node import Converter, ForeignNode, describe
+from .foreign_node import Converter, ForeignNode
 
 _GEOMETRY = ("stride", "padding", "dilation")
 _OFFSET_GROUPS = ("deform_groups", "deformable_groups", "deformable_group")
@@ -141,13 +141,6 @@ def _by_head(convert: Converter) -> Converter:
     return split
 
 
-def _multiview(node: ForeignNode) -> gs.Tensor:
-    if node.number("num_depths", 0):
-        raise ExportError("it also samples a distribution of depths, which the plugin does not")
-    inputs = node.inputs(sparse4d.ROLES)
-    return sparse4d.convert(node.editor, inputs, describe(node.node))
-
-
 _MODULATED = "x offset mask weight"
 _DCN_V2: dict[str, Converter] = {
     "DCNv2": _centernet_conv,
@@ -160,7 +153,7 @@ _DCN_V2: dict[str, Converter] = {
 #: By op name alone: TensorRT ignores the domain, so files have all sorts.
 DEFORMABLE: dict[str, Converter] = {
     **_DCN_V2,
-    **dict.fromkeys(sparse4d.OPS, _multiview),
+    **dict.fromkeys(sparse4d.OPS, sparse4d.convert),
     "DeformConv": _standard_conv,
     "MMCVDeformConv2d": _mmcv_conv("x offset weight"),
     "TRTDCNv3": _aggregate(

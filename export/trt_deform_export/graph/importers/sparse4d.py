@@ -8,21 +8,24 @@ import onnx_graphsurgeon as gs
 from trt_deform.errors import ExportError
 from trt_deform.operators import nodes
 from trt_deform_export.graph.ir.editor import Editor
-from trt_deform_export.graph.ir.plugin_nodes import add_plugin
+
+from .foreign_node import ForeignNode
 
 OPS = ("MSDA", "DeformableAttentionAggrPlugin", "DeformableAggregationPlugin")
-ROLES = "features shapes starts locations weights"
 _V2_RANKS = [4, 2, 1, 4, 5]
 
 
-def convert(editor: Editor, inputs: dict[str, gs.Tensor], label: str) -> gs.Tensor:
-    shapes = [editor.inferred[inputs[role]].shape for role in ROLES.split()]
+def convert(node: ForeignNode) -> gs.Tensor:
+    if node.number("num_depths", 0):
+        raise ExportError("it also samples a distribution of depths, which the plugin does not")
+    editor, inputs = node.editor, node.inputs("features shapes starts locations weights")
+    shapes = [editor.inferred[tensor].shape for tensor in inputs.values()]
     ranks = [None if shape is None else len(shape) for shape in shapes]
     if ranks[3] == 6:
         raise ExportError("its locations have six axes, as attention's do, and not Sparse4D's five")
     if ranks[1] == 2 and all(rank in (None, old) for rank, old in zip(ranks, _V2_RANKS)):
         inputs = _from_v2(editor, inputs)
-    output = add_plugin(editor, nodes.MULTIVIEW, inputs, label, gate=1).output
+    output = node.add(nodes.MULTIVIEW, inputs, gate=1)
     sizes, starts = (editor.inferred[inputs[role]].value for role in ("shapes", "starts"))
     pixels = editor.inferred[editor.size(inputs["features"], 1)].value
     if sizes is not None and starts is not None and pixels is not None:

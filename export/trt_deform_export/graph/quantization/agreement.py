@@ -102,15 +102,15 @@ class Comparison:
 
     def _of_tensors(self, quantized: onnx.ModelProto) -> Agreement:
         """Rows after a top-k are compared as the original chose them."""
-        steered, own = _steered(quantized, self._choices)
-        run, errors, kept = runner(steered), _Errors(), Counter[str]()
+        top_k = {name: node for name, node in self._choices.items() if node.op_type == "TopK"}
+        run = choices.Forced(quantized, self._choices, map(choices.own, top_k))
+        errors, kept = _Errors(), Counter[str]()
         for inputs in self._samples.each("Comparing", _COMPARED):
-            want = self._run(inputs)
-            got = run({**inputs, **{name: want[name] for name in self._choices}})
+            got = run(inputs, want := self._run(inputs))
             errors.add({name: want[name] for name in self._outputs}, got)
-            for name, mine in own.items():
-                axis = choices.attribute(self._choices[name], "axis", -1)
-                both = np.sort(np.concatenate([want[name], got[mine]], axis), axis)
+            for name, node in top_k.items():
+                axis = choices.attribute(node, "axis", -1)
+                both = np.sort(np.concatenate([want[name], got[choices.own(name)]], axis), axis)
                 kept.update(same=int((np.diff(both, axis=axis) == 0).sum()), all=want[name].size)
         name, error = errors.worst()
         text = f"{name} differs by {100 * error:.2f}%"
@@ -215,23 +215,3 @@ def _boxes(outputs: Arrays) -> list[coco.Box]:
     count = outputs["count"].item()
     boxes, scores, labels = (outputs[name][0, :count].tolist() for name in detector.OUTPUTS[:3])
     return [box for box in coco.boxes_of(boxes, scores, map(str, labels)) if box.area > 0]
-
-
-def _steered(
-    model: onnx.ModelProto, made: Mapping[str, onnx.NodeProto]
-) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """A copy that takes these choices as inputs; and for each top-k, the output with its own."""
-    e, own = Editor(model), {}
-    tensors = e.graph.tensors()
-    for name in made:
-        choice = tensors[name]
-        node, unused = choice.inputs[0], Variable(e.name(name), np.dtype(np.int64))
-        node.outputs[-1] = unused
-        choice.dtype, choice.shape = unused.dtype, None
-        e.graph.inputs.append(choice)
-        if node.op == "TopK":
-            axis = node.attrs.get("axis", -1)
-            e.replace(node.outputs[0], e.op("GatherElements", node.inputs[0], choice, axis=axis))
-            e.set_outputs([*e.graph.outputs, unused])
-            own[name] = unused.name
-    return e.close(), own

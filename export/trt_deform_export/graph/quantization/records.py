@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Sequence
 
 import numpy as np
@@ -117,6 +116,5 @@ def checked(
     if failure := next((verdict.failure for verdict in verdicts if verdict.failure), ""):
         raise ExportError(f"The quantized graph cannot be checked: {failure}.", "Try --exclude.")
     record = examples_for(model, verdicts, known.target if known else None)
-    whole = verdicts[0].case.detector is not None
     warnings = list(dict.fromkeys(verdict.warning for verdict in verdicts if verdict.warning))
-    return replace(record, unordered=[]) if whole else record, warnings
+    return record, warnings
