@@ -18,6 +18,7 @@ from trt_deform.errors import ExportError, InputError, own_faults, raise_if_exha
 from trt_deform.files import PathLike
 from trt_deform.formats.detector import Description
 from trt_deform.formats.images import Preprocessing
+from trt_deform.operators.nodes import DEFORMABLE
 
 from . import models
 from .graph.compat.targets import TARGETS
@@ -27,9 +28,9 @@ from .graph.ir import offload, storage
 from .graph.ir.metadata import record_preprocessing
 from .graph.validation import checking
 from .patching import fake_quantize, swap
-from .tracing import blame, check, detector_examples
+from .tracing import blame, detector_examples
 from .tracing.baked_values.accepting import Accept
-from .tracing.conversion import Conversion, Unconvertible
+from .tracing.conversion import Conversion
 from .tracing.declared_sizes import MultipleOf, Narrowing, SizeRange
 from .tracing.dynamic_axes import DynamicAxes
 from .tracing.flat_model import ExampleInputs, FlatModel
@@ -168,14 +169,8 @@ def export(
                 raise
             if plan:
                 detector_examples.decide(plan, references)
-            job = Conversion(references, fp16, exporters, accept)
-            try:
-                result = job.convert(target)
-            except Unconvertible as failure:
-                for reason in failure.errors.values():
-                    blame.raise_if_ours(reason)
-                raise job.refusal(target, failure) from failure
-        plugins = Counter(node.op_type for node in check.deformable_nodes(result.model))
+            result = Conversion(references, fp16, exporters, accept).convert(target)
+        plugins = Counter(n.op_type for n in result.model.graph.node if n.op_type in DEFORMABLE)
         warnings = result.warnings + references.warnings() + ([] if plugins else [_NO_PLUGIN])
         whole = None
         if plan:
@@ -195,7 +190,7 @@ def export(
             storage.save_with_examples(result.model, path, record)
     errors: dict[str, float] = {}
     for verdict in result.verdicts:
-        shapes = check.describe(verdict.case)
+        shapes = checking.describe(verdict.case)
         errors[shapes] = max(verdict.error, errors.get(shapes, 0))
     report = ExportReport(
         Path(path), target, result.exporter, references.replaced, dict(plugins), errors, warnings

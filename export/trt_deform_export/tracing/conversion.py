@@ -22,6 +22,7 @@ from trt_deform_export.graph.validation import checking, choices
 from trt_deform_export.graph.validation.checking import Checker, Verdict, describe
 from trt_deform_export.patching.autograd_functions import Inliner
 
+from . import blame
 from .baked_values import accepting, findings
 from .baked_values.accepting import Accept
 from .baked_values.findings import BakedValue
@@ -108,13 +109,6 @@ class _Outcome:
     errors: dict[str, ExportError] = field(default_factory=dict)
 
 
-class Unconvertible(Exception):
-    """No exporter gave a correct graph. It holds each one's error."""
-
-    def __init__(self, errors: dict[str, ExportError]) -> None:
-        self.errors = errors
-
-
 class Conversion:
     """A model with its reference outputs, ready to be converted for any target."""
 
@@ -129,7 +123,7 @@ class Conversion:
         """A graph that is right for all that it declares, but for the accepted lines."""
         outcome = self._search(target)
         if not outcome.graphs:
-            raise Unconvertible(outcome.errors)
+            raise self._refusal(target, outcome.errors)
         result = outcome.graphs[0]
         try:
             result.notes = result.faults.notes(self.accept)
@@ -343,18 +337,20 @@ class Conversion:
                     "If they never change, supply them from a wrapping module instead.",
                 )
 
-    def refusal(self, target: str, failure: Unconvertible) -> ExportError:
+    def _refusal(self, target: str, failures: dict[str, ExportError]) -> ExportError:
         """The error to raise; it names the oldest newer target that does work, if one does."""
-        targets, errors = list(TARGETS), list(failure.errors.values())
+        targets, errors = list(TARGETS), list(failures.values())
+        for error in errors:
+            blame.raise_if_ours(error)
         later: list[ExportError] = []
         for newer in targets[targets.index(target) + 1 :]:
             outcome = self._search(newer)
             if not outcome.graphs:
                 later += outcome.errors.values()
             elif outcome.graphs[0].passes:
-                cause = _cause(target, failure.errors, advise=True)
+                cause = _cause(target, failures, advise=True)
                 return ExportError(cause, f"It needs target={newer!r}, for which it exports.")
-        cause = _cause(target, failure.errors, advise=False)
+        cause = _cause(target, failures, advise=False)
         others = [error for error in later if not isinstance(error, TargetTooOld)]
         # A target that has the missing operation has just failed for another reason.
         if any(isinstance(error, TargetTooOld) for error in errors):

@@ -32,13 +32,9 @@ class FlatModel(nn.Module):
         self.model = model
         self.train(model.training)
         args, kwargs = _arguments(model, example_inputs)
-        self.call = wrapper_advice.Call(model, args, kwargs)
-        labels = [*_parameter_names(model, len(args)), *kwargs]
-        names = [
-            name
-            for label, value in zip(labels, [*args, *kwargs.values()])
-            for name in _leaf_names(label, value)
-        ]
+        given = {**dict(zip(_parameter_names(model, len(args)), args)), **kwargs}
+        self.call = wrapper_advice.Call(model, given)
+        names = [name for label, value in given.items() for name in _leaf_names(label, value)]
         leaves, self._structure = pytree.tree_flatten((args, kwargs))
         self.example = [_on_cpu(leaf) for leaf in leaves if _is_array(leaf)]
         self._keywords = list(kwargs)

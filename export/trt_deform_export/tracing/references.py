@@ -16,12 +16,12 @@ from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.examples import Case
 from trt_deform.formats.size_rules import Rules
 from trt_deform_export.graph.analysis.inputs import InputGenerator
+from trt_deform_export.graph.validation.checking import describe
 from trt_deform_export.patching import registry, upcasting
 from trt_deform_export.tracing.baked_values.domain import Domain
 
 from . import declared_sizes
 from . import dynamic_axes as dynamic
-from .check import describe
 from .declared_sizes import Narrowing
 from .dynamic_axes import Sizes
 from .flat_model import ExampleInputs, FlatModel

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, Mapping
 
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -23,21 +24,12 @@ class NeedsWrapper(ExportError, InputError):
     """The model cannot be called with tensors alone, or returns none."""
 
 
+@dataclass
 class Call:
-    """The example's arguments, by the names of forward's parameters."""
+    """The model, and the example's arguments by the names of forward's parameters."""
 
-    def __init__(
-        self, model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> None:
-        self.model = model
-        self.declared = [
-            parameter
-            for parameter in inspect.signature(model.forward).parameters.values()
-            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        ]
-        names = [p.name for p in self.declared if p.kind is not p.KEYWORD_ONLY][: len(args)]
-        names += [f"input_{index}" for index in range(len(names), len(args))]
-        self.given = dict(zip([*names, *kwargs], [*args, *kwargs.values()]))
+    model: nn.Module
+    given: Mapping[str, object]
 
     def hidden_tensors(self) -> dict[int, str]:
         """By id, an expression for each tensor inside an argument that export cannot take apart."""
@@ -53,9 +45,13 @@ class Call:
         """If the model may have failed for want of something that is no tensor."""
         if not isinstance(failure.__cause__, _WRONG_KIND):
             return None
-        if missing := [
-            p.name for p in self.declared if p.name not in self.given and p.default is p.empty
-        ]:
+        missing = [
+            name
+            for name, p in inspect.signature(self.model.forward).parameters.items()
+            if name not in self.given and p.default is p.empty
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
+        if missing:
             return NeedsWrapper(
                 f"{type(self.model).__name__}.forward also needs {', '.join(missing)}. "
                 "If that is a tensor, give it as an input: in --shapes, or in example_inputs.",
