@@ -2,6 +2,7 @@
 
 import ast
 import fnmatch
+import re
 from collections import defaultdict
 from importlib.util import resolve_name
 
@@ -16,7 +17,7 @@ _FOLDERS = {
     "trt_deform_export": """stack_frames graph.ir graph.analysis.shape_inference graph.ir.editor
         graph.ir.plugin_nodes graph.analysis graph.precision.float_conversion graph.passes
         graph.precision graph.compat graph.fusion graph.importers graph.pipeline graph.validation
-        graph.detector graph.quantization graph.rewriting ops functional ops.functional
+        graph.detector graph.quantization graph.rewriting ops functional
         tracing.dynamic_axes patching.swap models.__init__ patching loading models
         graph.commands graph.__init__ tracing exporter loading.callables
         loading.command_line demo_model demo __init__""",
@@ -106,3 +107,46 @@ def test_each_module_with_a_role_in_the_stack_exists():
     from trt_deform_export.stack_frames import ROLES
 
     assert all(fnmatch.filter(sources(), name) for name in ROLES)
+
+
+FRAMEWORKS = re.compile(
+    r"mm(det|cv|engine)|bevformer|grounding|sparse4d|dyhead|hugging|transformers|ultralytics"
+    r"|rf.?detr|detectron|swin(?![gd])|FlashDeform",
+    re.IGNORECASE,
+)
+#: Architectures, which are also the names of the heads that a whole detector decodes.
+ARCHITECTURES = re.compile(r"detr|yolo|centernet", re.IGNORECASE)
+#: Beside the frameworks, the lists of other projects' calls, extensions and ONNX nodes.
+MAY_NAME = ("models.", "patching.catalog", "patching.extensions", "graph.importers.")
+
+
+def model_names(module, text):
+    """The frameworks and models in a general module's identifiers, imports and strings.
+
+    A comment or a docstring may give one as an example.
+    """
+    name = module.partition(".")[2]
+    if name.startswith(MAY_NAME) and name != "models.__init__":
+        return set()
+    tree = ast.parse(text)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    code = ast.dump(tree)
+    if name == "__init__":  # which exports a public function of one framework's
+        code = re.sub(r"load_mmdet|models\.mmdet", "", code)
+    patterns = [FRAMEWORKS] if name.startswith("graph.detector.") else [FRAMEWORKS, ARCHITECTURES]
+    return {found[0] for pattern in patterns for found in pattern.finditer(code)}
+
+
+def test_general_code_names_no_framework_or_model():
+    texts = {name: text for name, text in sources().items() if name.startswith("trt_deform_export")}
+    assert not {name: found for name in texts if (found := model_names(name, texts[name]))}
+
+
+@pytest.mark.parametrize(
+    "line", ["from .models import bevformer", "is_yolo = True", "f(f'{x} of transformers')"]
+)
+def test_a_named_model_is_found(line):
+    assert model_names("trt_deform_export.exporter", f'"""As in mmdet."""\n{line}')
+    assert not model_names("trt_deform_export.exporter", f'"""As in mmdet."""\n# {line}')

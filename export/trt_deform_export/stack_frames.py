@@ -16,7 +16,6 @@ class Role(Flag):
     TRANSPARENT = auto()
     #: It computes in the model's place, so it fails as the model would on wrong arguments.
     REPLACEMENT = auto()
-    STAND_IN = REPLACEMENT
     #: It calls the model: every frame outside it belongs to the export.
     CALLER = auto()
 

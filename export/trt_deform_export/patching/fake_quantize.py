@@ -32,9 +32,6 @@ def replace_forwards(model: nn.Module) -> None:
             vars(layer)["forward"] = _of_nvidia(name, layer)
 
 
-restate = replace_forwards
-
-
 def _of_torch(layer: Any) -> Callable[[Tensor], Tensor]:
     if not layer.fake_quant_enabled[0]:
         return nn.Identity().forward

@@ -137,8 +137,6 @@ class References:
         ]
         return True
 
-    widen = upcast
-
     def tensors(self, case: Case) -> dict[str, Tensor]:
         """The model's own inputs in a case."""
         return {name: torch.from_numpy(case.inputs[name]) for name in self.flat.input_names}
