@@ -158,7 +158,7 @@ def rewrite(
 
         saved = _checked(model, exact, fp16, cases, report) if cases else None
         if saved and not known:
-            report.notes += [_DECOMPOSED] * source.restated
+            report.notes += [_DECOMPOSED] * source.decomposed
             if not given and not shapes:
                 report.notes += _shapes_note(declared, saved)
         if plan:

@@ -29,7 +29,7 @@ class Original:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         #: Whether it has plugin nodes, which run as their decompositions into standard ops.
-        self.restated = False
+        self.decomposed = False
         self._model = model
         self._run: Runner | None = None
         self._unusable = ""
@@ -125,7 +125,7 @@ class Original:
         if self._run is None:
             try:
                 plain = decomposed(self._model)
-                self.restated = plain is not self._model
+                self.decomposed = plain is not self._model
                 self._run = self._load(plain)
             except ExportError as reason:
                 self._unusable = reason.cause
