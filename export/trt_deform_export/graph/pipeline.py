@@ -276,9 +276,6 @@ def finish_again(editor: Editor, target: str | None, fp16: bool) -> onnx.ModelPr
     return run_passes(Job(Task.EXPORT, editor, target, fp16), only)
 
 
-refit = finish_again
-
-
 def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with standard ONNX in place of its plugin nodes."""
     return run_passes(Job(Task.LOWER, lowering.opened(model)))
@@ -302,9 +299,6 @@ def decomposed(model: onnx.ModelProto) -> onnx.ModelProto:
     float_conversion.upcast_all(editor)
     lowering.lower_plugins(editor)
     return editor.close()
-
-
-spelled_out = decomposed
 
 
 def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:

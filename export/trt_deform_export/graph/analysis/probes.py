@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict, deque
-from importlib import import_module
-from typing import Any, Callable, Mapping, Sequence, Tuple
+from typing import Callable, Mapping, Sequence, Tuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -132,13 +131,6 @@ class Probe:
                     queue.append((each, needed and not known))
         starts = [node for name in names for node in readers[name]]
         return set(map(id, walk(starts, lambda n: [r for t in n.outputs for r in readers[t.name]])))
-
-
-def __getattr__(name: str) -> Any:
-    """For the modules that still look here for what has moved to `input_search`."""
-    if name not in ("GUESSES", "confirming", "invented"):
-        raise AttributeError(name)
-    return getattr(import_module(f"{__package__}.input_search"), name)
 
 
 def fits(editor: Editor, probe: Probe) -> bool:

@@ -157,7 +157,7 @@ class Editor:
 
     def replace(self, old: gs.Tensor, new: gs.Tensor) -> None:
         """Make every reader of `old` read `new`."""
-        for (_, index), reader in list(wiring.readers(old).ports.items()):
+        for (_, index), reader in list(old.outputs.ports.items()):
             reader.inputs[index] = new
         if self.is_output(old):
             source = old.inputs[0]
@@ -231,11 +231,6 @@ class Editor:
         self._finish()
         model, values = weights.export_as_inputs(self.graph)
         return self._with_header(model), values
-
-    bare = split
-
-    def model(self) -> onnx.ModelProto:
-        return Editor(*self.split()).close()
 
     def discard(self) -> None:
         """Free the weights now. The nodes refer to one another, and so outlive the editor."""

@@ -56,9 +56,6 @@ def as_inputs(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
-of = as_inputs
-
-
 def export(graph: gs.Graph) -> onnx.ModelProto:
     """The graph as a model. Each weight is moved there, and the graph is of no use afterwards.
 

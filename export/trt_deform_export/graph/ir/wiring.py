@@ -76,7 +76,7 @@ class Ports(List[gs.Tensor]):
     __delitem__ = __iadd__ = __imul__ = insert = remove = reverse = _refuse
 
     def _link(self, index: int) -> None:
-        readers(self[index]).ports[id(self._node), index] = self._node
+        self[index].outputs.ports[id(self._node), index] = self._node
         self._changes.rewired[id(self._node)] = self._node
 
     def _unlink(self, index: int) -> None:
@@ -84,12 +84,6 @@ class Ports(List[gs.Tensor]):
         del tensor.outputs.ports[id(self._node), index]
         for source in tensor.inputs:
             self._changes.loose[id(source)] = source
-
-
-def readers(tensor: gs.Tensor) -> Readers:
-    if not isinstance(tensor.outputs, Readers):
-        vars(tensor)["outputs"] = Readers()
-    return tensor.outputs
 
 
 class Variable(gs.Variable):
