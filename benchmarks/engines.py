@@ -84,7 +84,7 @@ def subjects(folder: Path, name: str, kinds: Sequence[str] | None) -> list[Subje
         if not onnx.exists() or (saved := examples.load(reference)) is None:
             raise InputError(
                 f"The {kind} engine needs {onnx} and {examples.path_for(reference)}.",
-                "docs/performance.md has the commands that write them.",
+                "docs/architecture.md#tests has the commands that write them.",
             )
         found.append(Subject(kind, onnx, folder / f"{engine}.engine", saved))
     return found

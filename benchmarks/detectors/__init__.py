@@ -1,1 +1,1 @@
-"""Two small detectors of blood cells, trained on BCCD; docs/detectors.md describes them."""
+"""Two small detectors of blood cells, trained on BCCD; docs/performance.md describes them."""

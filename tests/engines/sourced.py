@@ -17,7 +17,7 @@ from trt_deform_export import export
 
 
 def padded_rtdetr(folder):
-    """The trained RT-DETR by the README's command, and what transformers' pipeline finds."""
+    """The trained RT-DETR from the command line, and what transformers' pipeline finds."""
     size = {"height": bccd.HEIGHT, "width": bccd.WIDTH}
     processor = transformers.RTDetrImageProcessor(
         size={f"max_{name}": side for name, side in size.items()},

@@ -1,4 +1,4 @@
-"""Whole detectors with their frameworks' settings, through the README's commands."""
+"""Whole detectors with their frameworks' settings, through the command line."""
 
 import json
 
