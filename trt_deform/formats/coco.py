@@ -117,7 +117,11 @@ def _threshold(info: Mapping[str, Any]) -> float | None:
         raise ValueError(
             f"the version is {info['version']!r}; this trt-deform reads versions 1 to {VERSION}"
         )
-    return None if info["version"] == 1 else float(info["threshold"])
+    if info["version"] == 1:
+        return None
+    if not math.isfinite(threshold := float(info["threshold"])):
+        raise ValueError(f"the threshold is {threshold}")
+    return threshold
 
 
 def _picture(entry: Mapping[str, Any]) -> Picture:
@@ -140,14 +144,21 @@ def _box(entry: Mapping[str, Any], name: str) -> Box:
     x, y, width, height = numbers
     # A box that was drawn upwards or to the left is saved by some tools with negative sides.
     bbox = min(x, x + width), min(y, y + height), abs(width), abs(height)
-    area, score = float(entry.get("area") or 0), entry.get("score")
+    if not all(map(math.isfinite, (*bbox, width * height))):
+        raise ValueError(f"the bbox {numbers} is too large")
+    area = _optional_number(entry.get("area") or None) or 0
     return Box(
         name,
         bbox,
         area if area > 0 else abs(width * height),
         _id(entry.get("iscrowd")).lower() in ("1", "true"),
-        None if score is None else float(score),
+        _optional_number(entry.get("score")),
     )
+
+
+def _optional_number(value: Any) -> float | None:
+    """None also for NaN, which pandas writes for a missing value, and for infinity."""
+    return None if value is None or not math.isfinite(float(value)) else float(value)
 
 
 def boxes_of(

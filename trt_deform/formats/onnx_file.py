@@ -6,6 +6,7 @@ Reading it also finds damage that would crash TensorRT's parser. Field numbers a
 from __future__ import annotations
 
 import math
+import os
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -169,7 +170,9 @@ def floats(tensor: Fields, path: Path) -> np.ndarray:
 def _location(tensor: Fields, path: Path) -> tuple[Path, int]:
     """The file that holds a constant's external data, and where in it they start."""
     where = {text(entry[1]): text(entry[2]) for entry in map(message, tensor[13])}
-    return path.parent / where["location"], int(where.get("offset", 0))
+    if (offset := int(where.get("offset", 0))) < 0:
+        raise ValueError(f"the constant {text(tensor[8])!r} has the offset {offset}")
+    return path.parent / where["location"], offset
 
 
 def _read_tensor(data: memoryview, path: Path) -> tuple[str, int]:
@@ -181,7 +184,8 @@ def _read_tensor(data: memoryview, path: Path) -> tuple[str, int]:
     expected = math.prod(integers(fields[1])) * _ITEM_SIZES[kind]
     if fields[13]:
         weights, offset = _location(fields, path)
-        if not weights.is_file() or weights.stat().st_size < offset + expected:
+        # Path.is_file would raise for a name that is too long, or a folder that is closed to us.
+        if not os.path.isfile(weights) or weights.stat().st_size < offset + expected:
             raise InputError(
                 f"{weights}, which holds the weights of {path.name}, is missing or truncated.",
                 "Copy it along with the ONNX file.",
