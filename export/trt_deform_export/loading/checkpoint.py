@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import pickle
+import re
 import shlex
 import warnings
 from dataclasses import dataclass, field
@@ -71,7 +73,10 @@ def read(path: Path) -> Contents:
     except InputError:
         raise
     except Exception as error:  # pickle, zip and safetensors each have their own
-        raise_if_exhausted(error, f"Cannot load {path}")
+        # torch asks for the size that a file states, which cannot be more than the file has.
+        asked = re.search(r"tried to allocate (\d+) bytes", str(error))
+        if not asked or int(asked[1]) <= path.stat().st_size:
+            raise_if_exhausted(error, f"Cannot load {path}")
         if "TorchScript archives" in str(error):
             raise InputError(
                 f"{path} is a TorchScript program, whose loading would run code.", SAVE_TENSORS
@@ -92,7 +97,7 @@ def member(holder: object, key: str) -> object:
 
 
 def _load(path: Path, start: bytes) -> object:
-    with path.open("rb") as file:
+    with unpickling.BoundedReader(io.FileIO(path)) as file:
         if start.startswith(b"PK\x03\x04") or _OLD_FORMAT in start:
             try:
                 return torch.load(file, map_location="cpu", weights_only=True)

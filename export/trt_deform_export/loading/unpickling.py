@@ -7,8 +7,11 @@ to fill subclasses of dict, which most configurations are, and every protocol af
 from __future__ import annotations
 
 import io
+import os
 import pickle
+import pickletools
 from collections import OrderedDict
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import IO, Callable, Iterable
@@ -54,7 +57,24 @@ class Inert:
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
+class BoundedReader(io.BufferedReader):
+    """A plain file's `read` first allocates all that it is asked for, even by a damaged length."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(size and min(size, os.fstat(self.fileno()).st_size))
+
+
 class Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], *, encoding: str) -> None:
+        """Reads the opcodes first: pickle would allocate by a damaged length or memo index."""
+        start = file.tell()
+        with suppress(UnicodeDecodeError):  # pickletools takes the oldest strings for ASCII
+            for opcode, index, _ in pickletools.genops(file):
+                if opcode.name in ("PUT", "LONG_BINPUT") and (index or 0) > file.tell():
+                    raise pickle.UnpicklingError(f"the memo index {index} is out of range")
+        file.seek(start)
+        super().__init__(file, encoding=encoding)
+
     def find_class(self, module: str, name: str) -> object:
         origin = f"{module.replace('__builtin__', 'builtins')}.{name}"
         if origin == "collections.OrderedDict":

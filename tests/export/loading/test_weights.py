@@ -323,7 +323,14 @@ def test_files_that_are_no_checkpoints(file):
 
 
 def test_weights_that_do_not_fit_in_memory_are_not_called_damaged(file, monkeypatch):
-    torch.save({}, file)
-    monkeypatch.setattr(torch, "load", lambda *_, **__: torch.empty(1 << 60))
+    def load(*_, **__):
+        """Fails in torch's own words, for a size that the file does hold."""
+        try:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        except RuntimeError as error:
+            raise RuntimeError(str(error).replace(str(1 << 60), "4000")) from None
+
+    torch.save({"w": torch.zeros(1000)}, file)
+    monkeypatch.setattr(torch, "load", load)
     with pytest.raises(ResourceError, match="out of memory"):
         load_weights(Net(), file)
