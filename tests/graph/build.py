@@ -97,7 +97,7 @@ def ops(model):
     return Counter(node.op_type for node in model.graph.node)
 
 
-def marked(model):
+def pinned_ops(model):
     return Counter(n.op_type for n in model.graph.node if n.name.startswith(nodes.FP32_PREFIX))
 
 

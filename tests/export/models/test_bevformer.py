@@ -10,7 +10,7 @@ from torchvision.transforms.functional import rotate
 
 from tests.export import bevformer, rigs
 from tests.export.parity import assert_computes
-from tests.graph.build import error, marked, ops
+from tests.graph.build import error, ops, pinned_ops
 from trt_deform import Error
 from trt_deform.operators import nodes
 from trt_deform_export import export
@@ -32,7 +32,7 @@ def test_it_follows_a_moving_rig_on_its_own_state(path, layers, fp16):
     attention = [node for node in written.graph.node if node.op_type == nodes.ATTN]
     modes = [a.i for node in attention for a in node.attribute if a.name == "reference_mode"]
     assert modes == [1] * 2 * layers
-    assert "NonZero" not in ops(written) and marked(written)["MatMul"] == 2  # rig and rotation
+    assert "NonZero" not in ops(written) and pinned_ops(written)["MatMul"] == 2  # rig and rotation
 
     theirs = bevformer.state()
     ours = theirs.numpy().copy()

@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.export import sparse4d
 from tests.export.parity import Calls, assert_computes, assert_exports, operators
-from tests.graph.build import input_types, marked
+from tests.graph.build import input_types, pinned_ops
 from trt_deform.operators import nodes
 from trt_deform_export import export, without_extensions
 
@@ -34,7 +34,7 @@ def test_the_projection_stays_fp32_for_points_behind_a_camera(path):
     model = sparse4d.Head(3)
     export(model, sparse4d.frame(0), path, fp16=True, strict=True)
     written = onnx.load(path)
-    assert marked(written)["MatMul"] == 1
+    assert pinned_ops(written)["MatMul"] == 1
     assert input_types(written, nodes.MULTIVIEW)[:4] == ["float16", "int32", "int32", "float32"]
     assert_computes(path, model.computing("gated"), *sparse4d.frame(3), tolerance=3e-3)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.graph.build import Net, attributes, error, marked, ops, run
+from tests.graph.build import Net, attributes, error, ops, pinned_ops, run
 from trt_deform.operators import nodes
 from trt_deform_export.graph.pipeline import lower_model, prepare, run_model
 
@@ -54,7 +54,7 @@ def test_layer_norm_takes_its_residual(dynamic, fp16):
     result = prepared(net, layer_norm(net, net.Add(rows, net.Tanh(rows)), epsilon=0.1), fp16=fp16)
     found = attributes(result, nodes.LAYER_NORM)
     assert (found["rank"], found["residual"], found["epsilon"]) == (3, 1, pytest.approx(0.1))
-    assert not {"Add", "Sqrt", "Mul"} & ops(result).keys() and not marked(result)
+    assert not {"Add", "Sqrt", "Mul"} & ops(result).keys() and not pinned_ops(result)
 
 
 def test_a_sum_that_is_read_again_or_broadcasts_stays():
@@ -132,4 +132,4 @@ def test_later_targets_and_plain_networks_keep_standard_ops():
 def test_values_beyond_fp16_pin_the_node():
     net = Net()
     y = layer_norm(net, net.Mul(rows_of(net, deformed(net)), 1e5))
-    assert marked(prepared(net, y, fp16=True))[nodes.LAYER_NORM] == 1
+    assert pinned_ops(prepared(net, y, fp16=True))[nodes.LAYER_NORM] == 1

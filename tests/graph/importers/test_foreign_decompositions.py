@@ -9,7 +9,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import rotate
 
 from tests.graph import attention
-from tests.graph.build import Net, attributes, error, marked, ops, run
+from tests.graph.build import Net, attributes, error, ops, pinned_ops, run
 from trt_deform import Error
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
@@ -78,7 +78,7 @@ def test_rotation(rewritten, op, mode, dynamic, dtype):
     angle, centre = net.input("angle", np.array(0, dtype)), net.input("centre", net.random(2))
     output = net.op(op, image, angle, centre, interpolation=int(mode == "nearest"))
     result, _ = rewritten(net.model(output))
-    assert {"Cos", "Sin", "GridSample"} <= set(marked(result))
+    assert {"Cos", "Sin", "GridSample"} <= set(pinned_ops(result))
     for degrees, point in ((0, [7, 5]), (23.5, [7, 5]), (-131, [4.25, 8])):
         feeds = {**net.feeds, "angle": np.array(degrees, dtype), "centre": np.array(point, dtype)}
         source = torch.tensor(feeds["image"]).float()
@@ -91,7 +91,7 @@ def test_inverse(rewritten, shape):
     net = Net(opset=13)
     x = net.input("x", net.random(*shape), {0: "n"} if shape[2:] else {})
     result, _ = rewritten(net.model(net.InverseTRT(net.Neg(x))), fp16=True)
-    assert marked(result)["Neg"]
+    assert pinned_ops(result)["Neg"]
     # A camera that looks along an axis has zeros on its diagonal.
     turned = np.broadcast_to(np.roll(np.diag(1 + np.arange(shape[-1])), 1, 0), shape)
     for matrices in (net.feeds["x"], np.float32(turned), 1e-12 * net.feeds["x"]):

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.graph.build import Net, error, marked, ops, run
+from tests.graph.build import Net, error, ops, pinned_ops, run
 from trt_deform.operators import nodes
 from trt_deform_export import lower, rewrite
 from trt_deform_export.graph import pipeline
@@ -137,7 +137,7 @@ def test_fences_part_the_choice_from_every_layer_and_change_nothing(all_boxes, f
     expected = pipeline.run_model(model, net.feeds)["y"]
     assert error(pipeline.run_model(fenced, net.feeds)["y"], expected) < (5e-3 if fp16 else 1e-6)
     # The boxes are FP32 on both sides of the gather, and the scores and features need not be.
-    assert marked(fenced)["LeakyRelu"] == 2 < ops(fenced)["LeakyRelu"]
+    assert pinned_ops(fenced)["LeakyRelu"] == 2 < ops(fenced)["LeakyRelu"]
 
 
 @pytest.mark.parametrize("without", ["attends", "at_boxes"])
@@ -151,5 +151,5 @@ def test_rewriting_keeps_the_fences_and_lowering_drops_them(tmp_path):
     onnx.save(model := prepare(two_stages()[1], "jetpack5"), fenced)
     rewrite(fenced, again)
     lower(fenced, lowered)
-    assert ops(onnx.load(again)) == ops(model) and marked(onnx.load(again)) == marked(model)
+    assert ops(onnx.load(again)) == ops(model) and pinned_ops(onnx.load(again)) == pinned_ops(model)
     assert ops(model)["LeakyRelu"] and not ops(onnx.load(lowered))["LeakyRelu"]

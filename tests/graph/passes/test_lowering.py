@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.graph.build import Net, error, marked, ops, run
+from tests.graph.build import Net, error, ops, pinned_ops, run
 from trt_deform import Error, reference
 from trt_deform.operators import nodes
 from trt_deform_export.graph.compat.targets import TARGETS
@@ -118,7 +118,7 @@ def test_every_form_matches_the_reference(op, attrs, options, dynamic, dtype, op
 
 def test_only_coordinates_and_sampling_are_pinned():
     model, _ = single_node(*FORMS[3])
-    found = marked(lower_model(model))
+    found = pinned_ops(lower_model(model))
     assert found["GridSample"] == 1 and found["Add"] >= 1
     assert not found["Conv"] and not found["Sigmoid"] and not found["Relu"]
 

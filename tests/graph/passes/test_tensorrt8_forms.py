@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from tests.graph.build import Net, attributes, error, marked, ops, run
+from tests.graph.build import Net, attributes, error, ops, pinned_ops, run
 from trt_deform_export.graph.pipeline import prepare
 
 
@@ -70,7 +70,7 @@ def test_a_sum_of_coordinates_is_not_fused_with_an_fp16_layer():
     grid = net.Unsqueeze(net.Add(net.linear(x, 8, 2), net.Slice(x, [0], [2], [2])), [1])
     result = prepared(net, net.GridSample(net.Unsqueeze(x, [1]), grid))
     assert readers_of_gemms(result) == ["Reshape"]
-    assert marked(result)["Add"] == 1
+    assert pinned_ops(result)["Add"] == 1
 
 
 def test_rows_whose_number_depends_on_values_may_be_none():
@@ -108,7 +108,7 @@ def test_attentions_scale_goes_into_weights_that_nothing_else_needs(shared, left
 def test_a_mean_of_squares_is_a_sum_of_products_in_fp32(axes, keep):
     net, x = start()
     result = prepared(net, net.ReduceMean(net.Pow(x, 2.0), axes=axes, keepdims=keep))
-    assert ops(result) == marked(result) == {"Mul": 2, "ReduceSum": 1}
+    assert ops(result) == pinned_ops(result) == {"Mul": 2, "ReduceSum": 1}
 
 
 @pytest.mark.parametrize(("exponent", "axes"), [(3.0, {}), (2.0, {1: "rows"})])

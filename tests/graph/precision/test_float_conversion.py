@@ -5,7 +5,7 @@ from onnx.reference import ReferenceEvaluator
 
 from tests import released
 from tests.graph import attention
-from tests.graph.build import Net, error, input_types, marked, ops, run
+from tests.graph.build import Net, error, input_types, ops, pinned_ops, run
 from tests.graph.foreign import bilinear
 from tests.graph.steps import with_pins
 from trt_deform.formats import onnx_file
@@ -32,7 +32,7 @@ def test_layer_norm_survives_deviations_above_256():
     net, x = start(scale=1000)
     model = net.model(net.linear(net.LayerNormalization(x, *net.random(2, 8)), 8, 8))
     pinned = {"ReduceMean": 1, "Sub": 1, "Mul": 2, "ReduceSum": 1, "Add": 1, "Sqrt": 1, "Div": 1}
-    assert marked(prepare(model, "jetpack5")) == pinned
+    assert pinned_ops(prepare(model, "jetpack5")) == pinned
     half = prepare(model, "jetpack5", fp16=True)
     assert error(in_true_fp16(half, net.feeds), run(model, net.feeds)[0]) < 2e-3
     weights = [tensor for tensor in half.graph.initializer if len(tensor.dims) == 2]
@@ -64,7 +64,7 @@ def test_what_would_overflow_stays_fp32_and_the_layers_around_it_do_not(part):
     net, x = start(scale=1000)
     model = net.model(net.Relu(net.linear(part(net, x), 8, 8)))
     found = with_pins(model)
-    unpinned = ops(found) - marked(found)
+    unpinned = ops(found) - pinned_ops(found)
     assert unpinned == {"MatMul": 2, "Add": 2, "Relu": 1}
     assert error(in_true_fp16(to_fp16(model), net.feeds), run(model, net.feeds)[0]) < 5e-3
 
@@ -72,7 +72,7 @@ def test_what_would_overflow_stays_fp32_and_the_layers_around_it_do_not(part):
 def test_location_arithmetic_is_pinned_up_to_the_linear_layers():
     net = Net()
     model = fold_constants(attention.layer(net, attention.plugin, boxes=0.5))
-    assert marked(with_pins(model)) == {"Add": 1, "Mul": 3, "Slice": 2, "Unsqueeze": 1}
+    assert pinned_ops(with_pins(model)) == {"Add": 1, "Mul": 3, "Slice": 2, "Unsqueeze": 1}
     half = to_fp16(model)
     assert input_types(half, nodes.ATTN) == ["float16", "int32", "float32", "float16"]
     assert error(*(run_model(m, net.feeds)["y"] for m in (half, model))) < 5e-3
@@ -90,7 +90,7 @@ def test_an_fp16_graphs_coordinates_are_upcast_without_their_rounding():
 
 def test_pinning_twice_changes_nothing():
     once = with_pins(attention.layer(Net(), attention.grid_samples()))
-    assert marked(once)["GridSample"] == 2 and with_pins(once) == once
+    assert pinned_ops(once)["GridSample"] == 2 and with_pins(once) == once
 
 
 def test_a_convolution_keeps_its_bias_and_the_graph_its_interface_in_fp32():

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from tests.graph.build import Net, error, input_types, marked, run
+from tests.graph.build import Net, error, input_types, pinned_ops, run
 from trt_deform.operators import nodes
 from trt_deform_export.graph import rewriting
 from trt_deform_export.graph.pipeline import lower_model, prepare, run_model
@@ -81,7 +81,7 @@ def test_what_fp16_cannot_hold_is_right_in_an_fp16_graph(kind):
     assert not right(plain_fp16(part, example, fresh), expected)
     half = prepare(model, "jetpack5", True, [net.feeds])
     assert right(in_numpy(half, {"x": fresh}), expected)
-    assert marked(prepare(model, "jetpack5", False, [net.feeds])) == marked(half)
+    assert pinned_ops(prepare(model, "jetpack5", False, [net.feeds])) == pinned_ops(half)
 
 
 def between_layers(part, dynamic=None):
@@ -115,7 +115,7 @@ def attention(net, x, hidden=None):
     ],
 )
 def test_no_more_is_pinned_than_needs_it(part, dynamic, expected):
-    assert marked(between_layers(part, dynamic)) == expected
+    assert pinned_ops(between_layers(part, dynamic)) == expected
 
 
 def test_an_infinite_element_does_not_hide_a_large_one():
@@ -144,7 +144,7 @@ def test_of_many_examples_few_run_and_the_largest_is_one(monkeypatch):
     net = Net()
     model = net.model(area(net, net.input("x", positive(1))))
     examples = [{"x": positive(600 if index == 33 else 1)} for index in range(100)]
-    assert marked(prepare(model, "jetpack5", False, examples)) == {"Mul": 1, "Sqrt": 1}
+    assert pinned_ops(prepare(model, "jetpack5", False, examples)) == {"Mul": 1, "Sqrt": 1}
     assert len(runs) <= ranges.MAX_EXAMPLES
 
 
@@ -154,7 +154,7 @@ def test_rewrite_measures_what_it_can_run(foreign):
     x = net.input("x", positive(600))
     y = net.Log(net.Max(area(net, x), 1e-9))
     model = net.model(net.op("Unknown", y, domain="theirs") if foreign else y)
-    found = marked(rewriting.rewrite_model(model, [net.feeds], None, False)[0])
+    found = pinned_ops(rewriting.rewrite_model(model, [net.feeds], None, False)[0])
     assert set(found) == {"Max", "Log", "Mul", "Sqrt"}
 
 
@@ -166,7 +166,7 @@ def test_a_plugin_whose_values_overflow_is_fp32_and_so_is_its_lowered_form():
     half = prepare(model, "jetpack5", True, [net.feeds])
     assert input_types(half, nodes.CONV)[0] == "float32"
     assert error(*(run_model(m, net.feeds)["y"] for m in (half, model))) < 1e-5
-    assert marked(lower_model(half))["Conv"] == 1
+    assert pinned_ops(lower_model(half))["Conv"] == 1
 
 
 def camera(net):
