@@ -17,7 +17,7 @@ _FOLDERS = {
     "trt_deform_export": """stack_frames graph.ir graph.analysis.shape_inference graph.ir.editor
         graph.ir.plugin_nodes graph.analysis graph.precision.float_conversion graph.passes
         graph.precision graph.compat graph.fusion graph.importers graph.pipeline graph.validation
-        graph.detector graph.quantization graph.rewriting ops functional
+        graph.detector graph.quantization ops functional
         tracing.dynamic_axes patching.swap models.__init__ patching loading models
         graph.commands graph.__init__ tracing exporter loading.callables
         loading.command_line demo_model demo __init__""",

@@ -27,13 +27,11 @@ from .detector.whole import Plan, feeds, sample_images
 from .importers import foreign
 from .importers.cast_clip_inputs import cast_clip_inputs
 from .importers.converting import RewriteReport
-from .ir import declared_sizes, offload
-from .ir.metadata import record_preprocessing
+from .ir import metadata, offload
 from .ir.onnx_runtime import typed_inputs
 from .ir.storage import check_destination, input_slots, read, save_with_examples
-from .pipeline import decomposed, lower_model
+from .pipeline import decomposed, lower_model, rewrite_model
 from .precision.float_conversion import in_fp32
-from .rewriting import rewrite_model
 from .validation.checking import Checker, examples_for
 from .validation.original import Original
 
@@ -131,7 +129,7 @@ def rewrite(
         source = Original(original)
         declared = {name: slot.shape for name, slot in input_slots(original).items()}
         sizes, plan = resolved(shapes, declared), None
-        declared_sizes.check(original, sizes)
+        metadata.check_size_rules(original, sizes)
         if detector not in (None, False):
             stated = settings.listed_settings(detector)
             chosen = settings.gather(stated, models.of_file(original, src, stated), target)
@@ -174,7 +172,7 @@ def rewrite(
                 "With strict set, these warnings are errors:\n  " + "\n  ".join(report.warnings),
                 "Change what they name, or rewrite without strict.",
             )
-        record_preprocessing(model, None if plan else preprocessing)
+        metadata.record_preprocessing(model, None if plan else preprocessing)
         save_with_examples(model, dst, saved, external)
     print(report)
     return report

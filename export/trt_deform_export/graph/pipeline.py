@@ -276,6 +276,18 @@ def finish_again(editor: Editor, target: str | None, fp16: bool) -> onnx.ModelPr
     return run_passes(Job(Task.EXPORT, editor, target, fp16), only)
 
 
+def rewrite_model(
+    model: onnx.ModelProto,
+    examples: Sequence[Example],
+    target: str | None,
+    fp16: bool,
+    search: Search | None = None,
+) -> tuple[onnx.ModelProto, RewriteReport, list[Example]]:
+    """The new model, the report, and the inputs to check it on: `examples`, then invented ones."""
+    job = Job(Task.REWRITE, opened_foreign(model), target, fp16, examples, search or Search())
+    return run_passes(job), job.report, job.tried
+
+
 def lower_model(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with standard ONNX in place of its plugin nodes."""
     return run_passes(Job(Task.LOWER, lowering.opened(model)))

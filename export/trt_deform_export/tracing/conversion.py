@@ -16,7 +16,7 @@ from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats import size_rules
 from trt_deform.formats.examples import Case
 from trt_deform_export.graph.compat.targets import TARGETS, TargetTooOld
-from trt_deform_export.graph.ir import declared_sizes, well_formed
+from trt_deform_export.graph.ir import metadata, well_formed
 from trt_deform_export.graph.pipeline import prepare, run_model
 from trt_deform_export.graph.validation import checking, choices
 from trt_deform_export.graph.validation.checking import Checker, Verdict, describe
@@ -132,7 +132,7 @@ class Conversion:
                 raise
         if result.faults.remain(self.accept):
             raise result.faults.refusal(self.accept, self.references)
-        declared_sizes.record(result.model, rules := self.references.declared())
+        metadata.record_size_rules(result.model, rules := self.references.declared())
         result.notes += [
             f"The input {name} takes only shapes whose {size_rules.describe(each)}."
             for name, each in rules.items()

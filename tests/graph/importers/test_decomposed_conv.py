@@ -6,7 +6,7 @@ import pytest
 from tests.graph import attention, foreign
 from tests.graph.build import Net
 from trt_deform_export import lower, rewrite
-from trt_deform_export.graph.rewriting import rewrite_model
+from trt_deform_export.graph.pipeline import rewrite_model
 
 torch = pytest.importorskip("torch")
 samplers = pytest.importorskip("tests.graph.importers.samplers")

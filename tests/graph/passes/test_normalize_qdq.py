@@ -11,8 +11,8 @@ from tests.graph.quantized import SHAPE, inputs, on_integers, pairs
 from trt_deform import ExportError, verify
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
-from trt_deform_export import graph, rewrite
-from trt_deform_export.graph.pipeline import prepare, run_model
+from trt_deform_export import rewrite
+from trt_deform_export.graph.pipeline import prepare, rewrite_model, run_model
 
 
 def rounded(net, x, *constants, **axis):
@@ -79,7 +79,7 @@ def test_a_plugins_weights_keep_their_rounding_and_take_in_batch_norm():
     weights = rounded(net, net.random(8, 3, 3, 3), 0.5, np.int8(0))
     y = net.DeformConv(x, weights, net.conv(x, 3, 18), pads=[1] * 4)
     model = net.model(net.BatchNormalization(y, *(abs(net.random(8)) for _ in range(4))))
-    result = graph.rewriting.rewrite_model(model, [net.feeds], "jetpack5", False)[0]
+    result = rewrite_model(model, [net.feeds], "jetpack5", False)[0]
     assert ops(result) == {"Conv": 1, nodes.CONV: 1}
     (want,) = onnx.reference.ReferenceEvaluator(model).run(None, net.feeds)
     assert error(run_model(result, net.feeds)["y"], want) < 1e-5

@@ -7,8 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 from tests.graph.build import Net, error, input_types, pinned_ops, run
 from trt_deform.operators import nodes
-from trt_deform_export.graph import rewriting
-from trt_deform_export.graph.pipeline import lower_model, prepare, run_model
+from trt_deform_export.graph.pipeline import lower_model, prepare, rewrite_model, run_model
 from trt_deform_export.graph.precision import ranges
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -154,7 +153,7 @@ def test_rewrite_measures_what_it_can_run(foreign):
     x = net.input("x", positive(600))
     y = net.Log(net.Max(area(net, x), 1e-9))
     model = net.model(net.op("Unknown", y, domain="theirs") if foreign else y)
-    found = pinned_ops(rewriting.rewrite_model(model, [net.feeds], None, False)[0])
+    found = pinned_ops(rewrite_model(model, [net.feeds], None, False)[0])
     assert set(found) == {"Max", "Log", "Mul", "Sqrt"}
 
 

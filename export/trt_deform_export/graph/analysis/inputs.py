@@ -23,6 +23,8 @@ Sizes = Dict[str, int]
 GUESSES = ((2, 96, 192, 256), (3, 160, 256, 192))
 #: What the strides or patches of most networks divide.
 _STRIDES = (32, 64, 56)
+#: Large enough that the coarsest levels of a pyramid still differ.
+_PYRAMID_SIDE = 512
 #: Fewer distinct values than this are a mask, a table or a setting.
 _DISTINCT = 16
 _MATRICES = {(2, 3), (3, 3), (3, 4), (4, 4)}
@@ -242,6 +244,22 @@ def invented(
     if generator.is_too_large(sizes):
         return None
     return generator.at(sizes, flip=False) if base else generator.random(sizes)
+
+
+def pyramids(editor: Editor) -> Iterator[Example]:
+    """Float inputs for shape inference, each larger than the one before; then each smaller."""
+    infos = {tensor.name: editor.inferred[tensor] for tensor in editor.graph.inputs}
+    names = [name for name, info in infos.items() if info.is_float and info.shape]
+    for order in (names, names[::-1])[: len(names)]:
+        sizes: dict[object, int] = {}
+        example = {}
+        for index, name in enumerate(order, 1):
+            shape = [
+                d if isinstance(d, int) else sizes.setdefault(d, _PYRAMID_SIDE * index if i else 1)
+                for i, d in enumerate(infos[name].dims)
+            ]
+            example[name] = _zeros(shape, np.dtype(np.float32))
+        yield example
 
 
 def with_level_tables(editor: Editor, example: Example) -> Example:

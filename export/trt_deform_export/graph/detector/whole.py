@@ -17,7 +17,7 @@ from trt_deform.formats.examples import Case, Examples
 from trt_deform.formats.shapes import Shape, spell
 from trt_deform_export.graph import pipeline
 from trt_deform_export.graph.analysis.probes import Example
-from trt_deform_export.graph.ir import declared_sizes
+from trt_deform_export.graph.ir import metadata
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.onnx_runtime import Runner
 from trt_deform_export.graph.ir.storage import input_slots
@@ -267,7 +267,7 @@ def attached(
     e.tidy()
     e.refresh()
     model = pipeline.finish_again(e, target, fp16)
-    declared_sizes.record(model, {})  # those were the network's, which now has one size
+    metadata.record_size_rules(model, {})  # those were the network's, which now has one size
     model.metadata_props.add(key=detector.KEY, value=config.to_json())
     return model
 

@@ -6,23 +6,19 @@ The weights are trained that way, so cropping or resizing would be wrong.
 
 from __future__ import annotations
 
-from typing import Collection, Iterator, Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.operators import nodes
 from trt_deform.operators.deform_conv import DeformConv
 from trt_deform.operators.limits import NodeError
 from trt_deform.operators.shapes import output_size
+from trt_deform_export.graph.analysis.inputs import pyramids
 from trt_deform_export.graph.analysis.probes import Example
 from trt_deform_export.graph.analysis.shape_inference.inference import ShapeInference
-from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import plugins
-
-#: Large enough that the coarsest levels of a pyramid still differ.
-_SIDE = 512
 
 _Inputs = Mapping[str, gs.Tensor]
 
@@ -69,7 +65,7 @@ def reinterpret_dynamic(
 
     `sources` are the names of the foreign nodes that read in this way, and have been converted.
     """
-    sized = [ShapeInference(editor.opset, example) for example in [*examples, *_pyramids(editor)]]
+    sized = [ShapeInference(editor.opset, example) for example in [*examples, *pyramids(editor)]]
     for plugin in plugins(editor, nodes.CONV):
         inputs, conv = plugin.inputs, DeformConv.of(plugin.attrs)
         dims = [editor.inferred[inputs[role]].dims for role in ("x", "offset")]
@@ -85,20 +81,3 @@ def reinterpret_dynamic(
             plugin.store()
     editor.tidy()
     editor.refresh()
-
-
-def _pyramids(editor: Editor) -> Iterator[Example]:
-    """Inputs that take no memory, each larger than the one before; then each smaller."""
-    tensors = [
-        t for t in editor.graph.inputs if editor.inferred[t].is_float and editor.inferred[t].shape
-    ]
-    for order in (tensors, tensors[::-1])[: len(tensors)]:
-        sizes: dict[Dim, int] = {}
-        example = {}
-        for index, tensor in enumerate(order, 1):
-            shape = [
-                dim if isinstance(dim, int) else sizes.setdefault(dim, _SIDE * index if axis else 1)
-                for axis, dim in enumerate(editor.inferred[tensor].dims)
-            ]
-            example[tensor.name] = np.broadcast_to(np.float32(0), shape)
-        yield example

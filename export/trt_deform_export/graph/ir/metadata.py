@@ -1,13 +1,15 @@
-"""What a model in memory records about its images. Every pass keeps a model's metadata."""
+"""What a model in memory records about its images and input sizes. Every pass keeps it."""
 
 from __future__ import annotations
 
 import json
+from typing import Mapping
 
 import onnx
 
-from trt_deform.formats import preprocessing
+from trt_deform.formats import preprocessing, size_rules
 from trt_deform.formats.images import Preprocessing
+from trt_deform.formats.shapes import Shape
 
 
 def record_preprocessing(model: onnx.ModelProto, settings: Preprocessing | None) -> None:
@@ -22,3 +24,18 @@ def recorded_preprocessing(model: onnx.ModelProto, source: object) -> Preprocess
     """None if the model records none. Errors name `source`."""
     notes = {entry.key: entry.value for entry in model.metadata_props}
     return preprocessing.parse(notes.get(preprocessing.KEY), source)
+
+
+def record_size_rules(model: onnx.ModelProto, rules: size_rules.Rules) -> None:
+    """In place of any earlier ones."""
+    for entry in [entry for entry in model.metadata_props if entry.key == size_rules.KEY]:
+        model.metadata_props.remove(entry)
+    if rules:
+        model.metadata_props.add(key=size_rules.KEY, value=size_rules.to_json(rules))
+
+
+def check_size_rules(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> None:
+    """Refuse shapes that the model was not exported for."""
+    stored = next((e.value for e in model.metadata_props if e.key == size_rules.KEY), None)
+    for name, rules in size_rules.parse(stored, "the model").items():
+        size_rules.check(name, rules, shapes.get(name, ()))

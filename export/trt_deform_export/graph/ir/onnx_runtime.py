@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats.shapes import spell
 
-from . import declared_sizes, offload, weights
+from . import metadata, offload, weights
 from .storage import input_slots, save_model, too_large
 
 # Later versions add only data types, and onnxruntime refuses a version newer than its own.
@@ -42,7 +42,7 @@ def typed_inputs(model: onnx.ModelProto, inputs: Mapping[str, ArrayLike]) -> dic
         wanted, got = array.shape if slot.shape is None else slot.shape, array.shape
         if len(wanted) != len(got) or any(a not in (-1, b) for a, b in zip(wanted, got)):
             raise InputError(f"The input {name!r} must be {spell(wanted)}, got {spell(got)}.")
-    declared_sizes.check(model, {name: array.shape for name, array in feeds.items()})
+    metadata.check_size_rules(model, {name: array.shape for name, array in feeds.items()})
     return feeds
 
 
