@@ -24,6 +24,7 @@ demo: $(VENV)/demo.$(DEMO_EXTRA).installed
 # The tests that compile nothing and export no large model.
 QUICK := tests/test_layout.py tests/graph/compat/test_targets.py tests/graph/fusion \
 	tests/graph/precision tests/graph/passes tests/export/tracing/test_checks.py \
+	tests/docs/test_references.py \
 	$(addprefix tests/device/,comparison formats runtime system cli/test_cli.py)
 
 # With several threads each, the workers would spend their time waiting for one another.
