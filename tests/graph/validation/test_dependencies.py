@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 from trt_deform_export.graph.validation import choices
-from trt_deform_export.graph.validation.dependencies import Dependencies
+from trt_deform_export.graph.validation.choices import Dependencies
 
 
 @pytest.mark.parametrize("seed", range(5))

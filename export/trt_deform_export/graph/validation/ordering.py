@@ -14,8 +14,7 @@ from trt_deform.formats.examples import Case
 from trt_deform.formats.orders import Order, best_rows, loose_edge
 
 from . import choices
-from .choices import Arrays
-from .dependencies import Dependencies
+from .choices import Arrays, Dependencies
 
 
 class Orders:

@@ -7,18 +7,22 @@ from typing import Sequence
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.examples import Case
+from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.probes import Example
+from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
 from trt_deform_export.graph.importers.converting import RewriteReport
 from trt_deform_export.graph.ir import op_families, well_formed
+from trt_deform_export.graph.ir.dead_code import inner_nodes, reads
+from trt_deform_export.graph.ir.editor import Editor, unpinned
 from trt_deform_export.graph.ir.onnx_runtime import Runner, standard_runner
 from trt_deform_export.graph.pipeline import decomposed
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 
 from .checking import Checker
-from .upstream import upstream
 
 _UNCHECKED = "The new graph cannot be checked"
 _REAL_INPUTS = "Give inputs that the model is meant for, with --inputs."
@@ -60,7 +64,7 @@ class Original:
         part, checked = self._part, "so the new graph was not checked"
         if part.graph.output:
             cases = self._usable_cases(inputs, report)
-            checker = Checker(upstream(model), lambda: part, fp16)
+            checker = Checker(_checkable_part(model), lambda: part, fp16)
             for number, case in enumerate(cases, 1):
                 if failure := checker(case).failure:
                     raise ExportError(
@@ -139,11 +143,42 @@ class Original:
                 return standard_runner(in_fp32(plain))
             except ExportError as reason:
                 failure = reason
-        part = upstream(plain)
+        part = _checkable_part(plain)
         if failure and part is plain:
             raise failure
         self._part = in_fp32(part)
         return standard_runner(self._part) if part.graph.output else lambda _: {}
+
+
+def _checkable_part(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model up to its random nodes and other libraries' plugins; itself, if it has none.
+
+    Its outputs are what those nodes read, as "node/input0", and any that does not depend on them.
+    The passes keep such nodes' names, so these outputs mean the same before and after them.
+    """
+    e = Editor(model)
+
+    def is_opaque(node: gs.Node) -> bool:
+        return any(
+            n.op in op_families.RANDOM or not (n.domain == nodes.DOMAIN or is_standard(n, e.opset))
+            for n in (node, *inner_nodes(node))
+        )
+
+    unknown: set[str] = set()
+    outputs = []
+    for node in list(e.graph.nodes):
+        if opaque := is_opaque(node):
+            for index, tensor in enumerate(node.inputs):
+                if tensor.name not in unknown and e.inferred[tensor].dtype is not None:
+                    outputs.append(e.op("Identity", tensor))
+                    outputs[-1].name = f"{unpinned(node.name)}/input{index}"
+        if opaque or any(tensor.name in unknown for tensor in reads(node)):
+            unknown.update(tensor.name for tensor in node.outputs if tensor.name)
+    if not unknown:
+        e.discard()
+        return model
+    e.set_outputs(outputs + [t for t in e.graph.outputs if t.name not in unknown])
+    return e.close()
 
 
 def _has_nan(case: Case) -> bool:
