@@ -30,9 +30,8 @@ from .baked_values.log import Log
 from .baked_values.tensor_reads import Watch
 from .baked_values.traced_numbers import Line
 from .faults import Faults
-from .references import Reference, References, Role
+from .references import Rankings, Reference, References, Role
 from .retracing import baked_reads
-from .ties import Rankings
 from .torch_export import capture, dry_run
 from .view_writes import Views
 

@@ -6,17 +6,15 @@ import operator
 import re
 import shlex
 from dataclasses import dataclass, replace
-from typing import Any, Dict, Iterator, Mapping, Optional, Sequence, Tuple, Union
+from typing import Any, Iterator, Mapping, Optional, Sequence, Tuple, Union
 
 from torch import Tensor
 
 from trt_deform.errors import InputError
 from trt_deform.formats.size_rules import LONGEST, Rule, Rules
 
-from .dynamic_axes import Axes
+from .dynamic_axes import Axes, AxisRules
 
-#: The rule of each named axis that has one.
-AxisRules = Dict[str, Rule]
 _Bounds = Tuple[Optional[int], Optional[int]]
 #: One value for every dynamic axis but the first, or values by input, or by input and axis, or
 #: the command line's texts.

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Sequence
 
 from trt_deform.errors import ExportError, InputError
-from trt_deform_export.tracing.baked_values.domain import Domain
 from trt_deform_export.tracing.baked_values.findings import BakedValue
 from trt_deform_export.tracing.baked_values.traced_numbers import Line
 
 from . import declared_sizes
-from .baked_values import accepting, findings, safe_sizes
+from .baked_values import accepting, decisions, findings
+from .dynamic_axes import Domain
 from .references import Reference, References, Role
 
 _UNLOCATED = "The exporter baked in or mistranslated something that such inputs change."
@@ -60,9 +60,9 @@ class Faults:
             narrower = self._in_multiples(references)
         else:
             remedies += ["Compute with tensors there, as with torch.where in place of a branch."]
-            decisions = list(dict.fromkeys(each.decision for each in reads))
-            known = [decision for decision in decisions if decision]
-            narrower = safe_sizes.narrowed(known, references.domain) if known == decisions else None
+            deciding = list(dict.fromkeys(each.decision for each in reads))
+            known = [decision for decision in deciding if decision]
+            narrower = decisions.narrowed(known, references.domain) if known == deciding else None
         if narrower:
             remedies.append(_advice(narrower, references))
         elif any(not each.read.origin.values for each in reads):

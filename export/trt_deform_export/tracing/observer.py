@@ -18,7 +18,7 @@ from trt_deform_export.ops import emit
 from trt_deform_export.patching import convolutions, perturbation, registry, swap, upcasting
 from trt_deform_export.patching.registry import Site
 
-from . import tracebacks
+from . import blame
 from .view_writes import tensors_in
 
 _DEFORMABLE = re.compile(r"deform(able)?_?(attn|attention|conv)|^dcn", re.IGNORECASE)
@@ -88,15 +88,15 @@ class Observer:
                 raise_if_exhausted(error)
                 if not self._stack:  # not from the model
                     raise
-                raise self._refusal(error, tracebacks.described(error), error.remedy) from error
+                raise self._refusal(error, blame.described(error), error.remedy) from error
             except Exception as error:
                 raise_if_exhausted(error)
                 shapes = ", ".join(str(list(tensor.shape)) for tensor in inputs)
                 if convolutions.refusal_by_name(self._kind()) and _lacks_extension(error):
-                    raise self._refusal(error, tracebacks.described(error), "") from error
+                    raise self._refusal(error, blame.described(error), "") from error
                 raise ModelFailure(
                     f"The model does not run on a CPU with inputs {shapes}. In {self._where()}: "
-                    f"{tracebacks.described(error)}",
+                    f"{blame.described(error)}",
                     f"Check the example inputs. If that layer needs a GPU: {_REGISTER}",
                 ) from error
 

@@ -17,21 +17,22 @@ from trt_deform.formats.examples import Case
 from trt_deform.formats.size_rules import Rules
 from trt_deform_export.graph.analysis.inputs import InputGenerator
 from trt_deform_export.graph.validation.checking import describe
-from trt_deform_export.patching import registry, upcasting
-from trt_deform_export.tracing.baked_values.domain import Domain
+from trt_deform_export.patching import registry, swap, upcasting
 
 from . import declared_sizes
 from . import dynamic_axes as dynamic
 from .declared_sizes import Narrowing
-from .dynamic_axes import Sizes
+from .dynamic_axes import Domain, Sizes
 from .flat_model import ExampleInputs, FlatModel
 from .observer import ModelFailure, Observer
-from .ties import Rankings
 
 _Arrays = Mapping[str, np.ndarray]
 _JITTERS = 3
 # Each group of inputs that is tried with a batch size of its own costs up to one run.
 _MAX_GROUPS = 16
+_RANKINGS = ("topk", "sort", "argsort", "argmax", "argmin")
+#: What FP32 sums in another order differ by.
+_ROUNDING = 1e-6
 
 
 class Role(Enum):
@@ -308,6 +309,33 @@ class References:
                     self.axes[name][0] = f"{group[0]}_0"
                     shared.remove(name)
         return [name for name in tied if name in shared and len(shared) > 1 and runs([name], 1)]
+
+
+class Rankings(swap.TorchCalls):
+    """Records each top-k's indices. With a `seed`, it ranks scores as other rounding might."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        super().__init__(self._call)
+        self.indices: list[np.ndarray] = []
+        self._random = None if seed is None else torch.Generator().manual_seed(seed)
+
+    def jitter(self, tensor: Tensor, floor: float = 0) -> Tensor:
+        """Add a rounding error. With a `floor`, to zeros and other whole numbers too."""
+        if self._random is None or not tensor.is_floating_point():
+            return tensor
+        noise = _ROUNDING * torch.randn(tensor.shape, generator=self._random)
+        if floor:
+            return tensor * (1 + noise) + floor * noise
+        return torch.where(tensor == tensor.round(), tensor, tensor * (1 + noise))  # spares masks
+
+    def _call(self, func: swap.Call, /, *args: object, **kwargs: object) -> object:
+        name = getattr(func, "__name__", "")
+        if name in _RANKINGS and args and isinstance(args[0], Tensor):
+            args = (self.jitter(args[0], floor=1e-6), *args[1:])
+        result = func(*args, **kwargs)
+        if name == "topk":
+            self.indices.append(result[1].numpy().copy())
+        return result
 
 
 def _array(name: str, tensor: Tensor) -> np.ndarray:

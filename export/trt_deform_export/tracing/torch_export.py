@@ -22,7 +22,7 @@ from trt_deform_export.patching import exporter_patches, fake_quantize, registry
 from trt_deform_export.patching.registry import Site
 from trt_deform_export.tracing.baked_values.tensor_reads import Watch
 
-from . import tracebacks
+from . import blame
 from .dynamic_axes import Axes
 from .flat_model import FlatModel
 
@@ -166,7 +166,7 @@ def _refusal(error: BaseException) -> ExportError:
     """The first lines of the innermost error: the exporters wrap it in pages of advice."""
     while error.__cause__ is not None and not isinstance(error, Error):
         error = error.__cause__
-    cause = tracebacks.described(error, lines=2).replace("\n", "\n  ")
+    cause = blame.described(error, lines=2).replace("\n", "\n  ")
     return ExportError(cause, error.remedy if isinstance(error, Error) else "")
 
 

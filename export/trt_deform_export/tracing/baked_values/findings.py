@@ -8,11 +8,10 @@ from typing import Collection, Mapping
 import numpy as np
 
 from trt_deform_export import models
-from trt_deform_export.tracing.dynamic_axes import Sizes
+from trt_deform_export.tracing.dynamic_axes import Domain, Sizes
 
 from . import decisions, formulas
 from .decisions import Decision
-from .domain import Domain
 from .formulas import Formula, Size
 from .log import Comparison, Key, Log, Origin, Read
 from .traced_numbers import Line
