@@ -16,7 +16,7 @@ from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.examples import Case
 from trt_deform.formats.size_rules import Rules
 from trt_deform_export.graph.analysis.inputs import InputGenerator
-from trt_deform_export.graph.validation.checking import describe
+from trt_deform_export.graph.validation.checking import describe, has_nan
 from trt_deform_export.patching import registry, swap, upcasting
 
 from . import declared_sizes
@@ -219,7 +219,7 @@ class References:
             case = self.run(inputs)
         except ExportError:
             return None
-        return None if _has_nan(case) else case
+        return None if has_nan(case) else case
 
     def _add_second_shape(self) -> None:
         failures, ran = [], False
@@ -230,7 +230,7 @@ class References:
                 failures.append(failure)
                 continue
             ran = True
-            if not _has_nan(case):
+            if not has_nan(case):
                 return self._add("the second shape", Role.SECOND, case)
         if not ran:
             raise ExportError(
@@ -350,10 +350,6 @@ def _array(name: str, tensor: Tensor) -> np.ndarray:
 
 def _tensors(arrays: _Arrays) -> list[Tensor]:
     return list(map(torch.from_numpy, arrays.values()))
-
-
-def _has_nan(case: Case) -> bool:
-    return any(np.isnan(array).any() for array in case.outputs.values())
 
 
 def _same(one: _Arrays, other: _Arrays) -> bool:

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Callable, Sequence
 
+import numpy as np
 import onnx
 
 from trt_deform.comparison.compare import (
@@ -22,6 +23,7 @@ from trt_deform.formats import detector, examples
 from trt_deform.formats.examples import Case, Examples
 from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.traits import is_fp16
+from trt_deform_export.graph.compat.boxes import FEWER_CANDIDATES, MAX_CANDIDATES
 from trt_deform_export.graph.ir import storage, weights
 from trt_deform_export.graph.ir.onnx_runtime import typed_inputs
 from trt_deform_export.graph.passes.normalize_qdq import is_quantized
@@ -30,7 +32,6 @@ from trt_deform_export.graph.pipeline import runner
 from . import choices
 from .noise import Noise
 from .ordering import Orders
-from .suppression import Suppressions
 
 #: An engine sums in another order than the CPU does, so its error may be a few times the graph's.
 _HEADROOM = 4
@@ -107,8 +108,11 @@ class Checker:
         stored = {entry.key: entry.value for entry in model.metadata_props}.get(detector.KEY)
         self._detector = detector.parse(stored, "the model") if stored else None
         self._orders = None if stored else Orders(model)
-        self._suppressions = Suppressions(model)
-        needs = self._suppressions.needs + (self._orders.needs if self._orders else [])
+        constants = {tensor.name for tensor in model.graph.initializer}
+        suppressions = choices.find(model, frozenset(["NonMaxSuppression"])).values()
+        self._nms = [node for node in suppressions if node.input[1] not in constants]
+        needs = [name for node in self._nms for name in (node.input[1], node.output[0])]
+        needs += self._orders.needs if self._orders else []
         self._run = runner(model, self._layers + needs)
 
     def __call__(self, case: Case) -> Verdict:
@@ -116,7 +120,8 @@ class Checker:
         seen = Case(typed_inputs(self.model, case.inputs), case.outputs, detector=self._detector)
         seen.int8 = self._noise is not None
         actual = self._run(seen.inputs)
-        self._suppressions.check(actual)
+        for node in self._nms:
+            _check_candidates(node, actual)
         seen.layers = {name: examples.sample(actual[name]) for name in self._layers}
         seen.orders = self._orders.of(seen, actual) if self._orders else []
         limit, warning = FP16_TOLERANCE if self._fp16 else FP32_MOST, ""
@@ -184,9 +189,26 @@ def describe(case: Case) -> str:
     return ",".join(f"{name}:{'x'.join(map(str, x.shape))}" for name, x in case.inputs.items())
 
 
+def has_nan(case: Case) -> bool:
+    return any(np.isnan(output).any() for output in case.outputs.values())
+
+
 def examples_for(
     model: onnx.ModelProto, verdicts: Sequence[Verdict], target: str | None
 ) -> Examples:
     """What to save beside the model, from the cases that it passed."""
     cases = [verdict.case for verdict in verdicts]
     return Examples(cases, target=target, tolerance=max(v.tolerance for v in verdicts))
+
+
+def _check_candidates(nms: onnx.NodeProto, tensors: choices.Arrays) -> None:
+    """For numbers of boxes that only a run shows. A fixed number is refused by the target."""
+    scores, kept = tensors[nms.input[1]], tensors[nms.output[0]]
+    for image, own in enumerate(scores):
+        worst = scores[tuple(kept[kept[:, 0] == image].T)].min(initial=np.inf)
+        if (own > worst).sum() >= MAX_CANDIDATES:
+            raise ExportError(
+                f"The NMS {nms.name!r} keeps boxes beyond the best {MAX_CANDIDATES}, "
+                "which are all that TensorRT considers: it must be given fewer.",
+                FEWER_CANDIDATES,
+            )

@@ -82,14 +82,11 @@ class Orders:
             return choices.attribute(node, "axis", -1) % tensors[choice].ndim
         return int(node.op_type == "NonZero")
 
-    def _is_ragged(self, output: str) -> bool:
-        return output in self._depends.ragged
-
     def _row_axes(self, name: str, last: Sequence[str], case: Case, tensors: Arrays) -> list[int]:
         shape = tensors[name].shape
         counts = [tensors[choice].shape[self._axis(choice, tensors)] for choice in last]
         axes = [axis for axis, size in enumerate(shape) if size in (*counts, sum(counts))]
-        if self._is_ragged(name):  # the number of rows may be another axis's size by chance
+        if name in self._depends.ragged:  # the number of rows may be another axis's size by chance
             fixed = self._fixed[name] or [False] * len(shape)
             axes = [axis for axis in axes if not fixed[axis]] or axes
         elif max(counts) < 2:
@@ -126,7 +123,7 @@ class Orders:
         self, last: Sequence[str], axes: dict[str, list[int]], case: Case, tensors: Arrays
     ) -> Order:
         first = next(iter(axes))
-        rows, ragged = case.outputs[first].shape[axes[first][0]], self._is_ragged(first)
+        rows, ragged = case.outputs[first].shape[axes[first][0]], first in self._depends.ragged
         node, choice = self._nodes[last[0]], tensors[last[0]]
         axis, is_top_k = self._axis(last[0], tensors), node.op_type == "TopK"
         sizes = [size for at, size in enumerate(choice.shape) if at != axis and is_top_k]

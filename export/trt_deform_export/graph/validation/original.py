@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Sequence
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
@@ -22,7 +20,7 @@ from trt_deform_export.graph.ir.onnx_runtime import Runner, standard_runner
 from trt_deform_export.graph.pipeline import decomposed
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 
-from .checking import Checker
+from .checking import Checker, has_nan
 
 _UNCHECKED = "The new graph cannot be checked"
 _REAL_INPUTS = "Give inputs that the model is meant for, with --inputs."
@@ -48,20 +46,20 @@ class Original:
 
     def cases(self, inputs: Sequence[Example], report: RewriteReport) -> list[Case]:
         """Its outputs, as a reference. Empty if only a part of it can be run: see `check_part`."""
-        return [] if self._is_partial() else self._usable_cases(inputs, report)
+        return [] if self._runnable_part() else self._usable_cases(inputs, report)
 
     def further_cases(self, inputs: Sequence[Example]) -> list[Case]:
         """For a file that has examples already, and so can do without these."""
-        results = map(self._result, () if self._is_partial() else inputs)
-        return [case for case in results if isinstance(case, Case) and not _has_nan(case)]
+        results = map(self._result, () if self._runnable_part() else inputs)
+        return [case for case in results if isinstance(case, Case) and not has_nan(case)]
 
     def check_part(
         self, model: onnx.ModelProto, inputs: Sequence[Example], fp16: bool, report: RewriteReport
     ) -> None:
         """If only a part can be run, raise ExportError unless `model` computes the same there."""
-        if not self._is_partial() or self._part is None:
+        if (part := self._runnable_part()) is None:
             return
-        part, checked = self._part, "so the new graph was not checked"
+        checked = "so the new graph was not checked"
         if part.graph.output:
             cases = self._usable_cases(inputs, report)
             checker = Checker(_checkable_part(model), lambda: part, fp16)
@@ -78,10 +76,9 @@ class Original:
             "No examples file is made for verify, unless one is beside the original."
         )
 
-    def _is_partial(self) -> bool:
-        with suppress(ExportError):  # `cases` gives the reason
-            self._runner()
-        return self._part is not None
+    def _runnable_part(self) -> onnx.ModelProto | None:
+        self._runner()
+        return self._part
 
     def _usable_cases(self, inputs: Sequence[Example], report: RewriteReport) -> list[Case]:
         if self._unusable:
@@ -100,7 +97,7 @@ class Original:
         if not cases:
             cause = f"{_UNCHECKED}, as the original fails on its inputs: {reasons[0]}"
             raise ExportError(cause, _REAL_INPUTS)
-        usable = [case for case in cases if not _has_nan(case)]
+        usable = [case for case in cases if not has_nan(case)]
         if not usable:
             raise ExportError(f"{_UNCHECKED}, as the original gives NaN.", _REAL_INPUTS)
         for fault, count in (("fails", len(reasons)), ("gives NaN", len(cases) - len(usable))):
@@ -118,22 +115,21 @@ class Original:
     def _result(self, example: Example) -> Case | str:
         if id(example) not in self._cases:
             try:
-                self._cases[id(example)] = example, Case(dict(example), self._runner()(example))
+                if (run := self._runner()) is None:
+                    return self._unusable
+                self._cases[id(example)] = example, Case(dict(example), run(example))
             except (ExportError, InputError) as reason:
                 return reason.cause
         return self._cases[id(example)][1]
 
-    def _runner(self) -> Runner:
-        if self._unusable:
-            raise ExportError(self._unusable)
-        if self._run is None:
+    def _runner(self) -> Runner | None:
+        if self._run is None and not self._unusable:
             try:
                 plain = decomposed(self._model)
                 self.decomposed = plain is not self._model
                 self._run = self._load(plain)
             except ExportError as reason:
                 self._unusable = reason.cause
-                raise
         return self._run
 
     def _load(self, plain: onnx.ModelProto) -> Runner:
@@ -179,7 +175,3 @@ def _checkable_part(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     e.set_outputs(outputs + [t for t in e.graph.outputs if t.name not in unknown])
     return e.close()
-
-
-def _has_nan(case: Case) -> bool:
-    return any(np.isnan(output).any() for output in case.outputs.values())
