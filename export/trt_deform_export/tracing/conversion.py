@@ -116,7 +116,6 @@ class Conversion:
     ) -> None:
         self.accept = accepting.listed(accept)
         self.references, self.fp16, self.exporters = references, fp16, exporters
-        self.flat, self.sites = references.flat, references.observer.sites
 
     def convert(self, target: str) -> Converted:
         """A graph that is right for all that it declares, but for the accepted lines."""
@@ -212,13 +211,11 @@ class Conversion:
         """Export the model, and find what the graph has baked in."""
         traced, tracing = attempt.reference, attempt.exporter == "tracing"
         symbolics = tracing and attempt.inliner.symbolics
-        axes, opset = self.references.axes, TARGETS[target].opset
-        export = partial(capture, self.flat, self.sites, _tensors(traced.case), axes, opset)
+        export = partial(capture, self.references, traced.case, TARGETS[target].opset)
 
         def log_at(reference: Reference) -> Log:
             watch = Watch(attempt.followed, symbolics=symbolics)
-            dry_run(self.flat, self.sites, _tensors(reference.case), axes, watch)
-            return watch.log
+            return dry_run(self.references, reference.case, watch)
 
         if not tracing:
             # Dynamo follows values or fails, but may silently keep what Python made of sizes.
@@ -320,7 +317,9 @@ class Conversion:
         """An input that the graph ignores must not matter to the model either."""
         example, graph = self.references.all[0].case, draft.model.graph
         used = {name for node in well_formed.nodes(graph) for name in node.input}
-        for name in set(self.flat.input_names) - used - {value.name for value in graph.output}:
+        for name in (
+            set(self.references.flat.input_names) - used - {value.name for value in graph.output}
+        ):
             inputs = self.references.tensors(example)
             tensor = inputs[name]
             inputs[name] = ~tensor if tensor.dtype == torch.bool else tensor + 1
@@ -366,10 +365,6 @@ def _cause(target: str, errors: dict[str, ExportError], advise: bool) -> str:
         cause = error.lacks if isinstance(error, TargetTooOld) and not advise else error.cause
         lines.append(f"{exporter} exporter: {cause}")
     return "\n  ".join(lines)
-
-
-def _tensors(case: Case) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(array) for name, array in case.inputs.items()}
 
 
 def _overflows(model: onnx.ModelProto, case: Case) -> bool:

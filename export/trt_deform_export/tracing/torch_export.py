@@ -7,42 +7,46 @@ import logging
 import tempfile
 import warnings
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
-from typing import Callable, Iterator, Mapping, Sequence
+from typing import Callable, Iterator, Sequence
 
 import onnx
 import torch
 from torch import Tensor
 
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
+from trt_deform.formats.examples import Case
 from trt_deform.operators import nodes
 from trt_deform_export import models
 from trt_deform_export.graph.ir import offload
 from trt_deform_export.patching import exporter_patches, fake_quantize, registry, swap, upcasting
 from trt_deform_export.patching.registry import Site
-from trt_deform_export.tracing.baked_values.tensor_reads import Watch
 
 from . import blame
+from .baked_values.log import Log
+from .baked_values.tensor_reads import Watch
 from .dynamic_axes import Axes
-from .flat_model import FlatModel
+from .references import References
 
 EXPORTERS = ("tracing", "dynamo")
 
 
 def capture(
-    flat: FlatModel,
-    sites: list[Site],
-    inputs: Mapping[str, Tensor],
-    axes: Axes,
+    references: References,
+    case: Case,
     opset: int,
     watch: Watch | None,
     wrappers: Sequence[swap.Handler] = (),
 ) -> onnx.ModelProto:
     """Export by tracing, with `watch` and the `wrappers` around forward; if None, by dynamo."""
+    flat, axes = references.flat, references.axes
     wrapped = (swap.member(flat, "forward", wrapper) for wrapper in wrappers)
-    with _patched(flat, sites, axes, watch), swap.applied(wrapped):
+    with _patched(references, watch), swap.applied(wrapped):
+        export = partial(torch.onnx.export, flat, _inputs(case), opset_version=opset)
+        export = partial(export, input_names=list(case.inputs), output_names=flat.output_names)
         try:
-            graph = (_trace if watch else _dynamo)(flat, inputs, axes, opset)
+            graph = _trace(export, axes) if watch else _dynamo(export, axes, case)
         except Exception as error:
             raise_if_exhausted(error)
             raise _refusal(error) from error
@@ -53,21 +57,25 @@ def capture(
     return offload.move_out(graph)
 
 
-def dry_run(
-    flat: FlatModel, sites: list[Site], inputs: Mapping[str, Tensor], axes: Axes, watch: Watch
-) -> None:
+def dry_run(references: References, case: Case, watch: Watch) -> Log:
     """Trace the model for `watch` alone, as far as it gets. No ONNX is written."""
     exporting = swap.member(torch.onnx, "is_in_onnx_export", lambda _: True)
-    with _patched(flat, sites, axes, watch), exporting:
+    with _patched(references, watch), exporting:
         try:
-            torch.jit._get_trace_graph(flat, tuple(tensor.clone() for tensor in inputs.values()))
+            torch.jit._get_trace_graph(references.flat, _inputs(case))
         except Exception as error:
             raise_if_exhausted(error)
+    return watch.log
+
+
+def _inputs(case: Case) -> tuple[Tensor, ...]:
+    return tuple(torch.from_numpy(array).clone() for array in case.inputs.values())
 
 
 @contextmanager
-def _patched(flat: FlatModel, sites: list[Site], axes: Axes, watch: Watch | None) -> Iterator[None]:
-    resizable = any(axis > 1 for labels in axes.values() for axis in labels)
+def _patched(references: References, watch: Watch | None) -> Iterator[None]:
+    flat, sites = references.flat, references.observer.sites
+    resizable = any(axis > 1 for labels in references.axes.values() for axis in labels)
     patches: list[swap.Patch] = [
         _quiet(),
         torch.no_grad(),
@@ -87,23 +95,11 @@ def _replace(site: Site, _: swap.Call, *args: object, **kwargs: object) -> objec
     return site.variants[0](*args, **kwargs)
 
 
-def _trace(
-    flat: FlatModel, inputs: Mapping[str, Tensor], axes: Axes, opset: int
-) -> onnx.ModelProto:
+def _trace(export: swap.Call, axes: Axes) -> onnx.ModelProto:
     # Only with a file can it put the weights of a model above 2 GB beside it.
     with tempfile.TemporaryDirectory() as folder, _weights_withheld() as withheld:
         path = str(Path(folder, "traced.onnx"))
-        torch.onnx.export(
-            flat,
-            tuple(tensor.clone() for tensor in inputs.values()),
-            path,
-            dynamo=False,
-            opset_version=opset,
-            input_names=list(inputs),
-            output_names=flat.output_names,
-            dynamic_axes=axes,
-            autograd_inlining=False,
-        )
+        export(path, dynamo=False, dynamic_axes=axes, autograd_inlining=False)
         graph = onnx.load(path)
     kept = [value for value in graph.graph.input if value.name not in withheld]
     graph.graph.ClearField("input")
@@ -145,21 +141,9 @@ def _weights_withheld() -> Iterator[dict[str, onnx.TensorProto]]:
         yield withheld
 
 
-def _dynamo(
-    flat: FlatModel, inputs: Mapping[str, Tensor], axes: Axes, opset: int
-) -> onnx.ModelProto:
-    program = torch.onnx.export(
-        flat,
-        tuple(tensor.clone() for tensor in inputs.values()),
-        dynamo=True,
-        verbose=False,
-        opset_version=opset,
-        input_names=list(inputs),
-        output_names=flat.output_names,
-        dynamic_shapes=(tuple(axes.get(name, {}) for name in inputs),) if axes else None,
-    )
-    assert program is not None
-    return program.model_proto
+def _dynamo(export: swap.Call, axes: Axes, case: Case) -> onnx.ModelProto:
+    shapes = (tuple(axes.get(name, {}) for name in case.inputs),) if axes else None
+    return export(dynamo=True, verbose=False, dynamic_shapes=shapes).model_proto
 
 
 def _refusal(error: BaseException) -> ExportError:
