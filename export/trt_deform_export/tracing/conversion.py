@@ -130,7 +130,7 @@ class Conversion:
                 raise
         if result.faults.remain(self.accept):
             raise result.faults.refusal(self.accept, self.references)
-        metadata.record_size_rules(result.model, rules := self.references.declared())
+        metadata.record_size_rules(result.model, rules := self.references.domain.declared)
         result.notes += [
             f"The input {name} takes only shapes whose {size_rules.describe(each)}."
             for name, each in rules.items()

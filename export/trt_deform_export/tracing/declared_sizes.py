@@ -11,9 +11,9 @@ from typing import Any, Iterator, Mapping, Optional, Sequence, Tuple, Union
 from torch import Tensor
 
 from trt_deform.errors import InputError
-from trt_deform.formats.size_rules import LONGEST, Rule, Rules
+from trt_deform.formats.size_rules import LONGEST, Rule
 
-from .dynamic_axes import Axes, AxisRules
+from .dynamic_axes import Axes, AxisRules, Domain
 
 _Bounds = Tuple[Optional[int], Optional[int]]
 #: One value for every dynamic axis but the first, or values by input, or by input and axis, or
@@ -57,17 +57,9 @@ class Narrowing:
         return {label: rule for label, rule in rules.items() if rule != Rule()}
 
 
-def by_input(rules: AxisRules, axes: Axes) -> Rules:
-    found = {
-        name: {axis: rules[label] for axis, label in sorted(labels.items()) if label in rules}
-        for name, labels in axes.items()
-    }
-    return {name: each for name, each in found.items() if each}
-
-
-def admit(rules: AxisRules, axes: Axes, inputs: Mapping[str, Tensor], example: str) -> None:
+def admit(domain: Domain, inputs: Mapping[str, Tensor], example: str) -> None:
     """Refuse an example that the rules do not allow."""
-    for name, each in by_input(rules, axes).items():
+    for name, each in domain.declared.items():
         for axis, rule in each.items():
             if not rule.allows(size := inputs[name].shape[axis]):
                 raise InputError(
@@ -78,9 +70,9 @@ def admit(rules: AxisRules, axes: Axes, inputs: Mapping[str, Tensor], example: s
                 )
 
 
-def as_options(rules: AxisRules, axes: Axes) -> str:
-    """The options that declare `rules`, for Python and for the command line."""
-    places = [(n, a, rule) for n, each in by_input(rules, axes).items() for a, rule in each.items()]
+def as_options(domain: Domain) -> str:
+    """The options that declare its rules, for Python and for the command line."""
+    places = [(n, a, rule) for n, each in domain.declared.items() for a, rule in each.items()]
     multiples = {(n, a): rule.multiple_of for n, a, rule in places if rule.multiple_of > 1}
     ranges = {
         (n, a): (max(rule.least, 1), rule.most if rule.most < LONGEST else None)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trt_deform.errors import InputError
 from trt_deform.formats.shapes import MAX_ELEMENTS, Shape, spell
-from trt_deform.formats.size_rules import Rule
+from trt_deform.formats.size_rules import Rule, Rules
 
 #: For each input, the name of each dynamic axis. Axes of one name have one size.
 Axes = Dict[str, Dict[int, str]]
@@ -115,6 +115,16 @@ class Domain:
     def example(self) -> Sizes:
         return self.sizes_in([size for shape in self.shapes.values() for size in shape])
 
+    @cached_property
+    def declared(self) -> Rules:
+        """What the file says of its inputs' sizes."""
+        found: Rules = {}
+        for name, labels in self.axes.items():
+            for axis, label in sorted(labels.items()):
+                if label in self.rules:
+                    found.setdefault(name, {})[axis] = self.rules[label]
+        return found
+
     def sizes_in(self, flat: Sequence[int]) -> Sizes:
         """From the sizes of all inputs, one after another."""
         labels = [
@@ -141,21 +151,23 @@ class Domain:
     def rule(self, label: str) -> Rule:
         return self.rules.get(label, Rule())
 
-    def narrowed(self, rules: AxisRules) -> Domain:
-        return replace(self, rules={**self.rules, **rules})
+    def allows(self, sizes: Sizes) -> bool:
+        return all(self.rule(label).allows(size) for label, size in sizes.items())
+
+    def narrowed(self, label: str, **limits: int) -> Domain:
+        """With other values in those fields of one axis's rule."""
+        return replace(self, rules={**self.rules, label: replace(self.rule(label), **limits)})
 
     def in_multiples(self, labels: Collection[str], unit: int) -> Domain | None:
         """None if that leaves an axis no size."""
-        try:
-            rules = {label: self.rule(label) for label in labels}
-            return self.narrowed(
-                {
-                    label: replace(rule, multiple_of=int(np.lcm(rule.multiple_of, unit)))
-                    for label, rule in rules.items()
-                }
-            )
-        except ValueError:
-            return None
+        domain = self
+        for label in labels:
+            multiple = int(np.lcm(self.rule(label).multiple_of, unit))
+            try:
+                domain = domain.narrowed(label, multiple_of=multiple)
+            except ValueError:
+                return None
+        return domain
 
     def count(self, labels: Collection[str]) -> int:
         """How many combinations of sizes those axes take."""

@@ -95,7 +95,7 @@ class Faults:
         for unit in (32, 16, 8, 4, 2):
             narrower = domain.in_multiples(sides, unit)
             if narrower and all(
-                _allows(narrower, references, each) != (each.label in self.unexplained)
+                narrower.allows(references.sizes(each.case)) != (each.label in self.unexplained)
                 for each in references.all
                 if each.role is Role.GIVEN or each.label in self.unexplained
             ):
@@ -103,23 +103,19 @@ class Faults:
         return None
 
 
-def _allows(domain: Domain, references: References, reference: Reference) -> bool:
-    sizes = references.sizes(reference.case)
-    return all(domain.rule(label).allows(size) for label, size in sizes.items())
-
-
 def _advice(narrower: Domain, references: References) -> str:
+    before = references.domain.declared
     fixed = [
         f"axis {axis} of {name}"
-        for name, rules in declared_sizes.by_input(narrower.rules, narrower.axes).items()
+        for name, rules in narrower.declared.items()
         for axis, rule in rules.items()
-        if rule.smallest == rule.largest and rule != references.declared().get(name, {}).get(axis)
+        if rule.smallest == rule.largest and rule != before.get(name, {}).get(axis)
     ]
     if fixed:
         return f"Or leave {' and '.join(fixed)} out of dynamic_axes (--dynamic)."
     given = [each for each in references.all if each.role is Role.GIVEN]
-    fits = all(_allows(narrower, references, each) for each in given)
+    fits = all(narrower.allows(references.sizes(each.case)) for each in given)
     return (
         f"Or declare fewer sizes{'' if fits else ', and give examples of such sizes'}; the runner "
-        f"then refuses the others: {declared_sizes.as_options(narrower.rules, narrower.axes)}"
+        f"then refuses the others: {declared_sizes.as_options(narrower)}"
     )

@@ -14,7 +14,6 @@ from torch import Tensor
 from trt_deform.comparison.compare import FP32_MOST, compare, compare_case
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.examples import Case
-from trt_deform.formats.size_rules import Rules
 from trt_deform_export.graph.analysis.inputs import InputGenerator
 from trt_deform_export.graph.validation.checking import describe, has_nan
 from trt_deform_export.patching import registry, swap, upcasting
@@ -57,7 +56,7 @@ class References:
         examples: Sequence[ExampleInputs],
         dynamic_axes: dynamic.DynamicAxes | None,
         second_inputs: ExampleInputs | None,
-        narrowed: Narrowing | None = None,
+        narrowed: Narrowing,
     ) -> None:
         self.flat, self.observer = flat, Observer(flat.model, flat.call.hidden_tensors())
         self.all: list[Reference] = []
@@ -86,10 +85,10 @@ class References:
         guessed = dynamic.guessed_batches(dynamic_axes, self.axes)
         for label, tensors in given.items():
             dynamic.admit(self.axes, guessed, inputs, dict(zip(inputs, tensors)), label)
-        narrowed = narrowed or Narrowing()
-        self.rules = narrowed.rules(self.axes, inputs)
+        shapes = {name: array.shape for name, array in first.inputs.items()}
+        domain = Domain(shapes, self.axes, narrowed.rules(self.axes, inputs))
         for label, tensors in {"the example": flat.example, **given}.items():
-            declared_sizes.admit(self.rules, self.axes, dict(zip(inputs, tensors)), label)
+            declared_sizes.admit(domain, dict(zip(inputs, tensors)), label)
         for label, tensors in given.items():
             try:
                 self._add(label, Role.GIVEN, self.run(tensors, validate=label == "second_inputs"))
@@ -99,9 +98,9 @@ class References:
         arrays = {name: first.inputs[name] for name in inputs}
         broadcast = self._separate_batches(arrays, guessed)
         axes = {name: dict(named) for name, named in self.axes.items()}
-        self.rules = narrowed.rules(axes, inputs)  # a batch may have got a name of its own
-        self._generator = InputGenerator(arrays, axes, self.rules)
-        self.domain = Domain({n: x.shape for n, x in first.inputs.items()}, axes, self.rules)
+        # A batch may have got a name of its own.
+        self.domain = Domain(shapes, axes, narrowed.rules(axes, inputs))
+        self._generator = InputGenerator(arrays, axes, self.domain.rules)
         if self.axes and second_inputs is None and self.unvaried(self.all):
             self._add_second_shape()
         self._add_extras()
@@ -111,10 +110,6 @@ class References:
         for name in broadcast:
             self.axes[name][0] = f"{name}_0"
         self.axes.update(flat.extra_inputs.axes(self.axes))
-
-    def declared(self) -> Rules:
-        """What the file says of its inputs' sizes."""
-        return declared_sizes.by_input(self.rules, self.domain.axes)
 
     def run(self, inputs: Sequence[Tensor], validate: bool = False) -> Case:
         outputs = self.observer.run(self.flat, inputs, validate)

@@ -7,7 +7,7 @@ from its values in the runs, and every formula that fits them counts.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import combinations, product
 from typing import Iterator, Mapping, Sequence, Tuple, cast
@@ -97,9 +97,8 @@ def decision(formula: Formula, runs: Sequence[Sizes], domain: Domain) -> Decisio
     fits = {size: _fits(cast(History, size.key), runs, domain) for size in sizes}
     found = Decision(formula, fits)
     combined = math.prod(map(len, fits.values()))
-    return (
-        found if 0 < combined <= _MAX_COMBINATIONS and 0 < len(found.labels) <= _MAX_AXES else None
-    )
+    usable = 0 < combined <= _MAX_COMBINATIONS and 0 < len(found.labels) <= _MAX_AXES
+    return found if usable else None
 
 
 def _fits(history: History, runs: Sequence[Sizes], domain: Domain) -> list[_Fit]:
@@ -177,14 +176,13 @@ def _in_ranges(decision: Decision, domain: Domain) -> Domain:
     """From the example alone, each end of each axis moves out by bisection."""
     base = _base(domain)
     widest = {label: domain.rule(label) for label in decision.labels}
-    domain = domain.narrowed(
-        {n: replace(r, least=base[n], most=base[n]) for n, r in widest.items()}
-    )
+    for label in widest:
+        domain = domain.narrowed(label, least=base[label], most=base[label])
     for label, rule in widest.items():
         for end in ("least", "most"):
             good, tried, bad = base[label], getattr(rule, end), None
             while bad is None or abs(bad - good) > 1:
-                wider = domain.narrowed({label: replace(domain.rule(label), **{end: tried})})
+                wider = domain.narrowed(label, **{end: tried})
                 if not _is_constant(decision, wider):
                     bad = tried
                 else:
