@@ -9,9 +9,7 @@ from typing import Iterator, Sequence
 
 import numpy as np
 import onnx
-import torch
 
-from trt_deform.comparison.compare import compare
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats import size_rules
 from trt_deform.formats.examples import Case
@@ -30,7 +28,7 @@ from .baked_values.log import Log
 from .baked_values.tensor_reads import Watch
 from .baked_values.traced_numbers import Line
 from .faults import Faults
-from .references import Rankings, Reference, References, Role
+from .references import Reference, References, Role
 from .retracing import baked_reads
 from .torch_export import capture, dry_run
 from .view_writes import Views
@@ -302,9 +300,8 @@ class Conversion:
     def _excuse_ties(self, checker: Checker, failed: Verdict) -> Verdict:
         if not choices.find(checker.model, choices.TOP_K):
             return failed
-        with Rankings() as rankings:
-            self.references.run(list(self.references.tensors(failed.case).values()))
-        made = choices.of_top_k(checker.model, rankings.indices, failed.case.inputs)
+        indices = self.references.top_k_indices(failed.case)
+        made = choices.of_top_k(checker.model, indices, failed.case.inputs)
         return checker.excuse_ties(failed, made)
 
     def _remedy(self, checker: Checker, reference: Reference) -> str:
@@ -315,20 +312,12 @@ class Conversion:
 
     def _check_unused_inputs(self, draft: _Draft) -> None:
         """An input that the graph ignores must not matter to the model either."""
-        example, graph = self.references.all[0].case, draft.model.graph
+        graph = draft.model.graph
         used = {name for node in well_formed.nodes(graph) for name in node.input}
         for name in (
             set(self.references.flat.input_names) - used - {value.name for value in graph.output}
         ):
-            inputs = self.references.tensors(example)
-            tensor = inputs[name]
-            inputs[name] = ~tensor if tensor.dtype == torch.bool else tensor + 1
-            try:
-                outputs = self.references.run(list(inputs.values())).outputs
-                matters = not all(r.passed for r in compare(outputs, example.outputs, 1e-6))
-            except ExportError:
-                matters = True
-            if matters:
+            if self.references.depends_on(name):
                 cause = f"The model reads the input {name} in Python, which baked in its values."
                 raise ExportError(
                     "\n  ".join([cause, *findings.described(draft.baked, ()).values()]),

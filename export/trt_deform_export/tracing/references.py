@@ -128,14 +128,30 @@ class References:
         # Validation may have dropped some.
         self.observer.sites[:] = registry.find_sites(self.flat.model)
         self.all[:] = [
-            replace(each, case=self.run(list(self.tensors(each.case).values()), validate=True))
+            replace(each, case=self.run(self.tensors(each.case.inputs), validate=True))
             for each in self.all
         ]
         return True
 
-    def tensors(self, case: Case) -> dict[str, Tensor]:
-        """The model's own inputs in a case."""
-        return {name: torch.from_numpy(case.inputs[name]) for name in self.flat.input_names}
+    def tensors(self, arrays: _Arrays) -> list[Tensor]:
+        """The model's own inputs among the arrays."""
+        return [torch.from_numpy(arrays[name]) for name in self.flat.input_names]
+
+    def top_k_indices(self, case: Case) -> list[np.ndarray]:
+        """What each of the model's top-k calls chooses, in order."""
+        with _Rankings() as rankings:
+            self.run(self.tensors(case.inputs))
+        return rankings.indices
+
+    def depends_on(self, name: str) -> bool:
+        """Whether other values of that input change the outputs at the example."""
+        example, place = self.all[0].case, self.flat.input_names.index(name)
+        inputs = self.tensors(example.inputs)
+        inputs[place] = ~inputs[place] if inputs[place].dtype == torch.bool else inputs[place] + 1
+        try:
+            return not _agree(self.run(inputs).outputs, example.outputs, 1e-6)
+        except ExportError:
+            return True
 
     def is_unstable(self, case: Case, checked: Case) -> bool:
         """Whether rounding alone changes PyTorch's outputs here, as where top-k scores tie.
@@ -143,8 +159,8 @@ class References:
         `checked` is the same case from a verdict, which knows the rows whose order is free.
         """
         for seed in range(_JITTERS):
-            with Rankings(seed) as rankings:
-                other = self._attempt(list(map(rankings.jitter, self.tensors(case).values())))
+            with _Rankings(seed) as rankings:
+                other = self._attempt(list(map(rankings.jitter, self.tensors(case.inputs))))
             if other is None:
                 return True
             if not all(r.passed for r in compare_case(other.outputs, checked, FP32_MOST)):
@@ -153,7 +169,7 @@ class References:
 
     def with_fresh_values(self, case: Case) -> Case | None:
         """A made-up case at the same sizes, without the repeats that tie scores."""
-        return self._attempt(_tensors(self._generator.fresh(self.sizes(case))))
+        return self._attempt(self.tensors(self._generator.fresh(self.sizes(case))))
 
     def sizes(self, case: Case) -> Sizes:
         return self.domain.sizes_in(
@@ -205,8 +221,8 @@ class References:
         real = first.outputs[name].dtype.kind == "f"
         return real and bool(changed) and all(_same(c.outputs, first.outputs) for c in changed)
 
-    def _add(self, name: str, role: Role, case: Case) -> None:
-        self.all.append(Reference(f"{name} ({describe(case)})", role, case))
+    def _add(self, name: str, role: Role, case: Case, odd: bool = False) -> None:
+        self.all.append(Reference(f"{name} ({describe(case)})", role, case, odd))
 
     def _attempt(self, inputs: Sequence[Tensor]) -> Case | None:
         """None for made-up inputs that the model does not take."""
@@ -220,7 +236,7 @@ class References:
         failures, ran = [], False
         for sizes in self._generator.larger():
             try:
-                case = self.run(_tensors(self._generator.at(sizes)), validate=True)
+                case = self.run(self.tensors(self._generator.at(sizes)), validate=True)
             except ModelFailure as failure:
                 failures.append(failure)
                 continue
@@ -233,19 +249,18 @@ class References:
                 "Leave out of dynamic_axes what the model cannot vary, or pass second_inputs.",
             ) from failures[0]
 
-    def _add_first(self, name: str, candidates: Iterable[Sizes]) -> bool:
+    def _add_first(self, name: str, candidates: Iterable[Sizes], odd: bool = False) -> bool:
         for sizes in candidates:
-            inputs = _tensors(self._generator.fresh(sizes))
+            inputs = self.tensors(self._generator.fresh(sizes))
             same = all(map(torch.equal, inputs, self.flat.example))
             if not same and (case := self._attempt(inputs)):
-                self._add(name, Role.EXTRA, case)
+                self._add(name, Role.EXTRA, case, odd)
                 return True
         return False
 
     def _add_extras(self) -> None:
-        odd = self.axes and self._add_first("fresh values at an odd size", self._generator.odd())
-        if odd:
-            self.all[-1] = replace(self.all[-1], odd=True)
+        sizes = self._generator.odd() if self.axes else ()
+        odd = self._add_first("fresh values at an odd size", sizes, odd=True)
         turned = self._add_first("fresh values in another shape", self._generator.turned())
         if not (odd or turned):
             self._add_first("fresh values", [{}])
@@ -264,7 +279,7 @@ class References:
         """A model that assigns to its layers may only be caching. If not, a later call differs."""
 
         def after_another_call(*inputs: Tensor) -> Sequence[Tensor]:
-            self.flat(*(tensor.clone() for tensor in _tensors(self._generator.fresh({}))))
+            self.flat(*(tensor.clone() for tensor in self.tensors(self._generator.fresh({}))))
             return cast("Sequence[Tensor]", self.flat(*inputs))
 
         try:
@@ -272,7 +287,7 @@ class References:
         except ModelFailure:  # it runs only once, or only on the user's values
             return
         later = {name: _array(name, x) for name, x in zip(self.flat.output_names, outputs)}
-        if not all(result.passed for result in compare(later, self.all[0].case.outputs, FP32_MOST)):
+        if not _agree(later, self.all[0].case.outputs, FP32_MOST):
             raise ExportError(
                 f"The model keeps state between calls, in {', '.join(assigned[:5])}: after another "
                 "call it gives other outputs. The graph would compute only the first call.",
@@ -293,7 +308,7 @@ class References:
             for name in group:
                 axes[name][0] = ""
             made = InputGenerator(inputs, axes).at({dynamic.BATCH: 2, "": size})
-            return self._attempt(_tensors(made)) is not None
+            return self._attempt(self.tensors(made)) is not None
 
         if len(shared) < 2:
             return []
@@ -306,7 +321,7 @@ class References:
         return [name for name in tied if name in shared and len(shared) > 1 and runs([name], 1)]
 
 
-class Rankings(swap.TorchCalls):
+class _Rankings(swap.TorchCalls):
     """Records each top-k's indices. With a `seed`, it ranks scores as other rounding might."""
 
     def __init__(self, seed: int | None = None) -> None:
@@ -343,8 +358,8 @@ def _array(name: str, tensor: Tensor) -> np.ndarray:
         ) from None
 
 
-def _tensors(arrays: _Arrays) -> list[Tensor]:
-    return list(map(torch.from_numpy, arrays.values()))
+def _agree(actual: _Arrays, expected: _Arrays, tolerance: float) -> bool:
+    return all(result.passed for result in compare(actual, expected, tolerance))
 
 
 def _same(one: _Arrays, other: _Arrays) -> bool:
