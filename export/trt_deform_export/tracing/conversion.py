@@ -10,7 +10,7 @@ from typing import Iterator, Sequence
 import numpy as np
 import onnx
 
-from trt_deform.errors import ExportError, InputError, raise_if_exhausted
+from trt_deform.errors import ExportError, raise_if_exhausted
 from trt_deform.formats import size_rules
 from trt_deform.formats.examples import Case
 from trt_deform_export.graph.compat.targets import TARGETS, TargetTooOld
@@ -51,11 +51,11 @@ _REWRITE = "Rewrite that line with operations that export, or register a replace
 class Converted:
     model: onnx.ModelProto
     exporter: str
+    faults: Faults
     #: Of the cases to save, all of which it passed.
     verdicts: list[Verdict] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    faults: Faults = field(default_factory=Faults)
 
     @property
     def passes(self) -> bool:
@@ -121,13 +121,10 @@ class Conversion:
         if not outcome.graphs:
             raise self._refusal(target, outcome.errors)
         result = outcome.graphs[0]
-        try:
-            result.notes = result.faults.notes(self.accept)
-        except InputError:
-            if not result.faults.unexplained:
-                raise
-        if result.faults.remain(self.accept):
-            raise result.faults.refusal(self.accept, self.references)
+        if not result.faults.unexplained:
+            result.notes = result.faults.notes()
+        if result.faults.remain():
+            raise result.faults.refusal()
         metadata.record_size_rules(result.model, rules := self.references.domain.declared)
         result.notes += [
             f"The input {name} takes only shapes whose {size_rules.describe(each)}."
@@ -157,7 +154,7 @@ class Conversion:
                 if not waiting:
                     outcome.errors.setdefault(attempt.exporter, error)
                 continue
-            if not graph.faults.remain(self.accept):
+            if not graph.faults.remain():
                 return _Outcome([graph])
             outcome.graphs.append(graph)
             waiting.clear()
@@ -239,12 +236,13 @@ class Conversion:
             for each in self.references.all
             if each.role is Role.GIVEN or (each.role is Role.SECOND and each.label not in suspect)
         ]
-        result = Converted(prepare(draft.model, target, self.fp16, feeds), draft.attempt.exporter)
-        checking.check_structure(result.model)
+        model = prepare(draft.model, target, self.fp16, feeds)
+        checking.check_structure(model)
         exact = partial(prepare, draft.model, target, False, feeds)
-        checker = Checker(result.model, exact if self.fp16 else None)
+        checker = Checker(model, exact if self.fp16 else None)
 
-        faults, right_at = result.faults, []
+        faults, right_at = Faults(self.references, self.accept), []
+        result = Converted(model, draft.attempt.exporter, faults)
         for reference in self.references.all:
             explained = reference.label in suspect
             verdict = self._verdict(checker, reference, explained)

@@ -21,6 +21,9 @@ _UNLOCATED = "The exporter baked in or mistranslated something that such inputs 
 
 @dataclass
 class Faults:
+    references: References
+    #: The user's entries, each of which vouches for one line.
+    accept: Sequence[str]
     #: The baked-in values that make it wrong for some of the inputs that it declares.
     reads: list[BakedValue] = field(default_factory=list)
     #: The made-up inputs at which it is wrong.
@@ -28,15 +31,15 @@ class Faults:
     #: Those of them that no baked-in value explains, each with how the graph differs.
     unexplained: dict[str, str] = field(default_factory=dict)
 
-    def remain(self, accept: Sequence[str]) -> bool:
-        return bool(self.unexplained or self._not_accepted(accept))
+    def remain(self) -> bool:
+        return bool(self.unexplained or self._not_accepted())
 
-    def notes(self, accept: Sequence[str]) -> list[str]:
+    def notes(self) -> list[str]:
         """One for each line with a baked-in value. Raises unless each entry names one such line."""
         lines = self._described(self.reads)
         names = ", ".join(accepting.name_of(line, lines) for line in lines)
         known = f"Values are baked in at {names}."
-        for entry in accept:
+        for entry in self.accept:
             count = len(accepting.named_by(entry, lines))
             if count > 1:
                 raise InputError(
@@ -50,21 +53,21 @@ class Faults:
                 )
         return [f"Accepted {text}" for text in lines.values()]
 
-    def refusal(self, accept: Sequence[str], references: References) -> ExportError:
-        reads = self._not_accepted(accept)
+    def refusal(self) -> ExportError:
+        reads = self._not_accepted()
         texts = [*self._described(reads).values()]
         texts += [f"{text.rstrip('. ')}. {_UNLOCATED}" for text in self.unexplained.values()]
         remedies = []
         if self.unexplained:
             remedies += ["Try the other exporter, or leave that axis out of dynamic_axes."]
-            narrower = self._in_multiples(references)
+            narrower = self._in_multiples()
         else:
             remedies += ["Compute with tensors there, as with torch.where in place of a branch."]
-            deciding = list(dict.fromkeys(each.decision for each in reads))
-            known = [decision for decision in deciding if decision]
-            narrower = decisions.narrowed(known, references.domain) if known == deciding else None
+            known = list(dict.fromkeys(each.decision for each in reads if each.decision))
+            all_known = all(each.decision for each in reads)
+            narrower = decisions.narrowed(known, self.references.domain) if all_known else None
         if narrower:
-            remedies.append(_advice(narrower, references))
+            remedies.append(_advice(narrower, self.references))
         elif any(not each.read.origin.values for each in reads):
             remedies.append("Or make fewer axes dynamic, or give multiple_of or size_range.")
         if reads:
@@ -83,14 +86,14 @@ class Faults:
     def _described(self, reads: list[BakedValue]) -> dict[Line, str]:
         return findings.described(reads, [reference.label for reference in self.wrong_at])
 
-    def _not_accepted(self, accept: Sequence[str]) -> list[BakedValue]:
+    def _not_accepted(self) -> list[BakedValue]:
         lines = {each.line for each in self.reads}
-        accepted = {line for entry in accept for line in accepting.named_by(entry, lines)}
+        accepted = {line for entry in self.accept for line in accepting.named_by(entry, lines)}
         return [each for each in self.reads if each.line not in accepted]
 
-    def _in_multiples(self, references: References) -> Domain | None:
+    def _in_multiples(self) -> Domain | None:
         """The coarsest stride that separates the sizes where the graph is right from the others."""
-        domain = references.domain
+        references, domain = self.references, self.references.domain
         sides = {label for named in domain.axes.values() for axis, label in named.items() if axis}
         for unit in (32, 16, 8, 4, 2):
             narrower = domain.in_multiples(sides, unit)
