@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Sequence
 
 from trt_deform.errors import ExportError, InputError
-from trt_deform_export.tracing.baked_values.findings import BakedValue
-from trt_deform_export.tracing.baked_values.traced_numbers import Line
 
 from . import declared_sizes
 from .baked_values import accepting, decisions, findings
+from .baked_values.findings import BakedValue
+from .baked_values.traced_numbers import Line
 from .dynamic_axes import Domain
 from .references import Reference, References, Role
 

@@ -10,11 +10,11 @@ from itertools import islice
 from typing import Callable
 
 from trt_deform_export.graph.validation.checking import describe
-from trt_deform_export.tracing.baked_values.decisions import Decision
-from trt_deform_export.tracing.baked_values.findings import BakedValue
-from trt_deform_export.tracing.baked_values.log import Log
 
 from .baked_values import findings
+from .baked_values.decisions import Decision
+from .baked_values.findings import BakedValue
+from .baked_values.log import Log
 from .dynamic_axes import Sizes
 from .references import Reference, References, Role
 
@@ -44,21 +44,7 @@ def baked_reads(
     tried: set[tuple[int, int]] = set()
     refused: set[int] = set()
     added = 0
-    while added < _MAX_WITNESSES:
-        unconfirmed = next(
-            (
-                (each, each.decision, seen)
-                for each in found
-                if each.decision
-                and (each.doubtful or (each.read.is_branch and each.differs_at))
-                # At its very threshold, the two sides of a branch often agree.
-                and len(seen := _seen(each, each.decision, references)) < 2
-                and (id(each.read), len(seen)) not in tried
-            ),
-            None,
-        )
-        if unconfirmed is None:
-            break
+    while added < _MAX_WITNESSES and (unconfirmed := _unconfirmed(found, tried, references)):
         first, decision, seen = unconfirmed
         alike = {id(each.read) for each in found if each.decision is decision}
         tried |= {(read, len(seen)) for read in alike}
@@ -77,10 +63,18 @@ def baked_reads(
     ]
 
 
-def _seen(each: BakedValue, decision: Decision, references: References) -> set[tuple[int, ...]]:
-    """The sizes of its axes at which a read has come out otherwise."""
-    runs = [references.sizes(r.case) for r in references.all if r.label in each.differs_at]
-    return {tuple(sizes[label] for label in decision.labels) for sizes in runs}
+def _unconfirmed(
+    found: list[BakedValue], tried: set[tuple[int, int]], references: References
+) -> tuple[BakedValue, Decision, set[tuple[int, ...]]] | None:
+    """A read that needs a witness, with its axes' sizes at which it has come out otherwise."""
+    for each in found:
+        if each.decision and (each.doubtful or (each.read.is_branch and each.differs_at)):
+            runs = [references.sizes(r.case) for r in references.all if r.label in each.differs_at]
+            seen = {tuple(sizes[label] for label in each.decision.labels) for sizes in runs}
+            # At its very threshold, the two sides of a branch often agree.
+            if len(seen) < 2 and (id(each.read), len(seen)) not in tried:
+                return each, each.decision, seen
+    return None
 
 
 def _candidates(
