@@ -57,9 +57,8 @@ class FlatModel(nn.Module):
             kwargs = {key: kwargs[key] for key in self._keywords}
         leaves = pytree.tree_leaves((args, kwargs))
         tensors = [_on_cpu(leaf) for leaf in leaves if _is_array(leaf)]
-        if [t.is_floating_point() for t in tensors] != [
-            t.is_floating_point() for t in self.example
-        ]:
+        floats = [tensor.is_floating_point() for tensor in self.example]
+        if [tensor.is_floating_point() for tensor in tensors] != floats:
             got, wanted = (
                 ", ".join(str(tensor.dtype) for tensor in each) or "no tensor"
                 for each in (tensors, self.example)
@@ -139,9 +138,8 @@ def _is_array(value: object) -> bool:
 
 def _on_cpu(array: Tensor | np.ndarray) -> Tensor:
     try:
-        tensor = (
-            array.detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(array.copy())
-        )
+        tensor = array if isinstance(array, Tensor) else torch.from_numpy(array.copy())
+        tensor = tensor.detach().cpu()
     except (TypeError, ValueError, NotImplementedError) as error:
         raise InputError(f"An example input cannot be a tensor on the CPU: {error}") from error
     return (tensor.float() if tensor.is_floating_point() else tensor).contiguous()

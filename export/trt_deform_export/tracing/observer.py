@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import warnings
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Callable, Mapping, Sequence
 
 import torch
@@ -28,15 +27,6 @@ _REGISTER = "Give trt_deform_export.register a replacement for it; docs/export.m
 _TOLERANCE = 1e-3
 
 
-@dataclass
-class _Running:
-    """A module whose forward has not returned yet."""
-
-    label: str
-    operators: int
-    samples: int
-
-
 class Observer:
     """`hidden` has the ids of tensors that the model must not use, and their names."""
 
@@ -51,7 +41,8 @@ class Observer:
         self.uses_half = False
         #: The attributes that the model's layers assigned in the last run.
         self.assigned: list[str] = []
-        self._stack: list[_Running] = []
+        #: Each module that is running, with the counts of operators and samples at its start.
+        self._stack: list[tuple[str, int, int]] = []
         self._samples = 0
         self._inside_site = self._validate = False
 
@@ -105,11 +96,7 @@ class Observer:
         for tensor in tensors_in([*args, *kwargs.values()] if self._hidden else ()):
             if id(tensor) in self._hidden:
                 self.used.add(self._hidden[id(tensor)])
-        self.uses_half |= any(
-            getattr(arg, "dtype", None) in upcasting.HALF_TYPES
-            for arg in args
-            if torch.is_tensor(arg)
-        )
+        self.uses_half |= any(torch.is_tensor(a) and a.dtype in upcasting.HALF_TYPES for a in args)
         return func(*args, **kwargs)
 
     def _refusal(self, error: Exception, cause: str, remedy: str) -> ExportError:
@@ -122,20 +109,20 @@ class Observer:
         return self._where().rpartition(" ")[2]
 
     def _where(self) -> str:
-        return self._stack[-1].label if self._stack else type(self.model).__name__
+        return self._stack[-1][0] if self._stack else type(self.model).__name__
 
     def _watch(self, name: str, module: nn.Module) -> list[RemovableHandle]:
         kind = type(module).__name__
         label = f"{name} ({kind})" if name else kind
 
         def enter(*_: object) -> None:
-            self._stack.append(_Running(label, emit.calls.get(), self._samples))
+            self._stack.append((label, emit.calls.get(), self._samples))
 
         def leave(*_: object) -> None:
-            began = self._stack[-1]
+            operators, samples = self._stack[-1][1:]
             if registry.is_left_alone(module):
-                self._samples = began.samples
-            unconverted = self._samples > began.samples and emit.calls.get() == began.operators
+                self._samples = samples
+            unconverted = self._samples > samples and emit.calls.get() == operators
             if unconverted and not self._inside_site and _DEFORMABLE.search(kind):
                 raise ExportError(
                     "this deformable layer samples in a way that export does not know.",

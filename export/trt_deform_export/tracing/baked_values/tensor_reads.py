@@ -310,9 +310,8 @@ def _operands(name: str, args: swap.Args, kwargs: swap.Kwargs) -> Sequence[objec
 
 
 def _argument(args: swap.Args, kwargs: swap.Kwargs, place: int, *names: str) -> Any:
-    return (
-        args[place] if place < len(args) else next((kwargs[n] for n in names if n in kwargs), None)
-    )
+    by_name = (kwargs[name] for name in names if name in kwargs)
+    return args[place] if place < len(args) else next(by_name, None)
 
 
 def _number(value: Tensor | float) -> float:
