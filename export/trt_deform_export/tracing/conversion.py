@@ -29,7 +29,6 @@ from .baked_values.tensor_reads import Watch
 from .baked_values.traced_numbers import Line
 from .faults import Faults
 from .references import Reference, References, Role
-from .retracing import baked_reads
 from .torch_export import capture, dry_run
 from .view_writes import Views
 
@@ -215,12 +214,12 @@ class Conversion:
         if not tracing:
             # Dynamo follows values or fails, but may silently keep what Python made of sizes.
             model = export(None)
-            baked = baked_reads(log_at(traced), traced, self.references, log_at)
+            baked = findings.find(log_at(traced), traced, self.references, log_at)
             baked = [each for each in baked if each.read.is_branch or not each.read.origin.values]
             return _Draft(attempt, model, [each for each in baked if not each.line.chooses])
         watch = Watch(attempt.followed, attempt.views, symbolics)
         model = export(watch, [attempt.views.run, attempt.inliner.run])
-        baked = baked_reads(watch.log, traced, self.references, log_at)
+        baked = findings.find(watch.log, traced, self.references, log_at)
         for each in baked:
             if each.read.is_branch and not each.read.origin.values and not each.only_at:
                 attempt.other_side |= each.differs_at
