@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, AbstractSet, Iterator, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import Function
+from torch.utils import _pytree as pytree
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform_export import models
@@ -30,6 +31,8 @@ Replacement = swap.Call
 Swappable = swap.Call
 
 _REGISTERED: dict[Swappable, tuple[Replacement | None, bool]] = {}
+#: The deviations of the noise: enough to cross a normalised border, and one that is in pixels.
+_SPREADS = (0.5, 16.0)
 
 
 def register(target: Swappable, replacement: Replacement | None, *, check: bool = True) -> None:
@@ -84,6 +87,29 @@ class Site:
     holders: Sequence[swap.Namespace] = ()
     #: The options with which it was compared on perturbed arguments. None if it is trusted.
     tried: set[str] | None = None
+
+    def perturbed(
+        self, args: swap.Args, kwargs: swap.Kwargs
+    ) -> Iterator[tuple[swap.Args, swap.Kwargs]]:
+        """The call with noise on its floats. Nothing, if it has been tried with these options.
+
+        A copy that clamps its offsets, or repeats the map's border, equals the known function for
+        as long as the offsets are small and the points lie inside.
+        """
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        options = repr([leaf for leaf in leaves if isinstance(leaf, (int, float, str, type(None)))])
+        if self.tried is None or options in self.tried:
+            return
+        self.tried.add(options)
+        generator = torch.Generator().manual_seed(0)
+        for spread in _SPREADS:
+            noisy = [
+                leaf + spread * torch.randn(leaf.shape, generator=generator)
+                if isinstance(leaf, Tensor) and leaf.dtype == torch.float32
+                else leaf
+                for leaf in leaves
+            ]
+            yield pytree.tree_unflatten(noisy, structure)
 
 
 def find_sites(model: nn.Module) -> list[Site]:
