@@ -25,6 +25,7 @@ History = Tuple[int, ...]
 _STRIDES = (2, 3, 4, 7, 8, 14, 16, 32, 64, 128)
 _MAX_COMBINATIONS = 16
 _MAX_AXES = 4
+#: The multiples to try when narrowing an axis.
 _UNITS = (*range(2, 257), 512, 1024)
 #: Enough points to rule most guesses out.
 _COARSE = 1 << 10

@@ -26,6 +26,7 @@ from .traced_numbers import Line
 #: Two sizes whose ratio moves by less than this between shapes differ only by a stride's rounding.
 _SAME_PROPORTION = 1.3
 _SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+#: How many of the user's other examples are traced too.
 _MAX_GIVEN = 3
 #: Each costs a run of the model, a trace and a run of the graph.
 _MAX_WITNESSES = 6
