@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from trt_deform.errors import Error, ExportError, raise_if_exhausted
 from trt_deform.operators.limits import LimitError
 from trt_deform_export.ops import emit
-from trt_deform_export.patching import convolutions, perturbation, registry, swap, upcasting
+from trt_deform_export.patching import convolutions, registry, swap, upcasting
 from trt_deform_export.patching.registry import Site
 
 from . import blame
@@ -154,9 +154,7 @@ class Observer:
                 attempts = [_attempt(v, args, kwargs, site.tentative) for v in site.variants]
                 expected = original(*args, **kwargs)
             mismatches = [_mismatch(attempt, expected) for attempt in attempts]
-            for noisy in (
-                perturbation.perturbed(site, args, kwargs) if isinstance(expected, Tensor) else ()
-            ):
+            for noisy in site.perturbed(args, kwargs) if isinstance(expected, Tensor) else ():
                 wanted = _if_it_runs(original, *noisy)
                 mismatches = [
                     mismatch or _perturbed_mismatch(_attempt(variant, *noisy, True), wanted)

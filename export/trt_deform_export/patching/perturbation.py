@@ -1,5 +1,0 @@
-"""Noisy arguments for a site."""
-
-from .registry import Site
-
-perturbed = Site.perturbed
