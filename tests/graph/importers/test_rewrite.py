@@ -12,8 +12,7 @@ from trt_deform.building import parsing
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import graph, lower
-from trt_deform_export.graph.importers import sparse4d
-from trt_deform_export.graph.importers.foreign import DEFORMABLE
+from trt_deform_export.graph.importers.foreign import DEFORMABLE, SPARSE4D_OPS
 from trt_deform_export.graph.pipeline import lower_model, run_model
 
 
@@ -49,7 +48,7 @@ def test_each_foreign_node(rewrite, name, dtype):
 
 
 def test_every_node_that_build_sends_here_is_handled_and_tested():
-    tested = {name.split(":")[-1] for name in foreign.CASES} | set(sparse4d.OPS)
+    tested = {name.split(":")[-1] for name in foreign.CASES} | set(SPARSE4D_OPS)
     assert set(parsing.FOREIGN_OPS) == set(DEFORMABLE) == tested
 
 

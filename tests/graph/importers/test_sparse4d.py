@@ -6,7 +6,7 @@ from tests.graph.build import Net, error, input_types, ops
 from trt_deform import Error
 from trt_deform.operators import nodes
 from trt_deform_export import rewrite
-from trt_deform_export.graph.importers.sparse4d import OPS
+from trt_deform_export.graph.importers.foreign import SPARSE4D_OPS
 from trt_deform_export.graph.pipeline import run_model
 
 SHAPES = np.array([[[4, 6], [2, 3]]] * 3)
@@ -48,7 +48,7 @@ def rewritten(model, folder):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize(("op", "domain"), list(zip(OPS, ("nv", "custom", ""))))
+@pytest.mark.parametrize(("op", "domain"), list(zip(SPARSE4D_OPS, ("nv", "custom", ""))))
 def test_each_node(tmp_path, op, domain, dtype):
     net = Net(opset=13, dtype=dtype)
     values = arrays(net)
@@ -68,7 +68,7 @@ def test_the_layout_of_v2_and_its_sum_over_points(tmp_path, axis):
     features, locations, weights = arrays(net)
     older = features.reshape(2, 3, 30, 8), locations.reshape(2, 35, 3, 2)
     values = *older, weights.reshape(2, 35, 3, 2, 2)
-    rows = node(net, OPS[1], values, (SHAPES[0], STARTS[0]), domain="custom")
+    rows = node(net, SPARSE4D_OPS[1], values, (SHAPES[0], STARTS[0]), domain="custom")
     rows = net.Reshape(rows, [0, 7, 5, 8] if axis == 2 else [0, 5, 7, 8])
     result, _ = rewritten(net.model(net.ReduceSum(rows, [axis], keepdims=0)), tmp_path)
     if axis == 1:
@@ -86,7 +86,7 @@ def test_the_layout_of_v2_and_its_sum_over_points(tmp_path, axis):
 )
 def test_what_the_plugin_does_not_compute_is_left(tmp_path, options, reason):
     net = Net()
-    output = node(net, OPS[2], arrays(net), domain="custom_op", **options)
+    output = node(net, SPARSE4D_OPS[2], arrays(net), domain="custom_op", **options)
     result, report = rewritten(net.model(output), tmp_path)
     assert reason in report.left[0] and nodes.MULTIVIEW not in ops(result)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Sequence
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
@@ -12,13 +13,17 @@ from trt_deform.operators import nodes
 from trt_deform.operators.attributes import AttributeValue
 from trt_deform.operators.deform_conv import DeformConv
 from trt_deform.operators.limits import LimitError, NodeError
+from trt_deform_export.graph.analysis.inputs import GUESSES, invented
+from trt_deform_export.graph.analysis.shape_inference.inference import ShapeInference
 from trt_deform_export.graph.ir.editor import Editor
 
-from . import foreign_decompositions, level_starts, reinterpret_offsets, sparse4d
+from . import foreign_decompositions, reinterpret_offsets
 from .foreign_node import Converter, ForeignNode
 
 _GEOMETRY = ("stride", "padding", "dilation")
 _OFFSET_GROUPS = ("deform_groups", "deformable_groups", "deformable_group")
+SPARSE4D_OPS = ("MSDA", "DeformableAttentionAggrPlugin", "DeformableAggregationPlugin")
+_SPARSE4D_V2_RANKS = [4, 2, 1, 4, 5]
 
 
 def _conv(node: ForeignNode, inputs: dict[str, gs.Tensor], **attrs: AttributeValue) -> gs.Tensor:
@@ -115,10 +120,45 @@ def _attention(node: ForeignNode) -> gs.Tensor:
     levels = node.static("levels", (inputs["shapes"], 0), (locations, 3), (weights, 3))
     points = node.static("points", (locations, 4), (weights, 4))
     tables = inputs["shapes"], inputs.pop("starts")
-    inputs["value"] = level_starts.contiguous(e, inputs["value"], *tables, levels)
+    inputs["value"] = _contiguous(e, inputs["value"], *tables, levels)
     inputs["locations"] = e.reshape(locations, 0, 0, 0, -1, 2)
     inputs["weights"] = e.reshape(weights, 0, 0, 0, -1)
     return node.add(nodes.ATTN, inputs, points=[points] * levels)
+
+
+def _contiguous(
+    e: Editor, value: gs.Tensor, shapes: gs.Tensor, starts: gs.Tensor, levels: int
+) -> gs.Tensor:
+    """`value` with one level after another, as the plugin needs: a copy, if `starts` may differ."""
+    known = _are_contiguous(e.inferred, shapes, starts)
+    if known is False:
+        raise ExportError("its levels do not follow one another in value")
+    if known:
+        return value
+    examples = (invented(e, sizes, None) for sizes in GUESSES)
+    if all(x and _are_contiguous(ShapeInference(e.opset, x), shapes, starts) for x in examples):
+        return value  # the graph computes them from the sizes
+    height, width = (e.op("Gather", e.cast(shapes, np.int64), axis, axis=1) for axis in (0, 1))
+    areas, pixels = e.op("Mul", height, width), e.size(value, 1)
+    earlier = e.op("Mul", areas, np.tri(levels, k=-1, dtype=np.int64))
+    firsts = e.along("ReduceSum", earlier, [1], keepdims=0)
+    places = e.op("Range", 0, e.op("Gather", pixels, 0), 1)
+    begun = e.op("Less", firsts, e.reshape(e.op("Add", places, 1), -1, 1))
+    level = e.op("Sub", e.along("ReduceSum", e.cast(begun, np.int64), [1], keepdims=0), 1)
+    shifts = e.op("Sub", e.reshape(e.cast(starts, np.int64), -1), firsts)
+    index = e.op("Add", places, e.op("Gather", shifts, level))
+    # The rows after the last level are never read.
+    inside = e.op("Where", e.op("Less", index, pixels), index, 0)
+    return e.op("Gather", value, inside, axis=1)
+
+
+def _are_contiguous(inferred: ShapeInference, shapes: gs.Tensor, starts: gs.Tensor) -> bool | None:
+    """None if it is not known."""
+    sizes, firsts = inferred[shapes].value, inferred[starts].value
+    if sizes is None or firsts is None:
+        return None
+    areas = sizes.prod(1)
+    return np.array_equal(firsts.ravel(), areas.cumsum() - areas)
 
 
 def _bevformer_attention(node: ForeignNode) -> gs.Tensor:
@@ -141,6 +181,41 @@ def _by_head(convert: Converter) -> Converter:
     return split
 
 
+def _sparse4d(node: ForeignNode) -> gs.Tensor:
+    """The aggregation of Sparse4D's ports, which all take its Function's arguments."""
+    if node.number("num_depths", 0):
+        raise ExportError("it also samples a distribution of depths, which the plugin does not")
+    editor, inputs = node.editor, node.inputs("features shapes starts locations weights")
+    shapes = [editor.inferred[tensor].shape for tensor in inputs.values()]
+    ranks = [None if shape is None else len(shape) for shape in shapes]
+    if ranks[3] == 6:
+        raise ExportError("its locations have six axes, as attention's do, and not Sparse4D's five")
+    if ranks[1] == 2 and all(rank in (None, old) for rank, old in zip(ranks, _SPARSE4D_V2_RANKS)):
+        inputs = _from_sparse4d_v2(editor, inputs)
+    output = node.add(nodes.MULTIVIEW, inputs, gate=1)
+    sizes, starts = (editor.inferred[inputs[role]].value for role in ("shapes", "starts"))
+    pixels = editor.inferred[editor.size(inputs["features"], 1)].value
+    if sizes is not None and starts is not None and pixels is not None:
+        ends = starts + sizes.prod(2, np.int64)
+        if (sizes < 1).any() or (starts < 0).any() or (ends > pixels).any():
+            raise ExportError(f"its maps do not lie within the {pixels[0]} pixels of its features")
+    return output
+
+
+def _from_sparse4d_v2(e: Editor, inputs: dict[str, gs.Tensor]) -> dict[str, gs.Tensor]:
+    """Features [N, cams, S, C], one table for all cameras, and no sum over points."""
+    cameras, pixels, channels = (e.size(inputs["features"], axis) for axis in (1, 2, 3))
+    numbers = e.op("Range", 0, e.along("Squeeze", cameras, [0]), 1)
+    firsts = e.reshape(e.op("Mul", numbers, pixels), -1, 1)
+    return {
+        "features": e.reshape(inputs["features"], 0, -1, channels),
+        "shapes": e.op("Expand", inputs["shapes"], e.join(cameras, 1, 1)),
+        "starts": e.op("Add", firsts, e.cast(inputs["starts"], np.int64)),
+        "locations": e.along("Unsqueeze", inputs["locations"], [2]),
+        "weights": e.along("Unsqueeze", inputs["weights"], [2]),
+    }
+
+
 _MODULATED = "x offset mask weight"
 _DCN_V2: dict[str, Converter] = {
     "DCNv2": _centernet_conv,
@@ -153,7 +228,7 @@ _DCN_V2: dict[str, Converter] = {
 #: By op name alone: TensorRT ignores the domain, so files have all sorts.
 DEFORMABLE: dict[str, Converter] = {
     **_DCN_V2,
-    **dict.fromkeys(sparse4d.OPS, sparse4d.convert),
+    **dict.fromkeys(SPARSE4D_OPS, _sparse4d),
     "DeformConv": _standard_conv,
     "MMCVDeformConv2d": _mmcv_conv("x offset weight"),
     "TRTDCNv3": _aggregate(
