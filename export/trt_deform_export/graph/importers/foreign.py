@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Sequence
 
 import numpy as np
@@ -28,7 +29,7 @@ _SPARSE4D_V2_RANKS = [4, 2, 1, 4, 5]
 
 def _conv(node: ForeignNode, inputs: dict[str, gs.Tensor], **attrs: AttributeValue) -> gs.Tensor:
     e = node.editor
-    node.rank("weight", inputs["weight"], 4)
+    node.check_ranks(inputs, weight=4)
     inputs["weight"] = e.transpose(inputs["weight"], 0, 2, 3, 1)
     if reads_any_size(node.node):
         with suppress(LimitError, NodeError):  # `add` reports these
@@ -39,7 +40,7 @@ def _conv(node: ForeignNode, inputs: dict[str, gs.Tensor], **attrs: AttributeVal
 
 def _standard_conv(node: ForeignNode) -> gs.Tensor:
     inputs = node.inputs("x weight offset", "bias mask")
-    if len(node.editor.inferred[inputs["x"]].shape or ()) in (3, 5):
+    if len(node.editor.inferred[inputs["x"]].dims) in (3, 5):
         raise ExportError("the plugin computes only two-dimensional convolutions")
     return _conv(
         node,
@@ -52,19 +53,16 @@ def _standard_conv(node: ForeignNode) -> gs.Tensor:
     )
 
 
-def _mmcv_conv(roles: str) -> Converter:
-    def convert(node: ForeignNode) -> gs.Tensor:
-        return _conv(
-            node,
-            node.inputs(roles, "bias"),
-            stride=node.pair("stride", 1),
-            padding=_even_padding(node) * 2,
-            dilation=node.pair("dilation", 1),
-            groups=node.number(node.spelling("groups", "group"), 1),
-            offset_groups=node.number(node.spelling(*_OFFSET_GROUPS), 1),
-        )
-
-    return convert
+def _mmcv_conv(node: ForeignNode, roles: str = "x offset mask weight") -> gs.Tensor:
+    return _conv(
+        node,
+        node.inputs(roles, "bias"),
+        stride=node.pair("stride", 1),
+        padding=_even_padding(node) * 2,
+        dilation=node.pair("dilation", 1),
+        groups=node.number(node.spelling("groups", "group"), 1),
+        offset_groups=node.number(node.spelling(*_OFFSET_GROUPS), 1),
+    )
 
 
 def _even_padding(node: ForeignNode) -> list[int]:
@@ -88,34 +86,30 @@ def _centernet_conv(node: ForeignNode) -> gs.Tensor:
             "it is not CenterNet's, which takes x, offset, mask, weight and bias, and has "
             "numbers for stride, padding and dilation"
         )
-    return _mmcv_conv(_MODULATED)(node)
+    return _mmcv_conv(node)
 
 
-def _aggregate(roles: str, geometry: Sequence[str], scale: str) -> Converter:
-    def convert(node: ForeignNode) -> gs.Tensor:
-        inputs, groups = node.inputs(roles), node.number("group")
-        shape = node.editor.inferred[inputs["x"]].shape
-        channels = groups * node.number("group_channels")
-        if shape and isinstance(shape[-1], int) and shape[-1] != channels:
-            raise node.fault(f"x has {shape[-1]} channels, but its groups have {channels}")
-        pairs = [[node.number(stem + axis) for axis in "hw"] for stem in geometry]
-        return node.add(
-            nodes.AGGREGATE,
-            inputs,
-            **dict(zip(("kernel", "stride", "padding", "dilation"), pairs)),
-            groups=groups,
-            offset_scale=float(node.number(scale)),
-            remove_center=node.number("remove_center", 0),
-            packed=int("mask" not in inputs),
-        )
-
-    return convert
+def _aggregate(roles: str, geometry: Sequence[str], scale: str, node: ForeignNode) -> gs.Tensor:
+    inputs, groups = node.inputs(roles), node.number("group")
+    shape = node.editor.inferred[inputs["x"]].shape
+    channels = groups * node.number("group_channels")
+    if shape and isinstance(shape[-1], int) and shape[-1] != channels:
+        raise node.fault(f"x has {shape[-1]} channels, but its groups have {channels}")
+    pairs = [[node.number(stem + axis) for axis in "hw"] for stem in geometry]
+    return node.add(
+        nodes.AGGREGATE,
+        inputs,
+        **dict(zip(("kernel", "stride", "padding", "dilation"), pairs)),
+        groups=groups,
+        offset_scale=float(node.number(scale)),
+        remove_center=node.number("remove_center", 0),
+        packed=int("mask" not in inputs),
+    )
 
 
 def _attention(node: ForeignNode) -> gs.Tensor:
     e, inputs = node.editor, node.inputs("value shapes starts locations weights")
-    for role, rank in (("value", 4), ("shapes", 2), ("locations", 6), ("weights", 5)):
-        node.rank(role, inputs[role], rank)
+    node.check_ranks(inputs, value=4, shapes=2, locations=6, weights=5)
     locations, weights = inputs["locations"], inputs["weights"]
     levels = node.static("levels", (inputs["shapes"], 0), (locations, 3), (weights, 3))
     points = node.static("points", (locations, 4), (weights, 4))
@@ -163,22 +157,17 @@ def _are_contiguous(inferred: ShapeInference, shapes: gs.Tensor, starts: gs.Tens
 
 def _bevformer_attention(node: ForeignNode) -> gs.Tensor:
     e, inputs = node.editor, node.inputs("value shapes reference locations weights")
-    for role, tensor in inputs.items():
-        node.rank(role, tensor, 2 if role == "shapes" else 4)
+    node.check_ranks(inputs, value=4, shapes=2, reference=4, locations=4, weights=4)
     levels = node.static("levels", (inputs["shapes"], 0))
     points = node.static("points", (inputs["weights"], 3)) // levels
     inputs["locations"] = e.reshape(inputs["locations"], 0, 0, 0, -1, 2)
     return node.add(nodes.ATTN, inputs, points=[points] * levels, reference_mode=1, softmax=1)
 
 
-def _by_head(convert: Converter) -> Converter:
+def _by_head(convert: Converter, node: ForeignNode) -> gs.Tensor:
     """For the nodes whose output is [N, Q, M, D]."""
-
-    def split(node: ForeignNode) -> gs.Tensor:
-        output, value = convert(node), node.node.inputs[0]
-        return node.editor.reshape(output, 0, 0, *(node.editor.size(value, i) for i in (2, 3)))
-
-    return split
+    output, value = convert(node), node.node.inputs[0]
+    return node.editor.reshape(output, 0, 0, *(node.editor.size(value, i) for i in (2, 3)))
 
 
 def _sparse4d(node: ForeignNode) -> gs.Tensor:
@@ -216,31 +205,30 @@ def _from_sparse4d_v2(e: Editor, inputs: dict[str, gs.Tensor]) -> dict[str, gs.T
     }
 
 
-_MODULATED = "x offset mask weight"
 _DCN_V2: dict[str, Converter] = {
     "DCNv2": _centernet_conv,
     "DCNv2_2": _centernet_conv,
-    "MMCVModulatedDeformConv2d": _mmcv_conv(_MODULATED),
-    "ModulatedDeformableConv2dTRT": _mmcv_conv(_MODULATED),
-    "ModulatedDeformableConv2dTRT2": _mmcv_conv(_MODULATED),
-    "ModulatedDeformConv2d": _mmcv_conv(_MODULATED),
+    "MMCVModulatedDeformConv2d": _mmcv_conv,
+    "ModulatedDeformableConv2dTRT": _mmcv_conv,
+    "ModulatedDeformableConv2dTRT2": _mmcv_conv,
+    "ModulatedDeformConv2d": _mmcv_conv,
 }
 #: By op name alone: TensorRT ignores the domain, so files have all sorts.
 DEFORMABLE: dict[str, Converter] = {
     **_DCN_V2,
     **dict.fromkeys(SPARSE4D_OPS, _sparse4d),
     "DeformConv": _standard_conv,
-    "MMCVDeformConv2d": _mmcv_conv("x offset weight"),
-    "TRTDCNv3": _aggregate(
-        "x offset mask", ("kernel_", "stride_", "pad_", "dilation_"), "offset_scale"
+    "MMCVDeformConv2d": partial(_mmcv_conv, roles="x offset weight"),
+    "TRTDCNv3": partial(
+        _aggregate, "x offset mask", ("kernel_", "stride_", "pad_", "dilation_"), "offset_scale"
     ),
-    "DCNv4_Plugin": _aggregate("x offset", "kspd", "offscale"),
+    "DCNv4_Plugin": partial(_aggregate, "x offset", "kspd", "offscale"),
     "MMCVMultiScaleDeformableAttention": _attention,
     "MultiScaleDeformableAttentionPlugin": _attention,
-    "MultiscaleDeformableAttnPlugin_TRT": _by_head(_attention),
-    "MSDAPlugin": _by_head(_attention),
-    "MultiScaleDeformableAttnTRT": _by_head(_bevformer_attention),
-    "MultiScaleDeformableAttnTRT2": _by_head(_bevformer_attention),
+    "MultiscaleDeformableAttnPlugin_TRT": partial(_by_head, _attention),
+    "MSDAPlugin": partial(_by_head, _attention),
+    "MultiScaleDeformableAttnTRT": partial(_by_head, _bevformer_attention),
+    "MultiScaleDeformableAttnTRT2": partial(_by_head, _bevformer_attention),
 }
 _CONVERTERS = {**DEFORMABLE, **foreign_decompositions.CONVERTERS}
 OPS = frozenset(_CONVERTERS)

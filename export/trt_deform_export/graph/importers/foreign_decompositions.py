@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from itertools import combinations, permutations, product
 from typing import Callable
 
@@ -36,24 +37,20 @@ def _mode(node: ForeignNode, name: str) -> str:
     return node.choice(name, ("bi" * old + "linear", "nearest", "bi" * old + "cubic"))
 
 
-def _sampler(to_grid: Callable[[Editor, gs.Tensor], gs.Tensor]) -> Converter:
-    def convert(node: ForeignNode) -> gs.Tensor:
-        e, inputs = node.editor, node.inputs("x grid")
-        if any(len(e.inferred[tensor].dims) == 5 for tensor in inputs.values()):
-            raise ExportError("it samples a volume, which TensorRT's GridSample cannot")
-        for role, tensor in inputs.items():
-            node.rank(role, tensor, 4)
-        attrs: dict[str, str | int] = {
-            "mode": _mode(node, "interpolation_mode"),
-            "padding_mode": node.choice("padding_mode", _PADDINGS),
-            "align_corners": int(bool(node.number("align_corners", 0))),
-        }
-        grid = to_grid(e, e.cast(inputs["grid"], _F32))
-        if isinstance(last := (e.inferred[grid].dims or [2])[-1], int) and last != 2:
-            raise node.fault(f"its grid must hold pairs, and holds {last} values for each point")
-        return _sampled(e, inputs["x"], grid, **attrs)
-
-    return convert
+def _sampler(to_grid: Callable[[Editor, gs.Tensor], gs.Tensor], node: ForeignNode) -> gs.Tensor:
+    e, inputs = node.editor, node.inputs("x grid")
+    if any(len(e.inferred[tensor].dims) == 5 for tensor in inputs.values()):
+        raise ExportError("it samples a volume, which TensorRT's GridSample cannot")
+    node.check_ranks(inputs, x=4, grid=4)
+    attrs: dict[str, str | int] = {
+        "mode": _mode(node, "interpolation_mode"),
+        "padding_mode": node.choice("padding_mode", _PADDINGS),
+        "align_corners": int(bool(node.number("align_corners", 0))),
+    }
+    grid = to_grid(e, e.cast(inputs["grid"], _F32))
+    if isinstance(last := (e.inferred[grid].dims or [2])[-1], int) and last != 2:
+        raise node.fault(f"its grid must hold pairs, and holds {last} values for each point")
+    return _sampled(e, inputs["x"], grid, **attrs)
 
 
 def _bevformer_grid(e: Editor, grid: gs.Tensor) -> gs.Tensor:
@@ -65,7 +62,7 @@ def _rotate(node: ForeignNode) -> gs.Tensor:
     """An image [C, H, W], turned anticlockwise by degrees around (x, y) in pixels."""
     e, inputs = node.editor, node.inputs("image angle center")
     image, mode = inputs["image"], _mode(node, "interpolation")
-    node.rank("image", image, 3)
+    node.check_ranks(inputs, image=3)
     for role, count in (("angle", 1), ("center", 2)):
         if (info := e.inferred[inputs[role]]).static and info.count != count:
             raise node.fault(f"the size of {role} must be {count}, got {info.count}")
@@ -171,9 +168,9 @@ def _by_elimination(e: Editor, matrices: gs.Tensor, n: int) -> gs.Tensor:
 
 #: These become a GridSample, which needs opset 16.
 SAMPLERS: dict[str, Converter] = {
-    "grid_sampler": _sampler(lambda _, grid: grid),
-    "GridSampler2DTRT": _sampler(_bevformer_grid),
-    "GridSampler2DTRT2": _sampler(_bevformer_grid),
+    "grid_sampler": partial(_sampler, lambda _, grid: grid),
+    "GridSampler2DTRT": partial(_sampler, _bevformer_grid),
+    "GridSampler2DTRT2": partial(_sampler, _bevformer_grid),
     "RotatePlugin": _rotate,
     "RotateTRT": _rotate,
     "RotateTRT2": _rotate,

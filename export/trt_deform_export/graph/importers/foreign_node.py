@@ -78,10 +78,11 @@ class ForeignNode:
         value = value if isinstance(value, list) else [value]
         return value * 2 if len(value) == 1 else value
 
-    def rank(self, role: str, tensor: gs.Tensor, rank: int) -> None:
-        shape = self.editor.inferred[tensor].shape
-        if shape is not None and len(shape) != rank:
-            raise self.fault(f"{role} must have {rank} axes, got {len(shape)}")
+    def check_ranks(self, inputs: dict[str, gs.Tensor], **ranks: int) -> None:
+        for role, rank in ranks.items():
+            shape = self.editor.inferred[inputs[role]].shape
+            if shape is not None and len(shape) != rank:
+                raise self.fault(f"{role} must have {rank} axes, got {len(shape)}")
 
     def static(self, what: str, *places: tuple[gs.Tensor, int]) -> int:
         """The first of these sizes that is static."""
