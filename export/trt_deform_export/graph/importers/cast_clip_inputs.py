@@ -33,15 +33,12 @@ def cast_clip_inputs(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     result = onnx.ModelProto()
     result.CopyFrom(model)
-    result.graph.ClearField("node")
-    for node in model.graph.node:
+    for index, node in reversed(list(enumerate(result.graph.node))):
         if node.output[0] in faulty:
             name = f"{node.output[0]}/as_float"
             cast = helper.make_node("Cast", node.input[:1], [name], name, to=TensorProto.FLOAT)
-            result.graph.node.extend([cast, node])
-            result.graph.node[-1].input[0] = name
-        else:
-            result.graph.node.append(node)
+            node.input[0] = name
+            result.graph.node.insert(index, cast)
     return result
 
 

@@ -47,21 +47,16 @@ class Match:
 
 
 def find(flow: Flow) -> list[Match]:
-    matches: dict[frozenset[int], Match] = {}
+    totals: dict[frozenset[int], list[gs.Tensor]] = {}
     taken: set[int] = set()
     for node in reversed(flow.nodes):
         samples = flow.samples.get(node.outputs[0].name)
         if samples and samples.summed and node.op in ("Add", "ReduceSum", "Sum", *PRODUCTS):
-            if taken.isdisjoint(samples.samplers):
-                matches[samples.samplers] = Match(flow.at(samples.samplers), [])
+            if taken.isdisjoint(samples.samplers) or samples.samplers in totals:
+                totals.setdefault(samples.samplers, []).append(node.outputs[0])
                 taken |= samples.samplers
-            if match := matches.get(samples.samplers):
-                match.totals.append(node.outputs[0])
-    return [
-        Match(match.samplers, match.totals[::-1][:_MAX_TOTALS])
-        for match in list(matches.values())[::-1]
-        if all(node.op in GATHERS for node in match.samplers)
-    ]
+    matches = [Match(flow.at(places), sums[::-1][:_MAX_TOTALS]) for places, sums in totals.items()]
+    return [match for match in matches[::-1] if all(n.op in GATHERS for n in match.samplers)]
 
 
 def convert(editor: Editor, flow: Flow, match: Match, probes: Sequence[Probe]) -> None:

@@ -47,10 +47,6 @@ class Locations:
     is_grid: bool
     levels: list[Level]
 
-    @property
-    def points(self) -> int:
-        return sum(level.points for level in self.levels)
-
 
 @dataclass
 class _Line:

@@ -19,12 +19,7 @@ from trt_deform.formats.float_types import RESHAPES
 from trt_deform.operators import nodes
 from trt_deform.operators.deform_attn import MAX_LEVELS
 from trt_deform_export.graph.analysis.input_search import confirming
-from trt_deform_export.graph.analysis.probes import (
-    Feeds,
-    Probe,
-    ancestors,
-    moves_or_rescales,
-)
+from trt_deform_export.graph.analysis.probes import Feeds, Probe, ancestors, moves_or_rescales
 from trt_deform_export.graph.ir.editor import Editor, made_by, unpinned
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
