@@ -10,7 +10,7 @@ from trt_deform_export.graph.analysis.probes import Probe
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 
-from . import epilogues, fuse_attn, fuse_conv, fuse_multiview
+from . import epilogues, fuse_attn, fuse_conv
 
 #: Edits the plugin and says what it fused, or gives None and leaves it.
 _Fusion = Callable[[Plugin, Sequence[Probe]], Optional[str]]
@@ -23,7 +23,7 @@ _FUSIONS: dict[str, tuple[_Fusion, ...]] = {
         fuse_conv.batch_norm,
         lambda plugin, _: epilogues.fuse_activation(plugin),
     ),
-    nodes.MULTIVIEW: (fuse_multiview.point_sum,),
+    nodes.MULTIVIEW: (fuse_attn.point_sum,),
     nodes.AGGREGATE: (fuse_attn.softmax,),
     nodes.ATTN: (fuse_attn.cancelling_layouts, fuse_attn.softmax, fuse_attn.locations),
 }
