@@ -16,7 +16,7 @@ from trt_deform.operators.limits import MAX_SCALE
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
 from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 
-from .fuse_norms import data_dependent_nodes
+from .fuse_norms import fusable
 
 #: A warp takes this many queries at once, and more keys: with fewer it would mostly idle.
 _LEAST_ROWS = 16
@@ -24,12 +24,10 @@ _LEAST_ROWS = 16
 
 def fuse_dense_attention(e: Editor) -> None:
     """It runs after pinning: a pinned layer stays as it is."""
-    dependent = data_dependent_nodes(e)
-    for softmax in e.find("Softmax"):
+    for softmax in fusable(e, "Softmax"):
         # One that is beyond the plugin's limits stays too.
         with e.naming(softmax.name.rpartition("/")[0] or "attention"), suppress(ExportError):
-            if id(softmax) not in dependent:
-                _fuse(e, softmax)
+            _fuse(e, softmax)
     e.tidy()
 
 

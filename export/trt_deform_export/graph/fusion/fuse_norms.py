@@ -43,9 +43,9 @@ class _Affine(NamedTuple):
 
 def fuse_norms(e: Editor) -> list[gs.Node]:
     """Returns the new nodes that read pinned ones, and so need a pin too."""
-    to_pin, dependent = [], data_dependent_nodes(e)
-    for root in e.find("Sqrt"):
-        chain = None if id(root) in dependent else _chain(e, root)
+    to_pin = []
+    for root in fusable(e, "Sqrt"):
+        chain = _chain(e, root)
         # One that is beyond the plugin's limits stays as it is.
         with e.naming(unpinned(root.name).rpartition("/")[0] or "norm"), suppress(ExportError):
             plugin = chain and (_group_norm(e, chain) or _layer_norm(e, chain))
@@ -55,10 +55,11 @@ def fuse_norms(e: Editor) -> list[gs.Node]:
     return to_pin
 
 
-def data_dependent_nodes(e: Editor) -> set[int]:
-    """The ids of those with sizes that depend on values: TensorRT 8 gives no plugin such."""
+def fusable(e: Editor, op: str) -> list[gs.Node]:
+    """The `op` nodes but those whose sizes depend on values: TensorRT 8 gives no plugin such."""
     late = downstream(e.find("NonZero", "NonMaxSuppression"))
-    return {id(node) for node in late if any(map(is_unknown, e.inferred[node.outputs[0]].dims))}
+    unsized = {id(node) for node in late if any(map(is_unknown, e.inferred[node.outputs[0]].dims))}
+    return [node for node in e.find(op) if id(node) not in unsized]
 
 
 def _chain(e: Editor, root: gs.Node) -> _Chain | None:
@@ -165,9 +166,8 @@ def _affine(e: Editor, tensor: gs.Tensor, shape: Sequence[Dim], axis: int) -> _A
             values = _along(e.inferred[other].value, e.inferred[tensor].dims, axis, channels)
             if values is None:
                 return best
-            scale, bias = (
-                (scale * values, bias * values) if node.op == "Mul" else (scale, bias + values)
-            )
+            scale = scale * values if node.op == "Mul" else scale
+            bias = bias * values if node.op == "Mul" else bias + values
         elif node.op == "Reshape":
             if len(shape) != 4 or axis != 1 or not _divides(result.dims, shape):
                 return best

@@ -11,16 +11,15 @@ from trt_deform.operators import nodes
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
 from trt_deform_export.graph.ir.plugin_nodes import add_plugin
 
-from .fuse_norms import data_dependent_nodes
+from .fuse_norms import fusable
 
 
 def fuse_upsampling(e: Editor) -> None:
     """It runs after pinning: a pinned layer stays as it is."""
-    dependent = data_dependent_nodes(e)
-    for node in e.find("ConvTranspose"):
+    for node in fusable(e, "ConvTranspose"):
         # So does one that the plugin does not take, such as one whose sum broadcasts.
         with e.naming(node.name), suppress(ExportError, InputError):
-            if id(node) not in dependent and _is_depthwise(node):
+            if _is_depthwise(node):
                 _fuse(e, node)
     e.tidy()
 
