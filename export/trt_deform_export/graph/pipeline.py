@@ -36,7 +36,6 @@ from .passes.myelin_fences import add_fences, remove_fences
 from .passes.opsets import raised
 from .passes.tensorrt8_forms import use_fast_forms
 from .precision import float_conversion
-from .precision.fp16_emulation import round_fp16
 from .precision.fp32_pins import pin_constants, pin_fp32, set_pins
 
 # Slice, Clip and Resize take inputs rather than attributes from here on.
@@ -347,7 +346,7 @@ def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = (), only: bool
             raise InputError(f"The graph has no tensor {name!r}.")
         outputs[name] = tensors[name]
     editor.set_outputs(outputs.values())
-    round_fp16(editor)
+    float_conversion.round_fp16(editor)
     lowering.lower_plugins(editor)
     lowered, arrays = editor.close(), weights.arrays(model)
     run = standard_runner(lowered)

@@ -1,4 +1,4 @@
-"""Converting a graph to FP16 or FP32, with casts where the type changes."""
+"""Changing the float types that a graph computes in, with casts where the type changes."""
 
 from __future__ import annotations
 
@@ -16,10 +16,18 @@ from trt_deform_export.graph.ir.dead_code import all_nodes, reads
 from trt_deform_export.graph.ir.editor import Editor, convert, is_pinned, made_by, unpinned
 from trt_deform_export.graph.ir.onnx_runtime import type_code
 from trt_deform_export.graph.ir.plugin_nodes import plugins
+from trt_deform_export.graph.ir.wiring import Variable
 
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 #: These have no FP16 form in ONNX or in TensorRT.
 _ONLY_FP32 = names("Celu NonMaxSuppression Range Upsample")
+#: The type of these nodes' results does not follow that of their data.
+_OWN_TYPE = op_families.RANDOM | op_families.QUANTIZERS | names("CastLike EyeLike")
+
+
+def is_known(editor: Editor, node: gs.Node) -> bool:
+    """Whether it is a standard node or one of this project's plugins."""
+    return is_standard(node, editor.opset) or node.domain == nodes.DOMAIN
 
 
 def downcast_float64(editor: Editor) -> None:
@@ -36,7 +44,7 @@ def downcast_float64(editor: Editor) -> None:
     for tensor in tensors:
         if tensor.dtype is not None and tensor.dtype == np.float64:
             if isinstance(tensor, gs.Constant):
-                _set_values(tensor, _F32)
+                tensor.values, tensor.export_dtype = convert(tensor.values, _F32), None
             else:
                 tensor.dtype = _F32
     editor.refresh()
@@ -64,10 +72,10 @@ def upcast_pinned(editor: Editor) -> None:
 def _fp32_nodes(editor: Editor) -> set[int]:
     """The ids of the pinned nodes, of Q/DQ nodes and of those that TensorRT fuses with Q/DQ."""
 
-    def names(tensors: list[gs.Tensor]) -> tuple[str, ...]:
+    def named(tensors: list[gs.Tensor]) -> tuple[str, ...]:
         return tuple(tensor.name for tensor in tensors)
 
-    ids = {Node(n.name, n.op, names(n.outputs), names(n.inputs)): id(n) for n in editor.graph.nodes}
+    ids = {Node(n.name, n.op, named(n.outputs), named(n.inputs)): id(n) for n in editor.graph.nodes}
     pinned = {id(node) for node in editor.graph.nodes if is_pinned(node)}
     return pinned | {ids[node] for node in in_int8(list(ids))}
 
@@ -86,6 +94,47 @@ def in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
     editor = Editor(model)
     upcast_all(editor)
     return editor.close()
+
+
+def round_fp16(editor: Editor) -> None:
+    """Emulate a GPU: run each FP16 node in FP32, and cast its results to FP16 and back.
+
+    Left alone, onnxruntime keeps FP32 between FP16 nodes. Every tensor keeps its name and type.
+    A plugin node is one operation, as its kernel is.
+    """
+    inferred = editor.inferred
+    order = [node for node in editor.graph.nodes if _can_upcast(editor, node)]
+    fp16 = {t.name for n in order for t in n.inputs + n.outputs if inferred[t].dtype == _F16}
+    copies: dict[str, gs.Tensor] = {}
+
+    def upcast(tensor: gs.Tensor) -> gs.Tensor:
+        if tensor.name not in copies:
+            copies[tensor.name] = editor.cast(tensor, _F32)
+        return copies[tensor.name]
+
+    for node in order:
+        for index, tensor in enumerate(node.inputs):
+            if tensor.name in fp16:
+                node.inputs[index] = upcast(tensor)
+        for index, tensor in enumerate(node.outputs):
+            if tensor.name in fp16 and node.op != "Cast":
+                exact = node.outputs[index] = Variable(editor.name(f"{tensor.name}/exact"))
+                editor.op("Cast", exact, to=type_code(_F16)).inputs[0].outputs[0] = tensor
+                if node.op in op_families.LAYOUT:  # its values were rounded before
+                    copies[tensor.name] = exact
+    if order:
+        editor.refresh()
+        editor.tidy()
+
+
+def _can_upcast(editor: Editor, node: gs.Node) -> bool:
+    if not is_known(editor, node) or has_subgraphs(node) or node.op in _OWN_TYPE:
+        return False
+    inputs, outputs = (
+        [editor.inferred[tensor].dtype for tensor in tensors if tensor.name]
+        for tensors in (node.inputs, node.outputs)
+    )
+    return all(dtype is not None for dtype in inputs + outputs) and _F16 in inputs
 
 
 def _all_fp32(editor: Editor) -> bool:
@@ -109,11 +158,6 @@ def _fp32_comparisons(editor: Editor) -> set[int]:
         if (result := inferred[node.outputs[0]]).dtype is not None and not result.is_float
         if any(inferred[tensor].is_float and needs_fp32(tensor) for tensor in node.inputs)
     }
-
-
-def _set_values(constant: gs.Constant, dtype: np.dtype) -> None:
-    constant.values = convert(constant.values, dtype)
-    constant.export_dtype = None
 
 
 def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> None:
@@ -145,8 +189,7 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
         return casts[tensor.name, dtype]
 
     for node in order:
-        known = is_standard(node, editor.opset) or node.domain == nodes.DOMAIN
-        adaptable = known and not has_subgraphs(node) and node.op not in _ONLY_FP32
+        adaptable = is_known(editor, node) and not has_subgraphs(node) and node.op not in _ONLY_FP32
         dtype = choose(node) if adaptable else None
         if node.op in op_families.MEASURES:
             continue

@@ -12,9 +12,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.float_types import REORDERS, names
-from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.probes import Example
-from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
 from trt_deform_export.graph.ir.dead_code import reads
 from trt_deform_export.graph.ir.editor import Editor, made_by, producer
 from trt_deform_export.graph.ir.onnx_runtime import standard_runner
@@ -75,7 +73,7 @@ def _runnable(editor: Editor) -> list[gs.Node]:
     found = []
     unknown: set[str] = set()
     for node in editor.graph.nodes:
-        known = is_standard(node, editor.opset) or node.domain == nodes.DOMAIN
+        known = float_conversion.is_known(editor, node)
         if known and unknown.isdisjoint(tensor.name for tensor in reads(node)):
             found.append(node)
         else:
