@@ -20,7 +20,7 @@ from trt_deform_export.graph.passes.normalize_qdq import pair
 from trt_deform_export.graph.pipeline import runner
 from trt_deform_export.graph.validation import choices
 
-from . import deformable, layers, placement
+from . import layers, placement
 from .samples import Arrays, Samples
 
 #: The inputs that results are compared on, and those that each layer is tried on.
@@ -146,7 +146,7 @@ def losses(
             layer.inputs[-1] = e.op("Where", switch, biases[layer.name], layer.inputs[-1])
         if layer.domain:
             exact = layer.outputs[0]
-            int8 = deformable.in_int8(e, layer, rounded, scales[exact.name])
+            int8 = placement.plugin_in_int8(e, layer, rounded, scales[exact.name])
             e.replace(exact, either := e.op("Where", switch, int8, int8))
             either.inputs[0].inputs[2] = exact
             ends.update({layer.name: either} if layer.name in ends else {})

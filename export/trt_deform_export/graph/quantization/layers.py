@@ -14,17 +14,17 @@ from trt_deform.errors import InputError
 from trt_deform.formats.float_types import WEIGHTED
 from trt_deform.operators import nodes
 from trt_deform.operators.deform_attn import DeformAttn
+from trt_deform.operators.int8 import MAX_POINTS, VECTOR
 from trt_deform_export.graph.analysis.shape_inference.symbolic import is_unknown
 from trt_deform_export.graph.analysis.traversal import downstream, float_producers, upstream
 from trt_deform_export.graph.fusion.epilogues import folded_affine
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, is_pinned, producer, unpinned, walk
-from trt_deform_export.graph.ir.plugin_nodes import plugins
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, producer, unpinned, walk
+from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 from trt_deform_export.graph.passes.constant_folding import fold
 from trt_deform_export.graph.passes.lowering import lower_plugins
 from trt_deform_export.graph.passes.tensorrt8_forms import join_groups
 
-from . import deformable
 from .decoding import decoding_layers
 
 #: INT8 pads a map to this many channels. On a large one, that costs more than it gains.
@@ -36,6 +36,8 @@ REMEDIES = {
     **dict.fromkeys(("linear", "attention"), "Add --linear."),
     **dict.fromkeys(("in a decoder", _THIN), "Name layers with --include."),
 }
+#: The INT8 plugin's convolution writes this many channels at a time.
+_OUTPUTS = 8
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,7 @@ def is_layer(node: gs.Node) -> bool:
 
 
 def weights_of(layer: gs.Node) -> gs.Tensor:
-    return deformable.filters_of(layer) if layer.op == nodes.CONV else layer.inputs[1]
-
-
-def channel_axis(layer: gs.Node) -> int:
-    """The axis of the layer's weights that has its output channels."""
-    return int(not (layer.op in ("Conv", nodes.CONV) or layer.attrs.get("transB")))
+    return _inputs(layer)["weight"] if layer.op == nodes.CONV else layer.inputs[1]
 
 
 def matches(layer: gs.Node, pattern: str) -> bool:
@@ -129,7 +126,7 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
     # Beside an INT8 plugin, a layer in floating point would need a copy of x for itself.
     for layer in layers:
         if layer.op == nodes.CONV and not reason(layer):
-            offsets -= set(map(id, deformable.offset_layers(layer)))
+            offsets -= set(map(id, _offset_layers(layer)))
     reasons = {unpinned(n.name): "deformable" for n in e.find(*nodes.DEFORMABLE) if not is_layer(n)}
     reasons.update((layer.name, reason(layer)) for layer in layers)
     return [n for n, why in reasons.items() if not why], {n: w for n, w in reasons.items() if w}
@@ -137,13 +134,37 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
 
 def _has_int8_form(e: Editor, layer: gs.Node) -> bool:
     if layer.op == nodes.ATTN:
-        return deformable.has_int8_kernel(e, layer)
+        return _has_int8_kernel(e, layer)
     weights = weights_of(layer).values
     if weights.ndim != (4 if "Conv" in layer.op else 2) or weights.dtype != np.float32:
         return False
     grouped = layer.op == "ConvTranspose" and layer.attrs.get("group", 1) > 1
     sound = weights.size and np.isfinite(weights).all() and not grouped
-    return bool(sound) and (not layer.domain or deformable.has_int8_kernel(e, layer))
+    return bool(sound) and (not layer.domain or _has_int8_kernel(e, layer))
+
+
+def _inputs(node: gs.Node) -> dict[str, gs.Tensor]:
+    return nodes.spec_of(node.op).of(node.attrs).by_role(node.inputs)
+
+
+def _has_int8_kernel(e: Editor, node: gs.Node) -> bool:
+    """Whether the plugin's integer kernel takes it. Any other way would be slower than FP16."""
+    attrs = Plugin(e, node).attrs
+    if node.op == nodes.ATTN:
+        size = e.inferred[node.inputs[0]].dims[-1:]
+        whole = any(isinstance(n, int) and not n % VECTOR for n in size)
+        return whole and bool(attrs["softmax"]) and sum(attrs["points"]) <= MAX_POINTS
+    outputs, _, _, inputs = weights_of(node).shape
+    widths = inputs, inputs * attrs["groups"] // attrs["offset_groups"]
+    whole = not any(n % VECTOR for n in widths) and not outputs // attrs["groups"] % _OUTPUTS
+    return whole and (attrs["mask_sigmoid"] or not attrs["mask_mode"])
+
+
+def _offset_layers(node: gs.Node) -> list[gs.Node]:
+    """The convolutions that make its offsets and mask straight from its own input."""
+    places = [tensor for role, tensor in _inputs(node).items() if role in ("offset", "mask")]
+    found = [made_by(tensor, "Conv") for tensor in places]
+    return [layer for layer in found if layer and layer.inputs[0] is node.inputs[0]]
 
 
 def _is_thin(e: Editor, layer: gs.Node) -> bool:

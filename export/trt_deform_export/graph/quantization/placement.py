@@ -13,13 +13,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.formats.float_types import EPILOGUES, INT8_MOVES
+from trt_deform.operators import nodes
+from trt_deform.operators.int8 import packed
 from trt_deform_export.graph.analysis.traversal import downstream
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, operands, walk
-from trt_deform_export.graph.passes.normalize_qdq import name_kernels, pair, scale_for
+from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
+from trt_deform_export.graph.passes.normalize_qdq import name_kernels, pair, quantizer, scale_for
 
-from . import deformable
-from .layers import channel_axis, weights_of
+from .layers import weights_of
 
 
 class Placement:
@@ -69,7 +71,7 @@ class Placement:
         """The pairs after an INT8 plugin have its scale, and lose their Q."""
         e, old = self._editor, plugin.outputs[0]
         with e.naming(plugin.name):
-            result = deformable.in_int8(e, plugin, plugin.inputs[0], scale)
+            result = plugin_in_int8(e, plugin, plugin.inputs[0], scale)
             for reader in [node for node in old.outputs if node.op == "QuantizeLinear"]:
                 e.replace(reader.outputs[0], result.inputs[0].inputs[0])
             e.replace(old, result)
@@ -120,10 +122,29 @@ class Placement:
 
 def rounded_weights(e: Editor, layer: gs.Node) -> gs.Tensor:
     """A copy of the layer's weights behind a Q/DQ pair, with a scale for each output channel."""
-    weights, axis = weights_of(layer), channel_axis(layer)
+    weights = weights_of(layer)
+    axis = 0 if layer.op in ("Conv", nodes.CONV) or layer.attrs.get("transB") else 1
     others = tuple(each for each in range(weights.values.ndim) if each != axis)
     own = e.constant(weights.values, weights.name)
     return pair(e, own, scale_for(np.abs(weights.values).max(others)), axis)
+
+
+def plugin_in_int8(
+    e: Editor, node: gs.Node, rounded: gs.Tensor, output_scale: np.ndarray
+) -> gs.Tensor:
+    """A plugin's result, from its INT8 form and a DQ. `rounded` is its input after a Q/DQ pair."""
+    plugin, (x, input_scale, _) = Plugin(e, node), rounded.inputs[0].inputs
+    op, inputs = nodes.ATTN_INT8, {**plugin.inputs, "value": x}
+    if node.op == nodes.CONV:
+        filters = plugin.inputs["weight"]
+        scale = scale_for(np.abs(filters.values).max((1, 2, 3)))
+        integers = packed(np.rint(filters.values / scale[:, None, None, None]))
+        weight = e.constant(integers, filters.name)
+        own = {"x": x, "weight": weight, "weight_scale": e.constant(scale)}
+        op, inputs = nodes.CONV_INT8, {**plugin.inputs, **own}
+    scales = {"input_scale": float(input_scale.values), "output_scale": float(output_scale)}
+    result = add_plugin(e, op, inputs, "", **vars(plugin.operator), **scales).output
+    return quantizer(e, "DequantizeLinear", result, float(output_scale))
 
 
 def _convolution_behind(tensor: gs.Tensor) -> gs.Node | None:

@@ -25,9 +25,9 @@ from trt_deform_export.graph.passes import normalize_qdq
 from trt_deform_export.graph.passes.opsets import raised
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 
-from . import agreement, bias_correction, layers, records
+from . import agreement, layers, records
 from .agreement import Agreement
-from .calibration import METHODS, ranges
+from .calibration import METHODS, corrected_biases, ranges
 from .placement import Placement
 from .ranking import Ranking
 from .samples import Calibration, Samples
@@ -143,7 +143,7 @@ def quantize(
             if not names:
                 raise _nothing(src, kept)
             limits = ranges(model, Placement(e, names).measured, samples, method)
-            shifted = bias_correction.corrected(model, names, samples)
+            shifted = corrected_biases(model, names, samples)
             losses = agreement.losses(model, names, limits, shifted, samples)
             ranking = Ranking(model, list(losses), limits, shifted)
             compare = agreement.Comparison(model, samples, config)
