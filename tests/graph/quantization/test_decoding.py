@@ -56,7 +56,7 @@ def distribution_head(softmax, expectation):
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 def test_an_expectation_and_what_reads_it_stay_floats(softmax, expectation):
     model, learnt = distribution_head(SOFTMAXES[softmax], expectation)
-    names, kept = layers.choose(Editor(model), layers.Choice(include=["*"], linear=True))
+    names, kept = layers.choose(Editor(model), include=["*"], linear=True)
     assert names == learnt and set(kept.values()) == {"decodes boxes"}
 
 
@@ -89,5 +89,5 @@ def test_the_layers_around_attention_are_not_taken_for_decoding():
     weights = net.Softmax(net.MatMul(rows, net.Transpose(rows, perm=[0, 2, 1])))
     gated = net.ReduceSum(net.Mul(net.Softmax(rows), rows), [1])
     model = net.model(net.linear(net.Add(net.MatMul(weights, rows), gated), 16, 16))
-    names, kept = layers.choose(Editor(model), layers.Choice(linear=True))
+    names, kept = layers.choose(Editor(model), linear=True)
     assert len(names) == 2 and not kept

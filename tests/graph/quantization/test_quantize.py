@@ -222,7 +222,7 @@ def test_attention_over_any_image_size_is_a_decoder_by_its_queries(queries, kept
     levels = np.array([[3, 4]], np.int32)
     rows = net.plugin("TrtDeformAttn", value, levels, places, weights, points=[1])
     model = net.model(net.MatMul(rows, net.random(8, 8)))
-    names, reasons = layers.choose(Editor(model), layers.Choice(linear=True))
+    names, reasons = layers.choose(Editor(model), linear=True)
     assert ("in a decoder" in reasons.values()) == kept and len(names) == (not kept)
 
 
@@ -235,10 +235,10 @@ def test_few_channels_on_a_large_map_stay_floats(side, width, stride, kept):
     x = net.input("x", net.random(1, 3, side, side))
     stem = net.Conv(x, net.random(width, 3, 1, 1), strides=[stride] * 2)
     model = net.model(net.conv(net.conv(stem, width, 32), 32, 8))
-    names, reasons = layers.choose(Editor(model), layers.Choice())
+    names, reasons = layers.choose(Editor(model))
     assert list(reasons.values()) == ["has few channels on a large map"] * kept
     assert len(names) == 3 - kept
-    assert len(layers.choose(Editor(model), layers.Choice(include=["*"]))[0]) == 3
+    assert len(layers.choose(Editor(model), include=["*"])[0]) == 3
 
 
 def test_the_upsampling_plugin_becomes_an_int8_layer(quantized):

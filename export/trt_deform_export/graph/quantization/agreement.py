@@ -51,7 +51,7 @@ class Comparison:
     def __init__(
         self, model: onnx.ModelProto, samples: Samples, config: Description | None
     ) -> None:
-        self._samples = samples
+        self.samples = samples
         self.is_detector = config is not None
         self._places = samples.spread(_COMPARED)
         self._choices = choices.find(model, choices.RANKING)
@@ -63,14 +63,10 @@ class Comparison:
             found = (_boxes(self._run(inputs)) for inputs in samples.each("Original", _COMPARED))
             self._true = [[b for b in each if (b.score or 0) >= self._least] for each in found]
 
-    def of_network(self, network: onnx.ModelProto) -> Comparison:
-        """On the same inputs, for a part of the model that gives no boxes."""
-        return Comparison(network, self._samples, None)
-
     def richest(self, count: int) -> list[int]:
         """The indices of the inputs in which a detector finds the most; for others, any."""
         if not self.has_boxes:
-            return self._samples.spread(count)
+            return self.samples.spread(count)
         found = [sum(box.score or 0 for box in boxes) for boxes in self._true]
         ranked = sorted(zip(found, self._places), key=lambda entry: -entry[0])
         return [place for amount, place in ranked[:count] if amount]
@@ -90,7 +86,7 @@ class Comparison:
 
     def _of_boxes(self, quantized: onnx.ModelProto) -> Agreement:
         run = runner(quantized)
-        found = [_boxes(run(inputs)) for inputs in self._samples.each("Comparing", _COMPARED)]
+        found = [_boxes(run(inputs)) for inputs in self.samples.each("Comparing", _COMPARED)]
         classes = sorted({box.name for boxes in self._true for box in boxes})
         scores = metric.Scores(self._true, found, classes, max(map(len, found + self._true)))
         precision = 100 * (scores.figures()["map"] or 0)
@@ -105,7 +101,7 @@ class Comparison:
         top_k = {name: node for name, node in self._choices.items() if node.op_type == "TopK"}
         run = choices.Forced(quantized, self._choices, map(choices.own, top_k))
         errors, kept = _Errors(), Counter[str]()
-        for inputs in self._samples.each("Comparing", _COMPARED):
+        for inputs in self.samples.each("Comparing", _COMPARED):
             got = run(inputs, want := self._run(inputs))
             errors.add({name: want[name] for name in self._outputs}, got)
             for name, node in top_k.items():

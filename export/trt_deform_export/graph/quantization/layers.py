@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Sequence
 
@@ -38,15 +37,6 @@ REMEDIES = {
 }
 #: The INT8 plugin's convolution writes this many channels at a time.
 _OUTPUTS = 8
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The user's options for which layers to quantize. Patterns are as `matches` reads them."""
-
-    exclude: Sequence[str] = ()
-    include: Sequence[str] = ()
-    linear: bool = False
 
 
 def is_layer(node: gs.Node) -> bool:
@@ -91,10 +81,12 @@ def fold_upsampling_norms(e: Editor) -> None:
     e.tidy()
 
 
-def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
+def choose(
+    e: Editor, exclude: Sequence[str] = (), include: Sequence[str] = (), linear: bool = False
+) -> tuple[list[str], dict[str, str]]:
     """The names of the layers to quantize, in order, and the reason for each other layer."""
     layers = list(filter(is_layer, e.graph.nodes))
-    for pattern in [*choice.exclude, *choice.include]:
+    for pattern in [*exclude, *include]:
         if not any(matches(layer, pattern) for layer in layers):
             raise InputError(
                 f"No convolution or linear layer has a name like {pattern!r}.",
@@ -103,7 +95,7 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
     offsets, decoder, decoding = _make_offsets(e), _in_decoder(e), decoding_layers(e, layers)
 
     def reason(layer: gs.Node) -> str:
-        if any(matches(layer, pattern) for pattern in choice.exclude):
+        if any(matches(layer, pattern) for pattern in exclude):
             return "excluded"
         if id(layer) in offsets:
             return "makes offsets or coordinates"
@@ -113,14 +105,14 @@ def choose(e: Editor, choice: Choice) -> tuple[list[str], dict[str, str]]:
             return "needs FP32"
         if not _has_int8_form(e, layer):
             return "has no INT8 form"
-        if any(matches(layer, pattern) for pattern in choice.include):
+        if any(matches(layer, pattern) for pattern in include):
             return ""
         if id(layer) in decoder:
             return "in a decoder"
         if layer.op == nodes.ATTN:
-            return "" if choice.linear else "attention"
+            return "" if linear else "attention"
         if "Conv" not in layer.op:
-            return "" if choice.linear else "linear"
+            return "" if linear else "linear"
         return _THIN if _is_thin(e, layer) else ""
 
     # Beside an INT8 plugin, a layer in floating point would need a copy of x for itself.

@@ -115,7 +115,7 @@ def quantize(
         raise InputError(f"There is no method {method!r}.", f"Use one of {', '.join(METHODS)}.")
     if max_drop is not None and not (isinstance(max_drop, (int, float)) and 0 < max_drop < 100):
         raise InputError(f"{max_drop!r} is no drop.", "Give percent, above 0 and below 100.")
-    choice = layers.Choice(_patterns(exclude), _patterns(include), linear)
+    exclude, include = _patterns(exclude), _patterns(include)
     storage.check_destination(dst)
     with own_faults(f"Cannot quantize {os.fspath(src)}"), offload.enabled():
         with tempfile.TemporaryDirectory() as scratch:
@@ -129,17 +129,19 @@ def quantize(
                     f"{src} is a whole detector, which sizes and scales images itself.",
                     "Leave out the shapes, mean, std and channel order.",
                 )
-            recorded = metadata.recorded_preprocessing(model, src) or records.shown(known)
+            example = known.cases[0].inputs if known else {}  # later cases may be synthetic
+            recorded = metadata.recorded_preprocessing(model, src)
+            recorded = recorded or preprocessing.shown_by(example.values())
             scaling = preprocessing.settle(src, recorded, mean, std, bgr)
             slots = storage.input_slots(model)
-            sizes = {name: x.shape for name, x in known.cases[0].inputs.items()} if known else {}
+            sizes = {name: x.shape for name, x in example.items()}
             sizes.update(resolved(shapes, {name: slot.shape for name, slot in slots.items()}))
             samples = Samples(model, sizes, scaling, config, Path(scratch), progress)
             samples.add(calibration)
-            records.check(samples, known, scaling)
+            records.check(samples, example, scaling)
             warnings = records.doubts(samples)
 
-            names, kept = layers.choose(e := Editor(model), choice)
+            names, kept = layers.choose(e := Editor(model), exclude, include, linear)
             if not names:
                 raise _nothing(src, kept)
             limits = ranges(model, Placement(e, names).measured, samples, method)

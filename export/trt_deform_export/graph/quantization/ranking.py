@@ -53,7 +53,8 @@ class Ranking:
                     raise
                 why = "its boxes are too few or too close in score to measure"
         network = replace(self, model=self._network())
-        count, found = network._fewest(max_drop or NETWORK_DROP, compare.of_network(network.model))
+        by_tensors = Comparison(network.model, compare.samples, None)
+        count, found = network._fewest(max_drop or NETWORK_DROP, by_tensors)
         return count, replace(found, description=f"{why}, and in its network {found.description}")
 
     def _network(self) -> onnx.ModelProto:

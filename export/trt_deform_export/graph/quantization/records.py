@@ -23,17 +23,7 @@ SAVED = 4
 _OVERSHOOT = 1.3
 
 
-def shown(known: Examples | None) -> images.Preprocessing | None:
-    """The image settings that the source's examples prove, if any."""
-    return preprocessing.shown_by(_example_inputs(known).values())
-
-
-def _example_inputs(known: Examples | None) -> Arrays:
-    """The user's own: the cases after the first may be synthetic."""
-    return known.cases[0].inputs if known else {}
-
-
-def check(samples: Samples, known: Examples | None, scaling: images.Preprocessing) -> None:
+def check(samples: Samples, example: Arrays, scaling: images.Preprocessing) -> None:
     """Refuse calibration inputs that cannot be like those that the model will see."""
     arrays = (x for index in range(len(samples)) for x in samples[index].values())
     if all(map(_is_blank, arrays)):
@@ -44,7 +34,7 @@ def check(samples: Samples, known: Examples | None, scaling: images.Preprocessin
     if not samples.scales_images:
         return
     ends = (np.array([[0], [1]]) - scaling.mean) / scaling.std
-    for name, x in _example_inputs(known).items():
+    for name, x in example.items():
         if not preprocessing.is_picture(x):
             continue
         if np.ptp([*ends.flat, x.min(), x.max()]) > _OVERSHOOT * np.ptp(ends):
