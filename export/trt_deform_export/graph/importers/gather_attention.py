@@ -24,9 +24,8 @@ from trt_deform_export.graph.analysis.probes import Feeds, Probe, ancestors, mov
 from trt_deform_export.graph.ir.editor import Editor, SizeOperand, producer, unpinned, walk
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
 
-from . import gather_levels
 from .gather_layouts import LAYOUTS, Arrangement, Part, arrangements, own_size, reordered
-from .gather_levels import Level, Locations, is_live, shared, size_tensor
+from .gather_levels import Level, LevelFinder, Locations, is_live, shared, size_tensor
 from .grid_attention import CHECKED_QUERIES, OTHER_NUMBERS, UNKNOWN_SHAPES, reproduces
 from .sample_flow import GATHERS, POINTWISE, PRODUCTS, Flow
 
@@ -51,10 +50,11 @@ def find(flow: Flow) -> list[Match]:
     taken: set[int] = set()
     for node in reversed(flow.nodes):
         samples = flow.samples.get(node.outputs[0].name)
-        if samples and samples.summed and node.op in ("Add", "ReduceSum", "Sum", *PRODUCTS):
-            if taken.isdisjoint(samples.samplers) or samples.samplers in totals:
-                totals.setdefault(samples.samplers, []).append(node.outputs[0])
-                taken |= samples.samplers
+        if not (samples and samples.summed and node.op in ("Add", "ReduceSum", "Sum", *PRODUCTS)):
+            continue
+        if taken.isdisjoint(samples.samplers) or samples.samplers in totals:
+            totals.setdefault(samples.samplers, []).append(node.outputs[0])
+            taken |= samples.samplers
     matches = [Match(flow.at(places), sums[::-1][:_MAX_TOTALS]) for places, sums in totals.items()]
     return [match for match in matches[::-1] if all(n.op in GATHERS for n in match.samplers)]
 
@@ -74,7 +74,7 @@ def convert(editor: Editor, flow: Flow, match: Match, probes: Sequence[Probe]) -
 
     reason = "its tensors are not laid out as deformable attention's are"
     scope = unpinned(match.samplers[0].name).rpartition("/")[0] or "attention"
-    readings = gather_levels.LevelFinder(probes, bilinear).readings(pixels)
+    readings = LevelFinder(probes, bilinear).readings(pixels)
     for reading, total in product(readings, match.totals):
         weights = _weights(flow, probes[0], total, reading)
         for guesses in islice(_guesses(probes, match, reading, weights, total), _MAX_SOURCES):
@@ -205,11 +205,10 @@ class _Checker:
             samples = sizes["N"] * sizes["M"] * min(sizes["Q"], CHECKED_QUERIES) * points
             for run in range(min(math.ceil(_SAMPLES / samples / len(self._probes)), _MAX_RUNS)):
                 if (key := (number, run, discrete, inside)) not in self._runs:
-                    draw = partial(_pixels, probe.rng, discrete, inside)
                     data = [*guess.parts["value"], *guess.parts["weights"]]
                     feeds = [(part.tensor, probe.random(part.tensor)) for part in data]
                     feeds += [
-                        (each.tensor, gather_levels.random_locations(each, probe, number, draw))
+                        (each.tensor, _random_locations(each, probe, number, discrete, inside))
                         for each in self._reading
                     ]
                     self._runs[key] = feeds, probe.evaluate(self._total, feeds)
@@ -219,6 +218,18 @@ class _Checker:
             if number:  # Wrong guesses fail at the first probe, so only its runs are needed again.
                 self._runs = {key: runs for key, runs in self._runs.items() if not key[0]}
         return True
+
+
+def _random_locations(
+    locations: Locations, probe: Probe, number: int, discrete: int, inside: bool
+) -> np.ndarray:
+    """Values for the tensor at probe `number`."""
+    shape, levels = probe.shape(locations.tensor), locations.levels
+    sizes = [level.sizes[number][::-1] for level in levels]
+    extents = np.repeat(sizes, [level.points for level in levels], 0)
+    extents = np.broadcast_to(extents, (math.prod(shape) // extents.size, *extents.shape))
+    places = (_pixels(probe.rng, discrete, inside, extents) + 0.5) / extents
+    return (2 * places - 1 if locations.is_grid else places).astype(np.float32).reshape(shape)
 
 
 def _pixels(

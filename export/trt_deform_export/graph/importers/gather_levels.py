@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Callable, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -194,15 +194,3 @@ def shared(ancestries: Sequence[Sequence[gs.Tensor]]) -> list[gs.Tensor]:
     """The tensors that are in every list, in the first one's order."""
     names = set.intersection(*({tensor.name for tensor in each} for each in ancestries))
     return [tensor for tensor in ancestries[0] if tensor.name in names]
-
-
-def random_locations(
-    locations: Locations, probe: Probe, number: int, draw: Callable[[np.ndarray], np.ndarray]
-) -> np.ndarray:
-    """Values for the tensor at probe `number`. `draw` gives a pixel for each of some sizes."""
-    shape, levels = probe.shape(locations.tensor), locations.levels
-    sizes = [level.sizes[number][::-1] for level in levels]
-    extents = np.repeat(sizes, [level.points for level in levels], 0)
-    extents = np.broadcast_to(extents, (math.prod(shape) // extents.size, *extents.shape))
-    places = (draw(extents) + 0.5) / extents
-    return (2 * places - 1 if locations.is_grid else places).astype(np.float32).reshape(shape)

@@ -107,8 +107,8 @@ def convert(editor: Editor, match: Match, probes: Sequence[Probe]) -> None:
                 raise ExportError(f"deformable attention does not use {name}={node.attrs[name]}")
     probes = confirming(editor, probes)
     operands = [tensor for node in match.samplers for tensor in node.inputs]
-    operands += [match.total, *(weights for _, weights in match.terms)]
-    if not probes or not all(probe.shape(tensor) for probe in probes for tensor in operands):
+    operands += [weights for _, weights in match.terms]
+    if not probes or not all(probe.shape(t) for probe in probes for t in [*operands, match.total]):
         raise ExportError(UNKNOWN_SHAPES)
     grids = {tuple(probe.shape(node.inputs[1])[2:] for node in match.samplers) for probe in probes}
     channels = {probe.shape(node.inputs[0])[1:-2] for probe in probes for node in match.samplers}
@@ -118,8 +118,10 @@ def convert(editor: Editor, match: Match, probes: Sequence[Probe]) -> None:
 
     with editor.naming(unpinned(match.samplers[0].name).rpartition("/")[0] or "attention"):
         plugin, total = _build(editor, match, probes)
-    if not all(_confirmed(match, plugin, total, probe) for probe in probes):
-        raise ExportError(OTHER_NUMBERS)
+    for probe in probes:
+        feeds = [(tensor, probe.random(tensor)) for tensor in operands]
+        if not reproduces(plugin, total, probe, feeds, probe.evaluate(match.total, feeds)):
+            raise ExportError(OTHER_NUMBERS)
     editor.replace(match.total, total)
 
 
@@ -173,12 +175,6 @@ def _build(e: Editor, match: Match, probes: Sequence[Probe]) -> tuple[Plugin, gs
         e.transpose(plugin.output, 0, 2, 1), -1, size, e.size(plugin.output, 1), *ones
     )
     return plugin, e.cast(total, e.inferred[match.total].dtype or plugin.dtype)
-
-
-def _confirmed(match: Match, plugin: Plugin, total: gs.Tensor, probe: Probe) -> bool:
-    feeds = [(tensor, probe.random(tensor)) for node in match.samplers for tensor in node.inputs]
-    feeds += [(weights, probe.random(weights)) for _, weights in match.terms]
-    return reproduces(plugin, total, probe, feeds, probe.evaluate(match.total, feeds))
 
 
 def reproduces(
