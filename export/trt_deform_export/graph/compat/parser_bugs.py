@@ -82,7 +82,7 @@ def _computed(*indices: int) -> Test:
 
 
 def _shape(e: Editor, node: gs.Node, index: int = 0) -> tuple[object, ...]:
-    return e.inferred[node.inputs[index]].shape or ()
+    return e.inferred[node.inputs[index]].dims
 
 
 def _dynamic(e: Editor, node: gs.Node) -> bool:
@@ -121,7 +121,7 @@ def _not_int8(e: Editor, node: gs.Node) -> bool:
 
 
 def _too_many_axes(e: Editor, node: gs.Node) -> bool:
-    return any(len(e.inferred[tensor].shape or ()) > _MAX_RANK for tensor in node.outputs)
+    return any(len(e.inferred[tensor].dims) > _MAX_RANK for tensor in node.outputs)
 
 
 def _mixed_power(e: Editor, node: gs.Node) -> bool:
@@ -143,7 +143,7 @@ def _early_axis(e: Editor, node: gs.Node) -> bool:
 
 def _blends_early_axis(e: Editor, node: gs.Node) -> bool:
     last = {"linear": 3, "cubic": 2}.get(node.attrs.get("mode"), _MAX_RANK)
-    sizes = zip(_shape(e, node)[:-last], e.inferred[node.outputs[0]].shape or ())
+    sizes = zip(_shape(e, node)[:-last], e.inferred[node.outputs[0]].dims)
     return any(isinstance(old, int) and isinstance(new, int) and old != new for old, new in sizes)
 
 

@@ -57,20 +57,17 @@ class TargetTooOld(ExportError):
 @dataclass(frozen=True)
 class Target:
     opset: int
-    tensorrt: str
+    #: TensorRT's.
+    version: tuple[int, ...]
     ops: frozenset[str] = field(repr=False)
-
-    @property
-    def version(self) -> tuple[int, ...]:
-        return tuple(int(part) for part in self.tensorrt.split("."))
 
 
 #: Oldest first.
 TARGETS = {
-    "jetpack4": Target(13, "8.2", _OPS_8_2),
-    "jetpack5": Target(17, "8.5", _OPS_8_5),
-    "jetpack6": Target(20, "10.3", _OPS_10_3),
-    "jetpack7": Target(20, "10.13", _OPS_10_13),
+    "jetpack4": Target(13, (8, 2), _OPS_8_2),
+    "jetpack5": Target(17, (8, 5), _OPS_8_5),
+    "jetpack6": Target(20, (10, 3), _OPS_10_3),
+    "jetpack7": Target(20, (10, 13), _OPS_10_13),
 }
 
 
@@ -239,7 +236,7 @@ def _refusal(name: str, needs: Sequence[tuple[gs.Node, Bug, str | None]]) -> Exp
     if None not in found:
         enough = [target for target in TARGETS if target in found][-1]
         remedy = f"Use the target {enough}, the oldest that has all of them."
-    title = f"{name} (TensorRT {TARGETS[name].tensorrt}) lacks"
+    title = f"{name} (TensorRT {'.'.join(map(str, TARGETS[name].version))}) lacks"
     cause, lacks = (f"{title} {', '.join(each.values())}." for each in (advised, parts))
     if not any(found):
         return ExportError(cause, remedy)

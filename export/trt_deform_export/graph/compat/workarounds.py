@@ -132,7 +132,7 @@ def resize_axes(e: Editor, node: gs.Node) -> None:
 
 
 def kernel_shape(e: Editor, node: gs.Node) -> None:
-    kernel = (e.inferred[node.inputs[1]].shape or ())[2:]
+    kernel = e.inferred[node.inputs[1]].dims[2:]
     if kernel and all(isinstance(size, int) for size in kernel):
         node.attrs["kernel_shape"] = list(kernel)
 
