@@ -1,11 +1,10 @@
-"""The accuracy that INT8 costs a model, and each layer's sensitivity to quantization."""
+"""The accuracy that INT8 costs a model."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -14,17 +13,13 @@ from trt_deform.detection import metric
 from trt_deform.detection.detector import shown_threshold
 from trt_deform.formats import coco, detector
 from trt_deform.formats.detector import Description
-from trt_deform_export.graph.ir.editor import Editor
-from trt_deform_export.graph.ir.wiring import Variable
-from trt_deform_export.graph.passes.normalize_qdq import pair
 from trt_deform_export.graph.pipeline import runner
 from trt_deform_export.graph.validation import choices
 
-from . import layers, placement
 from .samples import Arrays, Samples
 
-#: The inputs that results are compared on, and those that each layer is tried on.
-_COMPARED, _TRIED = 50, 2
+#: The inputs that results are compared on.
+_COMPARED = 50
 #: A table with a value this large may have coordinates in pixels.
 _PIXELS = 16
 #: Among fewer boxes, one is worth over a point. Scores that deviate by less than this are tied.
@@ -82,9 +77,8 @@ class Comparison:
         return len(scores) >= _ENOUGH_BOXES and bool(np.std(scores) > _TIED)
 
     def __call__(self, quantized: onnx.ModelProto) -> Agreement:
-        return (self._of_boxes if self.has_boxes else self._of_tensors)(quantized)
-
-    def _of_boxes(self, quantized: onnx.ModelProto) -> Agreement:
+        if not self.has_boxes:
+            return self._of_tensors(quantized)
         run = runner(quantized)
         found = [_boxes(run(inputs)) for inputs in self.samples.each("Comparing", _COMPARED)]
         classes = sorted({box.name for boxes in self._true for box in boxes})
@@ -100,7 +94,7 @@ class Comparison:
         """Rows after a top-k are compared as the original chose them."""
         top_k = {name: node for name, node in self._choices.items() if node.op_type == "TopK"}
         run = choices.Forced(quantized, self._choices, map(choices.own, top_k))
-        errors, kept = _Errors(), Counter[str]()
+        errors, kept = Errors(), Counter[str]()
         for inputs in self.samples.each("Comparing", _COMPARED):
             got = run(inputs, want := self._run(inputs))
             errors.add({name: want[name] for name in self._outputs}, got)
@@ -115,54 +109,7 @@ class Comparison:
         return Agreement(100 * error, len(self._places), text)
 
 
-def losses(
-    model: onnx.ModelProto,
-    names: Sequence[str],
-    ranges: Mapping[str, float],
-    biases: Mapping[str, np.ndarray],
-    samples: Samples,
-) -> dict[str, float]:
-    """Each layer's sensitivity: the error, in percent, with it alone in INT8; the largest first.
-
-    It is measured after the last of the layers, where no top-k or threshold has a say yet.
-    """
-    e = Editor(model)
-    plan = placement.Placement(e, names)
-    scales, switches = plan.scales(ranges), {}
-    ends = {layer.name: layer.outputs[0] for layer in layers.last(e, plan.layers)}
-    inputs_of = {layer.name: layer.inputs[0].name for layer in plan.layers}
-    e.set_outputs([])
-    for layer in plan.layers:
-        x, weights = layer.inputs[:2]
-        switch = Variable(e.name("switch"), np.dtype(bool), [])
-        e.graph.inputs.append(switch)
-        switches[layer.name] = switch.name
-        rounded = pair(e, x, scales[inputs_of[layer.name]])
-        if layer.name in biases:
-            layer.inputs[-1] = e.op("Where", switch, biases[layer.name], layer.inputs[-1])
-        if layer.domain:
-            exact = layer.outputs[0]
-            int8 = placement.plugin_in_int8(e, layer, rounded, scales[exact.name])
-            e.replace(exact, either := e.op("Where", switch, int8, int8))
-            either.inputs[0].inputs[2] = exact
-            ends.update({layer.name: either} if layer.name in ends else {})
-        else:
-            layer.inputs[0] = e.op("Where", switch, rounded, x)
-            layer.inputs[1] = e.op("Where", switch, placement.rounded_weights(e, layer), weights)
-    e.set_outputs(ends.values())
-    run, off = runner(e.close()), dict.fromkeys(switches.values(), False)
-    tried = [samples[index] for index in samples.spread(_TRIED)]
-    originals = [run({**inputs, **off}) for inputs in tried]
-    found = {}
-    for name in samples.with_progress(names, "Layers", "layer"):
-        errors = _Errors()
-        for inputs, want in zip(tried, originals):
-            errors.add(want, run({**inputs, **off, switches[name]: True}))
-        found[name] = 100 * errors.worst()[1]
-    return dict(sorted(found.items(), key=lambda item: -item[1]))
-
-
-class _Errors:
+class Errors:
     """Each tensor's relative error over several runs; for integers, the share that differ."""
 
     def __init__(self) -> None:

@@ -146,7 +146,7 @@ def quantize(
                 raise _nothing(src, kept)
             limits = ranges(model, Placement(e, names).measured, samples, method)
             shifted = corrected_biases(model, names, samples)
-            losses = agreement.losses(model, names, limits, shifted, samples)
+            losses = Ranking(model, names, limits, shifted).losses(samples)
             ranking = Ranking(model, list(losses), limits, shifted)
             compare = agreement.Comparison(model, samples, config)
             count, agreed = ranking.within(max_drop, compare)

@@ -10,11 +10,17 @@ import onnx
 
 from trt_deform.errors import ExportError
 from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.ir.wiring import Variable
+from trt_deform_export.graph.passes.normalize_qdq import pair
+from trt_deform_export.graph.pipeline import runner
 
 from . import layers
-from .agreement import Agreement, Comparison
-from .placement import Placement
+from .agreement import Agreement, Comparison, Errors
+from .placement import Placement, plugin_in_int8, rounded_weights
+from .samples import Samples
 
+#: The inputs that each layer is tried on.
+_TRIED = 2
 #: The default drop of a whole detector. An accurate one loses about as much against its labels.
 BOX_DROP = 1.0
 #: That of any other model's outputs; and of the network in a detector whose boxes cannot tell.
@@ -30,10 +36,50 @@ class Ranking:
     """A model in floating point, and all that it takes to quantize any of its layers."""
 
     model: onnx.ModelProto
-    #: The layers, the most sensitive first.
+    #: The layers. `within` needs the most sensitive first.
     names: Sequence[str]
     ranges: Mapping[str, float]
     biases: Mapping[str, np.ndarray]
+
+    def losses(self, samples: Samples) -> dict[str, float]:
+        """Each layer's sensitivity: the error, in percent, with it alone in INT8; largest first.
+
+        It is measured after the last of the layers, where no top-k or threshold has a say yet.
+        """
+        e = Editor(self.model)
+        plan = Placement(e, self.names)
+        scales, switches = plan.scales(self.ranges), {}
+        ends = {layer.name: layer.outputs[0] for layer in layers.last(e, plan.layers)}
+        inputs_of = {layer.name: layer.inputs[0].name for layer in plan.layers}
+        e.set_outputs([])
+        for layer in plan.layers:
+            x, weights = layer.inputs[:2]
+            switch = Variable(e.name("switch"), np.dtype(bool), [])
+            e.graph.inputs.append(switch)
+            switches[layer.name] = switch.name
+            rounded = pair(e, x, scales[inputs_of[layer.name]])
+            if layer.name in self.biases:
+                layer.inputs[-1] = e.op("Where", switch, self.biases[layer.name], layer.inputs[-1])
+            if layer.domain:
+                exact = layer.outputs[0]
+                int8 = plugin_in_int8(e, layer, rounded, scales[exact.name])
+                e.replace(exact, either := e.op("Where", switch, int8, int8))
+                either.inputs[0].inputs[2] = exact
+                ends.update({layer.name: either} if layer.name in ends else {})
+            else:
+                layer.inputs[0] = e.op("Where", switch, rounded, x)
+                layer.inputs[1] = e.op("Where", switch, rounded_weights(e, layer), weights)
+        e.set_outputs(ends.values())
+        run, off = runner(e.close()), dict.fromkeys(switches.values(), False)
+        tried = [samples[index] for index in samples.spread(_TRIED)]
+        originals = [run({**inputs, **off}) for inputs in tried]
+        found = {}
+        for name in samples.with_progress(self.names, "Layers", "layer"):
+            errors = Errors()
+            for inputs, want in zip(tried, originals):
+                errors.add(want, run({**inputs, **off, switches[name]: True}))
+            found[name] = 100 * errors.worst()[1]
+        return dict(sorted(found.items(), key=lambda item: -item[1]))
 
     def without(self, count: int) -> onnx.ModelProto:
         """The model with all but the first `count` layers in INT8."""
