@@ -80,7 +80,9 @@ def _chain(e: Editor, root: gs.Node) -> _Chain | None:
     axes = [sorted(a % len(info.shape) for a in n.attrs.get("axes", ())) for n in (mean, spread)]
     if axes[0] != axes[1] or not all(node.attrs.get("keepdims", 1) for node in (mean, spread)):
         return None
-    return _Chain(_before_upcast(e, x), axes[0], value.item(), division.outputs[0])
+    if (upcast := made_by(x, "Cast")) and e.inferred[upcast.inputs[0]].dtype == np.float16:
+        x = upcast.inputs[0]
+    return _Chain(x, axes[0], value.item(), division.outputs[0])
 
 
 def _is_square(e: Editor, tensor: gs.Tensor, of: gs.Tensor) -> bool:
@@ -91,12 +93,6 @@ def _is_square(e: Editor, tensor: gs.Tensor, of: gs.Tensor) -> bool:
         return node.inputs[1] is of
     exponent = e.inferred[node.inputs[1]].value
     return exponent is not None and exponent.size == 1 and exponent.item() == 2
-
-
-def _before_upcast(e: Editor, x: gs.Tensor) -> gs.Tensor:
-    """The FP16 tensor that `x` was upcast from, or `x`."""
-    cast = made_by(x, "Cast")
-    return cast.inputs[0] if cast and e.inferred[cast.inputs[0]].dtype == np.float16 else x
 
 
 def _layer_norm(e: Editor, chain: _Chain) -> Plugin | None:

@@ -53,12 +53,8 @@ def _fuse(e: Editor, node: gs.Node) -> None:
     if any(isinstance(a, int) != isinstance(b, int) for a, b in zip(ours, theirs)):
         return
     taps = e.constant(weight.values[:, 0].transpose(1, 2, 0), weight.name)
-    plugin = add_plugin(
-        e,
-        nodes.UPSAMPLE,
-        {"x": x, "residual": residual, "weight": taps},
-        stride=tuple(node.attrs.get("strides", (1, 1))),
-        padding=tuple(node.attrs.get("pads", (0, 0))[:2]),
-    )
+    inputs = {"x": x, "residual": residual, "weight": taps}
+    strides, pads = node.attrs.get("strides", (1, 1)), node.attrs.get("pads", (0, 0))
+    plugin = add_plugin(e, nodes.UPSAMPLE, inputs, stride=tuple(strides), padding=tuple(pads[:2]))
     e.replace(add.outputs[0], plugin.output)
     e.settle()
