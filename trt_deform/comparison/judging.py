@@ -1,6 +1,6 @@
 """The error of one output against its reference, once their rows are in the same order.
 
-docs/checks.md gives the rules, and the measurements behind the constants.
+docs/checks.md gives the rules.
 """
 
 from __future__ import annotations
