@@ -6,8 +6,8 @@ copied to. The replacements therefore keep their originals' parameter names.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import Any, Callable, Iterator, Sequence, TypeVar, Union
+from functools import partial
+from typing import Any, Iterator, Sequence, Union
 
 import torch
 from torch import Tensor
@@ -21,23 +21,9 @@ from . import box_ops, swap
 from .convolutions import check_offset_groups, extension_conv
 from .introspection import classes
 
-_Function = TypeVar("_Function", bound=Callable[..., object])
 _Levels = Union[Tensor, Sequence[Sequence[int]]]
 
-#: Several replacements under one name are variants; the one that computes the same is used.
-REPLACEMENTS: dict[str, list[Callable[..., object]]] = defaultdict(list)
 
-
-def _replaces(*names: str) -> Callable[[_Function], _Function]:
-    def add(replacement: _Function) -> _Function:
-        for name in names:
-            REPLACEMENTS[name].append(replacement)
-        return replacement
-
-    return add
-
-
-@_replaces("deform_conv2d")  # torchvision, kornia
 def _torchvision(
     input: Tensor,
     offset: Tensor,
@@ -59,10 +45,6 @@ def torchvision_operator(
     return deform_conv(x, offset, weight, bias, *geometry, mask if options[8] else None)
 
 
-_replaces("DeformConv2dFunction", "ModulatedDeformConv2dFunction")(extension_conv)  # mmcv
-
-
-@_replaces("_DCNv2")  # the DCNv2 repository that CenterNet's users build
 def _dcnv2(
     input: Tensor,
     offset: Tensor,
@@ -78,7 +60,6 @@ def _dcnv2(
     return deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
-@_replaces("DCNv2Function")  # CenterNet's own copy, whose Function is called as an instance
 def _centernet(
     self: Any, input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor
 ) -> Tensor:
@@ -86,12 +67,6 @@ def _centernet(
     return _dcnv2(input, offset, mask, weight, bias, *geometry, self.deformable_groups)
 
 
-_replaces("RoIAlignFunction")(box_ops.roi_align)  # mmcv
-_replaces("NMSop")(box_ops.nms)
-_replaces("batched_nms")(box_ops.nms_by_class)
-
-
-@_replaces("DCNv3Function", "dcnv3_core_pytorch")  # InternImage
 def _dcnv3(
     input: Tensor,
     offset: Tensor,
@@ -124,7 +99,6 @@ def _dcnv3(
     )
 
 
-@_replaces("DCNv4Function")
 def _dcnv4(
     input: Tensor,
     offset_mask: Tensor,
@@ -147,18 +121,6 @@ def _dcnv4(
     return _dcnv3(input, offset_mask, None, *geometry, *options)
 
 
-@_replaces(
-    "MSDeformAttnFunction",  # Deformable-DETR
-    "ms_deform_attn_core_pytorch",
-    "MultiScaleDeformableAttnFunction",  # mmcv
-    "multi_scale_deformable_attn_pytorch",  # mmcv, ultralytics
-    "MultiScaleDeformableAttnFunction_fp16",  # BEVFormer
-    "MultiScaleDeformableAttnFunction_fp32",
-    "MultiScaleDeformableAttention.forward",  # transformers
-    "multi_scale_deformable_attention",
-    "_deformable_attention_kernel",  # kornia
-    "deformable_attention_core_func",  # RT-DETR's authors
-)
 def _attention(
     value: Tensor,
     value_spatial_shapes: _Levels,
@@ -190,7 +152,6 @@ def _check_starts(value: Tensor, shapes: _Levels, starts: Tensor | None) -> None
         )
 
 
-@_replaces("ms_deform_attn_core_pytorch")  # rfdetr, whose value is [N, M, D, S]
 def _attention_pixels_last(
     value: Tensor,
     value_spatial_shapes: _Levels,
@@ -198,6 +159,7 @@ def _attention_pixels_last(
     attention_weights: Tensor,
     value_spatial_shapes_hw: _Levels | None = None,
 ) -> Tensor:
+    """rfdetr's, whose value is [N, M, D, S]."""
     return deform_attn(
         value.permute(0, 3, 1, 2),
         value_spatial_shapes_hw or value_spatial_shapes,
@@ -206,38 +168,30 @@ def _attention_pixels_last(
     )
 
 
-def _attention_v2(discrete: int) -> Callable[..., Tensor]:
-    def replacement(
-        value: Tensor | Sequence[Tensor],
-        value_spatial_shapes: _Levels,
-        sampling_locations: Tensor,
-        attention_weights: Tensor,
-        num_points_list: list[int],
-        method: str,
-    ) -> Tensor:
-        modes = {"default": 0, "discrete": discrete}
-        if method not in modes:
-            raise ExportError(f"The sampling method {method!r} is not supported.")
-        if not isinstance(value, Tensor):  # D-FINE's authors pass [N, M, D, h·w] for each level
-            value = torch.cat(list(value), 3).permute(0, 3, 1, 2)
-        return deform_attn(
-            value,
-            value_spatial_shapes,
-            sampling_locations,
-            attention_weights,
-            points=num_points_list,
-            discrete=modes[method],
-        )
-
-    return replacement
+def _attention_v2(
+    discrete: int,
+    value: Tensor | Sequence[Tensor],
+    value_spatial_shapes: _Levels,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    num_points_list: list[int],
+    method: str,
+) -> Tensor:
+    modes = {"default": 0, "discrete": discrete}
+    if method not in modes:
+        raise ExportError(f"The sampling method {method!r} is not supported.")
+    if not isinstance(value, Tensor):  # D-FINE's authors pass [N, M, D, h·w] for each level
+        value = torch.cat(list(value), 3).permute(0, 3, 1, 2)
+    return deform_attn(
+        value,
+        value_spatial_shapes,
+        sampling_locations,
+        attention_weights,
+        points=num_points_list,
+        discrete=modes[method],
+    )
 
 
-_replaces("multi_scale_deformable_attention_v2")(_attention_v2(1))  # transformers
-_replaces("deformable_attention_core_func_v2")(_attention_v2(2))  # RT-DETRv2's and D-FINE's authors
-_replaces("deformable_attention_core_func_v2")(_attention_v2(1))  # copies that fixed its clamp
-
-
-@_replaces("FlashDeformAttnFunction")
 def _flash_attention(
     value: Tensor,
     value_spatial_shapes: Tensor,
@@ -251,6 +205,36 @@ def _flash_attention(
     packed = sampling_loc_attn
     packed = packed if packed.dtype == value.dtype else packed.to(value.dtype)
     return deform_attn(value, value_spatial_shapes, packed, points=points, softmax=True)
+
+
+#: Several replacements under one name are variants; the one that computes the same is used.
+REPLACEMENTS: dict[str, list[swap.Call]] = {
+    "deform_conv2d": [_torchvision],  # also kornia's
+    "DeformConv2dFunction": [extension_conv],  # mmcv
+    "ModulatedDeformConv2dFunction": [extension_conv],
+    "RoIAlignFunction": [box_ops.roi_align],
+    "NMSop": [box_ops.nms],
+    "batched_nms": [box_ops.nms_by_class],
+    "_DCNv2": [_dcnv2],  # the DCNv2 repository that CenterNet's users build
+    "DCNv2Function": [_centernet],  # CenterNet's own copy, whose Function is called as an instance
+    "DCNv3Function": [_dcnv3],  # InternImage
+    "dcnv3_core_pytorch": [_dcnv3],
+    "DCNv4Function": [_dcnv4],
+    "FlashDeformAttnFunction": [_flash_attention],
+    "MSDeformAttnFunction": [_attention],  # Deformable-DETR
+    "ms_deform_attn_core_pytorch": [_attention, _attention_pixels_last],
+    "MultiScaleDeformableAttnFunction": [_attention],  # mmcv
+    "multi_scale_deformable_attn_pytorch": [_attention],  # mmcv, ultralytics
+    "MultiScaleDeformableAttnFunction_fp16": [_attention],  # BEVFormer
+    "MultiScaleDeformableAttnFunction_fp32": [_attention],
+    "MultiScaleDeformableAttention.forward": [_attention],  # transformers
+    "multi_scale_deformable_attention": [_attention],
+    "multi_scale_deformable_attention_v2": [partial(_attention_v2, 1)],
+    "_deformable_attention_kernel": [_attention],  # kornia
+    "deformable_attention_core_func": [_attention],  # RT-DETR's authors
+    # RT-DETRv2's and D-FINE's authors, and copies that fixed its clamp.
+    "deformable_attention_core_func_v2": [partial(_attention_v2, 2), partial(_attention_v2, 1)],
+}
 
 
 def patches(model: torch.nn.Module) -> Iterator[swap.Patch]:
