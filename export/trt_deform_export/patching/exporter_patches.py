@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import builtins
 import sys
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, Sized
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Iterator, Sized
 
 import torch
 from torch import Tensor, nn
@@ -19,50 +19,39 @@ from .introspection import source_namespaces
 
 @contextmanager
 def exportable(model: nn.Module, tracer: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        use = stack.enter_context
+    attention = _attention if tracer else _zero_if_all_masked
+    patches = [
         # The fused inference paths of nn.MultiheadAttention and nn.Transformer have no ONNX form.
-        stack.callback(
-            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-        )
-        torch.backends.mha.set_fastpath_enabled(False)
-        use(swap.function(nn.functional.interpolate, _interpolate))  # type: ignore[arg-type]
-        if torchvision := sys.modules.get("torchvision.ops"):  # it is optional
-            use(swap.function(torchvision.nms, _nms))
-        replacements: dict[str, swap.Call] = {"len": _len}
-        if tracer:
-            replacements["max"] = _extreme(builtins.max, torch.maximum)
-            replacements["min"] = _extreme(builtins.min, torch.minimum)
-            use(swap.member(torch, "tensor", _tensor))
-            use(swap.member(torch, "as_tensor", _tensor))
-        else:
-            use(swap.member(torch, "as_tensor", _as_tensor))
-        attention = _attention if tracer else _zero_if_all_masked
-        use(swap.member(nn.functional, "scaled_dot_product_attention", attention))
-        for namespace in source_namespaces(model):
-            for name, replacement in replacements.items():
-                if name not in namespace:
-                    use(swap.item(namespace, name, replacement))
+        swap.member(torch.backends.mha, "get_fastpath_enabled", lambda _: False),
+        swap.function(nn.functional.interpolate, _interpolate),  # type: ignore[arg-type]
+        swap.member(nn.functional, "scaled_dot_product_attention", attention),
+        swap.member(torch, "as_tensor", _tensor if tracer else _as_tensor),
+    ]
+    if torchvision := sys.modules.get("torchvision.ops"):  # it is optional
+        patches.append(swap.function(torchvision.nms, _nms))
+    shadows: dict[str, swap.Call] = {"len": _len}
+    if tracer:
+        patches.append(swap.member(torch, "tensor", _tensor))
+        shadows["max"] = partial(_extreme, max, torch.maximum)
+        shadows["min"] = partial(_extreme, min, torch.minimum)
+    for space in source_namespaces(model):
+        patches += [swap.item(space, name, shadows[name]) for name in shadows if name not in space]
+    with swap.applied(patches):
         yield
 
 
-def _tensor(
-    original: Callable[..., Tensor], data: Nested, *args: torch.dtype, **kwargs: Any
-) -> Tensor:
+def _tensor(original: swap.Call, data: Nested, *args: torch.dtype, **kwargs: Any) -> Tensor:
     if not holds_tensor(data):
         return original(data, *args, **kwargs)
     dtype = args[0] if args else kwargs.get("dtype")
     return tensor_of_sizes(data).to(dtype) if dtype else tensor_of_sizes(data)
 
 
-def _as_tensor(
-    original: Callable[..., Tensor], data: object, *args: object, **kwargs: object
-) -> Tensor:
+def _as_tensor(original: swap.Call, data: object, *args: object, **kwargs: Any) -> Tensor:
     """Dynamo follows sizes through torch.tensor, but not through torch.as_tensor."""
-    make: Callable[..., Tensor] = (
-        torch.tensor if isinstance(data, (list, tuple)) and not args else original
-    )
-    return make(data, *args, **kwargs)
+    if isinstance(data, (list, tuple)) and not args:
+        return torch.tensor(data, **kwargs)
+    return original(data, *args, **kwargs)
 
 
 def size_of_first_axis(value: object) -> int | Tensor | None:
@@ -72,21 +61,17 @@ def size_of_first_axis(value: object) -> int | Tensor | None:
 
 def _len(value: Sized) -> int | Tensor:
     size = size_of_first_axis(value)
-    return builtins.len(value) if size is None else size
+    return len(value) if size is None else size
 
 
-def _extreme(builtin: swap.Call, traced: Callable[..., Tensor]) -> swap.Call:
+def _extreme(builtin: swap.Call, traced: swap.Call, /, *args: object, **kwargs: object) -> object:
     """`max` or `min` that chooses between two traced sizes at run time."""
-
-    def choose(*args: object, **kwargs: object) -> object:
-        if len(args) == 2 and not kwargs and all(holds_tensor([arg]) for arg in args):
-            return traced(*args)
-        return builtin(*args, **kwargs)
-
-    return choose
+    if len(args) == 2 and not kwargs and all(holds_tensor([arg]) for arg in args):
+        return traced(*args)
+    return builtin(*args, **kwargs)
 
 
-def _interpolate(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _interpolate(original: swap.Call, *args: Any, **kwargs: Any) -> Tensor:
     """TensorRT has no antialiased resize. It is linear and separable: two matrix products."""
     if not kwargs.get("antialias"):
         return original(*args, **kwargs)
@@ -104,12 +89,12 @@ def _interpolate(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> 
     return matrices[0] @ image @ matrices[1].transpose(0, 1)
 
 
-def _nms(original: Callable[..., Tensor], boxes: Tensor, *args: object, **kwargs: object) -> Tensor:
+def _nms(original: swap.Call, boxes: Tensor, *args: object, **kwargs: object) -> Tensor:
     return original(box_ops.upright(boxes), *args, **kwargs)
 
 
 def _zero_if_all_masked(
-    attend: Callable[..., Tensor],
+    attend: swap.Call,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -127,7 +112,7 @@ def _zero_if_all_masked(
     return attend(query, key, value, mask, *args, **kwargs) * sees
 
 
-def _attention(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _attention(original: swap.Call, *args: Any, **kwargs: Any) -> Tensor:
     """Attention as two products and a softmax: torch's version needs opset 14, and more nodes."""
 
     def attend(

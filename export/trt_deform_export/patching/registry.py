@@ -174,7 +174,7 @@ def _swap(site: Site, handler: swap.Handler) -> swap.Patch:
     if _is_called_as_instance(target):
         return swap.member(target, "__call__", handler)
     holders = [*site.holders, inspect.unwrap(target.forward).__globals__]
-    return swap.autograd_function(target, handler, holders)
+    return swap.applied(swap.autograd_function(target, handler, holders))
 
 
 def _without_its_extension(

@@ -8,6 +8,7 @@ import threading
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
 from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapping, Sequence
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -50,21 +51,13 @@ class TorchCalls(TorchFunctionMode):
         return self.handler(func, *args, **(kwargs or {}))
 
 
-@contextmanager
-def attribute(owner: object, name: str, value: object) -> Iterator[None]:
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
+def attribute(owner: object, name: str, value: object) -> Patch:
+    return mock.patch.object(owner, name, value, create=True)
 
 
 @contextmanager
 def item(namespace: Namespace, name: str, value: object) -> Iterator[None]:
+    """Unlike `mock.patch.dict`, it keeps what the block does to the other items."""
     before = namespace.get(name, _ABSENT)
     namespace[name] = value
     try:
@@ -144,10 +137,9 @@ def _forwarding_code(cells: int) -> CodeType:
     return namespace["outer"](*[None] * cells).__code__
 
 
-@contextmanager
 def autograd_function(
     target: type[torch.autograd.Function], handler: Handler, namespaces: Iterable[Namespace]
-) -> Iterator[None]:
+) -> Iterator[Patch]:
     """Swap `target.apply`, and each `alias = target.apply` in the namespaces.
 
     An alias that is kept anywhere else still ends in `forward`, so that is swapped as well.
@@ -162,21 +154,19 @@ def autograd_function(
         return handler(original, *args[skipped:], **kwargs)
 
     call = bound(lambda _, *args, **kwargs: handler(original, *args, **kwargs), apply)
-    with ExitStack() as stack:
-        for child in target.__subclasses__():
-            if child.forward is not target.forward:  # it computes something else
-                stack.enter_context(attribute(child, "apply", child.apply))
-                if hasattr(child, "symbolic"):
-                    stack.enter_context(attribute(child, "symbolic", staticmethod(child.symbolic)))
-        for namespace in namespaces:
-            for name, value in list(namespace.items()):
-                if type(value) is type(apply) and value == apply:
-                    stack.enter_context(item(namespace, name, call))
-        inner = functools.wraps(forward)(bound(from_forward, forward))
-        stack.enter_context(attribute(target, "apply", staticmethod(call)))
-        stack.enter_context(attribute(target, "forward", staticmethod(inner)))
-        stack.enter_context(attribute(target, "symbolic", None))
-        yield
+    for child in target.__subclasses__():
+        if child.forward is not target.forward:  # it computes something else
+            yield attribute(child, "apply", child.apply)
+            if hasattr(child, "symbolic"):
+                yield attribute(child, "symbolic", staticmethod(child.symbolic))
+    for namespace in namespaces:
+        for name, value in list(namespace.items()):
+            if type(value) is type(apply) and value == apply:
+                yield item(namespace, name, call)
+    inner = functools.wraps(forward)(bound(from_forward, forward))
+    yield attribute(target, "apply", staticmethod(call))
+    yield attribute(target, "forward", staticmethod(inner))
+    yield attribute(target, "symbolic", None)
 
 
 def has_tensor(data: object) -> bool:

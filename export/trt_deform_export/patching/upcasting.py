@@ -34,9 +34,8 @@ def without_autocast() -> swap.Patch:
 
 def _call_in_fp32(func: swap.Call, /, *args: Any, **kwargs: object) -> object:
     name = getattr(func, "__name__", "")
-    if name in ("half", "bfloat16"):
-        return args[0].float()
-    if name == "type" and len(args) > 1 and any(kind in str(args[1]) for kind in _NAMES):
+    to_half = name == "type" and len(args) > 1 and any(kind in str(args[1]) for kind in _NAMES)
+    if to_half or name in ("half", "bfloat16"):
         return args[0].float()
     return func(*map(_upcast, args), **{key: _upcast(value) for key, value in kwargs.items()})
 
