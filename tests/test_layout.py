@@ -19,7 +19,7 @@ _FOLDERS = {
         graph.precision graph.compat graph.fusion graph.importers graph.pipeline graph.validation
         graph.detector graph.quantization ops functional
         tracing.dynamic_axes patching.swap models.__init__ patching loading models
-        graph.commands graph.__init__ tracing exporter loading.callables
+        graph.commands graph.__init__ tracing exporter
         loading.command_line demo_model demo __init__""",
 }
 LAYERS = [f"{package}.{name}" for package, names in _FOLDERS.items() for name in names.split()]

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import math
 import os
 import shlex
+import sys
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trt_deform.errors import InputError
+from trt_deform.errors import Error, InputError, raise_if_exhausted
 from trt_deform.files import PathLike
 from trt_deform.formats import feeds
 from trt_deform.formats.images import Preprocessing
@@ -28,8 +31,12 @@ from trt_deform_export.graph.ir import storage
 from trt_deform_export.patching.extensions import without_extensions
 from trt_deform_export.tracing import detector_examples
 
-from . import callables
 from .weights import load_weights
+
+_WRAPPER = (
+    "It needs a wrapper: write a function that returns `{}`, and name that as file.py:function. "
+    "docs/export.md#wrappers has an example."
+)
 
 
 def export_named(
@@ -56,12 +63,14 @@ def export_named(
     storage.check_destination(output)
     dynamic, shapes = dict(dynamic or {}), dict(shapes or {})
     preprocessing = _overridden(None, image_options)
-    with without_extensions(), callables.importable(Path.cwd()):
+    with without_extensions(), _importable(Path.cwd()):
         loaded = models.load(model_spec, weights, weights_key)
-        made = callables.call(model_spec) if loaded is None else loaded
+        made = _call(model_spec) if loaded is None else loaded
         model = models.network(made)
         if loaded is None and weights is not None:
             load_weights(model, weights, key=weights_key)
+        parameters = list(_parameters(model.forward))
+        first_input = next(iter(parameters), "x")
         chosen = None
         if detector not in (None, False):
             chosen = detector_examples.settings_of(made, detector, target)
@@ -69,9 +78,7 @@ def export_named(
             source = _source(made)
             preprocessing = _overridden(source.preprocessing, image_options)
             if "size" in source.fields and "" not in shapes and (inputs or not shapes):
-                shapes.setdefault(_parameters(model)[0], (1, 3, *source.fields["size"]))
-        parameters = _parameters(model)
-        first_input = next(iter(parameters), "x")
+                shapes.setdefault(first_input, (1, 3, *source.fields["size"]))
         named = [*dynamic, *(a.partition("=")[0] for a in inputs if _is_named(a))]
         slots = _slots(shapes, types or {}, named, parameters, bool(inputs))
         reader = feeds.Reader(slots, preprocessing or Preprocessing())
@@ -115,6 +122,57 @@ def export_named(
         )
 
 
+@contextmanager
+def _importable(folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _call(spec: str) -> object:
+    """What `spec` is or returns: a module, or a framework's object that holds one."""
+    module, _, name = spec.rpartition(":")
+    file = Path(module)
+    is_file, required = file.suffix == ".py", []
+    try:
+        with _importable(file.resolve().parent if is_file else Path.cwd()):
+            found: Any = importlib.import_module(file.stem if is_file else module)
+            for part in name.split("."):
+                found = getattr(found, part)
+            is_made = isinstance(models.network(found), nn.Module)
+            required = [] if is_made else [p for p, needed in _parameters(found).items() if needed]
+            model = found if is_made else found()
+    except Error:
+        raise
+    except Exception as error:  # the user's own code
+        raise_if_exhausted(error, f"Cannot make the model {spec}")
+        cause = f"Cannot make the model {spec}: {type(error).__name__}: {error}"
+        remedy = (
+            "Name, as module:callable, something that returns the model when given no arguments."
+        )
+        if required == ["config"] and hasattr(found, "from_pretrained"):
+            remedy = _WRAPPER.format(f"{name}.from_pretrained(...)")
+        elif required:
+            remedy = _WRAPPER.format(f"{name}({', '.join(f'{each}=...' for each in required)})")
+        raise InputError(cause, remedy) from error
+    if not isinstance(models.network(model), nn.Module):
+        accessor = _accessor(model)
+        remedy = accessor and _WRAPPER.format(f"{name}(){accessor}")
+        raise InputError(f"{spec} returned {type(model).__name__}, not a torch.nn.Module.", remedy)
+    return model
+
+
+def _accessor(made: object) -> str:
+    """As in a builder's (model, criterion, postprocessors), or a predictor's `.model`."""
+    steps = {f".{name}": value for name, value in getattr(made, "__dict__", {}).items()}
+    if isinstance(made, (tuple, list, dict)):
+        items = made.items() if isinstance(made, dict) else enumerate(made)
+        steps = {f"[{key!r}]": value for key, value in items}
+    return next((step for step, value in steps.items() if isinstance(value, nn.Module)), "")
+
+
 def _source(model: object) -> Source:
     """A network alone can do without one, so a model that is no detector is not refused."""
     try:
@@ -131,9 +189,15 @@ def _is_named(argument: str) -> bool:
     return not os.path.exists(argument) and os.path.exists(argument.partition("=")[2])
 
 
-def _parameters(model: nn.Module) -> list[str]:
-    found = inspect.signature(model.forward).parameters.values()
-    return [p.name for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+def _parameters(function: Any) -> dict[str, bool]:
+    """Its named parameters, and whether each is required."""
+    with suppress(TypeError, ValueError):  # not every callable has a signature
+        return {
+            name: p.default is p.empty
+            for name, p in inspect.signature(function).parameters.items()
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        }
+    return {}
 
 
 def _slots(
