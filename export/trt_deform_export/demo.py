@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypedDict
 
 import numpy as np
 
@@ -28,12 +27,6 @@ _RUNS = 200
 _UNTRAINED = "none: the weights are not trained"
 
 
-class _About(TypedDict):
-    version: int
-    trained: bool
-    labels: list[str]
-
-
 def main(output_dir: PathLike, fp16: bool = False) -> int:
     """Without torch, as on a Jetson, it takes the model that another machine left in the folder."""
     folder = Path(output_dir)
@@ -42,8 +35,7 @@ def main(output_dir: PathLike, fp16: bool = False) -> int:
         export_model(folder, fp16 and _is_strongly_typed())
     else:
         print(f"PyTorch is not installed; using {onnx_path} as it is.")
-    saved, about = _read(folder)
-    case = saved.cases[0]
+    case, labels = _read(folder)
 
     engine_path = trt_deform.build_engine(onnx_path, fp16=fp16)
     print(f"Built {engine_path} with {toolchain.import_tensorrt().__name__}.")
@@ -59,8 +51,8 @@ def main(output_dir: PathLike, fp16: bool = False) -> int:
     (result,) = compare(outputs, case.outputs, tolerance)
     logits = outputs["logits"][0].astype(np.float64)
     probability = 1 / np.exp(logits - logits.max()).sum()
-    label = f"{about['labels'][logits.argmax()]} ({probability:.0%})"
-    print(f"Label:   {label if about['trained'] else _UNTRAINED}")
+    label = f"{labels[logits.argmax()]} ({probability:.0%})" if labels else _UNTRAINED
+    print(f"Label:   {label}")
     print(f"Error:   {result.error:.1e} relative to PyTorch, in {'FP16' if fp16 else 'FP32'}")
     print(f"Latency: {latency}")
     if not result.passed:
@@ -95,12 +87,13 @@ def _is_strongly_typed() -> bool:
     return trt.__name__ == "tensorrt_rtx" or not hasattr(trt.BuilderFlag, "FP16")
 
 
-def _read(folder: Path) -> tuple[examples.Examples, _About]:
+def _read(folder: Path) -> tuple[examples.Case, list[str]]:
+    """The example, and the names of the classes if the weights are trained."""
     saved = examples.load(folder / _MODEL)
     with suppress(OSError, ValueError, KeyError, TypeError):
         about = json.loads((folder / _ABOUT).read_bytes())
         if saved and about["version"] == _ABOUT_VERSION:
-            return saved, about
+            return saved.cases[0], about["labels"] if about["trained"] else []
     raise InputError(
         f"{folder} lacks the demo's examples or labels.",
         "Copy the whole folder, made by the same release of trt-deform.",

@@ -62,12 +62,11 @@ def load_contents(model: nn.Module, contents: Contents, path: PathLike, key: str
     sets = [each for module in _wrapped(model) for each in _sets(module, contents)]
     chosen = sets if key is None else _under(key, sets, contents, path)
     usual = _usual_path(contents)
-    complete = sorted((s for s in chosen if s.is_complete), key=lambda s: s.rank(model, usual))
-    # Modules may rename or supply entries as they load, so a set that lacks some may still fit.
-    fullest = sorted(chosen, key=lambda s: (-len(s.names), s.rank(model, usual)))
-    if key is None and complete:
-        complete = [_for_inference(complete, contents, path)]
-    taken = (complete or fullest or [_Set(model, usual, {}, False)])[0]
+    ranked = sorted(chosen, key=lambda s: s.rank(model, usual))
+    if complete := [s for s in ranked if s.is_complete]:
+        taken = _for_inference(complete, contents, path) if key is None else complete[0]
+    else:  # modules may rename or supply entries as they load, so a set that lacks some may fit
+        taken = max(ranked, key=lambda s: len(s.names), default=_Set(model, usual, {}, False))
     others = [s for s in sets if s.names.keys() >= taken.names.keys() and s.path != taken.path]
     others = [s for s in others if s.module is taken.module]
     ignored = _load(taken, others, contents, path)
