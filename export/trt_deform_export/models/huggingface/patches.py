@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from functools import partial
 from types import FunctionType
 from typing import Callable, Iterator
 
@@ -82,7 +83,7 @@ def trace_patches(model: nn.Module, resizable: bool) -> Iterator[swap.Patch]:
     """
     for module in filter(_is_theirs, model.modules()):
         if hasattr(module, "get_valid_ratio"):
-            yield swap.member(module, "forward", _unpadded(module))
+            yield swap.member(module, "forward", partial(_unpadded, module))
         elif type(module).__name__ == "DeformableDetrForObjectDetection":
             yield swap.member(module, "forward", _without_scatter)
         elif resizable and (padding := _swin_padding(module)):
@@ -133,7 +134,7 @@ def _without_scatter(original: swap.Call, *args: object, **kwargs: object) -> ob
         return original(*args, **kwargs)
 
 
-def _unpadded(root: nn.Module) -> swap.Handler:
+def _unpadded(root: nn.Module, original: swap.Call, /, *args: object, **kwargs: object) -> object:
     """Skip the arithmetic on padding masks where there is no padding.
 
     Given no pixel mask, these models make one of ones and derive position embeddings from it with
@@ -149,21 +150,14 @@ def _unpadded(root: nn.Module) -> swap.Handler:
             elif kind.endswith("MultiscaleDeformableAttention"):
                 yield swap.member(module, "forward", _unmasked)
 
-    def forward(original: swap.Call, *args: object, **kwargs: object) -> object:
-        masked = _arguments(original, args, kwargs).arguments.get("pixel_mask") is not None
-        with swap.applied(() if masked else patches()):
-            return original(*args, **kwargs)
-
-    return forward
-
-
-def _arguments(function: swap.Call, args: swap.Args, kwargs: swap.Kwargs) -> inspect.BoundArguments:
-    return inspect.signature(function).bind(*args, **kwargs)
+    mask = inspect.signature(original).bind(*args, **kwargs).arguments.get("pixel_mask")
+    with swap.applied(patches() if mask is None else ()):
+        return original(*args, **kwargs)
 
 
 def _one_embedding(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
     """One position embedding for the whole batch, from the map's size alone."""
-    call = _arguments(original, args, kwargs)
+    call = inspect.signature(original).bind(*args, **kwargs)
     if "shape" in call.arguments:
         call.arguments["shape"] = (1, *call.arguments["shape"][1:])
         call.arguments.pop("mask", None)
@@ -171,7 +165,7 @@ def _one_embedding(original: Callable[..., Tensor], *args: object, **kwargs: obj
 
 
 def _unmasked(original: swap.Call, *args: object, **kwargs: object) -> object:
-    call = _arguments(original, args, kwargs)
+    call = inspect.signature(original).bind(*args, **kwargs)
     if "attention_mask" in call.arguments:
         call.arguments["attention_mask"] = None
     return original(*call.args, **call.kwargs)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from mmdet.models import BaseDetector
     from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 
+_NO_MASKS = "The mask head is not exported: it runs on the boxes that are left after NMS."
+
 
 class RawDetector(nn.Module):
     """Gives the heads' raw outputs for normalised images.
@@ -29,17 +31,11 @@ class RawDetector(nn.Module):
         super().__init__()
         self.detector = detector
         self.training = detector.training
-        if note := self._left_out():
-            print(note)
-
-    def _left_out(self) -> str:
-        """The heads that are not exported, in words."""
-        detector = self.detector
-        if is_a(detector, "mmdet", "TwoStageDetector") and not rcnn.is_plain(detector):
-            return "Only the first stage is exported: the RoI head needs lists of proposals."
-        if is_a(detector, "mmdet", "TwoStageDetector") and detector.with_mask:
-            return "The mask head is not exported: it runs on the boxes that are left after NMS."
-        return ""
+        if is_a(detector, "mmdet", "TwoStageDetector"):
+            if not rcnn.is_plain(detector):
+                print("Only the first stage is exported: the RoI head needs lists of proposals.")
+            elif detector.with_mask:
+                print(_NO_MASKS)
 
     def forward(self, x: Tensor, pixel_mask: Tensor | None = None) -> object:
         detector = self.detector

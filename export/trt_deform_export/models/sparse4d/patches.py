@@ -78,53 +78,46 @@ def run_patches(model: nn.Module) -> Iterator[swap.Patch]:
 
 
 def _recorded(original: swap.Call, *args: object, **kwargs: object) -> object:
-    moves = _LayoutChanges()
+    """The samples are followed for as long as they are only reshaped, permuted or copied.
+
+    A copy that also masks them, say behind a camera, may equal the known one on the example.
+    """
     maps: list[Tensor] = []
     grids: list[Tensor] = []
-    plain: list[bool] = []
+    followed: list[Tensor] = []
+    plain = True
 
     def sample(sampler: swap.Call, level: Tensor, grid: Tensor, *options: int) -> Tensor:
+        nonlocal plain
         maps.append(level)
         grids.append(grid)
         # Bilinear, zeros outside, corners not aligned, and the same points for each level.
-        plain.append(not any(options) and grid is grids[0])
-        moves.samples.append(result := sampler(level, grid, *options))
+        plain &= not any(options) and grid is grids[0]
+        followed.append(result := sampler(level, grid, *options))
         return result
 
-    with swap.member(torch, "grid_sampler", sample), swap.TorchCalls(moves.follow):
+    def is_followed(tensor: object) -> bool:
+        return any(tensor is each for each in followed)
+
+    def follow(func: swap.Call, /, *args: object, **kwargs: object) -> object:
+        nonlocal plain
+        result = func(*args, **kwargs)
+        name, parts = getattr(func, "__name__", ""), pytree.tree_leaves(args[:1])
+        if parts and all(map(is_followed, parts)):
+            if name in _LAYOUT:
+                followed.append(result)
+            elif name == "__setitem__" or (name[-1:] == "_" and result is parts[0]):  # in place
+                plain = False
+        return result
+
+    with swap.member(torch, "grid_sampler", sample), swap.TorchCalls(follow):
         samples = original(*args, **kwargs)
-    if all(plain) and moves.holds(samples) and not moves.written:
-        assert isinstance(samples, Tensor)
+    if plain and is_followed(samples):
         # Each layer flattens for itself, and folding merges the copies.
         features = torch.cat([each.flatten(2) for each in maps], 2).transpose(1, 2)
         shapes = tensor_of_sizes([each.shape[2:] for each in maps])
         _SAMPLINGS[samples] = _Sampling(features, shapes, grids[0], _version(samples))
     return samples
-
-
-class _LayoutChanges:
-    """Follows samples for as long as they are only reshaped, permuted or copied.
-
-    A copy that also masks them, say behind a camera, may equal the known one on the example.
-    """
-
-    def __init__(self) -> None:
-        self.samples: list[Tensor] = []
-        #: Whether any of them was changed in place.
-        self.written = False
-
-    def holds(self, tensor: object) -> bool:
-        return any(tensor is each for each in self.samples)
-
-    def follow(self, func: swap.Call, /, *args: object, **kwargs: object) -> object:
-        result = func(*args, **kwargs)
-        name, parts = getattr(func, "__name__", ""), pytree.tree_leaves(args[:1])
-        if parts and all(map(self.holds, parts)):
-            if name in _LAYOUT:
-                self.samples.append(result)
-            else:
-                self.written |= name == "__setitem__" or (name[-1:] == "_" and result is parts[0])
-        return result
 
 
 def _version(tensor: Tensor) -> int:
