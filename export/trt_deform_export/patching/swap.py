@@ -110,9 +110,7 @@ def function(target: FunctionType, handler: Handler) -> Iterator[None]:
     code, defaults, keywords = target.__code__, target.__defaults__, target.__kwdefaults__
     original = FunctionType(code, target.__globals__, target.__name__, defaults, target.__closure__)
     original.__kwdefaults__ = keywords
-    with ExitStack() as stack:
-        if "__signature__" not in vars(target):  # callers may inspect it
-            stack.enter_context(attribute(target, "__signature__", inspect.signature(target)))
+    with attribute(target, "__signature__", inspect.signature(target)):  # callers may inspect it
         try:
             target.__code__ = _forwarding_code(len(code.co_freevars))
             target.__defaults__ = None
