@@ -29,10 +29,10 @@ from .graph.ir.metadata import record_preprocessing
 from .graph.validation import checking
 from .patching import fake_quantize, swap
 from .tracing import blame, detector_examples
-from .tracing.baked_values.accepting import Accept
 from .tracing.conversion import Conversion
 from .tracing.declared_sizes import MultipleOf, Narrowing, SizeRange
 from .tracing.dynamic_axes import DynamicAxes
+from .tracing.faults import Accept
 from .tracing.flat_model import ExampleInputs, FlatModel
 from .tracing.observer import ModelFailure
 from .tracing.references import References

@@ -21,13 +21,12 @@ from trt_deform_export.graph.validation.checking import Checker, Verdict, descri
 from trt_deform_export.patching.autograd_functions import Inliner
 
 from . import blame
-from .baked_values import accepting, findings
-from .baked_values.accepting import Accept
+from .baked_values import findings
 from .baked_values.findings import BakedValue
 from .baked_values.log import Log
 from .baked_values.tensor_reads import Watch
 from .baked_values.traced_numbers import Line
-from .faults import Faults
+from .faults import Accept, Faults, accepted_entries
 from .references import Reference, References, Role
 from .torch_export import capture, dry_run
 from .view_writes import Views
@@ -111,7 +110,7 @@ class Conversion:
     def __init__(
         self, references: References, fp16: bool, exporters: Sequence[str], accept: Accept = None
     ) -> None:
-        self.accept = accepting.listed(accept)
+        self.accept = accepted_entries(accept)
         self.references, self.fp16, self.exporters = references, fp16, exporters
 
     def convert(self, target: str) -> Converted:

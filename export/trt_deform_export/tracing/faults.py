@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import json
+import os
 import shlex
 from dataclasses import dataclass, field
-from typing import Sequence
+from pathlib import PurePath
+from typing import Collection, Sequence, Union
 
 from trt_deform.errors import ExportError, InputError
 
 from . import declared_sizes
-from .baked_values import accepting, decisions, findings
+from .baked_values import decisions, findings
 from .baked_values.findings import BakedValue
 from .baked_values.traced_numbers import Line
 from .dynamic_axes import Domain
 from .references import Reference, References, Role
 
 _UNLOCATED = "The exporter baked in or mistranslated something that such inputs change."
+#: The lines whose baked-in values the user vouches for, each as "net.py:12".
+Accept = Union[str, Sequence[str], None]
 
 
 @dataclass
@@ -37,10 +41,10 @@ class Faults:
     def notes(self) -> list[str]:
         """One for each line with a baked-in value. Raises unless each entry names one such line."""
         lines = self._described(self.reads)
-        names = ", ".join(accepting.name_of(line, lines) for line in lines)
+        names = ", ".join(_name_of(line, lines) for line in lines)
         known = f"Values are baked in at {names}."
         for entry in self.accept:
-            count = len(accepting.named_by(entry, lines))
+            count = len(_named_by(entry, lines))
             if count > 1:
                 raise InputError(
                     f"accept names {entry}, which fits {count} files.",
@@ -72,7 +76,7 @@ class Faults:
             remedies.append("Or make fewer axes dynamic, or give multiple_of or size_range.")
         if reads:
             lines = {each.line: None for each in self.reads}
-            names = [accepting.name_of(line, lines) for line in lines]
+            names = [_name_of(line, lines) for line in lines]
             words = shlex.join(word for name in names for word in ("--accept", name))
             remedies.append(
                 "Or, if your inputs never give another result there, accept that: "
@@ -88,7 +92,7 @@ class Faults:
 
     def _not_accepted(self) -> list[BakedValue]:
         lines = {each.line for each in self.reads}
-        accepted = {line for entry in self.accept for line in accepting.named_by(entry, lines)}
+        accepted = {line for entry in self.accept for line in _named_by(entry, lines)}
         return [each for each in self.reads if each.line not in accepted]
 
     def _in_multiples(self) -> Domain | None:
@@ -122,3 +126,29 @@ def _advice(narrower: Domain, references: References) -> str:
         f"Or declare fewer sizes{'' if fits else ', and give examples of such sizes'}; the runner "
         f"then refuses the others: {declared_sizes.as_options(narrower)}"
     )
+
+
+def accepted_entries(accept: Accept) -> list[str]:
+    entries = [accept] if isinstance(accept, str) else accept or []
+    if not isinstance(entries, (list, tuple, set)) or not all(isinstance(e, str) for e in entries):
+        raise InputError(
+            f"accept must be a list of lines, got {accept!r}.",
+            'Name each as the error for a baked-in value does: accept=["net.py:12"].',
+        )
+    return [entry.strip().rstrip(":") for entry in entries]
+
+
+def _named_by(entry: str, lines: Collection[Line]) -> list[Line]:
+    """The lines with that number, in a file that has that path or whose path ends so."""
+    file, _, number = entry.rpartition(":")
+    numbered = [line for line in lines if file and str(line.number) == number.strip()]
+    same = [line for line in numbered if os.path.realpath(line.file) == os.path.realpath(file)]
+    end = PurePath(file).parts
+    return same or [line for line in numbered if PurePath(line.file).parts[-len(end) :] == end]
+
+
+def _name_of(line: Line, lines: Collection[Line]) -> str:
+    """The shortest entry that names `line` alone among `lines`."""
+    parts = PurePath(line.file).parts
+    names = (f"{PurePath(*parts[-n:])}:{line.number}" for n in range(1, len(parts) + 1))
+    return next((n for n in names if _named_by(n, lines) == [line]), f"{line.file}:{line.number}")
