@@ -19,7 +19,6 @@ from trt_deform.operators import nodes
 from trt_deform_export import models
 
 from .analysis.input_search import Search
-from .analysis.traits import unordered_outputs
 from .compat import targets
 from .detector import settings
 from .detector.source import MASK
@@ -33,6 +32,7 @@ from .ir.storage import check_destination, input_slots, read, save_with_examples
 from .pipeline import decomposed, lower_model, rewrite_model
 from .precision.float_conversion import in_fp32
 from .validation.checking import Checker, examples_for
+from .validation.ordering import unordered_outputs
 from .validation.original import Original
 
 _NOTHING = "Nothing was converted: the new file has no deformable plugin node."

@@ -11,8 +11,8 @@ from tests.graph.steps import with_pins
 from trt_deform.formats import onnx_file
 from trt_deform.operators import nodes
 from trt_deform_export.graph import pipeline
-from trt_deform_export.graph.analysis.traits import is_fp16
 from trt_deform_export.graph.pipeline import fold_constants, prepare, run_model, to_fp16
+from trt_deform_export.graph.validation.checking import is_fp16
 
 LARGEST = float(np.finfo(np.float32).max)
 

@@ -17,13 +17,13 @@ from trt_deform.files import PathLike
 from trt_deform.formats import detector, examples, images, preprocessing
 from trt_deform.formats.shapes import ShapeLike, resolved
 from trt_deform_export.graph import pipeline
-from trt_deform_export.graph.analysis.traits import is_fp16
 from trt_deform_export.graph.importers import foreign
 from trt_deform_export.graph.ir import metadata, offload, storage
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.passes import normalize_qdq
 from trt_deform_export.graph.passes.opsets import raised
 from trt_deform_export.graph.precision.float_conversion import in_fp32
+from trt_deform_export.graph.validation.checking import is_fp16
 
 from . import agreement, layers, records
 from .agreement import Agreement

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Callable, Sequence
+from typing import Callable, Iterator, Sequence
 
 import numpy as np
 import onnx
@@ -19,10 +19,9 @@ from trt_deform.comparison.compare import (
     compare_case,
 )
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
-from trt_deform.formats import detector, examples
+from trt_deform.formats import detector, examples, float_types
 from trt_deform.formats.examples import Case, Examples
 from trt_deform.operators import nodes
-from trt_deform_export.graph.analysis.traits import is_fp16
 from trt_deform_export.graph.compat.boxes import FEWER_CANDIDATES, MAX_CANDIDATES
 from trt_deform_export.graph.ir import storage, weights
 from trt_deform_export.graph.ir.onnx_runtime import typed_inputs
@@ -182,6 +181,25 @@ class Checker:
         if self._fp16 or self._noise:
             return limit
         return min(max(FP32_TOLERANCE, _HEADROOM * error), limit)
+
+
+def is_fp16(model: onnx.ModelProto) -> bool:
+    """Whether the graph computes mainly in FP16, so that its engine is an FP16 one."""
+    types: dict[str, int] = {}
+
+    def walk(graph: onnx.GraphProto) -> Iterator[float_types.Node]:
+        types.update((info.name, info.type.tensor_type.elem_type) for info in graph.input)
+        types.update((tensor.name, tensor.data_type) for tensor in graph.initializer)
+        for node in graph.node:
+            codes = [a.i for a in node.attribute if a.name in float_types.TYPE_ATTRIBUTES]
+            codes += [a.t.data_type for a in node.attribute if a.HasField("t")]
+            ends = tuple(node.output), tuple(node.input)
+            yield float_types.Node(node.name, node.op_type, *ends, *codes[:1])
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    yield from walk(attribute.g)
+
+    return float_types.mainly_fp16(list(walk(model.graph)), types)
 
 
 def describe(case: Case) -> str:

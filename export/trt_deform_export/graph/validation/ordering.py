@@ -12,6 +12,9 @@ import onnx
 from trt_deform.comparison.compare import FP16_TOLERANCE
 from trt_deform.formats.examples import Case
 from trt_deform.formats.orders import Order, best_rows, loose_edge
+from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
+from trt_deform_export.graph.ir import weights
+from trt_deform_export.graph.ir.editor import Editor
 
 from . import choices
 from .choices import Arrays, Dependencies
@@ -148,6 +151,32 @@ class Orders:
                 tied = [(max(edge, own), max(spare, more)) for own, more in tied]
             edges, spares = (list(numbers) for numbers in zip(*tied))
         return Order(axes, lists, edges, spares, ragged)
+
+
+def unordered_outputs(model: onnx.ModelProto) -> list[str]:
+    """The outputs whose rows along axis 1 follow a top-k, and so may be reordered by rounding.
+
+    For a graph that only TensorRT can run. For any other, `Orders` finds out more from a run.
+    """
+    editor = Editor(weights.as_inputs(model))
+    counts: dict[str, set[Dim | None]] = {}
+    for node in editor.graph.nodes:
+        if node.op == "Shape":
+            continue
+        found = {count for tensor in node.inputs for count in counts.get(tensor.name, ())}
+        counts.update((tensor.name, found) for tensor in node.outputs)
+        if node.op == "TopK":
+            shape = editor.inferred[node.outputs[1]].shape
+            found.add(shape[node.attrs.get("axis", -1)] if shape else None)
+    unordered = []
+    for output in editor.graph.outputs:
+        shape, found = editor.inferred[output].shape, counts.get(output.name, set())
+        rows = shape[1] if shape and len(shape) > 1 else None
+        # Rows or a k that are not static may be the same number.
+        vague = not all(isinstance(count, int) for count in (rows, *found))
+        if found and (shape is None or len(shape) > 1) and (vague or rows in found):
+            unordered.append(output.name)
+    return unordered
 
 
 def _lists(shape: Sequence[int], rows: Sequence[int], sizes: Sequence[int]) -> list[int] | None:
