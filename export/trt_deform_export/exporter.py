@@ -21,7 +21,7 @@ from trt_deform.formats.images import Preprocessing
 from trt_deform.operators.nodes import DEFORMABLE
 
 from . import models
-from .graph.compat.targets import TARGETS
+from .graph.compat import targets
 from .graph.detector.settings import Request, Settings
 from .graph.detector.source import MASK
 from .graph.ir import offload, storage
@@ -131,8 +131,7 @@ def export(
     Example:
         >>> export(model, torch.rand(1, 3, 512, 512), "model.onnx", dynamic_axes={"x": [0]})
     """
-    if target not in TARGETS:
-        raise InputError(f"Unknown target {target!r}.", f"Use one of {', '.join(TARGETS)}.")
+    targets.named(target)
     if exporter not in (None, *EXPORTERS):
         raise InputError(f"Unknown exporter {exporter!r}.", f"Use {' or '.join(EXPORTERS)}.")
     if examples is not None and not isinstance(examples, (list, tuple)):
@@ -186,7 +185,7 @@ def export(
             storage.save_with_examples(whole.model, path, whole.examples)
         else:
             record_preprocessing(result.model, preprocessing)
-            record = checking.examples_for(result.model, result.verdicts, target)
+            record = checking.examples_for(result.verdicts, target)
             storage.save_with_examples(result.model, path, record)
     errors: dict[str, float] = {}
     for verdict in result.verdicts:

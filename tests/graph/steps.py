@@ -20,3 +20,7 @@ def fuse(model, inputs=None):
 def with_pins(model):
     """Prefix the names of the nodes that must stay FP32 in an FP16 engine."""
     return run_passes(Job(Task.EXPORT, Editor(model)), {"pin_fp32"})
+
+
+def fold_constants(model):
+    return run_passes(Job(Task.EXPORT, Editor(model)), {"fold"})

@@ -128,7 +128,8 @@ def _shapes_and_examples(
 ) -> tuple[dict[str, shapes.Shape], list[dict[str, np.ndarray]] | None]:
     if not arguments.shapes and not arguments.inputs:
         return {}, None
-    slots = workstation("graph.ir.storage", "graph").declared_inputs(arguments.onnx)
+    storage = workstation("graph.ir.storage", "graph")
+    slots = storage.input_slots(storage.load_model(arguments.onnx))
     pictures = [name for name, slot in slots.items() if images.fits(slot.shape or ())]
     sizes = shapes.by_name(_shapes(arguments.shapes), list(slots), pictures)
     if not arguments.inputs:

@@ -30,10 +30,17 @@ _FAINT = 0.1
 _BOX_DRIFT = 4
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
+
+    def at(self, index: np.ndarray | slice) -> Rows:
+        return Rows(*(part[index] for part in self))
+
+    def spell(self, row: int) -> str:
+        box = ", ".join(f"{value:.1f}" for value in self.boxes[row])
+        return f"label {self.labels[row]:.0f}, {self.scores[row]:.3f}, ({box})"
 
 
 def judge(
@@ -71,7 +78,7 @@ def judge(
         left = np.setdiff1d(np.arange(len(rows.scores)), taken)
         lone = max(lone, len(left))
         left = left[rows.scores[left] > edge]
-        tied = _tied(_Rows(*(part[left] for part in rows)), others, detector, extent, tolerance)
+        tied = _tied(rows.at(left), others, detector, extent, tolerance)
         spare, unexplained = len(ranks) // 10, left[~tied]
         if len(unexplained) > spare or (unexplained < best_rows(len(ranks))).any():
             return [("boxes", math.inf, _name(text, rows, unexplained))]
@@ -112,18 +119,14 @@ def _drifts(
     ]
 
 
-def _name(text: str, rows: _Rows, lone: np.ndarray) -> str:
-    row = lone[0]
-    box = ", ".join(f"{value:.1f}" for value in rows.boxes[row])
+def _name(text: str, rows: Rows, lone: np.ndarray) -> str:
     more = f", and {len(lone) - 1} more" if len(lone) > 1 else ""
-    return (
-        f"{text.format(row)}: label {rows.labels[row]:.0f}, {rows.scores[row]:.3f}, ({box}){more}"
-    )
+    return f"{text.format(lone[0])}: {rows.spell(lone[0])}{more}"
 
 
-def _rows(outputs: Mapping[str, np.ndarray]) -> _Rows:
+def _rows(outputs: Mapping[str, np.ndarray]) -> Rows:
     count = int(outputs["count"][0])
-    return _Rows(*(np.asarray(outputs[name][0, :count], np.float64) for name in OUTPUTS[:3]))
+    return Rows(*(np.asarray(outputs[name][0, :count], np.float64) for name in OUTPUTS[:3]))
 
 
 def _malformed(
@@ -150,7 +153,7 @@ def _malformed(
 
 
 def _tied(
-    rows: _Rows, others: _Rows, detector: Description, extent: np.ndarray, tolerance: float
+    rows: Rows, others: Rows, detector: Description, extent: np.ndarray, tolerance: float
 ) -> np.ndarray:
     """Which of `rows` the other side may lack because it settled a close choice the other way."""
     kin = rows.labels[:, None] == others.labels

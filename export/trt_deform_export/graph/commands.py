@@ -8,6 +8,7 @@ from typing import Callable, Iterable, Mapping, Sequence
 
 import onnx
 from numpy.typing import ArrayLike
+from onnx import defs
 
 from trt_deform.errors import ExportError, InputError, own_faults
 from trt_deform.files import PathLike
@@ -215,7 +216,7 @@ def _checked(
     try:
         checker = Checker(model, exact, fp16)
     except ExportError as reason:
-        if not any(map(_is_other_plugin, model.graph.node)):
+        if all(n.domain == nodes.DOMAIN or defs.has(n.op_type, n.domain) for n in model.graph.node):
             raise
         report.notes.append(
             f"The examples are kept for verify, but were not checked here: {reason.cause}"
@@ -238,8 +239,4 @@ def _checked(
         f"The outputs match the original's (relative error {max(v.error for v in verdicts):.1e}), "
         "and are saved beside the file for verify."
     )
-    return examples_for(model, verdicts, report.target)
-
-
-def _is_other_plugin(node: onnx.NodeProto) -> bool:
-    return node.domain != nodes.DOMAIN and not onnx.defs.has(node.op_type, node.domain)
+    return examples_for(verdicts, report.target)

@@ -265,7 +265,6 @@ def prepare(
 
     `inputs` give the shapes at which fusions are confirmed, and the values that pins go by.
     """
-    targets.named(target)
     return run_passes(Job(Task.EXPORT, Editor(model), target, fp16, inputs or ()))
 
 
@@ -310,11 +309,6 @@ def decomposed(model: onnx.ModelProto) -> onnx.ModelProto:
     float_conversion.upcast_all(editor)
     lowering.lower_plugins(editor)
     return editor.close()
-
-
-def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Fold constants and static sizes, and remove what provably changes nothing."""
-    return run_passes(Job(Task.EXPORT, Editor(model)), {"fold"})
 
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:

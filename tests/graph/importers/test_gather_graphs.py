@@ -10,11 +10,12 @@ from benchmarks import growth
 from tests.graph import attention, test_growth
 from tests.graph.build import Net, attributes, error, ops, run
 from tests.graph.gathers import core, rewritten, sample, write
+from tests.graph.steps import fold_constants
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import rewrite
 from trt_deform_export.graph.importers.cast_clip_inputs import cast_clip_inputs
-from trt_deform_export.graph.pipeline import fold_constants, run_model
+from trt_deform_export.graph.pipeline import run_model
 
 
 def test_the_file_for_the_engine_tests(tmp_path):

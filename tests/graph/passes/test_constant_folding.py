@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from tests.graph.build import Net, ops, run
+from tests.graph.steps import fold_constants
 from trt_deform_export.graph.analysis.shape_inference.symbolic import quotient, symbol
-from trt_deform_export.graph.pipeline import fold_constants, prepare
+from trt_deform_export.graph.pipeline import prepare
 from trt_deform_export.graph.validation.ordering import unordered_outputs
 
 SIZES = {0: "batch", 2: "h", 3: "w"}

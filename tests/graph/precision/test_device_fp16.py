@@ -8,7 +8,7 @@ from onnx import helper
 from tests import released
 from tests.graph import attention, quantized
 from tests.graph.build import Net, error, input_types, run
-from tests.graph.steps import with_pins
+from tests.graph.steps import fold_constants, with_pins
 from trt_deform import BuildError
 from trt_deform.building import precision
 from trt_deform.comparison.compare import compare_case, tolerance_for
@@ -16,7 +16,7 @@ from trt_deform.formats import examples, onnx_file
 from trt_deform.operators import nodes
 from trt_deform_export import quantize
 from trt_deform_export.graph.ir.editor import Editor
-from trt_deform_export.graph.pipeline import fold_constants, run_model, to_fp16
+from trt_deform_export.graph.pipeline import run_model, to_fp16
 
 from .test_float_conversion import (
     additive_mask,

@@ -7,11 +7,11 @@ from tests import released
 from tests.graph import attention
 from tests.graph.build import Net, error, input_types, ops, pinned_ops, run
 from tests.graph.foreign import bilinear
-from tests.graph.steps import with_pins
+from tests.graph.steps import fold_constants, with_pins
 from trt_deform.formats import onnx_file
 from trt_deform.operators import nodes
 from trt_deform_export.graph import pipeline
-from trt_deform_export.graph.pipeline import fold_constants, prepare, run_model, to_fp16
+from trt_deform_export.graph.pipeline import prepare, run_model, to_fp16
 from trt_deform_export.graph.validation.checking import is_fp16
 
 LARGEST = float(np.finfo(np.float32).max)

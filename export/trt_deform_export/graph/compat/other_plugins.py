@@ -10,7 +10,6 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trt_deform.formats.float_types import names
-from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
 from trt_deform_export.graph.ir.dead_code import all_nodes
 from trt_deform_export.graph.ir.editor import Editor
@@ -41,7 +40,7 @@ _NOT_PLUGINS = ("aten", "prim", "org.pytorch.aten", "ai.onnx.ml")
 
 def is_plugin(editor: Editor, node: gs.Node) -> bool:
     is_leftover = node.op == "ATen" or node.domain in _NOT_PLUGINS
-    return not (is_leftover or node.domain == nodes.DOMAIN or is_standard(node, editor.opset))
+    return not (is_leftover or editor.knows(node))
 
 
 def is_shipped(node: gs.Node, version: tuple[int, ...]) -> bool:

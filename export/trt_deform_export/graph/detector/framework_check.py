@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
-from trt_deform.comparison.detections import overlaps
+from trt_deform.comparison.detections import Rows, overlaps
 from trt_deform.formats.detector import OUTPUTS, Description
 
 from . import probing, reference
@@ -19,18 +17,6 @@ _TOLERANCE = 2e-3
 _UNDECIDED = 0.05
 #: The mean difference of two inputs, in grey levels; rounding to bytes gives up to a half.
 _MEAN_ROUNDING = 0.6
-
-
-class _Rows(NamedTuple):
-    boxes: np.ndarray
-    scores: np.ndarray
-    labels: np.ndarray
-
-    def at(self, index: np.ndarray | slice) -> _Rows:
-        return _Rows(*(part[index] for part in self))
-
-    def best_first(self) -> _Rows:
-        return self.at(np.argsort(-self.scores, kind="stable"))
 
 
 def frames_like(picture: np.ndarray, config: Description) -> list[np.ndarray]:
@@ -56,20 +42,15 @@ def difference(check: CheckFrame, theirs: Prediction, head: Head) -> str:
         return fault
     if theirs.rows is None:
         return ""
-    rows = _Rows(*(np.asarray(part, np.float64) for part in theirs.rows))
+    rows = Rows(*(np.asarray(part, np.float64) for part in theirs.rows))
     outputs = dict(zip(head.outputs, check.outputs))
-    return _of_boxes(
-        rows.at(rows.scores > check.config.threshold).best_first(), outputs, head, check
-    )
+    return _of_boxes(rows.at(rows.scores > check.config.threshold), outputs, head, check)
 
 
 def _of_inputs(check: CheckFrame, theirs: np.ndarray) -> str:
     config = check.config
     start, inner = reference.placement(check.frame, config)
-    if (
-        not (start + inner <= theirs.shape[1:]).all()
-        or np.greater(theirs.shape[1:], config.size).any()
-    ):
+    if not np.array_equal(np.clip(theirs.shape[1:], start + inner, config.size), theirs.shape[1:]):
         return f"its input to the network is {theirs.shape[1]}x{theirs.shape[2]}"
     levels = probing.grey_levels(check.image[0], theirs, config)
     if levels.max() <= probing.ROUNDING and levels.mean() <= _MEAN_ROUNDING:
@@ -77,11 +58,12 @@ def _of_inputs(check: CheckFrame, theirs: np.ndarray) -> str:
     return f"the inputs to the network differ by up to {levels.max():.1f} grey levels"
 
 
-def _of_boxes(theirs: _Rows, outputs: Arrays, head: Head, check: CheckFrame) -> str:
+def _of_boxes(theirs: Rows, outputs: Arrays, head: Head, check: CheckFrame) -> str:
     config, frame = check.config, check.frame
     found = reference.postprocess(outputs, head, frame, config)
-    ours = _Rows(*(found[name][0, : found["count"][0]] for name in OUTPUTS[:3]))
-    offered = _Rows(*reference.candidates(outputs, head, frame, config)).best_first()
+    ours = Rows(*(found[name][0, : found["count"][0]] for name in OUTPUTS[:3]))
+    offered = Rows(*reference.candidates(outputs, head, frame, config))
+    theirs, offered = (x.at(np.argsort(-x.scores, kind="stable")) for x in (theirs, offered))
     floor = _decided_above(ours, offered, config) * (1 + _TOLERANCE)
     for rows, others, text in (
         # Where scores tie, each side may choose other boxes, but only among the candidates.
@@ -91,13 +73,11 @@ def _of_boxes(theirs: _Rows, outputs: Arrays, head: Head, check: CheckFrame) -> 
     ):
         lone = [n for n in range(len(rows.scores)) if not _is_among(rows, n, others, frame)]
         if len(lone) > _UNDECIDED * len(rows.scores):
-            box, score, label = (part[lone[0]] for part in rows)
-            corners = ", ".join(f"{value:.1f}" for value in box)
-            return f"{text}: label {label:.0f}, {score:.3g}, ({corners}); {len(lone)} in all"
+            return f"{text}: {rows.spell(lone[0])}; {len(lone)} in all"
     return ""
 
 
-def _decided_above(ours: _Rows, offered: _Rows, config: Description) -> float:
+def _decided_above(ours: Rows, offered: Rows, config: Description) -> float:
     """The score above which neither a limit on rows nor a tie decides whether a box is kept."""
     limits = [config.threshold, *ours.scores[config.max_detections - 1 :]]
     if config.iou is not None:
@@ -108,7 +88,7 @@ def _decided_above(ours: _Rows, offered: _Rows, config: Description) -> float:
     return float(max(limits))
 
 
-def _is_among(rows: _Rows, row: int, others: _Rows, frame: np.ndarray) -> bool:
+def _is_among(rows: Rows, row: int, others: Rows, frame: np.ndarray) -> bool:
     box, score, label = (part[row] for part in rows)
     alike = (others.labels == label) & (abs(others.scores - score) <= _TOLERANCE * score)
     moved = abs(others.boxes[alike] - box) / np.tile(frame.shape[1::-1], 2)

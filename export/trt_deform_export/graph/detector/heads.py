@@ -76,9 +76,9 @@ def find(runs: Sequence[Arrays], settings: Settings, size: Size) -> Head:
         if runs[0][name].dtype.kind == "f" and runs[0][name].shape[:1] == (1,)
     }
     tables, maps = ({n: x for n, x in usable.items() if x.ndim == rank} for rank in (3, 4))
-    candidates = _of_kinds([*_queries(tables, bool(chosen), kinds)], kinds) or _of_kinds(
-        [*_tables(tables, size, kinds), *_maps(maps, bool(chosen))], kinds
-    )
+    candidates = [*_queries(tables, bool(chosen), kinds)]
+    candidates = candidates or [*_tables(tables, size, kinds), *_maps(maps, bool(chosen))]
+    candidates = [each for each in candidates if not kinds or each.kind in kinds]
     candidates = [replace(h, shapes=tuple(runs[0][n].shape for n in h.outputs)) for h in candidates]
     counts = {len(names) for names in settings.names}
     candidates = [each for each in candidates if each.classes in counts] or candidates
@@ -132,10 +132,6 @@ def decoding(head: Head, config: Description, fields: Fields) -> Description:
         clip=fields.get("clip", Description.clip),
         max_detections=min(fields.get("max_detections", usual), head.choices),
     )
-
-
-def _of_kinds(candidates: list[Head], kinds: Sequence[str]) -> list[Head]:
-    return [each for each in candidates if not kinds or each.kind in kinds]
 
 
 def _options(head: Head) -> str:

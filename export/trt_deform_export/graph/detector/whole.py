@@ -173,7 +173,7 @@ class Plan:
             warnings.append(
                 "Nothing was detected in the examples, so verify will refuse them: use real images."
             )
-        record = examples_for(model, verdicts, target)
+        record = examples_for(verdicts, target)
         return Whole(model, config, record, errors, _summary(config, head) + self._notes, warnings)
 
 

@@ -9,9 +9,7 @@ from typing import Iterator, Sequence
 import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError
-from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.probes import Example, Probe
-from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
 from trt_deform_export.graph.ir.dead_code import all_nodes
 from trt_deform_export.graph.ir.editor import Editor
 
@@ -59,7 +57,7 @@ def convert_foreign(editor: Editor, examples: Sequence[Example], report: Rewrite
                 if editor.is_nested(node):
                     raise ExportError("it is inside an If or a Loop")
                 foreign.convert(editor, node)
-        elif not is_standard(node, editor.opset) and node.domain != nodes.DOMAIN:
+        elif not editor.knows(node):
             report.left.append(f"{describe(node)}: it is no known deformable operator")
     editor.tidy()
     # Converting may have looked past a node that was converted later.

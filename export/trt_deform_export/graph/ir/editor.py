@@ -173,6 +173,10 @@ class Editor:
         self.graph.outputs = tensors
         self._outputs = set(map(id, self.graph.outputs))
 
+    def knows(self, node: gs.Node) -> bool:
+        """Whether it is a standard node or one of this project's plugins."""
+        return is_standard(node, self.opset) or node.domain == nodes.DOMAIN
+
     def is_nested(self, node: gs.Node) -> bool:
         """Whether it is inside an If or a Loop."""
         return id(node) in self._order.owners

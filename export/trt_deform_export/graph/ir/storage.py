@@ -16,6 +16,7 @@ from trt_deform.files import PathLike
 from trt_deform.formats import destinations, examples, onnx_file
 from trt_deform.formats.arrays import write_archive
 from trt_deform.formats.feeds import Slot
+from trt_deform.formats.protobuf import varint
 
 from . import offload, well_formed
 
@@ -48,12 +49,8 @@ def read(path: PathLike) -> tuple[onnx.ModelProto, bool]:
     return offload.move_out(model), external
 
 
-def declared_inputs(path: PathLike) -> dict[str, Slot]:
-    """The shape and the type of each input that the model in `path` must be given."""
-    return input_slots(load_model(path))
-
-
 def input_slots(model: onnx.ModelProto) -> dict[str, Slot]:
+    """The shape and the type of each input that the model must be given."""
     graph = model.graph
     constants = {tensor.name for tensor in graph.initializer}
     known = onnx.helper.get_all_tensor_dtypes()
@@ -156,10 +153,8 @@ def _write(model: onnx.ModelProto, file: BinaryIO) -> None:
     before, after = _around(model, model.GRAPH_FIELD_NUMBER)
     nodes, rest = _around(model.graph, model.graph.INITIALIZER_FIELD_NUMBER)
     length = len(nodes) + sum(len(entry(tensor)) for tensor in initializers) + len(rest)
-    # A field starts with its number and wire type, 2, and then its length in groups of seven bits.
-    *low, high = (length >> shift & 0x7F for shift in range(0, length.bit_length(), 7))
-    start = bytes([model.GRAPH_FIELD_NUMBER << 3 | 2, *(group | 0x80 for group in low), high])
-    file.writelines([before, start, nodes])
+    # A field starts with its number and wire type, 2, and then its length.
+    file.writelines([before, varint(model.GRAPH_FIELD_NUMBER << 3 | 2), varint(length), nodes])
     file.writelines(map(entry, initializers))
     file.writelines([rest, after])
 

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.formats.float_types import TYPE_ATTRIBUTES, Node, in_int8, names
 from trt_deform.operators import nodes
-from trt_deform_export.graph.analysis.shape_inference.inference import has_subgraphs, is_standard
+from trt_deform_export.graph.analysis.shape_inference.inference import has_subgraphs
 from trt_deform_export.graph.ir import op_families, weights
 from trt_deform_export.graph.ir.dead_code import all_nodes, reads
 from trt_deform_export.graph.ir.editor import Editor, convert, is_pinned, made_by, unpinned
@@ -23,11 +23,6 @@ _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 _ONLY_FP32 = names("Celu NonMaxSuppression Range Upsample")
 #: The type of these nodes' results does not follow that of their data.
 _OWN_TYPE = op_families.RANDOM | op_families.QUANTIZERS | names("CastLike EyeLike")
-
-
-def is_known(editor: Editor, node: gs.Node) -> bool:
-    """Whether it is a standard node or one of this project's plugins."""
-    return is_standard(node, editor.opset) or node.domain == nodes.DOMAIN
 
 
 def downcast_float64(editor: Editor) -> None:
@@ -128,7 +123,7 @@ def round_fp16(editor: Editor) -> None:
 
 
 def _can_upcast(editor: Editor, node: gs.Node) -> bool:
-    if not is_known(editor, node) or has_subgraphs(node) or node.op in _OWN_TYPE:
+    if not editor.knows(node) or has_subgraphs(node) or node.op in _OWN_TYPE:
         return False
     inputs, outputs = (
         [editor.inferred[tensor].dtype for tensor in tensors if tensor.name]
@@ -189,7 +184,7 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
         return casts[tensor.name, dtype]
 
     for node in order:
-        adaptable = is_known(editor, node) and not has_subgraphs(node) and node.op not in _ONLY_FP32
+        adaptable = editor.knows(node) and not has_subgraphs(node) and node.op not in _ONLY_FP32
         dtype = choose(node) if adaptable else None
         if node.op in op_families.MEASURES:
             continue

@@ -73,7 +73,7 @@ def _runnable(editor: Editor) -> list[gs.Node]:
     found = []
     unknown: set[str] = set()
     for node in editor.graph.nodes:
-        known = float_conversion.is_known(editor, node)
+        known = editor.knows(node)
         if known and unknown.isdisjoint(tensor.name for tensor in reads(node)):
             found.append(node)
         else:

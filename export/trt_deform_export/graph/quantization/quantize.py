@@ -21,6 +21,7 @@ from trt_deform_export.graph.importers import foreign
 from trt_deform_export.graph.ir import metadata, offload, storage
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.passes import normalize_qdq
+from trt_deform_export.graph.passes.constant_folding import fold
 from trt_deform_export.graph.passes.opsets import raised
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 from trt_deform_export.graph.validation.checking import is_fp16
@@ -184,7 +185,8 @@ def _in_floats(model: onnx.ModelProto, path: PathLike) -> onnx.ModelProto:
             f"{path} has other projects' nodes: {', '.join(sorted(others))}.",
             "Run trt-deform rewrite on it first.",
         )
-    e = Editor(pipeline.fold_constants(in_fp32(raised(model, _OPSET))))
+    e = Editor(in_fp32(raised(model, _OPSET)))
+    fold(e)
     layers.lower_upsampling(e)
     layers.fold_upsampling_norms(e)
     return e.close()

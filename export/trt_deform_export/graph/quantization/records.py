@@ -105,6 +105,6 @@ def checked(
     verdicts = [checker(Case(each, run(each))) for each in inputs]
     if failure := next((verdict.failure for verdict in verdicts if verdict.failure), ""):
         raise ExportError(f"The quantized graph cannot be checked: {failure}.", "Try --exclude.")
-    record = examples_for(model, verdicts, known.target if known else None)
+    record = examples_for(verdicts, known.target if known else None)
     warnings = list(dict.fromkeys(verdict.warning for verdict in verdicts if verdict.warning))
     return record, warnings

@@ -211,9 +211,7 @@ def has_nan(case: Case) -> bool:
     return any(np.isnan(output).any() for output in case.outputs.values())
 
 
-def examples_for(
-    model: onnx.ModelProto, verdicts: Sequence[Verdict], target: str | None
-) -> Examples:
+def examples_for(verdicts: Sequence[Verdict], target: str | None) -> Examples:
     """What to save beside the model, from the cases that it passed."""
     cases = [verdict.case for verdict in verdicts]
     return Examples(cases, target=target, tolerance=max(v.tolerance for v in verdicts))

@@ -9,9 +9,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats.examples import Case
-from trt_deform.operators import nodes
 from trt_deform_export.graph.analysis.probes import Example
-from trt_deform_export.graph.analysis.shape_inference.inference import is_standard
 from trt_deform_export.graph.importers.converting import RewriteReport
 from trt_deform_export.graph.ir import op_families, well_formed
 from trt_deform_export.graph.ir.dead_code import inner_nodes, reads
@@ -155,10 +153,7 @@ def _checkable_part(model: onnx.ModelProto) -> onnx.ModelProto:
     e = Editor(model)
 
     def is_opaque(node: gs.Node) -> bool:
-        return any(
-            n.op in op_families.RANDOM or not (n.domain == nodes.DOMAIN or is_standard(n, e.opset))
-            for n in (node, *inner_nodes(node))
-        )
+        return any(n.op in op_families.RANDOM or not e.knows(n) for n in (node, *inner_nodes(node)))
 
     unknown: set[str] = set()
     outputs = []

@@ -67,7 +67,7 @@ def load(spec: str, weights: PathLike | None, key: str | None) -> nn.Module | No
         raise_if_exhausted(error, f"Cannot load {spec}")
         raise InputError(
             f"Cannot load {spec} with transformers: {_first_line(error)}",
-            "Give a Hugging Face name, a folder from save_pretrained, or module:callable.",
+            "Give a Hugging Face name or folder, and install what it needs; or module:callable.",
         ) from error
     _check_loaded(model, report, spec)
     if weights is not None:
