@@ -71,20 +71,32 @@ class ExactBuffer:
 
 
 class GpuNode:
-    """A workload whose inputs are on the GPU."""
+    """A workload whose inputs are on the GPU. `first` is a type and a format for output 0."""
 
-    def __init__(self, library: abi.Library, case: Workload, hwc8: bool = True) -> None:
+    buffer = ExactBuffer
+
+    def __init__(
+        self,
+        library: abi.Library,
+        case: Workload,
+        hwc8: bool = True,
+        first: tuple[int, int] | None = None,
+    ) -> None:
         self.op = library.create(case.op, case.attributes)
         self.tensors = layouts.describe(self.op, case.inputs, planar=not hwc8)
         # The padding is NaN, or in INT8 the largest value, which shows if a kernel reads it.
         self.inputs = [
-            ExactBuffer.of(layouts.to_memory(x, t.format, np.nan if x.dtype.kind == "f" else 127))
+            self.buffer.of(layouts.to_memory(x, t.format, np.nan if x.dtype.kind == "f" else 127))
             for x, t in zip(case.inputs, self.tensors)
         ]
-        self.result, self._dtype = self.op.output(self.tensors), case.inputs[0].dtype
-        stored = layouts.to_memory(np.empty(self.result.shape, self._dtype), self.result.format)
-        self._stored, self.output = stored.shape, ExactBuffer(stored.nbytes)
-        self.workspace = ExactBuffer(self.op.workspace(self.tensors))
+        self.results = self.op.outputs(self.tensors)
+        if first:
+            self.results[0].type, self.results[0].format = first
+        self._stored = [
+            layouts.to_memory(np.empty(t.shape, abi.DTYPES[t.type]), t.format) for t in self.results
+        ]
+        self.outputs = [self.buffer(array.nbytes) for array in self._stored]
+        self.workspace = self.buffer(self.op.workspace(self.tensors))
 
     def plans(self, orin: bool = False) -> list[abi.Plan]:
         device = orin_cache.LIMITS if orin else self.op.library.current_device()
@@ -95,28 +107,32 @@ class GpuNode:
         self.op.configure(self.tensors, self.tensors, self.tensors)
 
     def enqueue(self, plan: abi.Plan | None = None, stream: int = 0) -> None:
-        data = [buffer.address for buffer in self.inputs]
-        self.op.enqueue(
-            self.tensors, data, self.output.address, self.workspace.address, stream, plan
-        )
+        addresses = [buffer.address for buffer in self.inputs + self.outputs]
+        self.op.run(self.tensors, self.results, addresses, self.workspace.address, stream, plan)
 
-    def read(self) -> np.ndarray:
-        padded = layouts.from_memory(
-            self.output.read(self._stored, self._dtype), self.result.format
-        )
-        channels = self.result.shape[1]
+    def poison(self) -> None:
+        for buffer in (*self.outputs, self.workspace):
+            buffer.poison()
+
+    def read(self, output: int = 0) -> np.ndarray:
+        stored, result = self._stored[output], self.results[output]
+        memory = self.outputs[output].read(stored.shape, stored.dtype)
+        padded, channels = layouts.from_memory(memory, result.format), result.shape[1]
         if padded[:, channels:].any():
             raise AssertionError("The output's padding is not zero.")
         return padded[:, :channels]
 
+    def read_all(self) -> list[np.ndarray]:
+        return [self.read(output) for output in range(len(self.outputs))]
+
     def run(self, plan: abi.Plan | None = None) -> np.ndarray:
-        self.output.poison()
+        self.poison()
         self.enqueue(plan)
         return self.read()
 
     def time(self, stream: int, plan: abi.Plan | None = None, orin: bool = False) -> float:
         """Microseconds for one launch. `read` then gives what the timed launches computed."""
-        return time_graph(lambda: self.enqueue(plan, stream), stream, self.output.poison, orin)
+        return time_graph(lambda: self.enqueue(plan, stream), stream, self.poison, orin)
 
 
 def elapsed(work: Callable[[], object], stream: int) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 import numpy as np
 
@@ -13,9 +13,7 @@ if TYPE_CHECKING:  # JetPack 5's NumPy 1.17 lacks it
     from numpy.typing import ArrayLike
 
 
-def compute(
-    op: str, inputs: Sequence[ArrayLike], attributes: Mapping[str, AttributeValue]
-) -> np.ndarray:
+def compute(op: str, inputs: Sequence[ArrayLike], attributes: Mapping[str, AttributeValue]) -> Any:
     """Compute a plugin node on the CPU. docs/plugins.md gives each op's inputs and attributes.
 
     Args:
@@ -24,7 +22,7 @@ def compute(
         attributes: its attributes. Those left out have their defaults.
 
     Returns:
-        The node's output, in float64.
+        The node's output as an array of float64, or a tuple of them if it has several.
 
     Raises:
         InputError: for an unknown op, and for a node that the plugin would refuse.

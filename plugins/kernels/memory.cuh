@@ -40,6 +40,12 @@ TD_INLINE unsigned fresh_block_row() {
   return index;
 }
 
+template <class T>
+TD_INLINE T* dynamic_shared() {
+  extern __shared__ uint4 shared[];
+  return reinterpret_cast<T*>(shared);
+}
+
 TD_INLINE float to_float(float value) { return value; }
 TD_INLINE float to_float(__half value) { return __half2float(value); }
 TD_INLINE void store_one(float* to, float value) { *to = value; }

@@ -31,10 +31,9 @@ struct Device {
 //   convolution   the steps      a ConvTiling                       a ConvTile's id, or 1 to 9
 //   aggregation   nothing: 1     gather: 0; a WindowTile's tiling   log2(threads)
 //   attention     the points     log2(columns); by quads, 4 more    log2(threads)
-//   multiview     nothing: 1     0                                  log2(threads)
 //   normalisation nothing: 1     0; in HWC8, 1 + a band's doublings log2(threads)
 //   dense         nothing: 1     simt: 0; mma: 1                    log2(threads)
-//   upsampling    nothing: 1     0                                  log2(threads)
+//   the others    nothing: 1     0                                  log2(threads)
 struct Variant {
   int splits;  // into how many parts a sum is split; the thousands hold one less
   int tiling;  // how the outputs are dealt to blocks; the hundreds

@@ -47,6 +47,13 @@ TdStatus guarded(const TdOp* op, Work work) noexcept {
   return labelled(work, [&] { return op->layer.label() + ": "; });
 }
 
+TdStatus expect_one_output(const TdOp* op) noexcept {
+  return guarded(op, [&] {
+    require(op->layer.rules().size() == 1,
+            "It has several outputs.\nCall td_output_rule, td_outputs and td_run.");
+  });
+}
+
 std::string adapter_json() {
 #ifdef TD_ADAPTER
   return text("\"tensorrt\": \"", NV_TENSORRT_MAJOR, ".", NV_TENSORRT_MINOR, ".", NV_TENSORRT_PATCH,
@@ -149,28 +156,35 @@ int64_t td_tuning_count() { return tuning_count(); }
 
 int64_t td_launch_count(int32_t type) { return launch_count(type); }
 
-TdStatus td_output_rules(const TdOp* op, TdDimRule* rules, int32_t* rank) {
+int32_t td_output_count(const TdOp* op) { return op->layer.rules().size(); }
+
+TdStatus td_output_rule(const TdOp* op, int32_t output, TdDimRule* rules, int32_t* rank,
+                        int32_t* type) {
   return guarded(op, [&] {
-    const std::vector<TdDimRule> all = op->layer.op().output_rules();
-    std::copy(all.begin(), all.end(), rules);
-    *rank = all.size();
+    expect_within(output, "output's index", 0, td_output_count(op) - 1);
+    const Output& rule = op->layer.rules()[output];
+    std::copy(rule.dims.begin(), rule.dims.end(), rules);
+    *rank = rule.dims.size(), *type = rule.type;
   });
 }
 
 int32_t td_supports(const TdOp* op, const TdTensor* tensors, int32_t input_count,
                     int32_t position) {
-  return position >= 0 && position <= input_count &&
-         op->layer.supports(tensors, input_count, position);
+  return position >= 0 && op->layer.supports(tensors, input_count, position);
 }
 
-TdStatus td_output(const TdOp* op, const TdTensor* inputs, int32_t input_count, TdTensor* output) {
-  return guarded(op, [&] { *output = op->layer.output({inputs, input_count}); });
+TdStatus td_outputs(const TdOp* op, const TdTensor* inputs, int32_t input_count,
+                    TdTensor* outputs) {
+  return guarded(op, [&] {
+    const Outputs all = op->layer.outputs({inputs, input_count});
+    std::copy(all.tensors, all.tensors + all.count, outputs);
+  });
 }
 
 TdStatus td_workspace(const TdOp* op, const TdTensor* largest, int32_t input_count,
                       int64_t* bytes) {
   return guarded(op, [&] {
-    op->layer.output({largest, input_count});
+    op->layer.outputs({largest, input_count});
     *bytes = op->layer.op().workspace({largest, input_count});
   });
 }
@@ -180,7 +194,7 @@ TdStatus td_plans(const TdOp* op, const TdTensor* inputs, int32_t input_count, c
   return guarded(op, [&] {
     *count = 0;
     expect_within(d->sm_count, "device's SM count", 1, 1 << 16);
-    if (stored_elements(op->layer.output({inputs, input_count})) == 0) return;
+    if (stored_elements(op->layer.outputs({inputs, input_count})[0]) == 0) return;
     const Device device{d->arch, d->sm_count, d->threads_per_block, d->registers_per_block,
                         d->shared_per_block};
     for (const Plan& plan : op->layer.plans({inputs, input_count}, device)) {
@@ -201,6 +215,26 @@ TdStatus td_configure(TdOp* op, const TdTensor* smallest, const TdTensor* usual,
   });
 }
 
+TdStatus td_run(const TdOp* op, int32_t variant, const TdTensor* inputs, int32_t input_count,
+                const TdTensor* outputs, const void* const* input_data, void* const* output_data,
+                void* workspace, void* stream) {
+  return guarded(op, [&] {
+    op->layer.enqueue({inputs, input_count}, {input_data, output_data, outputs, workspace}, variant,
+                      static_cast<cudaStream_t>(stream));
+  });
+}
+
+TdStatus td_output_rules(const TdOp* op, TdDimRule* rules, int32_t* rank) {
+  int32_t type;
+  const TdStatus status = expect_one_output(op);
+  return status ? status : td_output_rule(op, 0, rules, rank, &type);
+}
+
+TdStatus td_output(const TdOp* op, const TdTensor* inputs, int32_t input_count, TdTensor* output) {
+  const TdStatus status = expect_one_output(op);
+  return status ? status : td_outputs(op, inputs, input_count, output);
+}
+
 TdStatus td_enqueue(const TdOp* op, const TdTensor* inputs, int32_t input_count,
                     const void* const* data, void* output, void* workspace, void* stream) {
   return td_launch(op, 0, inputs, input_count, data, output, workspace, stream);
@@ -208,8 +242,9 @@ TdStatus td_enqueue(const TdOp* op, const TdTensor* inputs, int32_t input_count,
 
 TdStatus td_launch(const TdOp* op, int32_t variant, const TdTensor* inputs, int32_t input_count,
                    const void* const* data, void* output, void* workspace, void* stream) {
-  return guarded(op, [&] {
-    op->layer.enqueue({inputs, input_count}, {data, output, workspace}, variant,
-                      static_cast<cudaStream_t>(stream));
-  });
+  TdTensor described;
+  const TdStatus status = td_output(op, inputs, input_count, &described);
+  return status ? status
+                : td_run(op, variant, inputs, input_count, &described, data, &output, workspace,
+                         stream);
 }

@@ -61,9 +61,9 @@ Attributes::Attributes(const Schema& schema, const TdField* fields, int count) {
   }
 }
 
-float Attributes::real(const std::string& name) const {
+float Attributes::real(const std::string& name, int index) const {
   float real;
-  std::memcpy(&real, integers(name).data(), 4);
+  std::memcpy(&real, &integers(name).at(index), 4);
   return real;
 }
 

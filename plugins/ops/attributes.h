@@ -28,7 +28,7 @@ class Attributes {
     return values_.at(name).words;
   }
   int integer(const std::string& name) const { return integers(name).front(); }
-  float real(const std::string& name) const;
+  float real(const std::string& name, int index = 0) const;
 
   // Views that last as long as this object.
   std::vector<TdField> fields() const;

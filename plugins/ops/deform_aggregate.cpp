@@ -36,9 +36,9 @@ class DeformAggregate : public Operator {
 
   bool takes(int count) const override { return count == (p_.packed ? 2 : 3); }
 
-  std::vector<TdDimRule> output_rules() const override {
-    if (channels_first_) return {{0, 0, 1}, {0, 1, 1}, {1, 2, 1}, {1, 3, 1}};
-    return {{0, 0, 1}, {1, 1, 1}, {1, 2, 1}, {0, 3, 1}};
+  std::vector<Output> outputs() const override {
+    if (channels_first_) return like_first_input({{0, 0, 1}, {0, 1, 1}, {1, 2, 1}, {1, 3, 1}});
+    return like_first_input({{0, 0, 1}, {1, 1, 1}, {1, 2, 1}, {0, 3, 1}});
   }
 
   bool supports(const TdTensor* in, int position) const override {
@@ -85,7 +85,7 @@ class DeformAggregate : public Operator {
     expect_aligned(b.inputs[1], "offset");
     expect_aligned(mask, "mask");
     const AggregateProblem p = problem(in);
-    AggregateData data{b.inputs[0], b.inputs[1], mask, b.output};
+    AggregateData data{b.inputs[0], b.inputs[1], mask, b.outputs[0]};
     char* spare = static_cast<char*>(b.workspace);
     for (int i = 0; i < 2; ++i) {
       if (!staged_bytes(in[i])) continue;
@@ -101,7 +101,7 @@ class DeformAggregate : public Operator {
     data.output = spare;
     const cudaError_t status = launch_deform_aggregate(p, data, plan, stream);
     if (status) return status;
-    return launch_transpose(p.type, spare, b.output, p.batch, p.y.out_size * p.x.out_size,
+    return launch_transpose(p.type, spare, b.outputs[0], p.batch, p.y.out_size * p.x.out_size,
                             p.channels, stream);
   }
 

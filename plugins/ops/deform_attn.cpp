@@ -74,7 +74,9 @@ class DeformAttn : public Operator {
 
   bool takes(int count) const override { return count == weights() + 1 + has_reference(); }
 
-  std::vector<TdDimRule> output_rules() const override { return {{0, 0, 1}, {2, 1, 1}, {0, 2, 2}}; }
+  std::vector<Output> outputs() const override {
+    return like_first_input({{0, 0, 1}, {2, 1, 1}, {0, 2, 2}});
+  }
 
   bool supports(const TdTensor* in, int position) const override {
     if (position == 1) return is_linear(in[1], TD_INT32);
@@ -113,8 +115,9 @@ class DeformAttn : public Operator {
     const void* reference = has_reference() ? b.inputs[in.count - 1] : nullptr;
     expect_aligned(b.inputs[0], "value");
     if (reference) expect_aligned(reference, "reference");
-    const AttnData data{b.inputs[0],         static_cast<const int32_t*>(b.inputs[1]), b.inputs[2],
-                        b.inputs[weights()], static_cast<const float*>(reference),     b.output};
+    const AttnData data{
+        b.inputs[0],         static_cast<const int32_t*>(b.inputs[1]), b.inputs[2],
+        b.inputs[weights()], static_cast<const float*>(reference),     b.outputs[0]};
     return launch_deform_attn(problem(in), data, plan, stream);
   }
 

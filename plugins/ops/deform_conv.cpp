@@ -41,8 +41,8 @@ class DeformConv : public Operator {
 
   bool takes(int count) const override { return count == bias_ || count == bias_ + 1; }
 
-  std::vector<TdDimRule> output_rules() const override {
-    return {{0, 0, 1}, {weight_, 0, 1}, {1, 2, 1}, {1, 3, 1}};
+  std::vector<Output> outputs() const override {
+    return like_first_input({{0, 0, 1}, {weight_, 0, 1}, {1, 2, 1}, {1, 3, 1}});
   }
 
   bool supports(const TdTensor* in, int position) const override {
@@ -107,8 +107,8 @@ class DeformConv : public Operator {
              in[1].dims[1] / 3 * 2 * p.offset.channel * element_bytes(p.offset_type);
     }
     const float* bias = in.count > bias_ ? static_cast<const float*>(b.inputs[bias_]) : nullptr;
-    return {b.inputs[0], b.inputs[1], mask,        b.inputs[weight_],
-            bias,        b.output,    b.workspace, nullptr};
+    return {b.inputs[0], b.inputs[1],  mask,        b.inputs[weight_],
+            bias,        b.outputs[0], b.workspace, nullptr};
   }
 
   ConvProblem problem(Inputs in) const {

@@ -39,7 +39,9 @@ class DeformMultiview : public Operator {
 
   bool takes(int count) const override { return count == 5; }
 
-  std::vector<TdDimRule> output_rules() const override { return {{0, 0, 1}, {3, 1, 1}, {0, 2, 1}}; }
+  std::vector<Output> outputs() const override {
+    return like_first_input({{0, 0, 1}, {3, 1, 1}, {0, 2, 1}});
+  }
 
   bool supports(const TdTensor* in, int position) const override {
     if (position == 1 || position == 2) return is_linear(in[position], TD_INT32);
@@ -79,7 +81,7 @@ class DeformMultiview : public Operator {
                              static_cast<const int32_t*>(b.inputs[2]),
                              static_cast<const float*>(b.inputs[3]),
                              b.inputs[4],
-                             b.output};
+                             b.outputs[0]};
     return launch_deform_multiview(problem(in), data, plan, stream);
   }
 

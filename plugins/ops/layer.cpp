@@ -66,7 +66,7 @@ Layer::Layer(const OperatorType& type, std::string name, const TdField* fields, 
       name_(std::move(name)),
       attributes_(type.schema, fields, field_count),
       op_(type.make(attributes_)),
-      rules_(op_->output_rules()),
+      rules_(op_->outputs()),
       building_(building) {
   if (building) {
     const int own = attributes_.integer("block_size");
@@ -123,14 +123,25 @@ const std::vector<TdField>& Layer::stored_fields() {
   return stored_;
 }
 
-bool Layer::supports(const TdTensor* tensors, int input_count, int position) const {
-  const TdTensor& tensor = tensors[position];
-  if (position == input_count)
-    return tensor.type == tensors[0].type && tensor.format == tensors[0].format;
-  return op_->supports(tensors, position);
+TdTensor Layer::usual_output(const TdTensor* inputs, int output) const {
+  const int type = rules_[output].type;
+  if (type == kLikeFirstInput) return {inputs[0].type, inputs[0].format, 0, {}};
+  return {type, TD_LINEAR, 0, {}};
 }
 
-TdTensor Layer::output(Inputs inputs) const {
+bool Layer::writes(const TdTensor* inputs, int output, const TdTensor& tensor) const {
+  const TdTensor usual = usual_output(inputs, output);
+  return (tensor.type == usual.type && tensor.format == usual.format) ||
+         op_->also_writes(output, tensor);
+}
+
+bool Layer::supports(const TdTensor* tensors, int input_count, int position) const {
+  if (position < input_count) return op_->supports(tensors, position);
+  const int output = position - input_count;
+  return output < int(rules_.size()) && writes(tensors, output, tensors[position]);
+}
+
+Outputs Layer::outputs(Inputs inputs) const {
   require(op_->takes(inputs.count), "These attributes do not go with ", inputs.count,
           " inputs.\nCheck the node against docs/plugins.md.");
   for (int i = 0; i < inputs.count; ++i) {
@@ -143,13 +154,17 @@ TdTensor Layer::output(Inputs inputs) const {
   op_->check(inputs);
   expect_within(inputs[0].dims[0], "batch size", 0, op_->most_batch());
 
-  TdTensor output{inputs[0].type, inputs[0].format, 0, {}};
-  for (const TdDimRule& rule : rules_) {
-    int64_t& size = output.dims[output.rank++] = 1;
-    for (int i = 0; i < rule.count; ++i) size *= inputs[rule.input].dims[rule.axis + i];
+  Outputs all{{}, int(rules_.size())};
+  for (int index = 0; index < all.count; ++index) {
+    TdTensor& output = all.tensors[index] = usual_output(inputs.tensors, index);
+    for (const TdDimRule& rule : rules_[index].dims) {
+      int64_t& size = output.dims[output.rank++] = rule.input < 0 ? rule.count : 1;
+      for (int i = 0; rule.input >= 0 && i < rule.count; ++i)
+        size *= inputs[rule.input].dims[rule.axis + i];
+    }
+    stored_elements(output);
   }
-  stored_elements(output);
-  return output;
+  return all;
 }
 
 PlanList Layer::plans(Inputs inputs, const Device& device) const {
@@ -202,9 +217,9 @@ const Plan& Layer::preferred(const PlanList& plans) const {
 
 void Layer::configure(const ShapeRange& shapes) {
   if (!building_) return;
-  output(shapes.largest);
-  const TdTensor result = output(shapes.usual);
-  if (!gpu_present() || stored_elements(result) == 0) return;
+  outputs(shapes.largest);
+  const Outputs results = outputs(shapes.usual);
+  if (!gpu_present() || stored_elements(results[0]) == 0) return;
   check_device();
   const Device device = current_device();
   const PlanList usable = plans(shapes.usual, device);
@@ -214,7 +229,7 @@ void Layer::configure(const ShapeRange& shapes) {
       key += text(" ", field.count, ":") +
              std::string(static_cast<const char*>(field.data), 4 * field.count);
     }
-    choice_.variant = fastest_variant(*op_, key, shapes, result, usable, device);
+    choice_.variant = fastest_variant(*op_, key, shapes, results, usable, device);
   }
   const Plan& plan = preferred(usable);
   choice_.block_size = plan.block_size;
@@ -222,14 +237,23 @@ void Layer::configure(const ShapeRange& shapes) {
 }
 
 void Layer::enqueue(Inputs inputs, const Buffers& buffers, int variant, cudaStream_t stream) const {
-  if (stored_elements(output(inputs)) == 0) return;
+  const Outputs expected = outputs(inputs);
+  if (stored_elements(expected[0]) == 0) return;
+  for (int i = 0; i < expected.count; ++i) {
+    const TdTensor& given = buffers.described[i];
+    require(writes(inputs.tensors, i, given) && given.rank == expected[i].rank &&
+                std::equal(given.dims, given.dims + given.rank, expected[i].dims),
+            "Output ", i, " must be ", expected[i],
+            ", in a type and format that td_supports takes.");
+    stored_elements(given);
+    expect_aligned(buffers.outputs[i], "output");
+  }
   const PlanList usable = plans(inputs, current_device());
   const Plan* plan =
       variant ? find_plan(usable, [&](const Plan& p) { return p.variant.number() == variant; })
               : &preferred(usable);
   require(plan != nullptr, "Variant ", variant,
           " is not among the plans for these inputs on this GPU.");
-  expect_aligned(buffers.output, "output");
   if (plan->workspace_bytes) expect_aligned(buffers.workspace, "workspace");
   const cudaError_t status = op_->launch(inputs, buffers, *plan, stream);
   if (status) check_device();

@@ -20,7 +20,8 @@ class Layer {
   const std::vector<TdField>& stored_fields();
 
   bool supports(const TdTensor* tensors, int input_count, int position) const;
-  TdTensor output(Inputs inputs) const;  // validates the inputs
+  const std::vector<Output>& rules() const { return rules_; }
+  Outputs outputs(Inputs inputs) const;  // validates the inputs
   PlanList plans(Inputs inputs, const Device& device) const;
   void configure(const ShapeRange& shapes);
 
@@ -38,13 +39,15 @@ class Layer {
   };
 
   void restore(const TdField* fields, int count);
+  TdTensor usual_output(const TdTensor* inputs, int output) const;  // with no shape
+  bool writes(const TdTensor* inputs, int output, const TdTensor& tensor) const;
   const Plan& preferred(const PlanList& plans) const;
 
   const OperatorType* type_;
   std::string name_;
   Attributes attributes_;
   std::shared_ptr<const Operator> op_;
-  std::vector<TdDimRule> rules_;
+  std::vector<Output> rules_;
   bool building_;
   Choice choice_{};
   std::vector<TdField> stored_;

@@ -18,10 +18,10 @@ class Norm : public Operator {
   bool is_deformable() const override { return false; }
   bool takes(int count) const override { return count == maps_ + 2; }
 
-  std::vector<TdDimRule> output_rules() const override {
+  std::vector<Output> outputs() const override {
     std::vector<TdDimRule> rules;
     for (int axis = 0; axis < rank_; ++axis) rules.push_back({0, axis, 1});
-    return rules;
+    return like_first_input(rules);
   }
 
   std::vector<float> typical(Inputs, int) const override { return noise(1.f); }
@@ -42,7 +42,7 @@ class Norm : public Operator {
     for (int i = 0; i < maps_ + 2; ++i) expect_aligned(b.inputs[i], "input");
     return {b.inputs[0], maps_ == 2 ? b.inputs[1] : nullptr,
             static_cast<const float*>(b.inputs[maps_]),
-            static_cast<const float*>(b.inputs[maps_ + 1]), b.output};
+            static_cast<const float*>(b.inputs[maps_ + 1]), b.outputs[0]};
   }
 
   int rank_, maps_;

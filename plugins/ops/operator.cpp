@@ -6,11 +6,18 @@ namespace trt_deform {
 
 const std::vector<OperatorType>& operator_types() {
   static const std::vector<OperatorType> types = [] {
-    std::vector<OperatorType> all{deform_conv_type(),      deform_aggregate_type(),
-                                  deform_attn_type(),      deform_multiview_type(),
-                                  deform_conv_int8_type(), deform_attn_int8_type(),
-                                  layer_norm_type(),       group_norm_type(),
-                                  dense_attn_type(),       upsample_type()};
+    std::vector<OperatorType> all{deform_conv_type(),
+                                  deform_aggregate_type(),
+                                  deform_attn_type(),
+                                  deform_multiview_type(),
+                                  deform_conv_int8_type(),
+                                  deform_attn_int8_type(),
+                                  layer_norm_type(),
+                                  group_norm_type(),
+                                  dense_attn_type(),
+                                  upsample_type(),
+                                  frame_type(),
+                                  decode_type()};
     for (OperatorType& type : all) {
       type.schema.push_back({"block_size", TD_INT32, {TD_BLOCK_UNSET}, TD_BLOCK_DEFAULT, 1 << 16});
     }

@@ -14,9 +14,23 @@ namespace trt_deform {
 
 struct Buffers {
   const void* const* inputs;
-  void* output;
+  void* const* outputs;
+  const TdTensor* described;  // the outputs, with the types and formats that the caller chose
   void* workspace;
 };
+
+constexpr int kLikeFirstInput = TD_OTHER_TYPE;  // its type, and its format too
+
+struct Output {
+  int type;
+  std::vector<TdDimRule> dims;
+};
+
+constexpr TdDimRule kBatch{0, 0, 1};
+constexpr TdDimRule constant(int size) { return {-1, 0, size}; }
+inline std::vector<Output> like_first_input(std::vector<TdDimRule> dims) {
+  return {{kLikeFirstInput, std::move(dims)}};
+}
 
 class Operator {
  public:
@@ -25,11 +39,13 @@ class Operator {
   virtual bool is_deformable() const { return true; }
   virtual int64_t most_batch() const { return kMaxBatch; }
   virtual bool takes(int input_count) const = 0;
-  virtual std::vector<TdDimRule> output_rules() const = 0;
+  virtual std::vector<Output> outputs() const = 0;  // at most TD_MAX_OUTPUTS
 
-  // Whether an input has a usable type and format, given those before it. The output always has
-  // those of input 0.
+  // Whether an input has a usable type and format, given those before it.
   virtual bool supports(const TdTensor* inputs, int position) const = 0;
+
+  // Whether an output can have a type and format besides those that outputs() gives it.
+  virtual bool also_writes(int /*output*/, const TdTensor&) const { return false; }
 
   // Throws unless the shapes agree with each other and with the attributes.
   virtual void check(Inputs inputs) const = 0;
@@ -65,6 +81,8 @@ OperatorType layer_norm_type();
 OperatorType group_norm_type();
 OperatorType dense_attn_type();
 OperatorType upsample_type();
+OperatorType frame_type();
+OperatorType decode_type();
 
 // A schema with the attributes of an activation, and their values.
 Schema with_activation(Schema schema);

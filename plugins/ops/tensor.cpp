@@ -28,7 +28,8 @@ Element element_of(const TdTensor& tensor) {
 }
 
 int64_t stored_channels(int format, int64_t channels) {
-  return round_up(channels, format == TD_HWC8 ? 8 : format == TD_CHW32 ? kPlaneChannels : 1);
+  if (format == TD_CHW32) return round_up(channels, kPlaneChannels);
+  return round_up(channels, format == TD_HWC8 ? 8 : format == TD_CHW4 ? 4 : 1);
 }
 
 int64_t stored_elements(const TdTensor& tensor) {

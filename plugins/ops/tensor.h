@@ -24,6 +24,14 @@ struct Inputs {
   const TdTensor& operator[](int i) const { return tensors[i]; }
 };
 
+// A node's outputs, on the stack because enqueue must not allocate.
+struct Outputs {
+  TdTensor tensors[TD_MAX_OUTPUTS];
+  int count;
+
+  const TdTensor& operator[](int i) const { return tensors[i]; }
+};
+
 // Throws for a type that the library does not know.
 Element element_of(const TdTensor& tensor);
 

@@ -1,7 +1,7 @@
 /* The C ABI of libtrt_deform.so. docs/plugins.md gives each operator's contract.
  *
  * A function that returns TdStatus leaves the cause of a failure in td_last_error().
- * Only td_current_device, td_check_device, td_enqueue and td_launch need a GPU. */
+ * Only td_current_device, td_check_device, td_run, td_enqueue and td_launch need a GPU. */
 #ifndef TRT_DEFORM_H
 #define TRT_DEFORM_H
 
@@ -14,12 +14,12 @@ extern "C" {
 
 #define TD_API __attribute__((visibility("default")))
 
-enum { TD_ABI_VERSION = 1, TD_MAX_RANK = 8 };
+enum { TD_ABI_VERSION = 1, TD_MAX_RANK = 8, TD_MAX_OUTPUTS = 8 };
 enum { TD_BLOCK_UNSET = 0, TD_BLOCK_AUTO = -1, TD_BLOCK_DEFAULT = -2 };
 
 typedef enum { TD_OK, TD_INVALID, TD_NO_PLAN, TD_CUDA, TD_INTERNAL } TdStatus;
 typedef enum { TD_FLOAT, TD_HALF, TD_INT32, TD_OTHER_TYPE, TD_INT8 } TdType;
-typedef enum { TD_LINEAR, TD_HWC8, TD_OTHER_FORMAT, TD_CHW32 } TdFormat;
+typedef enum { TD_LINEAR, TD_HWC8, TD_OTHER_FORMAT, TD_CHW32, TD_CHW4 } TdFormat;
 
 /* dims are logical (N, C, H, W in every format). */
 typedef struct {
@@ -37,7 +37,8 @@ typedef struct {
   const void* data;
 } TdField;
 
-/* One output dimension: the product of `count` consecutive dimensions of an input, from `axis`. */
+/* One output dimension: the product of `count` consecutive dimensions of an input, from `axis`.
+ * If `input` is -1, it is `count` itself. */
 typedef struct {
   int32_t input;
   int32_t axis;
@@ -104,17 +105,21 @@ TD_API int64_t td_tuning_count(void);
  * which type an engine chose for them, which TensorRT 8 does not tell for dynamic shapes. */
 TD_API int64_t td_launch_count(int32_t type);
 
-/* `rules` has room for TD_MAX_RANK. The output has the type of input 0. */
-TD_API TdStatus td_output_rules(const TdOp* op, TdDimRule* rules, int32_t* rank);
+TD_API int32_t td_output_count(const TdOp* op);
+
+/* How an output's shape and type follow from the inputs. `rules` has room for TD_MAX_RANK.
+ * A `type` of TD_OTHER_TYPE stands for that of input 0. */
+TD_API TdStatus td_output_rule(const TdOp* op, int32_t output, TdDimRule* rules, int32_t* rank,
+                               int32_t* type);
 
 /* Whether tensors[position] has a usable type and format, given those before it.
- * Position `input_count` is the output. */
+ * The outputs follow the inputs. */
 TD_API int32_t td_supports(const TdOp* op, const TdTensor* tensors, int32_t input_count,
                            int32_t position);
 
-/* Validates the inputs and describes the output. */
-TD_API TdStatus td_output(const TdOp* op, const TdTensor* inputs, int32_t input_count,
-                          TdTensor* output);
+/* Validates the inputs and describes each output, in its usual type and format. */
+TD_API TdStatus td_outputs(const TdOp* op, const TdTensor* inputs, int32_t input_count,
+                           TdTensor* outputs);
 
 /* Enough for any plan on any shape up to `largest`. */
 TD_API TdStatus td_workspace(const TdOp* op, const TdTensor* largest, int32_t input_count,
@@ -130,11 +135,19 @@ TD_API TdStatus td_plans(const TdOp* op, const TdTensor* inputs, int32_t input_c
 TD_API TdStatus td_configure(TdOp* op, const TdTensor* smallest, const TdTensor* usual,
                              const TdTensor* largest, int32_t input_count);
 
-/* Runs the operator's own plan. No allocation or synchronisation: a CUDA graph can capture it. */
+/* Runs the variant of a plan from td_plans, or with 0 the operator's own. `outputs` are those of
+ * td_outputs, in any type and format that td_supports takes. No allocation or synchronisation:
+ * a CUDA graph can capture it. */
+TD_API TdStatus td_run(const TdOp* op, int32_t variant, const TdTensor* inputs, int32_t input_count,
+                       const TdTensor* outputs, const void* const* input_data,
+                       void* const* output_data, void* workspace, void* stream);
+
+/* Short forms of td_output_rule, td_outputs and td_run, for an operator with one output. */
+TD_API TdStatus td_output_rules(const TdOp* op, TdDimRule* rules, int32_t* rank);
+TD_API TdStatus td_output(const TdOp* op, const TdTensor* inputs, int32_t input_count,
+                          TdTensor* output);
 TD_API TdStatus td_enqueue(const TdOp* op, const TdTensor* inputs, int32_t input_count,
                            const void* const* data, void* output, void* workspace, void* stream);
-
-/* As td_enqueue, with the variant of a plan from td_plans. */
 TD_API TdStatus td_launch(const TdOp* op, int32_t variant, const TdTensor* inputs,
                           int32_t input_count, const void* const* data, void* output,
                           void* workspace, void* stream);

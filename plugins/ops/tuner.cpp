@@ -57,18 +57,20 @@ std::vector<char> encode(const std::vector<float>& values, Element type) {
 
 class Bench {
  public:
-  Bench(const Operator& op, Inputs inputs) : op_(op), inputs_(inputs) {
+  Bench(const Operator& op, Inputs inputs, const Outputs& outputs)
+      : op_(op), inputs_(inputs), outputs_(outputs) {
     check_cuda(cudaStreamCreateWithFlags(&stream_.handle, cudaStreamNonBlocking), kAction);
     check_cuda(cudaEventCreate(&start_.handle), kAction);
     check_cuda(cudaEventCreate(&stop_.handle), kAction);
   }
 
   // False if the GPU is out of memory.
-  bool prepare(const TdTensor& output) {
-    for (int i = 0; i < inputs_.count + 2; ++i) {
-      const int64_t bytes = i < inputs_.count    ? stored_bytes(inputs_[i])
-                            : i == inputs_.count ? stored_bytes(output)
-                                                 : op_.workspace(inputs_);
+  bool prepare() {
+    const int tensors = inputs_.count + outputs_.count;
+    for (int i = 0; i <= tensors; ++i) {
+      const int64_t bytes = i < inputs_.count ? stored_bytes(inputs_[i])
+                            : i < tensors     ? stored_bytes(outputs_[i - inputs_.count])
+                                              : op_.workspace(inputs_);
       memory_.emplace_back();
       const cudaError_t status = cudaMalloc(&memory_[i].handle, std::max<int64_t>(bytes, 1));
       if (status == cudaErrorMemoryAllocation) return cudaGetLastError(), false;
@@ -118,8 +120,8 @@ class Bench {
   }
 
   cudaError_t launch(const Plan& plan) {
-    const Buffers buffers{addresses_.data(), addresses_[inputs_.count],
-                          addresses_[inputs_.count + 1]};
+    const Buffers buffers{addresses_.data(), &addresses_[inputs_.count], outputs_.tensors,
+                          addresses_.back()};
     return op_.launch(inputs_, buffers, plan, stream_.handle);
   }
 
@@ -136,9 +138,10 @@ class Bench {
 
   const Operator& op_;
   Inputs inputs_;
+  Outputs outputs_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   Owned<cudaEvent_t, cudaEventDestroy> start_, stop_;
-  std::vector<Memory> memory_;  // the inputs, the output, the workspace
+  std::vector<Memory> memory_;  // the inputs, the outputs, the workspace
   std::vector<void*> addresses_;
 };
 
@@ -189,7 +192,7 @@ std::atomic<int64_t> tunings{0};
 }  // namespace
 
 int fastest_variant(const Operator& op, const std::string& key, const ShapeRange& shapes,
-                    const TdTensor& output, const PlanList& plans, const Device& device) {
+                    const Outputs& outputs, const PlanList& plans, const Device& device) {
   static std::mutex mutex;  // also keeps two builds from disturbing each other's timings
   static std::map<std::string, std::vector<Winner>> table;
   const std::lock_guard<std::mutex> lock(mutex);
@@ -206,8 +209,8 @@ int fastest_variant(const Operator& op, const std::string& key, const ShapeRange
   });
   if (known != winners.rend()) return known->variant;
 
-  Bench bench(op, usual);
-  if (!bench.prepare(output)) return 0;
+  Bench bench(op, usual, outputs);
+  if (!bench.prepare()) return 0;
   ++tunings;
   winners.push_back({{usual.tensors, usual.tensors + usual.count}, race(bench, plans)});
   return winners.back().variant;

@@ -16,7 +16,7 @@ struct ShapeRange {
 // TensorRT may time one clone of a plugin and store another, so winners are kept for the process,
 // under `key` (the operator and its attributes), the device, the formats and the shapes.
 int fastest_variant(const Operator& op, const std::string& key, const ShapeRange& shapes,
-                    const TdTensor& output, const PlanList& plans, const Device& device);
+                    const Outputs& outputs, const PlanList& plans, const Device& device);
 
 int64_t tuning_count();
 

@@ -14,8 +14,8 @@ class Upsample : public Operator {
   bool is_deformable() const override { return false; }
   bool takes(int count) const override { return count == 3; }
 
-  std::vector<TdDimRule> output_rules() const override {
-    return {{1, 0, 1}, {1, 1, 1}, {1, 2, 1}, {1, 3, 1}};
+  std::vector<Output> outputs() const override {
+    return like_first_input({{1, 0, 1}, {1, 1, 1}, {1, 2, 1}, {1, 3, 1}});
   }
 
   bool supports(const TdTensor* in, int position) const override {
@@ -48,7 +48,7 @@ class Upsample : public Operator {
   cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan,
                      cudaStream_t stream) const override {
     for (int i = 0; i < in.count; ++i) expect_aligned(b.inputs[i], "input");
-    return launch_upsample(problem(in), {b.inputs[0], b.inputs[1], b.inputs[2], b.output}, plan,
+    return launch_upsample(problem(in), {b.inputs[0], b.inputs[1], b.inputs[2], b.outputs[0]}, plan,
                            stream);
   }
 

@@ -18,6 +18,7 @@ TdTensor to_tensor(const PluginTensorDesc& desc, const Dims& dims) {
   if (desc.format == TensorFormat::kLINEAR) tensor.format = TD_LINEAR;
   if (desc.format == TensorFormat::kHWC8) tensor.format = TD_HWC8;
   if (desc.format == TensorFormat::kCHW32) tensor.format = TD_CHW32;
+  if (desc.format == TensorFormat::kCHW4) tensor.format = TD_CHW4;
   std::copy(dims.d, dims.d + tensor.rank, tensor.dims);
   return tensor;
 }
@@ -77,14 +78,28 @@ bool Tensors::concrete() const {
   });
 }
 
-bool output_dimensions(const TdOp* op, const DimsExprs* inputs, int count, IExprBuilder& builder,
-                       DimsExprs& output) {
+DataType output_type(const TdOp* op, int index, DataType first_input) {
   TdDimRule rules[TD_MAX_RANK];
+  int32_t rank = 0, type = TD_OTHER_TYPE;
+  succeeded(td_output_rule(op, index, rules, &rank, &type));
+  const DataType types[] = {DataType::kFLOAT, DataType::kHALF, DataType::kINT32, first_input,
+                            DataType::kINT8};  // in TdType's order
+  return types[type];
+}
+
+bool output_dimensions(const TdOp* op, int index, const DimsExprs* inputs, int count,
+                       IExprBuilder& builder, DimsExprs& output) {
+  TdDimRule rules[TD_MAX_RANK];
+  int32_t type;
   output = {};
-  if (!succeeded(td_output_rules(op, rules, &output.nbDims))) return false;
+  if (!succeeded(td_output_rule(op, index, rules, &output.nbDims, &type))) return false;
   bool complete = true;
   for (int d = 0; d < output.nbDims; ++d) {
     const TdDimRule& rule = rules[d];
+    if (rule.input < 0) {
+      output.d[d] = builder.constant(rule.count);
+      continue;
+    }
     if (rule.input >= count || rule.axis + rule.count > inputs[rule.input].nbDims) {
       output.d[d] = builder.constant(1);  // IPluginV2 has no way to fail here
       complete = false;
@@ -107,6 +122,14 @@ size_t workspace_size(const TdOp* op, const Tensors& largest) {
   int64_t bytes = 0;
   succeeded(td_workspace(op, largest, largest.count(), &bytes));
   return bytes;
+}
+
+int32_t enqueue_op(const TdOp* op, int input_count, const PluginTensorDesc* input_descs,
+                   const PluginTensorDesc* output_descs, const void* const* inputs,
+                   void* const* outputs, void* workspace, cudaStream_t stream) {
+  return !succeeded(td_run(op, 0, Tensors(input_descs, input_count), input_count,
+                           Tensors(output_descs, td_output_count(op)), inputs, outputs, workspace,
+                           stream));
 }
 
 }  // namespace trt_deform

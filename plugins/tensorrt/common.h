@@ -12,7 +12,8 @@
 namespace trt_deform {
 
 constexpr char kPluginVersion[] = "1";
-constexpr int kMostTensors = 7;  // six inputs and the output
+constexpr int kMostInputs = 6;
+constexpr int kMostTensors = kMostInputs + TD_MAX_OUTPUTS;
 
 struct OpDeleter {
   void operator()(TdOp* op) const { td_destroy(op); }
@@ -51,11 +52,18 @@ class Tensors {
   int count_;
 };
 
+nvinfer1::DataType output_type(const TdOp* op, int index, nvinfer1::DataType first_input);
+
 // False, after logging, if the inputs lack a dimension that the output is made from.
-bool output_dimensions(const TdOp* op, const nvinfer1::DimsExprs* inputs, int count,
+bool output_dimensions(const TdOp* op, int index, const nvinfer1::DimsExprs* inputs, int count,
                        nvinfer1::IExprBuilder& builder, nvinfer1::DimsExprs& output);
 
 size_t workspace_size(const TdOp* op, const Tensors& largest);
+
+// Gives 0, or logs a failure.
+int32_t enqueue_op(const TdOp* op, int input_count, const nvinfer1::PluginTensorDesc* input_descs,
+                   const nvinfer1::PluginTensorDesc* output_descs, const void* const* inputs,
+                   void* const* outputs, void* workspace, cudaStream_t stream);
 
 // The part of a plugin creator that every TensorRT version shares.
 template <class Interface>

@@ -19,7 +19,7 @@ class Plugin final : public IPluginV2DynamicExt {
   const char* getPluginVersion() const noexcept override { return kPluginVersion; }
   const char* getPluginNamespace() const noexcept override { return namespace_.c_str(); }
   void setPluginNamespace(const char* name) noexcept override { namespace_ = name ? name : ""; }
-  int32_t getNbOutputs() const noexcept override { return 1; }
+  int32_t getNbOutputs() const noexcept override { return td_output_count(op_.get()); }
   void terminate() noexcept override {}
   void destroy() noexcept override { delete this; }
 
@@ -35,20 +35,21 @@ class Plugin final : public IPluginV2DynamicExt {
     return copy;
   }
 
-  DataType getOutputDataType(int32_t, const DataType* inputs, int32_t) const noexcept override {
-    return inputs[0];
+  DataType getOutputDataType(int32_t index, const DataType* inputs,
+                             int32_t) const noexcept override {
+    return output_type(op_.get(), index, inputs[0]);
   }
 
-  DimsExprs getOutputDimensions(int32_t, const DimsExprs* inputs, int32_t count,
+  DimsExprs getOutputDimensions(int32_t index, const DimsExprs* inputs, int32_t count,
                                 IExprBuilder& builder) noexcept override {
     DimsExprs output;
-    output_dimensions(op_.get(), inputs, count, builder, output);
+    output_dimensions(op_.get(), index, inputs, count, builder, output);
     return output;
   }
 
   bool supportsFormatCombination(int32_t position, const PluginTensorDesc* tensors, int32_t inputs,
                                  int32_t) noexcept override {
-    return inputs < kMostTensors &&
+    return inputs <= kMostInputs && position < kMostTensors &&
            td_supports(op_.get(), Tensors(tensors, position + 1), inputs, position);
   }
 
@@ -68,10 +69,11 @@ class Plugin final : public IPluginV2DynamicExt {
     return workspace_size(op_.get(), Tensors(inputs, count));
   }
 
-  int32_t enqueue(const PluginTensorDesc* descs, const PluginTensorDesc*, const void* const* inputs,
-                  void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
-    return !succeeded(td_enqueue(op_.get(), Tensors(descs, input_count_), input_count_, inputs,
-                                 outputs[0], workspace, stream));
+  int32_t enqueue(const PluginTensorDesc* input_descs, const PluginTensorDesc* output_descs,
+                  const void* const* inputs, void* const* outputs, void* workspace,
+                  cudaStream_t stream) noexcept override {
+    return enqueue_op(op_.get(), input_count_, input_descs, output_descs, inputs, outputs,
+                      workspace, stream);
   }
 
   size_t getSerializationSize() const noexcept override { return bytes().size(); }

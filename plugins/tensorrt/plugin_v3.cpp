@@ -52,26 +52,30 @@ class Plugin final : public IPluginV3,
   const char* getPluginName() const noexcept override { return type_; }
   const char* getPluginVersion() const noexcept override { return kPluginVersion; }
   const char* getPluginNamespace() const noexcept override { return ""; }
-  int32_t getNbOutputs() const noexcept override { return 1; }
+  int32_t getNbOutputs() const noexcept override { return td_output_count(op_.get()); }
 
   const char* getTimingCacheID() noexcept override {
     return timing_id_.empty() ? nullptr : timing_id_.c_str();
   }
 
-  int32_t getOutputDataTypes(DataType* outputs, int32_t, const DataType* inputs,
+  int32_t getOutputDataTypes(DataType* outputs, int32_t output_count, const DataType* inputs,
                              int32_t) const noexcept override {
-    outputs[0] = inputs[0];
+    for (int i = 0; i < output_count; ++i) outputs[i] = output_type(op_.get(), i, inputs[0]);
     return 0;
   }
 
   int32_t getOutputShapes(const DimsExprs* inputs, int32_t count, const DimsExprs*, int32_t,
-                          DimsExprs* outputs, int32_t, IExprBuilder& builder) noexcept override {
-    return !output_dimensions(op_.get(), inputs, count, builder, outputs[0]);
+                          DimsExprs* outputs, int32_t output_count,
+                          IExprBuilder& builder) noexcept override {
+    for (int i = 0; i < output_count; ++i) {
+      if (!output_dimensions(op_.get(), i, inputs, count, builder, outputs[i])) return 1;
+    }
+    return 0;
   }
 
   bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors,
                                  int32_t inputs, int32_t) noexcept override {
-    return inputs < kMostTensors &&
+    return inputs <= kMostInputs && position < kMostTensors &&
            td_supports(op_.get(), Tensors(tensors, position + 1), inputs, position);
   }
 
@@ -92,14 +96,15 @@ class Plugin final : public IPluginV3,
                         int32_t) noexcept override {
     const Tensors inputs(descs, count);
     input_count_ = inputs.count();
-    TdTensor output;
-    return !succeeded(td_output(op_.get(), inputs, inputs.count(), &output));
+    TdTensor outputs[TD_MAX_OUTPUTS];
+    return !succeeded(td_outputs(op_.get(), inputs, inputs.count(), outputs));
   }
 
-  int32_t enqueue(const PluginTensorDesc* descs, const PluginTensorDesc*, const void* const* inputs,
-                  void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
-    return !succeeded(td_enqueue(op_.get(), Tensors(descs, input_count_), input_count_, inputs,
-                                 outputs[0], workspace, stream));
+  int32_t enqueue(const PluginTensorDesc* input_descs, const PluginTensorDesc* output_descs,
+                  const void* const* inputs, void* const* outputs, void* workspace,
+                  cudaStream_t stream) noexcept override {
+    return enqueue_op(op_.get(), input_count_, input_descs, output_descs, inputs, outputs,
+                      workspace, stream);
   }
 
   const PluginFieldCollection* getFieldsToSerialize() noexcept override {

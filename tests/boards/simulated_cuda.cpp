@@ -65,6 +65,8 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribu
   return cudaSuccess;
 }
 
+cudaError_t cudaMemsetAsync(void*, int, size_t, cudaStream_t) { return cudaSuccess; }
+
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**, size_t shared,
                              cudaStream_t) {
   launches << symbols()[function] << ' ' << grid.x << ' ' << grid.y << ' ' << grid.z << ' '

@@ -138,15 +138,15 @@ def test_adapter_gives_the_numbers_of_the_reference(gpu, built, cached):
     assert library.info["adapter"] == "v3"
     for case in (f(t, s) for f in cases.RANDOM.values() for t in cases.TOLERANCE for s in range(4)):
         node = GpuNode(gpu, case)
-        node.output.poison()
+        node.poison()
         fields, _alive = abi.fields_of(case.attributes)
-        addresses = [buffer.address for buffer in (*node.inputs, node.output)]
+        addresses = [buffer.address for buffer in (*node.inputs, *node.outputs)]
         failed_line = caller.drive(
             library.path.encode(),
             case.op.encode(),
             fields,
             len(fields),
-            (abi.Tensor * len(addresses))(*node.tensors, node.result),
+            (abi.Tensor * len(addresses))(*node.tensors, *node.results),
             len(node.inputs),
             (ctypes.c_void_p * len(addresses))(*addresses),
             ctypes.c_void_p(node.workspace.address),

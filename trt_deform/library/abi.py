@@ -19,7 +19,7 @@ from trt_deform.operators.limits import BLOCK_MODES, BLOCK_SIZES, MAX_RANK
 
 ABI_VERSION = 1
 FLOAT, HALF, INT32, OTHER_TYPE, INT8 = range(5)
-LINEAR, HWC8, OTHER_FORMAT, CHW32 = range(4)
+LINEAR, HWC8, OTHER_FORMAT, CHW32, CHW4 = range(5)
 TYPES: dict[np.dtype, int] = {
     np.dtype("float32"): FLOAT,
     np.dtype("float16"): HALF,
@@ -81,7 +81,10 @@ class Plan(ctypes.Structure):
 
 
 class DimRule(ctypes.Structure):
-    """An output dimension: the product of `count` dimensions of an input, from `axis`."""
+    """An output dimension: the product of `count` dimensions of an input, from `axis`.
+
+    If `input` is -1, it is `count` itself.
+    """
 
     _fields_ = (("input", c_int32), ("axis", c_int32), ("count", c_int32))
 
@@ -138,6 +141,7 @@ class Library:
             self.dll = ctypes.CDLL(self.path)
             for name in ("td_last_error", "td_build_info", "td_schemas", "td_take_loaded"):
                 getattr(self.dll, name).restype = c_char_p
+            self.dll.td_run.restype = c_int32  # which a library of an earlier release lacks
         except (OSError, AttributeError) as error:
             raise SetupError(
                 f"Cannot load the plugin library {self.path}: {error}",
@@ -220,16 +224,28 @@ class Op:
             for f in fields[: count.value]
         }
 
-    def output_rules(self) -> list[DimRule]:
-        rules, rank = (DimRule * MAX_RANK)(), c_int32()
-        self._call("td_output_rules", rules, byref(rank))
-        return list(rules[: rank.value])
+    @property
+    def output_count(self) -> int:
+        return int(self.library.dll.td_output_count(self._handle))
+
+    def output_rule(self, output: int) -> tuple[int, list[DimRule]]:
+        """An output's type, or OTHER_TYPE for that of the first input; and its dimensions."""
+        rules, rank, kind = (DimRule * MAX_RANK)(), c_int32(), c_int32()
+        self._call("td_output_rule", output, rules, byref(rank), byref(kind))
+        return kind.value, list(rules[: rank.value])
 
     def supports(self, tensors: Sequence[Tensor], input_count: int, position: int) -> bool:
         dll = self.library.dll
         return bool(dll.td_supports(self._handle, _array(tensors), input_count, position))
 
+    def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """In their usual types and formats."""
+        outputs = (Tensor * self.output_count)()
+        self._call("td_outputs", _array(inputs), len(inputs), outputs)
+        return list(outputs)
+
     def output(self, inputs: Sequence[Tensor]) -> Tensor:
+        """For an operator that has one."""
         output = Tensor()
         self._call("td_output", _array(inputs), len(inputs), byref(output))
         return output
@@ -252,6 +268,22 @@ class Op:
     ) -> None:
         self._call("td_configure", _array(smallest), _array(usual), _array(largest), len(usual))
 
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        addresses: Sequence[int],
+        workspace: int = 0,
+        stream: int = 0,
+        plan: Plan | None = None,
+    ) -> None:
+        """Launch with `plan`, or with the operator's own. The outputs' addresses come last."""
+        tensors = _array(inputs), len(inputs), _array(outputs)
+        parts = addresses[: len(inputs)], addresses[len(inputs) :]
+        data = [(c_void_p * len(part))(*part) for part in parts]
+        variant = plan.variant if plan else 0
+        self._call("td_run", variant, *tensors, *data, c_void_p(workspace), c_void_p(stream))
+
     def enqueue(
         self,
         inputs: Sequence[Tensor],
@@ -261,7 +293,7 @@ class Op:
         stream: int = 0,
         plan: Plan | None = None,
     ) -> None:
-        """Launch with `plan`, or with the operator's own."""
+        """`run` for an operator with one output."""
         arguments = (_array(inputs), len(inputs), (c_void_p * len(data))(*data))
         pointers = (c_void_p(output), c_void_p(workspace), c_void_p(stream))
         if plan is None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from . import abi
 
-#: The channels of a vector. Only CHW32 gives each vector a map of its own.
-_VECTORS = {abi.HWC8: 8, abi.CHW32: 32}
+#: The channels of a vector. Only HWC8 keeps all of a pixel's vectors together.
+_VECTORS = {abi.HWC8: 8, abi.CHW32: 32, abi.CHW4: 4}
 
 
 def describe(op: abi.Op, arrays: Sequence[np.ndarray], planar: bool = False) -> list[abi.Tensor]:
@@ -30,7 +30,7 @@ def to_memory(array: np.ndarray, format: int, padding: float = 0) -> np.ndarray:
     batch, channels, *size = array.shape
     extra = [(0, 0), (0, -channels % _VECTORS[format]), (0, 0), (0, 0)]
     padded = np.pad(array, extra, constant_values=padding)
-    width = _VECTORS[format] if format == abi.CHW32 else padded.shape[1]
+    width = padded.shape[1] if format == abi.HWC8 else _VECTORS[format]
     return np.ascontiguousarray(np.moveaxis(padded.reshape(batch, -1, width, *size), 2, 4))
 
 

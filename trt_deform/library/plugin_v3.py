@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 OnError = Callable[[str], None]
 
 _TYPES = {"FLOAT": abi.FLOAT, "HALF": abi.HALF, "INT32": abi.INT32, "INT8": abi.INT8}
-_FORMATS = {"LINEAR": abi.LINEAR, "HWC8": abi.HWC8, "CHW32": abi.CHW32}
+_FORMATS = {"LINEAR": abi.LINEAR, "HWC8": abi.HWC8, "CHW32": abi.CHW32, "CHW4": abi.CHW4}
 _PARSER_FIELDS = ("plugin_version", "plugin_namespace")
 
 # TensorRT's registry does not own its creators.
@@ -145,7 +145,7 @@ class _Plugin:
             interface.__init__(self)  # type: ignore[misc]
         self.creator, self.op = creator, op
         self._configured = True
-        self.num_outputs = 1
+        self.num_outputs = op.output_count
         self.timing_cache_id = timing_cache_id
         self.plugin_name = op.name
         self.plugin_version = nodes.PLUGIN_VERSION
@@ -163,7 +163,9 @@ class _Plugin:
     def get_output_data_types(
         self, input_types: Sequence[tensorrt.DataType]
     ) -> list[tensorrt.DataType]:
-        return [input_types[0]]
+        types = {code: getattr(self.creator.trt.DataType, name) for name, code in _TYPES.items()}
+        rules = map(self.op.output_rule, range(self.op.output_count))
+        return [types.get(code, input_types[0]) for code, _ in rules]
 
     def get_output_shapes(
         self,
@@ -171,22 +173,24 @@ class _Plugin:
         _: Sequence[tensorrt.DimsExprs],
         builder: tensorrt.IExprBuilder,
     ) -> list[tensorrt.DimsExprs] | None:
-        trt, rules = self.creator.trt, self.op.output_rules()
-        if any(r.input >= len(inputs) or r.axis + r.count > len(inputs[r.input]) for r in rules):
-            self.creator.report(
-                f"A {self.op.name} node lacks an input, or one has too few dimensions.\n"
-                "Check it against docs/plugins.md."
-            )
-            return None
-        output = trt.DimsExprs(len(rules))
-        for position, rule in enumerate(rules):
-            size = inputs[rule.input][rule.axis]
-            for axis in range(rule.axis + 1, rule.axis + rule.count):
-                size = builder.operation(
-                    trt.DimensionOperation.PROD, size, inputs[rule.input][axis]
+        trt, outputs = self.creator.trt, []
+        for _type, rules in map(self.op.output_rule, range(self.op.output_count)):
+            read = [rule for rule in rules if rule.input >= 0]
+            if any(r.input >= len(inputs) or r.axis + r.count > len(inputs[r.input]) for r in read):
+                self.creator.report(
+                    f"A {self.op.name} node lacks an input, or one has too few dimensions.\n"
+                    "Check it against docs/plugins.md."
                 )
-            output[position] = size
-        return [output]
+                return None
+            outputs.append(trt.DimsExprs(len(rules)))
+            for position, rule in enumerate(rules):
+                if rule.input < 0:
+                    outputs[-1][position] = builder.constant(rule.count)
+                    continue
+                sizes = [inputs[rule.input][rule.axis + step] for step in range(rule.count)]
+                times = functools.partial(builder.operation, trt.DimensionOperation.PROD)
+                outputs[-1][position] = functools.reduce(times, sizes)
+        return outputs
 
     def supports_format_combination(self, pos: int, in_out: _Ranges, num_inputs: int) -> bool:
         # The descriptions after `pos` are not initialised yet.
@@ -218,16 +222,17 @@ class _Plugin:
 
     def on_shape_change(self, inputs: _Descriptions, _: _Descriptions) -> None:
         with self.creator.reporting():
-            self.op.output([_tensor(desc) for desc in inputs])
+            self.op.outputs([_tensor(desc) for desc in inputs])
 
     def enqueue(
         self,
         input_desc: _Descriptions,
-        _: _Descriptions,
+        output_desc: _Descriptions,
         inputs: Sequence[int],
         outputs: Sequence[int],
         workspace: int,
         stream: int,
     ) -> None:
+        given, results = ([_tensor(desc) for desc in each] for each in (input_desc, output_desc))
         with self.creator.reporting():
-            self.op.enqueue([_tensor(d) for d in input_desc], inputs, outputs[0], workspace, stream)
+            self.op.run(given, results, [*inputs, *outputs], workspace, stream)

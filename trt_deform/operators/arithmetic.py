@@ -38,6 +38,14 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return powers / powers.sum(-1, keepdims=True)
 
 
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The intersection over the union of each box of `first` with each of `second`."""
+    low = np.maximum(first[:, None, :2], second[:, :2])
+    shared = (np.minimum(first[:, None, 2:], second[:, 2:]) - low).clip(0).prod(2)
+    own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(1) for boxes in (first, second))
+    return np.asarray(shared / np.maximum(own[:, None] + other - shared, 1e-30))
+
+
 def pixel_grid(height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     """The row and the column of every pixel, each [Q, 1]."""
     return np.divmod(np.arange(height * width)[:, None], width)

@@ -30,7 +30,10 @@ class Attribute:
         """
         given = given.tolist() if isinstance(given, (np.ndarray, np.generic)) else given
         listed = list(given) if isinstance(given, (list, tuple)) else [given]
-        default, real = self.default, isinstance(self.default, float)
+        default = self.default
+        real = any(
+            isinstance(n, float) for n in (default if isinstance(default, tuple) else [default])
+        )
         if not listed and default != ():
             return default
         count = (len(default) or len(listed) or 1) if isinstance(default, tuple) else 1
@@ -39,12 +42,12 @@ class Attribute:
         formed = len(numbers) == len(listed) == count
         if formed and all(self.least <= number <= self.most for number in numbers):
             if isinstance(default, tuple):
-                return tuple(int(number) for number in numbers)
+                return tuple(numbers if real else map(int, numbers))
             return numbers[0] if real else int(numbers[0])
 
         wanted = "a float" if real else "an integer"
         if isinstance(default, tuple):
-            wanted = f"{len(default) or 'one or more'} integers"
+            wanted = f"{len(default) or 'one or more'} {'floats' if real else 'integers'}"
         reason = f"{name} must be {wanted} from {self.least:g} to {self.most:g}, got {given!r}"
         meant = formed and all(abs(n) < np.inf if real else n >= self.least for n in numbers)
         raise LimitError(reason) if meant and not self.is_mode else NodeError(reason)

@@ -11,7 +11,7 @@ from .arithmetic import noise, pixel_grid, sample, softmax
 from .attributes import AttributeValue, attribute, mode
 from .limits import MAX_CHANNELS, MAX_PADDING, MAX_SCALE, MAX_STEP, MAX_TAPS, NodeError, within
 from .shapes import InputShapes, divide, output_size
-from .spec import InputSpec, Operator, OutputAxis
+from .spec import InputSpec, Operator, OutputSpec
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class DeformAggregate(Operator):
             *[InputSpec("mask", like="offset")] * (not self.packed),
         ]
 
-    def output_axes(self) -> list[OutputAxis]:
+    def outputs(self) -> list[OutputSpec]:
         if self.channels_first:
-            return [("x", 0), ("x", 1), ("offset", 2), ("offset", 3)]
-        return [("x", 0), ("offset", 1), ("offset", 2), ("x", 3)]
+            return [OutputSpec([("x", 0), ("x", 1), ("offset", 2), ("offset", 3)])]
+        return [OutputSpec([("x", 0), ("offset", 1), ("offset", 2), ("x", 3)])]
 
     def check_attributes(self) -> None:
         if self.remove_center and (self.taps % 2 or not self.taps):

@@ -11,7 +11,7 @@ from .arithmetic import noise, sample, softmax
 from .attributes import AttributeValue, attribute, mode
 from .limits import MAX_CHANNELS, MAX_SCALE, NodeError, within
 from .shapes import InputShapes, times
-from .spec import FP32, INT32, InputSpec, Operator, OutputAxis
+from .spec import FP32, INT32, InputSpec, Operator, OutputSpec
 
 MAX_LEVELS = 32
 MAX_POINTS = 1024
@@ -41,8 +41,8 @@ class DeformAttn(Operator):
             return [*maps, InputSpec("locations"), *weights, reference]
         return [*maps, InputSpec("locations", FP32, is_coordinate=True), *weights]
 
-    def output_axes(self) -> list[OutputAxis]:
-        return [("value", 0), ("locations", 1), ("value", slice(2, 4))]
+    def outputs(self) -> list[OutputSpec]:
+        return [OutputSpec([("value", 0), ("locations", 1), ("value", slice(2, 4))])]
 
     def check_attributes(self) -> None:
         within("the number of levels", len(self.points), MAX_LEVELS)

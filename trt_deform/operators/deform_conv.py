@@ -12,7 +12,7 @@ from .arithmetic import SILU, activate, noise, pixel_grid, sample
 from .attributes import AttributeValue, attribute, mode
 from .limits import MAX_CHANNELS, MAX_PADDING, MAX_SCALE, MAX_STEP, MAX_TAPS, within
 from .shapes import InputShapes, divide, output_size, times
-from .spec import FP32, InputSpec, Operator, OutputAxis
+from .spec import FP32, InputSpec, Operator, OutputSpec
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class DeformConv(Operator):
         filters = [InputSpec("weight", like="x"), InputSpec("bias", FP32, is_optional=True)]
         return [InputSpec("x"), InputSpec("offset"), *mask, *filters]
 
-    def output_axes(self) -> list[OutputAxis]:
-        return [("x", 0), ("weight", 0), ("offset", 2), ("offset", 3)]
+    def outputs(self) -> list[OutputSpec]:
+        return [OutputSpec([("x", 0), ("weight", 0), ("offset", 2), ("offset", 3)])]
 
     def check_shapes(self, shapes: InputShapes) -> None:
         batch, channels, *size = shapes.expect("x", "N", "C", "H", "W")

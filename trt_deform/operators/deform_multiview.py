@@ -12,7 +12,7 @@ from .attributes import AttributeValue, attribute
 from .deform_attn import MAX_LEVELS, MAX_PIXELS
 from .limits import MAX_CHANNELS, MAX_ELEMENTS, within
 from .shapes import InputShapes, divide
-from .spec import FP32, INT32, InputSpec, Operator, OutputAxis
+from .spec import FP32, INT32, InputSpec, Operator, OutputSpec
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class DeformMultiview(Operator):
         locations = InputSpec("locations", FP32, is_coordinate=True)
         return [InputSpec("features"), *tables, locations, InputSpec("weights")]
 
-    def output_axes(self) -> list[OutputAxis]:
-        return [("features", 0), ("locations", 1), ("features", 2)]
+    def outputs(self) -> list[OutputSpec]:
+        return [OutputSpec([("features", 0), ("locations", 1), ("features", 2)])]
 
     def check_shapes(self, shapes: InputShapes) -> None:
         batch, pixels, channels = shapes.expect("features", "N", "S", "C")

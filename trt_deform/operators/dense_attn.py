@@ -11,7 +11,7 @@ from .arithmetic import noise, softmax
 from .attributes import AttributeValue, attribute
 from .limits import MAX_ELEMENTS, MAX_SCALE, LimitError, within
 from .shapes import InputShapes
-from .spec import InputSpec, Operator, OutputAxis
+from .spec import InputSpec, Operator, OutputSpec
 
 _HEAD_STEP, _MAX_HEAD = 8, 64
 
@@ -27,8 +27,8 @@ class DenseAttn(Operator):
     def inputs(self) -> list[InputSpec]:
         return [InputSpec("query"), *(InputSpec(role, like="query") for role in ("key", "value"))]
 
-    def output_axes(self) -> list[OutputAxis]:
-        return [("query", axis) for axis in range(4)]
+    def outputs(self) -> list[OutputSpec]:
+        return [OutputSpec([("query", axis) for axis in range(4)])]
 
     def check_shapes(self, shapes: InputShapes) -> None:
         batch, _, heads, size = shapes.expect("query", "N", "Q", "M", "D")

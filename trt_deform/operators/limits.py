@@ -7,6 +7,7 @@ from trt_deform.errors import InputError
 MAX_ELEMENTS = (1 << 31) - 1
 MAX_RANK = 8
 MAX_SIDE = 1 << 22
+MAX_FRAME_SIDE = 16384
 MAX_BATCH = 65535
 MAX_CHANNELS = 32768
 MAX_TAPS = 1024

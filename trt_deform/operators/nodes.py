@@ -7,11 +7,13 @@ from typing import Mapping
 from trt_deform.errors import InputError
 
 from .attributes import AttributeValue
+from .decode import Decode
 from .deform_aggregate import DeformAggregate
 from .deform_attn import DeformAttn
 from .deform_conv import DeformConv
 from .deform_multiview import DeformMultiview
 from .dense_attn import DenseAttn
+from .frame import Preprocess
 from .int8 import DeformAttnInt8, DeformConvInt8
 from .norm import GroupNorm, LayerNorm
 from .spec import Operator
@@ -36,6 +38,8 @@ LAYER_NORM = LayerNorm.op
 GROUP_NORM = GroupNorm.op
 DENSE_ATTN = DenseAttn.op
 UPSAMPLE = Upsample.op
+FRAME = Preprocess.op
+DECODE = Decode.op
 
 SPECS: dict[str, type[Operator]] = {
     spec.op: spec
@@ -50,6 +54,8 @@ SPECS: dict[str, type[Operator]] = {
         GroupNorm,
         DenseAttn,
         Upsample,
+        Preprocess,
+        Decode,
     )
 }
 DEFORMABLE = tuple(op for op, spec in SPECS.items() if spec.is_deformable)

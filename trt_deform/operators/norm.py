@@ -11,7 +11,7 @@ from .arithmetic import SILU, activate, noise
 from .attributes import AttributeValue, attribute, mode
 from .limits import MAX_CHANNELS, MAX_ELEMENTS, MAX_RANK, MAX_SCALE, within
 from .shapes import InputShapes, divide
-from .spec import FP32, InputSpec, Operator, OutputAxis
+from .spec import FP32, InputSpec, Operator, OutputSpec
 
 _AFFINE = [InputSpec("scale", FP32), InputSpec("bias", FP32)]
 
@@ -41,8 +41,8 @@ class LayerNorm(Operator):
     def inputs(self) -> list[InputSpec]:
         return [InputSpec("x"), *[InputSpec("residual", like="x")] * self.residual, *_AFFINE]
 
-    def output_axes(self) -> list[OutputAxis]:
-        return [("x", axis) for axis in range(self.rank)]
+    def outputs(self) -> list[OutputSpec]:
+        return [OutputSpec([("x", axis) for axis in range(self.rank)])]
 
     def check_shapes(self, shapes: InputShapes) -> None:
         sizes = shapes.expect("x", *[None] * (self.rank - 1), "C")
@@ -73,8 +73,8 @@ class GroupNorm(Operator):
     def inputs(self) -> list[InputSpec]:
         return [InputSpec("x"), *_AFFINE]
 
-    def output_axes(self) -> list[OutputAxis]:
-        return [("x", axis) for axis in range(4)]
+    def outputs(self) -> list[OutputSpec]:
+        return [OutputSpec([("x", axis) for axis in range(4)])]
 
     def check_shapes(self, shapes: InputShapes) -> None:
         channels = shapes.expect("x", "N", "C", "H", "W")[1]

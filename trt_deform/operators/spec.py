@@ -13,8 +13,8 @@ from .limits import BLOCK_MODES, BLOCK_SIZES, MAX_BATCH, NodeError, within
 from .shapes import Extent, InputShapes, check_elements
 
 FP32, INT32, REAL = ("float32",), ("int32",), ("float32", "float16")
-#: Where an axis of the output gets its size: a role, and its axis or several that are merged.
-OutputAxis = Tuple[str, Union[int, slice]]
+#: An output's size along an axis: a number, or an input's role and its axis or several merged.
+OutputAxis = Union[int, Tuple[str, Union[int, slice]]]
 
 _Self = TypeVar("_Self", bound="Operator")
 _Item = TypeVar("_Item")
@@ -38,11 +38,17 @@ class InputSpec(NamedTuple):
     is_optional: bool = False
 
 
+class OutputSpec(NamedTuple):
+    axes: Sequence[OutputAxis]
+    #: Empty for that of the first input.
+    dtype: str = ""
+
+
 @dataclass(frozen=True)
 class Operator(ABC):
     """A subclass is an operator's spec, with its attributes as fields; `of` makes an instance.
 
-    There is one output, of the first input's type. That input's first axis is the batch.
+    The first input's first axis is the batch.
     """
 
     #: The node's op type, which is also the plugin's name.
@@ -60,15 +66,15 @@ class Operator(ABC):
         """In the node's order."""
 
     @abstractmethod
-    def output_axes(self) -> list[OutputAxis]: ...
+    def outputs(self) -> list[OutputSpec]: ...
 
     @abstractmethod
     def check_shapes(self, shapes: InputShapes) -> None:
         """Raise NodeError unless the shapes agree with each other and with the attributes."""
 
     @abstractmethod
-    def reference(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The output for checked float64 inputs, written for clarity."""
+    def reference(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray | tuple[np.ndarray, ...]:
+        """The output, or several, for checked float64 inputs, written for clarity."""
 
     @classmethod
     @abstractmethod
@@ -122,25 +128,32 @@ class Operator(ABC):
         ranked = {role: shape for role, shape in self.by_role(known).items() if shape is not None}
         self.check_shapes(InputShapes(ranked))
         within("the batch size", known[0][0] if known[0] else None, self.most_batch, least=0)
-        for name, shape in {**ranked, "the output": self.output_shape(known)}.items():
+        results = [("the output", shape) for shape in self.output_shapes(known)]
+        for name, shape in [*ranked.items(), *results]:
             check_elements(name, shape)
 
-    def output_shape(self, shapes: Sequence[Sequence[_Size | None] | None]) -> list[_Size | None]:
+    def output_shapes(
+        self, shapes: Sequence[Sequence[_Size | None] | None]
+    ) -> list[list[_Size | int | None]]:
         """In the inputs' own numbers or symbols; None for a size that they do not tell."""
-        by_role, result = self.by_role(shapes), []
-        for role, axes in self.output_axes():
-            shape = by_role[role] or ()
+        by_role = self.by_role(shapes)
+
+        def size_of(rule: OutputAxis) -> _Size | int | None:
+            if isinstance(rule, int):
+                return rule
+            shape, axes = by_role[rule[0]] or (), rule[1]
             merged = range(axes.start, axes.stop) if isinstance(axes, slice) else [axes]
             size, *others = (shape[axis] if axis < len(shape) else None for axis in merged)
             for other in others:
                 size = None if size is None or other is None else size * other
-            result.append(size)
-        return result
+            return size
+
+        return [[size_of(rule) for rule in output.axes] for output in self.outputs()]
 
     def required_types(self, types: Mapping[str, str]) -> dict[str, str]:
         """By role, the type of each input that is not free to keep the one that it has."""
         first, *others = (each for each in self.inputs() if each.role in types)
-        required = {}
+        required = {first.role: "float32"} if first.types == FP32 else {}
         for each in others:
             if len(each.types) == 1:
                 required[each.role] = each.types[0]

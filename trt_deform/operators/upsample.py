@@ -11,7 +11,7 @@ from .arithmetic import noise
 from .attributes import AttributeValue, attribute
 from .limits import MAX_CHANNELS, MAX_PADDING, MAX_SIDE, MAX_STEP, MAX_TAPS, LimitError, within
 from .shapes import Extent, InputShapes, times
-from .spec import InputSpec, Operator, OutputAxis
+from .spec import InputSpec, Operator, OutputSpec
 
 _VECTOR, _MAX_OUTPUT_SIDE = 8, 65535
 
@@ -29,8 +29,8 @@ class Upsample(Operator):
     def inputs(self) -> list[InputSpec]:
         return [InputSpec("x"), *(InputSpec(role, like="x") for role in ("residual", "weight"))]
 
-    def output_axes(self) -> list[OutputAxis]:
-        return [("residual", axis) for axis in range(4)]
+    def outputs(self) -> list[OutputSpec]:
+        return [OutputSpec([("residual", axis) for axis in range(4)])]
 
     def check_shapes(self, shapes: InputShapes) -> None:
         batch, channels, *size = shapes.expect("x", "N", "C", "H", "W")

@@ -155,6 +155,7 @@ def _fuse_norms(job: Job) -> None:
 
 def _lower_plugins(job: Job) -> None:
     scopes = {plugin.scope for plugin in plugins(job.editor) if is_pinned(plugin.node)}
+    scopes |= {unpinned(node.name) for node in job.editor.find(nodes.FRAME, nodes.DECODE)}
     lowering.lower_plugins(job.editor)
     _pin_within(job.editor, scopes)
 

@@ -43,7 +43,7 @@ def node(op: str, inputs: Sequence[Tensor], attributes: Mapping[str, AttributeVa
         if torch.jit.is_tracing():
             return _TracedNode.apply(_Call(operator, fields), *inputs)
         if torch.compiler.is_compiling():
-            shape = cast("list[int]", operator.output_shape(shapes))  # here no size is unknown
+            shape = cast("list[int]", operator.output_shapes(shapes)[0])  # no size is unknown
             return torch.onnx.ops.symbolic(
                 f"{nodes.DOMAIN}::{op}",
                 inputs,
@@ -98,7 +98,7 @@ class _TracedNode(torch.autograd.Function):
         output = graph.op(f"{nodes.DOMAIN}::{operator.op}", *inputs, **typed)
         # Later symbolics need the rank and the channels. ONNX knows no shape for a custom node.
         types = cast("list[torch.TensorType]", [value.type() for value in inputs])
-        shape = operator.output_shape([each.varyingSizes() for each in types])
+        shape, *_ = operator.output_shapes([each.varyingSizes() for each in types])
         shape[operator.channel_axis] = call.channels
         output.setType(types[0].with_sizes(shape))
         return output

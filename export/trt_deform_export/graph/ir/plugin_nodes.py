@@ -14,6 +14,7 @@ from trt_deform.operators.limits import LimitError, NodeError
 from trt_deform.operators.spec import Operator
 
 from .editor import Editor, unpinned
+from .wiring import Variable
 
 _REMEDY = "Export the model again."
 
@@ -26,8 +27,9 @@ class Plugin:
         self.label = label or f"{node.op} node {node.name!r}"
         try:
             operator = _checked(editor, node.op, node.attrs, node.inputs)
-            if len(node.outputs) != 1:
-                raise NodeError(f"it must have one output, and has {len(node.outputs)}")
+            if len(node.outputs) != (count := len(operator.outputs())):
+                wanted = f"{count} outputs" if count > 1 else "one output"
+                raise NodeError(f"it must have {wanted}, and has {len(node.outputs)}")
         except LimitError as error:
             raise error.about(self.label) from None
         except NodeError as error:
@@ -50,7 +52,7 @@ class Plugin:
 
     @property
     def dtype(self) -> np.dtype:
-        """The type of its data and output."""
+        """The type of its first input."""
         known = self.editor.inferred[self.node.inputs[0]].dtype
         return np.dtype(np.float32) if known is None else known
 
@@ -100,14 +102,20 @@ def add_plugin(
     try:
         roles = [each.role for each in spec_of(op).of(attrs).inputs()]
         tensors = [inputs[role] for role in roles if role in inputs]
-        _checked(editor, op, attrs, tensors)
+        outputs = _checked(editor, op, attrs, tensors).outputs()
     except LimitError as error:
         raise ExportError(f"it {error.verdict}: {error.reason}", error.remedy) from None
     except NodeError as error:
         raise error.about(label or f"{op} node", _REMEDY) from None
-    plugin = Plugin(editor, editor.op(op, *tensors, domain=nodes.DOMAIN, **attrs).inputs[0], label)
+    first = editor.op(op, *tensors, domain=nodes.DOMAIN, **attrs)
+    first.inputs[0].outputs.extend(Variable(editor.name(first.name)) for _ in outputs[1:])
+    plugin = Plugin(editor, first.inputs[0], label)
     plugin.store()
     return plugin
+
+
+def add_operator(editor: Editor, operator: Operator, inputs: Sequence[gs.Tensor]) -> Plugin:
+    return add_plugin(editor, operator.op, operator.by_role(inputs), **vars(operator))
 
 
 def _checked(

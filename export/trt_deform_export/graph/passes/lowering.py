@@ -28,6 +28,8 @@ from trt_deform_export.graph.ir.dead_code import all_nodes
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 
+from .lower_decode import lower_decode
+from .lower_frame import lower_frame
 from .normalize_qdq import pair, quantizer
 from .opsets import raised
 
@@ -46,14 +48,16 @@ def opened(model: onnx.ModelProto) -> Editor:
 def lower_plugins(editor: Editor, *ops: str) -> None:
     """All of them, or those of some types."""
     for plugin in plugins(editor, *ops):
-        name = plugin.output.name
         with editor.naming(plugin.scope):
-            result = _RULES[plugin.node.op](editor, plugin, plugin.operator)
-        # The result keeps the plugin output's name, by which a layer's values are looked up.
-        is_output = editor.is_output(plugin.output)
-        editor.replace(plugin.output, result)
-        if not is_output:
-            plugin.output.name, result.name = editor.name(name), name
+            made = _RULES[plugin.node.op](editor, plugin, plugin.operator)
+        for output, result in zip(
+            [*plugin.node.outputs], made if isinstance(made, list) else [made]
+        ):
+            # The result keeps the plugin output's name, by which a layer's values are looked up.
+            name, is_output = output.name, editor.is_output(output)
+            editor.replace(output, result)
+            if not is_output:
+                output.name, result.name = editor.name(name), name
     editor.tidy()
     for node in all_nodes(editor.graph):
         if node.domain == nodes.DOMAIN and not ops:
@@ -371,7 +375,7 @@ def _weighted_sum(e: Editor, samples: gs.Tensor, weights: gs.Tensor, dtype: DTyp
     return e.along("ReduceSum", e.op("Mul", samples, moved), [3], keepdims=0)
 
 
-_RULES: dict[str, Callable[..., gs.Tensor]] = {
+_RULES: dict[str, Callable[..., gs.Tensor | list[gs.Tensor]]] = {
     DeformConv.op: _conv,
     DeformAggregate.op: _aggregate,
     DeformAttn.op: _attn,
@@ -382,4 +386,6 @@ _RULES: dict[str, Callable[..., gs.Tensor]] = {
     GroupNorm.op: _group_norm,
     DenseAttn.op: _dense_attn,
     Upsample.op: _upsample,
+    nodes.FRAME: lower_frame,
+    nodes.DECODE: lower_decode,
 }

@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.formats.float_types import TYPE_ATTRIBUTES, Node, in_int8, names
 from trt_deform.operators import nodes
+from trt_deform.operators.frame import OUTPUT_TYPES
 from trt_deform_export.graph.analysis.shape_inference.inference import has_subgraphs
 from trt_deform_export.graph.ir import op_families, weights
 from trt_deform_export.graph.ir.dead_code import all_nodes, reads
@@ -186,7 +187,12 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
     for node in order:
         adaptable = editor.knows(node) and not has_subgraphs(node) and node.op not in _ONLY_FP32
         dtype = choose(node) if adaptable else None
-        if node.op in op_families.MEASURES:
+        if node.op in op_families.MEASURES or node.op == nodes.DECODE:  # Plugin.store casts for it
+            continue
+        if node.op == nodes.FRAME:  # only its image's type is free
+            if dtype is not None and node.outputs[0].name in before:
+                node.attrs["output_type"] = OUTPUT_TYPES.index(dtype.name)
+                now[node.outputs[0].name] = dtype
             continue
         for reader in [node, *(n for graph in node.subgraphs() for n in all_nodes(graph))]:
             for index, tensor in enumerate(reader.inputs):

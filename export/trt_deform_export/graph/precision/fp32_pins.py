@@ -38,6 +38,8 @@ _LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _FOLLOWED = {("", op) for op in (*_COORDINATE, *_LINEAR)} | {
     (nodes.DOMAIN, op) for op in (nodes.LAYER_NORM, nodes.GROUP_NORM)
 }
+#: The decoding node has outputs of integers, and always computes in FP32.
+_UNPINNABLE = op_families.QUANTIZERS | {nodes.DECODE}
 _BROADCASTING = op_families.ARITHMETIC | names("Max Min Mod Pow Sum Where")
 #: Homogeneous coordinates in space have four components.
 _MAX_COMPONENTS = 4
@@ -61,7 +63,7 @@ def set_pins(editor: Editor, found: Iterable[gs.Node]) -> None:
         # TensorRT refuses a float precision on a layer of integers, as on a cast to FP16.
         result = editor.inferred[node.outputs[0]]
         downcasts = node.op == "Cast" and result.dtype != np.float32
-        pinnable = result.is_float and not downcasts and node.op not in op_families.QUANTIZERS
+        pinnable = result.is_float and not downcasts and node.op not in _UNPINNABLE
         if id(node) in chosen and pinnable and not is_pinned(node):
             editor.rename(node, _pinned_name(node.name))
 

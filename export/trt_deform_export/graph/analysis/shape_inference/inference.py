@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 
 from trt_deform.errors import InputError, raise_if_exhausted
 from trt_deform.formats.float_types import RESHAPES
-from trt_deform.operators import nodes
+from trt_deform.operators import nodes, spec_of
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.onnx_runtime import node_proto, run_node, type_proto
 from trt_deform_export.graph.ir.weights import LARGE, is_large
@@ -158,7 +158,11 @@ class ShapeInference:
 
     def _opaque(self, node: gs.Node, inputs: list[TensorInfo]) -> list[TensorInfo]:
         if node.domain == nodes.DOMAIN:
-            return [TensorInfo(inputs[0].dtype) for _ in node.outputs]
+            results = [TensorInfo(inputs[0].dtype) for _ in node.outputs]
+            with suppress(InputError):  # `Plugin` reports it, with the node's name
+                for result, spec in zip(results, spec_of(node.op).of(node.attrs).outputs()):
+                    result.dtype = np.dtype(spec.dtype) if spec.dtype else result.dtype
+            return results
         results = [_declared(tensor) for tensor in node.outputs]
         branches = [graph.outputs for graph in node.subgraphs()]
         if node.op == "If" and len(branches) == 2:

@@ -172,7 +172,7 @@ def _window(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
 
 def _plugin(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
     try:
-        return [spec_of(node.op).of(node.attrs).output_shape([info.shape for info in inputs])]
+        return spec_of(node.op).of(node.attrs).output_shapes([info.shape for info in inputs])
     except NodeError:  # `Plugin` reports it, with the node's name
         return None
 

@@ -1,0 +1,327 @@
+// Two launches. The first, over the whole GPU, lists each image's candidates above the threshold.
+// In the second a block for each image takes them best first, a sorted chunk at a time, until it
+// has enough boxes or none is left. So NMS sees every candidate that could matter, and no other.
+#include <algorithm>
+
+#include "decode.h"
+#include "decode_ranking.cuh"
+
+namespace trt_deform {
+namespace {
+
+constexpr int kListThreads = 128;
+constexpr int kRowLanes = 8;          // share a row whose scores are adjacent: a sector of FP32
+constexpr int kMostKeptShared = 768;  // keeps a block within every board's 48 KB
+
+struct Args {
+  DecodeProblem p;
+  DecodeData data;
+  // In the workspace.
+  int* listed;
+  Key* keys;
+  float4* kept;       // null if there is room in shared memory
+  unsigned capacity;  // each image's keys
+  int lanes;          // that share a row
+  float least_raw;    // no smaller value gives a score above the threshold
+};
+
+TD_INLINE unsigned offset(const Table& t, unsigned row) {
+  return t.first + blockIdx.y * t.image_stride + row * t.row_stride;
+}
+
+TD_INLINE float cell(const Args& a, const Table& t, unsigned row, unsigned column = 0) {
+  const void* const* in = a.data.inputs;  // an index known only at run time would need a stack
+  const Reals values{t.input == 0 ? in[0] : t.input == 1 ? in[1] : in[2], t.type};
+  return values[offset(t, row) + column * t.column_stride];
+}
+
+TD_INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+TD_INLINE void list(const Args& a, float score, unsigned row, unsigned label) {
+  if (!(score > a.p.threshold)) return;
+  const int place = atomicAdd(a.listed + blockIdx.y, 1);
+  a.keys[size_t{blockIdx.y} * a.capacity + place] = key_of(score, row * a.p.classes + label);
+}
+
+template <class T>
+TD_INLINE void list_every_class(const Args& a, const T* scores, int row, int lane) {
+  constexpr int kAtOnce = 4;  // loads in flight
+  const DecodeProblem& p = a.p;
+  // The steps to a cell's neighbours. At the map's edge a step is zero.
+  int left = 0, right = 0, up = 0, down = 0;
+  if (p.candidates == Candidates::kPeaks) {
+    const int x = row % p.map_width, across = p.scores.row_stride, line = across * p.map_width;
+    left = x > 0 ? -across : 0, right = x + 1 < p.map_width ? across : 0;
+    up = row >= p.map_width ? -line : 0, down = row < p.rows - p.map_width ? line : 0;
+  }
+  for (int first = lane; first < p.classes; first += kAtOnce * a.lanes) {
+    float raw[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      raw[i] = to_float(scores[min(first + i * a.lanes, p.classes - 1) * p.scores.column_stride]);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int label = first + i * a.lanes;
+      if (label >= p.classes || !(raw[i] >= a.least_raw)) continue;
+      if (p.candidates == Candidates::kPeaks) {
+        const T* own = scores + label * p.scores.column_stride;
+        const auto line = [&](const T* at) {
+          return fmaxf(to_float(at[0]), fmaxf(to_float(at[left]), to_float(at[right])));
+        };
+        if (fmaxf(line(own), fmaxf(line(own + up), line(own + down))) > raw[i]) continue;
+      }
+      list(a, p.scoring == Scoring::kSigmoid ? sigmoid(raw[i]) : raw[i], row, label);
+    }
+  }
+}
+
+// Every lane of the warp must come here, so one beyond the last row repeats it, and lists nothing.
+template <class T>
+TD_INLINE void list_best_class(const Args& a, const T* scores, int row, int lane, bool lists) {
+  const DecodeProblem& p = a.p;
+  const auto raw = [&](int label) { return to_float(scores[label * p.scores.column_stride]); };
+  const float objectness = p.objectness.input < 0 ? 1 : cell(a, p.objectness, row);
+  float best = -INFINITY;
+  int label = 0;
+#pragma unroll 8
+  for (int each = lane; each < p.classes; each += a.lanes) {
+    const float value = raw(each) * objectness;
+    if (value > best) best = value, label = each;
+  }
+  for (int step = 1; step < a.lanes; step *= 2) {
+    const float value = __shfl_xor_sync(kWholeWarp, best, step);
+    const int each = __shfl_xor_sync(kWholeWarp, label, step);
+    if (value > best || (value == best && each < label)) best = value, label = each;
+  }
+  if (p.scoring == Scoring::kSoftmax) {
+    const float top = fmaxf(best, raw(p.classes));
+    float sum = 0;
+    for (int each = lane; each <= p.classes; each += a.lanes) sum += expf(raw(each) - top);
+    for (int step = 1; step < a.lanes; step *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, step);
+    best = expf(best - top) / sum;
+  }
+  if (lists && lane == 0)
+    list(a, p.scoring == Scoring::kSigmoid ? sigmoid(best) : best, row, label);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kListThreads, 4) decode_list_kernel(const Args a) {
+  const unsigned shift = __ffs(a.lanes) - 1;
+  const unsigned own = blockIdx.x * (kListThreads >> shift) + (threadIdx.x >> shift);
+  const int row = min(own, a.p.rows - 1u), lane = threadIdx.x & (a.lanes - 1);
+  const T* scores = static_cast<const T*>(a.data.inputs[0]) + offset(a.p.scores, row);
+  if (a.p.candidates == Candidates::kBestClass) {
+    list_best_class(a, scores, row, lane, own == unsigned(row));
+  } else if (own == unsigned(row)) {
+    list_every_class(a, scores, row, lane);
+  }
+}
+
+struct alignas(16) Chunk {
+  float4 boxes[kChunk];  // corners, in the network's pixels
+  int labels[kChunk];
+  Ranking ranking;
+  // For a tile of 32 candidates, a bit each: those that each warp found a kept box to suppress, and
+  // the later ones that each of them would suppress.
+  unsigned beaten[32], rivals[32];
+  int kept;
+};
+
+TD_INLINE float4 box_of(const Args& a, unsigned row) {
+  const DecodeProblem& p = a.p;
+  const auto column = [&](int i) { return cell(a, p.boxes, row, i); };
+  float4 b;
+  if (p.candidates == Candidates::kPeaks) {
+    const auto shift = [&](int i) { return p.shifts.input < 0 ? 0.5f : cell(a, p.shifts, row, i); };
+    b = make_float4(row % p.map_width + shift(0), row / p.map_width + shift(1), column(0),
+                    column(1));
+  } else {
+    b = make_float4(column(0), column(1), column(2), column(3));
+  }
+  if (!p.corners) b = make_float4(b.x - b.z / 2, b.y - b.w / 2, b.x + b.z / 2, b.y + b.w / 2);
+  return make_float4(b.x * p.unit_x, b.y * p.unit_y, b.z * p.unit_x, b.w * p.unit_y);
+}
+
+// False if either box is empty, has its corners swapped, or is not finite.
+TD_INLINE bool overlaps(const float4& a, const float4& b, float iou) {
+  const float width = fminf(a.z, b.z) - fmaxf(a.x, b.x), height = fminf(a.w, b.w) - fmaxf(a.y, b.y);
+  const float shared = width * height;
+  const float both = (a.z - a.x) * (a.w - a.y) + (b.z - b.x) * (b.w - b.y);
+  return width > 0 && height > 0 && shared > iou * (both - shared);
+}
+
+TD_INLINE void write_row(const Args& a, int rank, float4 box, float score, int label, int row) {
+  const unsigned at = blockIdx.y * a.p.most + rank;
+  reinterpret_cast<float4*>(a.data.boxes)[at] = box;
+  a.data.scores[at] = score, a.data.labels[at] = label, a.data.rows[at] = row;
+}
+
+TD_INLINE void write_detection(const Args& a, const Chunk& s, int candidate, int rank) {
+  float4 b = s.boxes[candidate];
+  if (a.data.placements) {
+    const Placement at = a.data.placements[blockIdx.y];
+    const auto in_frame = [&](float value, float start, float span, float extent) {
+      value = (value - start) * (extent / span);
+      return !a.p.clip ? value : value < 0 ? 0 : value > extent ? extent : value;  // NaN shows
+    };
+    const float across = a.p.span_x ? a.p.span_x : at.columns;
+    const float down = a.p.span_y ? a.p.span_y : at.rows;
+    b = make_float4(
+        in_frame(b.x, at.left, across, at.width), in_frame(b.y, at.top, down, at.height),
+        in_frame(b.z, at.left, across, at.width), in_frame(b.w, at.top, down, at.height));
+  }
+  const Key key = s.ranking.keys[candidate];
+  write_row(a, rank, b, score_of(key), s.labels[candidate], index_of(key) / a.p.classes);
+}
+
+// Greedy NMS of a sorted chunk, after `kept` boxes; gives their new number. In each tile a lane
+// stands for a candidate. The warps share the boxes to hold it against, and then one warp decides.
+TD_INLINE int suppress(const Args& a, Chunk& s, int count, int kept) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+  float4* kept_boxes = reinterpret_cast<float4*>(&s + 1);
+  int* kept_labels = reinterpret_cast<int*>(kept_boxes + a.p.most);
+  if (a.kept) {
+    kept_boxes = a.kept + blockIdx.y * a.p.most;
+    kept_labels = a.data.labels + blockIdx.y * a.p.most;
+  }
+  for (int tile = 0; tile < count && kept < a.p.most; tile += 32) {
+    const int size = min(count - tile, 32), own = tile + min(lane, size - 1), label = s.labels[own];
+    const float4 box = s.boxes[own];
+    bool beaten = lane >= size;
+#pragma unroll 2
+    for (int i = warp; i < kept; i += warps)
+      beaten |= kept_labels[i] == label && overlaps(kept_boxes[i], box, a.p.iou);
+    const unsigned found = __ballot_sync(kWholeWarp, beaten);
+    if (lane == 0) s.beaten[warp] = found;
+    for (int i = warp; i < size; i += warps) {
+      const unsigned rivals = __ballot_sync(
+          kWholeWarp, s.labels[tile + i] == label && overlaps(s.boxes[tile + i], box, a.p.iou));
+      if (lane == 0) s.rivals[i] = rivals;
+    }
+    __syncthreads();
+
+    if (warp == 0) {
+      unsigned open = lane < warps ? ~s.beaten[lane] : ~0u, keep = 0;
+#pragma unroll
+      for (int step = 1; step < 32; step *= 2) open &= __shfl_xor_sync(kWholeWarp, open, step);
+      while (open) {
+        const int best = __ffs(open) - 1;
+        keep |= 1u << best;
+        open &= ~(s.rivals[best] | 1u << best);
+      }
+      const int rank = kept + __popc(keep & ((1u << lane) - 1));
+      if (keep >> lane & 1 && rank < a.p.most) {
+        kept_boxes[rank] = box, kept_labels[rank] = label;
+        write_detection(a, s, own, rank);
+      }
+      if (lane == 0) s.kept = min(kept + __popc(keep), a.p.most);
+    }
+    __syncthreads();
+    kept = s.kept;
+  }
+  return kept;
+}
+
+__global__ void TD_ANY_BLOCK decode_select_kernel(const Args a) {
+  Chunk& s = *dynamic_shared<Chunk>();
+  const DecodeProblem& p = a.p;
+  const float height = a.data.placements ? a.data.placements[blockIdx.y].height : 1;
+  const int listed = height > 0 ? a.listed[blockIdx.y] : 0;
+  const Key* keys = a.keys + size_t{blockIdx.y} * a.capacity;
+  const Key lowest = key_of(fabsf(p.threshold), ~0u);
+  Key high = key_of(INFINITY, 0);
+  int kept = 0;
+  for (int left = listed; left && kept < p.most;) {
+    const int most = p.iou < 1 ? kChunk : min(2 * (p.most - kept), kChunk);
+    const Key low =
+        left > most ? raised_bound(s.ranking, keys, listed, lowest, high, most) : lowest;
+    const int count = sort_range(s.ranking, keys, listed, low, high);
+    left -= count, high = low - 1;
+
+    const int needed = p.iou < 1 ? count : min(count, p.most - kept);
+    for (int i = threadIdx.x; i < needed; i += blockDim.x) {
+      const unsigned index = index_of(s.ranking.keys[i]), row = index / p.classes;
+      s.boxes[i] = box_of(a, row);
+      s.labels[i] = p.labels.input < 0 ? index - row * p.classes
+                                       : int(fminf(fmaxf(cell(a, p.labels, row), 0), kMostLabel));
+      if (p.iou >= 1) write_detection(a, s, i, kept + i);
+    }
+    __syncthreads();
+    kept = p.iou < 1 ? suppress(a, s, count, kept) : kept + needed;
+  }
+  for (int i = kept + threadIdx.x; i < p.most; i += blockDim.x)
+    write_row(a, i, make_float4(0, 0, 0, 0), 0, 0, 0);
+  if (threadIdx.x == 0) a.data.counts[blockIdx.y] = height < 0 ? -1 : kept;
+}
+
+struct ListKernels {
+  template <class T>
+  auto kernel() const {
+    return &decode_list_kernel<T>;
+  }
+};
+
+bool keeps_in_workspace(const DecodeProblem& p) { return p.iou < 1 && p.most > kMostKeptShared; }
+
+// Where its parts start, in bytes.
+struct Workspace {
+  int64_t capacity, keys, kept, end;
+
+  explicit Workspace(const DecodeProblem& p)
+      : capacity(int64_t{p.rows} * (p.candidates == Candidates::kBestClass ? 1 : p.classes)),
+        keys(round_up(int64_t{4} * p.batch, 16)),
+        kept(round_up(keys + int64_t{sizeof(Key)} * p.batch * capacity, 16)),
+        end(kept + int64_t{sizeof(float4)} * p.batch * p.most * keeps_in_workspace(p)) {}
+};
+
+float least_raw(const DecodeProblem& p) {
+  constexpr double kMargin = 1e-4;  // for the sigmoid's rounding
+  const double least = p.threshold * (1 - kMargin);
+  return p.scoring == Scoring::kSigmoid ? std::log(least / (1 - least)) : least;
+}
+
+}  // namespace
+
+int64_t decode_workspace(const DecodeProblem& p) { return Workspace(p).end; }
+
+void list_decode_plans(const DecodeProblem& p, const Device&, PlanList& plans) {
+  if (!RealTypes::has(p.scores.type)) return;
+  const int kept = p.iou < 1 && !keeps_in_workspace(p) ? p.most : 0;
+  for (const int threads : kBlockSizes) {
+    plans.add({"chunks",
+               {1, 0, log2_of(threads)},
+               threads,
+               register_bound(1024, 1),
+               int(sizeof(Chunk) + kept * (sizeof(float4) + sizeof(int))),
+               p.batch,
+               decode_workspace(p),
+               // The sort has work for 512 threads, and more only make its barriers dearer.
+               double(std::abs(log2_of(threads) - log2_of(kChunk / 2)))});
+  }
+}
+
+cudaError_t launch_decode(const DecodeProblem& p, const DecodeData& data, const Plan& plan,
+                          cudaStream_t stream) {
+  const Workspace parts(p);
+  char* workspace = static_cast<char*>(data.workspace);
+  const int lanes = p.scores.column_stride == 1 && p.classes >= kRowLanes ? kRowLanes : 1;
+  const Args args{
+      p,
+      data,
+      reinterpret_cast<int*>(workspace),
+      reinterpret_cast<Key*>(workspace + parts.keys),
+      keeps_in_workspace(p) ? reinterpret_cast<float4*>(workspace + parts.kept) : nullptr,
+      unsigned(parts.capacity),
+      lanes,
+      least_raw(p)};
+  cudaError_t status = cudaMemsetAsync(workspace, 0, parts.keys, stream);
+  if (!status)
+    status = launch_kernel(RealTypes::kernel(p.scores.type, ListKernels{}),
+                           dim3(ceil_div(int64_t{p.rows}, kListThreads / lanes), p.batch),
+                           kListThreads, 0, stream, args);
+  return status ? status
+                : launch_kernel(&decode_select_kernel, dim3(1, p.batch), plan.block_size,
+                                plan.shared_bytes, stream, args);
+}
+
+}  // namespace trt_deform

@@ -1,0 +1,77 @@
+"""The library's frame and decoding operators, with their own kernels compiled for the CPU.
+
+It shows wrong results, missing barriers and accesses beyond a buffer. It says nothing of speed.
+"""
+
+import ctypes
+import mmap
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.gpu import GpuNode
+from tests.data import REPOSITORY
+from tools import toolchains
+from trt_deform.library import abi
+from trt_deform.system import toolchain
+
+HERE = Path(__file__).parent
+OPERATORS = ("frame", "decode")
+
+
+def compile_library(folder, plugins=REPOSITORY / "plugins"):
+    nvcc = toolchain.find_nvcc()
+    include = toolchains.cuda_file(nvcc, "include", "cuda_runtime_api.h").parent
+    info = (plugins / "ops/build_info.h.in").read_text()
+    (folder / "build_info.h").write_text(re.sub(r"@\w+@", "87", info))
+    declared = re.findall(r"OperatorType (\w+)_type\(\);", (plugins / "ops/operator.h").read_text())
+    common = "abi", "attributes", "device", "layer", "operator", "tensor", "tuner"
+    lines = [f'#include "ops/{name}.cpp"' for name in (*common, *OPERATORS)]
+    lines += [
+        f'OperatorType trt_deform::{name}_type() {{ return {{"{name}"}}; }}'
+        for name in declared
+        if name not in OPERATORS
+    ]
+    (folder / "ops.cpp").write_text("\n".join(lines))
+    compiler = ["g++", "-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-Wno-attributes"]
+    compiler += [f"-I{plugins}", f"-I{folder}", "-isystem", include]
+    for name in OPERATORS:
+        source = ["-include", HERE / "cuda_on_cpu.h", "-xc++", plugins / f"kernels/{name}.cu"]
+        subprocess.run([*compiler, *source, "-c", "-o", folder / f"{name}.o"], check=True)
+    parts = [folder / "ops.cpp", HERE / "cuda_on_cpu.cpp", *(folder / f"{n}.o" for n in OPERATORS)]
+    parts += [toolchains.cuda_file(nvcc, "lib", "libcudart_static.a"), "-ldl", "-lrt", "-lpthread"]
+    options = ["-shared", "-Wl,-z,muldefs,-Bsymbolic", "-o", folder / "emulated.so"]
+    subprocess.run([*compiler, *parts, *options], check=True)
+    return abi.Library(folder / "emulated.so")
+
+
+class GuardedBuffer:
+    """`ExactBuffer` on the host. It ends as near to a page that faults as its alignment lets it."""
+
+    def __init__(self, size, alignment=16):
+        room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        whole = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+        for guard in (whole, whole[-mmap.PAGESIZE :]):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), 1, 0) == 0
+        start = mmap.PAGESIZE + (room - size) // alignment * alignment
+        self._bytes, self.size = whole[start : start + size], size
+        self.address = whole.ctypes.data + start
+        self.poison()
+
+    @classmethod
+    def of(cls, array):
+        buffer = cls(array.nbytes, array.itemsize)
+        buffer._bytes[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return buffer
+
+    def poison(self):
+        self._bytes[:] = 0xFF
+
+    def read(self, shape, dtype):
+        return self._bytes.view(dtype).reshape(shape).copy()
+
+
+class EmulatedNode(GpuNode):
+    buffer = GuardedBuffer

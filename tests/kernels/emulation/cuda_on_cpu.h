@@ -1,0 +1,95 @@
+// Enough of CUDA C++ for g++ to compile the frame and decoding kernels, and run them on the CPU.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <type_traits>
+
+#define __CUDA_ARCH__ 610  // the oldest with dp2a
+#define __CUDACC_VER_MAJOR__ 12
+#define __launch_bounds__(...)
+// `kernel` and `args` are launch_kernel's own parameters, which still have their types.
+#define cudaLaunchKernel(function, grid, block, arguments, shared_bytes, stream) \
+  emulate([&] { kernel(args); }, grid, block.x, shared_bytes)
+
+extern dim3 threadIdx, blockIdx, blockDim;
+
+cudaError_t emulate(const std::function<void()>& thread, dim3 grid, int threads, int shared_bytes);
+void __syncthreads();
+// Waits for the warp, and gives each lane's word.
+const unsigned* exchange(unsigned word);
+
+template <class To, class From>
+To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From), "");
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) {
+  return bits_as<T>(exchange(bits_as<unsigned>(value))[lane % 32]);
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int step) {
+  return __shfl_sync(mask, value, threadIdx.x ^ step);
+}
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned step) {
+  return __shfl_sync(mask, value, threadIdx.x - (threadIdx.x % 32 >= step ? step : 0));
+}
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const unsigned* votes = exchange(vote);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= votes[lane] << lane;
+  return bits;
+}
+
+// A GPU faults on a load that is not aligned to its size.
+template <class T>
+T __ldg(const T* from) {
+  if (reinterpret_cast<uintptr_t>(from) % sizeof(T)) __builtin_trap();
+  return *from;
+}
+inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+
+template <class A, class B>
+std::common_type_t<A, B> min(A a, B b) {
+  return std::min<std::common_type_t<A, B>>(a, b);
+}
+template <class A, class B>
+std::common_type_t<A, B> max(A a, B b) {
+  return std::max<std::common_type_t<A, B>>(a, b);
+}
+
+inline float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
+inline unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); }
+inline int __float2int_rn(float value) { return std::rint(fminf(fmaxf(value, -2e9f), 2e9f)); }
+inline float __frcp_rn(float value) { return 1 / value; }
+inline float __fdividef(float a, float b) { return a * (1 / b); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int __clzll(unsigned long long bits) { return bits ? __builtin_clzll(bits) : 64; }
+
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t{high} << 32 | low) >> shift % 32;
+}
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i)
+    word |= unsigned((uint64_t{high} << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
+  return word;
+}
+inline unsigned __dp2a_lo(unsigned halves, unsigned bytes, unsigned sum) {
+  return sum + (halves & 65535) * (bytes & 255) + (halves >> 16) * (bytes >> 8 & 255);
+}
+inline unsigned __dp2a_hi(unsigned halves, unsigned bytes, unsigned sum) {
+  return __dp2a_lo(halves, bytes >> 16, sum);
+}
