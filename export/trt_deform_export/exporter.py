@@ -41,7 +41,7 @@ from .tracing.torch_export import EXPORTERS
 # Patches and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()
 _NO_PLUGIN = (
-    "No deformable layer was found, so the file is standard ONNX. If the model has one, "
+    "No deformable layer was found, so the network is standard ONNX. If the model has one, "
     "give trt_deform_export.register a replacement for it."
 )
 
@@ -143,20 +143,20 @@ def export(
     with own_faults("Cannot export the model"), offload.enabled():
         plan = chosen = None
         if detector not in (None, False):
-            if dynamic_axes or second_inputs is not None:
-                raise InputError(
-                    "A whole detector takes frames of any size, and its network one size.",
-                    "Export it without dynamic axes or second_inputs.",
-                )
-            chosen = detector_examples.settings_of(model, detector, target)
+            detector_examples.check_axes(dynamic_axes, second_inputs)
+            chosen = detector_examples.settings_of(model, detector)
         with _ONE_AT_A_TIME, _for_inference(models.network(model, bool(chosen))) as module:
             if chosen:
                 given = [example_inputs, *(examples or ())]
-                plan, (example_inputs, *examples) = detector_examples.planned(chosen, module, given)
+                plan, (example_inputs, *examples) = detector_examples.planned(
+                    chosen, module, given, bool(dynamic_axes)
+                )
                 if input_names and plan.config.pixel_mask:
                     input_names = [*input_names[:1], MASK]
             module = models.wrapped(module, example_inputs)
             flat = FlatModel(module, example_inputs, input_names, output_names)
+            if plan and dynamic_axes:  # a pixel mask has the images' batch
+                dynamic_axes = {**dynamic_axes, **dict.fromkeys(flat.input_names, (0,))}
             exporters = [exporter] if exporter else EXPORTERS
             narrowed = Narrowing(multiple_of, size_range)
             try:

@@ -7,6 +7,8 @@ import re
 from typing import Callable
 
 from trt_deform.formats import detector, images
+from trt_deform.operators.decode import HEADS
+from trt_deform.operators.frame import RESIZES
 
 #: Each is passed on under its own name, and implies --detector.
 _SETTINGS = (
@@ -40,7 +42,7 @@ def declare(add: Callable[..., argparse.Action]) -> None:
         action="store_true",
         help="write a whole detector, from a frame to boxes; the options below imply it",
     )
-    add("--head", choices=detector.HEADS, help="how to decode the outputs (told from them)")
+    add("--head", choices=HEADS, help="how to decode the outputs (told from them)")
     add("--outputs", type=_names, metavar="NAMES", help="those that the head reads, as a,b")
     add("--classes", metavar="NAMES", help="the classes' names, as a,b,c or a file")
     add(
@@ -48,7 +50,7 @@ def declare(add: Callable[..., argparse.Action]) -> None:
         metavar="NAME",
         help="a Hugging Face image processor: name, folder or file",
     )
-    add("--resize", choices=detector.RESIZES, help="how a frame gets the network's size")
+    add("--resize", choices=RESIZES, help="how a frame gets the network's size")
     add("--fill", type=float, metavar="VALUE", help="the pixel value of a letterbox's bars")
     add("--antialias", action="store_const", const=True, help="resize as Pillow does")
     add("--no-antialias", action="store_const", const=False, dest="antialias", help="as OpenCV")

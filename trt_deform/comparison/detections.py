@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Mapping, NamedTuple
 
 import numpy as np
 
-from trt_deform.formats.detector import INPUT, OUTPUTS, Description
+from trt_deform.formats.detector import OUTPUTS, Description
+from trt_deform.formats.frames import sizes_in
 from trt_deform.formats.orders import best_rows
+from trt_deform.operators.arithmetic import overlaps
 
 from . import drift
 from .matching import closest_first
@@ -46,13 +48,30 @@ class Rows(NamedTuple):
 def judge(
     actual: Mapping[str, ArrayLike], case: Case, detector: Description, tolerance: float
 ) -> list[tuple[str, float, str]]:
-    """Outputs' names, each with its error and a remark."""
-    want = case.outputs
+    """Outputs' names, each with its error and a remark. Of a batch, the worst frame's."""
     got = {name: np.asarray(actual[name], np.float64) for name in OUTPUTS if name in actual}
-    if faults := _malformed(got, want, detector):
+    if faults := _misshapen(got, case.outputs):
+        return [(name, math.inf, fault) for name, fault in faults.items()]
+    sizes, judged = sizes_in(case.inputs), []
+    for slot, size in enumerate(sizes):
+        ours, theirs = ({n: each[n][slot] for n in OUTPUTS} for each in (got, case.outputs))
+        found = _judge_frame(ours, theirs, size[::-1], detector, tolerance, case.int8)
+        where = f" (frame {slot} of the batch)" * (len(sizes) > 1)
+        judged.append([(name, error, text and text + where) for name, error, text in found])
+    return max(judged, key=lambda found: max(error for _, error, _ in found))
+
+
+def _judge_frame(
+    got: Mapping[str, np.ndarray],
+    want: Mapping[str, np.ndarray],
+    extent: np.ndarray,
+    detector: Description,
+    tolerance: float,
+    int8: bool,
+) -> list[tuple[str, float, str]]:
+    if faults := _malformed(got, detector):
         return [(name, math.inf, fault) for name, fault in faults.items()]
     ours, theirs = _rows(got), _rows(want)
-    extent = np.array(case.inputs[INPUT].shape[2:0:-1])
     sides = np.maximum(theirs.boxes[:, 2:] - theirs.boxes[:, :2], _LEAST_SIDE * extent)
     usual = math.sqrt((theirs.scores**2).sum() / max(len(theirs.scores), 1))
     # Each is [reference's row, other row].
@@ -66,9 +85,9 @@ def judge(
     paired = np.array([row for row in ranks if partner[row] >= 0 and fits[row, partner[row]]], int)
     pairs = paired, partner[paired]
 
-    full = len(ranks) == want["scores"].shape[1]
+    full = len(ranks) == len(want["scores"])
     edge = (theirs.scores[-1] if full else detector.threshold) * (1 + _ROW_SLACK * tolerance)
-    faint = _FAINT * theirs.scores.max(initial=0) * case.int8
+    faint = _FAINT * theirs.scores.max(initial=0) * int8
     edge = max(edge, faint * (1 + _ROW_SLACK * tolerance))
     lone = 0
     for rows, others, taken, text in (
@@ -96,7 +115,7 @@ def judge(
     )
     remark = f"(rows without a partner: {lone})" if lone else ""
     found = [(boxes, remark), (scores, ""), (0.0, ""), (0.0, "")]
-    if case.int8 and len(paired):
+    if int8 and len(paired):
         shifts = (ours.boxes[pairs[1]] - theirs.boxes[paired]) / np.tile(sides[paired], 2)
         drifts = _drifts(shifts, theirs.scores[paired], ours.scores[pairs[1]], tolerance)
         for index, (error, text) in enumerate(drifts):
@@ -125,13 +144,11 @@ def _name(text: str, rows: Rows, lone: np.ndarray) -> str:
 
 
 def _rows(outputs: Mapping[str, np.ndarray]) -> Rows:
-    count = int(outputs["count"][0])
-    return Rows(*(np.asarray(outputs[name][0, :count], np.float64) for name in OUTPUTS[:3]))
+    count = int(outputs["count"].item())
+    return Rows(*(np.asarray(outputs[name][:count], np.float64) for name in OUTPUTS[:3]))
 
 
-def _malformed(
-    got: Mapping[str, np.ndarray], want: Mapping[str, np.ndarray], detector: Description
-) -> dict[str, str]:
+def _misshapen(got: Mapping[str, np.ndarray], want: Mapping[str, np.ndarray]) -> dict[str, str]:
     faults = {}
     for name in OUTPUTS:
         if name not in got:
@@ -140,16 +157,16 @@ def _malformed(
             faults[name] = f"has shape {got[name].shape}, expected {want[name].shape}"
         elif not np.isfinite(got[name]).all():
             faults[name] = "has NaN or an infinity"
-    if faults:
-        return faults
-    scores, count = got["scores"][0], got["count"][0]
+    return faults
+
+
+def _malformed(got: Mapping[str, np.ndarray], detector: Description) -> dict[str, str]:
+    scores, count = got["scores"], got["count"].item()
     if count != np.count_nonzero(scores):
         return {"count": f"is {count:g}, but {np.count_nonzero(scores)} rows have a score"}
     if (np.diff(scores) > 0).any() or (scores[: int(count)] < 0.99 * detector.threshold).any():
         return {"scores": "are not best first, or not above the threshold"}
-    return {
-        n: "is not zero after the last row" for n in OUTPUTS[:3] if got[n][0, int(count) :].any()
-    }
+    return {n: "is not zero after the last row" for n in OUTPUTS[:3] if got[n][int(count) :].any()}
 
 
 def _tied(
@@ -171,11 +188,3 @@ def _tied(
         margin = _BEST_SLACK * tolerance
         close |= (level & (excess > -margin)) | ((lead > 0) & (abs(excess) <= margin))
     return np.asarray((kin & close).any(1))
-
-
-def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The intersection over the union of each box of `first` with each of `second`."""
-    low = np.maximum(first[:, None, :2], second[:, :2])
-    shared = (np.minimum(first[:, None, 2:], second[:, 2:]) - low).clip(0).prod(2)
-    own, other = ((boxes[:, 2:] - boxes[:, :2]).prod(1) for boxes in (first, second))
-    return np.asarray(shared / np.maximum(own[:, None] + other - shared, 1e-30))

@@ -11,7 +11,7 @@ import numpy as np
 
 from trt_deform.errors import EngineError, InputError
 from trt_deform.files import PathLike, quoted
-from trt_deform.formats import destinations, detector, engine_file, images
+from trt_deform.formats import destinations, detector, engine_file, frames, images
 from trt_deform.formats.detector import INPUT, OUTPUTS, Description
 from trt_deform.formats.shapes import Shape, spell, spell_range
 from trt_deform.library import others
@@ -187,10 +187,13 @@ class Detector:
             frame = self._gpu_frame(layout)
         else:
             frame, scale = self._host_frame(frame)
+        inputs: Mapping[str, Input] = {INPUT: frame}
+        if self.description and self.description.packed:
+            inputs = frames.inputs_for(list(np.asarray(frame)), self.description)
         if self.engine is not None:
-            outputs: Mapping[str, np.ndarray] = self.engine({INPUT: frame}, on_device=False)
+            outputs: Mapping[str, np.ndarray] = self.engine(inputs, on_device=False)
         elif self._on_cpu is not None:
-            outputs = self._on_cpu({INPUT: frame})
+            outputs = self._on_cpu(inputs)
         else:
             raise EngineError(f"The detector {self.path} is closed.", "Load it again.")
         scores = outputs["scores"][0, : outputs["count"].item()]

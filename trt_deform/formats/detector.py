@@ -8,22 +8,25 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
+import numpy as np
+
 from trt_deform.errors import InputError
+from trt_deform.operators.decode import HEADS
+from trt_deform.operators.frame import RESIZES, Preprocess
+from trt_deform.operators.limits import MAX_FRAME_SIDE
 
 from . import onnx_file
 
 #: Where an ONNX file's metadata has the description, as JSON.
 KEY = "trt_deform.detector"
-VERSION = 1
-INPUT = "frame"
+#: Version 1 lacks `packed`, and is read too.
+VERSION = 2
+INPUT, LAYOUT = "frame", "frame_layout"
 OUTPUTS = ("boxes", "scores", "labels", "count")
-HEADS = ("detr", "detr-softmax", "detr-end2end", "centernet", "yolo", "yolov5", "yolo-end2end")
-RESIZES = ("stretch", "letterbox", "letterbox-corner")
 ORDERS = ("rgb", "bgr")
 ROUNDINGS = ("nearest", "down")
-#: The most rows that TensorRT's TopK gives.
+#: The most rows that TensorRT's TopK gives, which a lowered file needs.
 MAX_ROWS = 3840
-MAX_SIDE = 16384
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Description:
     #: The name of each label.
     classes: tuple[str, ...]
     frame_order: str = "rgb"
-    #: Either way its values are from 0 to 255. TensorRT 8.2 has no uint8.
+    #: Either way its values are from 0 to 255.
     frame_type: str = "uint8"
     #: The frames that an engine is built for by default.
     min_frame: tuple[int, int] = (16, 16)
@@ -64,6 +67,9 @@ class Description:
     rounding: tuple[str, str] = ("nearest", "nearest")
     #: Whether the network is told where the bars are, and gives boxes in units of the frame.
     pixel_mask: bool = False
+    #: Whether bytes come as INT32 words beside their layouts, since TensorRT 8 gives a plugin no
+    #: UINT8. Otherwise the one input is [N, height, width, 3].
+    packed: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -87,6 +93,24 @@ class Description:
     def has_bars(self) -> bool:
         """Whether a frame may leave a part of the network's input empty."""
         return self.resize != "stretch" or self.fit not in (None, self.size)
+
+    @property
+    def preprocess(self) -> Preprocess:
+        """The frame node that does these steps."""
+        mean, std = np.array(self.mean), np.array(self.std)
+        bars = mean if self.fill is None else self.fill * self.scale
+        return Preprocess(
+            size=self.size,
+            fit=self.fit or (0, 0),
+            resize=RESIZES.index(self.resize),
+            round_down=tuple(int(way == "down") for way in self.rounding),
+            antialias=int(self.antialias),
+            floats=(self.frame_type == "float32") * (1 + ORDERS.index(self.frame_order)),
+            bgr=ORDERS.index(self.network_order),
+            scale=tuple((self.scale / std).tolist()),
+            bias=tuple((-mean / std).tolist()),
+            fill=tuple(((bars - mean) / std).tolist()),
+        )
 
     def frame_shapes(self) -> tuple[tuple[int, ...], ...]:
         """The input's least, usual and largest shape."""
@@ -120,7 +144,7 @@ def _names(x: object) -> bool:
     return isinstance(x, (list, tuple)) and bool(x) and all(isinstance(name, str) for name in x)
 
 
-_SIZE = (_several(2, _whole(MAX_SIDE)), f"a height and a width from 1 to {MAX_SIDE}")
+_SIZE = (_several(2, _whole(MAX_FRAME_SIDE)), f"a height and a width from 1 to {MAX_FRAME_SIDE}")
 _CHOICES = {
     "head": HEADS,
     "resize": RESIZES,
@@ -135,7 +159,8 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
     "fit": (lambda x: x is None or _SIZE[0](x), _SIZE[1]),
     "rounding": (_several(2, ROUNDINGS.__contains__), f"two of {' or '.join(ROUNDINGS)}"),
     **dict.fromkeys(
-        ("antialias", "clip", "pixel_mask"), (lambda x: isinstance(x, bool), "true or false")
+        ("antialias", "clip", "pixel_mask", "packed"),
+        (lambda x: isinstance(x, bool), "true or false"),
     ),
     "fill": (lambda x: x is None or _number(0, 255)(x), "a pixel value from 0 to 255"),
     "scale": (_number(1e-30), "a positive number"),
@@ -161,7 +186,7 @@ def parse(stored: str | Mapping[str, object], source: object) -> Description:
     try:
         found: dict[str, Any] = json.loads(stored) if isinstance(stored, str) else dict(stored)
         version = found.pop("version")
-        if version == VERSION:
+        if version in (1, VERSION):
             # A later release may add what a reader can do without, and keep the version.
             return Description(**{name: found[name] for name in found if name in _RULES})
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, InputError) as error:
@@ -171,7 +196,8 @@ def parse(stored: str | Mapping[str, object], source: object) -> Description:
             "Copy the file again, or make it again.",
         ) from error
     raise InputError(
-        f"{source} describes its detector in version {version!r}; this release reads {VERSION}.",
+        f"{source} describes its detector in version {version!r}; this release reads up to "
+        f"{VERSION}.",
         "Upgrade trt-deform, or make the file again with this release.",
     )
 

@@ -133,7 +133,7 @@ def rewrite(
         metadata.check_size_rules(original, sizes)
         if detector not in (None, False):
             stated = settings.listed_settings(detector)
-            chosen = settings.gather(stated, models.of_file(original, src, stated), target)
+            chosen = settings.gather(stated, models.of_file(original, src, stated))
             chosen.takes_mask = MASK in declared
             plan = Plan(chosen, sample_images({**declared, **sizes}, given, chosen))
             given = [typed_inputs(original, feeds(declared, *x)) for x in plan.inputs]

@@ -73,7 +73,7 @@ def export_named(
         first_input = next(iter(parameters), "x")
         chosen = None
         if detector not in (None, False):
-            chosen = detector_examples.settings_of(made, detector, target)
+            chosen = detector_examples.settings_of(made, detector)
         elif loaded is not None or model is not made:  # a wrapper may prepare images itself
             source = _source(made)
             preprocessing = _overridden(source.preprocessing, image_options)

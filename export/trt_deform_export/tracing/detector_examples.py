@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,24 +13,34 @@ from torch.utils import _pytree as pytree
 from trt_deform.errors import Error, InputError
 from trt_deform_export import models
 from trt_deform_export.graph.detector import settings
+from trt_deform_export.graph.detector.attach import ONE_IMAGE
 from trt_deform_export.graph.detector.source import MASK
-from trt_deform_export.graph.detector.whole import ONE_IMAGE, Plan
+from trt_deform_export.graph.detector.whole import Plan
 
+from .dynamic_axes import DynamicAxes
 from .flat_model import ExampleInputs
 from .references import References, Role
 
 
-def settings_of(
-    model: object, request: settings.Request | settings.Settings, target: str
-) -> settings.Settings:
+def settings_of(model: object, request: settings.Request | settings.Settings) -> settings.Settings:
     """The user's, with those of the model's framework."""
     if isinstance(request, settings.Settings):
         return request
     given = settings.listed_settings(request)
-    chosen = settings.gather(given, models.of_model(model, given), target)
+    chosen = settings.gather(given, models.of_model(model, given))
     forward = getattr(unwrapped(models.network(model, whole=True)), "forward", None)
     chosen.takes_mask = callable(forward) and MASK in inspect.signature(forward).parameters
     return chosen
+
+
+def check_axes(dynamic_axes: DynamicAxes | None, second_inputs: object) -> None:
+    given = dynamic_axes.values() if isinstance(dynamic_axes, Mapping) else [dynamic_axes or ()]
+    axes = [axis for each in given for axis in (each if isinstance(each, Iterable) else [each])]
+    if any(axes) or second_inputs is not None:
+        raise InputError(
+            "A whole detector takes frames of any size, and its network one size.",
+            "Make only the batch, axis 0, dynamic, and give no second_inputs.",
+        )
 
 
 def unwrapped(model: Any) -> Any:
@@ -41,11 +51,11 @@ def unwrapped(model: Any) -> Any:
 
 
 def planned(
-    chosen: settings.Settings, network: nn.Module, examples: Sequence[ExampleInputs]
+    chosen: settings.Settings, network: nn.Module, examples: Sequence[ExampleInputs], dynamic: bool
 ) -> tuple[Plan, list[ExampleInputs]]:
-    """The plan, and the first example with each of its frames in place of the image."""
+    """The plan, and the first example with each batch of its frames in place of the image."""
     first, *_ = examples = list(map(_without_mask, examples))
-    plan = Plan(chosen, [_image(example) for example in examples])
+    plan = Plan(chosen, [_image(example) for example in examples], dynamic)
     if plan.config.pixel_mask and not isinstance(first, Mapping):
         arguments = first if isinstance(first, (tuple, list)) else (first,)
         first = dict(zip(inspect.signature(network.forward).parameters, arguments))

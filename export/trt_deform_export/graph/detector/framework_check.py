@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trt_deform.comparison.detections import Rows, overlaps
+from trt_deform.comparison.detections import Rows
 from trt_deform.formats.detector import OUTPUTS, Description
+from trt_deform.operators.arithmetic import overlaps
 
 from . import probing, reference
 from .heads import Arrays, Head
@@ -15,6 +16,8 @@ from .source import CheckFrame, Prediction
 _TOLERANCE = 2e-3
 #: The share of rows that rounding may decide the other way, in a top-k or in NMS.
 _UNDECIDED = 0.05
+#: Ties are looked for among this many of the best boxes, and with NMS no others are compared.
+_COMPARED = 1024
 #: The mean difference of two inputs, in grey levels; rounding to bytes gives up to a half.
 _MEAN_ROUNDING = 0.6
 
@@ -49,7 +52,7 @@ def difference(check: CheckFrame, theirs: Prediction, head: Head) -> str:
 
 def _of_inputs(check: CheckFrame, theirs: np.ndarray) -> str:
     config = check.config
-    start, inner = reference.placement(check.frame, config)
+    start, inner, _ = np.reshape(reference.placement(check.frame, config), (3, 2))
     if not np.array_equal(np.clip(theirs.shape[1:], start + inner, config.size), theirs.shape[1:]):
         return f"its input to the network is {theirs.shape[1]}x{theirs.shape[2]}"
     levels = probing.grey_levels(check.image[0], theirs, config)
@@ -61,7 +64,7 @@ def _of_inputs(check: CheckFrame, theirs: np.ndarray) -> str:
 def _of_boxes(theirs: Rows, outputs: Arrays, head: Head, check: CheckFrame) -> str:
     config, frame = check.config, check.frame
     found = reference.postprocess(outputs, head, frame, config)
-    ours = Rows(*(found[name][0, : found["count"][0]] for name in OUTPUTS[:3]))
+    ours = Rows(*(found[name][0, : found["count"].item()] for name in OUTPUTS[:3]))
     offered = Rows(*reference.candidates(outputs, head, frame, config))
     theirs, offered = (x.at(np.argsort(-x.scores, kind="stable")) for x in (theirs, offered))
     floor = _decided_above(ours, offered, config) * (1 + _TOLERANCE)
@@ -81,10 +84,10 @@ def _decided_above(ours: Rows, offered: Rows, config: Description) -> float:
     """The score above which neither a limit on rows nor a tie decides whether a box is kept."""
     limits = [config.threshold, *ours.scores[config.max_detections - 1 :]]
     if config.iou is not None:
-        best = offered.at(slice(reference.CANDIDATES))
+        best = offered.at(slice(_COMPARED))
         rivals = (overlaps(best.boxes, best.boxes) > 0) & (best.labels[:, None] == best.labels)
         tied = np.triu(rivals & np.isclose(best.scores[:, None], best.scores, 1e-6, 0), 1)
-        limits += [*best.scores[tied.any(1)][:1], *offered.scores[reference.CANDIDATES :][:1]]
+        limits += [*best.scores[tied.any(1)][:1], *offered.scores[_COMPARED:][:1]]
     return float(max(limits))
 
 

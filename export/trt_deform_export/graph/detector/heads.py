@@ -13,10 +13,11 @@ from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from trt_deform.comparison.detections import overlaps
 from trt_deform.errors import InputError
-from trt_deform.formats.detector import HEADS, Description
+from trt_deform.formats.detector import Description
 from trt_deform.formats.shapes import spell
+from trt_deform.operators.arithmetic import overlaps
+from trt_deform.operators.decode import HEADS
 
 from .settings import Settings
 from .source import Fields, Size

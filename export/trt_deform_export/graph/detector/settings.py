@@ -121,6 +121,7 @@ class Settings:
         known = {**fields, "head": "detr", "classes": ("",), "size": tuple(size)}
         if "fit" not in self.given and not self.is_own_size(size):
             known["fit"] = None
+        known["packed"] = known.get("frame_type", Description.frame_type) == "uint8"
         return Description(**known)
 
     def _masked(self, config: Description) -> Description:
@@ -152,7 +153,7 @@ def listed_settings(request: Request) -> Fields:
     return dict(request) if isinstance(request, Mapping) else {}
 
 
-def gather(given: Fields, source: Source, target: str | None) -> Settings:
+def gather(given: Fields, source: Source) -> Settings:
     """Read and check what the user gave."""
     given = {name: value for name, value in given.items() if name != "preprocessor"}
     outputs = [str(name) for name in _listed("outputs", given.pop("outputs", ()))]
@@ -165,8 +166,6 @@ def gather(given: Fields, source: Source, target: str | None) -> Settings:
     given = {name: _plain(name, value) for name, value in given.items()}
     for name, value in [*source.fields.items(), *given.items(), *(("classes", n) for n in names)]:
         detector.check(name, value)
-    if target == "jetpack4" and given.setdefault("frame_type", "float32") != "float32":
-        raise InputError("jetpack4's TensorRT has no uint8.", "Leave frame_type out.")
     return Settings(source, given, names, outputs, [_frame(each, given) for each in frames])
 
 

@@ -9,36 +9,29 @@ from typing import Callable, Iterable, Mapping, Sequence
 import numpy as np
 import onnx
 
-from trt_deform.comparison.compare import FP16_TOLERANCE, FP32_MOST
+from trt_deform.comparison.compare import FP16_TOLERANCE, FP32_MOST, FP32_TOLERANCE
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats import detector
 from trt_deform.formats.detector import Description
 from trt_deform.formats.examples import Case, Examples
+from trt_deform.formats.frames import inputs_for
 from trt_deform.formats.shapes import Shape, spell
+from trt_deform.operators import nodes
 from trt_deform_export.graph import pipeline
 from trt_deform_export.graph.analysis.probes import Example
-from trt_deform_export.graph.ir import metadata
-from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.onnx_runtime import Runner
 from trt_deform_export.graph.ir.storage import input_slots
-from trt_deform_export.graph.ir.wiring import Variable
-from trt_deform_export.graph.passes.opsets import raised
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 from trt_deform_export.graph.validation.checking import Checker, Verdict, examples_for
 
-from . import framework_check, heads, postprocess, preprocess, reference
+from . import framework_check, heads, reference
+from .attach import ONE_IMAGE, attached
 from .heads import Head
 from .settings import Settings
 from .source import MASK, CheckFrame
 
 #: The sides of the synthetic frame that checks a second size, over those of the first frame.
 _OTHER_SIZE = (1.3, 2.1)
-#: Every target has it, and it has Min and Max of integers.
-_OPSET = 13
-ONE_IMAGE = (
-    "A whole detector needs a network with one input, a float image of 1x3xHxW. Leave other "
-    "inputs to their defaults, or wrap the model."
-)
 _GIVE_SETTINGS = "Fix that, or give the preprocessing yourself with --mean, --std and --resize."
 
 
@@ -61,11 +54,14 @@ class Plan:
     Call `decide` with the network's outputs for `inputs`, and then `finish`.
 
     Args:
-        images: the user's examples of the network's input. They give its size, and are turned
-            into frames unless the settings have some.
+        images: the user's examples of the network's input. They give its size and its batch, and
+            are turned into frames unless the settings have some.
+        dynamic: whether the network takes any batch.
     """
 
-    def __init__(self, settings: Settings, images: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self, settings: Settings, images: Sequence[np.ndarray], dynamic: bool = False
+    ) -> None:
         for image in images:
             if image.ndim != 4 or image.shape[1] != 3 or image.dtype.kind != "f" or not image.size:
                 raise InputError(f"The input is {image.dtype} {spell(image.shape)}.", ONE_IMAGE)
@@ -92,22 +88,33 @@ class Plan:
         elif source.predict:
             frames += framework_check.frames_like(frames[0], config)
         self._frames = frames
-        #: For each frame, the network's input and its pixel mask.
-        self.inputs = [
+        self._prepared = [
             (reference.preprocess(frame, self.config), reference.pixel_mask(frame, self.config))
             for frame in frames
         ]
+        self._batch, self._dynamic = max(len(images[0]), 1 + dynamic), dynamic
+        # The last batch repeats the first frame, to show whether the others affect it.
+        batches = _batches(range(len(frames)), self._batch) + [[0] * self._batch] * (
+            self._batch > 1
+        )
+        #: For each batch of frames, the network's input and its pixel mask.
+        self.inputs = [_joined([self._prepared[n] for n in batch]) for batch in batches]
 
     def decide(self, cases: Sequence[Case], model: object = None) -> None:
         """Find the head, and compare with the framework. `model` is the module, if there is one."""
-        self._runs = [case.outputs for case in cases[: len(self.inputs)]]
-        if len(self._runs) < len(self.inputs):
+        if len(cases) < len(self.inputs):
             raise ExportError(
                 "The network gives no result on the detector's frames.",
                 "Check the scale, mean and std, and see whether it converts without them.",
             )
+        runs = [
+            _of_slot(case.outputs, n, self._batch) for case in cases for n in range(self._batch)
+        ]
+        self._runs = runs[: len(self._frames)]
         self._head = heads.find(self._runs, self._settings, self.config.size)
         self.config = heads.described(self._head, self.config, self._settings, self._runs)
+        if self._batch > 1:
+            _check_independent(self._head, runs[0], runs[(len(self.inputs) - 1) * self._batch])
         if self._settings.outputs and (left := [*self._runs[0].keys() - self._head.outputs]):
             self._notes.append(f"Outputs that were left out: {', '.join(sorted(left))}.")
         if len(self._frames) > self._saved:
@@ -120,7 +127,7 @@ class Plan:
             heads.decoding(head, self.config, source.fields), threshold=0, frame_order="rgb"
         )
         resized, turn = not settings.is_own_size(config.size), self.config.frame_order == "bgr"
-        tried = list(zip(self._frames, self.inputs, self._runs))[self._saved :]
+        tried = list(zip(self._frames, self._prepared, self._runs))[self._saved :]
         for frame, (image, _), outputs in tried:
             frame = np.ascontiguousarray(frame[..., :: -1 if turn else 1])
             check = CheckFrame(
@@ -149,32 +156,47 @@ class Plan:
 
     def finish(self, network: onnx.ModelProto, target: str | None, fp16: bool) -> Whole:
         """Attach preprocessing and decoding to the converted network, and check each frame."""
-        head, config = self._head, self.config
-        model = attached(network, head, config, target, fp16)
+        head, config, batch = self._head, self.config, None if self._dynamic else self._batch
+        model = attached(network, head, config, batch, target, fp16)
         checker, verdicts = Checker(model, fp16=fp16), []
         errors: dict[str, float] = {}
         warnings = list(self._settings.warnings)
-        attached_error = _error_of_attached(network, head, config, target)
-        for number, (frame, outputs) in enumerate(zip(self._frames, self._runs), 1):
-            verdict = checker(_case(outputs, head, frame, config))
+        attached_error = _error_of_attached(network, head, config, batch, target)
+        for numbers, save in self._to_check():
+            frames = [self._frames[n] for n in numbers]
+            verdict = checker(_case([self._runs[n] for n in numbers], head, frames, config))
             if verdict.failure:
                 limit, fault = FP16_TOLERANCE if fp16 else FP32_MOST, verdict.failure
-                verdict = Verdict(verdict.case, attached_error(frame), tolerance=limit)
-                if number <= self._saved:
+                verdict = Verdict(verdict.case, attached_error(frames), tolerance=limit)
+                if save:
                     warnings.append(
-                        f"Frame {number}: rounding breaks tied scores differently, so {fault}. The "
-                        "network and the nodes around it are each right, but verify may fail "
-                        "here: use trained weights and real images."
+                        f"Frame {numbers[0] + 1}: rounding breaks tied scores differently, so "
+                        f"{fault}. The network and the nodes around it are each right, but verify "
+                        "may fail here: use trained weights and real images."
                     )
-            verdicts += [verdict] * (number <= self._saved)
-            shape = f"{detector.INPUT} {spell((1, *frame.shape))}"
-            errors[shape] = max(verdict.error, errors.get(shape, 0))
-        if not any(verdict.case.outputs["count"][0] for verdict in verdicts):
+            verdicts += [verdict] * save
+            sizes = ", ".join(dict.fromkeys(spell(frame.shape[:2]) for frame in frames))
+            label = (
+                f"a frame of {sizes}" if len(frames) == 1 else f"{len(frames)} frames of {sizes}"
+            )
+            errors[label] = max(verdict.error, errors.get(label, 0))
+        if not any(verdict.case.outputs["count"].any() for verdict in verdicts):
             warnings.append(
                 "Nothing was detected in the examples, so verify will refuse them: use real images."
             )
         record = examples_for(verdicts, target)
         return Whole(model, config, record, errors, _summary(config, head) + self._notes, warnings)
+
+    def _to_check(self) -> list[tuple[list[int], bool]]:
+        """Batches of the frames' numbers, and whether each is saved. Floats cannot mix sizes."""
+        kinds: dict[tuple[bool, object], list[int]] = {}
+        for number, frame in enumerate(self._frames):
+            kind = number < self._saved, self.config.packed or frame.shape
+            kinds.setdefault(kind, []).append(number)
+        size = 1 if self._dynamic else self._batch
+        found = [(each, save) for (save, _), kin in kinds.items() for each in _batches(kin, size)]
+        together = _batches(next(iter(kinds.values())), self._batch + 1)[0]
+        return found + [(together, False)] * self._dynamic
 
 
 def feeds(names: Iterable[str], image: np.ndarray, mask: np.ndarray) -> dict[str, np.ndarray]:
@@ -182,29 +204,66 @@ def feeds(names: Iterable[str], image: np.ndarray, mask: np.ndarray) -> dict[str
     return {name: mask if name == MASK else image for name in names}
 
 
-def _case(outputs: heads.Arrays, head: Head, frame: np.ndarray, config: Description) -> Case:
-    return Case({detector.INPUT: frame[None]}, reference.postprocess(outputs, head, frame, config))
+def _batches(numbers: Sequence[int], size: int) -> list[list[int]]:
+    """The last one is filled up with repeats."""
+    return [
+        np.resize(numbers[at : at + size], size).tolist() for at in range(0, len(numbers), size)
+    ]
+
+
+def _joined(prepared: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, ...]:
+    return tuple(map(np.concatenate, zip(*prepared)))
+
+
+def _of_slot(outputs: heads.Arrays, slot: int, batch: int) -> heads.Arrays:
+    return {name: x[slot, None] if x.shape[:1] == (batch,) else x for name, x in outputs.items()}
+
+
+def _check_independent(head: Head, among_others: heads.Arrays, alone: heads.Arrays) -> None:
+    for name in head.outputs:
+        if not np.allclose(among_others[name], alone[name], FP32_MOST, FP32_MOST, equal_nan=True):
+            raise ExportError(
+                f"A frame's {name} depends on the other frames of its batch.",
+                "Export a whole detector with a batch of 1, or export the bare network.",
+            )
+
+
+def _case(
+    runs: Sequence[heads.Arrays], head: Head, frames: Sequence[np.ndarray], config: Description
+) -> Case:
+    """From the network's outputs for each frame."""
+    found = [reference.postprocess(run, head, frame, config) for run, frame in zip(runs, frames)]
+    outputs = {name: np.concatenate([each[name] for each in found]) for name in detector.OUTPUTS}
+    return Case(inputs_for(frames, config), outputs)
 
 
 def _error_of_attached(
-    network: onnx.ModelProto, head: Head, config: Description, target: str | None
-) -> Callable[[np.ndarray], float]:
+    network: onnx.ModelProto, head: Head, config: Description, batch: int | None, target: str | None
+) -> Callable[[Sequence[np.ndarray]], float]:
     """A function that checks the attached nodes alone, with one FP32 network on both sides."""
 
     @functools.lru_cache(maxsize=None)
-    def sides() -> tuple[Runner, Checker]:
+    def sides() -> tuple[Runner, Runner, Checker]:
         wide = in_fp32(network)
-        return pipeline.runner(wide), Checker(attached(wide, head, config, target, False))
+        model = attached(wide, head, config, batch, target, False)
+        image = next(node for node in model.graph.node if node.op_type == nodes.FRAME).output[0]
+        return pipeline.runner(model, [image], only=True), pipeline.runner(wide), Checker(model)
 
-    def error(frame: np.ndarray) -> float:
-        run, checker = sides()
-        image, mask = reference.preprocess(frame, config), reference.pixel_mask(frame, config)
+    def error(frames: Sequence[np.ndarray]) -> float:
+        prepare, run, checker = sides()
+        image, mask = _joined(
+            [(reference.preprocess(x, config), reference.pixel_mask(x, config)) for x in frames]
+        )
+        # The graph's own image, if it is right: its last bits would break ties otherwise.
+        (own,) = prepare(inputs_for(frames, config)).values()
+        image = own if abs(own - image).max() <= FP32_TOLERANCE * abs(image).max() else image
         outputs = run(feeds(input_slots(network), image, mask))
-        verdict = checker(_case(outputs, head, frame, config))
+        runs = [_of_slot(outputs, slot, len(frames)) for slot in range(len(frames))]
+        verdict = checker(_case(runs, head, frames, config))
         if verdict.failure:
             raise ExportError(
-                f"The whole detector differs from the model on a frame of {spell(frame.shape)}: "
-                f"{verdict.failure}.",
+                f"The whole detector differs from the model on a frame of "
+                f"{spell(frames[0].shape)}: {verdict.failure}.",
                 "Use trained weights and real images: tied scores give other boxes.",
             )
         return verdict.error
@@ -221,7 +280,7 @@ def sample_images(
     name, shape = next(item for item in shapes.items() if item[0] != MASK)
     if given:
         return [np.asarray(example[name]) for example in given]
-    if shape and (len(shape) != 4 or shape[1] not in (3, -1) or shape[0] not in (1, -1)):
+    if shape and (len(shape) != 4 or shape[1] not in (3, -1)):
         raise InputError(f"The input {name} is {spell(shape)}.", ONE_IMAGE)
     if not (size := shape[2:] if shape and -1 not in shape[2:] else settings.size()):
         raise InputError(
@@ -229,47 +288,9 @@ def sample_images(
             "and an image's own size does not tell it.".strip(),
             "Give the size that it was trained at, such as --shapes 1x3x640x640.",
         )
-    noise = np.random.default_rng(0).integers(256, size=(*size, 3))
-    return [reference.preprocess(noise, settings.config(size))]
-
-
-def attached(
-    network: onnx.ModelProto, head: Head, config: Description, target: str | None, fp16: bool
-) -> onnx.ModelProto:
-    """The network with the preprocessing before it and the decoding after it."""
-    e = Editor(raised(network, _OPSET))
-    masks = [tensor for tensor in e.graph.inputs if tensor.name == MASK]
-    if len(e.graph.inputs) != 1 + len(masks):
-        raise InputError(
-            f"The network has the inputs {', '.join(input_slots(network))}.", ONE_IMAGE
-        )
-    image = next(tensor for tensor in e.graph.inputs if tensor.name != MASK)
-    parts = {tensor.name: tensor for tensor in e.graph.outputs}
-    if head.kind.startswith("yolo"):
-        postprocess.pin_decoding(e, parts[head.outputs[0]])
-    e.set_outputs([])
-    for name, tensor in e.graph.tensors().items():
-        if name in (detector.INPUT, *detector.OUTPUTS):
-            tensor.name = e.name(name)
-    frame = Variable(detector.INPUT, np.dtype(config.frame_type), [1, "height", "width", 3])
-    e.graph.inputs = [frame]
-    e.refresh()
-    with e.naming("detector/before"):
-        pixels, inside, axes = preprocess.add(e, frame, config)
-        e.replace(image, e.cast(pixels, image.dtype))
-        for mask in masks:
-            e.replace(mask, e.cast(e.reshape(inside, 1, *config.size), mask.dtype))
-    with e.naming("detector/after"), preprocess.pinned(e):
-        results = postprocess.add(e, [parts[name] for name in head.outputs], head, axes, config)
-    for name, result in zip(detector.OUTPUTS, results):
-        result.name = name
-    e.set_outputs(results)
-    e.tidy()
-    e.refresh()
-    model = pipeline.finish_again(e, target, fp16)
-    metadata.record_size_rules(model, {})  # those were the network's, which now has one size
-    model.metadata_props.add(key=detector.KEY, value=config.to_json())
-    return model
+    batch = max(shape[0], 1) if shape else 1
+    noise = np.random.default_rng(0).integers(256, size=(batch, *size, 3))
+    return [np.concatenate([reference.preprocess(each, settings.config(size)) for each in noise])]
 
 
 def _resampled(

@@ -34,8 +34,12 @@ def record_size_rules(model: onnx.ModelProto, rules: size_rules.Rules) -> None:
         model.metadata_props.add(key=size_rules.KEY, value=size_rules.to_json(rules))
 
 
+def recorded_size_rules(model: onnx.ModelProto) -> size_rules.Rules:
+    stored = next((e.value for e in model.metadata_props if e.key == size_rules.KEY), None)
+    return size_rules.parse(stored, "the model")
+
+
 def check_size_rules(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> None:
     """Refuse shapes that the model was not exported for."""
-    stored = next((e.value for e in model.metadata_props if e.key == size_rules.KEY), None)
-    for name, rules in size_rules.parse(stored, "the model").items():
+    for name, rules in recorded_size_rules(model).items():
         size_rules.check(name, rules, shapes.get(name, ()))

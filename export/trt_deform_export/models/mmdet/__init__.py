@@ -170,7 +170,7 @@ def _to_another_size(check: CheckFrame, results: Fields) -> Fields:
     from mmdet.structures import DetDataSample
 
     config, own = check.config, check.frame.shape[:2]
-    (top, left), (height, width) = (x.tolist() for x in reference.placement(check.frame, config))
+    top, left, height, width, *_ = reference.placement(check.frame, config)
     pixels = mmcv.imresize(results["img"], (width, height))
     if config.fill is not None:
         bars = left, top, config.size[1] - width - left, config.size[0] - height - top

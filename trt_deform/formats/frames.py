@@ -1,0 +1,43 @@
+"""A batch of frames as a whole detector's input tensors, and back."""
+
+from __future__ import annotations
+
+from typing import Mapping, Sequence
+
+import numpy as np
+
+from trt_deform.operators.frame import PIXEL_FORMATS, Layout
+
+from .detector import INPUT, LAYOUT, Description
+
+
+def words_for(size: int) -> int:
+    """The words that hold so many bytes. A multiple of 4 keeps each frame of a batch aligned."""
+    return 4 * max(-(-size // 16), 1)
+
+
+def inputs_for(frames: Sequence[np.ndarray], description: Description) -> dict[str, np.ndarray]:
+    """From frames [H, W, 3] in the detector's `frame_order`; of one size, unless it is packed."""
+    if not description.packed:
+        return {INPUT: np.stack(frames).astype(description.frame_type, copy=False)}
+    data = np.zeros((len(frames), 4 * words_for(max(frame.size for frame in frames))), np.uint8)
+    for slot, frame in zip(data, frames):
+        slot[: frame.size].reshape(frame.shape)[...] = frame
+    format = PIXEL_FORMATS.index(description.frame_order)
+    layouts = [Layout(len(frame), frame.shape[1], format, frame[0].size) for frame in frames]
+    return {INPUT: data.view("<i4"), LAYOUT: np.array(layouts, np.int32)}
+
+
+def frames_in(inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """The reverse of `inputs_for`."""
+    if LAYOUT not in inputs:
+        return list(inputs[INPUT])
+    slots = zip(np.ascontiguousarray(inputs[INPUT]).view(np.uint8), inputs[LAYOUT].tolist())
+    return [Layout(*layout).samples(data) for data, layout in slots]
+
+
+def sizes_in(inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    """[N, 2]: each frame's height and width."""
+    if LAYOUT in inputs:
+        return np.asarray(inputs[LAYOUT][:, :2])
+    return np.tile(inputs[INPUT].shape[1:3], (len(inputs[INPUT]), 1))
