@@ -18,6 +18,7 @@ from trt_deform.formats import (
     destinations,
     detector,
     engine_file,
+    frame_profile,
     onnx_file,
     preprocessing,
     size_rules,
@@ -60,6 +61,7 @@ class Options:
     progress: bool = True
     plugins: Sequence[Path] = ()
     optimization_level: int | None = None
+    batch: int | None = None
     extra_outputs: Sequence[str] = ()
     #: The sizes that the model was exported for. `build` reads them from its file.
     rules: size_rules.Rules = field(default_factory=dict)
@@ -80,6 +82,7 @@ def build_engine(
     progress: bool = True,
     plugins: others.Libraries = (),
     optimization_level: int | None = None,
+    batch: int | None = None,
 ) -> Path:
     """Build an engine for this machine from an ONNX file, with its side file beside it.
 
@@ -91,7 +94,8 @@ def build_engine(
             variable TRT_DEFORM_BLOCK_SIZE, or else "auto".
         device: the GPU's number.
         shapes: for each dynamic input, one shape or (smallest, usual, largest). By default the
-            range that spans the examples saved by the exporter, or a whole detector's own.
+            range that spans the examples saved by the exporter, or a whole detector's own. Its
+            shapes are frames, such as (1, 1080, 1920, 3).
         tf32: let TensorRT round the factors of FP32 products to 10 bits of mantissa.
         workspace: the most scratch memory that a layer may use, in bytes. By default a quarter
             of the GPU's memory, up to 4 GiB.
@@ -101,6 +105,7 @@ def build_engine(
         progress: show a line on stderr while building.
         plugins: other projects' plugin libraries that the model needs.
         optimization_level: from 0, the quickest build, to 5. TensorRT 8.5 has none, and says so.
+        batch: the most frames in one call of a whole detector with a dynamic batch; by default 1.
 
     Returns:
         The engine's path.
@@ -123,6 +128,7 @@ def build_engine(
         progress=progress,
         plugins=others.paths(plugins),
         optimization_level=optimization_level,
+        batch=batch,
     )
     build(source, target, options)
     return target
@@ -146,9 +152,15 @@ def _build(source: Path, target: Path, options: Options) -> None:
         parsing.refuse_foreign_nodes(source, graph)
     options = replace(options, rules=size_rules.read(source))
     description, image_settings = detector.read(source), preprocessing.read(source)
+    frames: shape_rules.Range = ()
     if description:
-        frames = shape_rules.or_default(options.shapes, detector.INPUT, description.frame_shapes())
-        options = replace(options, shapes=frames)
+        shapes, frames = frame_profile.plan(source, description, options.shapes, options.batch)
+        options = replace(options, shapes=shapes)
+    elif options.batch is not None:
+        raise InputError(
+            f"A batch is for a whole detector, and {source} is none.",
+            "Give its range with --min-shapes and --max-shapes.",
+        )
     parsing.refuse_misread_nodes(source, graph)
     trt = backend.tensorrt()
     # Only TensorRT-RTX builds without a GPU, and its engines run on any that it supports.
@@ -173,6 +185,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
         tf32=options.tf32,
         block_size=str(options.block_size or ""),
         shapes=ranges,
+        frames=list(frames),
         size_rules=size_rules.to_dict(options.rules),
         preprocessing=preprocessing.to_dict(image_settings),
         plugins=list(map(str, options.plugins)),
@@ -195,6 +208,8 @@ def _check_request(source: Path, target: Path, options: Options) -> None:
         isinstance(level, int) and 0 <= level <= 5
     ):
         raise InputError(f"{level!r} is not an optimization level.", "Give a number from 0 to 5.")
+    if (batch := options.batch) is not None and not (type(batch) is int and batch >= 1):
+        raise InputError(f"{batch!r} is not a batch.", "Give a number of frames, from 1.")
     engine_file.check_destination(target)
     paths = [source, target, engine_file.record_path(target)]
     if options.timing_cache:

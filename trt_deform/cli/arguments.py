@@ -256,6 +256,7 @@ def _build_commands(command: _Command) -> None:
     add("--shapes", "--opt-shapes", "--optShapes", action="append", help=f"the usual, {_SHAPES}")
     add("--min-shapes", "--minShapes", action="append", metavar="SHAPES", help="the smallest")
     add("--max-shapes", "--maxShapes", action="append", metavar="SHAPES", help="the largest")
+    add("--batch", type=int, metavar="N", help="a whole detector's most frames in one call (1)")
     add("--workspace", type=_size, metavar="MIB", help="a layer's scratch memory limit")
     add("--timing-cache", type=Path, metavar="FILE", help="layer timings (beside the engine)")
     add(
@@ -308,7 +309,7 @@ def _engine_commands(command: _Command) -> None:
 
     add = command("bench", "measure an engine's latency, memory and layers")
     add("engine", type=Path, help="the engine file")
-    add("--shapes", action="append", help=f"{_SHAPES} (the engine's usual)")
+    add("--shapes", action="append", help=f"{_SHAPES}, or frames as 4x720x1280x3 (the usual)")
     add("--runs", type=int, default=200, help="timed calls (200)")
     _block_size_option(add, "as built")
     _mapped_option(add)

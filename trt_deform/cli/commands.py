@@ -209,6 +209,7 @@ def build(arguments: Namespace) -> None:
         tactic_sources=arguments.tactic_sources,
         progress=not arguments.quiet,
         optimization_level=arguments.optimization_level,
+        batch=arguments.batch,
         plugins=arguments.plugins,
     )
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.1f} MiB)")

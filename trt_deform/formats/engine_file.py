@@ -50,6 +50,7 @@ class Record:
     detector: dict = dataclasses.field(default_factory=dict)  # a whole detector's description
     size_rules: dict = dataclasses.field(default_factory=dict)  # as the ONNX file has them
     preprocessing: dict = dataclasses.field(default_factory=dict)  # likewise
+    frames: list = dataclasses.field(default_factory=list)  # a whole detector's range, if known
 
 
 def record_path(engine_path: PathLike) -> Path:
@@ -97,7 +98,7 @@ def read_record(engine_path: PathLike) -> Record | None:
                 remedy,
             )
         entries = {"onnx_sha256": "", "plugins": [], "detector": {}, "size_rules": {}, **entries}
-        entries.setdefault("preprocessing", {})
+        entries = {"preprocessing": {}, "frames": [], **entries}
         for field in dataclasses.fields(Record):
             if type(entries.get(field.name)).__name__ != field.type:
                 raise ValueError(f"{field.name} is missing or not of type {field.type}")

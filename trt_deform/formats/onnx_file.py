@@ -84,6 +84,17 @@ def metadata(path: Path) -> dict[str, str]:
         return {text(entry[1]): text(entry[2]) for entry in map(message, model[14])}
 
 
+def input_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """Those that the graph declares, with -1 for a dynamic axis."""
+    shapes = {}
+    with _opened(path) as model:
+        for value in map(message, message(model[7][0])[11]):
+            for shape in map(message, message(message(value[2][0])[1][0])[2]):
+                sizes = (message(axis)[1] or [-1] for axis in shape[1])
+                shapes[text(value[1])] = tuple(int(size[-1]) for size in sizes)
+    return shapes
+
+
 @contextmanager
 def _opened(path: Path, data: bytes | None = None) -> Iterator[Fields]:
     """The model's fields. What goes wrong in reading them is blamed on the file."""

@@ -99,9 +99,9 @@ def resolved(
     values: Mapping[str, ShapeLike] = parse(given) if isinstance(given, str) else given
     found = {}
     for name, value in by_name(values, list(declared), dynamic).items():
-        shapes = _as_range(name, value)
+        shapes = as_range(name, value)
         fixed = declared[name]
-        _check(name, (-1,) * len(shapes[0]) if fixed is None else fixed, shapes)
+        check_range(name, (-1,) * len(shapes[0]) if fixed is None else fixed, shapes)
         if len(set(shapes)) > 1 or 0 in shapes[0]:
             raise InputError(
                 f"Cannot use {value!r} as the shape of {name!r}.",
@@ -157,7 +157,7 @@ def profile(
     """
     names, rules = list(declared), rules or {}
     given = given.named(names) if isinstance(given, Bounds) else by_name(given, names)
-    ranges = {name: _as_range(name, value) for name, value in given.items()}
+    ranges = {name: as_range(name, value) for name, value in given.items()}
     missing = [n for n, shape in declared.items() if n not in ranges and -1 in shape]
     if missing:
         spans = {name: span(onnx_path, name, np.shape) for name in missing}
@@ -170,7 +170,7 @@ def profile(
         ranges.update(spans)
     ranges = {name: ranges.get(name, (shape,) * 3) for name, shape in declared.items()}
     for name, shapes in ranges.items():
-        _check(name, declared[name], shapes)
+        check_range(name, declared[name], shapes)
         for shape in shapes:
             size_rules.check(name, rules.get(name, {}), shape)
     return ranges
@@ -196,7 +196,7 @@ def spell_range(shapes: Range) -> str:
     return spell(smallest) if smallest == largest else f"{spell(smallest)} to {spell(largest)}"
 
 
-def _as_range(name: str, value: Any) -> Range:
+def as_range(name: str, value: Any) -> Range:
     """`value` should be a RangeLike, but is whatever the user gave."""
 
     def shape(item: ShapeLike) -> Shape:
@@ -214,7 +214,7 @@ def _as_range(name: str, value: Any) -> Range:
         ) from None
 
 
-def _check(name: str, declared: Shape, shapes: Range) -> None:
+def check_range(name: str, declared: Shape, shapes: Range) -> None:
     for shape in shapes:
         fits = all(size >= 0 and fixed in (-1, size) for fixed, size in zip(declared, shape))
         if len(shape) != len(declared) or not fits:
