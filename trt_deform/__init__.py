@@ -3,6 +3,7 @@
 from .building.builder import build_engine
 from .building.verification import verify
 from .detection.detector import Detections, Detector
+from .detection.frame import Frame
 from .errors import (
     BuildError,
     EngineError,
@@ -28,6 +29,7 @@ __all__ = [
     "EngineError",
     "Error",
     "ExportError",
+    "Frame",
     "InputError",
     "InternalError",
     "PluginError",

@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Mapping, Sequence, cast
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, overload
 
 import numpy as np
 
 from trt_deform.errors import EngineError, InputError
-from trt_deform.files import PathLike, quoted
-from trt_deform.formats import destinations, detector, engine_file, frames, images
-from trt_deform.formats.detector import INPUT, OUTPUTS, Description
-from trt_deform.formats.shapes import Shape, spell, spell_range
+from trt_deform.files import PathLike
+from trt_deform.formats import (
+    destinations,
+    detector,
+    engine_file,
+    frame_profile,
+    frames,
+    size_rules,
+)
+from trt_deform.formats.detector import INPUT, LAYOUT, Description
+from trt_deform.formats.shapes import Shape
 from trt_deform.library import others
 from trt_deform.runtime.engine import Engine
-from trt_deform.runtime.memory import DeviceArray
 from trt_deform.runtime.tensors import TensorSpec
 from trt_deform.system import packages
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from .feeding import PackedFeeder, PictureFeeder, Prepared
 
-    from trt_deform.runtime.interfaces import Input
+if TYPE_CHECKING:
+    from .feeding import FrameLike
 
 #: The least score worth showing to a person.
 SHOWN = 0.3
 _MAKE_ONE = "Make one with `trt-deform export --detector` or `trt-deform rewrite --detector`."
-_log = logging.getLogger("trt_deform")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +67,11 @@ class Detections:
 
 
 def is_detector(engine: Engine) -> bool:
-    return list(engine.inputs) == [INPUT] and engine.outputs.keys() >= set(OUTPUTS)
+    return frames.is_whole(engine.inputs, engine.outputs)
 
 
 class Detector:
-    """A whole detector. Call it with a frame, from any thread; close it, or use `with`.
+    """A whole detector. Call it with a frame or a list, from any thread; close it, or use `with`.
 
     Args:
         path: an engine, as a file or loaded; or an ONNX file, which runs on the CPU.
@@ -78,13 +82,15 @@ class Detector:
 
     Attributes:
         classes: the name of each label; empty for an engine without its side file.
-        frame_order: "rgb" or "bgr", the order in which frames must have their colours.
+        frame_order: "rgb" or "bgr", the order of the colours in an array that is no `Frame`.
+        batch: the most frames in one call of the engine.
         description: the preprocessing and decoding that the model records, or None.
         engine: the Engine, or None for an ONNX file.
 
     Example:
         >>> with Detector("model.engine", threshold=0.3) as detector:
         ...     found = detector(PIL.Image.open("street.jpg"))
+        ...     each = detector([Frame(array, "nv12-bt709") for array in cameras])
         >>> print(found.names, found.boxes)
     """
 
@@ -108,8 +114,7 @@ class Detector:
         self.path = path.path if isinstance(path, Engine) else Path(path)
         self.engine: Engine | None = None
         self.description: Description | None = None
-        self._on_cpu: Callable[[Mapping[str, Input]], Mapping[str, np.ndarray]] | None = None
-        self._warned = False
+        self._on_cpu: Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]] | None = None
         if isinstance(path, Engine):
             self._adopt(path)
         elif destinations.ONNX.is_named(self.path):
@@ -129,6 +134,11 @@ class Detector:
                 engine.close()
                 raise
         self.classes: Sequence[str] = self.description.classes if self.description else ()
+        stretches = bool(self.description and self.description.resize == "stretch")
+        self._feeder = (PackedFeeder if LAYOUT in self._inputs else PictureFeeder)(
+            self._frame, self.frame_order, stretches, self.path, self.engine is None
+        )
+        self.batch: int = self._feeder.batch
 
     def _adopt(self, engine: Engine) -> None:
         if not is_detector(engine):
@@ -142,6 +152,7 @@ class Detector:
             self.description = detector.parse(record.detector, side)
         self.frame_order = self._order(side)
         self.engine, self._frame = engine, engine.inputs[INPUT]
+        self._inputs = list(engine.inputs)
 
     def _order(self, record: Path) -> str:
         """Nothing in an engine tells it, and frames in the wrong order give plausible boxes."""
@@ -167,41 +178,80 @@ class Detector:
         model = packages.workstation("graph.ir.storage", "graph").load_model(self.path)
         self._on_cpu = packages.workstation("graph.pipeline", "graph").runner(model)
         # The default engine's range, so that both get the same pixels.
-        shapes = self.description.frame_shapes()
-        dtype = np.dtype(self.description.frame_type)
-        self._frame = TensorSpec(INPUT, dtype, (1, -1, -1, 3), shapes)
+        ranges, _ = frame_profile.plan(self.path, self.description, {})
+        dtype = np.dtype("int32" if self.description.packed else self.description.frame_type)
+        rules = size_rules.read(self.path).get(INPUT, {})
+        self._frame = TensorSpec(INPUT, dtype, ranges[INPUT][1], ranges[INPUT], rules)
+        self._inputs = list(ranges)
 
-    def __call__(self, frame: Input) -> Detections:
-        """Detect objects in one frame.
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, frame: list[Any] | tuple[Any, ...]
+    ) -> list[Detections]: ...
+
+    @overload
+    def __call__(self, frame: FrameLike) -> Detections: ...
+
+    def __call__(self, frame: Any) -> Detections | list[Detections]:
+        """Detect objects in one frame, or in each of a list.
 
         Args:
-            frame: uint8 [H, W, 3] in `frame_order`, on the host or the GPU; or a PIL image. One on
-                the host that is outside the engine's sizes is resized first, with a warning.
+            frame: a `Frame`, a PIL image, or uint8 on the host or the GPU: [H, W, 3] in
+                `frame_order`, [H, W, 4] likewise, or grey [H, W]. One on the host that the engine
+                was not built for is resized first, with a warning. A list may have any length, and
+                mix sizes and formats.
 
         Returns:
-            The boxes that reach the threshold, best first, in the frame's own pixels.
+            The boxes that reach the threshold, best first, in the frame's own pixels; for a list,
+            a list of them.
         """
-        layout = frame.layout if type(frame) is DeviceArray else _gpu_layout(frame)
-        scale = None
-        if layout is not None:
-            frame = self._gpu_frame(layout)
-        else:
-            frame, scale = self._host_frame(frame)
-        inputs: Mapping[str, Input] = {INPUT: frame}
-        if self.description and self.description.packed:
-            inputs = frames.inputs_for(list(np.asarray(frame)), self.description)
+        if type(frame) is Prepared or not isinstance(frame, (list, tuple)):
+            return self._run([self.prepare(frame)])[0]
+        prepared = [
+            self.prepare(each, f"Frame {number} of the list") for number, each in enumerate(frame)
+        ]
+        kinds: dict[Shape, list[int]] = {}
+        for number, each in enumerate(prepared):
+            kinds.setdefault(each.kind, []).append(number)
+        found: dict[int, Detections] = {}
+        for numbers in kinds.values():
+            for start in range(0, len(numbers), self.batch):
+                batch = numbers[start : start + self.batch]
+                found.update(zip(batch, self._run([prepared[number] for number in batch])))
+        return [found[number] for number in range(len(prepared))]
+
+    def prepare(self, frame: FrameLike, name: str = "") -> Prepared:
+        """Check a frame ahead of the call that takes the result. A refusal starts with `name`."""
+        try:
+            return self._feeder.prepare(frame)
+        except InputError as error:
+            if not name:
+                raise
+            raise InputError(f"{name}: {error.cause}", error.remedy) from error
+
+    def _run(self, batch: Sequence[Prepared]) -> list[Detections]:
+        inputs: dict[str, Any] = self._feeder.inputs(batch)
         if self.engine is not None:
             outputs: Mapping[str, np.ndarray] = self.engine(inputs, on_device=False)
         elif self._on_cpu is not None:
-            outputs = self._on_cpu(inputs)
+            whole = inputs[INPUT].on_host(self._frame.dtype)
+            outputs = self._on_cpu({**inputs, INPUT: whole})
         else:
             raise EngineError(f"The detector {self.path} is closed.", "Load it again.")
-        scores = outputs["scores"][0, : outputs["count"].item()]
-        count = np.count_nonzero(scores >= self.threshold)
-        boxes = outputs["boxes"][0, :count]
-        if scale is not None:
-            boxes = (boxes * scale).astype(np.float32)
-        return Detections(boxes, scores[:count], outputs["labels"][0, :count], self.classes)
+        found = []
+        for slot, (frame, rows) in enumerate(zip(batch, outputs["count"].ravel().tolist())):
+            if rows < 0:
+                raise EngineError(
+                    f"{self.path} refused the frame with the {frame.layout}.",
+                    "Export and build it again with this release. If that fails too, report it.",
+                )
+            scores = outputs["scores"][slot, :rows]
+            count = np.count_nonzero(scores >= self.threshold)
+            boxes, labels = outputs["boxes"][slot, :count], outputs["labels"][slot, :count]
+            if frame.scale is not None:
+                boxes = (boxes * frame.scale).astype(np.float32)
+            found.append(Detections(boxes, scores[:count], labels, self.classes))
+        return found
 
     @property
     def least_score(self) -> float:
@@ -211,78 +261,6 @@ class Detector:
     def ordered(self, rgb: np.ndarray) -> np.ndarray:
         """A view of an RGB frame in `frame_order`, or the other way round."""
         return rgb[..., ::-1] if self.frame_order == "bgr" else rgb
-
-    def _gpu_frame(self, layout: Mapping[str, object]) -> _GpuFrame:
-        if self.engine is None:
-            raise InputError(
-                f"The frame is on the GPU, and {self.path} runs on the CPU.",
-                "Copy the frame to the host, or use an engine.",
-            )
-        frame = _GpuFrame(layout)
-        if len(frame.shape) != 4 or frame.shape[::3] != (1, 3):
-            raise _not_a_frame(frame.given)
-        if not self._frame.fits(frame.shape):
-            raise InputError(*self._out_of_range(frame.shape))
-        return frame
-
-    def _host_frame(self, frame: Input) -> tuple[np.ndarray, np.ndarray | None]:
-        """The model's input; and if that had to be resized, the factors that undo it in a box."""
-        if hasattr(frame, "getbands"):  # Pillow's, which knows its own colours
-            frame = self.ordered(images.pixels_of(cast("Image", frame)))
-        given = array = np.asarray(frame)
-        if array.dtype != np.uint8 and array.dtype != self._frame.dtype:
-            kind = f"holds {array.dtype}" if array.ndim else f"is {type(frame).__name__}"
-            raise InputError(
-                f"The frame {kind}; expected an array of uint8.",
-                "Pass the pixels as they are, from 0 to 255: the detector scales them itself.",
-            )
-        if array.ndim == 4 and len(array) == 1:
-            array = array[0]
-        if array.ndim == 2:
-            array = array[..., None]
-        if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
-            raise _not_a_frame(given.shape)
-        if array.dtype.kind == "f" and _is_scaled(array):
-            raise InputError(
-                "The frame's values are not from 0 to 255: it has been scaled or normalised.",
-                "Pass the pixels as they are: the detector scales them itself.",
-            )
-        shape = (1, *array.shape[:2], 3)
-        array = np.broadcast_to(array[..., :3], shape)  # grey is repeated, and alpha dropped
-        if self._frame.fits(shape):
-            return array, None
-        size = self._nearest_size(shape)
-        if not self._warned:
-            self._warned = True
-            cause, remedy = self._out_of_range(shape)
-            _log.warning("%s Such frames are first resized on the CPU. %s", cause, remedy)
-        scale = np.tile(np.divide(shape[1:3], size)[::-1], 2)
-        return images.resized(array[0], size)[None], scale
-
-    def _nearest_size(self, shape: Shape) -> Shape:
-        """A size in range, of the same proportions unless the model stretches frames anyway."""
-        low, _, high, size = np.array([*self._frame.range, shape])[:, 1:3]
-        least, most = max(low / size), min(high / size)
-        if self.description and self.description.resize == "stretch":
-            return tuple(np.clip(size, low, high).tolist())
-        if least > most:
-            raise InputError(*self._out_of_range(shape))
-        return tuple(np.rint(size * np.clip(1, least, most)).astype(int).tolist())
-
-    def _out_of_range(self, shape: Shape) -> tuple[str, str]:
-        smallest, _, largest = self._frame.range
-        low, high = list(map(min, smallest, shape)), list(map(max, largest, shape))
-        taken = spell_range(self._frame.range)
-        cause = f"The frame is {spell(shape)}, and {self.path} takes {taken}."
-        if self.engine is None:
-            return cause, f"Resize it, or export with `--max-frame {spell(high[1:3])}`."
-        record = engine_file.read_record(self.path)
-        model = self.path.parent / record.onnx if record else self.path.with_suffix(".onnx")
-        return (
-            cause,
-            f"Build for it with `trt-deform build {quoted(model)} --min-shapes {spell(low)} "
-            f"--max-shapes {spell(high)}`.",
-        )
 
     def close(self) -> None:
         """Free the model. Detections stay valid."""
@@ -301,37 +279,3 @@ def shown_threshold(description: Description | None) -> float:
     """A model's own threshold if it was given one; its default is low, for measuring mAP."""
     own = description.threshold if description else 0
     return own if own > Description.threshold else SHOWN
-
-
-def _is_scaled(frame: np.ndarray) -> bool:
-    """By a few thousand of its pixels. Bicubic resizing may leave some a little out of range."""
-    sample = frame[:: len(frame) // 64 + 1, :: frame.shape[1] // 64 + 1, :3]
-    low, high = sample.min(), sample.max()
-    if low < 0 and high < 8:
-        return True
-    return not high < 512 or (high <= 1 and bool((sample % 1).any()))
-
-
-def _gpu_layout(frame: object) -> Mapping[str, object] | None:
-    try:
-        return getattr(frame, "__cuda_array_interface__", None)
-    except (RuntimeError, TypeError) as error:  # such as torch's, for a tensor with a gradient
-        raise InputError(f"Cannot use the frame on the GPU: {error}") from error
-
-
-class _GpuFrame:
-    """A caller's array on the GPU, with a batch axis."""
-
-    def __init__(self, layout: Mapping[str, object]) -> None:
-        self.given = self.shape = tuple(cast(Shape, layout["shape"]))
-        strides = cast("Shape | None", layout.get("strides"))
-        if len(self.shape) == 3:
-            self.shape, strides = (1, *self.shape), strides and (0, *strides)
-        self.__cuda_array_interface__ = {**layout, "shape": self.shape, "strides": strides}
-
-
-def _not_a_frame(shape: Shape) -> InputError:
-    return InputError(
-        f"The frame has shape {spell(shape)}; expected height x width x 3.",
-        "Pass one frame at a time, with its colours on the last axis.",
-    )

@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
 import numpy as np
 
+from trt_deform.errors import InputError
 from trt_deform.operators.frame import PIXEL_FORMATS, Layout
 
-from .detector import INPUT, LAYOUT, Description
+from .detector import INPUT, LAYOUT, OUTPUTS, Description
+
+
+def is_whole(inputs: Collection[str], outputs: Collection[str]) -> bool:
+    """Whether a model with these tensors is a whole detector."""
+    return set(inputs) - {LAYOUT} == {INPUT} and set(outputs) >= set(OUTPUTS)
+
+
+def is_packed(inputs: Collection[str], outputs: Collection[str]) -> bool:
+    return LAYOUT in inputs and is_whole(inputs, outputs)
+
+
+def picture_refusal(model: object) -> InputError:
+    """For a picture that is given as a packed model's tensor."""
+    return InputError(
+        f"{model} does not take a picture as its tensor {INPUT!r}. It takes each frame's bytes as "
+        f"INT32 words, N x words, and their layouts in {LAYOUT!r}.",
+        "Give pictures to `trt_deform.Detector`, or to `trt-deform run` with no NAME= and no .npz "
+        "or .npy output. docs/detection.md describes the tensors.",
+    )
 
 
 def words_for(size: int) -> int:

@@ -12,15 +12,18 @@ import numpy as np
 
 from trt_deform.errors import EngineError, InputError
 from trt_deform.files import PathLike
-from trt_deform.formats import engine_file, size_rules
+from trt_deform.formats import engine_file, frames, size_rules
+from trt_deform.formats.detector import INPUT
 from trt_deform.formats.shapes import by_name
 from trt_deform.library import abi, backend, others
+from trt_deform.operators import nodes
 from trt_deform.system import driver, undo
 
 from . import inspector, mapping, memory
+from .gathering import Gathered
 from .memory import DeviceArray
 from .session import Session
-from .tensors import Checked, TensorSpec, with_rules
+from .tensors import Checked, TensorSpec, gpu_interface, with_rules
 
 if TYPE_CHECKING:
     import tensorrt
@@ -100,6 +103,7 @@ class Engine:
             recorded = record.size_rules if record else None
             rules = size_rules.of_engine(engine.name, recorded, self.path)
             self.inputs = with_rules(self.inputs, rules)
+            self._packed = frames.is_packed(self.inputs, self.outputs)
             self.activation_bytes: int = (
                 engine.device_memory_size_v2
                 if hasattr(engine, "device_memory_size_v2")
@@ -109,6 +113,8 @@ class Engine:
             if mapped is None and gpu.info.integrated and gpu.info.can_map:
                 layers = inspector.describe(engine)
                 self.mapped = mapping.worth_mapping(layers, self.inputs, self.outputs)
+                if self._packed and any(plan["op"] == nodes.FRAME for plan in self.plans):
+                    self.mapped.add(INPUT)  # the frame kernel makes one pass over it
             self._session = Session(gpu, engine, self.inputs, self.outputs, cuda_graph, self.mapped)
             del engine
             self._key = gpu.current.adopt(self, self._session.close, at_exit=True)
@@ -212,8 +218,8 @@ class Engine:
         return results
 
     def _gather(
-        self, arrays: tuple[Any, ...], named: dict[str, Input]
-    ) -> tuple[list[Checked], bool]:
+        self, arrays: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[list[Checked | Gathered], bool]:
         """The inputs in the engine's order, and whether all of them are on the GPU."""
         if arrays:
             is_dict = len(arrays) == 1 and isinstance(arrays[0], Mapping)
@@ -223,6 +229,8 @@ class Engine:
                     f"Too many inputs, or one given twice: the inputs are {', '.join(self.inputs)}."
                 )
             named = {**first, **named}
+        if self._packed and _is_picture(named.get(INPUT)):
+            raise frames.picture_refusal(self.path)
         if named.keys() != self.inputs.keys():
             named = by_name(named, list(self.inputs))
             missing = [name for name in self.inputs if name not in named]
@@ -231,8 +239,13 @@ class Engine:
                     f"No array for {', '.join(missing)}: the inputs are {', '.join(self.inputs)}.",
                     "Give every input.",
                 )
-        inputs, all_on_gpu = [], bool(named)
+        inputs: list[Checked | Gathered] = []
+        all_on_gpu = bool(named)
         for name, spec in self.inputs.items():
+            if type(named[name]) is Gathered:
+                inputs.append(named[name].simplified(spec.dtype.itemsize))
+                all_on_gpu = False
+                continue
             array = None if name in self._session.host_inputs else spec.gpu_array(named[name])
             all_on_gpu &= array is not None
             inputs.append(spec.host_array(named[name]) if array is None else array)
@@ -256,11 +269,15 @@ class Engine:
         return self._session.graph is not None
 
     def to_device(self, name: str, array: ArrayLike) -> DeviceArray:
-        """A copy of `array` on the GPU, in the type of the input `name`."""
+        """A copy of `array` on the GPU, in the type of the input `name`.
+
+        A whole detector's `frame` stays uint8, as `Detector` takes it.
+        """
         spec = self.inputs[next(iter(by_name({name: array}, list(self.inputs))))]
         try:
-            array = spec.host_array(array).astype(spec.dtype, copy=False)
-            return DeviceArray.upload(self._gpu, array)
+            if not (self._packed and spec.name == INPUT and _is_picture(array)):
+                array = spec.host_array(array).astype(spec.dtype, copy=False)
+            return DeviceArray.upload(self._gpu, np.asarray(array))
         except MemoryError as error:
             raise memory.out_of_memory("host", f"converting the input {name!r}") from error
 
@@ -303,6 +320,16 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _is_picture(value: object) -> bool:
+    """Bytes would pass for INT32, with a word for each."""
+    if type(value) is Gathered:
+        return False
+    if interface := gpu_interface(value, repr(INPUT)):
+        return bool(np.dtype(interface["typestr"]) == np.uint8)
+    is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+    return is_array and np.asarray(value).dtype == np.uint8
 
 
 def _deserialize(path: Path, plan: bytes, built_with: Sequence[str]) -> tensorrt.ICudaEngine:

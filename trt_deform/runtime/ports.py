@@ -12,6 +12,7 @@ from trt_deform.errors import EngineError, InputError
 from trt_deform.formats.shapes import Shape
 from trt_deform.system import driver
 
+from .gathering import Gathered, gpu_arrays
 from .memory import ALIGNMENT, Buffer, DeviceArray, Gpu
 from .tensors import Checked, GpuArray, TensorSpec
 
@@ -58,7 +59,7 @@ class Port:
     def staged(self) -> np.ndarray:
         return self.buffer(pinned=True).view(self.shape, self.spec.dtype)
 
-    def address(self, array: Checked | Fresh | None, direct: bool = True) -> int:
+    def address(self, array: Checked | Gathered | Fresh | None, direct: bool = True) -> int:
         """Where TensorRT finds this tensor, if the caller's `array` is its source or destination.
 
         None stands for an output that stays on the GPU. It is computed in this port's buffer and
@@ -72,6 +73,12 @@ class Port:
                 self._check_device(array.address)
                 if direct and not array.address % ALIGNMENT:
                     return array.address
+        elif type(array) is Gathered:
+            sources = gpu_arrays([array])
+            for source in sources:
+                self._check_device(source.address)
+            if self._in_place and len(sources) < len(array.pieces):
+                return self.buffer(pinned=True).address
         elif array is not None and self._in_place:
             return self.buffer(pinned=True).address
         return self.buffer().address
@@ -85,13 +92,27 @@ class Port:
                 f"Move it to GPU {own}, or load the engine with another `device`.",
             )
 
-    def send(self, array: Checked, address: int, stream: int) -> None:
-        if type(array) is not GpuArray:
+    def send(self, array: Checked | Gathered, address: int, stream: int) -> None:
+        if type(array) is Gathered:
+            self._gather(array, address, stream)
+        elif type(array) is not GpuArray:
             np.copyto(self.staged(), array, casting="unsafe")
             if not self._in_place:
                 driver.copy(address, self.buffer(pinned=True).host_address, self.size, stream)
         elif array.address != address:
             driver.copy(address, array.address, self.size, stream)
+
+    def _gather(self, array: Gathered, address: int, stream: int) -> None:
+        """Each piece is on its way to the GPU while the CPU copies the next."""
+        for piece in array.pieces:
+            offset, source, _ = piece
+            if type(source) is GpuArray:
+                driver.copy(address + offset, source.address, source.size, stream)
+                continue
+            pinned = self.buffer(pinned=True)
+            size = piece.write(pinned.view((self.size,), np.dtype(np.uint8)), array.dtype)
+            if not self._in_place:
+                driver.copy(address + offset, pinned.host_address + offset, size, stream)
 
     def fetch(self, array: Checked | Fresh, address: int, stream: int) -> None:
         """Queue the copy to a caller's GPU array, or else to the pinned buffer."""

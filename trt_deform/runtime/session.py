@@ -15,6 +15,7 @@ from trt_deform.system import driver
 
 from . import inspector
 from .fences import Fence, Timeline, Uses
+from .gathering import Gathered, gpu_arrays
 from .memory import Gpu, raise_if_logged
 from .ports import Fresh, Port
 from .tensors import Checked, GpuArray, TensorSpec, overlap
@@ -106,7 +107,9 @@ class Session:
                 self.context.infer_shapes()
         return inspector.describe(self.engine, self.context)
 
-    def profile(self, arrays: Sequence[Checked], profiler: tensorrt.IProfiler, runs: int) -> None:
+    def profile(
+        self, arrays: Sequence[Checked | Gathered], profiler: tensorrt.IProfiler, runs: int
+    ) -> None:
         """A profiler cannot be taken off a context, so the next call makes a new one."""
         self.run(arrays, {}, False, None)
         self._profiled = True
@@ -117,7 +120,7 @@ class Session:
 
     def run(
         self,
-        arrays: Sequence[Checked],
+        arrays: Sequence[Checked | Gathered],
         out: Mapping[str, Checked],
         on_device: bool,
         handle: int | None,
@@ -138,16 +141,15 @@ class Session:
 
     def _run(
         self,
-        arrays: Sequence[Checked],
+        arrays: Sequence[Checked | Gathered],
         out: Mapping[str, Checked],
         on_device: bool,
         queue: int,
         stream: Stream | None,
     ) -> dict[str, Any]:
         given = [*arrays, *out.values()]
-        on_gpu = [array for array in given if type(array) is GpuArray]
-        call = None
-        if len(on_gpu) == len(given):
+        on_gpu, call = gpu_arrays(given), None
+        if all(type(array) is GpuArray for array in given):
             call = on_gpu, list(out), on_device, self.gpu.allocations
         # With a second GPU, the same address may since have been freed and handed out there.
         if call is None or call != self._call or self._several_gpus:
@@ -170,7 +172,9 @@ class Session:
                 driver.synchronize(queue)
             raise
 
-    def _bind(self, arrays: Sequence[Checked], out: Mapping[str, Checked], on_device: bool) -> None:
+    def _bind(
+        self, arrays: Sequence[Checked | Gathered], out: Mapping[str, Checked], on_device: bool
+    ) -> None:
         """Tell TensorRT whichever shapes and addresses differ from the last call's."""
         shapes: list[Shape | bytes] = [array.shape for array in arrays]
         shapes += [np.asarray(arrays[index]).tobytes() for index in self._shape_inputs]
@@ -186,7 +190,7 @@ class Session:
                     "other.",
                     "Give each output an array of its own.",
                 )
-        sources = [array for array in arrays if type(array) is GpuArray]
+        sources = gpu_arrays(arrays)
         targets = {name: array for name, array in out.items() if type(array) is GpuArray}
         # A layer would write over values that it or a later one has yet to read.
         aliased = [name for name in targets if any(overlap(targets[name], s) for s in sources)]
@@ -206,7 +210,7 @@ class Session:
         found = [self.gpu.uses_at(array.address) for array in arrays if array.size]
         return [uses for uses in found if uses]
 
-    def _set_shapes(self, arrays: Sequence[Checked]) -> None:
+    def _set_shapes(self, arrays: Sequence[Checked | Gathered]) -> None:
         for port, array in zip(self._inputs, arrays):
             port.spec.check_shape(array.shape)
         self._settle()

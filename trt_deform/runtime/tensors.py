@@ -83,14 +83,7 @@ class TensorSpec:
 
     def gpu_array(self, value: Input, writable: bool = False) -> GpuArray | None:
         """Where `value` is on the GPU, or None if it is not. Such arrays are never converted."""
-        try:
-            interface: ArrayInterface | None = (
-                value.layout
-                if type(value) is DeviceArray
-                else getattr(value, "__cuda_array_interface__", None)
-            )
-        except (RuntimeError, TypeError) as error:  # such as torch's, for a tensor with a gradient
-            raise InputError(f"Cannot use the GPU array for {self.name!r}: {error}") from error
+        interface = gpu_interface(value, repr(self.name))
         if interface is None:
             return None
         known, array = self._last[0]
@@ -108,7 +101,7 @@ class TensorSpec:
                 f"The GPU array for {self.name!r} holds {dtype}; expected {self.dtype}.",
                 "Convert it on the GPU first.",
             )
-        if strides is not None and not _contiguous(shape, strides, dtype.itemsize):
+        if strides is not None and not contiguous(shape, strides, dtype.itemsize):
             raise InputError(
                 f"The GPU array for {self.name!r} is not contiguous: its shape is {spell(shape)} "
                 f"and its strides are {tuple(strides)}.",
@@ -130,6 +123,16 @@ class TensorSpec:
             f"out[{self.name!r}] is {type(value).__name__} {getattr(value, 'dtype', '')}; "
             f"expected a writable array of {self.dtype}."
         )
+
+
+def gpu_interface(value: object, name: str) -> ArrayInterface | None:
+    """None for what is not on the GPU."""
+    if type(value) is DeviceArray:
+        return value.layout
+    try:
+        return getattr(value, "__cuda_array_interface__", None)
+    except (RuntimeError, TypeError) as error:  # such as torch's, for a tensor with a gradient
+        raise InputError(f"Cannot use the GPU array for {name}: {error}") from error
 
 
 def with_rules(specs: Mapping[str, TensorSpec], rules: size_rules.Rules) -> dict[str, TensorSpec]:
@@ -159,7 +162,7 @@ def overlap(first: Checked, second: Checked) -> bool:
     return False
 
 
-def _contiguous(shape: Shape, strides: Shape, step: int) -> bool:
+def contiguous(shape: Shape, strides: Shape, step: int) -> bool:
     for size, stride in zip(reversed(shape), reversed(strides)):
         if size > 1 and stride != step:
             return 0 in shape
