@@ -37,6 +37,8 @@ set(CMAKE_CUDA_STANDARD 14)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 string(APPEND CMAKE_CXX_FLAGS " -fvisibility=hidden -Wall -Wno-deprecated-declarations")
 string(APPEND CMAKE_CUDA_FLAGS " -Xcompiler=-fvisibility=hidden -Wno-deprecated-gpu-targets")
+# The frame kernel multiplies subnormal floats, which --use_fast_math in CUDAFLAGS would make zero.
+string(APPEND CMAKE_CUDA_FLAGS " --ftz=false")
 foreach(arch ${TRT_DEFORM_ARCHS})
   string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_${arch},code=sm_${arch}")
 endforeach()

@@ -73,6 +73,8 @@ class Frame : public Operator {
 
   cudaError_t launch(Inputs in, const Buffers& b, const Plan& plan,
                      cudaStream_t stream) const override {
+    require(reinterpret_cast<uintptr_t>(b.inputs[0]) % sizeof(int32_t) == 0, "The frame is at ",
+            b.inputs[0], ", but must be at a multiple of 4 bytes.\nCopy it to a GPU allocation.");
     FrameProblem p = problem(in);
     p.type = element_of(b.described[0]);
     p.vector = stored_channels(b.described[0].format, 1);

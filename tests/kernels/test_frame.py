@@ -98,6 +98,13 @@ def test_an_output_that_was_not_offered_is_refused(node_of):
         node.op.enqueue(node.tensors, [0, 0], 0)
 
 
+def test_a_frame_at_an_odd_address_is_refused(node_of):
+    node = node_of(frames([layout(4, 4)], size=(4, 4)))
+    node.inputs[0].address += 1
+    with pytest.raises(PluginError, match="multiple of 4 bytes"):
+        node.run()
+
+
 def resized(pixels, format, size, height=None, **attributes):
     """The reference's result in grey levels, [H, W, 3], for a frame in one array."""
     words = np.resize(pixels, -(-pixels.size // 4) * 4).view(np.int32)[None]
