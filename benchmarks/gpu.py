@@ -31,6 +31,11 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(difference / (np.linalg.norm(expected) or 1))
 
 
+def worst_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """Of a node's outputs; NaN if any has one."""
+    return float(np.max(list(map(relative_error, actual, expected))))
+
+
 def _handle(function: str, *arguments: driver.Argument) -> c_void_p:
     handle = c_void_p()
     driver.call(function, byref(handle), *arguments)

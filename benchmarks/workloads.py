@@ -44,11 +44,16 @@ class Workload:
         return replace(self, inputs=inputs)
 
     def expected(self) -> np.ndarray:
-        """The float64 result. Images go one by one, to bound memory and to use every core."""
+        """The float64 result, or the first of several."""
+        return self.expected_all()[0]
+
+    def expected_all(self) -> list[np.ndarray]:
+        """Images go one by one, to bound memory and to use every core."""
         images = map(self.image, range(len(self.inputs[0])))
         with ThreadPoolExecutor(8) as pool:
             parts = pool.map(lambda c: reference.compute(c.op, c.inputs, c.attributes), images)
-            return np.concatenate(list(parts))
+            outputs = zip(*(part if isinstance(part, tuple) else [part] for part in parts))
+            return list(map(np.concatenate, outputs))
 
 
 def _normal(rng: np.random.Generator, shape: Sequence[int], deviation: float = 1) -> np.ndarray:

@@ -42,6 +42,14 @@ def optimization_level():
         yield
 
 
+@pytest.fixture(scope="session")
+def emulated(tmp_path_factory):
+    """A library whose frame and decoding kernels run on the CPU."""
+    from tests.kernels import emulation
+
+    return emulation.compile_library(tmp_path_factory.mktemp("emulated"))
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item):
     report = (yield).get_result()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trt_deform.library import abi
 from trt_deform.library.abi import Tensor
 from trt_deform.operators import nodes
+from trt_deform.operators.decode import HEADS
 
 ENCODER = ((100, 167), (50, 84), (25, 42), (13, 21))
 DECODER = ((80, 80), (40, 40), (20, 20))
@@ -98,6 +99,21 @@ def multiview(n, cameras, anchors, points=13, groups=8, size=32, levels=4, pixel
         yield Problem(nodes.MULTIVIEW, {}, inputs)
 
 
+def frame(n, size, words=1555200):
+    yield Problem(nodes.FRAME, {"size": size}, [Tensor.of((n, k), abi.INT32) for k in (words, 5)])
+    yield Problem(nodes.FRAME, {"size": size, "floats": 1}, [Tensor.of((n, 90, 160, 3))])
+
+
+def decode(n, height, width, classes, most=300):
+    """With NMS, whose kept boxes take shared memory."""
+    rows, limits = height * width, {"iou": 0.7, "max_detections": most}
+    yolo = {**limits, "head": HEADS.index("yolo"), "transposed": 1}
+    yield Problem(nodes.DECODE, yolo, [Tensor.of((n, 4 + classes, rows)), Tensor.of((n, 6))])
+    for type, format in ((abi.FLOAT, abi.LINEAR), (abi.HALF, abi.HWC8)):
+        maps = [Tensor.of((n, c, height, width), type, format) for c in (classes, 2)]
+        yield Problem(nodes.DECODE, {**limits, "head": HEADS.index("centernet"), "parts": 2}, maps)
+
+
 def _flat(*groups):
     return [problem for group in groups for problem in group]
 
@@ -131,6 +147,8 @@ BENCHMARKS = _flat(
     norms(1, 256, 100, 168, 8),
     norms(1, 36, 25, 21, 3),
     upsample(1, 64, 64, 64),
+    frame(16, (640, 640)),
+    decode(16, 84, 100, 80),
     dense_attn(1, 300, 8, 32),
     dense_attn(2, 1600, 6, 64),
     *(
@@ -167,5 +185,10 @@ ODD = _flat(
     attn(1, ENCODER, 100, points=64),
     multiview(33, 200, 2, points=1, groups=3, size=1, pixels=5),
     multiview(1, 1, 100_000, groups=1, size=4096, levels=1),
+    frame(1, (16384, 16384), 1 << 29),
+    frame(10000, (1, 1), 1),
+    *(decode(2, 7, 1, 1, most) for most in (1, 768, 769, 16384)),
+    decode(65535, 1, 1, 9),
+    decode(1, 4000, 4000, 8),
 )
 ALL = BENCHMARKS + FIELD_CASES + ODD

@@ -65,8 +65,11 @@ class Simulator:
 
     def launches(self, op, problem, board, plan):
         self.library.dll.simulate(ctypes.byref(board))
-        data = [ADDRESS] * len(problem.inputs)
-        op.enqueue(problem.inputs, data, ADDRESS, ADDRESS, plan=plan)
+        data, outputs = [ADDRESS] * len(problem.inputs), op.outputs(problem.inputs)
+        if len(outputs) == 1:
+            op.enqueue(problem.inputs, data, ADDRESS, ADDRESS, plan=plan)
+        else:
+            op.run(problem.inputs, outputs, data + [ADDRESS] * len(outputs), ADDRESS, plan=plan)
         for line in self.library.dll.take_launches().decode().splitlines():
             symbol, *figures = line.split()
             yield (self.kernels[symbol, board.arch], *map(int, figures))
@@ -159,6 +162,7 @@ def test_no_tuned_kernel_spills_or_has_a_stack_frame(simulators, name):
         for plan in op.plans(problem.inputs, board):
             kernels |= {launch[0] for launch in simulator.launches(op, problem, board, plan)}
     assert len(kernels) >= 2 * len(nodes.DEFAULTS)
+    assert {problem.op for problem in problems.BENCHMARKS} == set(nodes.SPECS)
     faults = [k for k in kernels if k.stack_bytes]
     assert not faults, "\n".join(sorted(kernel.local_memory() for kernel in faults))
 

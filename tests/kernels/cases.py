@@ -7,6 +7,8 @@ import numpy as np
 from benchmarks.workloads import Workload, in_int8
 from trt_deform.operators import nodes
 
+from . import detector_cases
+
 TOLERANCE = {np.dtype("float32"): 1e-5, np.dtype("float16"): 1e-3}
 
 
@@ -327,6 +329,8 @@ RANDOM = {
     "dense_attn": random_dense_attn,
     "upsample": random_upsample,
 }
+#: With those that have several outputs.
+EVERY_OPERATOR = {**RANDOM, **detector_cases.RANDOM}
 
 
 def _with_input(case, position, change):

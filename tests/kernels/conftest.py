@@ -21,11 +21,6 @@ def gpu(library):
         yield library
 
 
-@pytest.fixture(scope="session")
-def emulated(tmp_path_factory):
-    return emulation.compile_library(tmp_path_factory.mktemp("emulated"))
-
-
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def node_of(request):
     """Makes a node of a frame or decoding case, on the GPU and also with its kernels on the CPU."""

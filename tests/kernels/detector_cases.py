@@ -1,12 +1,14 @@
 """Seeded nodes for the frame and decoding plugins, with the inputs that break simpler designs."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from benchmarks.detector_workloads import frames, layout, yolo
 from benchmarks.workloads import Workload
 from trt_deform.operators import nodes
 from trt_deform.operators.decode import HEADS
-from trt_deform.operators.frame import PIXEL_FORMATS, Layout, Placement
+from trt_deform.operators.frame import OUTPUT_TYPES, PIXEL_FORMATS, Layout, Placement
 
 
 def random_frames(seed):
@@ -103,14 +105,14 @@ def head(
     return Workload(nodes.DECODE, inputs, {**usual, **attributes})
 
 
-def random_head(seed):
+def random_head(seed, dtype=None):
     rng, kind = np.random.default_rng(seed), HEADS[seed % len(HEADS)]
     parts = int(
         rng.choice({"detr": (1, 2), "detr-softmax": (2,), "centernet": (2, 3)}.get(kind, (1,)))
     )
     return head(
         kind,
-        rng.choice(["float32", "float16"]),
+        dtype or rng.choice(["float32", "float16"]),
         cells=rng.integers(1, 24, 2),
         classes=rng.choice([1, 2, 7, 8, 21]),
         seed=seed,
@@ -124,6 +126,15 @@ def random_head(seed):
         iou=rng.choice([1, 1, 0, 0.3, 0.7]),
         max_detections=rng.choice([1, 30, 100, 600]),
     )
+
+
+def _in_type(dtype, seed):
+    case = random_frames(seed)
+    return replace(case, attributes={**case.attributes, "output_type": OUTPUT_TYPES.index(dtype)})
+
+
+#: As cases.RANDOM, for the operators with several outputs.
+RANDOM = {"frame": _in_type, "decode": lambda dtype, seed: random_head(seed, dtype)}
 
 
 def chain(length):

@@ -48,7 +48,7 @@ DynamicPluginTensorDesc describe(const TdTensor& tensor) {
   const DataType types[] = {DataType::kFLOAT, DataType::kHALF, DataType::kINT32, DataType::kBOOL,
                             DataType::kINT8};
   const TensorFormat formats[] = {TensorFormat::kLINEAR, TensorFormat::kHWC8, TensorFormat::kCHW2,
-                                  TensorFormat::kCHW32};
+                                  TensorFormat::kCHW32, TensorFormat::kCHW4};
   Dims dims{tensor.rank, {}};
   std::copy(tensor.dims, tensor.dims + tensor.rank, dims.d);
   return {{dims, types[tensor.type], formats[tensor.format], 1.f}, dims, dims, dims};
@@ -101,12 +101,12 @@ extern "C" const char* timing_id(const char* library, const char* name, const ch
   return id.c_str();
 }
 
-// `tensors` has the inputs and then the expected output. Returns the line that failed, or 0.
+// `tensors` has the inputs and then the expected outputs. Returns the line that failed, or 0.
 // With `cached`, the plugin is stored without having been configured: the most that a hit in the
 // timing cache could skip.
 extern "C" int drive(const char* library, const char* name, const TdField* attributes,
-                     int attribute_count, const TdTensor* tensors, int inputs, void* const* data,
-                     void* workspace, size_t workspace_bytes, int cached) {
+                     int attribute_count, const TdTensor* tensors, int inputs, int outputs,
+                     void* const* data, void* workspace, size_t workspace_bytes, int cached) {
   IPluginCreatorV3One* creator = find_creator(library, name);
   EXPECT(creator);
   std::unique_ptr<IPluginV3> original = parse(*creator, "layer", attributes, attribute_count);
@@ -117,33 +117,37 @@ extern "C" int drive(const char* library, const char* name, const TdField* attri
   auto& build = as<IPluginV3OneBuild>(*built, PluginCapabilityType::kBUILD);
   EXPECT(std::strcmp(as<IPluginV3OneCore>(*built, PluginCapabilityType::kCORE).getPluginName(),
                      name) == 0);
-  EXPECT(build.getNbOutputs() == 1);
+  EXPECT(build.getNbOutputs() == outputs);
 
   Sizes sizes;
   std::vector<DynamicPluginTensorDesc> ranges;
   std::vector<PluginTensorDesc> descs;
   std::vector<DataType> types;
-  std::vector<DimsExprs> shapes(inputs + 1);
-  for (int i = 0; i <= inputs; ++i) {
+  std::vector<DimsExprs> shapes(inputs + outputs);
+  for (int i = 0; i < inputs + outputs; ++i) {
     ranges.push_back(describe(tensors[i]));
     descs.push_back(ranges[i].desc);
     types.push_back(descs[i].type);
     shapes[i].nbDims = tensors[i].rank;
     for (int d = 0; d < tensors[i].rank; ++d) shapes[i].d[d] = sizes.constant(tensors[i].dims[d]);
   }
-  DataType type;
-  DimsExprs shape;
-  EXPECT(build.getOutputDataTypes(&type, 1, types.data(), inputs) == 0 && type == types[inputs]);
-  EXPECT(build.getOutputShapes(shapes.data(), inputs, nullptr, 0, &shape, 1, sizes) == 0);
-  EXPECT(shape.nbDims == tensors[inputs].rank);
-  for (int d = 0; d < shape.nbDims; ++d)
-    EXPECT(shape.d[d]->getConstantValue() == tensors[inputs].dims[d]);
-  for (int i = 0; i <= inputs; ++i)
-    EXPECT(build.supportsFormatCombination(i, ranges.data(), inputs, 1));
-  EXPECT(cached || build.configurePlugin(ranges.data(), inputs, &ranges[inputs], 1) == 0);
+  DataType type[TD_MAX_OUTPUTS];
+  DimsExprs shape[TD_MAX_OUTPUTS];
+  EXPECT(build.getOutputDataTypes(type, outputs, types.data(), inputs) == 0);
+  EXPECT(build.getOutputShapes(shapes.data(), inputs, nullptr, 0, shape, outputs, sizes) == 0);
+  for (int i = 0; i < outputs; ++i) {
+    const TdTensor& expected = tensors[inputs + i];
+    EXPECT(type[i] == types[inputs + i] && shape[i].nbDims == expected.rank);
+    for (int d = 0; d < expected.rank; ++d)
+      EXPECT(shape[i].d[d]->getConstantValue() == expected.dims[d]);
+  }
+  for (int i = 0; i < inputs + outputs; ++i)
+    EXPECT(build.supportsFormatCombination(i, ranges.data(), inputs, outputs));
+  EXPECT(cached || build.configurePlugin(ranges.data(), inputs, &ranges[inputs], outputs) == 0);
   EXPECT(!id.empty() && id_of(*built) == id);  // tuning leaves it alone
   EXPECT(build.getNbTactics() == 0);           // so a cache can only hold tactic 0
-  EXPECT(build.getWorkspaceSize(ranges.data(), inputs, &ranges[inputs], 1) == workspace_bytes);
+  EXPECT(build.getWorkspaceSize(ranges.data(), inputs, &ranges[inputs], outputs) ==
+         workspace_bytes);
 
   const PluginFieldCollection* stored =
       as<IPluginV3OneRuntime>(*built, PluginCapabilityType::kRUNTIME).getFieldsToSerialize();
@@ -155,7 +159,7 @@ extern "C" int drive(const char* library, const char* name, const TdField* attri
       as<IPluginV3OneRuntime>(*loaded, PluginCapabilityType::kRUNTIME).attachToContext(nullptr));
   auto& runtime = as<IPluginV3OneRuntime>(*attached, PluginCapabilityType::kRUNTIME);
   EXPECT(runtime.setTactic(0) == 0);
-  EXPECT(runtime.onShapeChange(descs.data(), inputs, &descs[inputs], 1) == 0);
+  EXPECT(runtime.onShapeChange(descs.data(), inputs, &descs[inputs], outputs) == 0);
   EXPECT(runtime.enqueue(descs.data(), &descs[inputs], data, data + inputs, workspace, nullptr) ==
          0);
   return 0;

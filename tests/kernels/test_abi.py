@@ -1,6 +1,7 @@
 """Validation, shapes and launch plans through the C ABI, which need no GPU."""
 
 from contextlib import suppress
+from ctypes import byref, c_int32
 
 import numpy as np
 import pytest
@@ -38,28 +39,60 @@ def test_schemas_and_defaults_are_those_of_the_python_side(library):
             assert stored[name].tolist() == np.atleast_1d(value).astype(stored[name].dtype).tolist()
 
 
+@pytest.fixture
+def shapes_only(monkeypatch):
+    """An INT8 case takes its output's scale from the reference. No shape or plan depends on it."""
+    monkeypatch.setattr(Workload, "expected", lambda _: np.ones(1))
+
+
 def random_case(name, seed):
-    return cases.RANDOM[name]("float16" if seed % 2 else "float32", seed)
+    return cases.EVERY_OPERATOR[name]("float16" if seed % 2 else "float32", seed)
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("name", cases.RANDOM)
-def test_the_output_has_the_references_shape(library, name, seed):
+@pytest.mark.parametrize("name", cases.EVERY_OPERATOR)
+def test_each_output_has_the_references_shape(library, name, seed):
     case = random_case(name, seed)
     op = library.create(case.op, case.attributes)
-    assert op.output(describe(op, case.inputs)).shape == case.expected().shape
+    shapes = [output.shape for output in op.outputs(describe(op, case.inputs))]
+    assert shapes == [array.shape for array in case.expected_all()]
+
+
+def test_every_operator_has_random_cases(shapes_only):
+    assert {random_case(name, 0).op for name in cases.EVERY_OPERATOR} == set(nodes.SPECS)
+
+
+@pytest.mark.parametrize("name", cases.EVERY_OPERATOR)
+def test_the_short_forms_serve_only_an_operator_with_one_output(library, name, shapes_only):
+    case = random_case(name, 0)
+    op, rules, rank = library.create(case.op, case.attributes), (abi.DimRule * 8)(), c_int32()
+    tensors = describe(op, case.inputs)
+    if name in cases.RANDOM:
+        assert bytes(op.output(tensors)) == bytes(*op.outputs(tensors))
+        op._call("td_output_rules", rules, byref(rank))
+        assert list(map(bytes, rules[: rank.value])) == list(map(bytes, op.output_rule(0)[1]))
+    else:
+        for call in (
+            lambda: op.output(tensors),
+            lambda: op._call("td_output_rules", rules, byref(rank)),
+            lambda: op.enqueue(tensors, [0] * len(tensors), 0),
+            lambda: op.enqueue(tensors, [0] * len(tensors), 0, plan=op.plans(tensors, ORIN)[0]),
+        ):
+            with pytest.raises(PluginError, match="several outputs"):
+                call()
+    with pytest.raises(PluginError, match="output's index"):
+        op.output_rule(op.output_count)
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("name", cases.RANDOM)
-def test_shapes_and_plans(library, name, seed, monkeypatch):
-    # An INT8 case takes its output's scale from the reference. No shape or plan depends on it.
-    monkeypatch.setattr(Workload, "expected", lambda _: np.ones(1))
+@pytest.mark.parametrize("name", cases.EVERY_OPERATOR)
+def test_shapes_and_plans(library, name, seed, shapes_only):
     case = random_case(name, seed)
     op = library.create(case.op, case.attributes)
     tensors = describe(op, case.inputs)
     spec = nodes.spec_of(case.op).of(case.attributes)
-    assert list(op.output(tensors).shape) == spec.output_shape([x.shape for x in case.inputs])
+    shapes = [list(output.shape) for output in op.outputs(tensors)]
+    assert shapes == spec.output_shapes([x.shape for x in case.inputs])
     for device in (TX2, XAVIER, ORIN):
         plans = op.plans(tensors, device)
         assert len({plan.variant for plan in plans}) == len(plans) > 0
@@ -197,11 +230,11 @@ def test_a_map_too_large_to_repack_leaves_workspace_for_smaller_ones(library):
         assert 0 < max(needs) <= op.workspace(largest) < 150 << 20
 
 
-@pytest.mark.parametrize("name", cases.RANDOM)
+@pytest.mark.parametrize("name", cases.EVERY_OPERATOR)
 def test_damaged_fields_and_shapes_give_errors_or_valid_plans(library, name):
     rng, refused = np.random.default_rng(0), 0
     values = np.int32([0, -1, 1, 2, 3, 7, 1024, 65535, 2**31 - 1, -(2**31)])
-    case = cases.RANDOM[name]("float16", 1)
+    case = cases.EVERY_OPERATOR[name]("float16", 1)
     op = library.create(case.op, case.attributes)
     stored = op.stored_fields()
     for _ in range(1500):

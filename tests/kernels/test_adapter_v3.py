@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.gpu import GpuNode, relative_error
+from benchmarks.gpu import GpuNode, worst_error
 from tests.data import REPOSITORY
 from tests.device import onnx_writer
 from tests.device.operators import forms
@@ -20,28 +20,46 @@ from trt_deform.library import abi
 from trt_deform.operators import nodes
 from trt_deform.system import driver, toolchain
 
-from . import cases
+from . import cases, detector_cases, emulation, test_frame
 from .test_numerics import int8_references
 
 PLUGINS = REPOSITORY / "plugins"
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    """A folder with the library that has this adapter, and with the code that drives it."""
-    headers = os.environ.get("TENSORRT_V3_INCLUDE_DIR") or pytest.skip(
+def headers():
+    return os.environ.get("TENSORRT_V3_INCLUDE_DIR") or pytest.skip(
         "needs TENSORRT_V3_INCLUDE_DIR, a folder of TensorRT 11's headers"
     )
+
+
+def compile_driver(folder, headers):
+    command = [toolchain.find_nvcc().path, "-shared", "-Xcompiler=-fPIC,-w", f"-I{headers}"]
+    command += [f"-I{PLUGINS / 'ops'}", Path(__file__).with_name("drive_v3.cpp")]
+    subprocess.run([*command, "-o", folder / "drive.so"], check=True)
+    return ctypes.CDLL(str(folder / "drive.so"))
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory, headers):
+    """A folder with the library that has this adapter, and with the code that drives it."""
     folder, nvcc = tmp_path_factory.mktemp("v3"), toolchain.find_nvcc().path
     arch = driver.device(0).arch if driver.device_count() else 87
     options = [f"-DTRT_DEFORM_ARCHS={arch}", f"-DCMAKE_CUDA_COMPILER={nvcc}"]
     options += [f"-DTENSORRT_INCLUDE_DIR={os.path.abspath(headers)}", "-DTENSORRT_LIBRARY="]
     subprocess.run(["cmake", "-S", PLUGINS, "-B", folder, *options], check=True)
     subprocess.run(["cmake", "--build", folder, "-j", str(os.cpu_count())], check=True)
-    command = [nvcc, "-shared", "-Xcompiler=-fPIC,-w", f"-I{headers}", f"-I{PLUGINS / 'ops'}"]
-    command += [Path(__file__).with_name("drive_v3.cpp"), "-o", folder / "drive.so"]
-    subprocess.run(command, check=True)
+    compile_driver(folder, headers)
     return folder
+
+
+def model_of(case):
+    inputs = {f"in{i}": array for i, array in enumerate(case.inputs)}
+    rules = nodes.spec_of(case.op).of(case.attributes).outputs()
+    outputs = {f"out{i}": (r.dtype or case.inputs[0].dtype, None) for i, r in enumerate(rules)}
+    attributes = {name: np.asarray(value).tolist() for name, value in case.attributes.items()}
+    node = onnx_writer.node(case.op, list(inputs), list(outputs), **attributes)
+    return onnx_writer.model([node], inputs, outputs)
 
 
 def load_and_build(library, *routes):
@@ -53,11 +71,11 @@ def load_and_build(library, *routes):
         load = ctypes.CDLL if route == "dlopen" else trt.get_plugin_registry().load_library
         # The registry declines to load any library twice; the plugins must stay usable.
         assert load(library) or routes[:i] == ("registry",)
-    for case in (make("float16") for make in (cases.conv, cases.aggregate, cases.attn)):
-        inputs = {f"in{i}": array for i, array in enumerate(case.inputs)}
+    single = [make("float16") for make in (cases.conv, cases.aggregate, cases.attn)]
+    for case in single + [make("float16", 3) for make in detector_cases.RANDOM.values()]:
         network = builder.create_network(0)
         parser = trt.OnnxParser(network, logger)
-        assert parser.parse(onnx_writer.plugin_model(case.op, inputs, (), case.attributes))
+        assert parser.parse(model_of(case))
         assert builder.build_serialized_network(network, builder.create_builder_config())
 
 
@@ -123,12 +141,46 @@ def test_the_timing_id_tells_apart_all_that_changes_a_layers_speed(built):
 
 
 def another(value, most):
-    """The nearest valid value."""
+    """A valid one. The last of a decoding's heads needs no other attribute to change."""
     if isinstance(value, tuple):
         return (*value[:-1], value[-1] + 1)
     if isinstance(value, float):
-        return float(np.nextafter(value, np.inf, dtype="f4"))
-    return value + 1 if value < most else value - 1
+        return float(np.nextafter(value, np.inf if value < most else 0, dtype="f4"))
+    return value - 1 if value == most else value + 1 if value else int(most)
+
+
+def drive(caller, library, case, node, cached):
+    node.poison()
+    fields, _alive = abi.fields_of(case.attributes)
+    addresses = [buffer.address for buffer in (*node.inputs, *node.outputs)]
+    failed_line = caller.drive(
+        library.path.encode(),
+        case.op.encode(),
+        fields,
+        len(fields),
+        (abi.Tensor * len(addresses))(*node.tensors, *node.results),
+        len(node.inputs),
+        len(node.outputs),
+        (ctypes.c_void_p * len(addresses))(*addresses),
+        ctypes.c_void_p(node.workspace.address),
+        ctypes.c_size_t(node.workspace.size),
+        cached,
+    )
+    assert failed_line == 0
+
+
+def some_cases(makers):
+    return [make(dtype, seed) for make in makers for dtype in cases.TOLERANCE for seed in range(4)]
+
+
+def check_outputs(node, case):
+    """Rounding to 1/256 of a level keeps a frame from FP32's precision."""
+    if case.op == nodes.FRAME and node.results[0].type == abi.FLOAT:
+        assert test_frame.levels_off(node.read(), case) < test_frame.TOLERANCE
+        assert np.array_equal(node.read(1), case.expected_all()[1])
+    else:
+        error = worst_error(node.read_all(), case.expected_all())
+        assert error <= cases.TOLERANCE[abi.DTYPES[node.results[0].type]]
 
 
 @pytest.mark.gpu
@@ -136,32 +188,30 @@ def another(value, most):
 def test_adapter_gives_the_numbers_of_the_reference(gpu, built, cached):
     library, caller = abi.Library(built / "libtrt_deform.so"), ctypes.CDLL(str(built / "drive.so"))
     assert library.info["adapter"] == "v3"
-    for case in (f(t, s) for f in cases.RANDOM.values() for t in cases.TOLERANCE for s in range(4)):
+    for case in some_cases(cases.EVERY_OPERATOR.values()):
         node = GpuNode(gpu, case)
-        node.poison()
-        fields, _alive = abi.fields_of(case.attributes)
-        addresses = [buffer.address for buffer in (*node.inputs, *node.outputs)]
-        failed_line = caller.drive(
-            library.path.encode(),
-            case.op.encode(),
-            fields,
-            len(fields),
-            (abi.Tensor * len(addresses))(*node.tensors, *node.results),
-            len(node.inputs),
-            (ctypes.c_void_p * len(addresses))(*addresses),
-            ctypes.c_void_p(node.workspace.address),
-            ctypes.c_size_t(node.workspace.size),
-            cached,
-        )
-        assert failed_line == 0
+        drive(caller, library, case, node, cached)
         (plan,) = library.take_loaded()
         assert plan["tuned"] != cached
         if case.op in nodes.INT8:
             kernel = node.plans()[0].kernel if cached else plan["kernel"]
             assert abs(node.read() - int8_references(case)(kernel)).max() <= 1
         else:
-            error = relative_error(node.read(), case.expected())
-            assert error <= cases.TOLERANCE[case.inputs[0].dtype]
+            check_outputs(node, case)
+
+
+def drive_on_the_cpu(folder, headers):
+    library = emulation.compile_library(folder, tensorrt=headers)
+    caller = compile_driver(folder, headers)
+    for case in some_cases(detector_cases.RANDOM.values()):
+        node = emulation.EmulatedNode(library, case)
+        drive(caller, library, case, node, cached=True)
+        check_outputs(node, case)
+
+
+def test_adapter_passes_on_several_outputs(headers, tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(drive_on_the_cpu, tmp_path, headers).result()
 
 
 if __name__ == "__main__":

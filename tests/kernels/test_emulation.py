@@ -26,23 +26,33 @@ test_decode.test_a_launch_needs_no_clean_workspace(partial(emulation.EmulatedNod
 """
 
 
+def passes(folder, file, old, new):
+    source = shutil.copytree(REPOSITORY / "plugins", folder / "plugins") / "kernels" / file
+    assert old in source.read_text()
+    source.write_text(source.read_text().replace(old, new))
+    command = [sys.executable, "-c", CHECK, folder]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    assert "compiled" in done.stdout, done.stderr
+    return done.returncode == 0
+
+
+@pytest.mark.slow
+def test_the_nanos_products_are_right(tmp_path):
+    """It alone lacks dp2a, so no GPU that runs these tests takes that code."""
+    assert passes(tmp_path, "frame.cu", "#if TD_ARCH >= 61", "#if 0")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "right", "wrong"),
     [
-        ("frame.cu", "", ""),
         ("frame.cu", "total += weight;\n      }\n      __syncthreads();", "total += weight; }"),
         ("frame.cu", "min(word + 2, last)", "word + 2"),
         ("frame.cu", "+ 4 * capacity(threads)", "+ 3 * capacity(threads)"),
         ("decode.cu", "__syncthreads();\n    kept = s.kept;", "kept = s.kept;"),
         ("decode.cu", "cudaMemsetAsync(workspace, 0, parts.keys, stream)", "cudaSuccess"),
     ],
-    ids=["right", "barrier", "over-read", "shared memory", "barrier in NMS", "stale workspace"],
+    ids=["barrier", "over-read", "shared memory", "barrier in NMS", "stale workspace"],
 )
 def test_a_planted_fault_is_found(tmp_path, file, right, wrong):
-    source = shutil.copytree(REPOSITORY / "plugins", tmp_path / "plugins") / "kernels" / file
-    assert right in source.read_text()
-    source.write_text(source.read_text().replace(right, wrong))
-    command = [sys.executable, "-c", CHECK, tmp_path]
-    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
-    assert "compiled" in done.stdout and (done.returncode == 0) == (right == wrong), done.stderr
+    assert not passes(tmp_path, file, right, wrong)

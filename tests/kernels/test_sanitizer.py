@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -13,13 +14,19 @@ from trt_deform.operators import nodes
 from trt_deform.system import driver
 
 from . import cases
+from .detector_cases import DECODINGS, FRAMES, chain, random_frames
+from .emulation import GuardedBuffer
 
 NAMES = [name for name in cases.FIELD if "wild" in name or "map of" in name]
 SEEDS = range(6)
 BY_QUADS = {"attn": cases.attn, "attn_int8": cases.attn_int8}
+HARD = {"frame": FRAMES, "decode": DECODINGS}
 
 
 def for_memcheck(op, dtype):
+    if op in HARD:  # odd sizes and pitches, wrong layouts, and scores that are not finite
+        hard = [make() for make in HARD[op].values() if dtype == "float32"]
+        return hard + [cases.EVERY_OPERATOR[op](dtype, seed) for seed in range(14)]
     random = [cases.RANDOM[op](dtype, seed).image(0) for seed in SEEDS]
     if op in BY_QUADS and dtype == "float16":
         random += [cases.random_quads(BY_QUADS[op], seed) for seed in SEEDS]
@@ -29,6 +36,13 @@ def for_memcheck(op, dtype):
 
 def for_racecheck(op, dtype):
     """Every use of shared memory, in few blocks: racecheck takes minutes over the other cases."""
+    if op == "frame":  # by the table in several pieces, and sample by sample
+        names = ("aligned rows", "odd rows", "skipped pixels", "one tap more")
+        some = [FRAMES[name]().image(slot) for name in names for slot in (0, 5)]
+        return some if dtype == "float32" else [random_frames(0).image(0)]
+    if op == "decode":  # kept boxes in shared memory and in the workspace; several chunks
+        names = ("a crowd", "tied after a few", "centernet not finite")
+        return [DECODINGS[name]() for name in names] if dtype == "float32" else [chain(800)]
     return {
         "conv": [
             cases.conv(dtype, (1, 32, 4, 5), 8, (2, 3), offset_groups=2),  # refills the tap table
@@ -78,7 +92,7 @@ def launch_everything(library_path, tool, op):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", cases.RANDOM)
+@pytest.mark.parametrize("op", cases.EVERY_OPERATOR)
 @pytest.mark.parametrize("tool", SAMPLES)
 def test_sanitizer_finds_nothing(library, tool, op, record_property):
     sanitizer = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer")
@@ -89,6 +103,16 @@ def test_sanitizer_finds_nothing(library, tool, op, record_property):
     assert " launches" in result.stdout
     assert "SUMMARY: 0 errors" in result.stdout or "(0 errors, 0 warnings)" in result.stdout
     record_property(f"{tool} of {op}", " ".join(result.stdout.split()[-14:]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", HARD)
+@pytest.mark.parametrize("tool", SAMPLES)
+def test_the_samples_launch_on_the_cpu(emulated, tool, op, monkeypatch, capsys):
+    monkeypatch.setattr(GpuNode, "buffer", GuardedBuffer)
+    monkeypatch.setattr(driver, "primary_context", nullcontext)
+    launch_everything(emulated.path, tool, op)
+    assert int(capsys.readouterr().out.split()[0]) >= 20
 
 
 if __name__ == "__main__":

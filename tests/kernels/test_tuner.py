@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.gpu import GpuNode, relative_error
+from benchmarks.gpu import GpuNode, worst_error
 from trt_deform import PluginError
 from trt_deform.operators import nodes
 
@@ -12,9 +12,9 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("seed", range(30, 36))
-@pytest.mark.parametrize("name", cases.RANDOM)
+@pytest.mark.parametrize("name", cases.EVERY_OPERATOR)
 def test_winner_is_shared_by_clones_and_stored(gpu, name, seed):
-    case = cases.RANDOM[name]("float16", seed)
+    case = cases.EVERY_OPERATOR[name]("float16", seed)
     node, before = GpuNode(gpu, case), gpu.tuning_count()
     clone = node.op.clone()
     node.tune()
@@ -33,7 +33,8 @@ def test_winner_is_shared_by_clones_and_stored(gpu, name, seed):
     if case.op in nodes.INT8:
         assert abs(node.run() - int8_references(case)(report["kernel"])).max() <= 1
     else:
-        assert relative_error(node.run(), case.expected()) <= 1e-3
+        node.run()
+        assert worst_error(node.read_all(), case.expected_all()) <= 1e-3
     assert gpu.tuning_count() == before + 1
 
 

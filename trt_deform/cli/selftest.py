@@ -17,28 +17,36 @@ TOLERANCES = {"float32": 1e-5, "float16": 1e-3}
 
 
 def measure(library: abi.Library, name: str, dtype: str, device: int) -> float:
-    """The relative error of one launch of the operator `name`; NaN if it left any float unset."""
+    """The relative error of the worst output of one launch; NaN if it left any float unset."""
     attributes, arrays = spec_of(name).self_test(dtype)
     op = library.create(name, {**attributes, "block_size": abi.block_size_code("default")})
     tensors = layouts.describe(op, arrays)
     stored = [layouts.to_memory(array, tensor.format) for array, tensor in zip(arrays, tensors)]
-    output = op.output(tensors)
-    unset = np.full(output.shape, -128 if output.type == abi.INT8 else np.nan, arrays[0].dtype)
-    result = layouts.to_memory(unset, output.format)
+    outputs = op.outputs(tensors)
+    results = list(map(_unset, outputs))
 
     with driver.primary_context(device), ExitStack() as memory:
         library.check_device()
         op.configure(tensors, tensors, tensors)
         workspace = np.zeros(max(op.workspace(tensors), 1), np.uint8)
-        *data, scratch, address = (_upload(a, memory) for a in (*stored, workspace, result))
-        op.enqueue(tensors, data, address, scratch)
+        *addresses, scratch = (_upload(a, memory) for a in (*stored, *results, workspace))
+        op.run(tensors, outputs, addresses, scratch)
         driver.synchronize(0)
-        host, size = c_void_p(result.ctypes.data), c_size_t(result.nbytes)
-        driver.call("cuMemcpyDtoH_v2", host, c_uint64(address), size)
+        for result, address in zip(results, addresses[len(stored) :]):
+            host, size = c_void_p(result.ctypes.data), c_size_t(result.nbytes)
+            driver.call("cuMemcpyDtoH_v2", host, c_uint64(address), size)
 
-    result = layouts.from_memory(result, output.format)[:, : output.shape[1]]
-    expected = reference.compute(name, arrays, attributes)
-    return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
+    expected, errors = reference.compute(name, arrays, attributes), []
+    for output, result, right in zip(outputs, results, expected if outputs[1:] else [expected]):
+        result = layouts.from_memory(result, output.format)[:, : output.shape[1]]
+        errors.append(np.linalg.norm(result - right) / np.linalg.norm(right))
+    return float(np.max(errors))
+
+
+def _unset(output: abi.Tensor) -> np.ndarray:
+    dtype = abi.DTYPES[output.type]
+    value = np.nan if dtype.kind == "f" else np.iinfo(dtype).min
+    return layouts.to_memory(np.full(output.shape, value, dtype), output.format)
 
 
 def _upload(array: np.ndarray, memory: ExitStack) -> int:

@@ -154,7 +154,7 @@ class Preprocess(Operator):
     def image(self, samples: np.ndarray, format: int) -> np.ndarray:
         """[3, height, width] in real numbers, from one frame's samples [H, W, 3]."""
         top, left, rows, columns, height, width = self.placement(*samples.shape[:2])
-        down, across = self._weights(height, rows), self._weights(width, columns)
+        down, across = self.weights(height, rows), self.weights(width, columns)
         resized = down @ samples.transpose(2, 0, 1) @ across.T
         matrix = colour_matrix(format)[:: -1 if self.bgr else 1]
         pixels = (resized.transpose(1, 2, 0) @ matrix[:, :3].T + matrix[:, 3]).clip(0, 255)
@@ -162,7 +162,7 @@ class Preprocess(Operator):
         image[top : top + rows, left : left + columns] = pixels * self.scale + self.bias
         return image.transpose(2, 0, 1)
 
-    def _weights(self, old: int, new: int) -> np.ndarray:
+    def weights(self, old: int, new: int) -> np.ndarray:
         """[new, old]: a triangle around each new pixel's centre."""
         distances = abs((np.arange(new)[:, None] + 0.5) * old / new - (np.arange(old) + 0.5))
         weights = (1 - distances / (max(old / new, 1) if self.antialias else 1)).clip(0)
@@ -189,14 +189,18 @@ class Preprocess(Operator):
 
     @classmethod
     def self_test(cls, dtype: str) -> tuple[dict[str, AttributeValue], list[np.ndarray]]:
-        """Frames that are halved, whose weights the kernel's fixed point holds closely."""
+        """The kernel rounds to 1/256 of a level, which is 1e-5 of a pixel: hence the bias."""
         words = np.random.RandomState(0).randint(-(2**31), 2**31, (2, 720)).astype(np.int32)
         layouts = [Layout(24, 40, 0, 120), Layout(24, 40, FIRST_NV12, 41, 1000)]
-        attributes = {"size": (16, 20), "resize": 1, "antialias": 1, "scale": (0.01, 0.02, 0.03)}
-        return (
-            {**attributes, "output_type": OUTPUT_TYPES.index(dtype)},  # type: ignore[dict-item]
-            [words, np.array(layouts, np.int32)],
-        )
+        attributes: dict[str, AttributeValue] = {
+            "size": (16, 20),
+            "resize": 1,
+            "antialias": 1,
+            "scale": (0.01, 0.02, 0.03),
+            "bias": (5.0, 10.0, -20.0),
+            "output_type": OUTPUT_TYPES.index(dtype),
+        }
+        return attributes, [words, np.array(layouts, np.int32)]
 
 
 def colour_matrix(format: int) -> np.ndarray:

@@ -71,18 +71,29 @@ def test_the_error_of_a_launch_is_measured(library, memory, monkeypatch, op, dty
             return planes.reshape(n, -1, h, w)[:, :c]
         return flat.reshape(n, h, w, -(-c // 8) * 8)[..., :c].transpose(0, 3, 1, 2)
 
-    def launch(self, tensors, data, output, _):
-        inputs = list(map(view, tensors, data))
-        result = reference.compute(op, inputs, nodes.spec_of(op).self_test(dtype)[0])
-        if op == nodes.CONV_INT8:
-            planes = (-result).reshape(2, -1, 32, *result.shape[2:]).transpose(0, 1, 3, 4, 2)
-            memory[output].view(np.int8)[:] = planes.ravel()
-        else:
-            view(self.output(tensors), output)[...] = -result
+    def launch(wrong, _, tensors, outputs, addresses, workspace):
+        inputs = list(map(view, tensors, addresses))
+        results = reference.compute(op, inputs, attributes)
+        for index, address in enumerate(addresses[len(inputs) :]):
+            result = (results[index] if outputs[1:] else results) * (-1 if index == wrong else 1)
+            if op == nodes.CONV_INT8:
+                planes = result.reshape(2, -1, 32, *result.shape[2:]).transpose(0, 1, 3, 4, 2)
+                memory[address].view(np.int8)[:] = planes.ravel()
+            else:
+                view(outputs[index], address)[...] = result
 
-    monkeypatch.setattr(abi.Op, "enqueue", launch)
-    assert selftest.measure(library, op, dtype, 0) == pytest.approx(2, abs=1e-3)
-    monkeypatch.setattr(abi.Op, "enqueue", lambda *_: None)
+    attributes = nodes.spec_of(op).self_test(dtype)[0]
+    for wrong in range(library.create(op, attributes).output_count):
+        monkeypatch.setattr(abi.Op, "run", lambda *given, wrong=wrong: launch(wrong, *given))
+        assert selftest.measure(library, op, dtype, 0) == pytest.approx(2, abs=1e-3)
+    monkeypatch.setattr(abi.Op, "run", lambda *_: None)
     unset = selftest.measure(library, op, dtype, 0)
     assert unset >= 1 if op in nodes.INT8 else np.isnan(unset)
     assert not memory
+
+
+@pytest.mark.parametrize("dtype", selftest.TOLERANCES)
+@pytest.mark.parametrize("op", [nodes.FRAME, nodes.DECODE])
+@pytest.mark.usefixtures("memory")
+def test_the_kernels_that_run_on_the_cpu_pass_with_room_to_spare(emulated, op, dtype):
+    assert 0 < selftest.measure(emulated, op, dtype, 0) < selftest.TOLERANCES[dtype] / 3

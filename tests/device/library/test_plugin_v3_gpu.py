@@ -43,8 +43,8 @@ def describe(trt, array):
     return dynamic
 
 
-def make_creator(trt, op, errors):
-    return plugin_v3.creator(trt, native.load_library(tensorrt=False), op, errors.append)
+def make_creator(trt, op, errors, library=None):
+    return plugin_v3.creator(trt, library or native.load_library(tensorrt=False), op, errors.append)
 
 
 def fields_of(creator, attributes):
@@ -53,15 +53,16 @@ def fields_of(creator, attributes):
     return plugin_fields.Fields(creator.trt, arrays)
 
 
-def build_and_reload(trt, op, arrays, output, attributes):
+def build_and_reload(trt, op, arrays, outputs, attributes, library=None):
     """The plugin as an execution context holds it just before enqueue, and its workspace size."""
-    creator = make_creator(trt, op, [])
-    ins, outs = [describe(trt, array) for array in arrays], [describe(trt, output)]
+    creator = make_creator(trt, op, [], library)
+    ins, outs = ([describe(trt, array) for array in side] for side in (arrays, outputs))
     fields = fields_of(creator, attributes)
     parsed = creator.create_plugin("layer", fields.collection, trt.TensorRTPhase.BUILD)
     build = parsed.clone().get_capability_interface(trt.PluginCapabilityType.BUILD)
-    assert build.get_output_data_types([d.desc.type for d in ins]) == [outs[0].desc.type]
-    for position in range(len(ins) + 1):
+    assert build.get_output_data_types([d.desc.type for d in ins]) == [d.desc.type for d in outs]
+    assert trt.IPluginV3OneBuild.num_outputs.fget(build) == len(outs)
+    for position in range(len(ins + outs)):
         assert build.supports_format_combination(position, ins + outs, len(ins))
     build.configure_plugin(ins, outs)
     workspace = build.get_workspace_size(ins, outs)
@@ -102,7 +103,7 @@ def test_enqueue_matches_the_reference(trt, op, dtype, tolerance):
             driver.synchronize(stream.value)
             return address.value
 
-        plugin, descs, size = build_and_reload(trt, op, arrays, output, attributes)
+        plugin, descs, size = build_and_reload(trt, op, arrays, [output], attributes)
         *inputs, result, workspace = map(upload, [*arrays, output, np.ones(size + 1, np.uint8)])
         plugin.enqueue(*descs, inputs, [result], workspace, stream.value)
         driver.copy(output.ctypes.data, result, output.nbytes, stream.value)
@@ -110,13 +111,17 @@ def test_enqueue_matches_the_reference(trt, op, dtype, tolerance):
     assert relative_error(output, expected) < tolerance
 
 
-@pytest.mark.parametrize("op", OPERATORS)
+@pytest.mark.parametrize("op", [*OPERATORS, nodes.FRAME, nodes.DECODE])
 def test_attributes_survive_serialisation(trt, op):
-    arrays, output, attributes, _ = case(op, np.float32)
-    plugin, _, _ = build_and_reload(trt, op, arrays, output, attributes)
+    spec = nodes.spec_of(op)
+    attributes, arrays = spec.self_test("float32")
+    operator = spec.of(attributes)
+    rules = zip(operator.output_shapes([x.shape for x in arrays]), operator.outputs())
+    outputs = [np.empty(shape, rule.dtype or "float32") for shape, rule in rules]
+    plugin, _, _ = build_and_reload(trt, op, arrays, outputs, attributes)
     stored = {name: values.tolist() for name, values in plugin.op.stored_fields().items()}
     assert {name: stored[name] for name in attributes} == {
-        name: np.atleast_1d(value).tolist() for name, value in attributes.items()
+        name: np.array(value, "f4", ndmin=1).tolist() for name, value in attributes.items()
     }
     assert {field.name for field in plugin.creator.field_names} == set(nodes.DEFAULTS[op])
 

@@ -9,6 +9,8 @@ from trt_deform.operators import nodes
 
 CONV, AGGREGATE, ATTN, MULTIVIEW = nodes.CONV, nodes.AGGREGATE, nodes.ATTN, nodes.MULTIVIEW
 CONV_INT8, LAYER_NORM, GROUP_NORM = nodes.CONV_INT8, nodes.LAYER_NORM, nodes.GROUP_NORM
+FRAME, DECODE = nodes.FRAME, nodes.DECODE
+DETR, DETR_SOFTMAX, DETR_END2END, CENTERNET, YOLO, YOLOV5, YOLO_END2END = range(7)
 
 
 def _out(*geometry):
@@ -78,6 +80,22 @@ def multiview(
     return [(batch, pixels, channels), *tables, (*views, 2), (*views, levels, groups)]
 
 
+def frame(a, batch=2, words=30, sides=(9, 11)):
+    return [(batch, *sides, 3)] if a["floats"] else [(batch, words), (batch, 5)]
+
+
+def decode(a, batch=2, rows=7, cells=(4, 5), classes=1, placed=True):
+    head = a["head"]
+    if head == CENTERNET:
+        parts = [(batch, channels, *cells) for channels in (classes, 2, 2)][: a["parts"]]
+    elif a["parts"] == 2:
+        parts = [(batch, rows, classes + (head == DETR_SOFTMAX)), (batch, rows, 4)]
+    else:
+        columns = 4 + classes + (head in (DETR_END2END, YOLOV5, YOLO_END2END))
+        parts = [(batch, columns, rows) if a["transposed"] else (batch, rows, columns)]
+    return parts + [(batch, 6)] * placed
+
+
 SHAPES = {
     CONV: conv,
     AGGREGATE: aggregate,
@@ -89,6 +107,8 @@ SHAPES = {
     GROUP_NORM: group_norm,
     nodes.DENSE_ATTN: dense_attn,
     nodes.UPSAMPLE: upsample,
+    FRAME: frame,
+    DECODE: decode,
 }
 #: Values for the integer inputs of those shapes, in order.
 TABLES = {
@@ -120,11 +140,41 @@ VALUES = {
     GROUP_NORM: {"group_size": [1, 3, 12], "epsilon": [1e-5, 0.5], "slope": [0.0, 0.25]},
     nodes.DENSE_ATTN: {"scale": [1.0, -0.25]},
     nodes.UPSAMPLE: {"stride": [(1, 1), (2, 2), (3, 5)], "padding": [(0, 0), (1, 2)]},
+    FRAME: {
+        "size": [(16, 20), (5, 7)],
+        "fit": [(0, 0), (4, 5)],
+        "round_down": [(0, 0), (0, 1)],
+        "scale": [(1.0, 1.0, 1.0), (0.5, -0.25, 2.0)],
+        "bias": [(0.0, 0.0, 0.0), (1.0, -2.0, 3.0)],
+        "fill": [(0.0, 0.0, 0.0), (3.0, 2.0, -1.0)],
+        "output_scale": [1.0, 4.0],
+    },
+    DECODE: {
+        "parts": [1, 2, 3],
+        "size": [(16, 20), (5, 7)],
+        "threshold": [0.0, 0.25],
+        "iou": [1.0, 0.5],
+        "max_detections": [100, 3],
+    },
 }
 for op, real in ((CONV_INT8, CONV), (nodes.ATTN_INT8, ATTN)):
     VALUES[op] = {**VALUES[real], "input_scale": [1.0, 0.25], "output_scale": [1.0, 4.0]}
 #: What a mode needs of other attributes.
 NEEDS = {"channels_first": {"packed": 1}}
+
+
+def consistent(settings):
+    """Attributes that were each chosen at random, changed so that they go together."""
+    for name in NEEDS.keys() & settings.keys():
+        settings = {**settings, **(NEEDS[name] if settings[name] else {})}
+    if "head" not in settings:
+        return settings
+    head = settings["head"]
+    least, most = {DETR: (1, 2), DETR_SOFTMAX: (2, 2), CENTERNET: (2, 3)}.get(head, (1, 1))
+    parts = min(max(settings["parts"], least), most)
+    logits = settings["logits"] * (head in (DETR, DETR_SOFTMAX, CENTERNET, YOLO))
+    transposed = settings["transposed"] * (parts == 1)
+    return {**settings, "parts": parts, "logits": logits, "transposed": transposed}
 
 
 def choices(op):
@@ -176,8 +226,54 @@ def _range(name, least, most=1e6):
     return [(most, +0.0625, lambda n: {name: n}), (least, -0.0625, lambda n: {name: n})]
 
 
+def _frame():
+    for pair in (lambda n: (n, 1), lambda n: (1, n)):
+        yield 16384, +1, lambda n, pair=pair: {"size": pair(n)}
+        yield 1, -1, lambda n, pair=pair: {"size": pair(n)}
+        yield 16384, +1, lambda n, pair=pair: {"size": pair(16384), "fit": pair(n)}
+        yield 5, +1, lambda n, pair=pair: {"size": pair(5), "fit": pair(n)}
+        yield 0, -1, lambda n, pair=pair: {"fit": pair(n)}
+        yield 1, +1, lambda n, pair=pair: {"round_down": pair(n)}
+        yield 0, -1, lambda n, pair=pair: {"round_down": pair(n)}
+        yield 16384, +1, lambda n, pair=pair: {"floats": 1, "sides": pair(n)}
+        yield 1, -1, lambda n, pair=pair: {"floats": 2, "sides": pair(n)}
+    for name in ("scale", "bias", "fill"):
+        yield 1e6, +0.0625, lambda n, name=name: {name: (n, 0.0, 0.0)}
+        yield -1e6, -0.0625, lambda n, name=name: {name: (0.0, 0.0, n)}
+    yield 1 << 29, +1, lambda n: {"words": n}
+    yield 1, -1, lambda n: {"words": n}
+    yield 3, +1, lambda n: {"words": 1 << 29, "batch": n}
+    yield 2, +1, lambda n: {"size": (16384, 16384), "batch": n}
+    yield from _range("output_scale", 0.0625)
+
+
+def _decode():
+    for head, least, most in [(DETR, 1, 2), (DETR_SOFTMAX, 2, 2), (CENTERNET, 2, 3), (YOLO, 1, 1)]:
+        yield most, +1, lambda n, head=head: {"head": head, "parts": n, "placed": False}
+        yield least, -1, lambda n, head=head: {"head": head, "parts": n}
+        yield 32768, +1, lambda n, head=head, p=most: {"head": head, "parts": p, "classes": n}
+        yield 1, -1, lambda n, head=head, p=least: {"head": head, "parts": p, "classes": n}
+    for head in (DETR_END2END, YOLOV5, YOLO_END2END):
+        yield 0, +1, lambda n, head=head: {"head": head, "logits": n}
+        yield 32768 if head == YOLOV5 else 1, +1, lambda n, head=head: {"head": head, "classes": n}
+    for pair in (lambda n: (n, 1), lambda n: (1, n)):
+        yield 16384, +1, lambda n, pair=pair: {"size": pair(n)}
+        yield 1, -1, lambda n, pair=pair: {"size": pair(n)}
+        yield 1 << 22, +1, lambda n, pair=pair: {"head": CENTERNET, "parts": 2, "cells": pair(n)}
+        yield 1, -1, lambda n, pair=pair: {"head": CENTERNET, "parts": 3, "cells": pair(n)}
+    yield 0, +1, lambda n: {"parts": 2, "transposed": n}
+    yield 1, -1, lambda n: {"rows": n}
+    yield 2**28 - 1, +1, lambda n: {"batch": 1, "classes": 4, "rows": n}
+    yield 16384, +1, lambda n: {"max_detections": n}
+    yield 1, -1, lambda n: {"max_detections": n}
+    yield 32767, +1, lambda n: {"max_detections": 16384, "batch": n}
+    yield from (*_range("threshold", 0, 1), *_range("iou", 0, 1))
+
+
 #: (the last value that is taken, the step to one that is not, the settings for a value)
 LIMITS = {
+    FRAME: [*_frame()],
+    DECODE: [*_decode()],
     CONV: [
         *_maps(CONV),
         (32768, +1, lambda n: {"outputs": n}),

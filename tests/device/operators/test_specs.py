@@ -3,7 +3,7 @@
 import pickle
 import random
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import pytest
@@ -25,13 +25,13 @@ def library():
 
 
 def by_python(op, attributes, shapes):
-    """The output's shape, or None for a node that is refused."""
+    """The outputs' shapes, or None for a node that is refused."""
     try:
         operator = spec_of(op).of(attributes)
         operator.check(shapes)
     except NodeError:
         return None
-    return tuple(operator.output_shape(shapes))
+    return list(map(tuple, operator.output_shapes(shapes)))
 
 
 def takes(layer, tensors, position, types):
@@ -49,7 +49,7 @@ def by_library(library, op, attributes, shapes):
         tensors = [abi.Tensor.of(shape) for shape in shapes]
         for position in range(len(tensors)):
             takes(layer, tensors, position, abi.TYPES.values())
-        return layer.output(tensors).shape
+        return [output.shape for output in layer.outputs(tensors)]
     except PluginError:
         return None
 
@@ -70,9 +70,7 @@ def seeded(op, count):
     """Usual nodes and those at limits, with up to two things changed at random."""
     rng, choices, limits = random.Random(0), forms.choices(op), forms.LIMITS[op]
     for _ in range(count):
-        settings = {name: rng.choice(values) for name, values in choices.items()}
-        for name in forms.NEEDS.keys() & settings.keys():
-            settings.update(forms.NEEDS[name] if settings[name] else {})
+        settings = forms.consistent({name: rng.choice(values) for name, values in choices.items()})
         for last, _, make in rng.sample(limits + forms.COMMON_LIMITS, rng.choice([0, 0, 1, 2])):
             settings.update(make(last))
         attributes, shapes = forms.node(op, **settings)
@@ -92,14 +90,14 @@ def _change_attribute(rng, attributes, _):
 
 
 def _change_shape(rng, _, shapes):
-    shape, kind = rng.choice(shapes), rng.random()
+    shape, kind = rng.choice(shapes or [[]]), rng.random()
     if kind < 0.7 and shape:
         axis = rng.randrange(len(shape))
         shape[axis] = rng.choice([shape[axis] - 1, shape[axis] + 1, 1, rng.choice(WILD)])
     elif kind < 0.85:
         shape[:] = rng.choice([shape[:-1], [*shape, 1][: abi.MAX_RANK]])
     else:
-        shapes[:] = rng.choice([shapes[:-1], [*shapes, list(shapes[-1])]])
+        shapes[:] = rng.choice([shapes[:-1], [*shapes, list(shape)]])
 
 
 def differences(op, judged):
@@ -143,6 +141,10 @@ def test_python_and_the_library_take_the_same_nodes_and_give_the_same_shape(judg
         (nodes.ATTN, "deform_attn.MAX_LEVELS", 32),
         (nodes.ATTN, "deform_attn.MAX_POINTS", 1024),
         (nodes.ATTN, "deform_attn.MAX_PIXELS", 1 << 24),
+        (nodes.FRAME, "frame.MAX_WORDS", 1 << 29),
+        (nodes.FRAME, "frame.MAX_FRAME_SIDE", 16384),
+        (nodes.DECODE, "decode.MAX_CHANNELS", 32768),
+        (nodes.DECODE, "decode.MAX_SIDE", 1 << 22),
     ],
 )
 def test_a_limit_that_is_off_by_one_is_found(judged, monkeypatch, op, limit, value, step):
@@ -153,7 +155,7 @@ def test_a_limit_that_is_off_by_one_is_found(judged, monkeypatch, op, limit, val
 @every_op
 def test_a_wrong_range_or_output_rule_is_found(judged, monkeypatch, op):
     spec, some = spec_of(op), judged[op][:200]
-    attributes, axes = spec.attributes(), spec.output_axes
+    attributes, outputs = spec.attributes(), spec.outputs
     for name, attribute in attributes.items():
         for change in ({"least": attribute.least + 1}, {"most": attribute.most - 1}):
             planted = {**attributes, name: replace(attribute, **change)}
@@ -164,8 +166,15 @@ def test_a_wrong_range_or_output_rule_is_found(judged, monkeypatch, op):
             beyond_reach = (op, name) in capped and "most" in change
             assert beyond_reach or differences(op, some), (name, change)
     monkeypatch.undo()
-    monkeypatch.setattr(spec, "output_axes", lambda self: axes(self)[::-1])
-    assert differences(op, some)
+    for wrong in range(len(outputs(spec.of(some[0][0][0])))):
+
+        def planted_rules(self, wrong=wrong):
+            rules = outputs(self)
+            rules[wrong] = rules[wrong]._replace(axes=rules[wrong].axes[::-1])
+            return rules
+
+        monkeypatch.setattr(spec, "outputs", planted_rules)
+        assert differences(op, some)
 
 
 @every_op
@@ -181,6 +190,9 @@ def test_python_and_the_library_take_the_same_types(library, op):
             tensors = [abi.Tensor.of(s, abi.TYPES[dtype]) for s, dtype in zip(shapes, dtypes)]
             theirs = all(takes(layer, tensors, i, [t.type]) for i, t in enumerate(tensors))
             assert ours == theirs, (attributes, types)
+            if ours:
+                written = [abi.DTYPES[output.type] for output in layer.outputs(tensors)]
+                assert written == [each.dtype or dtypes[0] for each in operator.outputs()]
 
 
 @every_op
@@ -191,7 +203,8 @@ def test_unknown_sizes_never_refuse_a_right_node_or_give_a_wrong_shape(judged, o
             hidden = [[rng.choice([n, n, None]) for n in shape] for shape in shapes]
             hidden[rng.randrange(len(hidden))] = None
             found = by_python(op, attributes, hidden)
-            assert all(n in (None, want) for n, want in zip(found, expected)), (attributes, hidden)
+            sizes = zip(chain(*found), chain(*expected))
+            assert all(n in (None, want) for n, want in sizes), (attributes, hidden)
 
 
 def test_what_is_known_of_a_shape_is_checked():
@@ -207,9 +220,12 @@ def test_what_is_known_of_a_shape_is_checked():
 def test_the_self_test_is_a_node_that_the_library_takes(library, op, dtype):
     attributes, arrays = spec_of(op).self_test(dtype)
     layer, expected = library.create(op, attributes), reference.compute(op, arrays, attributes)
-    assert layer.output(layouts.describe(layer, arrays)).shape == expected.shape
-    assert arrays[0].dtype == ("int8" if op in nodes.INT8 else dtype)
-    assert dtype in [array.dtype for array in arrays] and expected.std() > 0.1
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    outputs = layer.outputs(layouts.describe(layer, arrays))
+    assert [output.shape for output in outputs] == [array.shape for array in expected]
+    data = abi.DTYPES[outputs[0].type] if op == nodes.FRAME else arrays[0].dtype
+    assert data == ("int8" if op in nodes.INT8 else dtype)
+    assert dtype in [data, *(array.dtype for array in arrays)] and expected[0].std() > 0.1
 
 
 def test_only_positions_on_a_whole_map_are_coordinates():

@@ -21,7 +21,8 @@ HERE = Path(__file__).parent
 OPERATORS = ("frame", "decode")
 
 
-def compile_library(folder, plugins=REPOSITORY / "plugins"):
+def compile_library(folder, plugins=REPOSITORY / "plugins", tensorrt=None):
+    """With a folder of TensorRT's headers, it has the IPluginV3 adapter too."""
     nvcc = toolchain.find_nvcc()
     include = toolchains.cuda_file(nvcc, "include", "cuda_runtime_api.h").parent
     info = (plugins / "ops/build_info.h.in").read_text()
@@ -42,6 +43,9 @@ def compile_library(folder, plugins=REPOSITORY / "plugins"):
         subprocess.run([*compiler, *source, "-c", "-o", folder / f"{name}.o"], check=True)
     parts = [folder / "ops.cpp", HERE / "cuda_on_cpu.cpp", *(folder / f"{n}.o" for n in OPERATORS)]
     parts += [toolchains.cuda_file(nvcc, "lib", "libcudart_static.a"), "-ldl", "-lrt", "-lpthread"]
+    if tensorrt:
+        compiler += ["-isystem", tensorrt]
+        parts[:0] = [plugins / f"tensorrt/{n}.cpp" for n in ("common", "plugin_v3", "registry")]
     options = ["-shared", "-Wl,-z,muldefs,-Bsymbolic", "-o", folder / "emulated.so"]
     subprocess.run([*compiler, *parts, *options], check=True)
     return abi.Library(folder / "emulated.so")
