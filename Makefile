@@ -64,6 +64,7 @@ models: $(VENV)/test.installed
 	$(BIN)/python -m tests.engines.sourced build/models
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val --raw --suffix _raw
+	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val --dynamic --examples 4 --suffix _batch
 	test ! -d $(BCCD) || for name in centernet rtdetr; do \
 		$(BIN)/trt-deform quantize build/models/$$name.onnx --calibration $(CALIBRATION) || exit; done
 

@@ -1,4 +1,4 @@
-"""Times every row in FP16 and FP32, with the peers that are installed."""
+"""Times every row in FP16, and the deformable ones in FP32 too, with the installed peers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, Sequence
 
 import numpy as np
 
@@ -20,21 +20,15 @@ from trt_deform.library import abi, native
 from trt_deform.operators import nodes
 from trt_deform.system import driver
 
-from .gpu import TOLERANCE, GpuNode, new_stream, relative_error
+from .gpu import TOLERANCE, GpuNode, new_stream, worst_error
 from .green import enter_green_context
 from .orin import LIMITS
 from .results import Measurement, PeerTime, WorkloadRow
-from .workloads import WORKLOADS, Workload
+from .rows import ROWS, expected, prepare
+from .workloads import Workload
 
 BYTES_PER_MICROSECOND = 4.3e6  # an H200's memory, for the floor of rows that have no dense twin
-
-
-def prepare(folder: Path) -> Workload:
-    """Write what the peers' processes need. The folder is named WORKLOAD.DTYPE."""
-    case = WORKLOADS[folder.stem](folder.suffix[1:])
-    folder.mkdir()
-    np.save(folder / "expected.npy", case.expected())
-    return case
+PEERS = ["benchmarks.tensorrt_peers", "benchmarks.torch_peers", "benchmarks.cvcuda_peers"]
 
 
 def write_lowered(case: Workload, path: Path) -> None:
@@ -75,11 +69,11 @@ def time_ours(
     if not orin:  # the tuner would time with this GPU's own L1
         node.tune()
     microseconds = node.time(stream, best if orin else None, orin)
-    output = node.read()
-    error = relative_error(output, np.load(folder / "expected.npy"))
-    if not error <= TOLERANCE[output.dtype.name]:
+    outputs = node.read_all()
+    error = worst_error(outputs, expected(folder))
+    if not error <= TOLERANCE[outputs[0].dtype.name]:
         raise VerificationError(f"{folder.name}: the timed output has the error {error:.2g}.")
-    moved = sum(x.nbytes for x in (*case.inputs, output))
+    moved = sum(x.nbytes for x in (*case.inputs, *outputs))
     return {
         "us": microseconds,
         "error": error,
@@ -109,8 +103,8 @@ def time_peers(python: str, module: str, folders: list[Path], limit: float) -> I
 def measure(options: argparse.Namespace, scratch: Path) -> list[WorkloadRow]:
     driver.require_gpu()
     library = native.load_library(tensorrt=False)
-    names = [name for name in WORKLOADS if any(part in name for part in options.rows)]
-    folders = [scratch / f"{name}.{dtype}" for dtype in TOLERANCE for name in names]
+    names = [name for name in ROWS if any(part in name for part in options.rows)]
+    folders = [scratch / f"{name}.{dtype}" for name in names for dtype in ROWS[name]]
     with ThreadPoolExecutor(6) as pool:
         cases = list(pool.map(prepare, folders))
     with driver.primary_context(0):
@@ -120,11 +114,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[WorkloadRow]:
             f.name: time_ours(library, c, f, stream, options.orin) for f, c in zip(folders, cases)
         }
 
-    modules = (
-        []
-        if options.no_peers or options.sms
-        else ["benchmarks.tensorrt_peers", "benchmarks.torch_peers"]
-    )
+    modules = [] if options.no_peers or options.sms else PEERS
     for case, folder in zip(cases, folders):
         if modules and case.op == nodes.ATTN:
             write_lowered(case, folder / "lowered.onnx")
@@ -139,7 +129,12 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[WorkloadRow]:
                 row["floor_us"] = peer["us"]
     gpu = f"{driver.device(0).name}, {sms} SMs" + ", Orin's L1" * options.orin
     return [
-        {"workload": name, **rows[f"{name}.float16"], "gpu": gpu, "fp32": rows[f"{name}.float32"]}
+        {
+            "workload": name,
+            **rows[f"{name}.float16"],
+            "gpu": gpu,
+            "fp32": rows.get(f"{name}.float32"),
+        }
         for name in names
     ]
 
@@ -149,7 +144,7 @@ def show(name: str, row: Measurement) -> None:
     ratio = f"{peers[0][1] / row['us']:4.1f}x " if peers else ""
     print(
         f"{name:26}{row['us']:8.1f} us  error {row['error']:.1e}  default {row['default_us']:.1f}"
-        f"  best {row['best_fixed_us']:.1f}  {ratio}"
+        f"  best {row['best_fixed_us']:.1f}  {row['bytes'] / row['us'] / 1000:.0f} GB/s  {ratio}"
         + ", ".join(f"{peer} {us:.1f}" for peer, us in peers)
     )
 
@@ -159,7 +154,7 @@ def check_report_path(path: Path) -> None:
         raise InputError(f"{path} is not a report of these benchmarks.", "Name another file.")
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("rows", nargs="*", default=[""], help="parts of workloads' names (default: all)")
@@ -170,7 +165,7 @@ def main() -> None:
     add("--peers", action="append", default=[], metavar="MODULE", help="see benchmarks/peer.py")
     add("--tensorrt-python", default=sys.executable, help="the Python that has TensorRT")
     add("--timeout", type=float, default=600, help="seconds for each module of peers")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     options.sms = LIMITS.sm_count if options.orin else options.sms
     try:
         if options.json:
@@ -183,7 +178,8 @@ def main() -> None:
         sys.exit(str(error))
     for row in results:
         show(row["workload"], row)
-        show("  FP32", row["fp32"])
+        if row["fp32"]:
+            show("  FP32", row["fp32"])
 
 
 if __name__ == "__main__":

@@ -11,13 +11,13 @@ import argparse
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Sequence
+from typing import Iterable, Sequence
 
 import numpy as np
 
 from trt_deform import Engine
 from trt_deform.comparison.compare import compare_case, tolerance_for
-from trt_deform.formats import engine_file, examples, feeds, images, preprocessing
+from trt_deform.formats import engine_file, examples, feeds, frames, images, preprocessing
 from trt_deform.formats.examples import Case
 
 from . import corruptions
@@ -81,12 +81,16 @@ def _on_images(path: Path, first: Case, folder: Path) -> list[Case]:
     from trt_deform_export.graph import pipeline
     from trt_deform_export.graph.ir.storage import load_model
 
-    run, ((name, x),) = pipeline.runner(load_model(path)), first.inputs.items()
-    settings = preprocessing.settle(path, preprocessing.read(path))
-    reader = feeds.Reader({name: feeds.Slot(x.shape, x.dtype)}, settings)
+    run, (name, x) = pipeline.runner(load_model(path)), next(iter(first.inputs.items()))
     sources = feeds.Sources.parse([str(folder)], [name])
-    frames = ({name: images.frame(file)[None]} for file in sources.leading)
-    given = frames if first.detector else reader.runs(sources)
+    given: Iterable[Outputs]
+    if whole := first.detector:
+        order = -1 if whole.frame_order == "bgr" else 1
+        each = (images.frame(file)[..., ::order] for file in sources.leading)
+        given = (frames.inputs_for([frame] * len(x), whole) for frame in each)
+    else:
+        settings = preprocessing.settle(path, preprocessing.read(path))
+        given = feeds.Reader({name: feeds.Slot(x.shape, x.dtype)}, settings).runs(sources)
     return [replace(first, inputs=inputs, outputs=run(inputs)) for inputs in given]
 
 

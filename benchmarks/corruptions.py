@@ -106,7 +106,7 @@ def suited(
 
 def of_detections(found: Outputs, other: Outputs) -> Iterator[tuple[str, Outputs]]:
     """Corrupted copies of a whole detector's outputs, by name. `other` is another frame's."""
-    boxes, scores, count = found["boxes"], found["scores"], int(found["count"][0])
+    boxes, scores, count = found["boxes"], found["scores"], found["count"]
     sides = boxes[..., 2:] - boxes[..., :2]
     yield "emptied", {name: 0 * array for name, array in found.items()}
     yield "from another image", other
@@ -122,4 +122,4 @@ def of_detections(found: Outputs, other: Outputs) -> Iterator[tuple[str, Outputs
         name: np.concatenate([found[name][:, 1:], 0 * found[name][:, :1]], 1)
         for name in ("boxes", "scores", "labels")
     }
-    yield "best row lost", {**rest, "count": np.array([max(count - 1, 0)])}
+    yield "best row lost", {**rest, "count": np.maximum(count - 1, 0)}

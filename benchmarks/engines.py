@@ -3,6 +3,8 @@
 A model's kinds are NAME.onnx (plugins), NAME.int8.onnx (int8) and NAME.lowered.onnx. The last is
 built twice: as `build_engine` does (lowered), and with nothing pinned to FP32, as `trtexec --fp16`
 does (unpinned). An engine that is there is built again only if its model has changed.
+
+A whole detector is timed from a frame to boxes: on its first example, or on that at each --frame.
 """
 
 from __future__ import annotations
@@ -24,8 +26,11 @@ from trt_deform import Engine, EngineError, Error, InputError, build_engine
 from trt_deform.building import precision
 from trt_deform.cli import bench
 from trt_deform.comparison.compare import compare_case, tolerance_for
-from trt_deform.formats import engine_file, examples
+from trt_deform.formats import engine_file, examples, frames
+from trt_deform.formats.shapes import Shape, spell
 
+from .detector_workloads import CAMERAS
+from .enlarging import enlarged
 from .replay import Arrays, replay
 
 #: What follows the model's name in the names of each kind's ONNX file and engine.
@@ -42,10 +47,11 @@ class Subject(NamedTuple):
     onnx: Path
     engine: Path
     saved: examples.Examples
+    case: examples.Case
 
     def error(self, outputs: Arrays) -> float:
         tolerance = tolerance_for(self.saved, fp16=True)
-        results = compare_case(outputs, self.saved.cases[0], tolerance)
+        results = compare_case(outputs, self.case, tolerance)
         return max(result.error for result in results)
 
 
@@ -61,6 +67,8 @@ class Confined(Timing):
 
 class EngineRow(Timing):
     engine: str
+    #: The size of a whole detector's frame, as 1080x1920.
+    frame: str | None
     gpu: str
     #: None if the engine was there already.
     build_seconds: float | None
@@ -72,7 +80,9 @@ class EngineRow(Timing):
     confined_failure: str | None
 
 
-def subjects(folder: Path, name: str, kinds: Sequence[str] | None) -> list[Subject]:
+def subjects(
+    folder: Path, name: str, kinds: Sequence[str] | None, sizes: Sequence[Shape] = ()
+) -> list[Subject]:
     """The kinds that were asked for, or else the plugins and every other that has its file."""
     found = []
     for kind in kinds or KINDS:
@@ -86,13 +96,14 @@ def subjects(folder: Path, name: str, kinds: Sequence[str] | None) -> list[Subje
                 f"The {kind} engine needs {onnx} and {examples.path_for(reference)}.",
                 "docs/architecture.md#tests has the commands that write them.",
             )
-        found.append(Subject(kind, onnx, folder / f"{engine}.engine", saved))
+        for case in [enlarged(saved.cases[0], size) for size in sizes] or saved.cases[:1]:
+            found.append(Subject(kind, onnx, folder / f"{engine}.engine", saved, case))
     return found
 
 
 def build(subject: Subject, timing_cache: Path | None) -> float | None:
     """The seconds that it took, if the engine had to be built."""
-    kind, onnx, engine, _ = subject
+    kind, onnx, engine, *_ = subject
     if engine.exists() and not engine_file.staleness(engine_file.read_record(engine), onnx):
         return None
     start, unpinned = time.perf_counter(), mock.patch.object(precision, "pin_fp32", return_value=0)
@@ -102,7 +113,7 @@ def build(subject: Subject, timing_cache: Path | None) -> float | None:
 
 
 def measure(subject: Subject, timing_cache: Path | None, sms: int | None) -> EngineRow:
-    seconds, given = build(subject, timing_cache), subject.saved.cases[0].inputs
+    seconds, given = build(subject, timing_cache), subject.case.inputs
     with Engine(subject.engine) as engine:
         inputs = {name: np.asarray(given[name], spec.dtype) for name, spec in engine.inputs.items()}
         outputs = engine(inputs)
@@ -114,6 +125,7 @@ def measure(subject: Subject, timing_cache: Path | None, sms: int | None) -> Eng
         failure = str(error)
     return {
         "engine": subject.engine.name,
+        "frame": spell(frames.sizes_in(given)[0].tolist()) if subject.case.detector else None,
         "gpu": report["gpu"],
         "build_seconds": seconds,
         "us": report["latency_us"]["gpu_arrays"]["median"],
@@ -147,12 +159,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("folder", type=Path)
     add("names", nargs="+", metavar="name")
     add("--kind", action="append", choices=KINDS, help="default: each that has its file")
+    add("--frame", action="append", default=[], choices=CAMERAS, help="for a whole detector")
     add("--sms", type=int, help="also time each engine on only this many SMs")
     add("--timing-cache", type=Path, help="one for all builds, which then are no first builds")
     options = parser.parse_args(arguments)
-    rows = []
+    rows, sizes = [], [CAMERAS[name] for name in options.frame]
     try:
-        wanted = [s for name in options.names for s in subjects(options.folder, name, options.kind)]
+        wanted = [
+            s for name in options.names for s in subjects(options.folder, name, options.kind, sizes)
+        ]
         for subject in wanted:
             rows.append(measure(subject, options.timing_cache, options.sms))
             print(json.dumps(rows[-1]), flush=True)

@@ -18,7 +18,7 @@ import numpy as np
 from trt_deform.system import driver
 
 from .gpu import relative_error
-from .workloads import WORKLOADS
+from .rows import workload
 
 #: Peers lose up to a few percent to FP16 coordinates. More means that the call itself is wrong.
 LARGEST_ERROR = 0.1
@@ -37,7 +37,7 @@ def main(module: str, *folders: str) -> None:
     except ImportError as error:
         print(f"No peers from {module}: {error}", file=sys.stderr)
         return
-    rows = {Path(f): WORKLOADS[Path(f).stem](Path(f).suffix[1:]) for f in folders}
+    rows = {Path(f): workload(Path(f)) for f in folders}
     with driver.primary_context(0):
         for name, peer in peers.items():
             for folder, case in rows.items():

@@ -23,11 +23,11 @@ class Measurement(TypedDict):
 
 
 class WorkloadRow(Measurement):
-    """The FP16 measurement, with the FP32 one inside it."""
+    """The FP16 measurement, with the FP32 one, if any, inside it."""
 
     workload: str
     gpu: str
-    fp32: Measurement
+    fp32: Measurement | None
 
 
 class PeerTime(TypedDict, total=False):

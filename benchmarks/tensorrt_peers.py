@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterator, Sequence
 
 import numpy as np
 
 from trt_deform import build_engine
-from trt_deform.library import backend
+from trt_deform.library import abi, backend
 from trt_deform.operators import nodes
+from trt_deform.operators.decode import Decode
+from trt_deform.operators.frame import Placement
 
 from .gpu import ExactBuffer, new_stream, time_graph
 from .peer import Candidate
@@ -22,32 +25,44 @@ trt = backend.tensorrt()
 trt.init_libnvinfer_plugins(backend.logger(), "")
 
 
-def candidate(plan: bytes | IHostMemory, inputs: Sequence[np.ndarray]) -> Candidate:
-    """`inputs` are in the engine's order."""
+def candidate(plan: bytes | IHostMemory, inputs: Sequence[np.ndarray], read: int = 0) -> Candidate:
+    """`inputs` are in the engine's order, and `read` is the index of the output to check."""
     engine = trt.Runtime(backend.logger()).deserialize_cuda_engine(plan)
     context, stream = engine.create_execution_context(), new_stream()
-    *names, result = map(engine.get_tensor_name, range(engine.num_io_tensors))
-    shape, dtype = tuple(engine.get_tensor_shape(result)), inputs[0].dtype
-    buffers = [*map(ExactBuffer.of, inputs), ExactBuffer(int(np.prod(shape)) * dtype.itemsize)]
-    for name, buffer in zip([*names, result], buffers):
+    names = list(map(engine.get_tensor_name, range(engine.num_io_tensors)))
+    outputs = [
+        np.empty(
+            tuple(engine.get_tensor_shape(n)), backend.numpy_dtype(engine.get_tensor_dtype(n), n)
+        )
+        for n in names[len(inputs) :]
+    ]
+    buffers = list(map(ExactBuffer.of, [*inputs, *outputs]))
+    for name, buffer in zip(names, buffers):
         context.set_tensor_address(name, buffer.address)
 
     def time() -> float:
-        return time_graph(lambda: context.execute_async_v3(stream), stream, buffers[-1].poison)
+        result = buffers[len(inputs) + read]
+        return time_graph(lambda: context.execute_async_v3(stream), stream, result.poison)
 
-    return Candidate(time, lambda: buffers[-1].read(shape, dtype))
+    like = outputs[read]
+    return Candidate(time, lambda: buffers[len(inputs) + read].read(like.shape, like.dtype))
 
 
 def _plugin_engine(
-    name: str, inputs: Sequence[np.ndarray], cublas: bool = False, **attributes: int | Sequence[int]
+    name: str,
+    inputs: Sequence[np.ndarray],
+    cublas: bool = False,
+    read: int = 0,
+    **attributes: float | Sequence[int],
 ) -> list[Candidate]:
     """Nothing if this TensorRT lacks the plugin."""
     registry = trt.get_plugin_registry()
     creator = hasattr(registry, "get_plugin_creator") and registry.get_plugin_creator(name, "1", "")
     if not creator:
         return []
-    arrays = {key: np.array(value, np.int32, ndmin=1) for key, value in attributes.items()}
-    fields = [trt.PluginField(k, array, trt.PluginFieldType.INT32) for k, array in arrays.items()]
+    _, arrays = abi.fields_of({key: np.array(value) for key, value in attributes.items()})
+    kinds = {"i": trt.PluginFieldType.INT32, "f": trt.PluginFieldType.FLOAT32}
+    fields = [trt.PluginField(key, array, kinds[array.dtype.kind]) for key, array in arrays.items()]
     plugin = creator.create_plugin(name, trt.PluginFieldCollection(fields))
 
     builder = trt.Builder(backend.logger())
@@ -56,15 +71,16 @@ def _plugin_engine(
     tensors = [
         network.add_input(f"x{i}", types[x.dtype.name], x.shape) for i, x in enumerate(inputs)
     ]
-    output = network.add_plugin_v2(tensors, plugin).get_output(0)
-    network.mark_output(output)
-    output.dtype = tensors[0].dtype
+    layer = network.add_plugin_v2(tensors, plugin)
+    for index in range(layer.num_outputs):
+        network.mark_output(layer.get_output(index))
+    layer.get_output(read).dtype = tensors[0].dtype
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
     config.set_tactic_sources(1 << int(trt.TacticSource.CUBLAS) if cublas else 0)
     if inputs[0].dtype == np.float16:
         config.set_flag(trt.BuilderFlag.FP16)
-    return [candidate(builder.build_serialized_network(network, config), inputs)]
+    return [candidate(builder.build_serialized_network(network, config), inputs, read)]
 
 
 def nvidia(case: Workload, _: Path) -> Iterator[Candidate]:
@@ -82,11 +98,44 @@ def nvidia(case: Workload, _: Path) -> Iterator[Candidate]:
             "ModulatedDeformConv2d",
             inputs,
             cublas=True,
+            read=0,
             padding=a["padding"][:2],
             group=a["groups"],
             deformable_group=a["offset_groups"],
             **ones,
         )
+
+
+def efficient_nms(case: Workload, _: Path) -> Iterator[Candidate]:
+    """It keeps every class of an anchor, so it does the same work only where one passes.
+
+    It gets boxes and scores as it wants them, and its boxes are put into the frame untimed.
+    """
+    if case.op != nodes.DECODE:
+        return
+    spec, (table, placements) = Decode.of(case.attributes), case.inputs
+    rows = table.transpose(0, 2, 1)
+    boxes, scores = rows[..., :4], rows[..., 4:]
+    if (scores > spec.threshold).sum(2).max() > 1:
+        return
+
+    def in_frames(peer: Candidate) -> np.ndarray:
+        assert peer.read
+        found = zip(peer.read(), placements)
+        return np.stack([spec.in_frame(b, Placement(*at)) * b.any(1)[:, None] for b, at in found])
+
+    for peer in _plugin_engine(
+        "EfficientNMS_TRT",
+        [boxes, scores],
+        read=1,  # after the count
+        score_threshold=spec.threshold,
+        iou_threshold=spec.iou,
+        max_output_boxes=spec.max_detections,
+        background_class=-1,
+        score_activation=0,
+        box_coding=1,  # a centre and a size
+    ):
+        yield Candidate(peer.time, partial(in_frames, peer))
 
 
 def lowered(case: Workload, folder: Path) -> Iterator[Candidate]:
@@ -95,4 +144,4 @@ def lowered(case: Workload, folder: Path) -> Iterator[Candidate]:
         yield candidate(engine.read_bytes(), [x for x in case.inputs if x.dtype.kind == "f"])
 
 
-PEERS = {"NVIDIA plugin": nvidia, "GridSample": lowered}
+PEERS = {"NVIDIA plugin": nvidia, "GridSample": lowered, "EfficientNMS": efficient_nms}

@@ -1,4 +1,4 @@
-"""The L2 bytes of each row's fastest FP16 plan: python -m benchmarks.traffic RESULTS.json
+"""The L2 bytes of each deformable row's best plan: python -m benchmarks.traffic RESULTS.json
 
 A large L2 hides what a Jetson would fetch from memory, so ncu's count of L2 bytes is the estimate.
 """
@@ -28,7 +28,7 @@ def launch(rows: list[WorkloadRow]) -> None:
 
 
 def main(results: str, child: str = "") -> None:
-    rows = json.loads(Path(results).read_text())
+    rows = [row for row in json.loads(Path(results).read_text()) if row["workload"] in WORKLOADS]
     if child:
         return launch(rows)
     command = ["ncu", "--clock-control", "none", "--metrics", "lts__t_bytes.sum", "--csv"]

@@ -25,9 +25,11 @@ def main() -> None:
     parser.add_argument("--fp16", action="store_true", help="write FP16 graphs")
     parser.add_argument("--only", choices=models.UNTRAINED, help="export this one alone")
     parser.add_argument("--raw", action="store_true", help="write the networks alone")
+    parser.add_argument("--dynamic", action="store_true", help="take any batch")
+    parser.add_argument("--examples", type=int, help="save only this many images")
     parser.add_argument("--suffix", default="", help="add this to the files' names")
     options = parser.parse_args()
-    files = [f for f in sorted(options.images.glob("[!.]*")) if is_image(f)]
+    files = [f for f in sorted(options.images.glob("[!.]*")) if is_image(f)][: options.examples]
     if not files:
         parser.error(f"{options.images} is not a folder that has images")
     first, *others = map(bccd.load_image, files if options.raw else files[:1])
@@ -36,7 +38,10 @@ def main() -> None:
         path = options.folder / f"{name}{options.suffix}.onnx"
         model = models.trained(name)
         target, fp16 = options.target, options.fp16
-        export(model, first, path, target, fp16, ["image"], examples=others, detector=whole)
+        axes = {"image": {0: "batch"}} if options.dynamic else None
+        export(
+            model, first, path, target, fp16, ["image"], None, axes, examples=others, detector=whole
+        )
 
 
 if __name__ == "__main__":

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Mapping, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+
+from trt_deform import Detections
 
 from .bccd import Boxes
 
@@ -30,13 +32,11 @@ def rtdetr(outputs: Heads) -> Boxes:
     return Boxes(outputs["pred_boxes"][0, queries], labels, scores)
 
 
-def whole(outputs: Heads, frame: tuple[int, ...]) -> Boxes:
-    """What a whole detector found in a frame of that shape."""
-    boxes, labels, scores = (
-        outputs[name][0, : int(outputs["count"][0])] for name in ("boxes", "labels", "scores")
-    )
-    low, high = np.split(boxes / (frame[-2:-4:-1] * 2), 2, 1)
-    return Boxes(np.hstack([(low + high) / 2, high - low]), labels.astype(np.int64), scores)
+def whole(found: Detections, size: Sequence[int]) -> Boxes:
+    """What a whole detector found in a frame of that height and width."""
+    low, high = np.split(found.boxes / np.tile(size[::-1], 2), 2, 1)
+    boxes = np.hstack([(low + high) / 2, high - low])
+    return Boxes(boxes, found.labels.astype(np.int64), found.scores)
 
 
 DECODERS = {"centernet": centernet, "rtdetr": rtdetr}

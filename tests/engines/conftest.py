@@ -10,7 +10,7 @@ from trt_deform.operators import nodes
 MODELS = Path(os.environ.get("TRT_DEFORM_TEST_MODELS", REPOSITORY / "build/models"))
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def exported():
     """A function from a model's name to its ONNX file, which another machine may have written."""
 

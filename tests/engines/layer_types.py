@@ -4,12 +4,28 @@ import numpy as np
 
 from trt_deform import Engine
 from trt_deform.library import backend
+from trt_deform.operators import nodes
+
+
+def _call(engine):
+    """Of dynamic shapes, the inspector knows only those of the last call."""
+    engine({name: np.ones(spec.range[1], spec.dtype) for name, spec in engine.inputs.items()})
+
+
+def after_the_frame(engine_path):
+    """The inspector's description of the first layer that works on the frame plugin's image."""
+    with Engine(engine_path, cuda_graph=False) as engine:
+        _call(engine)
+        layers = [each for each in engine.layers() if each["LayerType"] not in ("NoOp", "Constant")]
+        (name,) = (plan["layer"] for plan in engine.plans if plan["op"] == nodes.FRAME)
+    (place,) = (i for i, layer in enumerate(layers) if layer["Name"] == name)
+    return layers[place + 1]
 
 
 def assert_plugins_ran_in_fp16(engine_path):
     library = backend.load_plugins(0)
     with Engine(engine_path, cuda_graph=False) as engine:
         before = [library.launch_count(dtype) for dtype in ("float16", "float32")]
-        engine({name: np.ones(spec.range[1], spec.dtype) for name, spec in engine.inputs.items()})
+        _call(engine)
         half, single = (library.launch_count(t) - n for t, n in zip(("float16", "float32"), before))
     assert half and not single, f"{single} of {half + single} plugins ran in FP32"

@@ -3,12 +3,13 @@
 import pytest
 
 from benchmarks import checks
-from benchmarks.detectors import bccd, decoding
+from benchmarks.detectors import accuracy, bccd, decoding
 from tests.data import BCCD
-from trt_deform import Engine, verify
+from trt_deform import Detector, Engine, verify
 from trt_deform.cli import bench
 from trt_deform.formats import examples
 
+from .layer_types import after_the_frame
 from .test_models import build
 
 pytestmark = pytest.mark.gpu
@@ -54,14 +55,14 @@ def test_a_trained_detector_loses_less_than_a_point(exported, name, tmp_path, re
     if not BCCD.exists():
         pytest.skip(f"needs the labels in {BCCD}")
     path = build(onnx, tmp_path / "m.engine", True)
-    frames = [case.inputs["frame"] for case in examples.load(exported(name)).cases[: len(raw)]]
-    with Engine(path) as engine:
-        ours = [decoding.whole(engine({"frame": frame}), frame.shape) for frame in frames]
+    with Detector(path) as detector:
+        found = accuracy.mean_precision(detector, BCCD)
     theirs = [decoding.DECODERS[name](case.outputs) for case in raw]
-    found, wanted = (bccd.average_precision(BCCD / "val.json", side)[0] for side in (ours, theirs))
+    wanted = bccd.average_precision(BCCD / "val.json", theirs)[0]
     record_property(f"mAP of {name} in INT8", found)
     assert found >= wanted - 0.01
     assert verify(onnx, path).passed
+    assert "conv" in after_the_frame(path)["LayerType"].lower()
     layers = bench.measure(path, {}, runs=2)["layers"]
     assert sum(layer["int8"] for layer in layers) >= {"centernet": 10, "rtdetr": 20}[name], layers
     saved = examples.load(onnx)

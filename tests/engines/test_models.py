@@ -44,9 +44,9 @@ def verify_in_a_new_process(onnx, engine):
     return result.returncode, result.stdout
 
 
-def build(onnx, engine, fp16):
+def build(onnx, engine, fp16, **options):
     cache = onnx.with_name("models.timing")  # the models have many layers in common
-    return build_engine(onnx, engine, fp16=fp16, timing_cache=cache, progress=False)
+    return build_engine(onnx, engine, fp16=fp16, timing_cache=cache, progress=False, **options)
 
 
 def verified_error(onnx, engine, fp16):
@@ -97,22 +97,6 @@ def test_a_trained_detector_keeps_its_accuracy(exported, name, fp16, tmp_path, r
         for outputs in sides
     )
     assert ap50 >= 0.75 and abs(found - wanted) <= (0.005 if fp16 else 0.001)
-
-
-@pytest.mark.parametrize("name", decoding.DECODERS)
-def test_a_whole_detector_keeps_its_accuracy_in_fp16(exported, name, tmp_path, record_property):
-    onnx, raw = exported(name), examples.load(exported(f"{name}_raw")).cases
-    if not BCCD.exists():
-        pytest.skip(f"needs the labels in {BCCD}")
-    path = build(onnx, tmp_path / "m.engine", True)
-    frames = [case.inputs["frame"] for case in examples.load(onnx).cases[: len(raw)]]
-    with Engine(path) as engine:
-        ours = [decoding.whole(engine({"frame": frame}), frame.shape) for frame in frames]
-    theirs = [decoding.DECODERS[name](case.outputs) for case in raw]
-    found, wanted = (bccd.average_precision(BCCD / "val.json", side)[0] for side in (ours, theirs))
-    record_property(f"mAP of the whole {name}", found)
-    assert abs(found - wanted) <= 0.005
-    record_property(f"worst error of the whole {name}", verified_error(onnx, path, True))
 
 
 def test_verify_fails_on_the_engine_of_another_model(exported, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.detectors import bccd
 from tests.data import BCCD
 from trt_deform.cli import main
-from trt_deform.formats import examples
+from trt_deform.formats import examples, frames
 
 from .test_models import build, verified_error
 
@@ -18,8 +18,8 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.usefixtures("fp16_plugins")
 def test_a_letterboxed_detr_gets_its_pixel_mask(exported, tmp_path, record_property):
     onnx = exported("masked_detr")
-    shapes = [case.inputs["frame"].shape for case in examples.load(onnx).cases]
-    assert len({round(shape[1] / shape[2], 1) for shape in shapes}) > 1
+    sizes = [frames.sizes_in(case.inputs)[0] for case in examples.load(onnx).cases]
+    assert len({round(height / width, 1) for height, width in sizes}) > 1
     error = verified_error(onnx, build(onnx, tmp_path / "m.engine", True), True)
     record_property("worst error of masked_detr", error)
 
