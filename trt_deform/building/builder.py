@@ -152,6 +152,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
         parsing.refuse_foreign_nodes(source, graph)
     options = replace(options, rules=size_rules.read(source))
     description, image_settings = detector.read(source), preprocessing.read(source)
+    recorded = detector.for_record(source)
     frames: shape_rules.Range = ()
     if description:
         shapes, frames = frame_profile.plan(source, description, options.shapes, options.batch)
@@ -189,7 +190,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
         size_rules=size_rules.to_dict(options.rules),
         preprocessing=preprocessing.to_dict(image_settings),
         plugins=list(map(str, options.plugins)),
-        detector=description.to_dict() if description else {},
+        detector=recorded,
     )
 
 

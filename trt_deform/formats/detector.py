@@ -206,3 +206,11 @@ def read(path: Path) -> Description | None:
     """That of an ONNX file, or None if it is no whole detector."""
     stored = onnx_file.metadata(path).get(KEY)
     return None if stored is None else parse(stored, path)
+
+
+def for_record(path: Path) -> dict[str, object]:
+    """For an engine's side file. It keeps the ONNX file's version, which tells `count`'s shape."""
+    stored = onnx_file.metadata(path).get(KEY)
+    if stored is None:
+        return {}
+    return {**parse(stored, path).to_dict(), "version": json.loads(stored)["version"]}

@@ -102,6 +102,9 @@ def read_record(engine_path: PathLike) -> Record | None:
         for field in dataclasses.fields(Record):
             if type(entries.get(field.name)).__name__ != field.type:
                 raise ValueError(f"{field.name} is missing or not of type {field.type}")
+        sizes = [[type(n) is int and n > 0 for n in shape] for shape in entries["frames"]]
+        if sizes not in ([], [[True] * 4] * 3):
+            raise ValueError("frames is not three shapes")
         return Record(**{field.name: entries[field.name] for field in dataclasses.fields(Record)})
     except OSError as error:
         raise_if_exhausted(error, f"Cannot read {path}")

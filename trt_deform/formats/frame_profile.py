@@ -27,24 +27,10 @@ def plan(
 
     `given` has frames; or a packed model's own N x words, and then the frames are not known.
     """
-    fixed = onnx_file.input_shapes(source).get(INPUT, (-1,))[0]
+    fixed = (onnx_file.input_shapes(source).get(INPUT) or (-1,))[0]
     rules = size_rules.read(source).get(INPUT, {})
     least = fixed if fixed > 0 else rules.get(0, size_rules.Rule()).smallest
-    # With no usual batch given, it is the largest.
-    batches = 1, MAX_BATCH, 1
-    frames = tuple((n, *shape[1:]) for n, shape in zip(batches, description.frame_shapes()))
-    options = given.options if isinstance(given, Bounds) else [given]
-    if description.packed:  # the layouts follow from the frames
-        options = [{name: v for name, v in each.items() if name != LAYOUT} for each in options]
-    ranges = [shapes.as_range(INPUT, value) for each in options for value in each.values()]
-    in_words = description.packed and any(len(each[0]) == 2 for each in ranges)
-    default = _in_words(frames) if in_words else frames
-    wanted = Bounds(*options) if isinstance(given, Bounds) else options[0]  # type: ignore[arg-type]
-    wanted = shapes.or_default(wanted, INPUT, default)
-    wanted = wanted.named([INPUT]) if isinstance(wanted, Bounds) else wanted
-    found = shapes.as_range(INPUT, shapes.by_name(wanted, [INPUT])[INPUT])
-    _check_frames(found, in_words)
-
+    found = _wanted(description, given)
     low, usual, high = (shape[0] for shape in found)
     if high == 1:  # such shapes speak of a frame, whatever the batch
         usual = high = batch or least
@@ -57,17 +43,44 @@ def plan(
         )
     if high > MAX_BATCH:
         raise InputError(f"A batch of {high:,} exceeds the limit of {MAX_BATCH:,} frames.")
-    low = max(low, min(least, high))
-    found = tuple((n, *s[1:]) for n, s in zip((low, min(max(usual, low), high), high), found))
+    batches = (max(n, min(least, high)) for n in (low, usual, high))
+    found = tuple((n, *shape[1:]) for n, shape in zip(batches, found))
     for shape in found:
         size_rules.check(INPUT, rules, shape)
-    shapes.check_range(INPUT, (-1,) * len(default[0]), found)
-    if not description.packed:
-        return {INPUT: found}, found
-    layouts = tuple((shape[0], len(Layout._fields)) for shape in found)
-    if in_words:
-        return {INPUT: found, LAYOUT: layouts}, ()
-    return {INPUT: _in_words(found), LAYOUT: layouts}, found
+    is_frames = len(found[0]) == 4
+    ranges = {INPUT: _in_words(found) if description.packed and is_frames else found}
+    shapes.check_range(INPUT, (-1,) * len(ranges[INPUT][0]), ranges[INPUT])
+    if description.packed:
+        ranges[LAYOUT] = tuple((shape[0], len(Layout._fields)) for shape in found)
+    return ranges, found if is_frames else ()
+
+
+def _wanted(description: Description, given: Mapping[str, RangeLike]) -> Range:
+    """The range of `frame` as it is given, with the description's where it is not."""
+    if description.packed and LAYOUT in given:
+        if len(given) == 1:
+            raise InputError(
+                f"The shapes of {LAYOUT!r} follow from those of {INPUT!r}.",
+                "Give a batch, or frames such as 4x1080x1920x3.",
+            )
+        given = _without_layout(given)
+    stated = [shapes.as_range(INPUT, value) for value in given.values()]
+    in_words = description.packed and any(len(each[0]) == 2 for each in stated)
+    default = description.frame_shapes()
+    if given:  # with no usual batch among them, it is the largest
+        default = default[0], (MAX_BATCH, *default[1][1:]), default[2]
+    given = shapes.or_default(given, INPUT, _in_words(default) if in_words else default)
+    given = given.named([INPUT]) if isinstance(given, Bounds) else shapes.by_name(given, [INPUT])
+    found = shapes.as_range(INPUT, given[INPUT])
+    _check_frames(found, in_words)
+    shapes.check_range(INPUT, (-1,) * len(found[0]), found)
+    return found
+
+
+def _without_layout(given: Mapping[str, RangeLike]) -> Mapping[str, RangeLike]:
+    if isinstance(given, Bounds):
+        return Bounds(*({n: s for n, s in each.items() if n != LAYOUT} for each in given.options))
+    return {name: value for name, value in given.items() if name != LAYOUT}
 
 
 def _in_words(frames: Range) -> Range:
