@@ -17,7 +17,10 @@ def _build(folder, name):
     if model.plugin_outputs:
         cases = [model.case(conv_inputs(batch, seed=batch)) for batch in (2, 3, 9)]
         examples.save(onnx, examples.Examples(cases))
-    return build_engine(onnx, shapes=model.shapes, block_size="default", progress=False)
+    batch = getattr(model, "batch", None)
+    return build_engine(
+        onnx, shapes=model.shapes, batch=batch, block_size="default", progress=False
+    )
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import numpy as np
 
 from tests.device import fake_cuda
 from tests.device.fake_cuda import array_at
-from tests.device.models import MODELS
+from tests.device.models import MODELS, PluginDetector
 from trt_deform.building import builder
-from trt_deform.formats import detector, engine_file
+from trt_deform.formats import detector, engine_file, frame_profile
 from trt_deform.library import backend
 from trt_deform.operators import nodes
 from trt_deform.runtime import memory
@@ -26,8 +26,11 @@ def _named(name):
 
 def build(source, target, options):
     """In place of builder.build. The ONNX file's name says which model it is."""
-    plan = b"ptrt" + json.dumps([source.stem, list(options.extra_outputs)]).encode()
     description = getattr(MODELS.get(source.stem), "description", None)
+    ranges, frames = {}, ()
+    if description:
+        ranges, frames = frame_profile.plan(source, description, options.shapes, options.batch)
+    plan = b"ptrt" + json.dumps([source.stem, list(options.extra_outputs), ranges]).encode()
     engine_file.write(
         target,
         memoryview(plan),
@@ -38,8 +41,9 @@ def build(source, target, options):
         fp16=options.fp16,
         tf32=options.tf32,
         block_size="",
-        shapes={detector.INPUT: description.frame_shapes()} if description else {},
-        detector=description.to_dict() if description else {},
+        shapes=ranges,
+        frames=list(frames),
+        detector=detector.for_record(source),
     )
 
 
@@ -63,8 +67,9 @@ class Engine:
     device_memory_size = 1024
     had_context = False
 
-    def __init__(self, driver, name, extra_outputs):
+    def __init__(self, driver, name, extra_outputs, ranges=None):
         self.driver, self.model = driver, MODELS[name]
+        self.ranges = ranges or self.model.shapes
         self.outputs = {**self.model.outputs, **dict.fromkeys(extra_outputs, "float32")}
         self.types = {**{n: spec[0] for n, spec in self.model.inputs.items()}, **self.outputs}
         self.fixed = dict(getattr(self.model, "OUTPUT_SHAPES", ()))
@@ -90,12 +95,16 @@ class Engine:
     def get_tensor_shape(self, name):
         """Outputs that are not fixed have the rank of the first input."""
         if name in self.fixed:
-            return self.fixed[name]
+            return [-1 if size == "n" else size for size in self.fixed[name]]
         _, shape = self.model.inputs.get(name) or next(iter(self.model.inputs.values()))
         return [-1 if isinstance(size, str) or name in self.outputs else size for size in shape]
 
     def get_tensor_profile_shape(self, name, index):
-        return self.model.shapes[name]
+        return self.ranges[name]
+
+    def output_shape(self, name, inputs):
+        first = next(iter(inputs.values()))
+        return [first[0] if size == "n" else size for size in self.fixed.get(name, first)]
 
     def create_engine_inspector(self):
         return Inspector(self)
@@ -164,7 +173,7 @@ class Context:
             return 2, -1
         if len({shape[0] for shape in self.shapes.values()}) > 1:
             raise ValueError("__len__() should return >= 0")
-        return self.engine.fixed.get(name) or next(iter(self.shapes.values()))
+        return self.engine.output_shape(name, self.shapes)
 
     def set_tensor_address(self, name, address):
         self.addresses[name] = address
@@ -184,7 +193,7 @@ class Context:
         def work():
             inputs = {n: array_at(addresses[n], shapes[n], engine.types[n]) for n in shapes}
             for name in engine.outputs.keys() - allocators.keys():  # a layer writes as it reads
-                shape = engine.fixed.get(name) or next(iter(shapes.values()))
+                shape = engine.output_shape(name, shapes)
                 array_at(addresses[name], shape, np.int32)[...] = -1
             tensors = engine.model.compute(**inputs)
             for name, dtype in engine.outputs.items():
@@ -213,6 +222,8 @@ def module(driver, library):
             return None
         plan = {"op": nodes.CONV, "block_size": 128, "kernel": "fake", "tuned": False}
         library.loaded += [{"layer": layer, **plan} for layer in engine.layers]
+        if isinstance(engine.model, PluginDetector):
+            library.loaded.append({**plan, "layer": "image_node", "op": nodes.FRAME})
         return engine
 
     return SimpleNamespace(

@@ -1,14 +1,15 @@
 """Tiny models for the runner's tests, each with the NumPy function that it computes."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from tests.device import onnx_writer
 from tests.device.onnx_writer import node
 from trt_deform import reference
-from trt_deform.formats import detector, examples
+from trt_deform.formats import detector, examples, frames
 from trt_deform.operators import nodes
+from trt_deform.operators.decode import Decode
 
 ATTRIBUTES = {"padding": (1, 1, 1, 1)}
 WEIGHT = np.random.default_rng(0).standard_normal((8, 3, 3, 8)).astype(np.float32) / 8
@@ -88,8 +89,9 @@ class WholeDetector(Model):
     def shapes(self):
         return {"frame": self.description.frame_shapes()}
 
-    def write(self, path):
-        constants = {
+    @property
+    def constants(self):
+        return {
             "parts": self.PARTS,
             "weights": self.SCORES / 255,
             "classes": self.LABELS,
@@ -98,9 +100,12 @@ class WholeDetector(Model):
             "zero": np.float32([0]),
             "three": np.float32([3]),
         }
+
+    def write(self, path):
         outputs = {name: (self.outputs[name], shape) for name, shape in self.OUTPUT_SHAPES}
         described = onnx_writer.metadata(detector.KEY, self.description.to_json())
-        path.write_bytes(onnx_writer.model(self.nodes, self.inputs, outputs, constants) + described)
+        model = onnx_writer.model(self.nodes, self.inputs, outputs, self.constants)
+        path.write_bytes(model + described)
         return path
 
 
@@ -133,11 +138,80 @@ def _whole_detector(**settings):
         node("Add", ["three", "nothing"], ["count_value"]),
         node("Cast", ["count_value"], ["count"], to=6),
     ]
-    outputs = {"boxes": "float32", "scores": "float32", "labels": "int32", "count": "int32"}
     inputs = {"frame": (description.frame_type, (1, "h", "w", 3))}
-    return WholeDetector(graph, inputs, outputs, compute, description=description)
+    return WholeDetector(graph, inputs, _DETECTED, compute, description=description)
 
 
+@dataclass
+class PluginDetector(Model):
+    """The two plugins, with nothing between them but a reshape.
+
+    It has a box for each quarter of the frame, and a class for each colour. A score is how much of
+    that colour the quarter has.
+    """
+
+    QUARTERS = np.float32([[[1, 1, 2, 2], [3, 1, 2, 2], [1, 3, 2, 2], [3, 3, 2, 2]]]) / 4
+    description: object = None
+    #: The batch of the tests' engine.
+    batch: int = 1
+    constants: dict = None
+    shapes = None
+
+    @property
+    def OUTPUT_SHAPES(self):
+        batch = self.inputs["frame"][1][0]
+        sizes = {"boxes": (12, 4), "scores": (12,), "labels": (12,), "count": (1,)}
+        return tuple((name, (batch, *size)) for name, size in sizes.items())
+
+    write = WholeDetector.write
+
+    def frame_case(self, pictures):
+        inputs = frames.inputs_for(pictures, self.description)
+        outputs = {n: a.astype(self.outputs[n]) for n, a in self.compute(**inputs).items()}
+        return examples.Case(inputs, outputs, detector=self.description)
+
+
+def _plugin_detector(axis="n", batch=LARGEST_BATCH, **settings):
+    classes, settings = ("red", "green", "blue"), {"packed": True, **settings}
+    description = detector.Description(
+        "detr", (2, 2), classes, antialias=False, max_detections=12, **settings
+    )
+    prepare = description.preprocess
+    decode = Decode(parts=2, size=(2, 2), threshold=description.threshold, max_detections=12)
+
+    def compute(frame, frame_layout=None):
+        image, placement = prepare.reference({"frame": frame, "layout": frame_layout})
+        scores = image.reshape(-1, 3, 4).transpose(0, 2, 1)
+        boxes = PluginDetector.QUARTERS.repeat(len(image), 0)
+        found = decode.reference({"scores": scores, "boxes": boxes, "placement": placement})
+        return dict(zip(detector.OUTPUTS, found))
+
+    inputs = {"frame": ("int32", (axis, "words")), "frame_layout": ("int32", (axis, 5))}
+    if not description.packed:
+        inputs = {"frame": ("float32", (axis, "h", "w", 3))}
+    graph = [
+        node(prepare.op, list(inputs), ["image", "placement"], **asdict(prepare)),
+        node("Reshape", ["image", "flat"], ["cells"]),
+        node("Transpose", ["cells"], ["shares"], perm=[0, 2, 1]),
+        node("ReduceMax", ["shares"], ["most"], axes=[2]),
+        node("Mul", ["most", "zero"], ["nothing"]),
+        node("Add", ["nothing", "quarters"], ["places"]),
+        node(
+            decode.op,
+            ["shares", "places", "placement"],
+            [*detector.OUTPUTS, "rows"],
+            **asdict(decode),
+        ),
+    ]
+    constants = {
+        "flat": np.int64([0, 3, 4]),
+        "zero": np.float32([0]),
+        "quarters": PluginDetector.QUARTERS,
+    }
+    return PluginDetector(graph, inputs, _DETECTED, compute, (), description, batch, constants)
+
+
+_DETECTED = {"boxes": "float32", "scores": "float32", "labels": "int32", "count": "int32"}
 _SMALL = {"min_frame": (16, 16), "opt_frame": (32, 48), "max_frame": (64, 96)}
 _CONV_INPUTS = {"x": ("float32", ("n", 8, 5, 6)), "offset": ("float32", ("n", 18, 5, 6))}
 MODELS = {
@@ -170,6 +244,10 @@ MODELS = {
     "detector": _whole_detector(),
     "small_detector": _whole_detector(**_SMALL, resize="letterbox", frame_order="bgr"),
     "float_detector": _whole_detector(**_SMALL, frame_type="float32"),
+    "packed": _plugin_detector(),
+    "packed_single": _plugin_detector(1, 1, **_SMALL, frame_order="bgr"),
+    "packed_fixed": _plugin_detector(3, 3, **_SMALL),
+    "float_batch": _plugin_detector(**_SMALL, packed=False, frame_type="float32"),
     "nonzero": Model(
         [node("NonZero", ["x"], ["found"]), node("Cast", ["found"], ["y"], to=1)],
         {"x": ("float32", (2, 50))},

@@ -10,7 +10,7 @@ import numpy as np
 
 from trt_deform.errors import InputError
 from trt_deform.files import replacing
-from trt_deform.formats import arrays, destinations, feeds, images
+from trt_deform.formats import arrays, destinations, feeds, frames, images
 from trt_deform.formats.shapes import Shape, by_name, spell
 from trt_deform.runtime.engine import Engine
 from trt_deform.runtime.tensors import TensorSpec
@@ -24,6 +24,10 @@ def run(
     shapes: Mapping[str, Shape],
 ) -> None:
     """Run once for each file; an argument `NAME=FILE` gives that input to every run instead."""
+    if frames.is_packed(engine.inputs, engine.outputs):
+        given = feeds.Sources.parse(arguments, list(engine.inputs)).files.values()
+        if any(file.suffix.lower() not in arrays.SUFFIXES for files in given for file in files):
+            raise frames.picture_refusal(engine.path)
     sizes = by_name(shapes, list(engine.inputs))
     slots = {name: _slot(spec, sizes.get(name)) for name, spec in engine.inputs.items()}
     sources = feeds.Sources.parse(arguments, list(slots)).paged()

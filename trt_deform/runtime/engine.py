@@ -327,9 +327,12 @@ def _is_picture(value: object) -> bool:
     if type(value) is Gathered:
         return False
     if interface := gpu_interface(value, repr(INPUT)):
-        return bool(np.dtype(interface["typestr"]) == np.uint8)
-    is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
-    return is_array and np.asarray(value).dtype == np.uint8
+        return len(interface["shape"]) > 2 or np.dtype(interface["typestr"]) == np.uint8
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):  # the input's own check says why
+        return False
+    return bool(array.ndim > 2 or array.dtype == np.uint8)
 
 
 def _deserialize(path: Path, plan: bytes, built_with: Sequence[str]) -> tensorrt.ICudaEngine:

@@ -298,3 +298,13 @@ def test_a_whole_detector_is_built_for_its_frames(tmp_path, options, sizes):
     assert detector.parse(record.detector, "it") == model.description
     expected = [(1, *size, 3) for size in sizes] if sizes else model.description.frame_shapes()
     assert record.shapes["frame"] == list(map(list, expected))
+
+
+@pytest.mark.parametrize("name", ["packed", "float_batch"])
+def test_a_whole_detector_is_built_for_a_batch(tmp_path, name):
+    path = MODELS[name].write(tmp_path / "m.onnx")
+    assert main(["build", str(path), "--quiet", "--batch", "4", "--max-shapes", "1x32x40x3"]) == 0
+    record = engine_file.read_record(tmp_path / "m.engine")
+    assert record.frames == [[1, 16, 16, 3], [4, 32, 40, 3], [4, 32, 40, 3]]
+    packed = {"frame": [[1, 64], [4, 960], [4, 1280]], "frame_layout": [[1, 5], [4, 5], [4, 5]]}
+    assert record.shapes == (packed if name == "packed" else {"frame": record.frames})

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.device import quarters
 from tests.device.models import MODELS
 from trt_deform import Detector, EngineError, InputError, SetupError
 from trt_deform.formats import engine_file
@@ -194,16 +195,16 @@ def test_cpu_time_beyond_the_copy_and_the_wait(real_engine, monkeypatch, record_
 
         return call
 
-    with Detector(real_engine("detector")) as detector:
+    with Detector(real_engine("packed")) as detector:
         monkeypatch.setattr(np, "copyto", timed(np.copyto))
         monkeypatch.setattr(driver, "synchronize", timed(driver.synchronize))
-        frame = red(1080, 1920)
+        frame = quarters.picture(1080, 1920)
         for _ in range(300):
             excluded.clear()
             start = time.perf_counter()
             found = detector(frame)
             rest.append(time.perf_counter() - start - sum(excluded))
-            assert len(excluded) == 2
-    check(found, 1080, 1920)
+            assert len(excluded) == 3  # the frame, its layout and the wait
+    quarters.check(found, 1080, 1920)
     record_property("CPU microseconds for a 1920x1080 frame", round(1e6 * np.median(rest)))
     assert np.median(rest) < 1e-3
