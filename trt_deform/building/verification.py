@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import TYPE_CHECKING, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -21,11 +21,12 @@ from trt_deform.comparison.compare import (
 from trt_deform.errors import InputError, StaleError, VerificationError
 from trt_deform.files import PathLike
 from trt_deform.formats import engine_file, examples, onnx_file
+from trt_deform.formats.detector import INPUT
 from trt_deform.formats.shapes import spell, spell_range
 from trt_deform.library import others
 from trt_deform.runtime.engine import Engine
 
-from . import builder
+from . import builder, frame_cases
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -71,6 +72,8 @@ def verify(
     plugins: others.Libraries = (),
 ) -> VerifyReport:
     """Run every saved example that the engine can take, and compare with the saved outputs.
+
+    A whole detector's single frames also run together, in the engine's largest batch.
 
     Args:
         onnx_path: the model, with its examples file beside it.
@@ -157,7 +160,7 @@ def _verify_outputs(
         raise VerificationError("Nothing could be checked: the first example has no outputs.")
     _refuse_blank([case])
     results = compare_case(host_outputs.read(outputs, case), case, tolerance)
-    report = VerifyReport(tolerance, [(_describe(1, case.inputs), results)])
+    report = VerifyReport(tolerance, [(_describe("Example 1", case.inputs), results)])
     if not report.passed:
         raise VerificationError(
             f"The outputs differ from PyTorch's.\n{report}",
@@ -167,9 +170,9 @@ def _verify_outputs(
     return report
 
 
-def _describe(number: int, inputs: Mapping[str, np.ndarray]) -> str:
+def _describe(title: str, inputs: Mapping[str, np.ndarray]) -> str:
     shapes = ", ".join(f"{name} {spell(array.shape)}" for name, array in inputs.items())
-    return f"Example {number}, {shapes}"
+    return f"{title}, {shapes}"
 
 
 def _inputs(engine: Engine, case: examples.Case) -> dict[str, np.ndarray]:
@@ -183,19 +186,25 @@ def _inputs(engine: Engine, case: examples.Case) -> dict[str, np.ndarray]:
     return {name: case.inputs[name] for name in engine.inputs}
 
 
+def _cases(engine: Engine, cases: Sequence[examples.Case]) -> Iterable[tuple[str, examples.Case]]:
+    if all(case.detector and case.inputs.keys() == engine.inputs.keys() for case in cases):
+        return frame_cases.for_engine(cases, engine.inputs[INPUT])
+    return ((f"Example {number}", case) for number, case in enumerate(cases, 1))
+
+
 def _check(
     path: Path, saved: examples.Examples, tolerance: float, options: builder.Options
 ) -> tuple[VerifyReport, examples.Case | None]:
     """The report, and the first example that fails."""
     report, failed, checked = VerifyReport(tolerance), None, []
     with Engine(path, options.device, plugins=options.plugins) as engine:
-        for number, case in enumerate(saved.cases, 1):
+        for title, case in _cases(engine, saved.cases):
             inputs = _inputs(engine, case)
             if not all(spec.fits(inputs[name].shape) for name, spec in engine.inputs.items()):
-                report.skipped.append(_describe(number, inputs))
+                report.skipped.append(_describe(title, inputs))
                 continue
             results = compare_case(engine(inputs), case, tolerance)
-            report.cases.append((_describe(number, inputs), results))
+            report.cases.append((_describe(title, inputs), results))
             if failed is None and not report.passed:
                 failed = case
             checked.append(case)

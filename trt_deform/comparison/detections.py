@@ -52,12 +52,17 @@ def judge(
     got = {name: np.asarray(actual[name], np.float64) for name in OUTPUTS if name in actual}
     if faults := _misshapen(got, case.outputs):
         return [(name, math.inf, fault) for name, fault in faults.items()]
-    sizes, judged = sizes_in(case.inputs), []
+    sizes, judged = sizes_in(case.inputs).clip(1), []  # an empty slot has a size of 0
     for slot, size in enumerate(sizes):
         ours, theirs = ({n: each[n][slot] for n in OUTPUTS} for each in (got, case.outputs))
         found = _judge_frame(ours, theirs, size[::-1], detector, tolerance, case.int8)
         where = f" (frame {slot} of the batch)" * (len(sizes) > 1)
-        judged.append([(name, error, text and text + where) for name, error, text in found])
+        judged.append(
+            [
+                (name, error, (text + where * bool(text or error > tolerance)).lstrip())
+                for name, error, text in found
+            ]
+        )
     return max(judged, key=lambda found: max(error for _, error, _ in found))
 
 

@@ -66,3 +66,26 @@ def test_wrong_boxes_fail(description):
         {"boxes": right["boxes"]},
     ]:
         assert not passes(wrong, description), wrong
+
+
+def test_each_frame_of_a_batch_is_judged_by_its_own_rows_and_size():
+    def batch(*frames):
+        each = list(map(outputs, frames))
+        joined = {name: np.concatenate([found[name] for found in each]) for name in each[0]}
+        return {**joined, "count": joined["count"][:, None]}
+
+    def faults(found):
+        results = compare_case(found, case, FP16_TOLERANCE)
+        return " ".join(result.detail for result in results if not result.passed)
+
+    layouts = np.int32([[4800, 6400, 4, 6400, 0], [480, 640, 4, 640, 0], [0, 0, 0, 0, 0]])
+    inputs = {"frame": np.zeros((3, 4), "i4"), "frame_layout": layouts}
+    case = Case(inputs, batch(ROWS, ROWS[:2], []), detector=PEAKS)
+    moved = ROWS + np.array([3, 3, 3, 3, 0, 0])
+    assert all(r.passed for r in compare_case(batch(moved, ROWS[:2], []), case, FP16_TOLERANCE))
+    assert "frame 1 of" in faults(batch(ROWS, moved[:2], []))
+    assert "frame 1 of" in faults(batch(ROWS, ROWS[:2] * [1, 1, 1, 1, 1.049, 1], []))
+    assert "frame 1 of" in faults(batch(ROWS, [], ROWS[:2]))
+    assert "frame 2 of" in faults(batch(ROWS, ROWS[:2], ROWS[:1]))
+    assert "is -1" in faults({**case.outputs, "count": np.array([[3], [2], [-1]])})
+    assert "has shape" in faults(batch(ROWS, ROWS[:2]))
