@@ -6,10 +6,11 @@ import logging
 import re
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterable, Mapping, TypedDict
+from typing import Any, Callable, Iterable, Mapping, Sequence, TypedDict
 
 import numpy as np
 
+from trt_deform.detection.detector import Detector, is_detector
 from trt_deform.errors import EngineError, InputError
 from trt_deform.formats import engine_file, examples
 from trt_deform.formats.shapes import Shape, by_name, spell
@@ -17,6 +18,8 @@ from trt_deform.library import abi, backend, others
 from trt_deform.runtime.engine import Engine
 from trt_deform.runtime.interfaces import LayerPlan
 from trt_deform.system import driver
+
+from . import bench_frames
 
 VERSION = 1
 _WARM_UP = 10
@@ -46,11 +49,12 @@ class SweepRow(TypedDict, total=False):
     refused: str
 
 
-class _Sweep(TypedDict, total=False):
+class _Optional(TypedDict, total=False):
+    frames: list[int]
     sweep: list[SweepRow]
 
 
-class BenchReport(_Sweep):
+class BenchReport(_Optional):
     """docs/formats.md describes it. Times are in microseconds."""
 
     version: int
@@ -85,10 +89,18 @@ def measure(
     with Engine(
         path, device, block_size=block_size, cuda_graph=cuda_graph, plugins=plugins, mapped=mapped
     ) as engine:
-        inputs, origin = _inputs(engine, shapes)
+        cases, pictures = _examples(engine), None
+        if is_detector(engine):
+            model = _detector(engine)
+            pictures, origin = bench_frames.pictures(engine, shapes, cases)
+            inputs = bench_frames.inputs(engine, pictures, model.frame_order)
+        else:
+            inputs, origin = _inputs(engine, shapes, cases)
         on_gpu = _time_on_gpu(engine, inputs, runs)
         replaying = engine.replaying
-        on_host = _time(lambda: engine(inputs), runs)
+        latency = {"gpu_arrays": on_gpu, "host_arrays": _time(lambda: engine(inputs), runs)}
+        if pictures:
+            latency["frames_to_boxes"] = _time(lambda: model(pictures), runs)
         outputs = engine(inputs)
         int8 = in_int8(engine.layers())  # at this call's shapes, which profiling forgets
         times = engine.profile(inputs, min(runs, 20))
@@ -104,7 +116,7 @@ def measure(
         "input_values": origin,
         "runs": runs,
         "cuda_graph": replaying,
-        "latency_us": {"gpu_arrays": on_gpu, "host_arrays": on_host},
+        "latency_us": latency,
         "throughput": {
             "calls_per_second": 1e6 / on_gpu["mean"],
             "items_per_second": batch * 1e6 / on_gpu["mean"],
@@ -121,6 +133,8 @@ def measure(
         "plugin_share": plugin_time / (sum(times.values()) or 1),
         "plans": engine.plans,
     }
+    if pictures:
+        report["frames"] = [len(pictures), *pictures[0].shape]
     if sweep:
         choices = (None, "default", *abi.BLOCK_SIZES)
         report["sweep"] = [_try(path, device, size, cuda_graph, inputs, runs) for size in choices]
@@ -138,19 +152,31 @@ def in_int8(layers: Iterable[Mapping[str, Any] | str]) -> set[str]:
     }
 
 
-def _inputs(engine: Engine, shapes: Mapping[str, Shape]) -> tuple[dict[str, np.ndarray], str]:
-    """A saved example if there is one of these shapes, because offsets decide the speed."""
-    wanted = {name: spec.range[1] for name, spec in engine.inputs.items()}
-    wanted.update(by_name(shapes, list(wanted)))
-    for name, spec in engine.inputs.items():
-        spec.check_shape(wanted[name])
+def _examples(engine: Engine) -> list[examples.Case]:
     record = engine_file.read_record(engine.path)
     model = engine.path.resolve().parent / record.onnx if record else None
     saved, stale = examples.load_if_current(model) if model else (None, "")
     if stale:
         logging.getLogger("trt_deform").warning("%s", stale)
+    return saved.cases if saved else []
+
+
+def _detector(engine: Engine) -> Detector:
+    """Without a side file, either order of colours takes the same time."""
+    record = engine_file.read_record(engine.path)
+    return Detector(engine, frame_order=None if record and record.detector else "rgb")
+
+
+def _inputs(
+    engine: Engine, shapes: Mapping[str, Shape], cases: Sequence[examples.Case]
+) -> tuple[dict[str, np.ndarray], str]:
+    """A saved example if there is one of these shapes, because offsets decide the speed."""
+    wanted = {name: spec.range[1] for name, spec in engine.inputs.items()}
+    wanted.update(by_name(shapes, list(wanted)))
+    for name, spec in engine.inputs.items():
+        spec.check_shape(wanted[name])
     known: dict[str, np.ndarray] = {}
-    for case in saved.cases if saved else ():
+    for case in cases:
         fitting = {n: a for n, a in case.inputs.items() if a.shape == wanted.get(n)}
         known = max(known, fitting, key=len)
     random = np.random.default_rng(0)
@@ -198,6 +224,8 @@ def _try(
 def table(report: BenchReport) -> str:
     """The report for people."""
     shapes = ", ".join(f"{name} {spell(shape)}" for name, shape in report["inputs"].items())
+    if "frames" in report:
+        shapes = f"frames of {spell(report['frames'])}"
     rate = report["throughput"]
     lines = [
         f"{report['engine']} on {report['gpu']}, {report['tensorrt']}",

@@ -40,10 +40,15 @@ def inputs_for(frames: Sequence[np.ndarray], description: Description) -> dict[s
     """From frames [H, W, 3] in the detector's `frame_order`; of one size, unless it is packed."""
     if not description.packed:
         return {INPUT: np.stack(frames).astype(description.frame_type, copy=False)}
-    data = np.zeros((len(frames), 4 * words_for(max(frame.size for frame in frames))), np.uint8)
+    return packed(frames, description.frame_order)
+
+
+def packed(frames: Sequence[np.ndarray], order: str, least_words: int = 0) -> dict[str, np.ndarray]:
+    words = max(words_for(max(frame.size for frame in frames)), least_words)
+    data = np.zeros((len(frames), 4 * words), np.uint8)
     for slot, frame in zip(data, frames):
         slot[: frame.size].reshape(frame.shape)[...] = frame
-    format = PIXEL_FORMATS.index(description.frame_order)
+    format = PIXEL_FORMATS.index(order)
     layouts = [Layout(len(frame), frame.shape[1], format, frame[0].size) for frame in frames]
     return {INPUT: data.view("<i4"), LAYOUT: np.array(layouts, np.int32)}
 
