@@ -138,6 +138,11 @@ class Video:
     def _by_demuxer(self, logged: list[tuple[int, str, str]]) -> list[str]:
         return [text for _, source, text in logged if source == self._file.format.name]
 
+    def skim(self) -> None:
+        """In place of iterating: set `faults` and `cut_short` from the packets, decoding none."""
+        lost = sum(packet is None or packet.is_corrupt for packet in self._packets())
+        self.faults += lost
+
     def _packets(self) -> Iterator[Any]:
         """The stream's packets, and None for each place where some are lost."""
         packets, count, reached = self._file.demux(self._stream), 0, 0
