@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterable, Iterator, NamedTuple, Sequence, TypeVar
+from typing import Generator, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
 from trt_deform.detection import drawing
 from trt_deform.detection.detector import Detections, Detector
+from trt_deform.detection.read_ahead import ReadAhead
 from trt_deform.errors import InputError, SetupError
 from trt_deform.formats import arrays, coco, destinations, detector, feeds, images, videos
 from trt_deform.formats.destinations import IMAGE, VIDEO
@@ -19,13 +21,27 @@ from .run_files import skip, title
 
 _KINDS = "image, video or .npy frame"
 _KEPT_SUFFIXES = (".jpg", ".jpeg", ".png")
-_Frame = TypeVar("_Frame")
 
 
-class _Input(NamedTuple):
+@dataclass
+class _Input:
     path: Path
     #: None for a video.
     pages: int | None
+    #: Once it has been opened.
+    video: videos.Video | None = None
+
+
+class _Frame(NamedTuple):
+    picture: coco.Picture
+    #: In RGB.
+    pixels: np.ndarray
+    #: For how many milliseconds an animation shows it.
+    duration: float = 0
+
+    @property
+    def title(self) -> str:
+        return title(Path(self.picture.file_name), self.picture.frame)
 
 
 def wants_tensors(arguments: Sequence[str], output: Path | None) -> bool:
@@ -46,17 +62,19 @@ def run(model: Detector, arguments: Sequence[str], output: Path | None, json: st
     reports += [Path(json)] if json and json != "-" else []
     _check(inputs, drawn, reports)
     job = _Job(model, quiet=json == "-", keep=bool(reports or json))
-    for source, target in zip(inputs, drawn):
-        before = job.frames
-        try:
-            job.run(source, target)
-        except _UnreadableError as error:
-            if job.frames > before or (source.path in given and before):
-                job.unfinished.append(error.cause)  # what is done so far is still saved
-            elif source.path in given:
-                raise
-            else:
-                skip(source.path, error.cause.rstrip("."))
+    files = (_frames(source, model) for source in inputs)
+    with closing(ReadAhead(model, files, lambda f: (model.ordered(f.pixels), f.title))) as reader:
+        for source, target in zip(inputs, drawn):
+            before = job.frames
+            try:
+                job.run(source, reader.next_file(), target)
+            except _UnreadableError as error:
+                if job.frames > before or (source.path in given and before):
+                    job.unfinished.append(error.cause)  # what is done so far is still saved
+                elif source.path in given:
+                    raise
+                else:
+                    skip(source.path, error.cause.rstrip("."))
     if not job.frames:
         raise InputError("None of the files can be read.", f"Name an {_KINDS}.")
     found = coco.Dataset(job.pictures, list(model.classes), True, model.least_score)
@@ -75,15 +93,26 @@ class _UnreadableError(InputError):
     """The fault is an input's, so the other inputs can still be run."""
 
 
-def _reading(frames: Iterable[_Frame]) -> Iterator[_Frame]:
+def _frames(source: _Input, model: Detector) -> Generator[_Frame, None, None]:
+    name = str(source.path)
     try:
-        yield from frames
+        if source.pages is None:
+            with videos.Video(source.path) as source.video:
+                for pixels, number, time, damaged in source.video:
+                    yield _Frame(
+                        coco.Picture(name, frame=number, time=time, damaged=damaged), pixels
+                    )
+            return
+        pages = _array(source.path, model) if _is_array(source.path) else images.pages(source.path)
+        for number, (pixels, duration) in enumerate(pages):
+            picture = coco.Picture(name, frame=number if source.pages > 1 else None)
+            yield _Frame(picture, pixels, duration)
     except InputError as error:
         raise _UnreadableError(error.cause, error.remedy) from error
 
 
 class _Job:
-    """Frames here are RGB."""
+    """Prints, keeps and draws the results of one input after another."""
 
     def __init__(self, model: Detector, quiet: bool, keep: bool) -> None:
         self._model, self._quiet, self._keep = model, quiet, keep
@@ -96,19 +125,20 @@ class _Job:
         if not self._quiet:
             print(text)
 
-    def run(self, source: _Input, target: Path | None) -> None:
+    def run(
+        self, source: _Input, results: Iterable[tuple[_Frame, Detections]], target: Path | None
+    ) -> None:
         if source.pages is None:
-            self._video(source.path, target)
+            self._video(source, results, target)
         else:
-            self._image(source.path, source.pages > 1, target)
+            self._image(results, target)
         if target:
             self.say(f"  drawn in {target}")
 
-    def _detect(self, picture: coco.Picture, frame: np.ndarray) -> Detections:
-        model = self._model
-        found = model(model.ordered(frame))
-        name = title(Path(picture.file_name), picture.frame) + " (damaged)" * picture.damaged
-        self.say(f"{name}: {len(found) or 'none'} with a score of {model.threshold:g} or more")
+    def _report(self, frame: _Frame, found: Detections) -> None:
+        picture, least = frame.picture, self._model.threshold
+        name = frame.title + " (damaged)" * picture.damaged
+        self.say(f"{name}: {len(found) or 'none'} with a score of {least:g} or more")
         width = max(map(len, found.names), default=0)
         for name, score, (x1, y1, x2, y2) in zip(found.names, found.scores, found.boxes):
             self.say(
@@ -117,33 +147,34 @@ class _Job:
         self.frames += 1
         if self._keep:
             picture.boxes = coco.boxes_of(found.boxes.tolist(), found.scores.tolist(), found.names)
-            picture.size = frame.shape[0], frame.shape[1]
+            picture.size = frame.pixels.shape[0], frame.pixels.shape[1]
             self.pictures.append(picture)
-        return found
 
-    def _image(self, path: Path, several: bool, target: Path | None) -> None:
-        pages = _array(path, self._model) if _is_array(path) else images.pages(path)
+    def _image(self, results: Iterable[tuple[_Frame, Detections]], target: Path | None) -> None:
         with drawing.writing(target, tidy=not self.frames) if target else nullcontext() as add:
-            for number, (frame, duration) in enumerate(_reading(pages)):
-                picture = coco.Picture(str(path), frame=number if several else None)
-                found = self._detect(picture, frame)
+            for frame, found in results:
+                self._report(frame, found)
                 if add:
-                    add(drawing.draw(frame, found), duration)
+                    add(drawing.draw(frame.pixels, found), frame.duration)
 
-    def _video(self, path: Path, target: Path | None) -> None:
-        damaged, add = 0, None
-        with videos.Video(path) as video, ExitStack() as stack:
-            if video.streams > 1:
-                print(f"{path} has {video.streams} videos; the largest is run.", file=sys.stderr)
-            for pixels, number, time, is_damaged in _reading(video):
-                picture = coco.Picture(str(path), frame=number, time=time, damaged=is_damaged)
-                found = self._detect(picture, pixels)
-                damaged += is_damaged
-                if target:
+    def _video(
+        self, source: _Input, results: Iterable[tuple[_Frame, Detections]], target: Path | None
+    ) -> None:
+        path, damaged, add = source.path, 0, None
+        with ExitStack() as stack:
+            for frame, found in results:
+                self._report(frame, found)
+                number, time = frame.picture.frame, frame.picture.time or 0.0
+                damaged += frame.picture.damaged
+                if target and (video := source.video):
                     add = add or stack.enter_context(
                         videos.writing(target, video.rate, aspect=video.aspect)
                     )
-                    add(drawing.draw(pixels, found), time)
+                    add(drawing.draw(frame.pixels, found), time)
+        video = source.video
+        assert video
+        if video.streams > 1:
+            print(f"{path} has {video.streams} videos; the largest is run.", file=sys.stderr)
         if video.cut_short:
             self.unfinished.append(f"{path} is cut short after frame {number}, at {time:.2f} s.")
         elif video.faults:

@@ -51,15 +51,22 @@ def detect(detector: Detector, paths: Sequence[Path], listed: Sequence[Picture])
     """The detections in each file, with a progress bar. `listed` has its page and its size."""
     metric.library("pycocotools.cocoeval")  # before the wait, not after it
     interval = 0.1 if sys.stderr.isatty() else 15
-    bar = metric.library("tqdm").tqdm(paths, detector.path.name, unit="image", mininterval=interval)
-    pictures = []
+    bar = metric.library("tqdm").tqdm(
+        desc=detector.path.name, total=len(paths), unit="image", mininterval=interval
+    )
+    pictures, entries = [], list(zip(paths, listed))
     with bar:
-        for path, picture in zip(bar, listed):
-            frame = pairing.frame_of(path, picture)
-            found = detector(detector.ordered(frame))
-            boxes = coco.boxes_of(found.boxes.tolist(), found.scores.tolist(), found.names)
-            size = frame.shape[0], frame.shape[1]
-            pictures.append(Picture(str(path), size, boxes, picture.frame))
+        for start in range(0, len(entries), detector.batch):
+            batch, frames = entries[start : start + detector.batch], []
+            for path, picture in batch:
+                frame = pairing.frame_of(path, picture)
+                frames.append(detector.prepare(detector.ordered(frame), str(path)))
+                pictures.append(Picture(str(path), frame.shape[:2], [], picture.frame))
+            for picture, found in zip(pictures[start:], detector(frames)):
+                picture.boxes = coco.boxes_of(
+                    found.boxes.tolist(), found.scores.tolist(), found.names
+                )
+            bar.update(len(batch))
     seen = (box.name for picture in pictures for box in picture.boxes)
     classes = list(dict.fromkeys([*detector.classes, *seen]))
     return Dataset(pictures, classes, detections=True, threshold=detector.least_score)
