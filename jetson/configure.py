@@ -3,7 +3,7 @@
 
     python jetson/configure.py deepstream m.engine FOLDER
 
-It prints the engine's usual frame size, as HEIGHTxWIDTH.
+For DeepStream it prints the properties that nvstreammux needs.
 """
 
 from __future__ import annotations
@@ -18,22 +18,35 @@ from typing import Sequence
 from trt_deform import Error, files
 from trt_deform.detection.detector import shown_threshold
 from trt_deform.formats import detector, engine_file
+from trt_deform.formats.shapes import Range, Shape
+from trt_deform.operators.frame import Layout
 
 HERE = Path(__file__).resolve().parent
+# A request waits a millisecond at most for others to join it.
+DYNAMIC_BATCHING = "dynamic_batching { max_queue_delay_microseconds: 1000 }"
 
 
 def filled(template: str, **values: object) -> bytes:
     return Template((HERE / template).read_text()).substitute(values).encode()
 
 
-def deepstream(plan: bytes, model: detector.Description, usual: Sequence[int]) -> dict[str, bytes]:
+def deepstream(
+    plan: bytes, model: detector.Description, shapes: Range, count: Shape
+) -> dict[str, bytes]:
     if model.frame_type != "float32":
         raise Error(
-            "DeepStream's nvinfer feeds floats, and this engine takes uint8.",
+            "DeepStream's nvinfer feeds floats, and this engine takes bytes.",
             "Export with `--frame-type float32`, and build again.",
         )
+    if not count:
+        raise Error(
+            "This engine's `count` has only a batch axis, on which DeepStream 6.3 cannot start.",
+            "Bring its ONNX file up to date with `trt-deform rewrite`, and build again.",
+        )
+    _, usual, most = shapes
     config = filled(
         "deepstream/detector.txt",
+        batch=most[0],
         class_count=len(model.classes),
         height=usual[1],
         width=usual[2],
@@ -46,18 +59,51 @@ def deepstream(plan: bytes, model: detector.Description, usual: Sequence[int]) -
     return {"detector.engine": plan, "nvinfer.txt": config, "labels.txt": labels}
 
 
-def triton(plan: bytes, model: detector.Description) -> dict[str, bytes]:
-    for_clients = json.dumps({"classes": model.classes, "frame_order": model.frame_order})
+def muxer(model: detector.Description, shapes: Range) -> str:
+    """nvstreammux scales every source to one size, and must not stretch what a model pads."""
+    _, height, width, _ = shapes[1]
+    return f"height={height} width={width} enable-padding={int(model.resize != 'stretch')}"
+
+
+def triton(
+    plan: bytes, model: detector.Description, shapes: Range, count: Shape
+) -> dict[str, bytes]:
+    least, _, most = shapes
+    # Triton joins requests along a first axis that starts at 1, and leaves it out of `dims`.
+    joins = least[0] == 1 < most[0]
+
+    def tensor(name: str, dtype: str, *dims: int) -> str:
+        whole = list(dims if joins else (most[0], *dims))
+        return f'  {{ name: "{name}", data_type: TYPE_{dtype}, dims: {whole} }}'
+
+    sides = [low if low == high else -1 for low, high in zip(least[1:], most[1:])]
+    dtype = "INT32" if model.packed else {"uint8": "UINT8", "float32": "FP32"}[model.frame_type]
+    inputs = [tensor(detector.INPUT, dtype, *sides)]
+    if model.packed:
+        inputs.append(tensor(detector.LAYOUT, "INT32", len(Layout._fields)))
+    outputs = [
+        tensor("boxes", "FP32", model.max_detections, 4),
+        tensor("scores", "FP32", model.max_detections),
+        tensor("labels", "INT32", model.max_detections),
+        tensor("count", "INT32", *count),
+    ]
+    for_clients = {
+        "classes": model.classes,
+        "frame_order": model.frame_order,
+        "least": least,
+        "most": most,
+    }
     config = filled(
         "triton/detector.pbtxt",
-        frame_type="TYPE_UINT8" if model.frame_type == "uint8" else "TYPE_FP32",
-        rows=model.max_detections,
-        description=json.dumps(for_clients),
+        batching=f"{most[0]}\n{DYNAMIC_BATCHING}" if joins else 0,
+        inputs=",\n".join(inputs),
+        outputs=",\n".join(outputs),
+        description=json.dumps(json.dumps(for_clients)),
     )
     return {"models/detector/1/model.plan": plan, "models/detector/config.pbtxt": config}
 
 
-def configure(host: str, engine: Path, folder: Path) -> str:
+def configure(host: str, engine: Path, folder: Path) -> None:
     plan, record = engine_file.read(engine)
     if not record or not record.detector:
         raise Error(
@@ -65,11 +111,15 @@ def configure(host: str, engine: Path, folder: Path) -> str:
             "Export with --detector, and build with `trt-deform build`.",
         )
     model = detector.parse(record.detector, engine_file.record_path(engine))
-    usual = record.shapes[detector.INPUT][1]
-    contents = triton(plan, model) if host == "triton" else deepstream(plan, model, usual)
+    shapes = record.shapes[detector.INPUT]
+    count = () if record.detector["version"] == 1 else (1,)  # its shape after the batch axis
+    if host == "triton":
+        contents = triton(plan, model, shapes, count)
+    else:
+        contents = deepstream(plan, model, shapes, count)
+        print(muxer(model, shapes))
     for name, data in contents.items():
         files.write_bytes(folder / name, data)
-    return f"{usual[1]}x{usual[2]}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -79,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("folder", type=Path)
     options = parser.parse_args(argv)
     try:
-        print(configure(options.host, options.engine, options.folder))
+        configure(options.host, options.engine, options.folder)
     except Error as error:
         sys.exit(f"Error: {error}")
 

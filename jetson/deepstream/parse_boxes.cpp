@@ -1,4 +1,5 @@
 // nvinfer's box parser for a whole detector. The engine has decoded the boxes, so this copies them.
+// nvinfer calls it for each frame of a batch, with that frame's part of every output.
 #include <algorithm>
 #include <cstdio>
 #include <cstring>

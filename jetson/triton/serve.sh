@@ -12,7 +12,7 @@ shift
 if [[ -f $given ]]; then
     engine=$(realpath -e -- "$given")
     folder=$engine.triton
-    "${PYTHON:-python3}" "$(dirname "$0")/../configure.py" triton "$engine" "$folder" >/dev/null
+    "${PYTHON:-python3}" "$(dirname "$0")/../configure.py" triton "$engine" "$folder"
 else
     engine=$(realpath -e "$given/resnet18_dcn.engine")
     folder=$(dirname "$engine")

@@ -1,29 +1,25 @@
-"""The examples in jetson/ on a whole detector. Programs that only a board has are stood in for."""
+"""DeepStream and Triton with a whole detector. Their programs are stood in for."""
 
 import configparser
 import http.server
 import json
-import os
 import runpy
 import shutil
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.device.conftest import fake_engine, fake_gpu, real_engine  # noqa: F401
-from tests.device.models import MODELS
-from trt_deform import Detector
-from trt_deform.library import backend
-from trt_deform.system import toolchain
+from trt_deform.formats import engine_file, frames
+from trt_deform.formats.detector import Description
+from trt_deform.operators.frame import PIXEL_FORMATS
 
 from .shell import JETSON
 from .test_examples import triton_config
-
-# ruff: noqa: F811
 
 #: What the parser uses of DeepStream's header.
 DEEPSTREAM = """
@@ -68,7 +64,24 @@ def board(shell):
     return shell
 
 
-def test_deepstream_gets_a_parser_that_loads_the_plugins(board, fake_engine, tmp_path):
+def engine_for(folder, batches=(1, 1, 1), version=2, **settings):
+    """An engine's two files. Its frames are from 16x16, through 32x48, to 64x96."""
+    model = Description("detr", (8, 8), ("cat", "traffic light"), max_detections=4, **settings)
+    sides = [(64,), (1152,), (6144,)] if model.packed else [(16, 16, 3), (32, 48, 3), (64, 96, 3)]
+    engine_file.write(
+        folder / "m.engine",
+        memoryview(b"ptrt plan"),
+        **dict.fromkeys(("onnx", "tensorrt", "gpu", "block_size"), ""),
+        arch=87,
+        fp16=False,
+        tf32=False,
+        shapes={"frame": [(batch, *side) for batch, side in zip(batches, sides)]},
+        detector={**model.to_dict(), "version": version},
+    )
+    return folder / "m.engine"
+
+
+def test_deepstream_gets_a_parser_that_loads_the_plugins(board, tmp_path):
     if not shutil.which("g++"):
         pytest.skip("needs g++")
     headers = tmp_path / "sources/includes"
@@ -78,14 +91,14 @@ def test_deepstream_gets_a_parser_that_loads_the_plugins(board, fake_engine, tmp
     library = 'int puts(const char*); __attribute__((constructor)) void f() { puts("plugins"); }'
     board.stub("trt-deform", f"echo '{library}' | gcc -xc -shared -fPIC - -o \"$3\"")
     board.stub("gst-launch-1.0")
-    refused = board.run("deepstream/detect.sh", fake_engine("detector"), __file__)
-    assert refused.returncode == 1 and "--frame-type float32" in refused.stderr
-    engine = fake_engine("float_detector")
+    engine = engine_for(tmp_path, frame_type="float32")
     done = board.run("deepstream/detect.sh", engine, __file__)
     assert done.returncode == 0, done.stderr
     folder, config = Path(f"{engine}.deepstream"), configparser.ConfigParser()
     (words,) = board.calls("gst-launch-1.0")
     assert {f"config-file-path={folder}/nvinfer.txt", "height=32", "width=48"} <= set(words)
+    assert {"batch-size=1", "enable-padding=0", "video-sink=fakesink"} <= set(words)
+    assert "nvmultistreamtiler" not in words
     config.read(folder / "nvinfer.txt")
     values = config["property"]
     assert (values["infer-dims"], values["num-detected-classes"]) == ("3;32;48", "2")
@@ -97,17 +110,76 @@ def test_deepstream_gets_a_parser_that_loads_the_plugins(board, fake_engine, tmp
     assert subprocess.check_output(command, text=True) == "plugins\n1 0.9 1 0 3 6\n"
 
 
-def test_triton_is_configured_and_its_client_prints_boxes(board, fake_engine, tmp_path, capsys):
-    for name in ("trt-deform", "tritonserver"):
+@pytest.fixture
+def deepstream(board):
+    for name in ("trt-deform", "g++", "gst-launch-1.0"):
         board.stub(name)
-    engine = fake_engine("small_detector")
-    assert board.run("triton/serve.sh", engine).returncode == 0
-    assert f"--model-repository={engine}.triton/models" in board.calls("tritonserver")[0]
-    folder = Path(f"{engine}.triton/models/detector")
-    assert (folder / "1/model.plan").read_bytes() == engine.read_bytes()
-    config, model = triton_config(folder / "config.pbtxt"), MODELS["small_detector"]
-    assert [(tensor.name, tuple(tensor.dims)) for tensor in config.output] == [*model.OUTPUT_SHAPES]
+    return lambda *arguments: board.run("deepstream/detect.sh", *arguments)
+
+
+@pytest.mark.parametrize("batches", [(1, 2, 4), (4, 4, 4)])
+def test_deepstreams_sources_share_a_batch(deepstream, board, tmp_path, batches):
+    engine = engine_for(tmp_path, batches, frame_type="float32", resize="letterbox")
+    video = tmp_path / "a kitchen sink"
+    video.touch()
+    done = deepstream(engine, __file__, "rtsp://camera.invalid/1", video, "nv3dsink")
+    assert done.returncode == 0, done.stderr
+    (words,) = board.calls("gst-launch-1.0")
+    assert [word for word in words if word.startswith(("location=", "uri=", "mux."))] == [
+        *(f"location={__file__}", "mux.sink_0", "uri=rtsp://camera.invalid/1", "mux.sink_1"),
+        *(f"location={video}", "mux.sink_2"),
+    ]
+    assert {"batch-size=3", "live-source=1", "enable-padding=1", "video-sink=nv3dsink"} < {*words}
+    assert " ! nvmultistreamtiler rows=2 columns=2 ! nvvideoconvert ! " in " ".join(words)
+    assert "\nbatch-size=4\n" in Path(f"{engine}.deepstream/nvinfer.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("settings", "last", "message"),
+    [
+        ({"packed": True}, __file__, "--frame-type float32"),
+        ({"version": 1}, __file__, "--frame-type float32"),
+        ({"version": 1, "frame_type": "float32"}, __file__, "`trt-deform rewrite`"),
+        ({"frame_type": "float32"}, "absent.mp4", "absent.mp4: No such file"),
+    ],
+    ids=["packed", "stored bytes", "stored floats", "absent"],
+)
+def test_deepstream_is_not_started_in_vain(deepstream, board, tmp_path, settings, last, message):
+    done = deepstream(engine_for(tmp_path, **settings), __file__, last)
+    assert done.returncode == 1 and message in done.stderr
+    assert not board.calls("gst-launch-1.0")
+
+
+def respond(config, inputs, order):
+    """As Triton would. A frame's first box is its last pixel in RGB and its width."""
+    slots, first = len(inputs["frame"]), [-1] * (config.max_batch_size > 0)
+    assert list(inputs) == [tensor.name for tensor in config.input]
+    for tensor in config.input:
+        dims, shape = [*first, *tensor.dims], inputs[tensor.name].shape
+        assert len(dims) == len(shape) and all(a in (-1, b) for a, b in zip(dims, shape))
+    found = {
+        tensor.name: np.zeros([slots] * len(first) + [*tensor.dims], int)
+        for tensor in config.output
+    }
+    found["scores"] = found["scores"] + [0.9, 0.2, 0.9, 0.9]
+    for slot in range(slots):
+        if "frame_layout" in inputs:
+            assert 64 <= inputs["frame"].shape[1] <= 6144
+            height, _, format, *_ = inputs["frame_layout"][slot]
+            if not height:
+                continue
+            order = PIXEL_FORMATS[format]
+        (frame,) = frames.frames_in({name: x[slot : slot + 1] for name, x in inputs.items()})
+        found["boxes"][slot, 0] = *frame[-1, -1, :: -1 if order == "bgr" else 1], frame.shape[1]
+        found["labels"][slot], found["count"][slot] = 1, 2
+    return [{"name": n, "shape": x.shape, "data": x.ravel().tolist()} for n, x in found.items()]
+
+
+@contextmanager
+def triton(config, order="rgb", together=1):
+    """Its address, and the requests' inputs. It answers once it has `together` requests."""
     as_json = pytest.importorskip("google.protobuf.json_format").MessageToDict
+    requests, queue = [], threading.Barrier(together, timeout=10)
 
     class Triton(http.server.BaseHTTPRequestHandler):
         def answer(self, path, body):
@@ -119,107 +191,100 @@ def test_triton_is_configured_and_its_client_prints_boxes(board, fake_engine, tm
             self.answer("config", as_json(config, preserving_proto_field_name=True))
 
         def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            start = int(self.headers["Inference-Header-Content-Length"])
-            (given,) = json.loads(body[:start])["inputs"]
-            data = body[start:][: given["parameters"]["binary_data_size"]]
-            frame = np.frombuffer(data, given["datatype"].lower()).reshape(given["shape"])
-            outputs = [
-                {
-                    "name": n,
-                    "shape": np.shape(a),
-                    "data": np.array(a, model.outputs[n]).ravel().tolist(),
-                }
-                for n, a in model.compute(**{given["name"]: frame}).items()
-            ]
-            self.answer("infer", {"outputs": outputs})
+            header = self.rfile.read(int(self.headers["Inference-Header-Content-Length"]))
+            inputs = {}
+            for given in json.loads(header)["inputs"]:
+                data = self.rfile.read(given["parameters"]["binary_data_size"])
+                dtype = given["datatype"].lower().replace("fp", "float")
+                inputs[given["name"]] = np.frombuffer(data, dtype).reshape(given["shape"])
+            requests.append(inputs)
+            queue.wait()
+            self.answer("infer", {"outputs": respond(config, inputs, order)})
 
-    pytest.importorskip("PIL.Image").new("RGB", (48, 32), "red").save(tmp_path / "a.png")
-    client = runpy.run_path(str(JETSON / "triton/client.py"))["main"]
-    with http.server.HTTPServer(("127.0.0.1", 0), Triton) as server:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Triton) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            client([str(tmp_path / "a.png"), "--url", f"http://127.0.0.1:{server.server_port}"])
+            yield f"http://127.0.0.1:{server.server_port}", requests
         finally:
             server.shutdown()
-    assert capsys.readouterr().out.splitlines()[1:] == [
-        "  traffic light 0.900 6.0 4.0 24.0 12.0",
-        "  cat 0.500 24.0 16.0 42.0 32.0",
-    ]
 
 
 @pytest.fixture
-def video(tmp_path):
-    """The example's names, and a video that is red but for its second frame."""
-    cv2, path = pytest.importorskip("cv2"), str(tmp_path / "v.avi")
-    writer = cv2.VideoWriter(path, cv2.VideoWriter_fourcc(*"MJPG"), 12, (96, 64))
-    for number in range(6):
-        writer.write(np.full((64, 96, 3), (255, 0, 0) if number == 1 else (0, 0, 255), np.uint8))
-    writer.release()
-    return runpy.run_path(str(JETSON / "video.py"))["main"].__globals__, path
+def serve(board, tmp_path):
+    """Runs serve.sh on an engine, and gives the configuration."""
+
+    def serve(*batches, **settings):
+        for name in ("trt-deform", "tritonserver"):
+            board.stub(name)
+        engine = engine_for(tmp_path, *batches, **settings)
+        assert board.run("triton/serve.sh", engine).returncode == 0
+        assert f"--model-repository={engine}.triton/models" in board.calls("tritonserver")[0]
+        folder = Path(f"{engine}.triton/models/detector")
+        assert (folder / "1/model.plan").read_bytes() == engine.read_bytes()
+        return triton_config(folder / "config.pbtxt")
+
+    return serve
 
 
-@pytest.mark.parametrize("name", ["detector", "small_detector"])
-def test_boxes_are_drawn_on_a_video(fake_engine, video, tmp_path, capsys, name):
-    (example, source), output = video, str(tmp_path / "out.avi")
-    example["main"]([str(fake_engine(name)), source, "-o", output, "--frames", "4"])
-    summary = capsys.readouterr().out.splitlines()[-1]
-    assert summary.startswith("4 frames, ")
-    assert all(part in summary for part in ("frames a second", "capture", "inference", "drawing"))
-    drawn = [frame[50, 84, 1] > 60 for frame in example["frames"](output)]  # on the cat's edge
-    assert drawn == [True, False, True, True]
+def ask(url, folder, *sizes):
+    """Runs the client on an image of each size. It gives them, and what should be printed."""
+    image, made, lines = pytest.importorskip("PIL.Image"), [], []
+    for number, size in enumerate(sizes):
+        made.append(np.random.default_rng(number).integers(256, size=(*size, 3), dtype=np.uint8))
+        image.fromarray(made[-1]).save(folder / f"{number}.png")
+        box = " ".join(f"{value}.0" for value in (*made[-1][-1, -1], size[1]))
+        lines += [str(folder / f"{number}.png"), f"  traffic light 0.900 {box}"]
+    runpy.run_path(str(JETSON / "triton/client.py"))["main"]([*lines[::2], "--url", url])
+    return made, lines
 
 
-def test_the_three_stages_overlap_and_a_failure_ends_them(fake_engine, video, monkeypatch):
-    example, source = video
-    together = threading.Barrier(3, timeout=10)
-
-    def meeting(function, at):
-        calls = iter(range(9))
-
-        def call(*arguments):
-            if next(calls) == at:
-                together.wait()
-            return function(*arguments)
-
-        return call
-
-    monkeypatch.setattr(example["cv2"], "cvtColor", meeting(example["cv2"].cvtColor, 2))
-    monkeypatch.setattr(Detector, "__call__", meeting(Detector.__call__, 1))
-    monkeypatch.setitem(example, "draw", meeting(example["draw"], 0))
-    threads, engine = threading.active_count(), str(fake_engine("detector"))
-    example["main"]([engine, source])
-    with pytest.raises(SystemExit, match="Cannot read a frame"):
-        example["main"]([engine, f"{source}.absent"])
-    assert threading.active_count() == threads
+def tensors(config):
+    names = config.input[0].DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
+    return {x.name: (names[x.data_type].name[5:], *x.dims) for x in (*config.input, *config.output)}
 
 
-def compile_detect(headers, *options):
-    command = [toolchain.find_nvcc().path, "-std=c++17", "-isystem", headers, *options]
-    subprocess.run([*command, "-Xcompiler=-Wall,-Werror", JETSON / "cpp/detect.cpp"], check=True)
-
-
-def test_the_cpp_program_compiles_against_each_tensorrt(tmp_path):
-    sets = os.environ.get("TRT_DEFORM_HEADER_SETS") or pytest.skip(
-        "TRT_DEFORM_HEADER_SETS does not name a folder of TensorRT header sets"
+def test_triton_joins_requests_of_one_size_for_a_dynamic_engine(serve, tmp_path, capsys):
+    config = serve((1, 3, 3), packed=True)
+    assert config.max_batch_size == 3 and config.HasField("dynamic_batching")
+    assert tensors(config) == {
+        "frame": ("INT32", -1),
+        "frame_layout": ("INT32", 5),
+        "boxes": ("FP32", 4, 4),
+        "scores": ("FP32", 4),
+        "labels": ("INT32", 4),
+        "count": ("INT32", 1),
+    }
+    with triton(config, together=3) as (url, requests):
+        made, lines = ask(url, tmp_path, *[(21, 33)] * 3)
+    assert capsys.readouterr().out.splitlines() == lines
+    model = Description("detr", (8, 8), ("cat",), packed=True)
+    wanted = [frames.inputs_for([frame], model) for frame in made]
+    np.testing.assert_equal(
+        *(sorted(x, key=lambda r: r["frame"][0, 0]) for x in (requests, wanted))
     )
-    folders = [path.parent for path in Path(sets).glob("**/NvInfer.h")]
-    assert folders
-    for folder in folders:
-        compile_detect(folder, "-c", "-Xcompiler=-fsyntax-only", "-o", tmp_path / "detect.o")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["detector", "float_detector"])
-def test_the_cpp_program_prints_the_boxes(real_engine, tmp_path, name):
-    tensorrt = toolchain.bound_tensorrt()
-    headers = toolchain.find_headers(tensorrt) or pytest.skip("needs TensorRT's headers")
-    program, frame = tmp_path / "detect", np.full((32, 48, 3), (255, 0, 0), np.uint8)
-    link = f"-Xlinker={tensorrt.path},-rpath,{tensorrt.path.parent},--allow-shlib-undefined"
-    compile_detect(headers.path, link, "-ldl", "-o", program)
-    (tmp_path / "a.ppm").write_bytes(b"P6\n# a comment\n48 32\n255\n" + frame.tobytes())
-    command = [program, backend.load_plugins(0).path, real_engine(name), tmp_path / "a.ppm"]
-    assert subprocess.check_output(command, text=True, timeout=120).splitlines() == [
-        "1 0.900 6.0 4.0 24.0 12.0",
-        "0 0.500 24.0 16.0 42.0 32.0",
-    ]
+@pytest.mark.parametrize(
+    ("batch", "settings", "frame", "count", "calls"),
+    [
+        (2, {"packed": True, "frame_order": "bgr"}, ("INT32", 2, -1), (2, 1), 3),
+        (2, {"frame_type": "float32"}, ("FP32", 2, -1, -1, 3), (2, 1), 4),
+        (1, {"version": 1, "frame_order": "bgr"}, ("UINT8", 1, -1, -1, 3), (1,), 5),
+    ],
+)
+def test_triton_is_sent_a_fixed_batch_whole(
+    serve, tmp_path, capsys, batch, settings, frame, count, calls
+):
+    config = serve((batch,) * 3, **settings)
+    assert config.max_batch_size == 0 and not config.HasField("dynamic_batching")
+    assert (tensors(config)["frame"], tensors(config)["count"]) == (frame, ("INT32", *count))
+    with triton(config, settings.get("frame_order")) as (url, requests):
+        _, lines = ask(url, tmp_path, (20, 30), (20, 30), (17, 31), (64, 96), (3, 3))
+    assert capsys.readouterr().out.splitlines() == lines
+    assert len(requests) == calls
+
+
+def test_tritons_client_refuses_a_frame_that_is_too_large(serve, tmp_path):
+    with triton(serve(packed=True)) as (url, requests), pytest.raises(SystemExit, match="24,576"):
+        ask(url, tmp_path, (100, 100))
+    assert not requests
