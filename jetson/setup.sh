@@ -37,6 +37,8 @@ major=${BASH_REMATCH[1]} minor=${BASH_REMATCH[2]}
         "Upgrade the board to JetPack 5.1 or later."
 
 wanted=(build-essential cmake python3-dev python3-venv python3-numpy)
+# video.py takes NV12 from GStreamer.
+wanted+=(python3-gi gir1.2-gst-plugins-base-1.0 gstreamer1.0-plugins-{base,good,bad})
 missing=()
 for package in "${wanted[@]}" libnvinfer-dev python3-libnvinfer; do
     status=$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) || true
@@ -44,7 +46,7 @@ for package in "${wanted[@]}" libnvinfer-dev python3-libnvinfer; do
 done
 # A board flashed with Jetson Linux alone has no CUDA toolkit.
 [[ -x $cuda/bin/nvcc ]] || missing+=(nvidia-jetpack)
-# video.py needs an OpenCV with GStreamer, which pip's lacks.
+# video.py draws with OpenCV. JetPack's suits its numpy.
 "$python" -c 'import cv2' &>/dev/null || missing+=(nvidia-opencv)
 if ((${#missing[@]})); then apt_install "${missing[@]}"; fi
 # TensorRT links to this, but some JetPack 6 images leave it out. Only an installed TensorRT tells.

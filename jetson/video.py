@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
-"""Run a whole detector on a camera or a video file, and draw its boxes.
+"""Run a whole detector on cameras or video files, and draw its boxes.
 
-    python jetson/video.py detector.engine csi --show
+    python jetson/video.py detector.engine csi:0 csi:1 --show
     python jetson/video.py detector.engine in.mp4 -o out.mp4
 
 Capture, inference and drawing each have a thread, so the slowest of them sets the frame rate.
+The sources' frames share the engine's batch, as NV12: they are converted only to be drawn.
 Any other engine is taken for a classifier, such as the demo's: see `preprocess` and `describe`.
 """
 
@@ -13,16 +14,18 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import os
 import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Generator, Iterator, Mapping, Optional, Sequence, Tuple, TypeVar
+from typing import Dict, Generator, Iterator, Mapping, Sequence, TypeVar
 
 import cv2
 import numpy as np
+import sources
 
 import trt_deform
 from trt_deform.detection.detector import is_detector, shown_threshold
@@ -31,55 +34,9 @@ from trt_deform.formats import destinations, preprocessing, videos
 from trt_deform.formats.images import Preprocessing
 
 Item = TypeVar("Item")
-#: A BGR frame, and its time in seconds if it is from a file.
-Timed = Tuple[np.ndarray, Optional[float]]
+Batch = Dict[int, sources.Timed]
 
 IMAGENET = Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
-# The sink keeps only the newest frame, so that a slow model does not fall behind the camera.
-CSI_CAMERA = (
-    "nvarguscamerasrc ! video/x-raw(memory:NVMM),width=1280,height=720 ! nvvidconv ! "
-    "video/x-raw,format=BGRx ! videoconvert ! video/x-raw,format=BGR ! "
-    "appsink drop=true max-buffers=1"
-)
-
-
-def opened(source: str) -> tuple[float, Iterator[Timed]]:
-    """The frames a second, and the frames. PyAV reads a file, and OpenCV a camera."""
-    if source == "csi":
-        capture = cv2.VideoCapture(CSI_CAMERA, cv2.CAP_GSTREAMER)
-    elif source.isdecimal() or not Path(source).is_file():
-        capture = cv2.VideoCapture(int(source) if source.isdecimal() else source)
-    else:
-        video = videos.Video(Path(source))
-        return float(video.rate), decoded(video)
-    return capture.get(cv2.CAP_PROP_FPS), filmed(source, capture)
-
-
-def decoded(video: videos.Video) -> Iterator[Timed]:
-    with video:
-        for frame in video:
-            yield np.ascontiguousarray(frame.pixels[..., ::-1]), frame.time
-    if video.faults or video.cut_short:
-        print(f"{video.path} is damaged or cut short: frames are missing.", file=sys.stderr)
-
-
-def filmed(source: str, capture: cv2.VideoCapture) -> Iterator[Timed]:
-    try:
-        ok, frame = capture.read()
-        if not ok:
-            raise trt_deform.Error(
-                f"Cannot read a frame from {source}.",
-                "Check the file or the camera. `csi` needs JetPack's OpenCV, not pip's.",
-            )
-        while ok:
-            yield frame, None
-            ok, frame = capture.read()
-    finally:
-        capture.release()
-
-
-def frames(source: str) -> Iterator[np.ndarray]:
-    return (frame for frame, _ in opened(source)[1])
 
 
 def preprocess(frame: np.ndarray, shape: Sequence[int], scaling: Preprocessing) -> np.ndarray:
@@ -109,12 +66,13 @@ def classify(engine: trt_deform.Engine, options: argparse.Namespace) -> None:
             "Add --imagenet if that is right, or export the model with --mean and --std.",
         )
     shape, outputs = (smallest[0], *usual[1:]), None
-    for number, frame in enumerate(itertools.islice(frames(options.source), options.frames)):
-        image = preprocess(frame, shape, scaling)
-        start = time.perf_counter()
-        outputs = engine(image, out=outputs)  # every frame fills the same arrays
-        milliseconds = 1000 * (time.perf_counter() - start)
-        print(f"frame {number}: {describe(outputs, labels)}, {milliseconds:.1f} ms")
+    with sources.opened(options.sources[0]) as source:
+        for number, (frame, _) in enumerate(itertools.islice(source.frames, options.frames)):
+            image = preprocess(sources.bgr(frame), shape, scaling)
+            start = time.perf_counter()
+            outputs = engine(image, out=outputs)  # every frame fills the same arrays
+            milliseconds = 1000 * (time.perf_counter() - start)
+            print(f"frame {number}: {describe(outputs, labels)}, {milliseconds:.1f} ms")
 
 
 def ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
@@ -159,63 +117,82 @@ def draw(frame: np.ndarray, found: trt_deform.Detections) -> None:
         cv2.putText(frame, text, (x1, top + height + 2), font, size, (0, 0, 0), 1, cv2.LINE_AA)
 
 
-def detect(detector: trt_deform.Detector, options: argparse.Namespace) -> None:
-    (rate, shown), clock = opened(options.source), Clock()
+def detect(
+    detector: trt_deform.Detector, opened: Sequence[sources.Source], options: argparse.Namespace
+) -> None:
+    clock, draws = Clock(), options.output or options.show
+    # An older detector, or one for floats, has no kernel for NV12.
+    converts = not (detector.description and detector.description.packed)
 
-    def captured() -> Iterator[tuple[Timed, np.ndarray]]:
-        source = itertools.islice(shown, options.frames)
+    def captured() -> Iterator[tuple[Batch, list[trt_deform.Frame]]]:
         while True:
             with clock.stage("capture"):
-                if (timed := next(source, None)) is None:
+                if (batch := next(batches, None)) is None:
                     return
-                given = timed[0]
-                if detector.frame_order == "rgb":
-                    given = cv2.cvtColor(given, cv2.COLOR_BGR2RGB)
-            yield timed, given
+                given = [frame for frame, _ in batch.values()]
+                if converts:
+                    given = [trt_deform.Frame(sources.bgr(frame), "bgr") for frame in given]
+            yield batch, given
 
-    def detected() -> Iterator[tuple[Timed, trt_deform.Detections]]:
-        for timed, given in inputs:
+    def detected() -> Iterator[tuple[Batch, list[trt_deform.Detections]]]:
+        for batch, given in inputs:
             with clock.stage("inference"):
-                found = detector(given)
-            yield timed, found
+                each = detector(given)
+            yield batch, each
 
     with ExitStack() as stack:
+        batches = stack.enter_context(closing(sources.batches(opened, options.frames)))
         inputs = stack.enter_context(closing(ahead(captured())))
         results = stack.enter_context(closing(ahead(detected())))
-        add = options.output and stack.enter_context(videos.writing(options.output, rate, bgr=True))
+        for source in opened:  # or the threads above would wait for a camera that has stalled
+            stack.callback(source.stop)
+        writers = [
+            stack.enter_context(videos.writing(path, source.rate, bgr=True))
+            for path, source in zip(destinations_of(options), opened)
+        ]
         stack.enter_context(suppress(KeyboardInterrupt))  # Ctrl-C ends a recording, and keeps it
         reported = time.perf_counter()
-        for (frame, seconds), found in results:
-            with clock.stage("drawing"):
-                draw(frame, found)
-                if add:
-                    add(frame, seconds)
-                if options.show:
-                    cv2.imshow("trt-deform", frame)
-            clock.frames += 1
+        for batch, each in results:
+            for (number, (frame, seconds)), found in zip(batch.items(), each if draws else ()):
+                with clock.stage("drawing"):
+                    pixels = sources.bgr(frame)
+                    draw(pixels, found)
+                    if writers:
+                        writers[number](pixels, seconds)
+                    if options.show:
+                        cv2.imshow(f"trt-deform {number}", pixels)
+            clock.frames += len(batch)
             if options.show and cv2.waitKey(1) in (ord("q"), 27):
                 break
             if time.perf_counter() - reported > 1:
                 reported = time.perf_counter()
-                print(f"{clock}; {len(found)} boxes", flush=True)
+                print(f"{clock}; {sum(map(len, each))} boxes", flush=True)
     print(clock)
+    if failed := [source.name for source in opened if source.failure]:
+        raise trt_deform.Error(f"Not all of {', '.join(failed)} was read.", "See why above.")
+
+
+def destinations_of(options: argparse.Namespace) -> list[Path]:
+    """A video for each source: out.mp4 for one, and out-0.mp4, out-1.mp4 and so on for several."""
+    path, count = options.output, len(options.sources)
+    if not path or count == 1:
+        return [path] if path else []
+    return [path.parent / f"{path.stem}-{number}{path.suffix}" for number in range(count)]
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.output:
-        suffix, same = options.output.suffix.lower(), options.output.resolve()
-        if suffix not in videos.CODECS or same == Path(options.source).resolve():
-            raise trt_deform.Error(
-                f"Cannot write {options.output}.", "Name a new .mp4 or .avi file."
-            )
-        destinations.check(options.output, destinations.VIDEO)
+    read = {os.path.realpath(name) for name in options.sources}
+    for path in destinations_of(options):
+        if path.suffix.lower() not in videos.CODECS or os.path.realpath(path) in read:
+            raise trt_deform.Error(f"Cannot write {path}.", "Name a new .mp4 or .avi file.")
+        destinations.check(path, destinations.VIDEO)
     with ExitStack() as stack:
         model = options.engine
         if not destinations.ONNX.is_named(model):
             model = stack.enter_context(trt_deform.Engine(model))
             if not is_detector(model):
-                if options.output or options.show:
-                    raise trt_deform.Error("-o and --show need a whole detector.")
+                if options.output or options.show or len(options.sources) > 1:
+                    raise trt_deform.Error("-o, --show and several sources need a whole detector.")
                 classify(model, options)
                 return
         detector = stack.enter_context(trt_deform.Detector(model, threshold=options.threshold or 0))
@@ -223,16 +200,21 @@ def run(options: argparse.Namespace) -> None:
             detector.threshold = shown_threshold(detector.description)
         if options.labels:
             detector.classes = tuple(json.loads(options.labels.read_bytes())["labels"])
-        detect(detector, options)
+        opened = [stack.enter_context(sources.opened(name)) for name in options.sources]
+        detect(detector, opened, options)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Run on each frame of a camera or a video.")
+    parser = argparse.ArgumentParser(description="Run on each frame of cameras or videos.")
     parser.add_argument("engine", type=Path)
-    parser.add_argument("source", help="a video file, a USB camera's number, or csi")
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        help="a file, a USB camera's number, csi or csi:N, a URI, or a pipeline",
+    )
     parser.add_argument("--labels", type=Path, help="the demo's resnet18_dcn.labels.json")
     parser.add_argument("--imagenet", action="store_true", help="a classifier's mean and std")
-    parser.add_argument("--frames", type=int, help="stop after this many")
+    parser.add_argument("--frames", type=int, help="stop after this many of each source")
     parser.add_argument("--threshold", type=float, help="the least score to draw (0.3)")
     parser.add_argument("--show", action="store_true", help="in a window; q closes it")
     parser.add_argument("-o", "--output", type=Path, help="an .mp4 or .avi file to draw in")

@@ -61,13 +61,20 @@ def wheels(folder: Path, python: str, platform: str, *packages: str) -> None:
     run(sys.executable, "-m", "pip", "install", *foreign, "-t", folder, *packages)
 
 
+def apt_install(name: str, *packages: str) -> None:
+    """Install the Debian packages of something that the machine lacks. It takes root."""
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        remedy = f"Run `sudo apt install {' '.join(packages)}`."
+        raise MissingToolError(f"{name} was not found.", remedy)
+    with compiler.locked(FOLDER / "locks/apt"):  # a second apt would fail, and not wait
+        run("apt-get", "update")
+        run("apt-get", "install", "-y", "--no-install-recommends", *packages)
+
+
 def program(name: str, package: str) -> str:
     """A program of the machine's. Run as root, this installs its Debian package if need be."""
     if not shutil.which(name):
-        if os.geteuid() != 0 or not shutil.which("apt-get"):
-            raise MissingToolError(f"{name} was not found.", f"Run `sudo apt install {package}`.")
-        run("apt-get", "update")
-        run("apt-get", "install", "-y", "--no-install-recommends", package)
+        apt_install(name, package)
     return str(shutil.which(name))
 
 

@@ -1,7 +1,8 @@
-"""The compilers of the cross-compile: the machine's own where it has them, else installed here."""
+"""The compilers and the tools of the boards: the machine's own, or else installed here."""
 
 from __future__ import annotations
 
+import sysconfig
 from pathlib import Path
 
 from trt_deform.errors import SetupError
@@ -9,7 +10,17 @@ from trt_deform.library.compiler import locked
 from trt_deform.system import toolchain
 from trt_deform.system.toolchain import Nvcc
 
-from .installers import conda, debs, once, program, run, unpack, wheels
+from .installers import (
+    MissingToolError,
+    apt_install,
+    conda,
+    debs,
+    once,
+    program,
+    run,
+    unpack,
+    wheels,
+)
 
 _ARM_WHEELS = "manylinux2014_aarch64"
 
@@ -75,6 +86,23 @@ def python(version: str, *packages: str) -> Path:
     with locked(prefix):  # tests in two processes may share it
         run(prefix / "bin/python", "-m", "pip", "install", "--only-binary=:all:", *packages)
     return prefix / "bin/python"
+
+
+def gstreamer() -> Path:
+    """The folder of Debian's PyGObject, `gi`, with GStreamer and its common plugins installed."""
+    gi, libraries = Path("/usr/lib/python3/dist-packages/gi"), Path("/usr/lib")
+    files = (
+        "*/girepository-1.0/GstVideo-1.0.typelib",
+        *(f"*/gstreamer-1.0/libgst{name}.so" for name in ("app", "avi")),
+    )
+    if not gi.exists() or not all(any(libraries.glob(file)) for file in files):
+        plugins = ("gstreamer1.0-plugins-base", "gstreamer1.0-plugins-good")
+        apt_install("GStreamer", "python3-gi", "gir1.2-gst-plugins-base-1.0", *plugins)
+    if not (gi / f"_gi{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
+        raise MissingToolError(
+            "The system's PyGObject is for another Python.", "Run `pip install PyGObject`."
+        )
+    return gi
 
 
 def cuda_file(compiler: Nvcc, kind: str, name: str) -> Path:

@@ -2,16 +2,9 @@
 
 import configparser
 import importlib.util
-import json
-import runpy
 from pathlib import Path
 
-import numpy as np
 import pytest
-
-from tests.device.conftest import fake_engine, fake_gpu  # noqa: F401
-
-from .shell import JETSON
 
 
 def test_a_failed_jetpack4_build_keeps_the_old_engine(shell, tmp_path):
@@ -76,28 +69,3 @@ def test_triton_is_given_a_valid_repository_and_the_library(shell, demo):
     config = triton_config(demo / "models/resnet18_dcn/config.pbtxt")
     assert (config.name, config.platform) == ("resnet18_dcn", "tensorrt_plan")
     assert [tensor.name for tensor in (*config.input, *config.output)] == ["image", "logits"]
-
-
-def test_each_frame_of_a_video_is_classified(fake_engine, tmp_path, capsys):  # noqa: F811
-    cv2 = pytest.importorskip("cv2")
-    main, video = runpy.run_path(str(JETSON / "video.py"))["main"], str(tmp_path / "v.avi")
-    writer = cv2.VideoWriter(video, cv2.VideoWriter_fourcc(*"MJPG"), 30, (48, 32))
-    for bgr in ((255, 255, 0), (255, 0, 255), (0, 255, 255)):
-        writer.write(np.full((32, 48, 3), bgr, np.uint8))
-    writer.release()
-    engine = str(fake_engine("image"))
-    capsys.readouterr()
-    with pytest.raises(SystemExit, match="does not say how its images are normalised"):
-        main([engine, video])
-    main([engine, video, "--imagenet"])
-    # The engine negates its input, so the "class" lies in the darkest of the 4x6 RGB planes.
-    lines = capsys.readouterr().out.splitlines()
-    assert [int(line.split()[3].rstrip(",")) // 24 for line in lines] == [0, 1, 2]
-    side = tmp_path / "image.engine.json"
-    recorded = {"version": 1, "mean": [0], "std": [1], "bgr": True}
-    side.write_text(json.dumps({**json.loads(side.read_text()), "preprocessing": recorded}))
-    main([engine, video])
-    lines = capsys.readouterr().out.splitlines()
-    assert [int(line.split()[3].rstrip(",")) // 24 for line in lines] == [2, 1, 0]
-    with pytest.raises(SystemExit, match="Cannot read a frame"):
-        main([engine, str(tmp_path / "absent.avi")])

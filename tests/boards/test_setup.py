@@ -44,6 +44,12 @@ def test_setup_installs_what_is_missing_and_keeps_numpy(board, tmp_path):
     assert board.calls("trt-deform") == [["doctor"]]
 
 
+def test_gstreamers_bindings_are_added_where_they_are_missing(board, tmp_path):
+    board.stub("dpkg-query", "[[ $4 != *-gi && $4 != gir* ]] && echo installed")
+    assert board.run("setup.sh", tmp_path / "my venv").returncode == 0
+    assert board.calls("apt-get")[-1][2:] == ["python3-gi", "gir1.2-gst-plugins-base-1.0"]
+
+
 def test_opencv_is_added_where_it_cannot_be_imported(board, tmp_path):
     board.stub("python3", "[[ $2 != *cv2 ]]")
     assert board.run("setup.sh", tmp_path / "my venv").returncode == 0
