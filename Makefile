@@ -71,7 +71,7 @@ models: $(VENV)/test.installed
 test-gpu: models
 	$(BIN)/pytest --gpu tests/kernels tests/device/library/test_plugin_v3_gpu.py
 	$(TENSORRT_PYTHON) -m pytest --gpu tests/engines tests/device --ignore tests/device/library/test_plugin_v3_gpu.py
-	$(TENSORRT_PYTHON) -m pytest --gpu -m gpu tests/boards/test_jetpack4.py tests/boards/test_detector_examples.py
+	$(TENSORRT_PYTHON) -m pytest --gpu -m gpu tests/boards/test_jetpack4.py tests/boards/test_cpp_example.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -27,6 +27,7 @@ from trt_deform.building import precision
 from trt_deform.cli import bench
 from trt_deform.comparison.compare import compare_case, tolerance_for
 from trt_deform.formats import engine_file, examples, frames
+from trt_deform.formats.detector import INPUT
 from trt_deform.formats.shapes import Shape, spell
 
 from .detector_workloads import CAMERAS
@@ -117,7 +118,11 @@ def measure(subject: Subject, timing_cache: Path | None, sms: int | None) -> Eng
     with Engine(subject.engine) as engine:
         inputs = {name: np.asarray(given[name], spec.dtype) for name, spec in engine.inputs.items()}
         outputs = engine(inputs)
-    report = bench.measure(subject.engine, {n: x.shape for n, x in inputs.items()}, runs=100)
+    shapes, frame = {name: array.shape for name, array in inputs.items()}, None
+    if subject.case.detector:
+        sizes = frames.sizes_in(given).tolist()
+        shapes, frame = {INPUT: (len(sizes), *sizes[0], 3)}, spell(sizes[0])
+    report = bench.measure(subject.engine, shapes, runs=100)
     confined, failure = None, None
     try:
         confined = _confined(subject, sms, inputs, outputs, report["layers"]) if sms else None
@@ -125,7 +130,7 @@ def measure(subject: Subject, timing_cache: Path | None, sms: int | None) -> Eng
         failure = str(error)
     return {
         "engine": subject.engine.name,
-        "frame": spell(frames.sizes_in(given)[0].tolist()) if subject.case.detector else None,
+        "frame": frame,
         "gpu": report["gpu"],
         "build_seconds": seconds,
         "us": report["latency_us"]["gpu_arrays"]["median"],

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from benchmarks import engines, gpu, replay
@@ -102,6 +103,28 @@ def test_an_engine_that_does_not_load_on_few_sms_loses_no_other_figure(
     assert refused["build_seconds"] > 0 and refused["error"] < 1e-5 and not refused["confined"]
     assert "did not load" in refused["confined_failure"]
     assert later["confined"]["sms"] == 8 and later["confined_failure"] is None
+
+
+def test_a_whole_detector_is_timed_and_checked_at_each_size_of_frame(
+    run, tmp_path, monkeypatch, capsys
+):
+    model, timed, measure = MODELS["packed"], [], engines.bench.measure
+    picture = np.random.default_rng(0).integers(40, 216, (20, 30, 3), np.uint8)
+    path = model.write(tmp_path / "packed.onnx")
+    examples.save(path, examples.Examples([model.frame_case([picture])]))
+
+    def watched(*arguments, **options):
+        timed.append(measure(*arguments, **options))
+        return timed[-1]
+
+    monkeypatch.setattr(engines.bench, "measure", watched)
+    monkeypatch.setattr(engines, "CAMERAS", {"wide": (36, 128), "tall": (90, 60)})
+    engines.main([str(tmp_path), "packed", "--frame", "wide", "--frame", "tall", "--sms", "7"])
+    wide, tall = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (wide["frame"], tall["frame"], tall["build_seconds"]) == ("36x128", "90x60", None)
+    assert [report["frames"] for report in timed] == [[1, 36, 128, 3], [1, 90, 60, 3]]
+    errors = [each["error"] for row in (wide, tall) for each in (row, row["confined"])]
+    assert np.max(errors) < 0.01
 
 
 def test_a_missing_file_is_named_before_anything_is_built(run, tmp_path):

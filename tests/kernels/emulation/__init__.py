@@ -44,7 +44,7 @@ def compile_library(folder, plugins=REPOSITORY / "plugins", tensorrt=None):
     parts = [folder / "ops.cpp", HERE / "cuda_on_cpu.cpp", *(folder / f"{n}.o" for n in OPERATORS)]
     parts += [toolchains.cuda_file(nvcc, "lib", "libcudart_static.a"), "-ldl", "-lrt", "-lpthread"]
     if tensorrt:
-        compiler += ["-isystem", tensorrt]
+        compiler += ["-DTD_ADAPTER=3", "-isystem", tensorrt]
         parts[:0] = [plugins / f"tensorrt/{n}.cpp" for n in ("common", "plugin_v3", "registry")]
     options = ["-shared", "-Wl,-z,muldefs,-Bsymbolic", "-o", folder / "emulated.so"]
     subprocess.run([*compiler, *parts, *options], check=True)
