@@ -37,12 +37,17 @@ struct Plane {
   unsigned weights[kBand][kMostTabledTaps / 2];
 };
 
+// What is read from here after a barrier holds no register during the vertical pass.
 struct alignas(16) Setup {
   float4 colours[3];
   FrameLayout layout;
   Filter y, x;
-  int first, end;  // the frame's columns that the block reads
-  bool tabled;
+  int first, end;         // the frame's columns that the block reads
+  int left;               // the block's first column of the output
+  int step, most_pixels;  // a pixel's samples in the first plane, and a piece's pixels
+  // Where a pixel's other two samples are. Grey has the one sample three times.
+  int shared_mask, second, next;
+  bool tabled, aligned;
   Plane planes[2];
 };
 
@@ -95,7 +100,15 @@ TD_INLINE void set_up(const Args& a, Setup& s) {
   if (threadIdx.x) return;
 
   s.layout = f, s.y = y, s.x = x, s.tabled = tabled;
-  const int left = max(int(blockIdx.x * blockDim.x), x.start);
+  const bool nv12 = is_nv12(f);
+  s.step = samples_per_pixel(f);
+  s.most_pixels = a.capacity / (nv12 ? 2 : s.step) / kVectorBytes * kVectorBytes;
+  s.shared_mask = nv12 ? ~1 : ~0, s.next = nv12 || s.step > 1;
+  s.second = nv12 ? a.capacity / 2 : s.next;
+  const unsigned strides = 4u * p.words | f.pitch | (nv12 ? f.chroma : 0);
+  s.aligned = (reinterpret_cast<uintptr_t>(a.data.frames) | strides) % kVectorBytes == 0;
+  s.left = blockIdx.x * blockDim.x;
+  const int left = max(s.left, x.start);
   const int right = min(int((blockIdx.x + 1) * blockDim.x), x.start + x.length) - 1;
   s.first = left <= right ? x.first(x.centre(left)) / kVectorBytes * kVectorBytes : 0;
   s.end = left <= right ? x.end(x.centre(right)) : 0;
@@ -240,31 +253,24 @@ __global__ void TD_ANY_BLOCK frame_kernel(const Args a) {
   __syncthreads();
 
   const FrameProblem& p = a.p;
-  const int x = blockIdx.x * blockDim.x + threadIdx.x;
-  const bool inside = s.x.covers(x), nv12 = is_nv12(s.layout);
-  const int centre = inside ? s.x.centre(x) : 0;
+  const bool inside = s.x.covers(s.left + threadIdx.x);
+  const int centre = inside ? s.x.centre(s.left + threadIdx.x) : 0;
   const int first = inside ? s.x.first(centre) : 0, end = inside ? s.x.end(centre) : 0;
-  const int step = samples_per_pixel(s.layout);
-  const int most_pixels = a.capacity / (nv12 ? 2 : step) / kVectorBytes * kVectorBytes;
-  // Where a pixel's other two samples are. Grey has the one sample three times.
-  const int shared_mask = nv12 ? ~1 : ~0, next = nv12 || step > 1;
-  const int second = nv12 ? a.capacity / 2 : next;
-  const unsigned strides = 4u * p.words | s.layout.pitch | (nv12 ? s.layout.chroma : 0);
-  const bool aligned = (reinterpret_cast<uintptr_t>(a.data.frames) | strides) % kVectorBytes == 0;
 
 #pragma unroll 1
   for (int row = 0, y = blockIdx.y * kBand; row < kBand && y < p.y.size; row += 2, y += 2) {
     float sums[2][3] = {}, total = 0;
     const int stop = s.y.covers(y) || s.y.covers(y + 1) ? s.end : 0;
 #pragma unroll 1
-    for (int from = s.first; from < stop; from += most_pixels) {
-      const int to = min(from + most_pixels, stop);
+    for (int from = s.first; from < stop; from += s.most_pixels) {
+      const int to = min(from + s.most_pixels, stop);
+      const bool nv12 = is_nv12(s.layout);
       // An odd row of NV12 has one more sample of chroma than of luma.
-      const int samples = nv12 ? round_up(to - from, 2) : (to - from) * step;
-      const Piece piece{row, unsigned(from * step), samples, 1 + nv12};
+      const int samples = nv12 ? round_up(to - from, 2) : (to - from) * s.step;
+      const Piece piece{row, unsigned(from * s.step), samples, 1 + nv12};
       if (!s.tabled) {
         filter_samples(a, s, piece, results);
-      } else if (aligned) {
+      } else if (s.aligned) {
         filter_bytes<true>(a, s, piece, results);
       } else {
         filter_bytes<false>(a, s, piece, results);
@@ -276,8 +282,8 @@ __global__ void TD_ANY_BLOCK frame_kernel(const Args a) {
 #pragma unroll 2
       for (int i = max(first, from) - from; i < min(end, to) - from; ++i, distance += spacing) {
         const float weight = reach - fabsf(distance);
-        const unsigned* others = results + (i & shared_mask) * step + second;
-        const unsigned words[3] = {results[i * step], others[0], others[next]};
+        const unsigned* others = results + (i & s.shared_mask) * s.step + s.second;
+        const unsigned words[3] = {results[i * s.step], others[0], others[s.next]};
 #pragma unroll
         for (int c = 0; c < 3; ++c) {
           sums[0][c] = fmaf(weight, __uint_as_float(words[c] & 65535), sums[0][c]);
@@ -288,6 +294,7 @@ __global__ void TD_ANY_BLOCK frame_kernel(const Args a) {
       __syncthreads();
     }
 
+    const int x = s.left + threadIdx.x;
     const float factor = __fdividef(kLift, total) * (kRestOfLift / kFixedOne);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
