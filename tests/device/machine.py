@@ -43,6 +43,7 @@ const char* td_build_info(void) {
 }
 const char* td_schemas(void) { return "{}"; }
 void td_last_error(void) {}
+void td_run(void) {}
 void td_take_loaded(void) {}
 void td_tuning_count(void) {}
 """
