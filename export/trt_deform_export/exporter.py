@@ -143,19 +143,19 @@ def export(
     with own_faults("Cannot export the model"), offload.enabled():
         plan = chosen = None
         if detector not in (None, False):
-            detector_examples.check_axes(dynamic_axes, second_inputs)
+            dynamic = detector_examples.has_dynamic_batch(dynamic_axes, second_inputs)
             chosen = detector_examples.settings_of(model, detector)
         with _ONE_AT_A_TIME, _for_inference(models.network(model, bool(chosen))) as module:
             if chosen:
                 given = [example_inputs, *(examples or ())]
                 plan, (example_inputs, *examples) = detector_examples.planned(
-                    chosen, module, given, bool(dynamic_axes)
+                    chosen, module, given, dynamic
                 )
                 if input_names and plan.config.pixel_mask:
                     input_names = [*input_names[:1], MASK]
             module = models.wrapped(module, example_inputs)
             flat = FlatModel(module, example_inputs, input_names, output_names)
-            if plan and dynamic_axes:  # a pixel mask has the images' batch
+            if plan and dynamic and dynamic_axes:  # a pixel mask has the images' batch
                 dynamic_axes = {**dynamic_axes, **dict.fromkeys(flat.input_names, (0,))}
             exporters = [exporter] if exporter else EXPORTERS
             narrowed = Narrowing(multiple_of, size_range)

@@ -175,7 +175,8 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
 def check(name: str, value: object) -> None:
     """Raise InputError unless a description can have this value in this field."""
     if name not in _RULES:
-        raise InputError(f"A detector has no setting {name!r}.", f"It has {', '.join(_RULES)}.")
+        settings = ", ".join(each for each in _RULES if each != "packed")
+        raise InputError(f"A detector has no setting {name!r}.", f"It has {settings}.")
     fits, expected = _RULES[name]
     if not fits(value):
         raise InputError(f"The detector's {name} cannot be {value!r}.", f"It must be {expected}.")

@@ -33,14 +33,18 @@ def settings_of(model: object, request: settings.Request | settings.Settings) ->
     return chosen
 
 
-def check_axes(dynamic_axes: DynamicAxes | None, second_inputs: object) -> None:
-    given = dynamic_axes.values() if isinstance(dynamic_axes, Mapping) else [dynamic_axes or ()]
+def has_dynamic_batch(dynamic_axes: DynamicAxes | None, second_inputs: object) -> bool:
+    """Any other dynamic axis is refused."""
+    if not isinstance(dynamic_axes or {}, Mapping):
+        raise InputError(f"dynamic_axes must be a dict, got {dynamic_axes!r}.", 'Write {"x": [0]}.')
+    given = (dynamic_axes or {}).values()
     axes = [axis for each in given for axis in (each if isinstance(each, Iterable) else [each])]
     if any(axes) or second_inputs is not None:
         raise InputError(
             "A whole detector takes frames of any size, and its network one size.",
             "Make only the batch, axis 0, dynamic, and give no second_inputs.",
         )
+    return bool(axes)
 
 
 def unwrapped(model: Any) -> Any:

@@ -155,6 +155,8 @@ def listed_settings(request: Request) -> Fields:
 
 def gather(given: Fields, source: Source) -> Settings:
     """Read and check what the user gave."""
+    if "packed" in given:
+        raise InputError("A detector has no setting 'packed'.", "It follows from frame_type.")
     given = {name: value for name, value in given.items() if name != "preprocessor"}
     outputs = [str(name) for name in _listed("outputs", given.pop("outputs", ()))]
     frames = _listed("frames", given.pop("frames", ()))

@@ -16,6 +16,7 @@ from trt_deform.formats.detector import Description
 from trt_deform.formats.examples import Case, Examples
 from trt_deform.formats.frames import inputs_for
 from trt_deform.formats.shapes import Shape, spell
+from trt_deform.formats.size_rules import Rule
 from trt_deform.operators import nodes
 from trt_deform_export.graph import pipeline
 from trt_deform_export.graph.analysis.probes import Example
@@ -24,7 +25,7 @@ from trt_deform_export.graph.ir.storage import input_slots
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 from trt_deform_export.graph.validation.checking import Checker, Verdict, examples_for
 
-from . import framework_check, heads, reference
+from . import batches, framework_check, heads, reference
 from .attach import ONE_IMAGE, attached
 from .heads import Head
 from .settings import Settings
@@ -88,17 +89,15 @@ class Plan:
         elif source.predict:
             frames += framework_check.frames_like(frames[0], config)
         self._frames = frames
-        self._prepared = [
-            (reference.preprocess(frame, self.config), reference.pixel_mask(frame, self.config))
-            for frame in frames
-        ]
+        self._prepared = [_prepared(frame, self.config) for frame in frames]
         self._batch, self._dynamic = max(len(images[0]), 1 + dynamic), dynamic
-        # The last batch repeats the first frame, to show whether the others affect it.
-        batches = _batches(range(len(frames)), self._batch) + [[0] * self._batch] * (
-            self._batch > 1
-        )
+        groups = batches.grouped([None] * len(frames), self._batch)
+        inputs = [[self._prepared[number] for number in group] for group in groups]
+        if self._batch > 1:  # the first batch's ends beside negatives, to show if those affect them
+            first, negatives = inputs[0], [_prepared(~frames[n], self.config) for n in groups[0]]
+            inputs += [first[:1] + negatives[1:], negatives[:-1] + first[-1:]]
         #: For each batch of frames, the network's input and its pixel mask.
-        self.inputs = [_joined([self._prepared[n] for n in batch]) for batch in batches]
+        self.inputs = list(map(batches.joined, inputs))
 
     def decide(self, cases: Sequence[Case], model: object = None) -> None:
         """Find the head, and compare with the framework. `model` is the module, if there is one."""
@@ -107,14 +106,13 @@ class Plan:
                 "The network gives no result on the detector's frames.",
                 "Check the scale, mean and std, and see whether it converts without them.",
             )
-        runs = [
-            _of_slot(case.outputs, n, self._batch) for case in cases for n in range(self._batch)
-        ]
-        self._runs = runs[: len(self._frames)]
+        runs = [batches.slots(case.outputs, self._batch) for case in cases[: len(self.inputs)]]
+        self._runs = [run for batch in runs for run in batch][: len(self._frames)]
         self._head = heads.find(self._runs, self._settings, self.config.size)
         self.config = heads.described(self._head, self.config, self._settings, self._runs)
         if self._batch > 1:
-            _check_independent(self._head, runs[0], runs[(len(self.inputs) - 1) * self._batch])
+            for batch, slot in zip(runs[-2:], (0, -1)):
+                batches.check_independent(self._head, runs[0][slot], batch[slot])
         if self._settings.outputs and (left := [*self._runs[0].keys() - self._head.outputs]):
             self._notes.append(f"Outputs that were left out: {', '.join(sorted(left))}.")
         if len(self._frames) > self._saved:
@@ -162,7 +160,7 @@ class Plan:
         errors: dict[str, float] = {}
         warnings = list(self._settings.warnings)
         attached_error = _error_of_attached(network, head, config, batch, target)
-        for numbers, save in self._to_check():
+        for numbers, save in self._to_check(batches.rule_of(model)):
             frames = [self._frames[n] for n in numbers]
             verdict = checker(_case([self._runs[n] for n in numbers], head, frames, config))
             if verdict.failure:
@@ -187,16 +185,13 @@ class Plan:
         record = examples_for(verdicts, target)
         return Whole(model, config, record, errors, _summary(config, head) + self._notes, warnings)
 
-    def _to_check(self) -> list[tuple[list[int], bool]]:
+    def _to_check(self, rule: Rule) -> list[tuple[list[int], bool]]:
         """Batches of the frames' numbers, and whether each is saved. Floats cannot mix sizes."""
-        kinds: dict[tuple[bool, object], list[int]] = {}
-        for number, frame in enumerate(self._frames):
-            kind = number < self._saved, self.config.packed or frame.shape
-            kinds.setdefault(kind, []).append(number)
-        size = 1 if self._dynamic else self._batch
-        found = [(each, save) for (save, _), kin in kinds.items() for each in _batches(kin, size)]
-        together = _batches(next(iter(kinds.values())), self._batch + 1)[0]
-        return found + [(together, False)] * self._dynamic
+        shapes = [self.config.packed or frame.shape for frame in self._frames]
+        kinds = [(number < self._saved, shape) for number, shape in enumerate(shapes)]
+        found = [(each, each[0] < self._saved) for each in batches.grouped(kinds, rule.smallest)]
+        larger = batches.grouped(kinds, rule.fitted(self._batch + 1))[0]
+        return found + [(larger, False)] * self._dynamic
 
 
 def feeds(names: Iterable[str], image: np.ndarray, mask: np.ndarray) -> dict[str, np.ndarray]:
@@ -204,28 +199,8 @@ def feeds(names: Iterable[str], image: np.ndarray, mask: np.ndarray) -> dict[str
     return {name: mask if name == MASK else image for name in names}
 
 
-def _batches(numbers: Sequence[int], size: int) -> list[list[int]]:
-    """The last one is filled up with repeats."""
-    return [
-        np.resize(numbers[at : at + size], size).tolist() for at in range(0, len(numbers), size)
-    ]
-
-
-def _joined(prepared: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, ...]:
-    return tuple(map(np.concatenate, zip(*prepared)))
-
-
-def _of_slot(outputs: heads.Arrays, slot: int, batch: int) -> heads.Arrays:
-    return {name: x[slot, None] if x.shape[:1] == (batch,) else x for name, x in outputs.items()}
-
-
-def _check_independent(head: Head, among_others: heads.Arrays, alone: heads.Arrays) -> None:
-    for name in head.outputs:
-        if not np.allclose(among_others[name], alone[name], FP32_MOST, FP32_MOST, equal_nan=True):
-            raise ExportError(
-                f"A frame's {name} depends on the other frames of its batch.",
-                "Export a whole detector with a batch of 1, or export the bare network.",
-            )
+def _prepared(frame: np.ndarray, config: Description) -> tuple[np.ndarray, np.ndarray]:
+    return reference.preprocess(frame, config), reference.pixel_mask(frame, config)
 
 
 def _case(
@@ -251,15 +226,12 @@ def _error_of_attached(
 
     def error(frames: Sequence[np.ndarray]) -> float:
         prepare, run, checker = sides()
-        image, mask = _joined(
-            [(reference.preprocess(x, config), reference.pixel_mask(x, config)) for x in frames]
-        )
+        image, mask = batches.joined(_prepared(frame, config) for frame in frames)
         # The graph's own image, if it is right: its last bits would break ties otherwise.
         (own,) = prepare(inputs_for(frames, config)).values()
         image = own if abs(own - image).max() <= FP32_TOLERANCE * abs(image).max() else image
         outputs = run(feeds(input_slots(network), image, mask))
-        runs = [_of_slot(outputs, slot, len(frames)) for slot in range(len(frames))]
-        verdict = checker(_case(runs, head, frames, config))
+        verdict = checker(_case(batches.slots(outputs, len(frames)), head, frames, config))
         if verdict.failure:
             raise ExportError(
                 f"The whole detector differs from the model on a frame of "
