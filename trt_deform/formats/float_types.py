@@ -20,7 +20,11 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-LAYERS = names("Conv ConvTranspose DeformConv Einsum Gemm GRU LSTM MatMul").union(nodes.DEFAULTS)
+#: A whole detector's ends. They are no layers, and their inputs do not tell their results' types.
+_ENDS = {nodes.FRAME, nodes.DECODE}
+LAYERS = names("Conv ConvTranspose DeformConv Einsum Gemm GRU LSTM MatMul").union(
+    nodes.SPECS.keys() - _ENDS
+)
 _MOVES = names(
     """Concat Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice Split Squeeze
     Tile Transpose Unsqueeze"""
@@ -79,7 +83,7 @@ def mainly_fp16(graph: Iterable[Node], sources: Mapping[str, int]) -> bool:
         quantized |= node.op == DEQUANTIZE
         given = node.inputs[1:] if node.op == "CastLike" else node.inputs
         code = node.result_type or next((types[name] for name in given if name in types), 0)
-        if code not in _FLOATS or node.op in _NO_FLOATS:
+        if code not in _FLOATS or node.op in _NO_FLOATS or node.op in _ENDS:
             continue
         results = node.outputs if node.op == "Split" else node.outputs[:1]
         types.update(dict.fromkeys(results, code))

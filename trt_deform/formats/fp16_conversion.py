@@ -13,7 +13,9 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from trt_deform.operators import nodes
+from trt_deform.operators.frame import OUTPUT_TYPES
 from trt_deform.operators.limits import NodeError
+from trt_deform.operators.spec import REAL
 
 from . import onnx_file
 from .float_types import DEQUANTIZE, FLOAT16, FLOAT32, LAYERS, Node, in_int8, names
@@ -110,14 +112,18 @@ class _Converter:
         fields = message(data)
         domain = text(fields[7])
         standard = domain in ("", "ai.onnx")
-        exact = node.op not in LAYERS and not onnx_file.subgraphs(fields)
+        exact = node.op not in LAYERS and domain != nodes.DOMAIN and not onnx_file.subgraphs(fields)
         exact &= node.op in _MEASURES or self._exact.issuperset(node.inputs)
         self._exact.update(node.outputs if exact else ())
 
         # The type of each input that need not be as in the file, and that of the float results.
         wanted: dict[int, int] = {}
         result = 0
-        if domain == nodes.DOMAIN and node.op in nodes.SPECS:
+        if domain == nodes.DOMAIN and node.op == nodes.FRAME:
+            result = self._image_type(node)
+            self._types.update(dict.fromkeys(node.outputs[1:], FLOAT32))
+            data = _writing_fp16(data) if result == FLOAT16 else data
+        elif domain == nodes.DOMAIN and node.op in nodes.SPECS:
             wanted, result = self._plugin_types(node)
         elif standard and node.op in _OPERANDS:
             wanted, result = self._standard_types(node, exact)
@@ -158,12 +164,23 @@ class _Converter:
         code = FLOAT32 if fp32 else FLOAT16
         return dict.fromkeys(places, code), 0 if node.op in _COMPARISONS else code
 
+    def _image_type(self, frame: Node) -> int:
+        """FP16, unless a reader needs FP32; or 0 if the file has another type than FP32."""
+        if frame.attributes.get("output_type"):
+            return 0
+        readers = [node for node in self._nodes if set(frame.outputs[:1]) & set(node.inputs)]
+        fp32 = any(node.pinned or node in self._in_int8 for node in [frame, *readers])
+        return FLOAT32 if fp32 else FLOAT16
+
     def _plugin_types(self, node: Node) -> tuple[dict[int, int], int]:
         try:
             operator = nodes.SPECS[node.op].of(node.attributes)
             inputs = operator.by_role(node.inputs)
         except NodeError:  # the plugin will say what is wrong
             return {}, 0
+        if node.op == nodes.DECODE:  # which takes its inputs as they are, where it can
+            free = [i for i, each in enumerate(operator.inputs()[:-1]) if each.types == REAL]
+            return {i: self._types.get(node.inputs[i], FLOAT32) for i in free}, FLOAT32
         first, *_ = operator.inputs()
         operands = [inputs[each.role] for each in operator.inputs() if each.like == first.role]
         if self._needs_fp32(node, [node.inputs[0], *operands]):
@@ -220,11 +237,9 @@ class _Converter:
         return self._forms.get((name, code), name)
 
     def _cast(self, source: str, result: str, code: int) -> None:
-        to = field(1, "to") + field(3, code) + field(20, 2)
+        to = _integer_attribute("to", code)
         name = field(3, self._unique(f"cast/{result}"))
-        self._new_nodes.append(
-            field(1, source) + field(2, result) + name + field(4, "Cast") + field(5, to)
-        )
+        self._new_nodes.append(field(1, source) + field(2, result) + name + field(4, "Cast") + to)
 
     def _new_name(self, name: str, code: int) -> str:
         return self._unique(f"{name}/fp{16 if code == FLOAT16 else 32}")
@@ -234,6 +249,18 @@ class _Converter:
             name += "_"
         self._taken.add(name)
         return name
+
+
+def _writing_fp16(frame: memoryview) -> memoryview:
+    def if_other(attribute: memoryview) -> memoryview | None:
+        return None if text(message(attribute)[1]) == "output_type" else attribute
+
+    new = _integer_attribute("output_type", OUTPUT_TYPES.index("float16"))
+    return memoryview(bytes(edited({5: if_other}, frame)) + new)
+
+
+def _integer_attribute(name: str, value: int) -> bytes:
+    return field(5, field(1, name) + field(3, value) + field(20, 2))
 
 
 def _removed(_: memoryview) -> None:

@@ -10,10 +10,11 @@ from trt_deform.errors import InputError
 from trt_deform.formats import detector
 from trt_deform.formats.detector import Description
 from trt_deform.operators.frame import Layout
+from trt_deform.operators.spec import InputSpec
 from trt_deform_export.graph import pipeline
 from trt_deform_export.graph.analysis.traversal import upstream
 from trt_deform_export.graph.ir import metadata, op_families
-from trt_deform_export.graph.ir.editor import Editor
+from trt_deform_export.graph.ir.editor import Editor, made_by
 from trt_deform_export.graph.ir.plugin_nodes import add_operator
 from trt_deform_export.graph.ir.storage import input_slots
 from trt_deform_export.graph.ir.wiring import Variable
@@ -67,7 +68,9 @@ def attached(
         for mask in masks:
             e.replace(mask, e.cast(_pixel_mask(e, placement, config.size), mask.dtype))
         e.refresh()
-        decode = add_operator(e, reference.decoder(head, config), [*parts, placement])
+        decoder = reference.decoder(head, config)
+        parts = [_as_computed(e, part, spec) for part, spec in zip(parts, decoder.inputs())]
+        decode = add_operator(e, decoder, [*parts, placement])
     results = list(decode.node.outputs[: len(detector.OUTPUTS)])
     for name, result in zip(detector.OUTPUTS, results):
         result.name = name
@@ -87,6 +90,12 @@ def _inputs(config: Description, batch: int | str) -> list[gs.Tensor]:
         return [Variable(detector.INPUT, np.dtype("float32"), [batch, "height", "width", 3])]
     sizes = {detector.INPUT: "words", detector.LAYOUT: len(Layout._fields)}
     return [Variable(name, np.dtype("int32"), [batch, size]) for name, size in sizes.items()]
+
+
+def _as_computed(e: Editor, part: gs.Tensor, spec: InputSpec) -> gs.Tensor:
+    """An FP16 network's output before its last cast, if the decoding takes it so."""
+    cast = made_by(part, "Cast")
+    return cast.inputs[0] if cast and str(e.inferred[cast.inputs[0]].dtype) in spec.types else part
 
 
 def _pixel_mask(e: Editor, placement: gs.Tensor, size: tuple[int, int]) -> gs.Tensor:

@@ -189,8 +189,9 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
         dtype = choose(node) if adaptable else None
         if node.op in op_families.MEASURES or node.op == nodes.DECODE:  # Plugin.store casts for it
             continue
-        if node.op == nodes.FRAME:  # only its image's type is free
+        if node.op == nodes.FRAME:  # only its image's type is free, and follows its readers'
             if dtype is not None and node.outputs[0].name in before:
+                dtype = _F32 if any(choose(n) is _F32 for n in node.outputs[0].outputs) else dtype
                 node.attrs["output_type"] = OUTPUT_TYPES.index(dtype.name)
                 now[node.outputs[0].name] = dtype
             continue
