@@ -18,6 +18,7 @@ from .analysis.input_search import Search
 from .analysis.probes import Example, Probe
 from .compat import other_plugins, targets
 from .fusion.fuse_dense_attention import fuse_dense_attention
+from .fusion.fuse_frame import fuse_frame
 from .fusion.fuse_norms import fuse_norms
 from .fusion.fuse_plugins import fuse_plugins
 from .fusion.fuse_transposes import fuse_transposes
@@ -217,6 +218,7 @@ PASSES = (
     Pass("choose_target", _choose_target, Task.REWRITE),
     Pass("fold", _on_graph(fold), _BUILD),
     Pass("fuse_norms", _fuse_norms, _BUILD, then_fold=True, when=_may_add_plugins),
+    Pass("fuse_frame", _on_graph(fuse_frame), _BUILD),
     Pass("lower_plugins", _lower_plugins, Task.LOWER, then_fold=True),
     Pass("pin_fp32", _measure_and_pin, _ALL),
     Pass("fuse_upsampling", _on_graph(fuse_upsampling), _BUILD, when=_may_add_plugins),
@@ -271,7 +273,7 @@ def prepare(
 
 def finish_again(editor: Editor, target: str | None, fp16: bool) -> onnx.ModelProto:
     """For a prepared graph, after nodes were added with their pins."""
-    only = LEGALIZATION | {"convert_floats", "pin_constants"}
+    only = LEGALIZATION | {"fuse_frame", "convert_floats", "pin_constants"}
     return run_passes(Job(Task.EXPORT, editor, target, fp16), only)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Iterable
 
 import numpy as np
 import onnx
@@ -52,17 +53,19 @@ class Comparison:
         self._choices = choices.find(model, choices.RANKING)
         self._outputs = [output.name for output in model.graph.output]
         self._run = runner(model, self._choices)
+        #: For each frame of each input, its boxes.
         self._true: list[list[coco.Box]] = []
         if config:
             self._least = shown_threshold(config)
-            found = (_boxes(self._run(inputs)) for inputs in samples.each("Original", _COMPARED))
+            found = _boxes(map(self._run, samples.each("Original", _COMPARED)))
             self._true = [[b for b in each if (b.score or 0) >= self._least] for each in found]
 
     def richest(self, count: int) -> list[int]:
         """The indices of the inputs in which a detector finds the most; for others, any."""
         if not self.has_boxes:
             return self.samples.spread(count)
-        found = [sum(box.score or 0 for box in boxes) for boxes in self._true]
+        sums = [sum(box.score or 0 for box in boxes) for boxes in self._true]
+        found = np.reshape(sums, (len(self._places), -1)).sum(1)
         ranked = sorted(zip(found, self._places), key=lambda entry: -entry[0])
         return [place for amount, place in ranked[:count] if amount]
 
@@ -79,8 +82,7 @@ class Comparison:
     def __call__(self, quantized: onnx.ModelProto) -> Agreement:
         if not self.has_boxes:
             return self._of_tensors(quantized)
-        run = runner(quantized)
-        found = [_boxes(run(inputs)) for inputs in self.samples.each("Comparing", _COMPARED)]
+        found = _boxes(map(runner(quantized), self.samples.each("Comparing", _COMPARED)))
         classes = sorted({box.name for boxes in self._true for box in boxes})
         scores = metric.Scores(self._true, found, classes, max(map(len, found + self._true)))
         precision = 100 * (scores.figures()["map"] or 0)
@@ -88,7 +90,7 @@ class Comparison:
             f"with its {sum(map(len, self._true))} boxes that score {self._least:g} as the truth, "
             f"{len(list(scores.pairs()))} are found and the mAP is {precision:.2f}"
         )
-        return Agreement(100 - precision, len(self._places), text)
+        return Agreement(100 - precision, len(found), text)
 
     def _of_tensors(self, quantized: onnx.ModelProto) -> Agreement:
         """Rows after a top-k are compared as the original chose them."""
@@ -154,7 +156,11 @@ def _scores_beside_pixels(table: np.ndarray) -> np.ndarray:
     return np.broadcast_to(inside, table.shape)
 
 
-def _boxes(outputs: Arrays) -> list[coco.Box]:
-    count = outputs["count"].item()
-    boxes, scores, labels = (outputs[name][0, :count].tolist() for name in detector.OUTPUTS[:3])
-    return [box for box in coco.boxes_of(boxes, scores, map(str, labels)) if box.area > 0]
+def _boxes(runs: Iterable[Arrays]) -> list[list[coco.Box]]:
+    """Those of each frame."""
+    found = []
+    for outputs in runs:
+        for *rows, count in zip(*(outputs[name] for name in detector.OUTPUTS)):
+            boxes, scores, labels = (each[: count.item()].tolist() for each in rows)
+            found.append([b for b in coco.boxes_of(boxes, scores, map(str, labels)) if b.area > 0])
+    return found

@@ -16,6 +16,7 @@ from trt_deform.formats.float_types import EPILOGUES, INT8_MOVES
 from trt_deform.operators import nodes
 from trt_deform.operators.int8 import packed
 from trt_deform_export.graph.analysis.traversal import downstream
+from trt_deform_export.graph.fusion.fuse_frame import fuse_frame
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, operands, walk
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_plugin
@@ -65,6 +66,7 @@ class Placement:
             with e.naming(f"{layer.name}/weights"):
                 layer.inputs[1] = rounded_weights(e, layer)
         e.tidy()
+        fuse_frame(e)
         name_kernels(e)
 
     def _convert(self, plugin: gs.Node, scale: np.ndarray) -> None:

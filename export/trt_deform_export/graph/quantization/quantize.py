@@ -29,6 +29,7 @@ from trt_deform_export.graph.validation.checking import is_fp16
 from . import agreement, layers, records
 from .agreement import Agreement
 from .calibration import METHODS, corrected_biases, ranges
+from .frames import Frames
 from .placement import Placement
 from .ranking import Ranking
 from .samples import Calibration, Samples
@@ -137,7 +138,11 @@ def quantize(
             slots = storage.input_slots(model)
             sizes = {name: x.shape for name, x in example.items()}
             sizes.update(resolved(shapes, {name: slot.shape for name, slot in slots.items()}))
-            samples = Samples(model, sizes, scaling, config, Path(scratch), progress)
+            samples = (
+                Frames(model, config, Path(scratch), progress)
+                if config
+                else Samples(model, sizes, scaling, Path(scratch), progress)
+            )
             samples.add(calibration)
             records.check(samples, example, scaling)
             warnings = records.doubts(samples)

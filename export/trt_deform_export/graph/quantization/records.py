@@ -9,8 +9,9 @@ import onnx
 
 from trt_deform.errors import ExportError, InputError
 from trt_deform.formats import images, preprocessing
-from trt_deform.formats.detector import INPUT, Description
+from trt_deform.formats.detector import Description
 from trt_deform.formats.examples import Case, Examples
+from trt_deform.formats.frames import frames_in, inputs_for
 from trt_deform_export.graph import pipeline
 from trt_deform_export.graph.validation.checking import Checker, examples_for
 
@@ -25,7 +26,7 @@ _OVERSHOOT = 1.3
 
 def check(samples: Samples, example: Arrays, scaling: images.Preprocessing) -> None:
     """Refuse calibration inputs that cannot be like those that the model will see."""
-    arrays = (x for index in range(len(samples)) for x in samples[index].values())
+    arrays = (x for index in range(samples.count) for x in samples.given(index).values())
     if all(map(_is_blank, arrays)):
         raise InputError(
             "The calibration inputs are blank, so every real input would be clipped.",
@@ -57,11 +58,11 @@ def _is_blank(array: np.ndarray) -> bool:
 
 def doubts(samples: Samples) -> list[str]:
     few = (
-        f"Too few calibration inputs: {len(samples)}. Values beyond their ranges will be "
+        f"Too few calibration inputs: {samples.count}. Values beyond their ranges will be "
         f"clipped. Give at least {_FEW}, better 100, as varied as those the model will see."
     )
-    found = [few] * (len(samples) < _FEW)
-    tried = [samples[index] for index in samples.spread(SAVED)]
+    found = [few] * (samples.count < _FEW)
+    tried = [samples.given(n) for n in {place * samples.count // SAVED for place in range(SAVED)}]
     if tried[1:] and all(np.array_equal(x, each[n]) for each in tried for n, x in tried[0].items()):
         found.append("The calibration inputs seem to be all the same: give real, varied ones.")
     return found
@@ -76,7 +77,9 @@ def inputs_to_save(
         return frozenset((name, inputs[name].shape) for name in real[0])
 
     if config:
-        return [{**each, INPUT: _within_range(each[INPUT], config)} for each in real]
+        return [
+            inputs_for([_within_range(x, config) for x in frames_in(each)], config) for each in real
+        ]
     if not known:
         return list(real)
     earlier = {shapes(case.inputs): case.inputs for case in known.cases}
@@ -87,14 +90,14 @@ def inputs_to_save(
     ]
 
 
-def _within_range(frames: np.ndarray, config: Description) -> np.ndarray:
+def _within_range(frame: np.ndarray, config: Description) -> np.ndarray:
     """At a size that the default engine takes, and in their own proportions if that allows."""
-    own = np.array(frames.shape[1:3])
+    own = np.array(frame.shape[:2])
     factor = min(max(1, *(config.min_frame / own)), *(config.max_frame / own))
     size = np.clip(np.rint(factor * own), config.min_frame, config.max_frame).astype(int)
     if (size == own).all():
-        return frames
-    return np.stack([images.resized(x, tuple(size.tolist())) for x in frames]).astype(frames.dtype)
+        return frame
+    return images.resized(frame, tuple(size.tolist()))
 
 
 def checked(

@@ -16,8 +16,7 @@ from tqdm import tqdm
 
 from trt_deform.errors import InputError
 from trt_deform.files import PathLike
-from trt_deform.formats import arrays, detector, feeds, images
-from trt_deform.formats.detector import Description
+from trt_deform.formats import arrays, feeds, images
 from trt_deform.formats.shapes import Shape, spell
 from trt_deform_export.graph.ir.onnx_runtime import typed_inputs
 from trt_deform_export.graph.ir.storage import input_slots
@@ -37,7 +36,6 @@ class Samples:
 
     Args:
         shapes: what images are resized to, for the inputs whose sizes are open.
-        config: a whole detector's description. It takes each image at its own size.
         scratch: a folder for the arrays of a source that can be read only once.
     """
 
@@ -46,11 +44,10 @@ class Samples:
         model: onnx.ModelProto,
         shapes: Mapping[str, Shape],
         preprocessing: images.Preprocessing,
-        config: Description | None,
         scratch: Path,
         progress: bool,
     ) -> None:
-        self._model, self._config, self._scratch = model, config, scratch
+        self._model, self._scratch = model, scratch
         self._slots = input_slots(model)
         sized = {n: feeds.Slot(shapes.get(n, s.shape), s.dtype) for n, s in self._slots.items()}
         self._reader = feeds.Reader(sized, preprocessing)
@@ -59,13 +56,22 @@ class Samples:
         self.notes: list[str] = []
 
     def __len__(self) -> int:
-        return len(self._loaders)
+        return self.count
 
     def __getitem__(self, index: int) -> Arrays:
-        found = {n: self._reader.typed(n, array) for n, array in self._loaders[index]().items()}
+        return typed_inputs(self._model, self.given(index))
+
+    @property
+    def count(self) -> int:
+        """How many there are of `given`."""
+        return len(self._loaders)
+
+    def given(self, number: int) -> Arrays:
+        """One of the user's inputs, before any batching."""
+        found = {n: self._reader.typed(n, array) for n, array in self._loaders[number]().items()}
         if not all(np.isfinite(array).all() for array in found.values()):
-            raise InputError(f"Calibration input {index + 1} has NaN or an infinity.", _GIVE)
-        return typed_inputs(self._model, found)
+            raise InputError(f"Calibration input {number + 1} has NaN or an infinity.", _GIVE)
+        return found
 
     @property
     def scales_images(self) -> bool:
@@ -100,9 +106,9 @@ class Samples:
                 self._add_batches(partial(self._named, item))
         if not self._loaders:
             raise InputError("There is nothing to calibrate on.", _GIVE)
-        if len(self) > MOST:
-            self.notes.append(f"Used {MOST} of the {len(self)} inputs, evenly spaced.")
-            self._loaders = [self._loaders[index] for index in self.spread(MOST)]
+        if self.count > MOST:
+            self.notes.append(f"Used {MOST} of the {self.count} inputs, evenly spaced.")
+            self._loaders = [self._loaders[index * self.count // MOST] for index in range(MOST)]
 
     def _add_stream(self, given: Iterable[_Item]) -> None:
         items = iter(given)
@@ -113,8 +119,8 @@ class Samples:
             path = self._scratch / f"{number}.npz"
             arrays.write_archive(path, self._named(item))
             self._add_batches(partial(self._stored, path))
-            if len(self) >= MOST:
-                self.notes.append(f"Read the first {len(self)} inputs, and no further.")
+            if self.count >= MOST:
+                self.notes.append(f"Read the first {self.count} inputs, and no further.")
                 return
 
     def _add_files(self, arguments: Sequence[str]) -> None:
@@ -133,22 +139,18 @@ class Samples:
         for index, path in enumerate(sources.leading):
             if path.suffix.lower() in arrays.SUFFIXES:
                 self._add_batches(partial(read, index))
-            elif self._config:
-                page = sources.entry(sources.leader, index)[1] or 0
-                self._loaders.append(partial(self._frame, path, page, self._config))
             else:
-                self._loaders.append(partial(read, index))
-                self._reads_images = True
+                page = sources.entry(sources.leader, index)[1] or 0
+                self._add_image(path, page, partial(read, index))
+
+    def _add_image(self, path: Path, page: int, as_inputs: Callable[[], Arrays]) -> None:
+        self._loaders.append(as_inputs)
+        self._reads_images = True
 
     @staticmethod
     @lru_cache(maxsize=1)
     def _stored(path: Path) -> Arrays:
         return arrays.load_arrays(path)
-
-    @staticmethod
-    def _frame(path: Path, page: int, config: Description) -> Arrays:
-        pixels = images.frame(path, page=page)[None]
-        return {detector.INPUT: pixels[..., ::-1] if config.frame_order == "bgr" else pixels}
 
     def _named(self, item: object) -> Arrays:
         if not isinstance(item, Mapping):

@@ -14,8 +14,9 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.comparison.compare import INT8_TOLERANCES, compare_case
 from trt_deform.formats.examples import Case
-from trt_deform_export.graph.ir.editor import Editor
+from trt_deform.operators import nodes
 from trt_deform_export.graph.ir.wiring import Variable
+from trt_deform_export.graph.passes import lowering
 from trt_deform_export.graph.pipeline import runner, to_fp16
 
 #: A few runs are only a sample of how runs differ.
@@ -30,7 +31,8 @@ class Noise:
     """The graph in FP16, with an input that varies how each quantized tensor is rounded."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        e = Editor(to_fp16(model))
+        e = lowering.opened(to_fp16(model))
+        lowering.lower_plugins(e, nodes.FRAME)  # which may quantize its image itself
         factor = Variable(e.name("factor"), np.dtype(np.float32), [])
         e.graph.inputs.append(factor)
         for node in e.find("QuantizeLinear"):
