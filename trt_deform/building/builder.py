@@ -155,6 +155,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
     recorded = detector.for_record(source)
     frames: shape_rules.Range = ()
     if description:
+        parsing.refuse_lowered_detector(source, graph, description.packed)
         shapes, frames = frame_profile.plan(source, description, options.shapes, options.batch)
         options = replace(options, shapes=shapes)
     elif options.batch is not None:

@@ -54,6 +54,20 @@ def refuse_foreign_nodes(source: Path, graph: onnx_file.Outline) -> None:
         )
 
 
+def refuse_lowered_detector(source: Path, graph: onnx_file.Outline, packed: bool) -> None:
+    """`lower` names the nodes that replace a plugin node after it."""
+    if packed and not any(node.op == nodes.FRAME for node in graph.nodes):
+        fault = "it takes sizes from the values of frame_layout"
+    elif any(node.op == "NonMaxSuppression" and nodes.DECODE in node.name for node in graph.nodes):
+        fault = "TensorRT's NMS considers only the best 5,000 boxes"
+    else:
+        return
+    raise BuildError(
+        f"{source} is a lowered detector, which runs only on the CPU: {fault}.",
+        "Build the file that it was lowered from.",
+    )
+
+
 def refuse_misread_nodes(source: Path, graph: onnx_file.Outline) -> None:
     trt = backend.tensorrt()
     major = _RTX_PARSER if backend.is_rtx(trt) else numbers(trt.__version__)[0]
