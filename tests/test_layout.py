@@ -135,7 +135,8 @@ def model_names(module, text):
     code = ast.dump(tree)
     if name == "__init__":  # which exports a public function of one framework's
         code = re.sub(r"load_mmdet|models\.mmdet", "", code)
-    patterns = [FRAMEWORKS] if name.startswith("graph.detector.") else [FRAMEWORKS, ARCHITECTURES]
+    decodes = name.startswith(("graph.detector.", "graph.passes.lower_decode"))
+    patterns = [FRAMEWORKS] if decodes else [FRAMEWORKS, ARCHITECTURES]
     return {found[0] for pattern in patterns for found in pattern.finditer(code)}
 
 

@@ -106,6 +106,12 @@ def attributes(model, op):
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
+def image_readers(model):
+    """The ops that read the frame node's image."""
+    (image,) = [node.output[0] for node in model.graph.node if node.op_type == nodes.FRAME]
+    return [node.op_type for node in model.graph.node if image in node.input]
+
+
 def input_types(model, op):
     """The numpy names of the input types of the one `op` node, by onnx's own inference."""
     graph = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph

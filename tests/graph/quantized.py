@@ -82,7 +82,7 @@ def pairs(model):
             if name in made and made[name].op_type == "DequantizeLinear":
                 second, first = made[name], made[made[name].input[0]]
                 scale, zero = (constants[each] for each in second.input[1:])
-                if first.op_type in nodes.INT8:
+                if first.op_type in (*nodes.INT8, nodes.FRAME):
                     assert {a.name: a.f for a in first.attribute}["output_scale"] == scale
                 else:
                     assert first.op_type == "QuantizeLinear"

@@ -14,12 +14,12 @@ from torch import nn
 from tests.export import detectors
 from tests.marks import slow
 from trt_deform import InputError, cli
-from trt_deform.formats import detector, examples, preprocessing
+from trt_deform.formats import detector, examples, frames, preprocessing
 from trt_deform_export import export, models, rewrite
 from trt_deform_export.graph.detector import reference, settings
 from trt_deform_export.graph.ir.storage import save_model
 
-from .whole import FRAMES, assert_refused, assert_same_boxes
+from .whole import FRAMES, assert_batches, assert_refused, assert_same_boxes
 
 FIXED, BOX = {"height": 96, "width": 128}, {"max_height": 96, "max_width": 128}
 PADDED = {"size": BOX, "do_pad": True, "pad_size": FIXED}
@@ -67,7 +67,7 @@ def predicted(model, processor, frame, target=None, **options):
 def test_the_steps_give_the_processors_input(kind, options, size):
     processor = getattr(transformers, kind + "ImageProcessor" * ("Pil" not in kind))(**options)
     source = models.of_model(nn.Identity(), {"preprocessor": processor})
-    chosen = settings.gather({}, source, None)
+    chosen = settings.gather({}, source)
     steps = chosen.config(chosen.size())
     assert steps.size == size
     for frame in FRAMES:
@@ -87,7 +87,7 @@ def test_a_padded_folder_by_the_readmes_command(path):
     assert command("export", folder, "-o", path, "--detector", "--inputs", photo, "--strict") == 0
     steps = detector.read(path)
     assert (steps.size, steps.classes, steps.pixel_mask) == ((96, 128), tuple("abcdefgh"), False)
-    assert np.array_equal(examples.load(path).cases[0].inputs["frame"][0], FRAMES[0][::-1])
+    assert np.array_equal(frames.frames_in(examples.load(path).cases[0].inputs)[0], FRAMES[0][::-1])
     # The model's boxes span the padded input: 67 of its 96 rows, and 99 of its 128 columns.
     for frame, target in zip(FRAMES, [(301 * 96 / 67, 570), (400, 413 * 128 / 99)]):
         assert_same_boxes(path, frame, *predicted(model, processor, frame, target))
@@ -120,6 +120,18 @@ def test_a_letterboxed_detr_gets_its_mask_from_a_model_and_from_a_file(path):
     save_model(bare, folder / "unmasked.onnx")
     with pytest.raises(InputError, match="needs a pixel mask"):
         rewrite(folder / "unmasked.onnx", folder / "other.onnx", detector=True)
+
+
+@pytest.mark.parametrize(
+    ("option", "batch"), [slow("--dynamic=0", None), ("--shapes=2x3x96x128", 2)]
+)
+def test_each_frame_of_a_batch_gets_its_own_mask(path, option, batch):
+    model = detectors.deformable_detr()
+    processor = transformers.DeformableDetrImageProcessor(size=EDGES)
+    folder = saved(path.with_name("hf"), model, processor)
+    assert command("export", folder, "-o", path, "--detector", option) == 0
+    assert detector.read(path).pixel_mask
+    assert_batches(path, batch, lambda frame: predicted(model, processor, frame, pad_size=FIXED))
 
 
 @pytest.mark.parametrize(
@@ -173,8 +185,8 @@ def test_what_the_source_does_not_say_is_not_guessed(path, request_, message):
 def test_upright_photographs_turn_a_size_that_is_given_by_edges():
     processor = transformers.DetrImageProcessor(size=EDGES)
     source = models.of_model(nn.Identity(), {"preprocessor": processor})
-    for frames, size in (([], (96, 128)), ([FRAMES[0].swapaxes(0, 1)], (128, 96))):
-        assert settings.gather({"frames": frames}, source, None).size() == size
+    for given, size in (([], (96, 128)), ([FRAMES[0].swapaxes(0, 1)], (128, 96))):
+        assert settings.gather({"frames": given}, source).size() == size
 
 
 def test_a_bare_network_records_the_processors_normalisation(path):
@@ -206,7 +218,7 @@ def test_a_folder_whose_weights_do_not_fit_is_refused(path, capsys, fault):
     [
         ((torch.ones(1, 3, 8, 8), torch.ones(1, 8, 8)), {}, "2 tensors"),
         (torch.ones(1, 1, 8, 8), {}, "float32 1x1x8x8"),
-        (torch.ones(1, 3, 8, 8), {"dynamic_axes": {"input": [0]}}, "without dynamic axes"),
+        (torch.ones(1, 3, 8, 8), {"dynamic_axes": {"input": [0, 2]}}, "only the batch"),
         (torch.ones(2, 3, 8, 8), {}, "a known head"),
     ],
 )

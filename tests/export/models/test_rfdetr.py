@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from tests.export.detectors import seeded
+from tests.marks import slow
 from trt_deform.formats import detector
 from trt_deform_export import export, rewrite
 
-from .whole import FRAMES, assert_refused, assert_same_boxes
+from .whole import FRAMES, assert_batches, assert_refused, assert_same_boxes
 
 EXAMPLE = torch.rand(1, 3, 128, 128)
 
@@ -25,11 +26,22 @@ def model():
     return made
 
 
+def predicted(model, frame):
+    theirs = model.predict(frame.copy(), threshold=0.001)
+    return theirs.xyxy, theirs.confidence, theirs.class_id
+
+
 def assert_predicts_as(model, path):
     assert detector.read(path).classes == ("cat", "dog", "2")
     for frame in FRAMES:
-        theirs = model.predict(frame.copy(), threshold=0.001)
-        assert_same_boxes(path, frame, theirs.xyxy, theirs.confidence, theirs.class_id)
+        assert_same_boxes(path, frame, *predicted(model, frame))
+
+
+@pytest.mark.parametrize(("batch", "axes"), [slow(None, {"x": [0]}), slow(2, None)])
+def test_a_batch(model, path, batch, axes):
+    example = torch.rand(batch or 1, 3, 128, 128)
+    export(model, example, path, input_names=["x"], dynamic_axes=axes, detector=True)
+    assert_batches(path, batch, lambda frame: predicted(model, frame))
 
 
 def test_its_object(model, path):

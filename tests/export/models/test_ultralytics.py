@@ -15,7 +15,7 @@ from trt_deform import InputError
 from trt_deform.formats import detector
 from trt_deform_export import export, rewrite
 
-from .whole import FRAMES, assert_refused, assert_same_boxes
+from .whole import FRAMES, assert_batches, assert_refused, assert_same_boxes
 
 NAMES, EXAMPLE = ("cat", "dog", "owl"), torch.rand(1, 3, 96, 96)
 DETR = ["RTDETRDecoder", [3, 32, 20, 4, 2, 1, 64]]
@@ -56,12 +56,23 @@ def make(tmp_path, monkeypatch):
     return made
 
 
+def predicted(model, frame):
+    options = {"imgsz": 96, "rect": False, "conf": 0.001, "verbose": False, "device": "cpu"}
+    theirs = model.predict(frame[..., ::-1].copy(), **options)[0].boxes
+    return theirs.xyxy, theirs.conf, theirs.cls
+
+
 def assert_predicts_as(model, path):
     assert detector.read(path).classes == NAMES
     for frame in FRAMES:
-        options = {"imgsz": 96, "rect": False, "conf": 0.001, "verbose": False, "device": "cpu"}
-        theirs = model.predict(frame[..., ::-1].copy(), **options)[0].boxes
-        assert_same_boxes(path, frame, theirs.xyxy, theirs.conf, theirs.cls)
+        assert_same_boxes(path, frame, *predicted(model, frame))
+
+
+@pytest.mark.parametrize(("batch", "axes"), [(None, {"x": [0]}), slow(2, None)])
+def test_a_batch(make, path, batch, axes):
+    model = make()
+    export(model, EXAMPLE.repeat(batch or 1, 1, 1, 1), path, dynamic_axes=axes, detector=True)
+    assert_batches(path, batch, lambda frame: predicted(model, frame))
 
 
 def test_a_yolo_object_with_a_deformable_block(make, path):

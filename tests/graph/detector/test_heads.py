@@ -14,7 +14,7 @@ SIZE, ANCHORS = (64, 64), 84
 
 def found(outputs, /, **given):
     run = {name: np.asarray(values, np.float32)[None] for name, values in outputs.items()}
-    chosen = settings.gather({"mean": 0, "std": 1, "resize": "stretch", **given}, Source(), None)
+    chosen = settings.gather({"mean": 0, "std": 1, "resize": "stretch", **given}, Source())
     head = heads.find([run], chosen, SIZE)
     heads.described(head, chosen.config(SIZE), chosen, [run])
     return head

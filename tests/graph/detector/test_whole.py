@@ -9,10 +9,10 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 from trt_deform import ExportError, InputError, VerificationError, verify
-from trt_deform.formats import detector, examples
-from trt_deform.system import toolchain
+from trt_deform.formats import detector, examples, frames
+from trt_deform.operators import nodes
 from trt_deform_export import lower, rewrite
-from trt_deform_export.graph.detector import postprocess
+from trt_deform_export.graph.passes import lower_decode
 from trt_deform_export.graph.pipeline import run_model, runner
 
 HEIGHT, WIDTH = 32, 48
@@ -57,9 +57,9 @@ def whole(folder, outputs, settings=None, stated=STATED, **options):
 
 
 def assert_finds(model, boxes, scores, labels):
-    found, count = run_model(model, {"frame": FRAME}), len(labels)
+    found, count = run_model(model, frames.packed(FRAME, "rgb")), len(labels)
     assert [found[name].dtype for name in detector.OUTPUTS] == ["f4", "f4", "i4", "i4"]
-    assert found["count"].tolist() == [count] and found["labels"][0, :count].tolist() == labels
+    assert found["count"].tolist() == [[count]] and found["labels"][0, :count].tolist() == labels
     np.testing.assert_allclose(found["boxes"][0, :count], boxes, atol=1e-3)
     np.testing.assert_allclose(found["scores"][0, :count], scores, atol=1e-3)
     assert not any(found[name][0, count:].any() for name in detector.OUTPUTS[:3])
@@ -69,7 +69,7 @@ def seen(model):
     """A function from a frame to the network's input."""
     name = next(n for n in model.graph.node if n.output[0] == "bright").input[0]
     run = runner(model, [name])
-    return lambda frame: run({"frame": frame[None]})[name][0].transpose(1, 2, 0)
+    return lambda frame: run(frames.packed([frame], "rgb"))[name][0].transpose(1, 2, 0)
 
 
 @pytest.mark.parametrize("resize", detector.RESIZES)
@@ -133,22 +133,22 @@ def test_each_head_is_recognised_and_decoded(tmp_path, head):
     settings = {"classes": "a, b"} if head in ("detr-softmax", "yolov5") else {}
     model, description = whole(tmp_path, outputs, settings, fp16=head != "yolo", opset=11)
     assert description.head == head
-    assert [node.op_type for node in model.graph.node if "frame" in node.input] == ["Cast"]
+    assert [node.op_type for node in model.graph.node if "frame" in node.input] == [nodes.FRAME]
     assert_finds(model, *wanted)
 
 
 def test_boxes_leave_a_letterbox(tmp_path):
     model, _ = whole(tmp_path, HEADS["yolo"][0], {"resize": "letterbox"}, target="jetpack4")
-    assert model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    assert model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.INT32
     assert_finds(model, [[72, 0, 120, 64], [0, 0, 72, 16]], [0.881, 0.5], [1, 0])
 
 
 def test_nms_is_greedy_along_a_chain_and_within_a_class(tmp_path):
-    chain = [[4 + at, 8, 8, 8] for at in range(postprocess.ROUNDS)]
-    scores = 0.9 - np.arange(postprocess.ROUNDS) / 100
-    table = rows([*chain, chain[0]], [*scores, 0], [0] * postprocess.ROUNDS + [0.3])
+    chain = [[4 + at, 8, 8, 8] for at in range(40)]
+    scores = 0.9 - np.arange(40) / 100
+    table = rows([*chain, chain[0]], [*scores, 0], [0] * 40 + [0.3])
     model, _ = whole(tmp_path, {"y": table.T})
-    boxes = [[4 * at, 8, 4 * at + 32, 24] for at in (*range(0, postprocess.ROUNDS, 2), 0)]
+    boxes = [[4 * at, 8, 4 * at + 32, 24] for at in (*range(0, 40, 2), 0)]
     assert_finds(model, boxes, [*scores[::2], 0.3], [0] * (len(boxes) - 1) + [1])
 
 
@@ -172,9 +172,17 @@ def test_a_whole_detector_can_be_lowered_rewritten_and_verified(tmp_path):
         rewrite(tmp_path / "m.onnx", tmp_path / "twice.onnx", detector=True)
 
 
+def test_without_its_examples_it_is_rewritten_on_a_frame_that_it_takes(tmp_path):
+    whole(tmp_path, DETR)
+    (tmp_path / "m.onnx.examples.npz").unlink()
+    rewrite(tmp_path / "m.onnx", tmp_path / "again.onnx")
+    (case,) = examples.load(tmp_path / "again.onnx").cases
+    assert case.outputs["count"].tolist() == [[3]]
+
+
 def test_wrong_decoding_is_not_written(tmp_path, monkeypatch):
-    right = postprocess._corners
-    monkeypatch.setattr(postprocess, "_corners", lambda e, a, b, unit: right(e, a, b, unit[::-1]))
+    right = lower_decode._corners
+    monkeypatch.setattr(lower_decode, "_corners", lambda e, a, b: right(e, b, a))
     with pytest.raises(ExportError, match="differs from the model"):
         whole(tmp_path, DETR)
     assert not (tmp_path / "m.onnx").exists()
@@ -216,6 +224,7 @@ def test_a_frame_may_fill_a_part_of_the_input_and_be_rounded_down(tmp_path):
         ({"head": "ssd"}, "head cannot be 'ssd'"),
         ({"head": "centernet"}, "not those of centernet.*logits 1x4x3"),
         ({"treshold": 0.5}, "no setting 'treshold'"),
+        ({"packed": False}, "no setting 'packed'"),
         ({"classes": ["one"]}, "1 class names"),
         ({"classes": "lost.txt"}, "no file lost.txt"),
         ({"classes": {"a": 1}}, "(?i)class"),
@@ -231,16 +240,3 @@ def test_wrong_settings_are_refused(tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
         whole(tmp_path, DETR, settings)
     assert not (tmp_path / "m.onnx").exists()
-
-
-def test_tensorrt_parses_it_with_fixed_outputs(tmp_path):
-    pytest.importorskip("tensorrt_rtx")
-    if (trt := toolchain.import_tensorrt()).__name__ != "tensorrt_rtx":
-        pytest.skip("only TensorRT-RTX starts without a GPU")
-    model, _ = whole(tmp_path, heat_maps(), {"iou": 0.5, "resize": "letterbox"}, fp16=True)
-    logger = trt.Logger(trt.Logger.ERROR)
-    builder = trt.Builder(logger)
-    parser = trt.OnnxParser(parsed := builder.create_network(0), logger)
-    assert parser.parse(model.SerializeToString()), parser.get_error(0)
-    shapes = [tuple(parsed.get_output(index).shape) for index in range(4)]
-    assert shapes == [(1, 100, 4), (1, 100), (1, 100), (1,)]

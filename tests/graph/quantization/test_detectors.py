@@ -1,32 +1,37 @@
 """What `quantize` does for a detector: its default drop, and the frames that it saves."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 from PIL import Image
 
-from tests.graph.build import Net
-from tests.graph.quantized import inputs
-from trt_deform import ExportError, VerificationError, verify
-from trt_deform.formats import examples
-from trt_deform_export import quantize, rewrite
+from tests import released
+from tests.graph.build import Net, attributes, image_readers
+from tests.graph.quantized import inputs, on_integers, pairs
+from trt_deform import Detector, ExportError, InputError, VerificationError, verify
+from trt_deform.formats import examples, frames
+from trt_deform.operators import nodes
+from trt_deform_export import lower, quantize, rewrite
 from trt_deform_export.graph.quantization import ranking
 
 STATED = {"head": "yolo", "mean": 0, "std": 1, "resize": "stretch"}
 
 
-def table(fragile=None, size=6.0, score=1.0, spread=0.4):
+def table(fragile=None, size=6.0, score=1.0, spread=0.4, batch=1):
     """Like YOLO's, for 16 cells and 2 classes. The `fragile` branch reads one huge channel."""
     net = Net()
-    x = net.input("x", inputs(1))
+    x = net.input("x", inputs(batch))
     features = net.Conv(x, net.random(16, 3, 4, 4, scale=0.3), strides=[4, 4])
+    net.nodes[-1].name = "stem"
 
     def branch(name, width, spread):
         gains = np.float32([300 if name == fragile else 1] + [1] * 15)[:, None, None]
         weights = net.random(width, 16, 1, 1, scale=spread) * (gains[None] == 1)
         y = net.Conv(net.Mul(features, gains), weights)
         net.nodes[-1].name = name
-        return net.Reshape(net.Sigmoid(y), [1, width, 16])
+        return net.Reshape(net.Sigmoid(y), [0, width, 16])
 
     corners = np.float32([*(4 * np.indices((4, 4)).reshape(2, 16) + 1), [1] * 16, [1] * 16])
     boxes = net.Add(
@@ -48,6 +53,16 @@ def photos(folder, count, height=16, width=16):
         pixels = np.random.default_rng(seed).integers(0, 256, (16, 16, 3), np.uint8)
         Image.fromarray(pixels).resize((width, height), Image.NEAREST).save(folder / f"{seed}.png")
     return folder
+
+
+def saved_frames(path):
+    return [frames.frames_in(case.inputs) for case in examples.load(path).cases]
+
+
+def with_open_batch(model):
+    for info in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        info.type.tensor_type.shape.dim[0].dim_param = "batch"
+    return model
 
 
 def test_by_default_a_layer_that_moves_boxes_stays_in_floats(tmp_path):
@@ -101,4 +116,72 @@ def test_boxes_in_pixels_do_not_hide_the_scores_beside_them(tmp_path):
 def test_the_saved_frames_are_ones_that_the_default_engine_takes(tmp_path, size, saved):
     path = whole(tmp_path, table(), max_frame=(60, 100))
     quantize(path, path, photos(tmp_path, 2, *size), progress=False)
-    assert {case.inputs["frame"].shape for case in examples.load(path).cases} == {(1, *saved, 3)}
+    assert {x.shape for batch in saved_frames(path) for x in batch} == {(*saved, 3)}
+
+
+@pytest.mark.parametrize("frame_type", ["uint8", "float32"])
+@pytest.mark.parametrize("batch", [3, None])
+def test_any_batch_is_calibrated_on_each_frame(tmp_path, frame_type, batch):
+    """The brightest frame comes last, in a batch that it cannot fill."""
+    rng = np.random.default_rng(0)
+    given = [rng.integers(150, size=(16 + n % 2, 16, 3), dtype=np.uint8) for n in range(6)]
+    given.append(rng.integers(2, size=(16, 16, 3), dtype=np.uint8) * np.uint8(204))
+    path = whole(tmp_path, table(batch=batch or 1), frame_type=frame_type, frame_order="bgr")
+    if not batch:
+        onnx.save(with_open_batch(onnx.load(path)), path)
+    original, options = Detector(path, threshold=0.3)(given), {"method": "max", "max_drop": 99}
+    report = quantize(path, tmp_path / "q.onnx", given, progress=False, **options)
+    assert "Too few calibration inputs: 7" in report.warnings[0]
+    assert report.agreement.inputs == (9 if batch else 7) and report.agreement.drop < 10
+    frame = attributes(onnx.load(report.path), nodes.FRAME)
+    assert frame["output_scale"] == pytest.approx(204 / 255 / 127)
+    for ours, theirs in zip(Detector(report.path, threshold=0.3)(given), original):
+        np.testing.assert_allclose(ours.scores[:3], theirs.scores[:3], atol=0.02)
+    for saved in saved_frames(report.path):
+        assert len(saved) == (batch or 1)
+        assert all(any(np.array_equal(x, each) for each in given) for x in saved)
+    assert verify(report.path, outputs=examples.load(report.path).cases[0].outputs).passed
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_the_frame_node_writes_int8_itself_and_can_be_lowered_and_rewritten(tmp_path, fp16):
+    path = whole(tmp_path, table())
+    quantize(path, path, photos(tmp_path, 4), max_drop=99, fp16=fp16, progress=False)
+    rewrite(path, again := tmp_path / "again.onnx")
+    lower(path, low := tmp_path / "low.onnx")
+    case = examples.load(path).cases[0]
+    for model in map(onnx.load, (path, again)):
+        assert attributes(model, nodes.FRAME)["output_type"] == 2
+        assert image_readers(model) == ["DequantizeLinear"] and "stem" in pairs(model)
+    for file in (again, low):
+        assert verify(path, outputs=on_integers(onnx.load(file), case.inputs)).passed
+
+
+def test_a_network_that_is_quantized_already_gets_its_image_in_int8(tmp_path):
+    onnx.save(table(), path := tmp_path / "m.onnx")
+    quantize(path, path, abs(inputs(8)).clip(0, 1), max_drop=99, progress=False)
+    scale = pairs(onnx.load(path))["stem"][0]
+    model = onnx.load(whole(tmp_path, onnx.load(path)))
+    assert image_readers(model) == ["DequantizeLinear"] and pairs(model)["stem"][0] == scale
+
+
+def test_a_first_convolution_in_floats_gets_its_image_in_fp16(tmp_path):
+    path, options = whole(tmp_path, table()), {"exclude": "stem", "fp16": True, "max_drop": 99}
+    quantize(path, path, photos(tmp_path, 4), progress=False, **options)
+    model = onnx.load(path)
+    assert image_readers(model) == ["Conv"] and attributes(model, nodes.FRAME)["output_type"] == 1
+
+
+def test_a_detector_of_version_1_is_quantized_as_it_is(tmp_path):
+    stored = Path(released.__file__).with_name("cdd8146") / "detector.onnx"
+    folder, path = photos(tmp_path, 3, 40, 50), tmp_path / "q.onnx"
+    assert quantize(stored, path, folder, max_drop=99, progress=False).quantized
+    case = examples.load(path).cases[0]
+    assert case.inputs["frame"].shape == (1, 40, 50, 3) and case.outputs["count"].shape == (1,)
+    assert verify(path, outputs=on_integers(onnx.load(path), case.inputs)).passed
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (2, 3, 16, 16), (16, 16, 4), (0, 16, 3)])
+def test_arrays_that_are_no_frames_are_refused(tmp_path, shape):
+    with pytest.raises(InputError, match="height x width x 3"):
+        quantize(whole(tmp_path, table()), tmp_path / "q.onnx", np.ones(shape, np.uint8))
