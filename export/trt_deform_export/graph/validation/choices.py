@@ -6,19 +6,21 @@ To tell a tie from a fault, a graph is run with the choices that its reference m
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from trt_deform.formats.float_types import names
+from trt_deform.operators.nodes import DECODE
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.pipeline import run_model, runner
 
 Arrays = Mapping[str, np.ndarray]
 
-TOP_K = names("TopK")
+#: A decoding node inside a network, on a table of corners and scores, is a top-k of its rows.
+TOP_K = names("TopK") | {DECODE}
 #: These choose rows, and so their order.
 RANKING = TOP_K | names("NonMaxSuppression NonZero")
 _COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
@@ -27,7 +29,16 @@ _CHOOSING = RANKING | _COMPARISONS | names("ArgMax ArgMin")
 
 def find(model: onnx.ModelProto, ops: frozenset[str] = _CHOOSING) -> dict[str, onnx.NodeProto]:
     """The main graph's nodes of these ops, by the tensor that holds their choice."""
-    return {n.output[-1]: n for n in model.graph.node if n.op_type in ops and not n.domain}
+    return {
+        n.output[-1]: n
+        for n in model.graph.node
+        if n.op_type in ops and (len(n.input) == 1 if n.op_type == DECODE else not n.domain)
+    }
+
+
+def scores_of(top_k: onnx.NodeProto) -> str:
+    """The tensor that holds the scores of the rows that it chose."""
+    return str(top_k.output[top_k.op_type == DECODE])
 
 
 def attribute(node: onnx.NodeProto, name: str, default: int) -> int:
@@ -69,7 +80,7 @@ class Dependencies:
                 every, earlier = every | 1 << places[node.output[-1]], every
             # A scatter has the size of its data, however many places it is given.
             sized_by = node.input[:1] if node.op_type.startswith("Scatter") else node.input
-            if (chooses and node.op_type != "TopK") or not self.ragged.isdisjoint(sized_by):
+            if (chooses and node.op_type not in TOP_K) or not self.ragged.isdisjoint(sized_by):
                 self.ragged.update(filter(None, node.output))
             self._behind.update(dict.fromkeys(filter(None, node.output), (every, earlier)))
 
@@ -95,6 +106,7 @@ class Forced:
         copy.CopyFrom(model)
         graph, self._inputs = copy.graph, {name: f"{name}/given" for name in forced}
         graph.ClearField("node")
+        self._padded: list[str] = []
         for node in model.graph.node:
             graph.node.append(node)
             if (name := node.output[-1]) not in forced:
@@ -107,12 +119,37 @@ class Forced:
                 inputs, axis = [node.input[0], name], attribute(node, "axis", -1)
                 values = helper.make_node("GatherElements", inputs, node.output[:1], axis=axis)
                 graph.node.append(values)
+            elif node.op_type == DECODE:
+                _gather_rows(graph, node)
+                self._padded.append(name)
         outputs = {output.name for output in graph.output}
         graph.output.extend(onnx.ValueInfoProto(name=n) for n in extra_outputs if n not in outputs)
         self._run = runner(copy)
 
     def __call__(self, inputs: Arrays, choices: Arrays) -> dict[str, np.ndarray]:
+        choices = dict(choices)
+        for name in self._padded:  # a decoding node fills its rows up with 0
+            zeros = choices[name] == 0
+            choices[name] = np.where(zeros & (zeros.cumsum(1) > 1), -1, choices[name])
         return self._run({**inputs, **{to: choices[name] for name, to in self._inputs.items()}})
+
+
+def _gather_rows(graph: onnx.GraphProto, decode: onnx.NodeProto) -> None:
+    """Its boxes and scores at the given rows. Beyond its table they are zero."""
+    boxes, scores, *_, rows = decode.output
+
+    def add(op: str, x: str, other: Any, result: str = "", **attrs: Any) -> str:
+        result = result or f"{rows}/{op}"
+        if not isinstance(other, str):
+            graph.initializer.append(numpy_helper.from_array(np.array(other), f"{result}/operand"))
+            other = graph.initializer[-1].name
+        graph.node.append(helper.make_node(op, [x, other], [result], **attrs))
+        return result
+
+    table = add("Pad", decode.input[0], [0, 0, 0, 0, attribute(decode, "max_detections", 0), 0])
+    chosen = add("GatherND", table, add("Unsqueeze", rows, [2]), batch_dims=1)
+    add("Gather", chosen, [0, 1, 2, 3], boxes, axis=2)
+    add("Gather", chosen, 4, scores, axis=2)
 
 
 @dataclass(frozen=True)
@@ -147,7 +184,7 @@ def of_top_k(model: onnx.ModelProto, indices: Sequence[np.ndarray], inputs: Arra
     Rank by rank, the graph must score PyTorch's choice as it scores its own.
     """
     nodes = find(model, TOP_K)
-    values = [node.output[0] for node in nodes.values()]
+    values = list(map(scores_of, nodes.values()))
     run = run_model(model, inputs, [*nodes, *values])
     if [run[name].shape for name in nodes] != [each.shape for each in indices]:
         return Choices({}, {})

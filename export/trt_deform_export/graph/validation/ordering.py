@@ -17,7 +17,7 @@ from trt_deform_export.graph.ir import weights
 from trt_deform_export.graph.ir.editor import Editor
 
 from . import choices
-from .choices import Arrays, Dependencies
+from .choices import TOP_K, Arrays, Dependencies
 
 
 class Orders:
@@ -30,6 +30,7 @@ class Orders:
         #: The choices that are the last before each output.
         self._last = {out.name: self._depends.last(out.name) for out in model.graph.output}
         self._read = {name for node in model.graph.node for name in node.input} | set(self._last)
+        self._read |= {name for name, node in self._nodes.items() if node.domain}  # by its boxes
         self._fixed = {
             output.name: [dim.dim_value > 0 for dim in output.type.tensor_type.shape.dim]
             for output in model.graph.output
@@ -38,7 +39,7 @@ class Orders:
         self._backwards: dict[tuple[str, ...], Arrays] = {}
         self._axes_found: dict[tuple[str, tuple[str, ...], tuple[int, ...]], list[int]] = {}
         self.needs = [name for node in self._nodes.values() for name in node.output]
-        self.needs += [node.input[0] for node in self._nodes.values() if node.op_type == "TopK"]
+        self.needs += [node.input[0] for node in self._nodes.values() if node.op_type in TOP_K]
 
     def of(self, case: Case, tensors: Arrays) -> list[Order]:
         orders, self._backwards = [], {}
@@ -70,7 +71,7 @@ class Orders:
         outer: dict[str, onnx.NodeProto] = {}
         earlier: set[int] = set()
         for name, node in self._nodes.items():
-            rows, is_top_k = tensors[name].shape[self._axis(name, tensors)], node.op_type == "TopK"
+            rows, is_top_k = tensors[name].shape[self._axis(name, tensors)], node.op_type in TOP_K
             lists = tensors[name].size // max(rows, 1) if is_top_k else 1
             if not (name in self._depends.later and any(lists % size == 0 for size in earlier)):
                 outer[name] = node
@@ -81,7 +82,7 @@ class Orders:
     def _axis(self, choice: str, tensors: Arrays) -> int:
         """The axis of the choice's own tensor along which its rows lie."""
         node = self._nodes[choice]
-        if node.op_type == "TopK":
+        if node.op_type in TOP_K:
             return choices.attribute(node, "axis", -1) % tensors[choice].ndim
         return int(node.op_type == "NonZero")
 
@@ -128,7 +129,7 @@ class Orders:
         first = next(iter(axes))
         rows, ragged = case.outputs[first].shape[axes[first][0]], first in self._depends.ragged
         node, choice = self._nodes[last[0]], tensors[last[0]]
-        axis, is_top_k = self._axis(last[0], tensors), node.op_type == "TopK"
+        axis, is_top_k = self._axis(last[0], tensors), node.op_type in TOP_K
         sizes = [size for at, size in enumerate(choice.shape) if at != axis and is_top_k]
         found = {name: _lists(case.outputs[name].shape, axes[name], sizes) for name in axes}
         apart = None not in found.values()
@@ -142,7 +143,7 @@ class Orders:
             edge = rows
         edges, spares = [edge] * count, [max(spare, ragged)] * count
         if is_top_k and single and choice.shape[axis] == rows > 0 and edge < rows:
-            scores = np.moveaxis(tensors[node.output[0]], axis, -1).reshape(count, rows)
+            scores = np.moveaxis(tensors[choices.scores_of(node)], axis, -1).reshape(count, rows)
             cuts = tensors[node.input[0]].shape[axis] > rows
             tied = [_edge(row.astype(np.float64)) if cuts else (0, 0) for row in scores]
             if not cuts:  # a sort of mostly tied scores has no order that rounding would keep
