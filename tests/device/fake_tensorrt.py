@@ -102,7 +102,7 @@ class Engine:
     def get_tensor_profile_shape(self, name, index):
         return self.ranges[name]
 
-    def output_shape(self, name, inputs):
+    def _output_shape(self, name, inputs):
         first = next(iter(inputs.values()))
         return [first[0] if size == "n" else size for size in self.fixed.get(name, first)]
 
@@ -173,7 +173,7 @@ class Context:
             return 2, -1
         if len({shape[0] for shape in self.shapes.values()}) > 1:
             raise ValueError("__len__() should return >= 0")
-        return self.engine.output_shape(name, self.shapes)
+        return self.engine._output_shape(name, self.shapes)
 
     def set_tensor_address(self, name, address):
         self.addresses[name] = address
@@ -193,7 +193,7 @@ class Context:
         def work():
             inputs = {n: array_at(addresses[n], shapes[n], engine.types[n]) for n in shapes}
             for name in engine.outputs.keys() - allocators.keys():  # a layer writes as it reads
-                shape = engine.output_shape(name, shapes)
+                shape = engine._output_shape(name, shapes)
                 array_at(addresses[name], shape, np.int32)[...] = -1
             tensors = engine.model.compute(**inputs)
             for name, dtype in engine.outputs.items():
