@@ -110,6 +110,7 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
     samplers = editor.find("GridSample", "RoiAlign")
     ends += [node.inputs[1] for node in samplers]
     ends += [node.inputs[0] for node in editor.find("NonMaxSuppression")]
+    ends += [node.inputs[0] for node in editor.find(nodes.DECODE) if len(node.inputs) == 1]
     # Floats that become indices or sizes, and the inverse sigmoid, log(x / (1 − x)).
     ends += [
         node.inputs[0]
