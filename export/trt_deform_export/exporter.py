@@ -41,7 +41,7 @@ from .tracing.torch_export import EXPORTERS
 # Patches and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()
 _NO_PLUGIN = (
-    "No deformable layer was found, so the network is standard ONNX. If the model has one, "
+    "No deformable layer was found. If the model has one, "
     "give trt_deform_export.register a replacement for it."
 )
 

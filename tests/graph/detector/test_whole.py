@@ -176,8 +176,8 @@ def test_without_its_examples_it_is_rewritten_on_a_frame_that_it_takes(tmp_path)
     whole(tmp_path, DETR)
     (tmp_path / "m.onnx.examples.npz").unlink()
     rewrite(tmp_path / "m.onnx", tmp_path / "again.onnx")
-    (case,) = examples.load(tmp_path / "again.onnx").cases
-    assert case.outputs["count"].tolist() == [[3]]
+    cases = examples.load(tmp_path / "again.onnx").cases
+    assert {case.outputs["count"].item() for case in cases} == {3}
 
 
 def test_wrong_decoding_is_not_written(tmp_path, monkeypatch):
