@@ -5,7 +5,7 @@ from torch import nn
 from torchvision.ops import roi_align
 
 from trt_deform_export import without_extensions
-from trt_deform_export.patching.box_ops import survivors
+from trt_deform_export.patching.box_ops import best_after_nms
 
 
 def operators():
@@ -75,9 +75,11 @@ class Restated(nn.Module):
         one = (image[0, 0, 0, :1].abs() < 1e3).long()  # keeps all of it from being folded
         chains = (self.chain + one * torch.tensor([0.0, 0, 8, 8])).expand(3, -1, -1)
         allowed = (self.chain[:, 0] >= one * torch.arange(3)[:, None]).float()
+        scores = (allowed * torch.linspace(1, 0.1, len(self.chain)))[..., None]
+        table = torch.cat([chains, scores, 0 * scores], 2)
         large, rows = self.large * one, image[:, :, :8, :8]
         return {
-            "kept": survivors(chains, allowed, 0.7),
+            "kept": best_after_nms(table, 0.7, 30)[0],
             "pooled": roi_align(image, self.rois * one, 2, 0.3, aligned=True),
             "largest": large.argmax(0, keepdim=True),
             "sums": large[:15].cumsum(0) % 16,

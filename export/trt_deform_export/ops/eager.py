@@ -1,4 +1,4 @@
-"""Each deformable layer in plain, differentiable PyTorch, on its node's inputs and attributes."""
+"""Each operator that a model calls, in plain PyTorch, on its node's inputs and attributes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trt_deform.operators.arithmetic import LEAKY_RELU, SILU
+from trt_deform.operators.decode import MAX_LABEL, Decode
 from trt_deform.operators.deform_aggregate import DeformAggregate
 from trt_deform.operators.deform_attn import DeformAttn
 from trt_deform.operators.deform_conv import DeformConv
@@ -16,11 +17,13 @@ from trt_deform.operators.deform_multiview import DeformMultiview
 from trt_deform.operators.spec import Operator
 
 
-def compute(operator: Operator, inputs: Sequence[Tensor]) -> Tensor:
+def compute(operator: Operator, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    if isinstance(operator, Decode):
+        return _decode(inputs[0], operator)
     # Coordinates need at least FP32, whatever the data's type.
     wide = torch.promote_types(inputs[0].dtype, torch.float32)
     tensors = [tensor.to(wide) if tensor.is_floating_point() else tensor for tensor in inputs]
-    return _RULES[operator.op](operator.by_role(tensors), operator).to(inputs[0].dtype)
+    return (_RULES[operator.op](operator.by_role(tensors), operator).to(inputs[0].dtype),)
 
 
 def _sample(maps: Tensor, y: Tensor, x: Tensor) -> Tensor:
@@ -164,6 +167,29 @@ def _multiview(inputs: Mapping[str, Tensor], a: DeformMultiview) -> Tensor:
         weight = weights[:, :, :, camera, level].permute(0, 3, 1, 2)
         total = total + (sampled * weight[:, :, None]).sum(-1)
     return total.flatten(1, 2).transpose(1, 2).contiguous()
+
+
+def _decode(table: Tensor, a: Decode) -> tuple[Tensor, ...]:
+    """Only a yolo-end2end table [N, rows, 6], with no placement."""
+    from torchvision.ops import nms
+
+    table = torch.nn.functional.pad(table.float(), (0, 0, 0, a.max_detections))
+    table[..., 5] = table[..., 5].clamp(0, MAX_LABEL).trunc()
+    # Ranks, unlike scores, never tie. The node prefers the earlier of two equal scores.
+    order = table[..., 4].argsort(dim=1, descending=True, stable=True)
+    ranks = (order.shape[1] - order.argsort(1)).float()
+    kept = torch.zeros_like(ranks)
+    kept[:, -a.max_detections :] = 0.5  # the padding comes next
+    for image, own in enumerate(table):
+        for label in own[:, 5].unique():
+            rows = ((own[:, 5] == label) & (own[:, 4] > a.threshold)).nonzero()[:, 0]
+            rows = rows[nms(own[rows, :4], ranks[image, rows], a.iou)]
+            kept[image, rows] = ranks[image, rows]
+    # The export's checks take the indices of this top-k as the node's choice.
+    best, rows = kept.topk(a.max_detections, 1)
+    chosen, found = table.gather(1, rows[..., None].expand(-1, -1, 6)), best > 0.75
+    whole = chosen[..., 5], found.sum(1, keepdim=True), rows * found
+    return (chosen[..., :4], chosen[..., 4], *(each.int() for each in whole))
 
 
 _RULES: dict[str, Callable[..., Tensor]] = {

@@ -25,6 +25,13 @@ calls: ContextVar[int] = ContextVar("calls", default=0)
 
 
 def node(op: str, inputs: Sequence[Tensor], attributes: Mapping[str, AttributeValue]) -> Tensor:
+    """For an operator with one output."""
+    return outputs(op, inputs, attributes)[0]
+
+
+def outputs(
+    op: str, inputs: Sequence[Tensor], attributes: Mapping[str, AttributeValue]
+) -> Sequence[Tensor]:
     """Raises InputError for a node that the plugin would refuse, also outside an export."""
     with untraced():
         shapes = [tensor.shape for tensor in inputs]
@@ -43,13 +50,12 @@ def node(op: str, inputs: Sequence[Tensor], attributes: Mapping[str, AttributeVa
         if torch.jit.is_tracing():
             return _TracedNode.apply(_Call(operator, fields), *inputs)
         if torch.compiler.is_compiling():
-            shape = cast("list[int]", operator.output_shapes(shapes)[0])  # no size is unknown
-            return torch.onnx.ops.symbolic(
+            return torch.onnx.ops.symbolic_multi_out(
                 f"{nodes.DOMAIN}::{op}",
                 inputs,
                 {**fields},
-                dtype=inputs[0].dtype,
-                shape=shape,
+                dtypes=[getattr(torch, each.dtype, inputs[0].dtype) for each in operator.outputs()],
+                shapes=cast("list[list[int]]", operator.output_shapes(shapes)),  # none is unknown
                 version=nodes.DOMAIN_VERSION,
             )
     return eager.compute(operator, inputs)
@@ -83,22 +89,26 @@ class _Call:
 
 class _TracedNode(torch.autograd.Function):
     @staticmethod
-    def forward(_: torch.autograd.function.FunctionCtx, call: _Call, *inputs: Tensor) -> Tensor:
+    def forward(_: object, call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
         with untraced():
-            output = eager.compute(call.operator, inputs)
-            call.channels = output.shape[call.operator.channel_axis]
-        return output
+            results = eager.compute(call.operator, inputs)
+            call.channels = results[0].shape[call.operator.channel_axis]
+        return results
 
     @staticmethod
-    def symbolic(graph: GraphContext, call: _Call, *inputs: torch.Value) -> torch.Value:
+    def symbolic(graph: GraphContext, call: _Call, *inputs: torch.Value) -> list[torch.Value]:
         operator, suffixes = call.operator, {str: "s", float: "f"}
         typed: dict[str, Any] = {
             f"{name}_{suffixes.get(type(value), 'i')}": value for name, value in call.fields.items()
         }
-        output = graph.op(f"{nodes.DOMAIN}::{operator.op}", *inputs, **typed)
+        specs = operator.outputs()
+        made = graph.op(f"{nodes.DOMAIN}::{operator.op}", *inputs, outputs=len(specs), **typed)
+        results = list(made) if len(specs) > 1 else [made]
         # Later symbolics need the rank and the channels. ONNX knows no shape for a custom node.
         types = cast("list[torch.TensorType]", [value.type() for value in inputs])
-        shape, *_ = operator.output_shapes([each.varyingSizes() for each in types])
-        shape[operator.channel_axis] = call.channels
-        output.setType(types[0].with_sizes(shape))
-        return output
+        shapes = operator.output_shapes([each.varyingSizes() for each in types])
+        shapes[0][operator.channel_axis] = call.channels
+        for result, spec, shape in zip(results, specs, shapes):
+            like = types[0].with_dtype(getattr(torch, spec.dtype)) if spec.dtype else types[0]
+            result.setType(like.with_sizes(shape))
+        return results

@@ -1,4 +1,4 @@
-"""mmcv's RoIAlign and NMS, as the standard nodes that TensorRT reads as mmcv computes them."""
+"""RoIAlign and NMS, as nodes that TensorRT reads as mmcv computes them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from trt_deform.errors import ExportError
+from trt_deform.operators.decode import HEADS, Decode
 from trt_deform_export.graph.compat.boxes import MAX_CANDIDATES
-from trt_deform_export.ops.emit import untraced
+from trt_deform_export.ops import emit
 from trt_deform_export.ops.traced_sizes import Pair, pair
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def nms(
     least = float(score_threshold) if score_threshold > 0 else _LOWEST
     limits = float(iou_threshold), least, int(max_num)
     if torch.jit.is_tracing():
-        return _TracedNms.apply(upright(bboxes), scores, limits, False)
+        return _TracedNms.apply(upright(bboxes), scores, limits)
     return _suppress(upright(bboxes), scores, limits)
 
 
@@ -70,16 +71,15 @@ def upright(boxes: Tensor) -> Tensor:
     return torch.cat([low, torch.maximum(low, high)], -1)
 
 
-def survivors(boxes: Tensor, allowed: Tensor, threshold: float) -> Tensor:
-    """NMS of each list of sorted boxes [L, K, 4]: 1 for each `allowed` one [L, K] that is kept."""
-    count = int(boxes.shape[1])
-    ranks = allowed * torch.arange(count, 0.0, -1)
-    if torch.jit.is_tracing():
-        found = _TracedNms.apply(boxes, ranks, (threshold, 0.5, count), True)
-        kept = found[:, 0] * count + found[:, 2]
-    else:
-        kept = _suppress_lists(boxes, ranks, (threshold, 0.5, count)) @ torch.tensor([count, 0, 1])
-    return torch.zeros_like(ranks).flatten().scatter(0, kept, 1.0).view_as(ranks)
+def best_after_nms(table: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
+    """Boxes [N, count, 4] and scores, best first and then zeros, from one decoding node.
+
+    Each row of `table` [N, rows, 6] is a box's corners, its score and its group. NMS is within a
+    group, and a box whose score is 0 takes no part.
+    """
+    settings = {"head": HEADS.index("yolo-end2end"), "max_detections": int(count)}
+    boxes, scores, *_ = emit.outputs(Decode.op, [table], {**settings, "iou": float(iou)})
+    return boxes, scores
 
 
 def nms_by_class(
@@ -117,41 +117,27 @@ def _suppress(boxes: Tensor, scores: Tensor, limits: _Limits) -> Tensor:
     return rows[kept[:most] if most > 0 else kept]
 
 
-def _suppress_lists(boxes: Tensor, scores: Tensor, limits: _Limits) -> Tensor:
-    """A row for each box that is kept, as ONNX has it: the list, a zero for the class, the box."""
-    kept = [_suppress(*each, limits) for each in zip(boxes, scores)]
-    rows = [torch.stack([0 * own + index, 0 * own, own], 1) for index, own in enumerate(kept)]
-    return torch.cat(rows)
-
-
 class _TracedNms(torch.autograd.Function):
-    """NMS of one list of boxes, or of each of several.
-
-    One node has all three limits, so that only one size depends on the values.
-    """
+    """One node has all three limits, so that only one size depends on the values."""
 
     @staticmethod
-    def forward(_: object, boxes: Tensor, scores: Tensor, limits: _Limits, lists: bool) -> Tensor:
-        if not lists:
-            return _suppress(boxes, scores, limits)
-        with untraced():
-            return _suppress_lists(boxes, scores, limits)
+    def forward(_: object, boxes: Tensor, scores: Tensor, limits: _Limits) -> Tensor:
+        return _suppress(boxes, scores, limits)
 
     @staticmethod
     def symbolic(
-        graph: GraphContext, boxes: torch.Value, scores: torch.Value, limits: _Limits, lists: bool
+        graph: GraphContext, boxes: torch.Value, scores: torch.Value, limits: _Limits
     ) -> torch.Value:
         if graph.opset < 16:
             raise ExportError("TensorRT 8.2 pads the result of NMS to a fixed size.", _AFTERWARDS)
-        if not lists:
-            boxes, scores = (
-                graph.op("Unsqueeze", each, _constant(graph, [0])) for each in (boxes, scores)
-            )
         overlap, least, most = limits
-        inputs = boxes, graph.op("Unsqueeze", scores, _constant(graph, [1]))
+        inputs = (
+            graph.op("Unsqueeze", each, _constant(graph, axes))
+            for each, axes in ((boxes, [0]), (scores, [0, 1]))
+        )
         values = most if most > 0 else MAX_CANDIDATES, overlap, least
         found = graph.op("NonMaxSuppression", *inputs, *(_constant(graph, [n]) for n in values))
-        return found if lists else graph.op("Gather", found, _constant(graph, 2), axis_i=1)
+        return graph.op("Gather", found, _constant(graph, 2), axis_i=1)
 
 
 def _constant(graph: GraphContext, value: object) -> torch.Value:

@@ -2,6 +2,7 @@
 
 import socket
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.nn.modules.utils import _pair
 from torchvision.ops import deform_conv2d, nms, roi_align
 
 from tests.export import mmdet_configs
-from tests.export.parity import free_orders, operators
+from tests.export.parity import TARGET, free_orders, operators
 from tests.marks import slow
 from trt_deform import InputError, SetupError, cli
 from trt_deform.comparison.compare import compare
@@ -117,12 +118,15 @@ def test_dino_as_mmdet_made_it(path):
     assert_gives(path, x, {"cls_scores": scores[-1], "bbox_preds": boxes[-1]})
 
 
+@pytest.mark.parametrize("exporter", ["tracing", slow("dynamo")])
 @torch.no_grad()
-def test_cascade_rcnn(path, compiled_ops, capsys):
+def test_cascade_rcnn(path, compiled_ops, capsys, monkeypatch, exporter):
     config, checkpoint, detector = mmdet_configs.write("cascade", path.parent)
-    command(config, checkpoint, path, "--strict")
+    monkeypatch.setattr(command_line, "export", partial(export, exporter=exporter))
+    command(config, checkpoint, path, "--strict", "--target", TARGET[exporter])
     assert "The mask head is not exported" in capsys.readouterr().out
-    assert operators(path).count(nodes.CONV) == 3
+    counts = [operators(path).count(op) for op in (nodes.CONV, nodes.DECODE, "NonMaxSuppression")]
+    assert counts == [3, 1, 0]
     assert not any(order.ragged for order in examples.load(path).cases[0].orders)
     compiled_ops()
     x = torch.randn(1, 3, *SIZE)

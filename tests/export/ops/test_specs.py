@@ -56,7 +56,7 @@ def test_pytorch_and_lowering_honour_every_attribute(op):
     for attributes, arrays in usual_nodes(op, 24):
         expected = reference.compute(op, arrays, attributes)
         if op in nodes.DEFORMABLE:
-            computed = eager.compute(spec_of(op).of(attributes), [torch.tensor(a) for a in arrays])
+            (computed,) = eager.compute(spec_of(op).of(attributes), [*map(torch.tensor, arrays)])
             assert error(computed.numpy(), expected) < 1e-5, attributes
         net = Net()
         inputs = [net.input(f"i{index}", array) for index, array in enumerate(arrays)]

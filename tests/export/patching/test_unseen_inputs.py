@@ -13,7 +13,6 @@ from tests.graph.compat.test_boxes import ROIS, samples_in_tensorrt
 from trt_deform.errors import ExportError
 from trt_deform_export import export
 from trt_deform_export.graph.pipeline import run_model
-from trt_deform_export.patching import box_ops
 
 from .test_openmmlab import candidates, gpu_only, kept_by_hand
 
@@ -34,22 +33,6 @@ def test_an_empty_roi_of_torchvision(path, exporter):
     assert_computes(path, model, x, rois)
     (counts,) = samples_in_tensorrt(onnx.load(path), {"x": x.numpy(), "rois": rois.numpy()})
     assert (counts > 0).all()
-
-
-def test_proposals_in_a_long_chain(path):
-    """Each box overlaps only its neighbours, so the first decides the fate of the last."""
-    model = Calls(lambda proposals, allowed: box_ops.survivors(proposals, allowed, 0.7))
-    corners = 150 * torch.rand(2, 200, 2)
-    example = torch.cat([corners, corners + 80 + 40 * torch.rand(2, 200, 2)], 2)
-    allowed = torch.ones(2, 200)
-    axes = {name: {0: "lists"} for name in ("boxes", "allowed")}
-    export(model, (example, allowed), path, input_names=list(axes), dynamic_axes=axes)
-    chain = torch.arange(200.0)[:, None] * torch.tensor([1, 0, 1, 0]) + torch.tensor([0, 0, 8, 8])
-    allowed = torch.ones(3, 200)
-    allowed[1, 0] = 0
-    (kept,) = run(path, torch.stack([chain, chain, example[0]]), allowed).values()
-    assert kept[0].tolist() == [1, 0] * 100 and kept[1].tolist() == [0, 1] * 100
-    assert kept[2].nonzero()[0].tolist() == ops.nms(example[0], -torch.arange(200.0), 0.7).tolist()
 
 
 @pytest.mark.parametrize("package", ["torchvision", "mmcv"])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
-from trt_deform_export.patching.box_ops import survivors
+from trt_deform_export.patching.box_ops import best_after_nms
 
 if TYPE_CHECKING:
     from mmdet.models import BaseRoIHead, BBoxHead, RPNHead, SingleRoIExtractor, TwoStageDetector
@@ -86,26 +86,19 @@ def _proposals(rpn: RPNHead, features: Sequence[Tensor], limits: Tensor) -> tupl
     settings, count = rpn.test_cfg, rpn.test_cfg.nms_pre
     anchors = rpn.prior_generator.grid_priors([f.shape[2:] for f in features], device="cpu")
     levels = []
-    for logits, deltas, priors in zip(*rpn(features), anchors):
+    for level, (logits, deltas, priors) in enumerate(zip(*rpn(features), anchors)):
         scores = logits.permute(0, 2, 3, 1).flatten(1).sigmoid()
         deltas = deltas.permute(0, 2, 3, 1).reshape(scores.shape[0], -1, 4)
         boxes = _decoded(rpn.bbox_coder, priors, deltas, limits)
         # Empty boxes fill a small level up, so that every top-k has one size.
-        padded = nn.functional.pad(boxes, (0, 0, 0, count)), nn.functional.pad(scores, (0, count))
-        levels.append(_best(*padded, count))
-    boxes, scores = (torch.stack(each, 1) for each in zip(*levels))
-    sides = (boxes[..., 2:] - boxes[..., :2]).min(3)[0]
-    large = (sides > settings.get("min_bbox_size", -1)).float()
-    kept = survivors(boxes.flatten(0, 1), large.flatten(0, 1), settings.nms.iou_threshold)
-    kept = kept.view_as(scores)
-    boxes, scores = boxes * kept[..., None], scores * kept
+        boxes = nn.functional.pad(boxes, (0, 0, 0, count))
+        scores, order = nn.functional.pad(scores, (0, count)).topk(count, 1)
+        boxes = boxes.gather(1, order[..., None].expand(-1, -1, 4))
+        sides = (boxes[..., 2:] - boxes[..., :2]).min(2, keepdim=True)[0]
+        scores, large = scores[..., None], (sides > settings.get("min_bbox_size", -1)).float()
+        levels.append(torch.cat([boxes, scores, torch.full_like(scores, level)], 2) * large)
     most = min(settings.max_per_img, count * len(levels))
-    return _best(boxes.flatten(1, 2), scores.flatten(1), most)
-
-
-def _best(boxes: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    scores, order = scores.topk(count, 1)
-    return boxes.gather(1, order[..., None].expand(-1, -1, 4)), scores
+    return best_after_nms(torch.cat(levels, 1), settings.nms.iou_threshold, most)
 
 
 def _decoded(coder: DeltaXYWHBBoxCoder, boxes: Tensor, deltas: Tensor, limits: Tensor) -> Tensor:
