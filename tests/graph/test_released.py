@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 from trt_deform import build_engine
-from trt_deform.formats import engine_file, examples
+from trt_deform.formats import detector, engine_file, examples
+from trt_deform.formats.frames import inputs_for
 from trt_deform.operators import nodes
 from trt_deform.system import toolchain
 from trt_deform_export import lower, rewrite
@@ -51,7 +52,14 @@ def test_a_released_model_is_rewritten(path, tmp_path):
     model = load_model(tmp_path / "m.onnx")
     before, after = ops(onnx.load(path)), ops(model)
     assert all(after[op] == before[op] for op in nodes.DEFORMABLE)
-    assert_stored_outputs(path, lambda inputs: run_model(model, inputs))
+    if not (config := detector.read(tmp_path / "m.onnx")):
+        return assert_stored_outputs(path, lambda inputs: run_model(model, inputs))
+
+    def compute(inputs):
+        found = run_model(model, inputs_for(inputs["frame"], config))
+        return {**found, "count": found["count"][0]}
+
+    assert_stored_outputs(path, compute)
 
 
 @each("warp*.onnx")

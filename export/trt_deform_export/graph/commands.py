@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Callable, Iterable, Mapping, Sequence
 
 import onnx
@@ -13,6 +14,7 @@ from onnx import defs
 from trt_deform.errors import ExportError, InputError, own_faults
 from trt_deform.files import PathLike
 from trt_deform.formats import examples
+from trt_deform.formats.detector import KEY
 from trt_deform.formats.examples import Case, Examples
 from trt_deform.formats.images import Preprocessing
 from trt_deform.formats.shapes import Shape, ShapeLike, resolved, spell
@@ -20,10 +22,9 @@ from trt_deform.operators import nodes
 from trt_deform_export import models
 
 from .analysis.input_search import Search
+from .analysis.probes import Example
 from .compat import targets
-from .detector import settings
-from .detector.source import MASK
-from .detector.whole import Plan, feeds, sample_images
+from .detector import file_batch, settings, stored
 from .importers import foreign
 from .importers.cast_clip_inputs import cast_clip_inputs
 from .importers.converting import RewriteReport
@@ -92,7 +93,8 @@ def rewrite(
     """Write `src` to `dst` with plugin nodes for its foreign nodes and attention in standard ops.
 
     Prints what was changed, and what was left and why. Nothing is written if the new graph
-    computes something else than the original.
+    computes something else than the original. A whole detector of an earlier release gets the
+    frame and decoding plugins.
 
     Args:
         src: an ONNX file from any exporter.
@@ -102,7 +104,8 @@ def rewrite(
         inputs: example arrays by name, or a list of such. By default those of the examples file
             beside `src`, or else random ones.
         shapes: sizes for the dynamic inputs, as "x:1x3x640x640" or by name, at which the graph is
-            checked and its engine is built by default. The file's axes stay dynamic.
+            checked and its engine is built by default. The file's axes stay dynamic, but a
+            whole detector has this batch.
         strict: make each warning an error, and write nothing then.
         detector: write a whole detector, from a frame to boxes: True, the name of its head, or a
             dict of the settings in docs/detection.md.
@@ -125,22 +128,28 @@ def rewrite(
         original, external = read(src)
         original = cast_clip_inputs(original)
         known, stale = examples.load_if_current(src) if inputs is None else (None, "")
-        given = [typed_inputs(original, example) for example in _listed(inputs)]
+        given: list[Example] = [typed_inputs(original, each) for each in _listed(inputs)]
         given += [typed_inputs(original, case.inputs) for case in known.cases] if known else []
+        earlier, plan = RewriteReport(notes=[stale] * bool(stale)), None
+        is_whole = any(entry.key == KEY for entry in original.metadata_props)
+        if is_whole and detector in (None, False):
+            original, given, known = stored.up_to_date(original, Path(src), given, known, earlier)
+            earlier.notes += ["The shapes were not used: frames give them."] * bool(shapes)
+            target, shapes = target or earlier.target, None
         source = Original(original)
         declared = {name: slot.shape for name, slot in input_slots(original).items()}
-        sizes, plan = resolved(shapes, declared), None
+        sizes = resolved(shapes, declared)
         metadata.check_size_rules(original, sizes)
         if detector not in (None, False):
             stated = settings.listed_settings(detector)
             chosen = settings.gather(stated, models.of_file(original, src, stated))
-            chosen.takes_mask = MASK in declared
-            plan = Plan(chosen, sample_images({**declared, **sizes}, given, chosen))
-            given = [typed_inputs(original, feeds(declared, *x)) for x in plan.inputs]
+            plan, given = file_batch.planned(original, source, sizes, given, chosen, earlier.notes)
             known, sizes = None, {}
-        search = Search(sizes, source.runs, not (shapes or known or plan))
+        search = Search(sizes, source.runs, not (shapes or known or plan or is_whole), not is_whole)
         model, report, tried = rewrite_model(original, given, target, fp16, search)
-        report.notes += [stale] if stale else []
+        report.changed += earlier.changed
+        report.notes += earlier.notes
+        report.warnings += earlier.warnings
         if known:
             cases = known.cases + source.further_cases(tried[len(given) :])
         else:
