@@ -67,3 +67,12 @@ def test_only_a_tie_is_excused(path):
     for wrong in (0.9000002, 1e-6, 1.2), (0.95, 0.1):
         with pytest.raises(ExportError, match="differs from PyTorch"):
             export_ranked(path, *wrong)
+
+
+def test_its_boxes_are_computed_in_fp32(path):
+    """From 1,024 on, FP16 resolves only whole pixels."""
+    shift = torch.tensor([1500.0] * 4 + [0, 0])
+    model, table = Calls(lambda table: best_after_nms(table + shift, 0.7, 9)[0]), scattered(1)
+    export(model, table, path, fp16=True, input_names=["table"])
+    (boxes,) = run_model(onnx.load(path), {"table": table.numpy()}).values()
+    np.testing.assert_allclose(boxes, model(table), atol=1e-3)
