@@ -26,7 +26,7 @@ from trt_deform_export.graph.detector import settings
 from trt_deform_export.graph.pipeline import run_model
 from trt_deform_export.loading import command_line
 
-from .whole import FRAMES, assert_refused, assert_same_boxes
+from .whole import FRAMES, assert_batches, assert_refused, assert_same_boxes
 
 SIZE = (96, 128)
 COMPILED = ("modulated_deform_conv", "deform_conv", "nms", "roi_align")
@@ -187,6 +187,26 @@ def test_a_detr_gives_the_boxes_of_inference_detector(path, name):
         assert_same_boxes(path, frame, found.bboxes, found.scores, found.labels)
 
 
+@pytest.mark.parametrize(("options", "batch"), [slow(["--dynamic=0"], None), slow([], 2)])
+def test_a_batch_of_mixed_sizes(path, options, batch):
+    config, checkpoint, _ = mmdet_configs.write("deformable", path.parent)
+    from mmdet.apis import inference_detector
+    from mmengine import DefaultScope
+
+    resized(config, IN_PROPORTION)
+    words = ["export", config, "--weights", checkpoint, "--detector", "-o", path]
+    assert cli.main([*map(str, words), *(options or ["--shapes=2x3x96x128"])]) == 0
+    detector = load_mmdet(config, checkpoint).detector
+    detector.data_preprocessor.pad_size_divisor = 32
+
+    def predict(frame):
+        with DefaultScope.overwrite_default_scope("mmdet"):
+            found = inference_detector(detector, frame[..., ::-1].copy()).pred_instances
+        return found.bboxes, found.scores, found.labels
+
+    assert_batches(path, batch, predict)
+
+
 @pytest.mark.parametrize(
     "spoilt",
     [{"network_order": "bgr"}, {"std": [1] * 3}, {"reads_mask": False}, {"clip": False}],
@@ -220,7 +240,7 @@ def test_the_size_and_the_resizing_are_the_test_pipelines(path, steps, photo, wa
     config, checkpoint, _ = mmdet_configs.write("deformable", path.parent)
     resized(config, *steps)
     source = models.of_model(load_mmdet(config, checkpoint), {})
-    chosen = settings.gather({"frames": [np.zeros((*photo, 3), np.uint8)]}, source, None)
+    chosen = settings.gather({"frames": [np.zeros((*photo, 3), np.uint8)]}, source)
     chosen.takes_mask = True
     found = chosen.config(chosen.size())
     assert (found.size, found.fit, found.resize, found.fill) == wanted

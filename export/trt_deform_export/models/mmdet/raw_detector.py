@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, Sequence
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -64,9 +65,13 @@ def _padded(detector: BaseDetector, pixel_mask: Tensor) -> swap.Patch:
 
     def before(original: swap.Call, features: object, samples: Sequence[Any]) -> object:
         samples[0].set_metainfo({"img_shape": (0, 0)})
-        with swap.member(torch.onnx, "is_in_onnx_export", lambda _: False):  # noqa: SIM117
-            with swap.member(nn.functional, "interpolate", resized):
-                return original(features, samples)
+        with ExitStack() as stack:
+            stack.enter_context(swap.member(torch.onnx, "is_in_onnx_export", lambda _: False))
+            stack.enter_context(swap.member(nn.functional, "interpolate", resized))
+            for name in ("detr", "deformable_detr"):  # whose loop over the batch fills that mask
+                where = f"mmdet.models.detectors.{name}.range"
+                stack.enter_context(mock.patch(where, lambda _: (), create=True))
+            return original(features, samples)
 
     return swap.member(detector, "pre_transformer", before)
 
