@@ -49,7 +49,8 @@ _Arrays = Mapping[str, ArrayLike]
 def lower(src: PathLike, dst: PathLike) -> None:
     """Write `src` to `dst` with standard ONNX in place of its plugin nodes.
 
-    The result runs in onnxruntime, and builds in TensorRT without the plugin library.
+    The result runs in onnxruntime, and builds in TensorRT without the plugin library. A whole
+    detector builds only if it takes float frames and has no NMS.
 
     Args:
         src: an ONNX file from `export`, `rewrite` or `quantize`.
@@ -174,7 +175,7 @@ def rewrite(
             model, saved = whole.model, whole.examples
             report.notes += whole.notes
             report.warnings += whole.warnings
-        elif not report.changed and not any(n.domain == nodes.DOMAIN for n in model.graph.node):
+        elif not (report.changed or is_whole or _has_deformable(model)):
             report.warnings.append(_NOTHING + (" See what was left, and why." * bool(report.left)))
         if strict and report.warnings:
             print(replace(report, warnings=[]))
@@ -186,6 +187,10 @@ def rewrite(
         save_with_examples(model, dst, saved, external)
     print(report)
     return report
+
+
+def _has_deformable(model: onnx.ModelProto) -> bool:
+    return any(node.op_type in nodes.DEFORMABLE for node in model.graph.node)
 
 
 def _listed(inputs: _Arrays | Sequence[_Arrays] | None) -> list[_Arrays]:

@@ -127,6 +127,8 @@ def test_cascade_rcnn(path, compiled_ops, capsys, monkeypatch, exporter):
     assert "The mask head is not exported" in capsys.readouterr().out
     counts = [operators(path).count(op) for op in (nodes.CONV, nodes.DECODE, "NonMaxSuppression")]
     assert counts == [3, 1, 0]
+    sizes = [node.name for node in onnx.load(path).graph.node if node.op_type == "Exp"]
+    assert sizes and all(name.startswith(nodes.FP32_PREFIX) for name in sizes)
     assert not any(order.ragged for order in examples.load(path).cases[0].orders)
     compiled_ops()
     x = torch.randn(1, 3, *SIZE)

@@ -108,7 +108,7 @@ def _decoded(coder: DeltaXYWHBBoxCoder, boxes: Tensor, deltas: Tensor, limits: T
     centre = 0.5 * (boxes[..., :2] + boxes[..., 2:]) + size * deltas[..., :2]
     half = 0.5 * size * deltas[..., 2:].clamp(-_MAX_DELTA, _MAX_DELTA).exp()
     boxes = torch.cat([centre - half, centre + half], -1)
-    return torch.minimum(boxes.relu(), limits) if coder.clip_border else boxes
+    return torch.minimum(boxes.clamp(min=0), limits) if coder.clip_border else boxes
 
 
 def _pooled(extractor: SingleRoIExtractor, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
