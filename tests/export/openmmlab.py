@@ -5,7 +5,7 @@ from torch import nn
 from torchvision.ops import roi_align
 
 from trt_deform_export import without_extensions
-from trt_deform_export.patching.box_ops import best_after_nms
+from trt_deform_export.models.mmdet.rcnn import best_after_nms
 
 
 def operators():

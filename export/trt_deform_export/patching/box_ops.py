@@ -1,4 +1,4 @@
-"""RoIAlign and NMS, as nodes that TensorRT reads as mmcv computes them."""
+"""mmcv's RoIAlign and NMS, as the standard nodes that TensorRT reads as mmcv computes them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from trt_deform.errors import ExportError
-from trt_deform.operators.decode import HEADS, Decode
 from trt_deform_export.graph.compat.boxes import MAX_CANDIDATES
-from trt_deform_export.ops import emit
 from trt_deform_export.ops.traced_sizes import Pair, pair
 
 if TYPE_CHECKING:
@@ -69,17 +67,6 @@ def upright(boxes: Tensor) -> Tensor:
     """A box whose corners are swapped overlaps no other in PyTorch. ONNX would swap them back."""
     low, high = boxes[..., :2], boxes[..., 2:]
     return torch.cat([low, torch.maximum(low, high)], -1)
-
-
-def best_after_nms(table: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
-    """Boxes [N, count, 4] and scores, best first and then zeros, from one decoding node.
-
-    Each row of `table` [N, rows, 6] is a box's corners, its score and its group. NMS is within a
-    group, and a box whose score is 0 takes no part.
-    """
-    settings = {"head": HEADS.index("yolo-end2end"), "max_detections": int(count)}
-    boxes, scores, *_ = emit.outputs(Decode.op, [table], {**settings, "iou": float(iou)})
-    return boxes, scores
 
 
 def nms_by_class(

@@ -11,8 +11,8 @@ from trt_deform.formats import examples
 from trt_deform.operators import nodes
 from trt_deform_export import export
 from trt_deform_export.graph.pipeline import run_model
+from trt_deform_export.models.mmdet.rcnn import best_after_nms
 from trt_deform_export.ops import emit
-from trt_deform_export.patching.box_ops import best_after_nms
 
 pytestmark = pytest.mark.usefixtures("quiet")
 

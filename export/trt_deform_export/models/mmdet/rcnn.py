@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
-from trt_deform_export.patching.box_ops import best_after_nms
+from trt_deform.operators.decode import HEADS, Decode
+from trt_deform_export.ops import emit
 
 if TYPE_CHECKING:
     from mmdet.models import BaseRoIHead, BBoxHead, RPNHead, SingleRoIExtractor, TwoStageDetector
@@ -99,6 +100,17 @@ def _proposals(rpn: RPNHead, features: Sequence[Tensor], limits: Tensor) -> tupl
         levels.append(torch.cat([boxes, scores, torch.full_like(scores, level)], 2) * large)
     most = min(settings.max_per_img, count * len(levels))
     return best_after_nms(torch.cat(levels, 1), settings.nms.iou_threshold, most)
+
+
+def best_after_nms(table: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
+    """Boxes [N, count, 4] and scores, best first and then zeros, from one decoding node.
+
+    Each row of `table` [N, rows, 6] is a box's corners, its score and its group. NMS is within a
+    group, and a box whose score is 0 takes no part.
+    """
+    settings = {"head": HEADS.index("yolo-end2end"), "max_detections": int(count)}
+    boxes, scores, *_ = emit.outputs(Decode.op, [table], {**settings, "iou": float(iou)})
+    return boxes, scores
 
 
 def _decoded(coder: DeltaXYWHBBoxCoder, boxes: Tensor, deltas: Tensor, limits: Tensor) -> Tensor:
