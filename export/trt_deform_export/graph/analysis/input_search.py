@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -12,7 +12,7 @@ from trt_deform.errors import InputError
 from trt_deform.formats.shapes import Shape, spell
 from trt_deform_export.graph.ir.editor import Editor
 
-from .inputs import GUESSES, InputGenerator, invented, invented_frames, with_level_tables
+from .inputs import GUESSES, InputGenerator, invented, with_level_tables
 from .probes import Example, Probe, fits
 from .shape_inference.tensor_info import is_small_integers
 
@@ -52,8 +52,6 @@ class Search:
 
         Between them they have two shapes, if the graph takes two.
         """
-        if not examples and (noise := invented_frames(editor)):
-            return replace(self, widens=False).probes(editor, [noise])
         found = [Probe(editor, example) for example in examples]
         if not found or not any(self._is_asked(example) for example in examples):
             found += self._start(editor, examples[0] if examples else None)

@@ -7,7 +7,6 @@ from typing import Dict, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from trt_deform.formats import detector, frames
 from trt_deform.formats.shapes import Shape
 from trt_deform.formats.size_rules import Rule
 from trt_deform.operators import nodes
@@ -245,16 +244,6 @@ def invented(
     if generator.is_too_large(sizes):
         return None
     return generator.at(sizes, flip=False) if base else generator.random(sizes)
-
-
-def invented_frames(editor: Editor) -> Example | None:
-    """Noise for a packed detector, whose layouts would be refused if they were random."""
-    inputs = {tensor.name: tensor for tensor in editor.graph.inputs}
-    if not frames.is_packed(inputs, [tensor.name for tensor in editor.graph.outputs]):
-        return None
-    batch = editor.inferred[inputs[detector.INPUT]].dims[0]
-    shape = batch if isinstance(batch, int) else 1, *GUESSES[0][2:], 3
-    return frames.packed(list(np.random.default_rng(0).integers(256, size=shape)), "rgb")
 
 
 def pyramids(editor: Editor) -> Iterator[Example]:
