@@ -15,10 +15,11 @@ import numpy as np
 from trt_deform import files
 from trt_deform.errors import InputError, StaleError, raise_if_exhausted
 from trt_deform.files import PathLike, quoted
+from trt_deform.operators.frame import Layout
 
-from . import destinations
+from . import destinations, frames
 from .arrays import read_entry, write_archive
-from .detector import Description, parse
+from .detector import INPUT, LAYOUT, Description, parse
 from .orders import Order, along_axis_1
 
 VERSION = 2
@@ -99,12 +100,14 @@ def pack(onnx_path: PathLike, examples: Examples, digest: str) -> dict[str, np.n
     cases: list[dict[str, object]] = []
     for index, case in enumerate(_with_orders(examples.cases, examples.unordered)):
         orders = None if case.orders is None else [asdict(order) for order in case.orders]
-        cases.append({**{part: list(getattr(case, part)) for part in _PARTS}, "orders": orders})
-        cases[-1]["int8"] = case.int8
+        parts = {part: list(getattr(case, part).items()) for part in _PARTS}
+        parts["inputs"] = _pictures(case) or parts["inputs"]
+        cases.append({part: [name for name, _ in parts[part]] for part in _PARTS})
+        cases[-1].update(orders=orders, int8=case.int8)
         if case.detector:
             cases[-1]["detector"] = case.detector.to_dict()
         for part in _PARTS:
-            for position, array in enumerate(getattr(case, part).values()):
+            for position, (_, array) in enumerate(parts[part]):
                 arrays[f"{index}.{part}.{position}"] = np.asarray(array)
     if any(array.dtype.kind not in "biuf" for array in arrays.values()):
         raise InputError("Only arrays of numbers or booleans can be saved as examples.")
@@ -118,6 +121,19 @@ def pack(onnx_path: PathLike, examples: Examples, digest: str) -> dict[str, np.n
     }
     text = json.dumps(manifest, default=lambda number: number.tolist())  # NumPy's scalars
     return {**arrays, "manifest": np.frombuffer(text.encode(), np.uint8)}
+
+
+def _pictures(case: Case) -> list[tuple[str, np.ndarray]]:
+    """A packed batch as an array [1, H, W, 3] for each frame, if packing those gives it back."""
+    if not (case.detector and case.detector.packed and case.inputs.keys() == {INPUT, LAYOUT}):
+        return []
+    size, layouts = case.inputs[INPUT][0].nbytes, case.inputs[LAYOUT].tolist()
+    if not all(Layout(*layout).lies_within(size) for layout in layouts):
+        return []
+    pictures = frames.frames_in(case.inputs)
+    again = frames.inputs_for(pictures, case.detector)
+    same = all(np.array_equal(again[name], array) for name, array in case.inputs.items())
+    return [(INPUT, picture[None]) for picture in pictures if same]
 
 
 def load(onnx_path: PathLike) -> Examples | None:
@@ -200,12 +216,15 @@ def _read(path: Path, archive: zipfile.ZipFile) -> tuple[Examples, str]:
     cases = []
     for index, stored in enumerate(manifest["cases"]):
         names = {"layers": [], **stored}
-        inputs, outputs, layers = (
-            {name: read_entry(archive, f"{index}.{part}.{k}") for k, name in enumerate(names[part])}
+        arrays = {
+            part: [read_entry(archive, f"{index}.{part}.{k}") for k in range(len(names[part]))]
             for part in _PARTS
-        )
+        }
+        inputs, outputs, layers = (dict(zip(names[part], arrays[part])) for part in _PARTS)
         orders = None if stored.get("orders") is None else list(map(_order, stored["orders"]))
         detector = parse(stored["detector"], path) if "detector" in stored else None
+        if detector and detector.packed and LAYOUT not in inputs:
+            inputs = frames.inputs_for([x for batch in arrays["inputs"] for x in batch], detector)
         int8 = bool(stored.get("int8", tolerance > _MOST_IN_FLOATS))
         cases.append(Case(inputs, outputs, layers, orders, detector, int8))
     if not cases:
