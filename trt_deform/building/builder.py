@@ -154,8 +154,8 @@ def _build(source: Path, target: Path, options: Options) -> None:
     description, image_settings = detector.read(source), preprocessing.read(source)
     recorded = detector.for_record(source)
     frames: shape_rules.Range = ()
+    parsing.refuse_lowered_detector(source, graph, bool(description and description.packed))
     if description:
-        parsing.refuse_lowered_detector(source, graph, description.packed)
         shapes, frames = frame_profile.plan(source, description, options.shapes, options.batch)
         options = replace(options, shapes=shapes)
     elif options.batch is not None:

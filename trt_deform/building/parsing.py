@@ -55,7 +55,7 @@ def refuse_foreign_nodes(source: Path, graph: onnx_file.Outline) -> None:
 
 
 def refuse_lowered_detector(source: Path, graph: onnx_file.Outline, packed: bool) -> None:
-    """`lower` names the nodes that replace a plugin node after it."""
+    """`lower` names a decoding node's NMS after it."""
     if packed and not any(node.op == nodes.FRAME for node in graph.nodes):
         fault = "it takes sizes from the values of frame_layout"
     elif any(node.op == "NonMaxSuppression" and nodes.DECODE in node.name for node in graph.nodes):

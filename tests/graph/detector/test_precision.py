@@ -10,8 +10,10 @@ import onnx
 import pytest
 
 from tests.graph.build import Net, attributes, image_readers
+from tests.graph.passes.test_lower_detector import model_of
 from tests.graph.precision.test_device_fp16 import from_file
 from tests.graph.quantization import test_detectors as int8
+from tests.kernels import detector_cases
 from tests.marks import slow
 from trt_deform import BuildError, Detector, build_engine, verify
 from trt_deform.building import precision
@@ -20,7 +22,7 @@ from trt_deform.operators import nodes
 from trt_deform.system import toolchain
 from trt_deform_export import lower, quantize, rewrite
 from trt_deform_export.graph.ir.editor import Editor
-from trt_deform_export.graph.pipeline import run_model
+from trt_deform_export.graph.pipeline import lower_model, run_model
 
 from .test_whole import HEADS, HEIGHT, STATED, WIDTH
 
@@ -174,3 +176,10 @@ def test_tensorrt_rtx_builds_a_frame_in_int8(tmp_path, build, fp16):
 def test_tensorrt_rtx_builds_a_lowered_detector_of_floats_without_nms(tmp_path, build):
     lower(written(tmp_path, "centernet", frame_type="float32"), low := tmp_path / "low.onnx")
     assert build(low) == "Float"
+
+
+def test_a_lowered_nms_inside_a_network_is_not_built(tmp_path):
+    model, _ = model_of(detector_cases.head("yolo-end2end", iou=0.5, placed=False), dynamic=False)
+    onnx.save(lower_model(model), tmp_path / "m.onnx")
+    with pytest.raises(BuildError, match="best 5,000 boxes"):
+        build_engine(tmp_path / "m.onnx")

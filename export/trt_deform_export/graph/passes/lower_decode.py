@@ -116,6 +116,7 @@ def _suppressed(
     low = e.slice(boxes, 2, 0, 2)
     upright = e.op("Concat", low, e.op("Max", low, e.slice(boxes, 2, 2, 4)), axis=2)
     kept = e.op("NonMaxSuppression", upright, by_class, [a.max_detections], [a.iou], [0.0])
+    e.rename(kept.inputs[0], f"{kept.inputs[0].name}/{a.op}")  # by which `build` knows it
     zeros = e.op("ConstantOfShape", e.op("Shape", by_class))
     scores = e.transpose(e.op("ScatterND", zeros, kept, e.op("GatherND", by_class, kept)), 0, 2, 1)
     return scores if labels is None else e.along("ReduceMax", scores, [2])
