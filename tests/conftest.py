@@ -45,6 +45,7 @@ def optimization_level():
 @pytest.fixture(scope="session")
 def emulated(tmp_path_factory):
     """A library whose frame and decoding kernels run on the CPU."""
+    pytest.importorskip("tools.toolchains", reason="needs the repository, not only the wheel")
     from tests.kernels import emulation
 
     return emulation.compile_library(tmp_path_factory.mktemp("emulated"))
