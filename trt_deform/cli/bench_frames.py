@@ -24,10 +24,8 @@ def pictures(
     own = [case.inputs for case in cases if case.inputs.keys() == engine.inputs.keys()]
     saved = [each for arrays in own[:batch] for each in frames.frames_in(arrays) if each.size]
     noise = np.random.default_rng(0).integers(256, size=(256, 256, 3))
-    resized = []
-    for picture in saved[:batch] or [noise]:
-        y, x = (np.arange(new) * old // new for old, new in zip(picture.shape, (height, width)))
-        resized.append(picture.astype(np.uint8)[y[:, None], x])
+    chosen = saved[:batch] or [noise]
+    resized = [frames.nearest(each.astype(np.uint8), (height, width)) for each in chosen]
     return [resized[n % len(resized)] for n in range(batch)], "example" if saved else "random"
 
 

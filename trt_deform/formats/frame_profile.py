@@ -7,7 +7,7 @@ from typing import Mapping
 
 from trt_deform.errors import InputError
 from trt_deform.operators.frame import Layout
-from trt_deform.operators.limits import MAX_FRAME_SIDE
+from trt_deform.operators.limits import MAX_BATCH, MAX_FRAME_SIDE
 
 from . import onnx_file, shapes, size_rules
 from .detector import INPUT, LAYOUT, Description
@@ -16,8 +16,6 @@ from .shapes import Bounds, Range, RangeLike, spell
 
 #: A pixel's bytes in the smallest frame, the usual one and the largest: grey, RGB and RGBA.
 _PIXEL_BYTES = (1, 3, 4)
-#: CUDA's limit on the third axis of a grid, along which the frame kernel has the batch.
-MAX_BATCH = 65535
 
 
 def plan(

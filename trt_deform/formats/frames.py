@@ -61,6 +61,12 @@ def frames_in(inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     return [Layout(*layout).samples(data) for data, layout in slots]
 
 
+def nearest(picture: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """The picture at another height and width, with pixels repeated or left out."""
+    y, x = (np.arange(new) * old // new for old, new in zip(picture.shape, size))
+    return picture[y[:, None], x]
+
+
 def sizes_in(inputs: Mapping[str, np.ndarray]) -> np.ndarray:
     """[N, 2]: each frame's height and width."""
     if LAYOUT in inputs:

@@ -6,6 +6,7 @@ import numpy as np
 
 from trt_deform.comparison.detections import Rows
 from trt_deform.formats.detector import OUTPUTS, Description
+from trt_deform.formats.frames import nearest
 from trt_deform.operators.arithmetic import overlaps
 
 from . import probing, reference
@@ -33,8 +34,8 @@ def frames_like(picture: np.ndarray, config: Description) -> list[np.ndarray]:
     sizes = (max(int(0.6 * height), 1), width), (height, max(narrow, height * (height < width)))
     frames, random = [], np.random.default_rng(0)
     for size in sizes:
-        y, x = (np.arange(2 * new) * old // (2 * new) for old, new in zip(picture.shape, size))
-        frame = picture[y[:, None], x] + random.integers(-16, 17, (len(y), len(x), 3), np.int16)
+        frame = nearest(picture, [2 * side for side in size])
+        frame = frame + random.integers(-16, 17, frame.shape, np.int16)
         frames.append(frame.clip(0, 255).astype(np.uint8))
     return frames
 

@@ -14,7 +14,7 @@ from trt_deform.errors import ExportError, InputError, raise_if_exhausted
 from trt_deform.formats import detector
 from trt_deform.formats.detector import Description
 from trt_deform.formats.examples import Case, Examples
-from trt_deform.formats.frames import inputs_for
+from trt_deform.formats.frames import inputs_for, nearest
 from trt_deform.formats.shapes import Shape, spell
 from trt_deform.formats.size_rules import Rule
 from trt_deform.operators import nodes
@@ -270,8 +270,7 @@ def _resampled(
 ) -> np.ndarray:
     """The same picture with its sides multiplied, as far as the detector takes such a frame."""
     sizes = np.clip(np.multiply(frame.shape[:2], factors), config.min_frame, config.max_frame)
-    y, x = (np.arange(new) * old // new for old, new in zip(frame.shape, sizes.astype(int)))
-    return frame[y[:, None], x]
+    return nearest(frame, sizes.astype(int).tolist())
 
 
 def _range_note(images: Sequence[np.ndarray], config: Description) -> list[str]:
