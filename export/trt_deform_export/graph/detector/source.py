@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, Dict, NamedTuple, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, NamedTuple, Sequence, Tuple, Union
 
 import numpy as np
 
+from trt_deform.errors import InputError
 from trt_deform.formats.detector import Description
 from trt_deform.formats.images import Preprocessing
 
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
 Fields = Dict[str, Any]
 #: A height and a width.
 Size = Tuple[int, int]
+#: Where a network has what comes with a box. The keys are "masks" (one for each query, or
+#: prototypes), "mask_coefficients" (unless they are a table's last columns), "keypoints" and
+#: "embeddings". A value is an output's name; "" for the one output of a fitting shape; or the shape
+#: of the last columns of the head's table, such as (17, 3) for keypoints.
+Extras = Mapping[str, Union[str, Sequence[int]]]
 #: The name of the input that tells a network where the bars of a letterbox are.
 MASK = "pixel_mask"
 
@@ -37,6 +43,8 @@ class CheckFrame:
     outputs: Sequence[np.ndarray]
     #: The PyTorch module that is exported, on the CPU; None for an ONNX file.
     model: Any = None
+    #: Its further outputs, under the keys of `Extras`. A table in `outputs` keeps all its columns.
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 class Prediction(NamedTuple):
@@ -46,6 +54,12 @@ class Prediction(NamedTuple):
     image: ArrayLike | None
     #: Its boxes by their corners in the frame's pixels, their scores and their labels.
     rows: tuple[ArrayLike, ArrayLike, ArrayLike] | None
+    #: For each of the rows: a mask [height, width] of the frame's size, which is set where not 0;
+    masks: ArrayLike | None = None
+    #: keypoints [P, 2 or 3] in the frame's pixels, where the third number is a confidence;
+    keypoints: ArrayLike | None = None
+    #: and an embedding.
+    embeddings: ArrayLike | None = None
 
 
 @dataclass
@@ -59,6 +73,8 @@ class Source:
     heads: Sequence[str] = ()
     #: The outputs that the head reads, where the network has them under these names.
     outputs: Sequence[str] = ()
+    #: What comes with a box. How a mask is made of it is in `fields`.
+    extras: Extras = field(default_factory=dict)
     #: A regular expression for the outputs that serve only training.
     training_outputs: str = ""
     #: Whether the head has a last class that is never used, and so needs no name.
@@ -82,3 +98,12 @@ class Source:
         white = 255 * self.fields.get("scale", 1 / 255)
         mean, std = (np.divide(self.fields[name], white).tolist() for name in ("mean", "std"))
         return Preprocessing(mean, std, self.fields.get("network_order") == "bgr")
+
+
+def unsupported(result: str) -> InputError:
+    """The refusal of a network that gives `result`, such as "rotated boxes"."""
+    return InputError(
+        f"This network gives {result}, and a whole detector gives upright boxes, with their masks, "
+        "keypoints or embeddings.",
+        "Convert it without --detector, and get its raw outputs from trt_deform.Engine.",
+    )
