@@ -13,16 +13,21 @@ import numpy as np
 from trt_deform.errors import InputError
 from trt_deform.operators.decode import HEADS
 from trt_deform.operators.frame import RESIZES, Preprocess
-from trt_deform.operators.limits import MAX_FRAME_SIDE
+from trt_deform.operators.limits import MAX_FRAME_SIDE, MAX_SCALE
+from trt_deform.operators.masks import MaskSteps
 
 from . import onnx_file
 
 #: Where an ONNX file's metadata has the description, as JSON.
 KEY = "trt_deform.detector"
-#: Version 1 lacks `packed`, and is read too.
-VERSION = 2
+#: Version 1 lacks `packed`. A detector that gives boxes alone is written as version 2.
+VERSION = 3
 INPUT, LAYOUT = "frame", "frame_layout"
 OUTPUTS = ("boxes", "scores", "labels", "count")
+#: [N, K, C] and [N, C, h, w], whose product is the masks' logits.
+MASK_OUTPUTS = COEFFICIENTS, PROTOTYPES = "mask_coefficients", "mask_prototypes"
+#: [N, K, P, 3], with x, y and a confidence; and [N, K, E].
+KEYPOINTS, EMBEDDINGS = "keypoints", "embeddings"
 ORDERS = ("rgb", "bgr")
 ROUNDINGS = ("nearest", "down")
 #: The most rows that TensorRT's TopK gives, which a lowered file needs.
@@ -70,6 +75,10 @@ class Description:
     #: Whether bytes come as INT32 words beside their layouts, since TensorRT 8 gives a plugin no
     #: UINT8. Otherwise the one input is [N, height, width, 3].
     packed: bool = False
+    #: How masks are made, if it has the MASK_OUTPUTS. It may be given as a dict.
+    masks: MaskSteps | None = None
+    #: Its other outputs [N, K, ...] with a row for each detection, such as KEYPOINTS.
+    extras: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -77,6 +86,9 @@ class Description:
             check(field.name, value)
             if isinstance(value, list):
                 object.__setattr__(self, field.name, tuple(value))
+        if isinstance(self.masks, dict):
+            grid = tuple(self.masks.get("grid") or ()) or None
+            object.__setattr__(self, "masks", MaskSteps(**{**self.masks, "grid": grid}))
         if not all(a <= b <= c for a, b, c in zip(self.min_frame, self.opt_frame, self.max_frame)):
             raise InputError(
                 f"The detector's frames {self.min_frame}, {self.opt_frame} and {self.max_frame} "
@@ -112,12 +124,33 @@ class Description:
             fill=tuple(((bars - mean) / std).tolist()),
         )
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names of all of its outputs."""
+        return (*OUTPUTS, *(MASK_OUTPUTS if self.masks else ()), *self.extras)
+
+    def masks_of(
+        self,
+        coefficients: np.ndarray,
+        prototypes: np.ndarray,
+        boxes: np.ndarray,
+        frame_size: tuple[int, ...],
+    ) -> np.ndarray:
+        """bool [n, H, W], computed in float64 from one frame's [n, C], [C, h, w] and [n, 4]."""
+        assert self.masks
+        logits = np.tensordot(np.asarray(coefficients, float), np.asarray(prototypes, float), 1)
+        return self.masks.masks(logits, boxes, self.size, self.preprocess.placement(*frame_size))
+
     def frame_shapes(self) -> tuple[tuple[int, ...], ...]:
         """The input's least, usual and largest shape."""
         return tuple((1, *size, 3) for size in (self.min_frame, self.opt_frame, self.max_frame))
 
     def to_dict(self) -> dict[str, object]:
-        return {"version": VERSION, **asdict(self)}
+        stored = {"version": VERSION, **asdict(self)}
+        if self.outputs == OUTPUTS:
+            del stored["masks"], stored["extras"]
+            stored["version"] = 2
+        return stored
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())
@@ -142,6 +175,22 @@ def _several(count: int, fits: Callable[[object], bool]) -> Callable[[object], b
 
 def _names(x: object) -> bool:
     return isinstance(x, (list, tuple)) and bool(x) and all(isinstance(name, str) for name in x)
+
+
+def _extras(x: Any) -> bool:
+    if x in ((), []):
+        return True
+    return _names(x) and len({*x} - {*OUTPUTS, *MASK_OUTPUTS}) == len(x)
+
+
+def _mask_steps(x: object) -> bool:
+    steps = asdict(x) if isinstance(x, MaskSteps) else x
+    rules = {
+        "bias": _number(-MAX_SCALE, MAX_SCALE),
+        "grid": _RULES["fit"][0],
+        **dict.fromkeys(("nearest", "crop", "drop_empty"), _RULES["clip"][0]),
+    }
+    return isinstance(steps, dict) and all(k in rules and rules[k](steps[k]) for k in steps)
 
 
 _SIZE = (_several(2, _whole(MAX_FRAME_SIDE)), f"a height and a width from 1 to {MAX_FRAME_SIDE}")
@@ -169,13 +218,19 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
     "threshold": (_number(0, 1), "a number from 0 to 1"),
     "iou": (lambda x: x is None or _number(0, 1)(x), "a number from 0 to 1"),
     "max_detections": (_whole(MAX_ROWS), f"a whole number from 1 to {MAX_ROWS}"),
+    "masks": (
+        lambda x: x is None or _mask_steps(x),
+        "a dict with any of bias (a number), grid (a height and a width), and nearest, crop and "
+        "drop_empty (true or false)",
+    ),
+    "extras": (_extras, "a list of different names, none of them a standard output's"),
 }
 
 
 def check(name: str, value: object) -> None:
     """Raise InputError unless a description can have this value in this field."""
     if name not in _RULES:
-        settings = ", ".join(each for each in _RULES if each != "packed")
+        settings = ", ".join(each for each in _RULES if each not in ("packed", "extras"))
         raise InputError(f"A detector has no setting {name!r}.", f"It has {settings}.")
     fits, expected = _RULES[name]
     if not fits(value):
@@ -187,7 +242,7 @@ def parse(stored: str | Mapping[str, object], source: object) -> Description:
     try:
         found: dict[str, Any] = json.loads(stored) if isinstance(stored, str) else dict(stored)
         version = found.pop("version")
-        if version in (1, VERSION):
+        if version in (1, 2, VERSION):
             # A later release may add what a reader can do without, and keep the version.
             return Description(**{name: found[name] for name in found if name in _RULES})
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, InputError) as error:

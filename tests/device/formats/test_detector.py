@@ -26,7 +26,7 @@ def test_it_is_read_from_an_onnx_files_metadata(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "version 3.*\n.*Upgrade"),
+        ({"version": 4}, "version 4.*\n.*Upgrade"),
         ({"head": ["yolo"]}, "damaged.*head"),
         ({"std": [1, 0, 1]}, "damaged.*std"),
         ({"mean": [0, float("nan"), 0]}, "damaged.*mean"),
