@@ -35,7 +35,7 @@ from .passes.constant_folding import fold
 from .passes.gather_before_linear import pick_rows_first
 from .passes.myelin_fences import add_fences, remove_fences
 from .passes.opsets import raised
-from .passes.tensorrt8_forms import use_fast_forms
+from .passes.fast_forms import use_fast_forms
 from .precision import float_conversion
 from .precision.fp32_pins import pin_constants, pin_fp32, set_pins
 
@@ -189,13 +189,13 @@ def _on_graph(edit: Callable[[Editor], object]) -> Callable[[Job], object]:
     return lambda job: edit(job.editor)
 
 
-def _is_tensorrt8(job: Job) -> bool:
-    return job.target is not None and targets.named(job.target).version < (10,)
+def _has_target(job: Job) -> bool:
+    return job.target is not None
 
 
 def _may_add_plugins(job: Job) -> bool:
     """A graph with no deformable layer gets no node that would make it need the library."""
-    return _is_tensorrt8(job) and bool(job.editor.find(*nodes.DEFORMABLE))
+    return _has_target(job) and bool(job.editor.find(*nodes.DEFORMABLE))
 
 
 _BUILD = Task.EXPORT | Task.REWRITE
@@ -222,10 +222,10 @@ PASSES = (
     Pass("lower_plugins", _lower_plugins, Task.LOWER, then_fold=True),
     Pass("pin_fp32", _measure_and_pin, _ALL),
     Pass("fuse_upsampling", _on_graph(fuse_upsampling), _BUILD, when=_may_add_plugins),
-    Pass("tensorrt8_forms", _on_graph(use_fast_forms), _BUILD, when=_is_tensorrt8),
+    Pass("fast_forms", _on_graph(use_fast_forms), _BUILD, when=_has_target),
     Pass("fuse_dense_attention", _on_graph(fuse_dense_attention), _BUILD, when=_may_add_plugins),
-    Pass("fold_new_forms", _on_graph(fold), _BUILD, when=_is_tensorrt8),
-    Pass("pin_new_forms", _pin, _BUILD, when=_is_tensorrt8),
+    Pass("fold_new_forms", _on_graph(fold), _BUILD, when=_has_target),
+    Pass("pin_new_forms", _pin, _BUILD, when=_has_target),
     Pass("convert_floats", _convert_floats, _ALL, then_fold=True),
     Pass("pin_casts", _pin, _ALL),
     Pass("pin_constants", _on_graph(pin_constants), _ALL),

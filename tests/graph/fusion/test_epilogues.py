@@ -58,15 +58,8 @@ def test_dcnv4_between_convolutions_loses_its_transposes_and_batch_norm(flat, dy
     assert attributes(result, nodes.AGGREGATE)["channels_first"] == 1
 
 
-@pytest.mark.parametrize(
-    ("options", "target"),
-    [
-        ({"channels": 12}, "jetpack5"),
-        ({"flat": False, "sideways": True}, "jetpack5"),
-        ({}, "jetpack6"),
-    ],
-)
-def test_other_layouts_and_later_targets_stay(options, target):
+@pytest.mark.parametrize("options", [{"channels": 12}, {"flat": False, "sideways": True}])
+def test_other_layouts_stay(options):
     net = Net()
-    result = prepared(net, block(net, **options), target=target)
+    result = prepared(net, block(net, **options))
     assert attributes(result, nodes.AGGREGATE)["channels_first"] == 0

@@ -80,12 +80,13 @@ def test_other_attention_stays(name):
     assert ops(prepared(net, *OTHERS[name](net, *operands(net))))["Softmax"] == 1
 
 
-@pytest.mark.parametrize(("size", "target"), [(12, "jetpack5"), (72, "jetpack5"), (8, "jetpack6")])
-def test_other_heads_and_later_targets_stay(size, target):
+@pytest.mark.parametrize(("size", "left"), [(12, 1), (72, 1), (8, 0)])
+@pytest.mark.parametrize("target", ["jetpack5", "jetpack6"])
+def test_other_heads_stay_on_every_target(size, left, target):
     net = Net()
     query, key, value = operands(net, size=size)
     y = attend(net, net.MatMul(query, key), value)
-    assert ops(prepared(net, y, target=target))["Softmax"] == 1
+    assert ops(prepared(net, y, target=target))["Softmax"] == left
 
 
 def test_a_graph_with_no_deformable_layer_needs_no_library():

@@ -120,10 +120,19 @@ def test_rows_whose_number_depends_on_values_stay():
     assert ops(prepared(net, layer_norm(net, net.Gather(rows, picked))))["Sqrt"] == 1
 
 
-def test_later_targets_and_plain_networks_keep_standard_ops():
+@pytest.mark.parametrize("target", ["jetpack6", "jetpack7"])
+def test_whole_norms_of_later_targets_are_fused_too(target):
     net = Net()
-    y = layer_norm(net, rows_of(net, deformed(net)))
-    assert ops(prepared(net, y, target="jetpack6"))["LayerNormalization"] == 1
+    x = net.InstanceNormalization(deformed(net), net.random(24), net.random(24), epsilon=0.2)
+    rows = rows_of(net, net.Relu(group_norm(net, x, 4)))
+    y = layer_norm(net, net.Add(rows, net.Tanh(rows)), epsilon=0.1)
+    over_rows = net.LayerNormalization(rows, net.random(30, 24), axis=1)
+    found = ops(prepared(net, y, over_rows, target=target))
+    assert (found[nodes.GROUP_NORM], found[nodes.LAYER_NORM]) == (2, 1)
+    assert found["LayerNormalization"] == 1 and not {"Add", "Mul", "Relu"} & found.keys()
+
+
+def test_plain_networks_keep_standard_ops():
     net = Net()
     result = prepared(net, layer_norm(net, net.input("x", net.random(3, 24))))
     assert not any(node.domain for node in result.graph.node)

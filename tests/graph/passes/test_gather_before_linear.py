@@ -39,9 +39,10 @@ def rows_of_products(net, *outputs, shapes=()):
     for feeds in [net.feeds, *({"x": net.random(*shape)} for shape in shapes)]:
         for actual, expected in zip(run(result, feeds), run(model, feeds)):
             assert error(actual, expected) < 1e-6
-    products = [node.output[0] for node in result.graph.node if node.op_type == "MatMul"]
+    products = [node.output[0] for node in result.graph.node if node.op_type == "Gemm"]
     values = pipeline.run_model(result, net.feeds, products)
-    return [values[name].shape[1] for name in products if values[name].shape[2] != 5]
+    images = len(net.feeds["x"])
+    return [len(values[name]) // images for name in products if values[name].shape[1] != 5]
 
 
 @pytest.mark.parametrize("repeat", ["Tile", "Expand"])
@@ -131,8 +132,8 @@ def joined_to_the_choice(model):
 @pytest.mark.parametrize("all_boxes", [False, True])
 def test_fences_part_the_choice_from_every_layer_and_change_nothing(all_boxes, fp16):
     net, model = two_stages(all_boxes)
-    fenced, plain = (prepare(model, target, fp16) for target in ("jetpack5", "jetpack6"))
-    assert "MatMul" in joined_to_the_choice(plain)
+    fenced = prepare(model, "jetpack6", fp16)
+    assert "MatMul" in joined_to_the_choice(model)
     assert not {"Gemm", "MatMul", "Add"} & joined_to_the_choice(fenced)
     expected = pipeline.run_model(model, net.feeds)["y"]
     assert error(pipeline.run_model(fenced, net.feeds)["y"], expected) < (5e-3 if fp16 else 1e-6)

@@ -1,6 +1,7 @@
-"""Fusing decomposed LayerNorm and GroupNorm into one plugin node each.
+"""Fusing LayerNorm and GroupNorm, whole or decomposed, into one plugin node each.
 
-TensorRT 8 has no layer for them: each link is a launch, a pass over FP32, and a kernel to compile.
+TensorRT 8.5 has no layer for them: each link is a launch, a pass over FP32 and a kernel to compile.
+Later ones have, but leave it to Myelin whether a residual or an activation joins it.
 """
 
 from __future__ import annotations
@@ -27,12 +28,14 @@ _LONGEST_ROW = 8192
 
 
 class _Chain(NamedTuple):
-    """`result` is (x - mean) / sqrt(variance + epsilon), along `axes`."""
+    """`result` is (x - mean) / sqrt(variance + epsilon) along `axes`, scaled and shifted."""
 
     x: gs.Tensor
     axes: list[int]
     epsilon: float
     result: gs.Tensor
+    scale: np.ndarray = np.ones(())
+    bias: np.ndarray = np.zeros(())
 
 
 class _Affine(NamedTuple):
@@ -44,8 +47,8 @@ class _Affine(NamedTuple):
 def fuse_norms(e: Editor) -> list[gs.Node]:
     """Returns the new nodes that read pinned ones, and so need a pin too."""
     to_pin = []
-    for root in fusable(e, "Sqrt"):
-        chain = _chain(e, root)
+    for root in fusable(e, "Sqrt", "LayerNormalization", "InstanceNormalization"):
+        chain = _chain(e, root) if root.op == "Sqrt" else _whole(e, root)
         # One that is beyond the plugin's limits stays as it is.
         with e.naming(unpinned(root.name).rpartition("/")[0] or "norm"), suppress(ExportError):
             plugin = chain and (_group_norm(e, chain) or _layer_norm(e, chain))
@@ -55,11 +58,11 @@ def fuse_norms(e: Editor) -> list[gs.Node]:
     return to_pin
 
 
-def fusable(e: Editor, op: str) -> list[gs.Node]:
-    """The `op` nodes but those whose sizes depend on values: TensorRT 8 gives no plugin such."""
+def fusable(e: Editor, *ops: str) -> list[gs.Node]:
+    """These nodes but those whose sizes depend on values: TensorRT 8 gives no plugin such."""
     late = downstream(e.find("NonZero", "NonMaxSuppression"))
     unsized = {id(node) for node in late if any(map(is_unknown, e.inferred[node.outputs[0]].dims))}
-    return [node for node in e.find(op) if id(node) not in unsized]
+    return [node for node in e.find(*ops) if id(node) not in unsized]
 
 
 def _chain(e: Editor, root: gs.Node) -> _Chain | None:
@@ -85,6 +88,17 @@ def _chain(e: Editor, root: gs.Node) -> _Chain | None:
     return _Chain(x, axes[0], value.item(), division.outputs[0])
 
 
+def _whole(e: Editor, node: gs.Node) -> _Chain | None:
+    x, *weights = (tensor for tensor in node.inputs if tensor.name)
+    rank, epsilon = len(e.inferred[x].dims), node.attrs.get("epsilon", 1e-5)
+    if len(node.outputs) > 1 or not rank or not all(isinstance(t, gs.Constant) for t in weights):
+        return None
+    first, values = node.attrs.get("axis", -1) % rank, [tensor.values for tensor in weights]
+    if node.op == "InstanceNormalization":
+        first, values = 2, [each.reshape(-1, *[1] * (rank - 2)) for each in values]
+    return _Chain(x, list(range(first, rank)), epsilon, node.outputs[0], *values)
+
+
 def _is_square(e: Editor, tensor: gs.Tensor, of: gs.Tensor) -> bool:
     node = made_by(tensor, "Mul", "Pow")
     if node is None or node.inputs[0] is not of:
@@ -98,7 +112,7 @@ def _is_square(e: Editor, tensor: gs.Tensor, of: gs.Tensor) -> bool:
 def _layer_norm(e: Editor, chain: _Chain) -> Plugin | None:
     shape = e.inferred[chain.x].dims
     last = len(shape) - 1
-    if not last or chain.axes != [last] or not (affine := _affine(e, chain.result, shape, last)):
+    if not last or chain.axes != [last] or not (affine := _affine(e, chain, shape, last)):
         return None
     if len(affine.scale) > _LONGEST_ROW:
         return None
@@ -126,7 +140,7 @@ def _group_norm(e: Editor, chain: _Chain) -> Plugin | None:
     for x in sources:
         shape = e.inferred[x].dims
         is_map = len(shape) == 4 and _divides(rows, shape)
-        if is_map and (affine := _affine(e, chain.result, shape, 1)):
+        if is_map and (affine := _affine(e, chain, shape, 1)):
             attrs = {"group_size": len(affine.scale) // groups, "epsilon": chain.epsilon}
             plugin = _replace(e, nodes.GROUP_NORM, x, affine, **attrs)
             fuse_activation(plugin)
@@ -145,11 +159,14 @@ def _divides(view: Sequence[Dim], shape: Sequence[Dim]) -> bool:
     return parts > 0 and not channels % parts
 
 
-def _affine(e: Editor, tensor: gs.Tensor, shape: Sequence[Dim], axis: int) -> _Affine | None:
-    """The last tensor of `shape` that only scales and shifts the channels of `tensor`."""
+def _affine(e: Editor, chain: _Chain, shape: Sequence[Dim], axis: int) -> _Affine | None:
+    """The last tensor of `shape` that only scales and shifts the channels of the chain's result."""
     if not isinstance(channels := shape[axis], int) or not channels:
         return None
-    best, scale, bias = None, np.ones(channels), np.zeros(channels)
+    best, tensor = None, chain.result
+    scale, bias = (_along(v, e.inferred[tensor].dims, axis, channels) for v in chain[-2:])
+    if scale is None or bias is None:
+        return None
     while True:
         if e.inferred[tensor].shape == shape:
             best = _Affine(tensor, scale, bias)

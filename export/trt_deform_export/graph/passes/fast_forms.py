@@ -1,4 +1,4 @@
-"""Standard ops in the forms that TensorRT 8 runs fastest.
+"""Standard ops in the forms that TensorRT runs fastest without Myelin, its fusing compiler.
 
 Myelin seldom takes the layers around a plugin. TensorRT's other rules fuse far less, and each
 layer that they leave is a launch and a pass over memory.

@@ -1,4 +1,4 @@
-"""The forms that TensorRT 8 runs fastest compute what the ordinary ones do."""
+"""The forms that TensorRT runs fastest compute what the ordinary ones do."""
 
 import numpy as np
 import onnx
@@ -34,7 +34,7 @@ def feed_forward(net, x):
     return net.Add(x, net.linear(net.Relu(net.linear(x, 8, 12)), 12, 8))
 
 
-@pytest.mark.parametrize("target", ["jetpack4", "jetpack5"])
+@pytest.mark.parametrize("target", ["jetpack4", "jetpack5", "jetpack7"])
 @pytest.mark.parametrize(
     ("axes", "shapes"),
     [({}, []), ({0: "n"}, [(1, 5, 8)]), ({0: "n", 1: "rows"}, [(3, 1, 8), (1, 7, 8)])],
@@ -44,12 +44,6 @@ def test_a_linear_layer_is_a_gemm_with_its_relu_or_residual_next(target, axes, s
     result = prepared(net, feed_forward(net, x), target=target, shapes=shapes)
     assert readers_of_gemms(result) == ["Relu", "Add"]
     assert ops(result)["Reshape"] == 2
-
-
-def test_later_targets_keep_the_ordinary_forms():
-    net, x = start()
-    result = prepared(net, feed_forward(net, x), target="jetpack6")
-    assert ops(result) == {"MatMul": 2, "Add": 3, "Relu": 1}
 
 
 def test_a_result_with_two_uses_or_a_broadcast_stays_outside():
