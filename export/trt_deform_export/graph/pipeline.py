@@ -32,10 +32,10 @@ from .ir.plugin_nodes import plugins
 from .passes import lowering, normalize_qdq
 from .passes.assignments_to_concat import join_assignments
 from .passes.constant_folding import fold
+from .passes.fast_forms import use_fast_forms
 from .passes.gather_before_linear import pick_rows_first
 from .passes.myelin_fences import add_fences, remove_fences
 from .passes.opsets import raised
-from .passes.fast_forms import use_fast_forms
 from .precision import float_conversion
 from .precision.fp32_pins import pin_constants, pin_fp32, set_pins
 

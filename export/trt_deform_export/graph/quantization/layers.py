@@ -34,8 +34,8 @@ from trt_deform_export.graph.ir.editor import (
 )
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 from trt_deform_export.graph.passes.constant_folding import fold
-from trt_deform_export.graph.passes.lowering import lower_plugins
 from trt_deform_export.graph.passes.fast_forms import join_groups
+from trt_deform_export.graph.passes.lowering import lower_plugins
 
 #: INT8 pads a map to this many channels. On a large one, that costs more than it gains.
 _PLANE, _LARGE_MAP = 32, 256 * 256
