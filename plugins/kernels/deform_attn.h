@@ -15,6 +15,7 @@ enum class Reference { kNone, kPoints, kBoxes };
 struct AttnProblem {
   Element type, locations_type, weights_type;
   int batch, pixels, heads, head_size, queries;
+  int pitch, first_channel;  // all channels of a pixel of value, and where the heads start in it
   int levels, points;
   int level_points[kMaxLevels];
   bool packed, softmax;
@@ -26,7 +27,7 @@ struct AttnProblem {
 };
 
 struct AttnData {
-  const void* value;       // [N, S, M, D]
+  const void* value;       // [N, S, pitch]
   const int32_t* shapes;   // [L, 2]
   const void* locations;   // [N, Q, M, P, 2], or [N, Q, M, 3P] if packed
   const void* weights;     // [N, Q, M, P]; the locations if packed

@@ -47,7 +47,7 @@ TD_INLINE Point describe_point(const Args& a, int point) {
   const bool usable = height > 0 && width > 0 && start + int64_t{height} * width <= p.pixels;
   if (!usable) height = width = 1, start = 0;
 
-  const unsigned pixel = p.heads * p.head_size;
+  const unsigned pixel = p.pitch;
   unsigned anchor = p.reference_levels > 1 ? level * p.reference_width : 0;
   if (p.reference == Reference::kPoints) anchor += 2 * point % p.reference_width;
   return {float(height),
@@ -131,7 +131,7 @@ struct Source {
       x = span_at_fraction(fraction.x, offset.x, point.width);
     }
     y.near *= point.usable;
-    return {(point.start + x.first) * (a.p.heads * a.p.head_size) + y.first * point.steps.y, y, x};
+    return {(point.start + x.first) * a.p.pitch + y.first * point.steps.y, y, x};
   }
 
   TD_INLINE Sample locate(int s, const RawSample& raw) const {
@@ -182,8 +182,9 @@ TD_INLINE Task<typename Channels::T> take_task(const Args& a) {
   const Source source{a, points, row * p.points * (p.packed ? 3 : 2),
                       (p.packed ? 3 * row + 2 : row) * p.points,
                       anchors * p.reference_levels * p.reference_width};
-  const T* values = static_cast<const T*>(a.data.value) +
-                    ((image * p.pixels * p.heads + head) * p.head_size + share.first);
+  const T* values =
+      static_cast<const T*>(a.data.value) +
+      (image * p.pixels * p.pitch + p.first_channel + head * p.head_size + share.first);
   return {source, values, exists && share.own ? row * p.head_size + share.first : kNowhere,
           share.own};
 }

@@ -70,12 +70,16 @@ class DeformAttn : public Operator {
     p_.softmax = a.integer("softmax");
     p_.packed = a.integer("packed");
     p_.discrete = a.integer("discrete");
+    p_.first_channel = a.integers("value_slice")[0];
+    channels_ = a.integers("value_slice")[1];
+    require(channels_ || !p_.first_channel, "value_slice has a start, but no channels.");
   }
 
   bool takes(int count) const override { return count == weights() + 1 + has_reference(); }
 
   std::vector<Output> outputs() const override {
-    return like_first_input({{0, 0, 1}, {2, 1, 1}, {0, 2, 2}});
+    return like_first_input(
+        {{0, 0, 1}, {2, 1, 1}, channels_ ? constant(channels_) : TdDimRule{0, 2, 2}});
   }
 
   bool supports(const TdTensor* in, int position) const override {
@@ -87,9 +91,13 @@ class DeformAttn : public Operator {
   void check(Inputs in) const override {
     const TdTensor &value = in[0], &locations = in[2];
     expect_shape(value, "value", {-1, -1, -1, -1});
-    const int64_t batch = value.dims[0], heads = value.dims[2];
+    const int64_t batch = value.dims[0], size = value.dims[3], all = value.dims[2] * size;
     expect_within(value.dims[1], "number of pixels", 1, kMaxPixels);
-    expect_within(heads * value.dims[3], "number of channels", 1, kMaxChannels);
+    expect_within(all, "number of channels", 1, kMaxChannels);
+    require(p_.first_channel + channels_ <= all && p_.first_channel % size == 0 &&
+                channels_ % size == 0,
+            "value_slice must be whole heads of the value, which is ", value, ".");
+    const int64_t heads = (channels_ ? channels_ : all) / size;
     expect_shape(in[1], "shapes", {p_.levels, 2});
     if (p_.packed) {
       expect_shape(locations, "locations", {batch, -1, heads, 3 * p_.points});
@@ -138,8 +146,9 @@ class DeformAttn : public Operator {
     p.weights_type = element_of(in[weights()]);
     p.batch = in[0].dims[0];
     p.pixels = in[0].dims[1];
-    p.heads = in[0].dims[2];
+    p.heads = in[2].dims[2];
     p.head_size = in[0].dims[3];
+    p.pitch = in[0].dims[2] * p.head_size;
     p.queries = in[2].dims[1];
     if (has_reference()) {
       const TdTensor& reference = in[in.count - 1];
@@ -151,6 +160,7 @@ class DeformAttn : public Operator {
   }
 
   AttnProblem p_{};  // the part that the attributes decide
+  int channels_;     // that it reads of each pixel, or 0 for all
 };
 
 // The same, with INT8 values and output.
@@ -174,9 +184,13 @@ class DeformAttnInt8 : public DeformAttn {
 };
 
 Schema attn_schema() {
-  return {{"points", TD_INT32, {}, 1, kMaxPoints},   {"reference_mode", TD_INT32, {0}, 0, 2},
-          {"box_scale", TD_FLOAT, {0.5}, -1e6, 1e6}, {"softmax", TD_INT32, {0}, 0, 1},
-          {"packed", TD_INT32, {0}, 0, 1},           {"discrete", TD_INT32, {0}, 0, 2}};
+  return {{"points", TD_INT32, {}, 1, kMaxPoints},
+          {"reference_mode", TD_INT32, {0}, 0, 2},
+          {"box_scale", TD_FLOAT, {0.5}, -1e6, 1e6},
+          {"softmax", TD_INT32, {0}, 0, 1},
+          {"packed", TD_INT32, {0}, 0, 1},
+          {"discrete", TD_INT32, {0}, 0, 2},
+          {"value_slice", TD_INT32, {0, 0}, 0, kMaxChannels}};
 }
 
 }  // namespace

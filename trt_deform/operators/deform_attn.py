@@ -32,6 +32,8 @@ class DeformAttn(Operator):
     packed: int = mode()
     #: 0: bilinear; 1: the nearest pixel; 2: the same, with x also clamped to h − 1.
     discrete: int = mode(2)
+    #: The first of value's M·D channels that it reads, and their number; 0 for all.
+    value_slice: tuple[int, ...] = attribute((0, 0), 0, MAX_CHANNELS)
 
     def inputs(self) -> list[InputSpec]:
         maps = [InputSpec("value"), InputSpec("shapes", INT32)]
@@ -42,16 +44,25 @@ class DeformAttn(Operator):
         return [*maps, InputSpec("locations", FP32, is_coordinate=True), *weights]
 
     def outputs(self) -> list[OutputSpec]:
-        return [OutputSpec([("value", 0), ("locations", 1), ("value", slice(2, 4))])]
+        channels = self.value_slice[1] or ("value", slice(2, 4))
+        return [OutputSpec([("value", 0), ("locations", 1), channels])]
 
     def check_attributes(self) -> None:
         within("the number of levels", len(self.points), MAX_LEVELS)
         within("the number of points", sum(self.points), MAX_POINTS)
+        if self.value_slice[0] and not self.value_slice[1]:
+            raise NodeError("value_slice has a start, but no channels")
 
     def check_shapes(self, shapes: InputShapes) -> None:
         batch, pixels, heads, size = shapes.expect("value", "N", "S", "M", "D")
         within("the number of pixels", pixels, MAX_PIXELS)
         within("the number of channels", times(heads, size), MAX_CHANNELS)
+        start, channels = self.value_slice
+        if channels:
+            total = times(heads, size) or MAX_CHANNELS
+            if start + channels > total or (size and (start % size or channels % size)):
+                raise NodeError(f"value_slice must be whole heads of value, got {self.value_slice}")
+            heads = channels // size if size else None
         levels, points = len(self.points), sum(self.points)
         shapes.expect("shapes", levels, 2)
         last = [3 * points] if self.packed else [points, 2]
@@ -73,6 +84,9 @@ class DeformAttn(Operator):
 
     def reference(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         value, shapes, locations = arrays["value"], arrays["shapes"], arrays["locations"]
+        if self.value_slice[1]:
+            first, count = (channels // value.shape[3] for channels in self.value_slice)
+            value = value[:, :, first : first + count]
         batch, _, heads, size = value.shape
         queries, points = locations.shape[1], sum(self.points)
         if self.packed:
