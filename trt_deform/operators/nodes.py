@@ -7,6 +7,7 @@ from typing import Mapping
 from trt_deform.errors import InputError
 
 from .attributes import AttributeValue
+from .chain import Chain
 from .decode import Decode
 from .deform_aggregate import DeformAggregate
 from .deform_attn import DeformAttn
@@ -40,6 +41,7 @@ DENSE_ATTN = DenseAttn.op
 UPSAMPLE = Upsample.op
 FRAME = Preprocess.op
 DECODE = Decode.op
+CHAIN = Chain.op
 
 SPECS: dict[str, type[Operator]] = {
     spec.op: spec
@@ -56,6 +58,7 @@ SPECS: dict[str, type[Operator]] = {
         Upsample,
         Preprocess,
         Decode,
+        Chain,
     )
 }
 DEFORMABLE = tuple(op for op, spec in SPECS.items() if spec.is_deformable)

@@ -30,6 +30,15 @@ class InputShapes:
             raise NodeError(f"{role} must be {_shown(expected)}, got {_shown(sizes)}")
         return list(sizes)
 
+    def leading(self, role: str, count: int) -> tuple[list[Extent], list[Extent] | None]:
+        """The first `count` sizes, and the one or more others if the rank is known."""
+        if role not in self._shapes:
+            return [None] * count, None
+        sizes = list(self._shapes[role])
+        if len(sizes) <= count:
+            raise NodeError(f"{role} must have more than {count} axes, got {_shown(sizes)}")
+        return sizes[:count], sizes[count:]
+
 
 def check_elements(name: str, sizes: Sequence[Extent]) -> None:
     count = 1

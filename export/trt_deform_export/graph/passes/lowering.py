@@ -28,6 +28,7 @@ from trt_deform_export.graph.ir.dead_code import all_nodes
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 
+from .lower_chain import lower_chain, standardised
 from .lower_decode import lower_decode
 from .lower_frame import lower_frame
 from .normalize_qdq import pair, quantizer
@@ -155,15 +156,6 @@ def _group_norm(e: Editor, plugin: Plugin, a: GroupNorm) -> gs.Tensor:
     return _activated(e, _scaled(e, plugin, maps, -1, 1, 1), a)
 
 
-def standardised(e: Editor, x: gs.Tensor, axes: Sequence[int], epsilon: float) -> gs.Tensor:
-    """With a mean of 0 and a variance of 1 along `axes`, computed in FP32."""
-    wide = e.cast(x, _F32)
-    centred = e.op("Sub", wide, e.along("ReduceMean", wide, axes))
-    variance = e.along("ReduceMean", e.op("Pow", centred, 2.0), axes)
-    deviation = e.op("Sqrt", e.op("Add", variance, float(epsilon)))
-    return e.cast(e.op("Div", centred, deviation), e.inferred.dtype(x))
-
-
 def _scaled(e: Editor, plugin: Plugin, x: gs.Tensor, *shape: int) -> gs.Tensor:
     for op, role in (("Mul", "scale"), ("Add", "bias")):
         x = e.op(op, x, e.reshape(e.cast(plugin.inputs[role], plugin.dtype), *shape))
@@ -237,6 +229,9 @@ def _attended(
     e: Editor, plugin: Plugin, a: DeformAttn, value: gs.Tensor, dtype: DTypeLike
 ) -> gs.Tensor:
     locations, total = plugin.inputs["locations"], sum(a.points)
+    if a.value_slice[1]:
+        bounds = [e.op("Div", [int(n)], e.size(value, 3)) for n in np.cumsum(a.value_slice)]
+        value = e.slice(value, 2, *bounds)
     if a.packed:
         weights = e.slice(locations, 3, 2 * total, 3 * total)
         locations = e.reshape(e.slice(locations, 3, 0, 2 * total), 0, 0, 0, total, 2)
@@ -388,4 +383,5 @@ _RULES: dict[str, Callable[..., gs.Tensor | list[gs.Tensor]]] = {
     Upsample.op: _upsample,
     nodes.FRAME: lower_frame,
     nodes.DECODE: lower_decode,
+    nodes.CHAIN: lower_chain,
 }
