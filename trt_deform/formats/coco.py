@@ -27,6 +27,9 @@ class Box(NamedTuple):
     area: float
     crowd: bool = False
     score: float | None = None
+    #: COCO's `segmentation` and `keypoints`, as they are stored. What uses them checks them.
+    mask: Any = None
+    keypoints: Any = None
 
 
 @dataclass
@@ -153,6 +156,8 @@ def _box(entry: Mapping[str, Any], name: str) -> Box:
         area if area > 0 else abs(width * height),
         _id(entry.get("iscrowd")).lower() in ("1", "true"),
         _optional_number(entry.get("score")),
+        polygons or None,
+        entry.get("keypoints") or None,
     )
 
 
