@@ -96,6 +96,15 @@ def yolo(
     return Workload(nodes.DECODE, inputs, {**usual, **limits, **attributes})
 
 
+def peaks() -> Workload:
+    """CenterNet's maps for 80 classes at 512×512, in which every peak passes the threshold."""
+    rng = np.random.default_rng(0)
+    maps = [rng.normal(mean, 0.5, (1, n, 128, 128)) for mean, n in ((-3, 80), (8, 2), (0.5, 2))]
+    attributes = {"head": HEADS.index("centernet"), "parts": 3, "logits": 1, "size": (512, 512)}
+    inputs = [each.astype(np.float16) for each in maps]
+    return Workload(nodes.DECODE, inputs, {**attributes, "threshold": 0.001})
+
+
 def _camera(size: str, format: str, batch: int) -> Callable[[], Workload]:
     each = layout(*CAMERAS[size], {"nv12": "nv12-bt601"}.get(format, format))
     return partial(pictures, batch, each)
@@ -122,4 +131,5 @@ DETECTOR_WORKLOADS: dict[str, Callable[[], Workload]] = {
     "decode-crowd-1": partial(yolo, objects=280, anchors=30, labels=1),
     # The worst for top-k: every pair of a row and a class is a candidate.
     "decode-pairs-1": partial(yolo, head=HEADS.index("detr"), threshold=0.0, iou=1.0, clip=0),
+    "decode-peaks-1": peaks,
 }

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kListThreads = 128;
 constexpr int kRowLanes = 8;          // share a row whose scores are adjacent: a sector of FP32
+constexpr int kMostBuckets = 1024;    // every warp reads them all
 constexpr int kMostKeptShared = 768;  // keeps a block within every board's 48 KB
 
 struct Args {
@@ -18,11 +19,11 @@ struct Args {
   DecodeData data;
   // In the workspace.
   int* listed;
+  unsigned* buckets;  // null if a candidate may matter however many are better
   Key* keys;
   float4* kept;       // null if there is room in shared memory
   unsigned capacity;  // each image's keys
   int lanes;          // that share a row
-  float least_raw;    // no smaller value gives a score above the threshold
 };
 
 TD_INLINE unsigned offset(const Table& t, unsigned row) {
@@ -41,11 +42,32 @@ TD_INLINE void list(const Args& a, float score, unsigned row, unsigned label) {
   if (!(score > a.p.threshold)) return;
   const int place = atomicAdd(a.listed + blockIdx.y, 1);
   a.keys[size_t{blockIdx.y} * a.capacity + place] = key_of(score, row * a.p.classes + label);
+  if (a.buckets)
+    atomicMax(a.buckets + blockIdx.y * a.p.most + place % a.p.most, __float_as_uint(score));
+}
+
+// No smaller value needs listing. With no NMS, the listed candidates are dealt into as many buckets
+// as there can be detections, and each keeps its best score: what is below all of those has lost.
+TD_INLINE float least_raw(const Args& a) {
+  constexpr float kMargin = 1e-4f;  // for the sigmoid's rounding
+  unsigned worst = 0;
+  if (a.buckets) {
+    const volatile unsigned* buckets = a.buckets + blockIdx.y * a.p.most;
+    worst = ~0u;
+#pragma unroll 4
+    for (int i = threadIdx.x % 32; i < a.p.most; i += 32) worst = min(worst, unsigned(buckets[i]));
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2)
+      worst = min(worst, __shfl_xor_sync(kWholeWarp, worst, step));
+  }
+  const float least = fmaxf(__uint_as_float(worst), a.p.threshold) * (1 - kMargin);
+  return a.p.scoring == Scoring::kSigmoid ? logf(least / (1 - least)) : least;
 }
 
 template <class T>
-TD_INLINE void list_every_class(const Args& a, const T* scores, int row, int lane) {
+TD_INLINE void list_every_class(const Args& a, const T* scores, int row, int lane, bool lists) {
   constexpr int kAtOnce = 4;  // loads in flight
+  constexpr int kRounds = 4;  // of those, between looks at the buckets
   const DecodeProblem& p = a.p;
   // The steps to a cell's neighbours. At the map's edge a step is zero.
   int left = 0, right = 0, up = 0, down = 0;
@@ -54,15 +76,18 @@ TD_INLINE void list_every_class(const Args& a, const T* scores, int row, int lan
     left = x > 0 ? -across : 0, right = x + 1 < p.map_width ? across : 0;
     up = row >= p.map_width ? -line : 0, down = row < p.rows - p.map_width ? line : 0;
   }
-  for (int first = lane; first < p.classes; first += kAtOnce * a.lanes) {
+  float least = 0;
+  for (int round = 0; round * kAtOnce * a.lanes < p.classes; ++round) {
+    const int first = round * kAtOnce * a.lanes + lane;
     float raw[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i)
       raw[i] = to_float(scores[min(first + i * a.lanes, p.classes - 1) * p.scores.column_stride]);
+    if (round % kRounds == 0) least = least_raw(a);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int label = first + i * a.lanes;
-      if (label >= p.classes || !(raw[i] >= a.least_raw)) continue;
+      if (!lists || label >= p.classes || !(raw[i] >= least)) continue;
       if (p.candidates == Candidates::kPeaks) {
         const T* own = scores + label * p.scores.column_stride;
         const auto line = [&](const T* at) {
@@ -75,7 +100,6 @@ TD_INLINE void list_every_class(const Args& a, const T* scores, int row, int lan
   }
 }
 
-// Every lane of the warp must come here, so one beyond the last row repeats it, and lists nothing.
 template <class T>
 TD_INLINE void list_best_class(const Args& a, const T* scores, int row, int lane, bool lists) {
   const DecodeProblem& p = a.p;
@@ -110,10 +134,11 @@ __global__ void __launch_bounds__(kListThreads, 4) decode_list_kernel(const Args
   const unsigned own = blockIdx.x * (kListThreads >> shift) + (threadIdx.x >> shift);
   const int row = min(own, a.p.rows - 1u), lane = threadIdx.x & (a.lanes - 1);
   const T* scores = static_cast<const T*>(a.data.inputs[0]) + offset(a.p.scores, row);
+  // The whole warp takes part in shuffles, so a lane beyond the last row repeats it unlisted.
   if (a.p.candidates == Candidates::kBestClass) {
     list_best_class(a, scores, row, lane, own == unsigned(row));
-  } else if (own == unsigned(row)) {
-    list_every_class(a, scores, row, lane);
+  } else {
+    list_every_class(a, scores, row, lane, own == unsigned(row));
   }
 }
 
@@ -263,22 +288,20 @@ struct ListKernels {
 
 bool keeps_in_workspace(const DecodeProblem& p) { return p.iou < 1 && p.most > kMostKeptShared; }
 
+bool has_buckets(const DecodeProblem& p) {
+  return p.iou >= 1 && p.candidates != Candidates::kBestClass && p.most <= kMostBuckets;
+}
+
 // Where its parts start, in bytes.
 struct Workspace {
   int64_t capacity, keys, kept, end;
 
   explicit Workspace(const DecodeProblem& p)
       : capacity(int64_t{p.rows} * (p.candidates == Candidates::kBestClass ? 1 : p.classes)),
-        keys(round_up(int64_t{4} * p.batch, 16)),
+        keys(round_up(int64_t{4} * p.batch * (1 + p.most * has_buckets(p)), 16)),
         kept(round_up(keys + int64_t{sizeof(Key)} * p.batch * capacity, 16)),
         end(kept + int64_t{sizeof(float4)} * p.batch * p.most * keeps_in_workspace(p)) {}
 };
-
-float least_raw(const DecodeProblem& p) {
-  constexpr double kMargin = 1e-4;  // for the sigmoid's rounding
-  const double least = p.threshold * (1 - kMargin);
-  return p.scoring == Scoring::kSigmoid ? std::log(least / (1 - least)) : least;
-}
 
 }  // namespace
 
@@ -309,11 +332,11 @@ cudaError_t launch_decode(const DecodeProblem& p, const DecodeData& data, const 
       p,
       data,
       reinterpret_cast<int*>(workspace),
+      has_buckets(p) ? reinterpret_cast<unsigned*>(workspace) + p.batch : nullptr,
       reinterpret_cast<Key*>(workspace + parts.keys),
       keeps_in_workspace(p) ? reinterpret_cast<float4*>(workspace + parts.kept) : nullptr,
       unsigned(parts.capacity),
-      lanes,
-      least_raw(p)};
+      lanes};
   cudaError_t status = cudaMemsetAsync(workspace, 0, parts.keys, stream);
   if (!status)
     status = launch_kernel(RealTypes::kernel(p.scores.type, ListKernels{}),

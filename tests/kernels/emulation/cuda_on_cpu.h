@@ -58,6 +58,7 @@ T __ldg(const T* from) {
   return *from;
 }
 inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+inline void atomicMax(unsigned* to, unsigned value) { *to = std::max(*to, value); }
 
 template <class A, class B>
 std::common_type_t<A, B> min(A a, B b) {
