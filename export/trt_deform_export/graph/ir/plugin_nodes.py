@@ -108,7 +108,7 @@ def add_plugin(
     except NodeError as error:
         raise error.about(label or f"{op} node", _REMEDY) from None
     first = editor.op(op, *tensors, domain=nodes.DOMAIN, **attrs)
-    first.inputs[0].outputs.extend(Variable(editor.name(first.name)) for _ in outputs[1:])
+    first.inputs[0].outputs.extend([Variable(editor.name(first.name)) for _ in outputs[1:]])
     plugin = Plugin(editor, first.inputs[0], label)
     plugin.store()
     return plugin
