@@ -2,13 +2,17 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import onnx
 import torch
 
+from benchmarks.detectors import bccd, models
+from tests.data import REPOSITORY
 from tests.export import driving, zoo
 from tests.graph import quantized
 from trt_deform_export import export, quantize
+from trt_deform_export.graph.detector import peaks
 
 
 def wide_layer_norm(folder):
@@ -47,10 +51,19 @@ def int8(folder):
     quantize(source, Path(folder, "encoder.int8.onnx"), rows, linear=True)
 
 
+def heads_at_peaks(folder):
+    """The trained CenterNet's heads are too small for the exporter to choose this form."""
+    photo, path = REPOSITORY / "docs/sample/blood.jpg", Path(folder, "centernet_peaks.onnx")
+    settings = {**bccd.DETECTOR, "frames": [bccd.load_frame(photo)]}
+    with mock.patch.object(peaks, "LEAST_SAVED", 0):
+        export(models.trained("centernet"), bccd.load_image(photo), path, detector=settings)
+
+
 if __name__ == "__main__":
     for name in zoo.SMALL:
         zoo.write(name, sys.argv[1])
     wide_layer_norm(sys.argv[1])
     fusable(sys.argv[1])
     int8(sys.argv[1])
+    heads_at_peaks(sys.argv[1])
     driving.write(sys.argv[1])

@@ -55,7 +55,7 @@ def test_it_keeps_its_accuracy(exported, engine_of, labels, name, record_propert
     assert abs(found - wanted) <= KEPT_WITHIN and abs(found - by_pillow) <= 0.005
 
 
-@both
+@pytest.mark.parametrize("name", [*decoding.DECODERS, "centernet_peaks"])
 def test_it_passes_verify(exported, engine_of, name, record_property):
     error = verified_error(exported(name), engine_of(name), True)
     record_property(f"worst error of the whole {name}", error)

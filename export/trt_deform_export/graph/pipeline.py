@@ -182,6 +182,7 @@ def _pin_within(editor: Editor, scopes: set[str]) -> None:
 
 
 def _convert_floats(job: Job) -> None:
+    _pin_within(job.editor, job.pinned)
     (float_conversion.convert_to_fp16 if job.fp16 else float_conversion.upcast_pinned)(job.editor)
 
 
@@ -274,7 +275,8 @@ def prepare(
 def finish_again(editor: Editor, target: str | None, fp16: bool) -> onnx.ModelProto:
     """For a prepared graph, after nodes were added with their pins."""
     only = LEGALIZATION | {"fuse_frame", "convert_floats", "pin_constants"}
-    return run_passes(Job(Task.EXPORT, editor, target, fp16), only)
+    pinned = {unpinned(node.name) for node in editor.graph.nodes if is_pinned(node)}
+    return run_passes(Job(Task.EXPORT, editor, target, fp16, pinned=pinned), only)
 
 
 def rewrite_model(

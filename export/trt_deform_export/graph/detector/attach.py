@@ -23,6 +23,7 @@ from trt_deform_export.graph.precision.fp32_pins import set_pins
 
 from . import reference
 from .heads import Head
+from .peaks import decoded
 from .source import MASK
 
 ONE_IMAGE = (
@@ -70,8 +71,7 @@ def attached(
         e.refresh()
         decoder = reference.decoder(head, config)
         parts = [_as_computed(e, part, spec) for part, spec in zip(parts, decoder.inputs())]
-        decode = add_operator(e, decoder, [*parts, placement])
-    results = list(decode.node.outputs[: len(detector.OUTPUTS)])
+        *results, _rows = decoded(e, decoder, parts, placement)
     for name, result in zip(detector.OUTPUTS, results):
         result.name = name
         result.shape = [batch or "batch", *e.inferred[result].dims[1:]]
