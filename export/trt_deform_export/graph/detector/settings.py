@@ -80,7 +80,15 @@ class Settings:
                     f"network has their own size, {spell(size)}. If it was trained on enlarged "
                     f"ones, give --shapes 1x3x{spell(own)}."
                 )
+            elif step := self.source.pads_to:
+                scales = (self._fit(size) / sides).min(1, keepdims=True)
+                size = (-((sides * scales + 0.5).astype(int).max(0) // -step) * step).tolist()
         return tuple(size)
+
+    def _fit(self, size: Sequence[int]) -> np.ndarray:
+        """What the source scales a frame into, turned as `size` is."""
+        fit = np.sort(self.source.fields.get("fit") or self.source.fields["size"])
+        return fit[::-1] if size[0] > size[1] else fit
 
     def is_own_size(self, size: Sequence[int]) -> bool:
         """Whether the source would choose it."""
@@ -121,6 +129,8 @@ class Settings:
         known = {**fields, "head": "detr", "classes": ("",), "size": tuple(size)}
         if "fit" not in self.given and not self.is_own_size(size):
             known["fit"] = None
+            if (step := self.source.pads_to) and (size < self._fit(size) + step).all():
+                known["fit"] = np.minimum(self._fit(size), size).tolist()
         known["packed"] = known.get("frame_type", Description.frame_type) == "uint8"
         return Description(**known)
 

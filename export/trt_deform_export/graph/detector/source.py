@@ -14,6 +14,8 @@ from trt_deform.formats.images import Preprocessing
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    from .candidates import Candidates
+
 #: Some of the fields of a `Description`.
 Fields = Dict[str, Any]
 #: A height and a width.
@@ -73,6 +75,8 @@ class Source:
     heads: Sequence[str] = ()
     #: The outputs that the head reads, where the network has them under these names.
     outputs: Sequence[str] = ()
+    #: How the head's table is made of the network's outputs, if it is not one of them.
+    candidates: Candidates | None = None
     #: What comes with a box. How a mask is made of it is in `fields`.
     extras: Extras = field(default_factory=dict)
     #: A regular expression for the outputs that serve only training.
@@ -83,6 +87,8 @@ class Source:
     reads_mask: bool = False
     #: Whether the framework has no fixed size, and swaps the sides of `size` for a portrait frame.
     turns: bool = False
+    #: If so, and its results depend on the bars: the multiple to which it pads a frame's sides.
+    pads_to: int = 0
     #: The framework's upscaling of frames is adopted up to this factor.
     most_enlargement: float = float("inf")
     #: Why `fields` lacks a setting that the source would be expected to give.

@@ -107,6 +107,8 @@ class Plan:
                 "Check the scale, mean and std, and see whether it converts without them.",
             )
         runs = [batches.slots(case.outputs, self._batch) for case in cases[: len(self.inputs)]]
+        if table := self._settings.source.candidates:
+            runs = [list(map(table.of_run, batch)) for batch in runs]
         self._runs = [run for batch in runs for run in batch][: len(self._frames)]
         self._head = heads.find(self._runs, self._settings, self.config.size)
         self.config = heads.described(self._head, self.config, self._settings, self._runs)
@@ -119,11 +121,10 @@ class Plan:
             self._compare_with_framework(model)
 
     def _compare_with_framework(self, model: object) -> None:
-        """With the framework's decoding settings, which the user's may override; no threshold."""
+        """With the framework's decoding settings, which the user's may override."""
         settings, head, source = self._settings, self._head, self._settings.source
-        config = replace(
-            heads.decoding(head, self.config, source.fields), threshold=0, frame_order="rgb"
-        )
+        config = heads.decoding(head, self.config, source.fields)
+        config = replace(config, threshold=source.fields.get("threshold", 0), frame_order="rgb")
         resized, turn = not settings.is_own_size(config.size), self.config.frame_order == "bgr"
         tried = list(zip(self._frames, self._prepared, self._runs))[self._saved :]
         for frame, (image, _), outputs in tried:
@@ -155,6 +156,8 @@ class Plan:
     def finish(self, network: onnx.ModelProto, target: str | None, fp16: bool) -> Whole:
         """Attach preprocessing and decoding to the converted network, and check each frame."""
         head, config, batch = self._head, self.config, None if self._dynamic else self._batch
+        if table := self._settings.source.candidates:
+            network = table.attached(network)
         model = attached(network, head, config, batch, target, fp16)
         checker, verdicts = Checker(model, fp16=fp16), []
         errors: dict[str, float] = {}

@@ -30,6 +30,8 @@ from .overflow import overflowing
 from .ranges import measure
 from .underflow import after_statistic, underflowing, watched
 
+#: An output whose name starts so holds boxes in pixels, for a whole detector to choose among.
+BOXES = "candidate_boxes"
 #: Coordinates are followed back through these; anything else is a layer of the network.
 _COORDINATE = (
     op_families.LAYOUT | op_families.ELEMENTWISE | op_families.REDUCTIONS | op_families.PICKERS
@@ -111,6 +113,7 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
     ends += [node.inputs[1] for node in samplers]
     ends += [node.inputs[0] for node in editor.find("NonMaxSuppression")]
     ends += [node.inputs[0] for node in editor.find(nodes.DECODE) if len(node.inputs) == 1]
+    ends += [tensor for tensor in editor.graph.outputs if tensor.name.startswith(BOXES)]
     # Floats that become indices or sizes, and the inverse sigmoid, log(x / (1 − x)).
     ends += [
         node.inputs[0]
