@@ -24,6 +24,7 @@ MAX_PIXELS = 1 << 26
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SUBFILE, _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 254, 258, 262, 339  # TIFF's tags
 _PREVIEW_OR_MASK = 0b101
+_ORIENTATION, _TURNED = 274, (5, 6, 7, 8)  # EXIF's tag, and its quarter turns
 #: Pillow knows these by their first bytes, and cannot read them by itself.
 _NOT_READ = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 #: Their other pictures are previews, depth maps or layers of the first.
@@ -161,6 +162,10 @@ def _current(stored: Picture, upright: bool, path: Path) -> Picture:
             f"it has {stored.height}x{stored.width} pixels; the limit is {MAX_PIXELS:,}"
         )
     tags = dict(getattr(stored, "tag_v2", {}))
+    if stored.format == "TIFF":
+        # Pillow turns it as it loads, but wrongly if it has the file's name and maps the file.
+        stored.filename, upright = "", False  # type: ignore[attr-defined]
+        stored.load()
     return _scaled(ImageOps.exif_transpose(stored) if upright else stored, tags, path)
 
 
@@ -175,6 +180,14 @@ def _pages(stored: Picture) -> Sequence[int]:
         if not getattr(stored, "tag_v2", {}).get(_SUBFILE, 0) & _PREVIEW_OR_MASK:
             places.append(place)
     return places
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The (height, width) that `frame` gives, from the header where that tells it."""
+    with _stored(path) as stored:
+        if stored.format == "TIFF":  # whose size some Pillows turn only as they load it
+            return _current(stored, True, path).size[::-1]
+        return stored.size if stored.getexif().get(_ORIENTATION) in _TURNED else stored.size[::-1]
 
 
 def page_count(path: Path) -> int:

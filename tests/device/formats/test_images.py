@@ -104,3 +104,13 @@ def test_tiffs_with_no_known_white_are_refused(tmp_path, stored, message):
     for read in (load, images.frame):
         with pytest.raises(InputError, match=message):
             read(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1)])
+def test_a_tiff_is_turned_once(tmp_path, mode, orientation, turns):
+    image = Image.fromarray(np.arange(24, dtype=np.uint8).reshape(6, 4)).convert(mode)
+    image.save(tmp_path / "a.tif", tiffinfo={274: orientation})
+    frame = images.frame(tmp_path / "a.tif")
+    np.testing.assert_equal(frame, np.rot90(np.asarray(image.convert("RGB")), turns))
+    assert images.upright_size(tmp_path / "a.tif") == frame.shape[:2]
