@@ -15,8 +15,8 @@ from tests.data import BCCD
 from tests.graph.quantized import on_integers
 from trt_deform import Detector, VerificationError, verify
 from trt_deform.comparison.compare import FP16_TOLERANCE
-from trt_deform.detection import evaluation, locating
-from trt_deform.formats import coco, examples
+from trt_deform.detection import evaluation, labels
+from trt_deform.formats import examples
 from trt_deform_export import export, quantize
 from trt_deform_export.graph.pipeline import run_model, to_fp16
 
@@ -62,10 +62,9 @@ def test_int8_loses_less_than_a_point_of_map(name, tmp_path):
     for _, wrong in corruptions.of_detections(first.outputs, other.outputs):
         with pytest.raises(VerificationError):
             verify(path, outputs=wrong)
-    labelled = coco.read(BCCD / "val.json")
     with Detector(path) as detector:
-        paths = locating.locate(labelled.pictures, BCCD / "val")
-        found = evaluation.accuracy(detector, paths, labelled).figures["map"]
+        labelled = labels.read(BCCD / "val.json", BCCD / "val", detector.classes)
+        found = evaluation.accuracy(detector, labelled).figures["map"]
     assert found > {"centernet": 0.5735, "rtdetr": 0.4001}[name] - 0.01  # PyTorch's
 
 

@@ -289,8 +289,9 @@ def _engine_commands(command: _Command) -> None:
         "files",
         nargs="+",
         metavar="FILE",
-        help="an engine or an ONNX file; the folder of images; then COCO annotations, another "
-        "model, or detections from `run` (the engine's own ONNX file)",
+        help="an engine, an ONNX file or detections from `run`; then a data.yaml, or the folder of "
+        "images and one of: COCO annotations, a data.yaml, a folder of YOLO's or VOC's labels, "
+        "another model, or detections (the engine's own ONNX file)",
     )
     add("--json", action="store_true", help="print JSON")
     add("--classes", metavar="NAMES", help="the labels' names in the annotations, as a,b,c")

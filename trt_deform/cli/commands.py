@@ -266,7 +266,8 @@ def eval(arguments: Namespace) -> None:
     if len(arguments.files) not in (2, 3):
         raise InputError(
             "eval takes a model, a folder of images, and what to measure against.",
-            "For example: `trt-deform eval m.engine images/ annotations.json`.",
+            "For example: `trt-deform eval m.engine images/ annotations.json`, or "
+            "`trt-deform eval m.engine data.yaml`.",
         )
     model, folder, *reference = map(Path, arguments.files)
 

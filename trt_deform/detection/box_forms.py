@@ -1,7 +1,9 @@
-"""Annotations whose four numbers are not COCO's x, y, width and height in pixels."""
+"""Labels whose numbers do not mean what their format says: other boxes, or other classes."""
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Callable, Sequence
 
 import numpy as np
@@ -10,6 +12,7 @@ from trt_deform.errors import InputError
 from trt_deform.formats.coco import Box, Picture
 
 from . import metric
+from .pairing import some
 
 _Reading = Callable[[np.ndarray, np.ndarray], np.ndarray]
 #: What other formats' numbers are, and how they become COCO's in images of (height, width).
@@ -20,6 +23,11 @@ _READINGS: dict[str, _Reading] = {
         [b[:, 1::-1], b[:, :1:-1] - b[:, 1::-1]]
     ),
     "in percent of the image": lambda b, size: b * np.tile(size[..., ::-1], 2) / 100,
+}
+#: The same for the numbers in YOLO's rows, which are a centre and a size.
+_YOLO_READINGS: dict[str, _Reading] = {
+    "left, top and size": lambda b, _: b,
+    **{name: reading for name, reading in _READINGS.items() if name.startswith("corners")},
 }
 _CONVERT = "Convert each bbox to COCO's: left, top, width and height, in pixels."
 #: Labelling tools let a box cross the border by a pixel or two.
@@ -41,18 +49,21 @@ def check_units(pictures: Sequence[Picture]) -> None:
             )
 
 
-def check_form(labelled: Sequence[Picture], found: Sequence[Picture]) -> None:
+def check_form(labelled: Sequence[Picture], found: Sequence[Picture], yolo: bool = False) -> None:
     """Refuse boxes that fit the images, or the model's detections, only when read another way.
 
     `found` has each image's size, and its detections under the labels' names.
     """
+    if yolo:  # back to the numbers as they are written
+        labelled = [replace(p, boxes=list(map(_centred, p.boxes))) for p in labelled]
+    own = _READINGS["centres and sizes"] if yolo else lambda b, _: b
     boxes = [box for picture in labelled for box in picture.boxes]
     numbers = np.array([box.bbox for box in boxes])
     sizes = np.repeat([p.size or (0, 0) for p in found], [len(p.boxes) for p in labelled], 0)
-    outside = _outside(numbers, sizes)
-    overlap = _overlap(labelled, found, lambda b, _: b)
+    outside = _outside(own(numbers, sizes), sizes)
+    overlap = _overlap(labelled, found, own)
     fitting = []
-    for name, reading in _READINGS.items():
+    for name, reading in (_YOLO_READINGS if yolo else _READINGS).items():
         other = reading(numbers, sizes)
         if (other[:, 2:] < 0).any(1).mean() > 0.02:
             continue
@@ -72,8 +83,42 @@ def check_form(labelled: Sequence[Picture], found: Sequence[Picture]) -> None:
         )
         if not is_sure:
             name = " or ".join(name for *_, name in fitting)
+        if yolo:
+            raise InputError(
+                f"The rows seem to have {name}: {why}.",
+                "Convert each to YOLO's: the centre, then the width and the height.",
+            )
         example = boxes[int(outside.argmax())].bbox
         raise InputError(f"The boxes, such as {list(example)}, seem to be {name}: {why}.", _CONVERT)
+
+
+def _centred(box: Box) -> Box:
+    x, y, width, height = box.bbox
+    return box._replace(bbox=(x + width / 2, y + height / 2, width, height))
+
+
+def check_order(labelled: Sequence[Picture], found: Sequence[Picture]) -> None:
+    """Refuse labels without names whose numbers are, by what the model finds, not its own."""
+    taken: dict[str, Counter[str]] = defaultdict(Counter)
+    for theirs, ours in zip(labelled, found):
+        if theirs.boxes and (best := ours.boxes[: 2 * len(theirs.boxes)]):
+            near = metric.overlaps(*(np.array([b.bbox for b in s]) for s in (theirs.boxes, best)))
+            for box, row in zip(theirs.boxes, near >= 0.5):
+                if row.any():
+                    taken[box.name][best[row.argmax()].name] += 1
+    usual = {name: counts.most_common(1)[0][0] for name, counts in taken.items()}
+    # A weak model takes a rare class for a common one, and still finds the common one.
+    moved = {
+        name: other
+        for name, other in usual.items()
+        if usual.get(other) != other and taken[name][other] >= 0.8 * sum(taken[name].values())
+    }
+    if sum(taken[name][other] for name, other in moved.items()) > 1:
+        raise InputError(
+            "The labels' classes seem to be numbered otherwise than the model's. It finds "
+            f"{some(f'{other} for {name}' for name, other in moved.items())}.",
+            "Name the labels' data.yaml, or put their names in a classes.txt beside them.",
+        )
 
 
 def _outside(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import logging
-import sys
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Mapping, Sequence
 
-from trt_deform.errors import InputError
-from trt_deform.formats import coco
-from trt_deform.formats.coco import Box, Dataset, Picture
+import numpy as np
 
-from . import box_forms, metric, pairing
+from trt_deform.errors import InputError
+from trt_deform.formats.coco import Box, Dataset
+from trt_deform.formats.detector import KEYPOINTS
+
+from . import box_forms, metric, pairing, parts
 from .detector import Detector
+from .finding import Saved, detect
+from .labels import Labelled
 
 VERSION = 1
 _log = logging.getLogger("trt_deform")
@@ -33,6 +36,10 @@ class Report:
     agreement: dict[str, float | None] = field(default_factory=dict)
     #: The score below which the model gives no box. mAP would count those too.
     least_score: float = 0
+    #: The same figures for "masks" and "keypoints", where both sides have them.
+    parts: dict[str, Report] = field(default_factory=dict)
+    #: What was taken for granted, or not measured.
+    notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, object]:
         return {
@@ -41,53 +48,34 @@ class Report:
             "images": self.images,
             "classes": self.classes,
             "unmatched_classes": self.unmatched,
+            **{name: {**p.figures, "classes": p.classes} for name, p in self.parts.items()},
+            **({"notes": self.notes} if self.notes else {}),
             **(
                 {"agreement": self.agreement} if self.agreement else {"threshold": self.least_score}
             ),
         }
 
 
-def detect(detector: Detector, paths: Sequence[Path], listed: Sequence[Picture]) -> Dataset:
-    """The detections in each file, with a progress bar. `listed` has its page and its size."""
-    metric.library("pycocotools.cocoeval")  # before the wait, not after it
-    interval = 0.1 if sys.stderr.isatty() else 15
-    bar = metric.library("tqdm").tqdm(
-        desc=detector.path.name, total=len(paths), unit="image", mininterval=interval
-    )
-    pictures, entries = [], list(zip(paths, listed))
-    with bar:
-        for start in range(0, len(entries), detector.batch):
-            batch, frames = entries[start : start + detector.batch], []
-            for path, picture in batch:
-                frame = pairing.frame_of(path, picture)
-                frames.append(detector.prepare(detector.ordered(frame), str(path)))
-                pictures.append(Picture(str(path), frame.shape[:2], [], picture.frame))
-            for picture, found in zip(pictures[start:], detector(frames)):
-                picture.boxes = coco.boxes_of(
-                    found.boxes.tolist(), found.scores.tolist(), found.names
-                )
-            bar.update(len(batch))
-    seen = (box.name for picture in pictures for box in picture.boxes)
-    classes = list(dict.fromkeys([*detector.classes, *seen]))
-    return Dataset(pictures, classes, detections=True, threshold=detector.least_score)
-
-
-def accuracy(detector: Detector, paths: Sequence[Path], labelled: Dataset) -> Report:
-    """`paths` has the file of each of `labelled`'s pictures."""
-    if not any(picture.boxes for picture in labelled.pictures):
+def accuracy(detector: Detector | Saved, given: Labelled) -> Report:
+    if not any(picture.boxes for picture in given.dataset.pictures):
         raise InputError("The annotations have no box.", "Name a file with labelled images.")
-    box_forms.check_units(labelled.pictures)
-    labelled, names, unmatched = _matched(detector, labelled)
-    paths, labelled = pairing.once(paths, labelled)
-    found = _renamed(detect(detector, paths, labelled.pictures), names)
-    box_forms.check_form(labelled.pictures, found.pictures)
-    report, _ = _report(_boxes(labelled), _boxes(found), names, unmatched, metric.COCO_LIMIT)
-    report.least_score = detector.least_score
+    box_forms.check_units(given.dataset.pictures)
+    labelled, names, unmatched = _matched(detector, given.dataset)
+    paths, labelled = pairing.once(given.paths, labelled)
+    found = detect(detector, paths, labelled.pictures, bool(_parts_of(labelled)))
+    if given.numbered:
+        box_forms.check_order(labelled.pictures, found.pictures)
+    found = _renamed(found, names)
+    if given.form != "voc":  # which names each number
+        box_forms.check_form(labelled.pictures, found.pictures, yolo=given.form == "yolo")
+    report, _ = _report(_boxes(labelled), _boxes(found), names, unmatched)
+    report.least_score, report.notes = detector.least_score, list(given.notes)
+    _add_parts(report, detector, labelled, found, names, sigmas=given.sigmas)
     return report
 
 
 def agreement(
-    detector: Detector, paths: Sequence[Path], reference: Dataset, threshold: float
+    detector: Detector | Saved, paths: Sequence[Path], reference: Dataset, threshold: float
 ) -> Report:
     """As `accuracy`, with the reference's detections that score `threshold` as the truth."""
 
@@ -103,9 +91,11 @@ def agreement(
     reference, names, unmatched = _matched(detector, replace(reference, pictures=pictures))
     paths, reference = pairing.once(paths, reference)
     true = _boxes(reference)
-    found = _boxes(_renamed(detect(detector, paths, reference.pictures), names))
-    found = [[box for box in boxes if box.area > 0] for boxes in found]
-    report, scores = _report(true, found, names, unmatched, max(map(len, [*found, *true])))
+    own = _renamed(detect(detector, paths, reference.pictures, bool(_parts_of(reference))), names)
+    found = [[box for box in boxes if box.area > 0] for boxes in _boxes(own)]
+    limit = max(map(len, [*found, *true]))
+    report, scores = _report(true, found, names, unmatched, limit)
+    _add_parts(report, detector, reference, own, names, limit)
     pairs = list(scores.pairs())
     changes = [abs((theirs.score or 0) - (ours.score or 0)) for theirs, ours in pairs]
     sure = sum(counts(box) for boxes in found for box in boxes)
@@ -121,7 +111,58 @@ def agreement(
     return report
 
 
-def _matched(detector: Detector, listed: Dataset) -> tuple[Dataset, dict[str, str], list[str]]:
+def _parts_of(dataset: Dataset) -> set[str]:
+    boxes = [box for picture in dataset.pictures for box in picture.boxes]
+    has = {"masks": any(b.mask for b in boxes), KEYPOINTS: any(b.keypoints for b in boxes)}
+    return {part for part in has if has[part]}
+
+
+def _add_parts(
+    report: Report,
+    detector: Detector | Saved,
+    truth: Dataset,
+    found: Dataset,
+    names: Mapping[str, str],
+    limit: int | None = None,
+    sigmas: Sequence[float] = (),
+) -> None:
+    """Measure the masks and the keypoints, or note why not."""
+    own, sizes = _parts_of(found), [picture.size or (0, 0) for picture in found.pictures]
+    if described := detector.description:
+        own |= {"masks"} if described.masks else set()
+        own |= {KEYPOINTS} & set(described.extras)
+    for part in sorted(own - _parts_of(truth)):
+        report.notes.append(f"The model's {part} are not measured, as the truth has none.")
+    own &= _parts_of(truth)
+    if "masks" in own:
+        true, ours = (parts.with_masks(side.pictures, sizes) for side in (truth, found))
+        if truth.detections:  # an empty mask overlaps nothing, not even its copy
+            true, ours = ([[b for b in each if b.area] for each in side] for side in (true, ours))
+        report.parts["masks"], _ = _report(true, ours, names, [], limit, "segm")
+    if KEYPOINTS in own:
+        true, ours = (parts.with_keypoints(side.pictures, sizes) for side in (truth, found))
+        theirs, counts = ({len(b.keypoints) for each in s for b in each} for s in (true, ours))
+        count, *others = sorted({*theirs, *counts} - {0})
+        if others:
+            report.notes.append(
+                f"Keypoints are not measured, as the model has {pairing.some(counts)} to a box, "
+                f"and the truth {pairing.some(sorted(theirs - {0}))}."
+            )
+            return
+        if not sigmas and len(set(sigmas := metric.usual_sigmas(count))) == 1:
+            report.notes.append(f"Each keypoint's sigma for OKS was taken to be 1/{count}.")
+        # COCO sorts a detection into small, medium or large by the span of its keypoints.
+        ours = [[_spanned(box) for box in each if len(box.keypoints)] for each in ours]
+        report.parts[KEYPOINTS], _ = _report(true, ours, names, [], limit, KEYPOINTS, sigmas)
+
+
+def _spanned(box: Box) -> Box:
+    return box._replace(area=float(np.ptp(box.keypoints[:, :2], axis=0).prod()))
+
+
+def _matched(
+    detector: Detector | Saved, listed: Dataset
+) -> tuple[Dataset, dict[str, str], list[str]]:
     """Join the spellings of each class.
 
     Returns:
@@ -172,10 +213,13 @@ def _report(
     found: Sequence[Sequence[Box]],
     names: Mapping[str, str],
     unmatched: list[str],
-    limit: int,
+    limit: int | None = None,
+    kind: str = "bbox",
+    sigmas: Sequence[float] = (),
 ) -> tuple[Report, metric.Scores]:
     classes = list(dict.fromkeys(names.values()))
-    scores = metric.Scores(true, found, classes, limit)
-    boxes = Counter(box.name for boxes in true for box in boxes if not box.crowd)
+    scores = metric.Scores(true, found, classes, limit, kind, sigmas)
+    counted = (box for boxes in true for box in boxes if not box.crowd)
+    boxes = Counter(b.name for b in counted if kind != KEYPOINTS or (b.keypoints[:, 2] > 0).any())
     rows = {name: {"boxes": boxes[name], **scores.figures(name)} for name in classes}
     return Report(len(true), scores.figures(), rows, unmatched), scores

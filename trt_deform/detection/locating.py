@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
-from typing import Dict, List, Sequence, Tuple
+from typing import Dict, Iterator, List, Sequence, Tuple
 from urllib.parse import unquote
 
 from trt_deform.errors import InputError
@@ -19,39 +19,53 @@ from .pairing import some
 
 #: A folder's path, in parts.
 _Parts = Tuple[str, ...]
-#: A folder's files, by their names without case.
+#: A folder's files, by their names without case; images also without their endings.
 _Listing = Dict[str, List[Path]]
 
-_SPLIT = re.compile(r"(?:images?[_-]?)?(train|val|test)(?:ing|id|idation)?[_-]?(?:\d*|images|set)")
+_SPLIT = re.compile(
+    r"(?:(?:images?|labels?|obj)[_-]?)?(train|val|test)(?:ing|id|idation)?[_-]?"
+    r"(?:\d*|images|labels|set|data)"
+)
+#: Label Studio puts eight random digits before a name. A date or a counter is part of the name.
+_PREFIX = re.compile(r"(?!0000|(19|20)\d\d[01]\d[0-3]\d)[0-9a-f]{8}(-|__)")
 _NAME_ONE = "Name the folder that holds only this set's images."
 
 
 def locate(pictures: Sequence[Picture], folder: Path) -> list[Path]:
-    """Each image's file under `folder`.
-
-    Images that are listed in one folder are taken from one folder, so that a missing image is
-    never replaced by its namesake elsewhere.
-    """
-    if not folder.is_dir():
-        raise InputError(f"There is no folder {folder}.", "Name the folder of the images.")
-    tree = _Tree(folder)
-    listed = [PurePosixPath(picture.file_name.replace("\\", "/")) for picture in pictures]
-    groups = defaultdict(list)
-    for path in listed:
-        groups[path.parent].append(path.name)
-    homes = {parent: tree.homes(parent, names) for parent, names in groups.items()}
-    tree.check_apart(homes)
-    found = [tree.file(homes[path.parent], path.name) for path in listed]
+    """Each image's file under `folder`."""
+    found = search([[picture.file_name] for picture in pictures], folder)
     if missing := [repr(p.file_name) for p, file in zip(pictures, found) if file is None]:
         raise InputError(
             f"{folder} lacks {len(missing)} of the {len(pictures)} images that are listed: "
             f"{some(missing)}.",
             "Copy them there, name the right folder, or take them out of the annotations.",
         )
-    files = list(filter(None, found))
+    return list(filter(None, found))
+
+
+def search(choices: Sequence[Sequence[str]], folder: Path) -> list[Path | None]:
+    """For each image, the file under `folder` of the first of its paths whose name is there.
+
+    A name may lack its ending. Images that are listed in one folder are taken from one folder, so
+    that a missing image is never replaced by its namesake elsewhere.
+    """
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}.", "Name the folder of the images.")
+    tree = _Tree(folder)
+    paths = (list(map(_path_in, texts)) for texts in choices)
+    listed = [next((path for path in each if tree.has(path.name)), each[0]) for each in paths]
+    groups = defaultdict(list)
+    for path in listed:
+        groups[path.parent].append(path.name)
+    homes = {parent: tree.homes(parent, names) for parent, names in groups.items()}
+    tree.check_apart(homes)
+    files = [tree.file(homes[path.parent], path.name) for path in listed]
     named: dict[Path, PurePosixPath] = {}
     for file, path in zip(files, listed):
-        beside = Path(os.path.abspath(folder)).parent / path.parent.name / path.name
+        if file is None:
+            continue
+        name = file.name if path.name == file.stem else path.name
+        beside = Path(os.path.abspath(folder)).parent / path.parent.name / name
         is_namesake = path.parent.name not in ("", "..", file.parent.name) and beside.is_file()
         if is_namesake and not filecmp.cmp(file, beside, shallow=False):
             raise InputError(f"The image {path} may be {beside}, and not {file}.", _NAME_ONE)
@@ -61,6 +75,41 @@ def locate(pictures: Sequence[Picture], folder: Path) -> list[Path]:
                 "Name the folder that these paths start from.",
             )
     return files
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder in and below `root`, through links too, with the names of its files."""
+    for parent, folders, names in os.walk(root, followlinks=True):
+        real = Path(parent).resolve()
+        around = (real, *real.parents)  # a link to one of these would never end
+        folders[:] = sorted(name for name in folders if Path(parent, name).resolve() not in around)
+        yield Path(parent), sorted(names)
+
+
+def split_of(folder: Path) -> str | None:
+    return _split(_plain(Path(os.path.abspath(folder)).parts))
+
+
+def _path_in(text: str) -> PurePosixPath:
+    """Label Studio lists a local file as a query, and a stored one by a signed address."""
+    if local := re.search(r"local-files[/\\]?\?d=(.*)", text):
+        text = unquote(local[1])
+    return PurePosixPath(re.sub(r"^(\w+://.*?)\?.*", r"\1", text).replace("\\", "/"))
+
+
+def _keys(name: str) -> Iterator[str]:
+    """The keys under which a listed name may be in a listing, the likeliest first."""
+    yield _folded(name)
+    name = re.split(r"[/\\]", unquote(name))[-1].strip()
+    yield _folded(name)
+    while prefix := _PREFIX.match(name):
+        name = name[prefix.end() :]
+        yield from (_folded(name), _uploaded(name))
+
+
+def _uploaded(name: str) -> str:
+    """As Label Studio rewrites the name of an upload, under a key that is no file's name."""
+    return "/" + re.sub(r"[^-\w.]", "", _folded(name).strip().replace(" ", "_"))
 
 
 def _folded(text: str) -> str:
@@ -87,15 +136,18 @@ class _Tree:
         self._root, self._above = root, _plain(Path(os.path.abspath(root)).parts)
         self._listings: dict[_Parts, _Listing] = {}
         self._by_last: dict[_Parts, list[_Parts]] = defaultdict(list)
-        for parent, folders, names in os.walk(root, followlinks=True):
-            real = Path(parent).resolve()
-            around = (real, *real.parents)  # a link to one of these would never end
-            folders[:] = [name for name in folders if Path(parent, name).resolve() not in around]
-            place = Path(parent).relative_to(root).parts
+        for parent, names in walk(root):
+            place = parent.relative_to(root).parts
             self._by_last[_plain(place[-1:])].append(place)
             listing = self._listings[place] = defaultdict(list)
-            for name in names:
-                listing[_folded(name)].append(Path(parent, name))
+            for file in map(parent.joinpath, names):
+                forms = [file.name, *([file.stem] if images.format_of(file) else ())]
+                for key in {*map(_folded, forms), *map(_uploaded, forms)}:
+                    listing[key].append(file)
+        self._known = {key for listing in self._listings.values() for key in listing}
+
+    def has(self, name: str) -> bool:
+        return not self._known.isdisjoint(_keys(name))
 
     def _likeness(self, listed: PurePosixPath, place: _Parts) -> int:
         """How many of their last parts agree; -1 if they are different folders."""
@@ -147,8 +199,8 @@ class _Tree:
 
     def _matches(self, place: _Parts, name: str) -> list[Path]:
         listing = self._listings[place]
-        files = listing.get(_folded(name)) or listing.get(_folded(unquote(name).strip()), [])
-        return [file for file in files if file.name == name] or files
+        files = next((listing[key] for key in _keys(name) if key in listing), [])
+        return [file for file in files if name in (file.name, file.stem)] or files
 
     def file(self, homes: Sequence[_Parts], name: str) -> Path | None:
         files = [file for place in homes for file in self._matches(place, name)]

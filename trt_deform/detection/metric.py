@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from contextlib import redirect_stdout
 from types import ModuleType
-from typing import TYPE_CHECKING, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from trt_deform.system import packages
 if TYPE_CHECKING:
     from pycocotools.coco import COCO
 
-#: COCO counts this many detections of each class in an image.
-COCO_LIMIT = 100
+#: COCO counts this many detections of each class in an image, by what it compares.
+COCO_LIMITS = {"bbox": 100, "segm": 100, "keypoints": 20}
 _SIZES = ("small", "medium", "large")
 
 
@@ -28,15 +28,22 @@ def library(module: str) -> ModuleType:
 
 
 class Scores:
-    """Each image's `found` boxes against its `true` ones. A figure with no true box is None."""
+    """Each image's `found` boxes against its `true` ones. A figure with no true box is None.
+
+    `kind` is what they are compared by, in pycocotools' words. The keypoints of a box are [P, 3],
+    and `sigmas` says how closely each can be labelled.
+    """
 
     def __init__(
         self,
         true: Sequence[Sequence[Box]],
         found: Sequence[Sequence[Box]],
         classes: Sequence[str],
-        limit: int = COCO_LIMIT,
+        limit: int | None = None,
+        kind: str = "bbox",
+        sigmas: Sequence[float] = (),
     ) -> None:
+        self._kind, self._sigmas = kind, np.array(sigmas)
         self._ids = {name: number for number, name in enumerate(classes)}
         self._true, self._found = (
             [(n, box) for n, boxes in enumerate(side) for box in boxes if box.name in self._ids]
@@ -45,14 +52,17 @@ class Scores:
         with redirect_stdout(io.StringIO()):
             sides = (self._indexed(side, len(true)) for side in (self._true, self._found))
             self._result = library("pycocotools.cocoeval").COCOeval(*sides, "bbox")
-            self._result.params.maxDets = [limit]
+            # Made for boxes, so that each kind has the same three ranges of size.
+            params = self._result.params
+            params.iouType, params.kpt_oks_sigmas = kind, self._sigmas
+            params.maxDets = [limit or COCO_LIMITS[kind]]
             self._result.evaluate()
             self._result.accumulate()
 
     def _indexed(self, boxes: Sequence[tuple[int, Box]], images: int) -> COCO:
         indexed = library("pycocotools.coco").COCO()
         indexed.dataset = {
-            "images": [{"id": number} for number in range(images)],
+            "images": [{"id": n, "height": 0, "width": 0} for n in range(images)],
             "categories": [{"id": number} for number in self._ids.values()],
             "annotations": [
                 {
@@ -63,12 +73,19 @@ class Scores:
                     "area": box.area,
                     "iscrowd": int(box.crowd),
                     "score": box.score,
+                    **self._part(box),
                 }
                 for number, (image, box) in enumerate(boxes, 1)  # it takes 0 for no match
             ],
         }
         indexed.createIndex()
         return indexed
+
+    def _part(self, box: Box) -> dict[str, Any]:
+        if self._kind != "keypoints":
+            return {"segmentation": box.mask}
+        points = box.keypoints if len(box.keypoints) else np.zeros((len(self._sigmas), 3))
+        return {"keypoints": points.ravel(), "num_keypoints": np.count_nonzero(points[:, 2] > 0)}
 
     def figures(self, name: str | None = None) -> dict[str, float | None]:
         """Of one class, or of all."""
@@ -91,6 +108,12 @@ class Scores:
                 for true, found in zip(image["gtIds"], image["gtMatches"][0]):
                     if found:
                         yield self._true[true - 1][1], self._found[int(found) - 1][1]
+
+
+def usual_sigmas(count: int) -> list[float]:
+    """COCO's for its 17 keypoints of a person; for others 1 / count, as ultralytics takes."""
+    people = library("pycocotools.cocoeval").Params("keypoints").kpt_oks_sigmas
+    return list(people) if count == len(people) else [1 / count] * count
 
 
 def mean(values: Sequence[float] | np.ndarray) -> float | None:

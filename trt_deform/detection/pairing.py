@@ -71,7 +71,8 @@ def once(paths: Sequence[Path], listed: Dataset) -> tuple[list[Path], Dataset]:
         first.size = first.size or picture.size
         boxes = picture.boxes
         if not listed.detections:  # a model may well give one box twice
-            boxes = list({(box.name, box.bbox, box.crowd): box for box in boxes}.values())
+            keys = ((b.name, b.bbox, b.crowd, str(b.mask), str(b.keypoints)) for b in boxes)
+            boxes = list(dict(zip(keys, boxes)).values())
         first.boxes += _new(boxes, first)
     return [path for path, _ in merged], replace(listed, pictures=list(merged.values()))
 

@@ -118,7 +118,7 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 def _of_typed(text: str) -> Readings:
     if text.lstrip().startswith(("[", "{")):
-        return _of_document(_yaml(text))
+        return _of_document(parse_yaml(text))
     return _of_lines(_cells(text.strip(), ","))
 
 
@@ -132,7 +132,7 @@ def _of_file(path: Path) -> Readings:
     if path.suffix.lower() == ".json":
         return _of_document(json.loads(text, object_pairs_hook=_unique))
     if path.suffix.lower() in (".yaml", ".yml") or re.search(_YAML, text):
-        return _of_document(_yaml(text))
+        return _of_document(parse_yaml(text))
     lines = [line.strip().strip(",;\t ") for line in text.split("\n")]
     lines = [line for line in lines if line and not re.match(r"#(\s|#|\w+\s)", line)]
     if len(lines) == 1 and not re.fullmatch(r"[01]\s*[,;\t]\s*[^\d,;\t][^,;\t]*", lines[0]):
@@ -210,7 +210,7 @@ def _name_in(row: re.Match[str]) -> str:
     return cells[0]
 
 
-def _yaml(text: str) -> object:
+def parse_yaml(text: str) -> object:
     """Every value stays text: `no` and `01` are names here."""
     try:
         import yaml

@@ -10,6 +10,8 @@ from trt_deform.cli import main
 from trt_deform.detection import metric, pairing
 from trt_deform.formats.coco import Box
 
+from .test_labels import MODEL, NAMES, rows, write, xml
+
 Image = pytest.importorskip("PIL.Image")
 pytest.importorskip("pycocotools")
 pytest.importorskip("tqdm")
@@ -42,11 +44,11 @@ def evaluate(fake_engine, tmp_path, monkeypatch, capsys):
     for name in ("detector", "small_detector"):
         fake_engine(name)
 
-    def call(stored, *words, model="detector.engine", status=0, encoding="utf-8"):
+    def call(stored, *words, model="detector.engine", folder="images", status=0, encoding="utf-8"):
         if isinstance(stored, dict):
             Path("labels.json").write_text(json.dumps(stored, ensure_ascii=False), encoding)
             stored = "labels.json"
-        assert main(["eval", model, "images", *filter(None, [stored]), *words]) == status
+        assert main(["eval", model, folder, *filter(None, [stored]), *words]) == status
         printed = capsys.readouterr()
         return json.loads(printed.out) if "--json" in words else printed
 
@@ -72,8 +74,8 @@ def test_map(evaluate, model):
 
 def test_the_table_and_the_bar(evaluate):
     printed = evaluate(labels())
-    rows = [line.split() for line in printed.out.splitlines()]
-    assert rows[1] == [
+    lines = [line.split() for line in printed.out.splitlines()]
+    assert lines[1] == [
         "cat",
         "1",
         "25.0",
@@ -84,7 +86,7 @@ def test_the_table_and_the_bar(evaluate):
         "-",
         "50.0",
     ]  # no false cat is small
-    assert rows[3][:4] == ["all", "2", "62.5", "75.0"]
+    assert lines[3][:4] == ["all", "2", "62.5", "75.0"]
     assert "3/3" in printed.err
 
 
@@ -186,6 +188,26 @@ def test_an_unmatched_class_is_named_and_can_be_matched(evaluate, caplog):
     Path("names.txt").write_text("1. kitten\n2. traffic light\n", "utf-16")
     assert figures(evaluate(stored, "--json", "--classes", "names.txt")) == EXPECTED
     assert "has 3 names" in evaluate(stored, "--classes", "a,b,c", status=1).err
+
+
+def test_eval_gives_what_it_gives_for_coco(evaluate):
+    write({**rows("labels"), "data.yaml": f"val: images\n{NAMES}", **xml("voc")})
+    expected = evaluate(labels(), "--json")
+    for source in ("labels", "data.yaml", "voc"):
+        report = evaluate(source, "--json")
+        assert "no label file: c.png" in report.pop("notes")[-1]
+        assert json.dumps(report, sort_keys=True) == json.dumps(expected, sort_keys=True)
+    assert figures(evaluate(None, "--json", folder="data.yaml")) == EXPECTED
+    assert "from 1, as in the challenge" in evaluate("voc").out
+
+
+def test_numbers_that_the_model_contradicts_are_refused(evaluate):
+    write(rows("labels", MODEL))
+    assert figures(evaluate("labels", "--json")) == EXPECTED
+    write(rows("labels"))
+    assert "finds traffic light for cat" in evaluate("labels", status=1).err
+    write(rows("labels", MODEL, form=lambda *bbox: bbox))
+    assert "seem to have left, top and size" in evaluate("labels", status=1).err
 
 
 def test_boxes_may_cross_the_border(evaluate):

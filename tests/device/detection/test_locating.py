@@ -36,6 +36,11 @@ def located(tmp_path, monkeypatch):
         ("d/cat/1.png d/dog/2.png", "d", "1.png 2.png", "d/cat/1.png d/dog/2.png"),
         ("d/1.png d/2.png", "d", "up/7/1.png up/8/2.png", "d/1.png d/2.png"),
         ("val2017/1.png", "val2017", "http://host/val/1.png", "val2017/1.png"),
+        ("d/a.png", "d", "images\\cb0618f6-a.png", "d/a.png"),
+        ("d/a.png d/cb0618f6-a.png", "d", "/data/upload/4/cb0618f6-a.png", "d/cb0618f6-a.png"),
+        ("d/a(1).png", "d", "images/0b61c8f6__81726354-a1.png", "d/a(1).png"),
+        ("d/x/a.png d/y/a.png", "d", "/data/local-files/?d=set%5Cy%5Ca.png", "d/y/a.png"),
+        ("d/a.png", "d", "https://host/a.png?expires=1&key=b/c", "d/a.png"),
         ("d/a.png d/A.png", "d", "A.png a.png", "d/A.png d/a.png"),
     ],
 )
@@ -47,6 +52,9 @@ def test_found(located, files, folder, listed, expected):
     ("files", "folder", "listed", "cause"),
     [
         ("d/left/1.png d/right/2.png", "d", "left/1.png left/2.png", "listed: 'left/2.png'"),
+        ("d/1.png", "d", "20240131-1.png", "lacks 1"),
+        ("d/aaaaaaaa-1.png", "d", "bbbbbbbb-1.png", "lacks 1"),
+        ("d/1.png", "d", "aaaaaaaa-1.png bbbbbbbb-1.png", "Both"),
         ("d/right/1.png", "d", "left/1.png", "lacks 1"),
         ("d/left/0.png d/1.png", "d", "left/1.png", "lacks 1"),
         ("d/1.png d/old/1.png d/old/2.png", "d", "1.png 2.png", "listed: '2.png'"),
