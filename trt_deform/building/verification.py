@@ -222,7 +222,9 @@ def _check(
 
 def _refuse_blank(cases: Sequence[examples.Case]) -> None:
     """An engine that computes nothing would pass on these."""
-    if not any(array.any() for case in cases for array in case.outputs.values()):
+    # A detector's further outputs have values even where it finds nothing.
+    judged = ([c.outputs["count"]] if c.detector else c.outputs.values() for c in cases)
+    if not any(array.any() for arrays in judged for array in arrays):
         raise VerificationError(
             "Nothing could be checked: the model's saved outputs are empty or all zero, as when a "
             "detector finds nothing.",

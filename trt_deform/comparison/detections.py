@@ -12,7 +12,7 @@ from trt_deform.formats.frames import sizes_in
 from trt_deform.formats.orders import best_rows
 from trt_deform.operators.arithmetic import overlaps
 
-from . import drift
+from . import drift, extras
 from .matching import closest_first
 
 if TYPE_CHECKING:
@@ -28,8 +28,6 @@ _LEAST_SIDE = 0.1
 _NEIGHBOURS = 12
 #: Quantization can halve or double a score below this share of the best, and move its box.
 _FAINT = 0.1
-#: Many boxes may drift by this many times less than their scores.
-_BOX_DRIFT = 4
 
 
 class Rows(NamedTuple):
@@ -50,11 +48,13 @@ def judge(
 ) -> list[tuple[str, float, str]]:
     """Outputs' names, each with its error and a remark. Of a batch, the worst frame's."""
     got = {name: np.asarray(actual[name], np.float64) for name in OUTPUTS if name in actual}
-    if faults := _misshapen(got, case.outputs):
+    further = {n: case.outputs[n] for n in detector.outputs[len(OUTPUTS) :] if n in case.outputs}
+    got.update((name, np.asarray(actual[name])) for name in further if name in actual)
+    if faults := _misshapen(got, case.outputs) or extras.misshapen(got, further):
         return [(name, math.inf, fault) for name, fault in faults.items()]
     sizes, judged = sizes_in(case.inputs).clip(1), []  # an empty slot has a size of 0
     for slot, size in enumerate(sizes):
-        ours, theirs = ({n: each[n][slot] for n in OUTPUTS} for each in (got, case.outputs))
+        ours, theirs = ({n: each[n][slot] for n in got} for each in (got, case.outputs))
         found = _judge_frame(ours, theirs, size[::-1], detector, tolerance, case.int8)
         where = f" (frame {slot} of the batch)" * (len(sizes) > 1)
         judged.append(
@@ -78,6 +78,11 @@ def _judge_frame(
         return [(name, math.inf, fault) for name, fault in faults.items()]
     ours, theirs = _rows(got), _rows(want)
     sides = np.maximum(theirs.boxes[:, 2:] - theirs.boxes[:, :2], _LEAST_SIDE * extent)
+    further = extras.of_frame(got, want, sides, extent, detector)
+    for each in further:
+        for values, whose in ((each.got, ""), (each.want, " in the reference")):
+            if not np.isfinite(values).all():
+                return [(each.name, math.inf, f"has NaN or an infinity{whose}")]
     usual = math.sqrt((theirs.scores**2).sum() / max(len(theirs.scores), 1))
     # Each is [reference's row, other row].
     moved = (abs(theirs.boxes[:, None] - ours.boxes) / np.tile(sides, 2)[:, None]).max(2)
@@ -86,7 +91,9 @@ def _judge_frame(
     slack = np.where(ranks < best_rows(len(ranks)), _BEST_SLACK, _ROW_SLACK)
     apart = np.maximum(moved, changed)
     fits = (theirs.labels[:, None] == ours.labels) & (apart <= tolerance * slack[:, None])
-    partner = closest_first(np.where(fits, apart, 1 + _ROW_SLACK * tolerance))
+    # Rows with much the same box and score are told apart by what comes with them.
+    apart = apart + sum(each.distances() for each in further if fits.any())
+    partner = closest_first(np.where(fits, apart, 1 + len(further) + _ROW_SLACK * tolerance))
     paired = np.array([row for row in ranks if partner[row] >= 0 and fits[row, partner[row]]], int)
     pairs = paired, partner[paired]
 
@@ -112,10 +119,8 @@ def _judge_frame(
     pairs = paired, partner[paired]
     if clear >= 10 and len(paired) < clear / 2:  # the edge cannot excuse most of them
         return [("boxes", math.inf, f"has only {len(paired)} of the reference's {clear} rows")]
-    # The mean of a few rows is as uncertain as one row.
-    chance = 1 + (_BEST_SLACK - 1) / math.sqrt(max(len(paired), 1))
     boxes, scores = (
-        math.sqrt((errors[pairs] ** 2).sum() / max(len(paired), 1)) / chance
+        math.sqrt((errors[pairs] ** 2).sum() / max(len(paired), 1)) / _chance(len(paired))
         for errors in (moved, changed)
     )
     remark = f"(rows without a partner: {lone})" if lone else ""
@@ -126,7 +131,65 @@ def _judge_frame(
         for index, (error, text) in enumerate(drifts):
             if error > found[index][0]:
                 found[index] = error, text if error > tolerance else found[index][1]
-    return [(name, *each) for name, each in zip(OUTPUTS, found)]
+    results = [(name, *each) for name, each in zip(OUTPUTS, found)]
+    chooses = detector.iou is not None or detector.head == "centernet"
+    rivals = _Rivals(
+        theirs.scores[paired] <= edge, chooses & (moved[pairs] > tolerance / 2), len(ranks)
+    )
+    return results + [
+        (each.name, *_judge_extra(each, pairs, slack[paired], rivals, tolerance, int8))
+        for each in further
+    ]
+
+
+class _Rivals(NamedTuple):
+    """The pairs that may be of two queries, anchors or cells which have much the same box."""
+
+    near_the_cut: np.ndarray
+    #: Whether NMS or a peak may have gone the other way, which moves the box.
+    tied: np.ndarray
+    #: The reference's number of rows.
+    rows: int
+
+    def excused(self, wrong: np.ndarray, ranks: np.ndarray) -> bool:
+        """Whether as many rows could lack a partner."""
+        if np.sum(wrong & self.near_the_cut) <= len(wrong) / 2:
+            wrong = wrong & ~self.near_the_cut
+        spare, others = self.rows // 10, ranks[wrong & ~self.tied]
+        few = len(others) <= spare and np.sum(wrong & self.tied) <= max(spare, 1)
+        return bool(few and (others >= best_rows(self.rows)).all())
+
+
+def _judge_extra(
+    extra: extras.Extra,
+    pairs: extras.Pairs,
+    slack: np.ndarray,
+    rivals: _Rivals,
+    tolerance: float,
+    int8: bool,
+) -> tuple[float, str]:
+    if not len(slack):
+        return 0.0, ""
+    errors = extra.errors(pairs)
+    wrong, worst = errors > slack * tolerance, (errors / slack).argmax()
+    text = f"of row {pairs[0][worst]} are off by {errors[worst]:.1%}"
+    if not rivals.excused(wrong, pairs[0]):
+        more = f", and those of {wrong.sum() - 1} more" * bool(wrong.sum() > 1)
+        return float(errors[worst] / slack[worst]), text + more
+    remark = f"(rows that may be another query's: {wrong.sum()})" * bool(wrong.any())
+    if wrong.all():
+        return 0.0, remark
+    usual = math.sqrt(np.mean(errors[~wrong] ** 2))
+    error, text = max(
+        (usual / _chance(np.sum(~wrong)), f"are off by {usual:.1%}"),
+        extra.together((pairs[0][~wrong], pairs[1][~wrong]), tolerance, int8),
+    )
+    return error, text if error > tolerance else remark
+
+
+def _chance(rows: int) -> float:
+    """The mean of a few rows is as uncertain as one row."""
+    return 1 + (_BEST_SLACK - 1) / math.sqrt(max(rows, 1))
 
 
 def _drifts(
@@ -136,9 +199,8 @@ def _drifts(
     # A tied peak moves one box far and a fault moves them all, so the median tells them apart.
     shift = float(abs(np.median(shifts, 0)).max())
     gain = drift.gain(want, got - want, (0,)).item()
-    weight = _BOX_DRIFT / (1 + (_BOX_DRIFT - 1) / math.sqrt(len(shifts)))
     return [
-        (float(drift.as_error(weight * shift, tolerance)), f"are off by {shift:.1%} of a side"),
+        drift.of_places(shift, len(shifts), tolerance),
         (float(drift.as_error(gain, tolerance)), f"are scaled by {(2 + gain) / (2 - gain):.2f}"),
     ]
 

@@ -8,10 +8,19 @@ from __future__ import annotations
 
 import numpy as np
 
+#: Many places may drift by this many times less than scores.
+_PLACE_DRIFT = 4
+
 
 def as_error(drift: np.ndarray | float, tolerance: float) -> np.ndarray:
     """Weighted so that the tolerance is its limit. That of a drift is half as much, plus 0.01."""
     return np.asarray(np.abs(drift) * tolerance / (tolerance / 2 + 0.01))
+
+
+def of_places(shift: float, rows: int, tolerance: float) -> tuple[float, str]:
+    """The error of so many rows' boxes or points that moved by a share of their boxes' sides."""
+    weight = _PLACE_DRIFT / (1 + (_PLACE_DRIFT - 1) / rows**0.5)
+    return float(as_error(weight * shift, tolerance)), f"are off by {shift:.1%} of a side"
 
 
 def gain(
