@@ -2,7 +2,8 @@
 
 from .building.builder import build_engine
 from .building.verification import verify
-from .detection.detector import Detections, Detector
+from .detection.detections import Detections
+from .detection.detector import Detector
 from .detection.frame import Frame
 from .errors import (
     BuildError,

@@ -160,14 +160,15 @@ class PluginDetector(Model):
     @property
     def OUTPUT_SHAPES(self):
         batch = self.inputs["frame"][1][0]
-        sizes = {"boxes": (12, 4), "scores": (12,), "labels": (12,), "count": (1,)}
-        return tuple((name, (batch, *size)) for name, size in sizes.items())
+        sizes = {"boxes": (12, 4), "scores": (12,), "labels": (12,), "count": (1,), **_FURTHER}
+        return tuple((name, (batch, *sizes[name])) for name in self.outputs)
 
     write = WholeDetector.write
 
     def frame_case(self, pictures):
         inputs = frames.inputs_for(pictures, self.description)
-        outputs = {n: a.astype(self.outputs[n]) for n, a in self.compute(**inputs).items()}
+        tensors = self.compute(**inputs)
+        outputs = {name: tensors[name].astype(dtype) for name, dtype in self.outputs.items()}
         return examples.Case(inputs, outputs, detector=self.description)
 
 
@@ -184,7 +185,7 @@ def _plugin_detector(axis="n", batch=LARGEST_BATCH, **settings):
         scores = image.reshape(-1, 3, 4).transpose(0, 2, 1)
         boxes = PluginDetector.QUARTERS.repeat(len(image), 0)
         found = decode.reference({"scores": scores, "boxes": boxes, "placement": placement})
-        return dict(zip(detector.OUTPUTS, found))
+        return dict(zip((*detector.OUTPUTS, "rows"), found), image=image)
 
     inputs = {"frame": ("int32", (axis, "words")), "frame_layout": ("int32", (axis, 5))}
     if not description.packed:
@@ -211,6 +212,48 @@ def _plugin_detector(axis="n", batch=LARGEST_BATCH, **settings):
     return PluginDetector(graph, inputs, _DETECTED, compute, (), description, batch, constants)
 
 
+def _with_masks():
+    """Its prototypes are its image, and its keypoints a box's corners, with its score."""
+    steps = {"bias": 0.01, "crop": True, "drop_empty": True}
+    model = _plugin_detector(**_SMALL, masks=steps, extras=("keypoints", "embeddings", "depth"))
+    boxes_alone, random = model.compute, np.random.default_rng(3)
+    tables = {
+        "mask_coefficients": np.float32([[4, -3, 0], [-4, 0, 5], [1, 3, -4], [-1, -1, -1]]),
+        "embeddings": random.standard_normal((4, 5), np.float32),
+        "depth": np.float32([10, 20, 30, 40]),
+    }
+
+    def compute(frame, frame_layout):
+        found = boxes_alone(frame, frame_layout)
+        scores = found["scores"][..., None, None].repeat(2, 2)
+        return {
+            **found,
+            **{name: table[found["rows"].astype(int)] for name, table in tables.items()},
+            "mask_prototypes": found["image"],
+            "keypoints": np.concatenate([found["boxes"].reshape(-1, 12, 2, 2), scores], 3),
+        }
+
+    model.nodes += [
+        *(node("Gather", [f"{name}_table", "rows"], [name]) for name in tables),
+        node("Relu", ["image"], ["mask_prototypes"]),
+        node("Reshape", ["boxes", "pairs"], ["corners"]),
+        node("Reshape", ["scores", "singles"], ["score"]),
+        node("Concat", ["score", "score"], ["confidences"], axis=2),
+        node("Concat", ["corners", "confidences"], ["keypoints"], axis=3),
+    ]
+    model.constants.update({f"{name}_table": table for name, table in tables.items()})
+    model.constants.update(pairs=np.int64([0, 12, 2, 2]), singles=np.int64([0, 12, 1, 1]))
+    model.outputs, model.compute = {**_DETECTED, **dict.fromkeys(_FURTHER, "float32")}, compute
+    return model
+
+
+_FURTHER = {
+    "mask_coefficients": (12, 3),
+    "mask_prototypes": (3, 2, 2),
+    "keypoints": (12, 2, 3),
+    "embeddings": (12, 5),
+    "depth": (12,),
+}
 _DETECTED = {"boxes": "float32", "scores": "float32", "labels": "int32", "count": "int32"}
 _SMALL = {"min_frame": (16, 16), "opt_frame": (32, 48), "max_frame": (64, 96)}
 _CONV_INPUTS = {"x": ("float32", ("n", 8, 5, 6)), "offset": ("float32", ("n", 18, 5, 6))}
@@ -247,6 +290,7 @@ MODELS = {
     "packed": _plugin_detector(),
     "packed_single": _plugin_detector(1, 1, **_SMALL, frame_order="bgr"),
     "packed_fixed": _plugin_detector(3, 3, **_SMALL),
+    "with_masks": _with_masks(),
     "float_batch": _plugin_detector(**_SMALL, packed=False, frame_type="float32"),
     "nonzero": Model(
         [node("NonZero", ["x"], ["found"]), node("Cast", ["found"], ["y"], to=1)],

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, Mapping, Sequence, TypedDict
 
 import numpy as np
 
-from trt_deform.detection.detector import Detector, is_detector
+from trt_deform.detection.detector import Detector, is_detector, shown_threshold
 from trt_deform.errors import EngineError, InputError
 from trt_deform.formats import engine_file, examples
 from trt_deform.formats.shapes import Shape, by_name, spell
@@ -51,6 +51,7 @@ class SweepRow(TypedDict, total=False):
 
 class _Optional(TypedDict, total=False):
     frames: list[int]
+    masks: dict[str, float]
     sweep: list[SweepRow]
 
 
@@ -89,7 +90,7 @@ def measure(
     with Engine(
         path, device, block_size=block_size, cuda_graph=cuda_graph, plugins=plugins, mapped=mapped
     ) as engine:
-        cases, pictures = _examples(engine), None
+        cases, pictures, masks = _examples(engine), None, None
         if is_detector(engine):
             model = _detector(engine)
             pictures, origin = bench_frames.pictures(engine, shapes, cases)
@@ -100,7 +101,12 @@ def measure(
         replaying = engine.replaying
         latency = {"gpu_arrays": on_gpu, "host_arrays": _time(lambda: engine(inputs), runs)}
         if pictures:
+            has_masks, model.with_masks = model.with_masks, False
             latency["frames_to_boxes"] = _time(lambda: model(pictures), runs)
+            if has_masks:
+                model.with_masks, model.threshold = True, shown_threshold(model.description)
+                latency["frames_to_masks"] = _time(lambda: model(pictures), runs)
+                masks = {"count": sum(map(len, model(pictures))), "threshold": model.threshold}
         outputs = engine(inputs)
         int8 = in_int8(engine.layers())  # at this call's shapes, which profiling forgets
         times = engine.profile(inputs, min(runs, 20))
@@ -135,6 +141,8 @@ def measure(
     }
     if pictures:
         report["frames"] = [len(pictures), *pictures[0].shape]
+    if masks:
+        report["masks"] = masks
     if sweep:
         choices = (None, "default", *abi.BLOCK_SIZES)
         report["sweep"] = [_try(path, device, size, cuda_graph, inputs, runs) for size in choices]
@@ -226,6 +234,8 @@ def table(report: BenchReport) -> str:
     shapes = ", ".join(f"{name} {spell(shape)}" for name, shape in report["inputs"].items())
     if "frames" in report:
         shapes = f"frames of {spell(report['frames'])}"
+    if "masks" in report:
+        shapes += ", with {count} masks that score {threshold:g} or more".format(**report["masks"])
     rate = report["throughput"]
     lines = [
         f"{report['engine']} on {report['gpu']}, {report['tensorrt']}",

@@ -11,7 +11,8 @@ from typing import Generator, Iterable, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from trt_deform.detection import drawing
-from trt_deform.detection.detector import Detections, Detector
+from trt_deform.detection.detections import Detections
+from trt_deform.detection.detector import Detector
 from trt_deform.detection.read_ahead import ReadAhead
 from trt_deform.errors import InputError, SetupError
 from trt_deform.formats import arrays, coco, destinations, detector, feeds, images, videos
@@ -146,7 +147,7 @@ class _Job:
             )
         self.frames += 1
         if self._keep:
-            picture.boxes = coco.boxes_of(found.boxes.tolist(), found.scores.tolist(), found.names)
+            picture.boxes = _boxes(found)
             picture.size = frame.pixels.shape[0], frame.pixels.shape[1]
             self.pictures.append(picture)
 
@@ -183,6 +184,20 @@ class _Job:
                 "other frames are marked as damaged.",
                 file=sys.stderr,
             )
+
+
+def _boxes(found: Detections) -> list[coco.Box]:
+    boxes = coco.boxes_of(found.boxes.tolist(), found.scores.tolist(), found.names)
+    others = {n: np.nan_to_num(x) for n, x in found.extras.items() if n != detector.KEYPOINTS}
+    for index, box in enumerate(boxes):
+        fields = found.coco_fields(index)
+        boxes[index] = box._replace(
+            area=int(found.mask_window(index)[1].sum()) if found.has_masks else box.area,
+            mask=fields.get("segmentation"),
+            keypoints=fields.get("keypoints"),
+            extras={name: values[index].tolist() for name, values in others.items()},
+        )
+    return boxes
 
 
 def _inputs(given: Path) -> list[_Input]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, overload
 
@@ -18,13 +17,25 @@ from trt_deform.formats import (
     frames,
     size_rules,
 )
-from trt_deform.formats.detector import INPUT, LAYOUT, Description
+from trt_deform.formats.detector import (
+    COEFFICIENTS,
+    INPUT,
+    KEYPOINTS,
+    LAYOUT,
+    MASK_OUTPUTS,
+    OUTPUTS,
+    PROTOTYPES,
+    Description,
+)
+from trt_deform.formats.masks import FILLED, PackedMasks
 from trt_deform.formats.shapes import Shape
 from trt_deform.library import others
 from trt_deform.runtime.engine import Engine
+from trt_deform.runtime.masks import MaskMaker, MaskRun, Sizes, kept
 from trt_deform.runtime.tensors import TensorSpec
 from trt_deform.system import packages
 
+from .detections import Detections
 from .feeding import PackedFeeder, PictureFeeder, Prepared
 
 if TYPE_CHECKING:
@@ -33,37 +44,6 @@ if TYPE_CHECKING:
 #: The least score worth showing to a person.
 SHOWN = 0.3
 _MAKE_ONE = "Make one with `trt-deform export --detector` or `trt-deform rewrite --detector`."
-
-
-@dataclass(frozen=True, eq=False)
-class Detections:
-    """What was found in one frame, best first.
-
-    Attributes:
-        boxes: float32 [N, 4], as (x1, y1, x2, y2) in the frame's pixels.
-        scores: float32 [N].
-        labels: int32 [N], which index `classes`.
-        classes: the name of each label; empty for an engine without its side file.
-
-    Example:
-        >>> found = detector(frame)
-        >>> for box, score, name in zip(found.boxes, found.scores, found.names):
-        ...     print(f"{name} {score:.2f} at {box.round()}")
-    """
-
-    boxes: np.ndarray
-    scores: np.ndarray
-    labels: np.ndarray
-    classes: Sequence[str] = field(default=(), repr=False)
-
-    @property
-    def names(self) -> list[str]:
-        """Each box's class, or its label's number where the name is not known."""
-        known = range(len(self.classes))
-        return [self.classes[n] if n in known else str(n) for n in self.labels.tolist()]
-
-    def __len__(self) -> int:
-        return len(self.scores)
 
 
 def is_detector(engine: Engine) -> bool:
@@ -86,6 +66,8 @@ class Detector:
         batch: the most frames in one call of the engine.
         description: the preprocessing and decoding that the model records, or None.
         engine: the Engine, or None for an ONNX file.
+        with_masks: whether calls make the model's masks. Set it to False to save their time; a
+            model that drops a detection whose mask is empty then keeps it.
 
     Example:
         >>> with Detector("model.engine", threshold=0.3) as detector:
@@ -114,6 +96,7 @@ class Detector:
         self.path = path.path if isinstance(path, Engine) else Path(path)
         self.engine: Engine | None = None
         self.description: Description | None = None
+        self._masks: MaskMaker | None = None
         self._on_cpu: Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]] | None = None
         if isinstance(path, Engine):
             self._adopt(path)
@@ -134,6 +117,7 @@ class Detector:
                 engine.close()
                 raise
         self.classes: Sequence[str] = self.description.classes if self.description else ()
+        self.with_masks = bool(self.description and self.description.masks)
         stretches = bool(self.description and self.description.resize == "stretch")
         self._feeder = (PackedFeeder if LAYOUT in self._inputs else PictureFeeder)(
             self._frame, self.frame_order, stretches, self.path, self.engine is None
@@ -153,6 +137,30 @@ class Detector:
         self.frame_order = self._order(side)
         self.engine, self._frame = engine, engine.inputs[INPUT]
         self._inputs = list(engine.inputs)
+        rows = engine.outputs["scores"].shape[1:]
+        self._extras: Sequence[str] = [
+            name
+            for name, spec in engine.outputs.items()
+            if name not in OUTPUTS and spec.shape[1:2] == rows
+        ]
+        if self.description:
+            self._adopt_outputs(self.description, engine.outputs)
+            self._masks = engine._mask_maker(self.description) if self.description.masks else None
+        elif PROTOTYPES in engine.outputs:
+            raise InputError(
+                f"{side} is not there to say how {self.path} makes its masks.",
+                "Copy it with the engine, or make both with `trt-deform build`.",
+            )
+
+    def _adopt_outputs(self, description: Description, outputs: Mapping[str, TensorSpec]) -> None:
+        if missing := [name for name in description.outputs if name not in outputs]:
+            raise InputError(
+                f"{self.path} lacks {', '.join(missing)}, which its description names.",
+                "Export and build it again.",
+            )
+        if description.masks and outputs[COEFFICIENTS].dtype != np.float32:
+            raise InputError(f"{COEFFICIENTS} of {self.path} is not FP32.", "Export it again.")
+        self._extras = description.extras
 
     def _order(self, record: Path) -> str:
         """Nothing in an engine tells it, and frames in the wrong order give plausible boxes."""
@@ -182,7 +190,7 @@ class Detector:
         dtype = np.dtype("int32" if self.description.packed else self.description.frame_type)
         rules = size_rules.read(self.path).get(INPUT, {})
         self._frame = TensorSpec(INPUT, dtype, ranges[INPUT][1], ranges[INPUT], rules)
-        self._inputs = list(ranges)
+        self._inputs, self._extras = list(ranges), self.description.extras
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
@@ -231,27 +239,58 @@ class Detector:
 
     def _run(self, batch: Sequence[Prepared]) -> list[Detections]:
         inputs: dict[str, Any] = self._feeder.inputs(batch)
+        threshold, with_masks = self.threshold, self.with_masks
+        masks: Sequence[PackedMasks] = ()
         if self.engine is not None:
-            outputs: Mapping[str, np.ndarray] = self.engine(inputs, on_device=False)
+            sizes = [Sizes(frame.layout[:2], frame.size) for frame in batch] * with_masks
+            sequel = self._masks and MaskRun(self._masks, sizes, threshold)
+            outputs: Mapping[str, np.ndarray] = self.engine._call((), inputs, sequel=sequel)
+            masks = sequel.found if sequel else ()
         elif self._on_cpu is not None:
             whole = inputs[INPUT].on_host(self._frame.dtype)
             outputs = self._on_cpu({**inputs, INPUT: whole})
+            if with_masks and PROTOTYPES in outputs:
+                masks = [self._cpu_masks(outputs, *each, threshold) for each in enumerate(batch)]
         else:
             raise EngineError(f"The detector {self.path} is closed.", "Load it again.")
         found = []
-        for slot, (frame, rows) in enumerate(zip(batch, outputs["count"].ravel().tolist())):
-            if rows < 0:
+        for slot, frame in enumerate(batch):
+            if outputs["count"].item(slot) < 0:
                 raise EngineError(
                     f"{self.path} refused the frame with the {frame.layout}.",
                     "Export and build it again with this release. If that fails too, report it.",
                 )
-            scores = outputs["scores"][slot, :rows]
-            count = np.count_nonzero(scores >= self.threshold)
-            boxes, labels = outputs["boxes"][slot, :count], outputs["labels"][slot, :count]
+            rows: slice | np.ndarray = slice(kept(outputs, slot, threshold))
+            packed = masks[slot] if masks else None
+            if packed and self._drops_empty:
+                rows = np.flatnonzero(packed.windows[:, FILLED])
+                packed.windows = packed.windows[rows]
+            boxes, scores, labels = (outputs[name][slot, rows] for name in OUTPUTS[:3])
+            extras = {name: outputs[name][slot, rows] for name in self._extras}
             if frame.scale is not None:
                 boxes = (boxes * frame.scale).astype(np.float32)
-            found.append(Detections(boxes, scores[:count], labels, self.classes))
+                if KEYPOINTS in extras:
+                    factors = np.float32([*frame.scale[:2], 1])
+                    extras[KEYPOINTS] = extras[KEYPOINTS] * factors
+            found.append(Detections(boxes, scores, labels, self.classes, extras, packed))
         return found
+
+    @property
+    def _drops_empty(self) -> bool:
+        steps = self.description and self.description.masks
+        return bool(steps and steps.drop_empty)
+
+    def _cpu_masks(
+        self, outputs: Mapping[str, np.ndarray], slot: int, frame: Prepared, threshold: float
+    ) -> PackedMasks:
+        assert self.description
+        count = kept(outputs, slot, threshold)
+        coefficients, prototypes = (outputs[name][slot] for name in MASK_OUTPUTS)
+        boxes = outputs["boxes"][slot, :count] * (1 if frame.scale is None else frame.scale)
+        masks = self.description.each_mask(
+            coefficients[:count], prototypes, boxes, frame.layout[:2], frame.size
+        )
+        return PackedMasks.of(masks, frame.size)
 
     @property
     def least_score(self) -> float:
@@ -267,6 +306,8 @@ class Detector:
         self._on_cpu = None
         if self.engine is not None:
             self.engine.close()
+        if self._masks:
+            self._masks.release()
 
     def __enter__(self) -> Detector:
         return self

@@ -1,4 +1,4 @@
-"""Boxes, names and scores, drawn on a frame."""
+"""Boxes, names, scores, masks and keypoints, drawn on a frame."""
 
 from __future__ import annotations
 
@@ -14,12 +14,16 @@ import numpy as np
 from trt_deform.errors import InputError, raise_if_exhausted
 from trt_deform.formats import drawn, images
 
-from .detector import Detections
+from .detections import Detections
 
 if TYPE_CHECKING:
-    from PIL import ImageFont
+    from PIL import ImageDraw, ImageFont
 
 _GOLDEN = 0.618  # of a turn, which keeps neighbouring labels' hues far apart
+_LEAST_CONFIDENCE = 0.5  # of a keypoint that is drawn
+#: Seventeen keypoints are taken for COCO's person, whose limbs join these.
+_PERSON = 17
+_LIMBS = ((15, 13, 11, 12, 14, 16), (9, 7, 5, 6, 8, 10), (11, 5, 3, 1, 0, 2, 4, 6, 12), (1, 2))
 
 
 def colour(label: int) -> tuple[int, ...]:
@@ -44,12 +48,22 @@ def visible(boxes: np.ndarray, height: int, width: int) -> list[list[int]]:
 
 def draw(frame: np.ndarray, found: Detections) -> np.ndarray:
     """A copy of an RGB frame, with the best boxes on top."""
-    picture = images.pillow().fromarray(np.ascontiguousarray(frame))
+    pillow = images.pillow()
+    picture = pillow.fromarray(np.ascontiguousarray(frame))
     from PIL import ImageDraw
 
+    for index in reversed(range(len(found) * found.has_masks)):
+        (y, x), pixels = found.mask_window(index)
+        if pixels.size:
+            half = pillow.fromarray(pixels * np.uint8(128))
+            picture.paste(
+                colour(int(found.labels[index])), (x.start, y.start, x.stop, y.stop), half
+            )
     pen, side = ImageDraw.Draw(picture), max(picture.size)
     size, width = max(side // 64, 11), max(side // 320, 1)
     font = _font(size)
+    for points, label in zip(() if found.keypoints is None else found.keypoints, found.labels):
+        _draw_points(pen, points, picture.size, colour(int(label)), width)
     boxes = visible(found.boxes, *frame.shape[:2])
     rows = zip(boxes, found.scores.tolist(), found.labels.tolist(), found.names)
     for (x1, y1, x2, y2), score, label, name in reversed(list(rows)):
@@ -61,6 +75,27 @@ def draw(frame: np.ndarray, found: Detections) -> np.ndarray:
         pen.rectangle((left, top, left + length, top + size + 3), fill=colour(label))
         pen.text((left + 2, top), text, fill=(0, 0, 0), font=font)
     return np.asarray(picture)
+
+
+def _draw_points(
+    pen: ImageDraw.ImageDraw,
+    points: np.ndarray,
+    extent: tuple[int, int],
+    ink: tuple[int, ...],
+    width: int,
+) -> None:
+    shown = {
+        number: (x, y)
+        for number, (x, y, confidence) in enumerate(points.tolist())
+        if confidence >= _LEAST_CONFIDENCE and 0 <= x <= extent[0] and 0 <= y <= extent[1]
+    }
+    for chain in _LIMBS if len(points) == _PERSON else ():
+        for ends in zip(chain, chain[1:]):
+            if shown.keys() >= set(ends):
+                pen.line([shown[end] for end in ends], ink, width)
+    radius = width + 2
+    for x, y in shown.values():
+        pen.ellipse((x - radius, y - radius, x + radius, y + radius), ink, (0, 0, 0))
 
 
 @contextmanager

@@ -51,6 +51,13 @@ class Prepared(NamedTuple):
     #: If it had to be resized, the factors that undo that in a box.
     scale: np.ndarray | None = None
 
+    @property
+    def size(self) -> Shape:
+        """The height and the width of the frame as it was given."""
+        if self.scale is None:
+            return self.layout[:2]
+        return tuple(np.rint(self.scale[1::-1] * self.layout[:2]).astype(int).tolist())
+
 
 class Feeder(ABC):
     """`spec` is that of the input `frame`. Any thread may call a feeder."""

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Callable, Generator, Generic, Iterable, Iterat
 
 from trt_deform.errors import Error
 
-from .detector import Detections, Detector
+from .detections import Detections
+from .detector import Detector
 from .feeding import Prepared
 
 if TYPE_CHECKING:

@@ -30,6 +30,8 @@ class Box(NamedTuple):
     #: COCO's `segmentation` and `keypoints`, as they are stored. What uses them checks them.
     mask: Any = None
     keypoints: Any = None
+    #: A detection's other outputs by name, such as its embedding.
+    extras: Mapping[str, Any] | None = None
 
 
 @dataclass
@@ -193,6 +195,7 @@ def detections_text(found: Dataset) -> str:
         for box in picture.boxes:
             if box.name not in ids:  # a label without a name is called by its number
                 ids[box.name] = int(box.name)
+            further = {"segmentation": box.mask, "keypoints": box.keypoints, "extras": box.extras}
             annotations.append(
                 {
                     "id": len(annotations) + 1,
@@ -202,6 +205,7 @@ def detections_text(found: Dataset) -> str:
                     "area": round(box.area, 3),
                     "iscrowd": 0,
                     "score": round(box.score or 0, 6),
+                    **{key: value for key, value in further.items() if value},
                 }
             )
     categories = [{"id": ids[name], "name": name} for name in sorted(ids, key=ids.__getitem__)]

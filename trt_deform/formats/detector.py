@@ -6,13 +6,13 @@ import json
 import math
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
 from trt_deform.errors import InputError
 from trt_deform.operators.decode import HEADS
-from trt_deform.operators.frame import RESIZES, Preprocess
+from trt_deform.operators.frame import RESIZES, Placement, Preprocess
 from trt_deform.operators.limits import MAX_FRAME_SIDE, MAX_SCALE
 from trt_deform.operators.masks import MaskSteps
 
@@ -137,9 +137,23 @@ class Description:
         frame_size: tuple[int, ...],
     ) -> np.ndarray:
         """bool [n, H, W], computed in float64 from one frame's [n, C], [C, h, w] and [n, 4]."""
+        masks = list(self.each_mask(coefficients, prototypes, boxes, frame_size))
+        return np.array(masks, bool).reshape(-1, *frame_size)
+
+    def each_mask(
+        self,
+        coefficients: np.ndarray,
+        prototypes: np.ndarray,
+        boxes: np.ndarray,
+        frame_size: tuple[int, ...],
+        pixels: tuple[int, ...] | None = None,
+    ) -> Iterator[np.ndarray]:
+        """As `masks_of`. The masks and the boxes may have other `pixels` than the frame."""
         assert self.masks
-        logits = np.tensordot(np.asarray(coefficients, float), np.asarray(prototypes, float), 1)
-        return self.masks.masks(logits, boxes, self.size, self.preprocess.placement(*frame_size))
+        with np.errstate(invalid="ignore"):
+            logits = np.tensordot(np.asarray(coefficients, float), np.asarray(prototypes, float), 1)
+        place = self.preprocess.placement(*frame_size)[:4]
+        return self.masks.masks(logits, boxes, self.size, Placement(*place, *pixels or frame_size))
 
     def frame_shapes(self) -> tuple[tuple[int, ...], ...]:
         """The input's least, usual and largest shape."""

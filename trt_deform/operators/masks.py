@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Iterator
 
 import numpy as np
 
@@ -33,17 +34,17 @@ class MaskSteps:
 
     def masks(
         self, logits: np.ndarray, boxes: np.ndarray, size: tuple[int, ...], placement: Placement
-    ) -> np.ndarray:
-        """bool [n, H, W], from products [n, h, w]. `size` is that of the network's input."""
+    ) -> Iterator[np.ndarray]:
+        """bool [H, W] for each of the products [n, h, w]. `size` is the network's input's."""
         logits = np.fmin(np.fmax(logits + self.bias, -MAX_LOGIT), MAX_LOGIT)
         down, across = self.weights(logits.shape[1:], size, placement)
-        masks = np.zeros((len(logits), len(down), len(across)), bool)
-        for mask, own, (x1, y1, x2, y2) in zip(masks, logits, boxes):
+        for own, (x1, y1, x2, y2) in zip(logits, boxes):
+            mask = np.zeros((len(down), len(across)), bool)
             y, x = np.arange(len(down)), np.arange(len(across))
             if self.crop:
                 y, x = y[(y >= y1) & (y < y2)], x[(x >= x1) & (x < x2)]
             mask[np.ix_(y, x)] = down[y] @ own @ across[x].T > 0
-        return masks
+            yield mask
 
     def weights(
         self, cells: tuple[int, ...], size: tuple[int, ...], placement: Placement

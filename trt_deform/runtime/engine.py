@@ -13,7 +13,7 @@ import numpy as np
 from trt_deform.errors import EngineError, InputError
 from trt_deform.files import PathLike
 from trt_deform.formats import engine_file, frames, size_rules
-from trt_deform.formats.detector import INPUT
+from trt_deform.formats.detector import INPUT, Description
 from trt_deform.formats.shapes import by_name
 from trt_deform.library import abi, backend, others
 from trt_deform.operators import nodes
@@ -21,8 +21,9 @@ from trt_deform.system import driver, undo
 
 from . import inspector, mapping, memory
 from .gathering import Gathered
+from .masks import MaskMaker
 from .memory import DeviceArray
-from .session import Session
+from .session import Sequel, Session
 from .tensors import Checked, TensorSpec, gpu_interface, with_rules
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class Engine:
             engine_file.check_origin(
                 self.path, record, backend.version(), gpu.info.name, gpu.info.arch
             )
-        library = backend.load_plugins(self.device)
+        self._library = library = backend.load_plugins(self.device)
         with gpu.current, library.block_size(block_size):
             library.check_device()
             others.load(plugins)
@@ -176,7 +177,6 @@ class Engine:
         **named: Input,
     ) -> dict[str, np.ndarray | DeviceArray | _Given]: ...
 
-    @undo.guarded
     def __call__(
         self,
         /,
@@ -199,15 +199,29 @@ class Engine:
             on_device: return DeviceArrays rather than NumPy arrays. By default, if every input
                 is on the GPU.
         """
+        return self._call(arrays, named, out, stream, on_device)
+
+    def _mask_maker(self, config: Description) -> MaskMaker:
+        return MaskMaker(self._gpu, self._library, config, self.outputs)
+
+    @undo.guarded
+    def _call(
+        self,
+        arrays: tuple[Any, ...],
+        named: dict[str, Any],
+        out: Mapping[str, Destination] | None = None,
+        stream: Stream | None = None,
+        on_device: bool | None = False,
+        sequel: Sequel | None = None,
+    ) -> dict[str, Any]:
         try:
             inputs, all_on_gpu = self._gather(arrays, named)
+            on_device = all_on_gpu if on_device is None else on_device
             targets = self._targets(out) if out is not None else {}
             handle = None if stream is None else _stream_handle(stream)
             with self._gpu.current, self._lock:
                 self._check_open()
-                results = self._session.run(
-                    inputs, targets, all_on_gpu if on_device is None else on_device, handle, stream
-                )
+                results = self._session.run(inputs, targets, on_device, handle, stream, sequel)
         except driver.DriverError as error:
             memory.raise_if_logged(f"{self.path} failed", [error.cause])
             raise EngineError(f"{self.path} failed: {error.cause}", error.remedy) from error

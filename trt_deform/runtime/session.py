@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, Container, Final, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Container, Final, Iterable, Mapping, Protocol, Sequence
 
 import numpy as np
 
@@ -29,6 +29,19 @@ if TYPE_CHECKING:
 WARM_RUNS = 2
 _NON_BLOCKING = 1
 _HOST: Final = Fresh.HOST
+
+
+class Sequel(Protocol):
+    """GPU work that follows a run on its stream, and reads the outputs where they are."""
+
+    @property
+    def reads(self) -> Container[str]:
+        """The outputs that are for it alone, and so are not copied or returned."""
+
+    def enqueue(self, tensors: Mapping[str, GpuArray], stream: int) -> None: ...
+
+    def finish(self, outputs: Mapping[str, Any]) -> None:
+        """The stream has finished, and no other call has started."""
 
 
 class Session:
@@ -72,7 +85,7 @@ class Session:
         self._shapes: list[Shape | bytes] | None = None
         self._addresses: list[int] = []
         # The last call's arguments, if all its arrays were on the GPU.
-        self._call: tuple[list[GpuArray], list[str], bool, int] | None = None
+        self._call: tuple[list[GpuArray], list[str], bool, int, Container[str]] | None = None
         self._several_gpus = driver.device_count() > 1
         self._may_capture = cuda_graph and not any(
             port.on_host for port in self._inputs + self._outputs
@@ -125,6 +138,7 @@ class Session:
         on_device: bool,
         handle: int | None,
         stream: Stream | None = None,
+        sequel: Sequel | None = None,
     ) -> dict[str, Any]:
         """`arrays` has an array for each input, and `out` for some outputs.
 
@@ -132,7 +146,8 @@ class Session:
         """
         if self._profiled:
             self._replace_context()
-        return self._run(arrays, out, on_device, self._stream if handle is None else handle, stream)
+        queue = self._stream if handle is None else handle
+        return self._run(arrays, out, on_device, queue, stream, sequel)
 
     def _replace_context(self) -> None:
         self._shapes = self._call = self.context = None
@@ -146,15 +161,16 @@ class Session:
         on_device: bool,
         queue: int,
         stream: Stream | None,
+        sequel: Sequel | None = None,
     ) -> dict[str, Any]:
-        given = [*arrays, *out.values()]
+        given, left = [*arrays, *out.values()], sequel.reads if sequel else ()
         on_gpu, call = gpu_arrays(given), None
         if all(type(array) is GpuArray for array in given):
-            call = on_gpu, list(out), on_device, self.gpu.allocations
+            call = on_gpu, list(out), on_device, self.gpu.allocations, left
         # With a second GPU, the same address may since have been freed and handed out there.
         if call is None or call != self._call or self._several_gpus:
             self._call = None
-            self._bind(arrays, out, on_device)
+            self._bind(arrays, out, on_device, left)
             self._call = call
         if call is None:
             self._settle()  # the CPU is about to use the pinned buffers
@@ -165,15 +181,31 @@ class Session:
             self._execute(queue)
             if out and self._allocators:
                 self._check_targets(out)
-            return self._collect(out, on_device, queue, stream)
+            if sequel:
+                sequel.enqueue(self._tensors(), queue)
+            results = self._collect(out, on_device, queue, stream, left)
+            if sequel:
+                sequel.finish(results)
+            return results
         except BaseException:
             # Nothing may still be using the buffers when the next call fills them.
             with suppress(driver.DriverError):
                 driver.synchronize(queue)
             raise
 
+    def _tensors(self) -> dict[str, GpuArray]:
+        """Where the outputs of the last run are."""
+        return {
+            port.spec.name: GpuArray(address or port.buffer().address, port.size, port.shape, None)
+            for port, address in zip(self._outputs, self._addresses[len(self._inputs) :])
+        }
+
     def _bind(
-        self, arrays: Sequence[Checked | Gathered], out: Mapping[str, Checked], on_device: bool
+        self,
+        arrays: Sequence[Checked | Gathered],
+        out: Mapping[str, Checked],
+        on_device: bool,
+        left: Container[str],
     ) -> None:
         """Tell TensorRT whichever shapes and addresses differ from the last call's."""
         shapes: list[Shape | bytes] = [array.shape for array in arrays]
@@ -199,6 +231,8 @@ class Session:
         addresses += [
             0
             if port in self._allocators
+            else port.address(None)
+            if port.spec.name in left
             else port.address(out.get(port.spec.name, default), port.spec.name not in aliased)
             for port in self._outputs
         ]
@@ -306,11 +340,18 @@ class Session:
         self._runs += 1
 
     def _collect(
-        self, out: Mapping[str, Checked], on_device: bool, queue: int, stream: Stream | None
+        self,
+        out: Mapping[str, Checked],
+        on_device: bool,
+        queue: int,
+        stream: Stream | None,
+        left: Container[str],
     ) -> dict[str, Any]:
         results: dict[str, Any] = {}
         on_host, written = [], list(self._writes)
         for port, address in zip(self._outputs, self._addresses[len(self._inputs) :]):
+            if port.spec.name in left:
+                continue
             target = out.get(port.spec.name, None if on_device else _HOST)
             address = address or port.buffer().address
             if port.on_host:
