@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trt_deform_export.ops.emit import untraced
 from trt_deform_export.ops.traced_sizes import Nested, holds_tensor, tensor_of_sizes
 
-from . import box_ops, swap
+from . import box_ops, folding, swap
 from .introspection import source_namespaces
 
 
@@ -24,6 +24,7 @@ def exportable(model: nn.Module, tracer: bool) -> Iterator[None]:
         # The fused inference paths of nn.MultiheadAttention and nn.Transformer have no ONNX form.
         swap.member(torch.backends.mha, "get_fastpath_enabled", lambda _: False),
         swap.function(nn.functional.interpolate, _interpolate),  # type: ignore[arg-type]
+        swap.function(nn.functional.fold, _fold),  # type: ignore[arg-type]
         swap.member(nn.functional, "scaled_dot_product_attention", attention),
         swap.member(torch, "as_tensor", _tensor if tracer else _as_tensor),
     ]
@@ -31,7 +32,7 @@ def exportable(model: nn.Module, tracer: bool) -> Iterator[None]:
         patches.append(swap.function(torchvision.nms, _nms))
     shadows: dict[str, swap.Call] = {"len": _len}
     if tracer:
-        patches.append(swap.member(torch, "tensor", _tensor))
+        patches += [swap.member(torch, "tensor", _tensor), swap.member(torch.Node, "t", _constant)]
         shadows["max"] = partial(_extreme, max, torch.maximum)
         shadows["min"] = partial(_extreme, min, torch.minimum)
     for space in source_namespaces(model):
@@ -45,6 +46,15 @@ def _tensor(original: swap.Call, data: Nested, *args: torch.dtype, **kwargs: Any
         return original(data, *args, **kwargs)
     dtype = args[0] if args else kwargs.get("dtype")
     return tensor_of_sizes(data).to(dtype) if dtype else tensor_of_sizes(data)
+
+
+def _constant(original: swap.Call, node: torch.Node, name: str) -> Tensor:
+    """A copy of a number, since equal ones share a node and the tracer changes some in place.
+
+    For `repeat_interleave(2, dim=-1)` it would add the rank to every -1 in the model.
+    """
+    value = original(node, name)
+    return value if value.dim() else value.clone()
 
 
 def _as_tensor(original: swap.Call, data: object, *args: object, **kwargs: Any) -> Tensor:
@@ -87,6 +97,10 @@ def _interpolate(original: swap.Call, *args: Any, **kwargs: Any) -> Tensor:
             identity = torch.eye(old, dtype=image.dtype)[None, None]
             matrices.append(original(identity, **options)[0, 0].clone())
     return matrices[0] @ image @ matrices[1].transpose(0, 1)
+
+
+def _fold(_: swap.Call, *args: Any, **kwargs: Any) -> Tensor:
+    return folding.fold(*args, **kwargs)
 
 
 def _nms(original: swap.Call, boxes: Tensor, *args: object, **kwargs: object) -> Tensor:

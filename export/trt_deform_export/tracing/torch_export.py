@@ -27,6 +27,7 @@ from . import blame
 from .baked_values.log import Log
 from .baked_values.tensor_reads import Watch
 from .dynamic_axes import Axes
+from .masked_writes import MaskedWrites
 from .references import References
 
 EXPORTERS = ("tracing", "dynamo")
@@ -51,9 +52,7 @@ def capture(
             raise_if_exhausted(error)
             raise _refusal(error) from error
 
-    written = next(entry.version for entry in graph.opset_import if entry.domain in ("", "ai.onnx"))
-    if written != opset:
-        raise ExportError(f"It wrote opset {written}, not {opset}.")
+    # Dynamo seldom gets below opset 18. Legalization then does the rest.
     return offload.move_out(graph)
 
 
@@ -84,6 +83,7 @@ def _patched(references: References, watch: Watch | None) -> Iterator[None]:
         registry.swapped(flat.model, sites, _replace),
         swap.applied(models.trace_patches(flat.model, resizable)),
         exporter_patches.exportable(flat.model, watch is not None),
+        swap.member(flat, "forward", MaskedWrites(watch.views if watch else None).run),
     ]
     with swap.applied(patches):
         fake_quantize.replace_forwards(flat.model)

@@ -12,7 +12,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from types import FrameType
-from typing import Any, Callable, Collection, Sequence
+from typing import Any, Callable, Collection, FrozenSet, Sequence
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ from .formulas import Formula, Size
 from .log import Comparison, Key, Log, Origin, Read
 from .traced_numbers import Line
 
+_Counts = FrozenSet[int]
+
 _TESTS = {"__bool__", "is_nonzero", "equal", "allclose", "__contains__"}
 _NUMBERS = {"__int__", "__float__", "__index__", "__complex__", "item", "tolist"}
 _NUMBERS |= {"__format__", "__repr__"}
@@ -39,7 +41,6 @@ _STEP = ("split_size", "split_size_or_sections")
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 #: Their result has as many rows as the values decide.
 _SELECTIONS = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
-_REPEATS = {"repeat_interleave", "bincount"}
 #: Their result's size may be a number that was computed from values.
 _SIZED = {"__getitem__", "narrow", "topk", "arange", "zeros", "ones", "full"}
 #: They take only a type or a shape from their second argument.
@@ -58,7 +59,7 @@ class Watch(swap.TorchCalls):
         self, followed: Collection[Line] = (), views: Views | None = None, symbolics: bool = False
     ) -> None:
         super().__init__(self._call)
-        self.followed, self._views, self.symbolics = followed, views, symbolics
+        self.followed, self.views, self.symbolics = followed, views, symbolics
         self.log = Log()
         self._origins = WeakIdKeyDictionary()
         self._seen: Counter[tuple[str, int]] = Counter()
@@ -69,8 +70,15 @@ class Watch(swap.TorchCalls):
             with untraced():
                 self.log.input_sizes += tensor.shape
         hashed = swap.member(Tensor, "__hash__", self._hashed)
-        with traced_numbers.patched_builtins(self.followed, self._rounds_alike), hashed, self:
+        scripted = swap.member(torch.jit.ScriptFunction, "__call__", self._scripted)
+        followed = traced_numbers.patched_builtins(self.followed, self._rounds_alike)
+        with followed, hashed, scripted, self:
             return forward(*inputs)
+
+    def _scripted(self, original: swap.Call, function: object, *args: Any, **kwargs: Any) -> object:
+        """No mode is shown a call of TorchScript, or the operations in it."""
+        with torch._C.DisableTorchFunction():
+            return self._call(partial(original, function), *args, **kwargs)
 
     def _call(self, func: swap.Call, /, *args: Any, **kwargs: Any) -> object:
         name = getattr(func, "__name__", "")
@@ -93,7 +101,7 @@ class Watch(swap.TorchCalls):
             origin = replace(origin, formula=self._formula(args[0]))
         else:
             call = partial(_computed, name, func, origin.values or origin.signed)
-            views, numbers = self._views, self._numbers(name, args, kwargs)
+            views, numbers = self.views, self._numbers(name, args, kwargs)
             result = views.call(name, call, args, kwargs) if views else call(*args, **kwargs)
             for number, uses in numbers if isinstance(result, Tensor) else ():
                 if _uses(number) == uses:
@@ -219,7 +227,7 @@ class Watch(swap.TorchCalls):
                 with untraced():
                     counts = _new_sizes(name, args[0], next(tensors_in([result])))
                 return replace(origin, counts=origin.counts | counts)
-            return replace(origin, counts=self._counts(name, args, result, origin.counts))
+            return replace(origin, counts=self._counts(name, args, kwargs, result, origin.counts))
         if not origin.events or not isinstance(result, Tensor):
             return origin
         operator = name.strip("_")
@@ -239,12 +247,15 @@ class Watch(swap.TorchCalls):
         )
 
     def _counts(
-        self, name: str, args: swap.Args, result: object, counts: frozenset[int]
-    ) -> frozenset[int]:
+        self, name: str, args: swap.Args, kwargs: swap.Kwargs, result: object, counts: _Counts
+    ) -> _Counts:
         """The result's sizes that values decide: the operands' `counts`, or new ones."""
         numbers = (t for t in tensors_in(args) if not t.dim() and not t.is_floating_point())
         sized = name.replace("new_", "") in _SIZED
-        by_value = name in _REPEATS or (sized and any(self._origin([t]).values for t in numbers))
+        by_value = name == "bincount" or (sized and any(self._origin([t]).values for t in numbers))
+        if name == "repeat_interleave":
+            repeats = _argument(args, kwargs, 1, "repeats")
+            by_value = repeats is None or self._origin([repeats]).values
         if not (by_value or counts):
             return counts
         before, after = _shapes(args), _shapes([args[0] if name == "__setitem__" else result])
