@@ -20,7 +20,7 @@ from trt_deform_export.graph.validation import checking, choices
 from trt_deform_export.graph.validation.checking import Checker, Verdict, describe
 from trt_deform_export.patching.autograd_functions import Inliner
 
-from . import blame
+from . import blame, torchscript
 from .baked_values import findings
 from .baked_values.findings import BakedValue
 from .baked_values.log import Log
@@ -70,6 +70,8 @@ class _Attempt:
     reference: Reference
     inliner: Inliner = field(default_factory=Inliner)
     views: Views = field(default_factory=Views)
+    #: Whether TorchScript is exported as it was compiled, even where its Python is known.
+    compiled: bool = False
     #: The lines on which numbers stay tensors, because an earlier trace baked them in.
     followed: frozenset[Line] = frozenset()
     traces_left: int = _MAX_TRACES
@@ -142,7 +144,8 @@ class Conversion:
         while step := waiting.pop() if waiting else next(plan, None):
             attempt = step if isinstance(step, _Attempt) else step.attempt
             try:
-                draft = step if isinstance(step, _Draft) else self._draft(step, target)
+                with torchscript.compiled(attempt.compiled):
+                    draft = step if isinstance(step, _Draft) else self._draft(step, target)
                 if step is attempt and (retry := draft.retry()):
                     waiting += [draft, retry]
                     continue
@@ -177,6 +180,8 @@ class Conversion:
         if "tracing" in self.exporters:
             yield (first := _Attempt("tracing", saved[0]))
             yield from self._variants(first, general, outcome.errors.get("tracing"))
+            if torchscript.has_python(self.references.flat):
+                yield _Attempt("tracing", saved[0], compiled=True)
         # On a detector, dynamo takes minutes, and it bakes a branch in as the tracer does.
         explained = any(graph.passes and not graph.faults.unexplained for graph in outcome.graphs)
         if "dynamo" in self.exporters and not explained:

@@ -20,7 +20,7 @@ from trt_deform_export.patching.registry import Site
 from . import blame
 from .view_writes import tensors_in
 
-_DEFORMABLE = re.compile(r"deform(able)?_?(attn|attention|conv)|^dcn", re.IGNORECASE)
+DEFORMABLE = re.compile(r"deform(able)?_?(attn|attention|conv)|^dcn", re.IGNORECASE)
 _SAMPLERS = ("grid_sample", "gather")
 _REGISTER = "Give trt_deform_export.register a replacement for it; docs/export.md shows how."
 #: Rounding stays far below this, and any change of meaning far above.
@@ -123,7 +123,7 @@ class Observer:
             if registry.is_left_alone(module):
                 self._samples = samples
             unconverted = self._samples > samples and emit.calls.get() == operators
-            if unconverted and not self._inside_site and _DEFORMABLE.search(kind):
+            if unconverted and not self._inside_site and DEFORMABLE.search(kind):
                 raise ExportError(
                     "this deformable layer samples in a way that export does not know.",
                     f"{_REGISTER} To keep it as standard ONNX, call register({kind}, None); "
