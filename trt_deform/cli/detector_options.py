@@ -13,7 +13,7 @@ from trt_deform.operators.frame import RESIZES
 #: Each is passed on under its own name, and implies --detector.
 _SETTINGS = (
     "head classes preprocessor resize fill antialias scale frame_order frame_type network_order "
-    "threshold iou max_detections max_frame outputs clip"
+    "threshold iou max_detections max_frame outputs extras clip"
 )
 
 
@@ -44,6 +44,7 @@ def declare(add: Callable[..., argparse.Action]) -> None:
     )
     add("--head", choices=HEADS, help="how to decode the outputs (told from them)")
     add("--outputs", type=_names, metavar="NAMES", help="those that the head reads, as a,b")
+    add("--extras", metavar="PAIRS", help="what comes with a box, as masks=output1,keypoints=17x3")
     add("--classes", metavar="NAMES", help="the classes' names, as a,b,c or a file")
     add(
         "--preprocessor",

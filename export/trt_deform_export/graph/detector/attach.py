@@ -22,6 +22,8 @@ from trt_deform_export.graph.passes.opsets import raised
 from trt_deform_export.graph.precision.fp32_pins import set_pins
 
 from . import reference
+from .following import Decoding, following
+from .head_inputs import head_inputs, step
 from .heads import Head
 from .peaks import decoded
 from .source import MASK
@@ -55,10 +57,13 @@ def attached(
     outputs = {tensor.name: tensor for tensor in e.graph.outputs}
     parts = [outputs[name] for name in head.outputs]
     if head.kind.startswith("yolo"):  # from 512 on, FP16 resolves only half a pixel
-        set_pins(e, upstream(e, parts, lambda node: node.op in _DECODING and not node.domain))
+        points = [
+            outputs[x.output] for role, x in head.extras.items() if role == detector.KEYPOINTS
+        ]
+        set_pins(e, upstream(e, parts + points, lambda n: n.op in _DECODING and not n.domain))
     e.set_outputs([])
     for name, tensor in e.graph.tensors().items():
-        if name in (detector.INPUT, detector.LAYOUT, *detector.OUTPUTS):
+        if name in (detector.INPUT, detector.LAYOUT, *config.outputs):
             tensor.name = e.name(name)
     e.graph.inputs = inputs = _inputs(config, batch or "batch")
     e.refresh()
@@ -70,9 +75,11 @@ def attached(
             e.replace(mask, e.cast(_pixel_mask(e, placement, config.size), mask.dtype))
         e.refresh()
         decoder = reference.decoder(head, config)
+        parts = head_inputs(e, head, parts)
         parts = [_as_computed(e, part, spec) for part, spec in zip(parts, decoder.inputs())]
-        *results, _rows = decoded(e, decoder, parts, placement)
-    for name, result in zip(detector.OUTPUTS, results):
+        *results, rows = decoded(e, decoder, parts, placement)
+        results += following(e, head, config, outputs, Decoding(parts, placement, rows))
+    for name, result in zip(config.outputs, results):
         result.name = name
         result.shape = [batch or "batch", *e.inferred[result].dims[1:]]
     e.set_outputs(results)
@@ -99,12 +106,12 @@ def _as_computed(e: Editor, part: gs.Tensor, spec: InputSpec) -> gs.Tensor:
 
 
 def _pixel_mask(e: Editor, placement: gs.Tensor, size: tuple[int, int]) -> gs.Tensor:
-    """1 where the input has the frame. A comparison takes no pin, and might be made in FP16."""
+    """1 where the input has the frame."""
     earlier, insides = len(e.graph.nodes), []
     for axis, side in enumerate(size):
         start, length = (e.slice(placement, 1, at, at + 1) for at in (axis, axis + 2))
         centres = e.op("Sub", np.arange(side, dtype=np.float32)[None] + 0.5, start)
         depth = e.op("Min", centres, e.op("Sub", length, centres))
-        insides.append(e.op("Relu", e.op("Sign", depth)))
+        insides.append(step(e, depth))
     set_pins(e, e.graph.nodes[earlier:])
     return e.op("Mul", e.reshape(insides[0], 0, -1, 1), e.reshape(insides[1], 0, 1, -1))

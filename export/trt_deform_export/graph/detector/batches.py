@@ -53,7 +53,7 @@ def slots(outputs: Arrays, batch: int) -> list[Arrays]:
 
 def check_independent(head: Head, one: Arrays, other: Arrays) -> None:
     """Given the outputs for one frame in one slot, beside different frames."""
-    for name in head.outputs:
+    for name in head.reads:
         if not np.allclose(one[name], other[name], FP32_MOST, FP32_MOST, equal_nan=True):
             raise ExportError(
                 f"A frame's {name} depends on the other frames of its batch.",

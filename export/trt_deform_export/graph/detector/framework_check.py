@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Callable
+
 import numpy as np
 
 from trt_deform.comparison.detections import Rows
-from trt_deform.formats.detector import OUTPUTS, Description
+from trt_deform.formats.detector import EMBEDDINGS, KEYPOINTS, MASK_OUTPUTS, OUTPUTS, Description
 from trt_deform.formats.frames import nearest
+from trt_deform.formats.shapes import spell
 from trt_deform.operators.arithmetic import overlaps
 
 from . import probing, reference
 from .heads import Arrays, Head
-from .source import CheckFrame, Prediction
+from .source import MASKS, CheckFrame, Prediction
 
 #: Of a score, and of the frame's side for a box. Both sides compute in FP32 on the same input.
 _TOLERANCE = 2e-3
@@ -21,6 +24,13 @@ _UNDECIDED = 0.05
 _COMPARED = 1024
 #: The mean difference of two inputs, in grey levels; rounding to bytes gives up to a half.
 _MEAN_ROUNDING = 0.6
+#: This many of the framework's best rows are looked for; and each among at most that many ties.
+_BEST, _TIES = 20, 100
+#: The share of two masks' union that they may differ in, and a few pixels for a small one.
+_MASK_ERROR, _PIXELS = 0.02, 2
+
+#: What comes with one of the detector's candidates, given its number.
+_Extras = Callable[[int], Arrays]
 
 
 def frames_like(picture: np.ndarray, config: Description) -> list[np.ndarray]:
@@ -40,15 +50,37 @@ def frames_like(picture: np.ndarray, config: Description) -> list[np.ndarray]:
     return frames
 
 
-def difference(check: CheckFrame, theirs: Prediction, head: Head) -> str:
+def difference(check: CheckFrame, theirs: Prediction, head: Head, outputs: Arrays) -> str:
     """How the detector differs from the framework's prediction, in words; empty if it does not."""
     if theirs.image is not None and (fault := _of_inputs(check, np.asarray(theirs.image))):
         return fault
     if theirs.rows is None:
         return ""
     rows = Rows(*(np.asarray(part, np.float64) for part in theirs.rows))
-    outputs = dict(zip(head.outputs, check.outputs))
-    return _of_boxes(rows.at(rows.scores > check.config.threshold), outputs, head, check)
+    offered = reference.candidates(outputs, head, check.frame, check.config)
+    size = check.frame.shape[:2]
+
+    def extras(candidate: int) -> dict[str, np.ndarray]:
+        row, box = offered.rows[candidate, None], offered.boxes[candidate, None]
+        found = reference.following(outputs, head, check.frame, check.config, row)
+        if check.config.masks:
+            coefficients, prototypes = (found[name] for name in MASK_OUTPUTS)
+            found[MASKS] = check.config.masks_of(coefficients, prototypes, box, size)
+        return found
+
+    ours, kept = Rows(*offered[:3]), rows.at(rows.scores > check.config.threshold)
+    found = reference.postprocess(outputs, head, check.frame, check.config)
+    faults = (
+        _of_extra(name, np.asarray(getattr(theirs, name)), rows, ours, extras, check)
+        for name in compared(theirs, head)
+    )
+    return _of_boxes(kept, found, ours, extras, check) or next(filter(None, faults), "")
+
+
+def compared(theirs: Prediction, head: Head) -> list[str]:
+    """What both the framework and the detector give with a box."""
+    names = MASKS, KEYPOINTS, EMBEDDINGS
+    return [name for name in names if name in head.extras and getattr(theirs, name) is not None]
 
 
 def _of_inputs(check: CheckFrame, theirs: np.ndarray) -> str:
@@ -62,23 +94,58 @@ def _of_inputs(check: CheckFrame, theirs: np.ndarray) -> str:
     return f"the inputs to the network differ by up to {levels.max():.1f} grey levels"
 
 
-def _of_boxes(theirs: Rows, outputs: Arrays, head: Head, check: CheckFrame) -> str:
+def _of_boxes(theirs: Rows, found: Arrays, every: Rows, extras: _Extras, check: CheckFrame) -> str:
     config, frame = check.config, check.frame
-    found = reference.postprocess(outputs, head, frame, config)
     ours = Rows(*(found[name][0, : found["count"].item()] for name in OUTPUTS[:3]))
-    offered = Rows(*reference.candidates(outputs, head, frame, config))
-    theirs, offered = (x.at(np.argsort(-x.scores, kind="stable")) for x in (theirs, offered))
+    theirs, offered = (x.at(np.argsort(-x.scores, kind="stable")) for x in (theirs, every))
     floor = _decided_above(ours, offered, config) * (1 + _TOLERANCE)
     for rows, others, text in (
         # Where scores tie, each side may choose other boxes, but only among the candidates.
-        (theirs.at(slice(20)), offered, "it has a box that the detector lacks"),
+        (theirs.at(slice(_BEST)), offered, "it has a box that the detector lacks"),
         (theirs.at(theirs.scores > floor), ours, "it has a box that the detector drops"),
         (ours.at(ours.scores > floor), theirs, "it drops a box that the detector keeps"),
     ):
-        lone = [n for n in range(len(rows.scores)) if not _is_among(rows, n, others, frame)]
+        lone = [n for n in range(len(rows.scores)) if not len(_alike(rows, n, others, frame))]
+        if others is theirs and config.masks and config.masks.drop_empty:  # as the runner does
+            lone = [n for n in lone if extras(_alike(rows, n, every, frame)[0])[MASKS].any()]
         if len(lone) > _UNDECIDED * len(rows.scores):
             return f"{text}: {rows.spell(lone[0])}; {len(lone)} in all"
     return ""
+
+
+def _of_extra(
+    name: str, values: np.ndarray, theirs: Rows, offered: Rows, extras: _Extras, check: CheckFrame
+) -> str:
+    """`values` belong to the first of their rows."""
+    best = np.argsort(-theirs.scores[: len(values)], kind="stable")[:_BEST]
+    best, wrong = best[theirs.scores[best] > check.config.threshold], 0
+    for row in best:
+        faults = []
+        for candidate in _alike(theirs, row, offered, check.frame)[:_TIES]:
+            faults.append(_fault(name, extras(candidate)[name][0], values[row]))
+            if not faults[-1]:
+                break
+        wrong += bool(faults and faults[-1])
+        if wrong > _UNDECIDED * len(best):
+            return f"its {name} {faults[0]}, at the box with {theirs.spell(row)}"
+    return ""
+
+
+def _fault(name: str, ours: np.ndarray, theirs: np.ndarray) -> str:
+    if name == KEYPOINTS and theirs.shape[1:] == (2,):
+        ours = ours[:, :2]
+    if ours.shape != theirs.shape:
+        return f"are {spell(theirs.shape)} and not {spell(ours.shape)}"
+    if name == MASKS:
+        union, apart = (ours | (theirs != 0)).sum(), (ours != (theirs != 0)).sum()
+        fits = apart <= max(_MASK_ERROR * union, _PIXELS)
+        return "" if fits else f"overlap the detector's by only {1 - apart / union:.2f}"
+    if name == KEYPOINTS:
+        if not (apart := np.linalg.norm((ours - theirs)[:, :2], axis=1).max()) <= 1:
+            return f"are {apart:.1f} pixels from the detector's"
+        ours, theirs = ours[:, 2:], theirs[:, 2:]
+    fits = np.linalg.norm(ours - theirs) <= _TOLERANCE * np.linalg.norm(theirs)
+    return "" if fits else f"have other {'confidences' if name == KEYPOINTS else 'values'}"
 
 
 def _decided_above(ours: Rows, offered: Rows, config: Description) -> float:
@@ -92,8 +159,11 @@ def _decided_above(ours: Rows, offered: Rows, config: Description) -> float:
     return float(max(limits))
 
 
-def _is_among(rows: Rows, row: int, others: Rows, frame: np.ndarray) -> bool:
+def _alike(rows: Rows, row: int, others: Rows, frame: np.ndarray) -> np.ndarray:
+    """The numbers of the `others` that may be this row, the nearest first."""
     box, score, label = (part[row] for part in rows)
-    alike = (others.labels == label) & (abs(others.scores - score) <= _TOLERANCE * score)
-    moved = abs(others.boxes[alike] - box) / np.tile(frame.shape[1::-1], 2)
-    return bool((moved <= _TOLERANCE).all(1).any())
+    changed = abs(others.scores - score)
+    alike = np.flatnonzero((others.labels == label) & (changed <= _TOLERANCE * score))
+    moved = (abs(others.boxes[alike] - box) / np.tile(frame.shape[1::-1], 2)).max(1)
+    order = np.argsort(moved + changed[alike] / (score or 1), kind="stable")
+    return np.asarray(alike[order][moved[order] <= _TOLERANCE])

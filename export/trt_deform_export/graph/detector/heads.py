@@ -5,11 +5,12 @@ Each layout yields the heads that the outputs allow. One is taken only if it is 
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import permutations
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from trt_deform.operators.arithmetic import overlaps
 from trt_deform.operators.decode import HEADS
 
 from .settings import Settings
-from .source import Fields, Size
+from .source import Fields, Size, unsupported
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -33,6 +34,29 @@ _NMS = {"yolo": 0.7, "yolov5": 0.45}
 _MOST_QUERIES = 1000
 #: The strides of the usual pyramids of anchors.
 _PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
+
+
+class Extra(NamedTuple):
+    """Where the network has something for each of the head's rows."""
+
+    output: str
+    #: That of one row's values.
+    shape: tuple[int, ...]
+    #: How many numbers the output has for each row.
+    width: int
+    #: Whether it has them along its second axis, as a map or a transposed table has.
+    transposed: bool = False
+    #: The first of those numbers that belong to this.
+    start: int = 0
+    #: Whether its confidences have yet to go through a sigmoid.
+    logits: bool = False
+
+    def of(self, array: np.ndarray) -> np.ndarray:
+        """[N, rows, *shape], from the output."""
+        if self.transposed:
+            array = array.reshape(len(array), self.width, -1).swapaxes(1, 2)
+        rows = array.reshape(len(array), -1, self.width)[..., self.start :]
+        return rows[..., : math.prod(self.shape)].reshape(*rows.shape[:2], *self.shape)
 
 
 @dataclass(frozen=True)
@@ -51,6 +75,28 @@ class Head:
     transposed: bool = False
     #: Why the outputs alone do not prove that this is the head; empty if they do.
     doubt: str = ""
+    #: How many of its table's last columns belong to its extras.
+    trailing: int = 0
+    #: What comes with a box, under the keys of `Extras` or a name of its own.
+    extras: Mapping[str, Extra] = field(default_factory=dict)
+    #: If its second output has masks in place of boxes, the size at which those are measured.
+    grid: tuple[int, ...] = ()
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """Its outputs, and those of its extras."""
+        return (*self.outputs, *(extra.output for extra in self.extras.values()))
+
+    @property
+    def has_sides(self) -> bool:
+        """Whether its size map has the distances to a box's four sides, as FairMOT's has."""
+        return self.kind == "centernet" and any(shape[1] == 4 for shape in self.shapes[1:2])
+
+    def unit(self, size: Size) -> np.ndarray:
+        """The width and the height of its boxes' unit, in the pixels of a network of that size."""
+        if self.kind.startswith("yolo"):
+            return np.ones(2)
+        return np.divide(size, self.shapes[0][2:] if self.kind == "centernet" else 1)[::-1]
 
     @property
     def places(self) -> int:
@@ -64,44 +110,65 @@ class Head:
         return self.places * (self.classes if self.kind in ("detr", "centernet") else 1)
 
 
-def find(runs: Sequence[Arrays], settings: Settings, size: Size) -> Head:
-    """The head of a network of that size, which gave these outputs on some frames."""
+def results(runs: Sequence[Arrays], settings: Settings) -> dict[str, np.ndarray]:
+    """The outputs that do not serve only training, with the frames of all runs as one batch."""
     if missing := [name for name in settings.outputs if name not in runs[0]]:
-        raise _unclear(f"The network has no output {missing[0]!r}", runs[0])
-    source, kinds = settings.source, settings.heads
-    results = [name for name in runs[0] if not re.fullmatch(source.training_outputs, name)]
-    chosen = settings.outputs or (source.outputs if set(source.outputs) <= {*results} else ())
-    usable = {
-        name: np.concatenate([run[name] for run in runs])
-        for name in chosen or results
-        if runs[0][name].dtype.kind == "f" and runs[0][name].shape[:1] == (1,)
+        raise unclear(f"The network has no output {missing[0]!r}", runs[0])
+    asked = [*settings.outputs, *settings.extras.values()]
+    return {
+        name: np.concatenate([run[name] for run in runs]) if x.shape[:1] == (1,) else x.ravel()
+        for name, x in runs[0].items()
+        if name in asked or not re.fullmatch(settings.source.training_outputs, name)
     }
+
+
+def find(
+    runs: Sequence[Arrays], free: Arrays, settings: Settings, size: Size, cuts: Sequence[int]
+) -> Head:
+    """The head of a network of that size, among those of its `results` that are `free`.
+
+    `cuts` are the numbers of a table's last columns that may be its extras, the likeliest first.
+    """
+    source, kinds = settings.source, settings.heads
+    chosen = settings.outputs or (source.outputs if set(source.outputs) <= {*free} else ())
+    usable = {n: free[n] for n in chosen or free if n in free and free[n].dtype.kind == "f"}
     tables, maps = ({n: x for n, x in usable.items() if x.ndim == rank} for rank in (3, 4))
     candidates = [*_queries(tables, bool(chosen), kinds)]
-    candidates = candidates or [*_tables(tables, size, kinds), *_maps(maps, bool(chosen))]
+    in_tables = next(filter(None, ([*_tables(tables, size, kinds, cut)] for cut in cuts)), [])
+    candidates = candidates or [*in_tables, *_maps(maps, bool(chosen))]
     candidates = [each for each in candidates if not kinds or each.kind in kinds]
     candidates = [replace(h, shapes=tuple(runs[0][n].shape for n in h.outputs)) for h in candidates]
     counts = {len(names) for names in settings.names}
     candidates = [each for each in candidates if each.classes in counts] or candidates
     candidates = [each for each in candidates if each.places >= each.classes] or candidates
     if not candidates:
+        _refuse_other_tasks(free, tables, size)
         kind = " or ".join(kinds) or "a known"
-        raise _unclear(f"The network's outputs are not those of {kind} head", runs[0])
+        raise unclear(f"The network's outputs are not those of {kind} head", runs[0])
     if len(candidates) > 1:
-        choices = "".join(f"\n  {_options(each)}{_meaning(each)}" for each in candidates)
-        raise _unclear("The network's outputs can be read in several ways", runs[0], choices)
+        choices = "".join(f"\n  {options(each)}{_meaning(each)}" for each in candidates)
+        raise unclear("The network's outputs can be read in several ways", runs[0], choices)
     (head,) = candidates
     if head.doubt and not kinds:
-        choice = f"\n  {_options(head)}"
-        raise _unclear(f"The head cannot be told from the outputs: {head.doubt}", runs[0], choice)
+        choice = f"\n  {options(head)}"
+        raise unclear(f"The head cannot be told from the outputs: {head.doubt}", runs[0], choice)
     _check_nms(head, usable, settings, size)
-    if unread := [name for name in settings.outputs or results if name not in head.outputs]:
-        raise InputError(
-            f"The {head.kind} head does not read the network's {', '.join(unread)}, and a whole "
-            "detector gives only boxes.",
-            f"To leave them out, give {_options(head)}. To keep them, leave out --detector.",
-        )
     return head
+
+
+def _refuse_other_tasks(outputs: Arrays, tables: Arrays, size: Size) -> None:
+    """For a network that has no head: by name, where its outputs tell what it gives."""
+    turned = {name: tables[name].swapaxes(1, 2) for name in tables}
+    for name, rows in [*tables.items(), *turned.items()]:
+        beside = [x for n, x in tables.items() if n != name and x.shape[1] == rows.shape[1]]
+        angled = rows.shape[1] > rows.shape[2] > 4 and abs(rows[..., -1]).max() <= 2 * math.pi
+        alone = angled and rows.shape[2] == 5 and beside and not are_scores(rows[..., 4])
+        if alone or (angled and any(_tables({name: rows}, size, (), 1))):
+            raise unsupported("rotated boxes")
+    shapes = {x.shape[1:] for x in outputs.values()}
+    strides = [np.divide(size, shape[-2:]) for shape in shapes if len(shape) in (2, 3)]
+    if len(shapes) == len(strides) == 1 and strides[0][0] == strides[0][1] == round(strides[0][0]):
+        raise unsupported("a semantic map, or another map of the image")
 
 
 def described(
@@ -135,7 +202,7 @@ def decoding(head: Head, config: Description, fields: Fields) -> Description:
     )
 
 
-def _options(head: Head) -> str:
+def options(head: Head) -> str:
     return f"--head {head.kind} --outputs {shlex.quote(','.join(head.outputs))}"
 
 
@@ -145,12 +212,13 @@ def _meaning(head: Head) -> str:
     return f"   ({head.classes} classes)" if head.classes else ""
 
 
-def _unclear(cause: str, outputs: Arrays, choices: str = "") -> InputError:
+def unclear(cause: str, outputs: Arrays, choices: str = "") -> InputError:
     listed = ", ".join(f"{name} {spell(array.shape)}" for name, array in outputs.items())
     return InputError(
         f"{cause}. It has {listed}.",
         f"Name the head ({', '.join(HEADS)}) and the outputs that it reads, with --head and "
-        f"--outputs; docs/detection.md gives their layouts.{choices and ' If it fits:'}{choices}",
+        f"--outputs, and a table's further columns with --extras; docs/detection.md gives their "
+        f"layouts.{choices and ' If it fits:'}{choices}",
     )
 
 
@@ -159,7 +227,7 @@ def _named(outputs: Arrays, roles: Sequence[Sequence[str]]) -> list[str]:
     return [next((name for name in outputs if name.lower() in names), "") for names in roles]
 
 
-def _are_scores(array: np.ndarray) -> bool:
+def are_scores(array: np.ndarray) -> bool:
     return bool(((array >= 0) & (array <= 1)).all())
 
 
@@ -179,10 +247,10 @@ def _queries(tables: Arrays, in_order: bool, kinds: Sequence[str]) -> Iterator[H
     for scores, boxes in [named] if by_name else permutations(tables, 2):
         logits, places = tables[scores], tables[boxes]
         # Some box heads have no sigmoid, and reach a little beyond the image.
-        relative = np.median(abs(places)) < 1 if in_order or by_name else _are_scores(places)
+        relative = np.median(abs(places)) < 1 if in_order or by_name else are_scores(places)
         if places.shape != (*logits.shape[:2], 4) or not relative:
             continue
-        columns, raw = logits.shape[2], not _are_scores(logits)
+        columns, raw = logits.shape[2], not are_scores(logits)
         # Most queries find nothing, which only a softmax says with a positive last logit.
         empty = (logits.argmax(2) == columns - 1) & (logits[..., -1] > 0)
         softmax = empty.mean() >= 0.5 if raw else np.allclose(logits.sum(2), 1, atol=1e-2)
@@ -195,13 +263,14 @@ def _queries(tables: Arrays, in_order: bool, kinds: Sequence[str]) -> Iterator[H
             return
 
 
-def _tables(tables: Arrays, size: Size, kinds: Sequence[str]) -> Iterator[Head]:
-    """Boxes and scores in one output, with a row or a column for each box."""
+def _tables(tables: Arrays, size: Size, kinds: Sequence[str], cut: int) -> Iterator[Head]:
+    """Boxes, scores and `cut` more numbers in one output, with a row or a column for each box."""
     for name, table in tables.items():
         for transposed in (False, True):
             rows = table.swapaxes(1, 2) if transposed else table
-            if rows.shape[2] > 4:
-                yield from _rows(Head("", (name,), (), 0, transposed=transposed), rows, size, kinds)
+            if (own := rows.shape[2] - cut) > 4:
+                head = Head("", (name,), (), 0, transposed=transposed, trailing=cut)
+                yield from _rows(head, rows[..., :own], size, kinds)
 
 
 def _rows(head: Head, rows: np.ndarray, size: Size, kinds: Sequence[str]) -> Iterator[Head]:
@@ -213,14 +282,14 @@ def _rows(head: Head, rows: np.ndarray, size: Size, kinds: Sequence[str]) -> Ite
     labels = scores[..., -1]
     labelled = columns == 2 and not head.transposed and (labels == abs(labels.round())).all()
     for family in families:
-        if labelled and _are_scores(scores[..., 0]):
+        if labelled and are_scores(scores[..., 0]):
             own = doubt
             if family == "yolo" and rows.any():
                 own = "" if (boxes[..., 2:] >= boxes[..., :2]).all() else "its boxes are no corners"
             if (np.diff(scores[..., 0]) > 0).any():
                 own = "its rows are not best first, so they may still need NMS (--iou)"
             yield replace(head, kind=f"{family}-end2end", doubt=own)
-        if not _are_scores(scores) or (labelled and (not kinds or f"{family}-end2end" in kinds)):
+        if not are_scores(scores) or (labelled and (not kinds or f"{family}-end2end" in kinds)):
             continue
         if family == "detr" and (head.transposed or _has_anchors(rows.shape[1], size)):
             doubt = doubt or "it may have a row for each anchor, and need NMS (--iou)"
@@ -249,27 +318,30 @@ def _check_nms(head: Head, outputs: Arrays, settings: Settings, size: Size) -> N
         raise InputError(
             f"The table {head.outputs[0]} seems to have a row for each anchor, and so several for "
             f"each object, but the {head.kind} head does no NMS.",
-            f"Give {_options(head)} --iou 0.7; or --iou 1, if the rows are final.",
+            f"Give {options(head)} --iou 0.7; or --iou 1, if the rows are final.",
         )
 
 
 def _maps(maps: Arrays, in_order: bool) -> Iterator[Head]:
     """A heat map, sizes and perhaps shifts. Without names, only the values tell them apart."""
     named = [""] * 3 if in_order else _named(maps, _CENTERNET)
-    count = len(named) if all(named) else min(len(maps), 3)
+    shaped = sum(x.shape[1] == 2 for name, x in maps.items() if name not in named)
+    count = 3 if all(named) else 2 if all(named[:2]) and not shaped else min(len(maps), 3)
     for names in [tuple(maps)] if in_order else permutations(maps, count):
         if len(names) not in (2, 3) or any(
             n and n not in names[i : i + 1] for i, n in enumerate(named)
         ):
             continue
         heat, *others = (maps[name] for name in names)
-        if any(other.shape[1:] != (2, *heat.shape[2:]) for other in others):
+        widths = [2 + 2 * (others[0].shape[1] == 4 and (in_order or bool(named[1]))), 2]
+        if any(x.shape[1:] != (width, *heat.shape[2:]) for x, width in zip(others, widths)):
             continue
         if not in_order and not any(named[1:]):
             small = [_within_a_cell(other) for other in others]
             if small == [True, False] or (small == [True] and not named[0]):
                 continue
-        yield Head("centernet", names, (), heat.shape[1], not _are_scores(heat))
+        doubt = "its sizes may be two for each class" * (widths[0] == 4 and heat.shape[1] == 2)
+        yield Head("centernet", names, (), heat.shape[1], not are_scores(heat), doubt=doubt)
 
 
 def _within_a_cell(values: np.ndarray) -> bool:

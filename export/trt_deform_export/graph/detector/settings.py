@@ -14,7 +14,7 @@ from trt_deform.formats import class_names, detector, images
 from trt_deform.formats.detector import Description
 from trt_deform.formats.shapes import spell
 
-from .source import Fields, Size, Source
+from .source import Extras, Fields, Size, Source
 
 #: True, a head's name, or settings by name; docs/detection.md lists them.
 Request = Union[bool, str, Mapping[str, object], None]
@@ -51,6 +51,8 @@ class Settings:
     #: Whether the network has an input for a pixel mask.
     takes_mask: bool = False
     warnings: list[str] = field(default_factory=list)
+    #: What the user says comes with a box.
+    extras: Extras = field(default_factory=dict)
 
     @property
     def fields(self) -> Fields:
@@ -169,6 +171,7 @@ def gather(given: Fields, source: Source) -> Settings:
         raise InputError("A detector has no setting 'packed'.", "It follows from frame_type.")
     given = {name: value for name, value in given.items() if name != "preprocessor"}
     outputs = [str(name) for name in _listed("outputs", given.pop("outputs", ()))]
+    extras = _extras(given.pop("extras", {}))
     frames = _listed("frames", given.pop("frames", ()))
     classes = given.pop("classes", source.fields.get("classes"))
     if isinstance(classes, (str, os.PathLike)):
@@ -178,7 +181,26 @@ def gather(given: Fields, source: Source) -> Settings:
     given = {name: _plain(name, value) for name, value in given.items()}
     for name, value in [*source.fields.items(), *given.items(), *(("classes", n) for n in names)]:
         detector.check(name, value)
-    return Settings(source, given, names, outputs, [_frame(each, given) for each in frames])
+    pixels = [_frame(each, given) for each in frames]
+    return Settings(source, given, names, outputs, pixels, extras=extras)
+
+
+def _extras(value: Any) -> Extras:
+    """From a dict, or from text such as "masks=output1,keypoints=17x3"."""
+    found = value
+    if isinstance(value, str):
+        pairs = [[word.strip() for word in pair.partition("=")[::2]] for pair in value.split(",")]
+        found = dict(pairs) if len(dict(pairs)) == len(pairs) else None
+    if not isinstance(found, Mapping) or not all(
+        role and isinstance(role, str) and isinstance(place, (str, list, tuple))
+        for role, place in found.items()
+    ):
+        raise InputError(
+            f"The detector's extras cannot be {value!r}.",
+            "Give each once, with an output's name or the shape of a table's last columns, as in "
+            "masks=output1,keypoints=17x3.",
+        )
+    return dict(found)
 
 
 def _unstated(missing: Sequence[str], objection: str) -> InputError:

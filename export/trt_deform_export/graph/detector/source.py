@@ -25,6 +25,8 @@ Size = Tuple[int, int]
 #: "embeddings". A value is an output's name; "" for the one output of a fitting shape; or the shape
 #: of the last columns of the head's table, such as (17, 3) for keypoints.
 Extras = Mapping[str, Union[str, Sequence[int]]]
+#: With the second and third, a centernet head moves its keypoints to their own heat maps' peaks.
+MASKS, HEAT, SHIFT = "masks", "keypoint_heat", "keypoint_shift"
 #: The name of the input that tells a network where the bars of a letterbox are.
 MASK = "pixel_mask"
 
@@ -79,6 +81,8 @@ class Source:
     candidates: Candidates | None = None
     #: What comes with a box. How a mask is made of it is in `fields`.
     extras: Extras = field(default_factory=dict)
+    #: Whether it has only masks, which give the boxes and weigh the scores as Mask2Former's do.
+    boxless: bool = False
     #: A regular expression for the outputs that serve only training.
     training_outputs: str = ""
     #: Whether the head has a last class that is never used, and so needs no name.

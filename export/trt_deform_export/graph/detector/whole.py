@@ -11,7 +11,6 @@ import onnx
 
 from trt_deform.comparison.compare import FP16_TOLERANCE, FP32_MOST, FP32_TOLERANCE
 from trt_deform.errors import ExportError, InputError, raise_if_exhausted
-from trt_deform.formats import detector
 from trt_deform.formats.detector import Description
 from trt_deform.formats.examples import Case, Examples
 from trt_deform.formats.frames import inputs_for, nearest
@@ -25,7 +24,7 @@ from trt_deform_export.graph.ir.storage import input_slots
 from trt_deform_export.graph.precision.float_conversion import in_fp32
 from trt_deform_export.graph.validation.checking import Checker, Verdict, examples_for
 
-from . import batches, framework_check, heads, reference
+from . import batches, extras, framework_check, heads, reference
 from .attach import ONE_IMAGE, attached
 from .heads import Head
 from .settings import Settings
@@ -110,12 +109,13 @@ class Plan:
         if table := self._settings.source.candidates:
             runs = [list(map(table.of_run, batch)) for batch in runs]
         self._runs = [run for batch in runs for run in batch][: len(self._frames)]
-        self._head = heads.find(self._runs, self._settings, self.config.size)
-        self.config = heads.described(self._head, self.config, self._settings, self._runs)
+        self._head = extras.find(self._runs, self._settings, self.config.size)
+        config = heads.described(self._head, self.config, self._settings, self._runs)
+        self.config = extras.described(self._head, config, self._settings)
         if self._batch > 1:
             for batch, slot in zip(runs[-2:], (0, -1)):
                 batches.check_independent(self._head, runs[0][slot], batch[slot])
-        if self._settings.outputs and (left := [*self._runs[0].keys() - self._head.outputs]):
+        if self._settings.outputs and (left := [*self._runs[0].keys() - self._head.reads]):
             self._notes.append(f"Outputs that were left out: {', '.join(sorted(left))}.")
         if len(self._frames) > self._saved:
             self._compare_with_framework(model)
@@ -124,14 +124,15 @@ class Plan:
         """With the framework's decoding settings, which the user's may override."""
         settings, head, source = self._settings, self._head, self._settings.source
         config = heads.decoding(head, self.config, source.fields)
+        config = extras.described(head, config, replace(settings, given={}))
         config = replace(config, threshold=source.fields.get("threshold", 0), frame_order="rgb")
         resized, turn = not settings.is_own_size(config.size), self.config.frame_order == "bgr"
         tried = list(zip(self._frames, self._prepared, self._runs))[self._saved :]
         for frame, (image, _), outputs in tried:
             frame = np.ascontiguousarray(frame[..., :: -1 if turn else 1])
-            check = CheckFrame(
-                frame, config, resized, image, [outputs[n] for n in head.outputs], model
-            )
+            further = {role: outputs[extra.output] for role, extra in head.extras.items()}
+            parts = [outputs[name] for name in head.outputs]
+            check = CheckFrame(frame, config, resized, image, parts, model, further)
             try:
                 assert source.predict
                 theirs = source.predict(check)
@@ -142,7 +143,7 @@ class Plan:
                     raise ExportError(cause, _GIVE_SETTINGS) from error
                 self._notes.append(cause)
                 return
-            if fault := framework_check.difference(check, theirs, head):
+            if fault := framework_check.difference(check, theirs, head, outputs):
                 raise ExportError(
                     f"The whole detector differs from {source.name}'s own prediction on a frame of "
                     f"{spell(frame.shape[:2])}: {fault}.",
@@ -151,6 +152,7 @@ class Plan:
                 )
         sizes = " and ".join(spell(frame.shape[:2]) for frame, *_ in tried)
         part = "input to the network" if theirs.rows is None else "prediction"
+        part += "".join(f", with its {name}," for name in framework_check.compared(theirs, head))
         self._notes.append(f"It matches {source.name}'s own {part} on frames of {sizes}.")
 
     def finish(self, network: onnx.ModelProto, target: str | None, fp16: bool) -> Whole:
@@ -211,7 +213,7 @@ def _case(
 ) -> Case:
     """From the network's outputs for each frame."""
     found = [reference.postprocess(run, head, frame, config) for run, frame in zip(runs, frames)]
-    outputs = {name: np.concatenate([each[name] for each in found]) for name in detector.OUTPUTS}
+    outputs = {name: np.concatenate([each[name] for each in found]) for name in config.outputs}
     return Case(inputs_for(frames, config), outputs)
 
 
@@ -290,6 +292,10 @@ def _range_note(images: Sequence[np.ndarray], config: Description) -> list[str]:
 def _summary(config: Description, head: Head) -> list[str]:
     names = ", ".join(config.classes[:5]) + ", ..." * (len(config.classes) > 5)
     mean, std = ([round(x, 6) for x in values] for values in (config.mean, config.std))
+    further = [
+        f"{role} {spell(extra.shape or [1])}" + f" from {extra.output}" * (role != extra.output)
+        for role, extra in head.extras.items()
+    ]
     return [
         f"Before the network: a {config.frame_type} {config.frame_order.upper()} frame, "
         f"{config.resize} to {spell(config.size)} with{'' if config.antialias else 'out'} "
@@ -299,4 +305,5 @@ def _summary(config: Description, head: Head) -> list[str]:
         f"After it: a {config.head} head on {', '.join(head.outputs)}"
         + ("" if config.iou is None else f", NMS at {config.iou:g}")
         + f", up to {config.max_detections} boxes above {config.threshold:g}. Classes: {names}.",
+        *[f"With each box: {', '.join(further)}."] * bool(further),
     ]
