@@ -137,10 +137,10 @@ PLAIN = {"decoder_layers": 1, "decoder_ffn_dim": 64, "c2f_num_blocks": 1, "group
 PLAIN.update(num_labels=8, num_queries=20, decoder_n_points=2)
 
 
-def rf_detr():
+def rf_detr(name="RfDetrForObjectDetection", **options):
     # Trained at another size, so that it resizes its position embeddings with antialiasing.
     backbone = transformers.RfDetrDinov2Config(**VIT, image_size=192, patch_size=16, num_windows=2)
-    return build("RfDetrForObjectDetection", backbone_config=backbone, **PLAIN)
+    return build(name, backbone_config=backbone, **PLAIN, **options)
 
 
 def lw_detr():

@@ -19,8 +19,17 @@ from trt_deform.errors import InputError, SetupError, raise_if_exhausted
 from trt_deform.files import PathLike
 from trt_deform.formats import class_names, images
 from trt_deform_export.graph.detector import probing
-from trt_deform_export.graph.detector.source import MASK, CheckFrame, Fields, Prediction, Source
+from trt_deform_export.graph.detector.source import (
+    MASK,
+    MASKS,
+    CheckFrame,
+    Fields,
+    Prediction,
+    Source,
+)
 from trt_deform_export.patching.introspection import within
+
+from . import instances
 
 if TYPE_CHECKING:
     import onnx
@@ -133,7 +142,8 @@ def of_file(model: onnx.ModelProto, path: Path, given: Fields) -> Source | None:
 def _inner(model: object) -> Any:
     """The detector in `model`, or `model` itself. A backbone says nothing about images."""
     found = within(model, _PACKAGE, "PreTrainedModel")
-    return next((m for m in found if m is model or "ObjectDetection" in type(m).__name__), None)
+    tasks = "ObjectDetection|(Instance|Universal)Segmentation"
+    return next((m for m in found if m is model or re.search(tasks, type(m).__name__)), None)
 
 
 def _source(config: Fields, home: str, given: Fields, is_detector: bool) -> Source:
@@ -145,8 +155,8 @@ def _source(config: Fields, home: str, given: Fields, is_detector: bool) -> Sour
     if is_detector or kind in _UNMASKED + _MASKED:
         source.heads = ["detr-softmax" if kind in _SOFTMAX else "detr"]
         source.reads_mask = kind not in _UNMASKED
-        if config.get("id2label"):
-            source.fields["classes"] = class_names.by_number(config["id2label"])
+    if (source.heads or kind == instances.BOXLESS) and config.get("id2label"):
+        source.fields["classes"] = class_names.by_number(config["id2label"])
     source.fields["clip"] = False  # as in post_process_object_detection
     try:
         processor = _processor(home) if stated is None else stated
@@ -159,9 +169,12 @@ def _source(config: Fields, home: str, given: Fields, is_detector: bool) -> Sour
                 source.objection,
                 "Give its folder or its Hugging Face name, or state the mean, std and resizing.",
             ) from error
-        return source
-    decoder = _decoder(processor, source) if source.heads and find_spec("torch") else None
-    source.predict = partial(_predict, processor, decoder)
+    else:
+        decodes = find_spec("torch") and (source.heads or kind == instances.BOXLESS)
+        decoder = _decoder(processor, source) if decodes else None
+        source.predict = partial(_predict, processor, decoder, kind == instances.BOXLESS)
+    if kind == instances.BOXLESS:
+        instances.describe_boxless(source, config, given)
     return source
 
 
@@ -208,6 +221,8 @@ def _decoder(processor: Any, source: Source) -> Any:
     import torch
     import transformers
 
+    if not source.heads:  # a Mask2Former is often saved with MaskFormer's, which scores otherwise
+        return transformers.Mask2FormerImageProcessor()
     softmax = source.heads == ["detr-softmax"]
     ones = SimpleNamespace(logits=torch.ones(1, _MANY, 2), pred_boxes=torch.ones(1, _MANY, 4))
     with suppress(AttributeError, TypeError):  # it has none, or one that needs more outputs
@@ -218,7 +233,7 @@ def _decoder(processor: Any, source: Source) -> Any:
     return (transformers.DetrImageProcessor if softmax else transformers.RTDetrImageProcessor)()
 
 
-def _predict(processor: Any, decoder: Any, check: CheckFrame) -> Prediction:
+def _predict(processor: Any, decoder: Any, boxless: bool, check: CheckFrame) -> Prediction:
     config, options = check.config, {}
     if check.resized:
         keys = ("height", "width") if config.resize == "stretch" else ("max_height", "max_width")
@@ -240,12 +255,19 @@ def _predict(processor: Any, decoder: Any, check: CheckFrame) -> Prediction:
         masks = {MASK: torch.from_numpy(inside[None])} if takes_mask else {}
         outputs = model(pixel_values=torch.from_numpy(check.image), **masks)
     else:
-        logits, boxes = map(torch.tensor, check.outputs)
-        outputs = SimpleNamespace(logits=logits, pred_boxes=boxes)
+        names = instances.OUTPUTS if boxless else ("logits", "pred_boxes", "pred_masks")
+        arrays = *check.outputs, check.extras.get(MASKS, 0)
+        outputs = SimpleNamespace(**dict(zip(names, map(torch.tensor, arrays))))
+    if boxless:
+        return instances.of_boxless(decoder, outputs, check.frame.shape[:2], image)
     # Without a mask, boxes are in units of the padded input, as the processor's labels are.
     padded = np.divide(config.size, [inside.any(1).sum(), inside.any(0).sum()])
     target = check.frame.shape[:2] * (np.ones(2) if config.pixel_mask else padded)
     (found,) = decoder.post_process_object_detection(
         outputs, config.threshold, torch.tensor(target)[None]
     )
-    return Prediction(image, (found["boxes"], found["scores"], found["labels"]))
+    prediction = Prediction(image, (found["boxes"], found["scores"], found["labels"]))
+    if config.masks and type(decoder).__name__.startswith("RfDetr") and not config.has_bars:
+        masks = instances.masks_of(decoder, outputs, check.frame.shape[:2], found)
+        return prediction._replace(masks=masks)
+    return prediction
