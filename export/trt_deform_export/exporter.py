@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -37,6 +37,7 @@ from .tracing.flat_model import ExampleInputs, FlatModel
 from .tracing.observer import ModelFailure
 from .tracing.references import References
 from .tracing.torch_export import EXPORTERS
+from .tracing.torchscript import unscripted
 
 # Patches and torch's exporters are global to the process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -208,18 +209,16 @@ def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
     model = detector_examples.unwrapped(model)
     if not isinstance(model, nn.Module):
         raise InputError(f"Expected a torch.nn.Module, got {type(model).__name__}.")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise ExportError(
-            "The model holds TorchScript, whose deformable calls cannot be replaced.",
-            "Pass the model as it was before torch.jit.script or torch.jit.trace.",
-        )
     if any(
         tensor.device.type != "cpu" or (tensor.is_floating_point() and tensor.dtype != torch.float)
         for tensor in chain(model.parameters(), model.buffers())
     ):
         with _blamed_on_model("be copied to the CPU in FP32", "Pass model.cpu().float()."):
             model = copy.deepcopy(model).cpu().float()
-    with swap.attributes_kept(model), swap.applied(models.export_patches(model)):
+    with ExitStack() as stack:
+        model = stack.enter_context(unscripted(model))
+        stack.enter_context(swap.attributes_kept(model))
+        stack.enter_context(swap.applied(models.export_patches(model)))
         with _blamed_on_model("be put in evaluation mode", "Make model.eval() work."):
             model.eval()
         fake_quantize.disable_observers(model)

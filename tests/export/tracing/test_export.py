@@ -195,8 +195,6 @@ def test_bad_models_and_examples(path, x):
         export(Net().state_dict(), x, path)
     with pytest.raises(InputError, match="no tensor"):
         export(Net(), (), path)
-    with pytest.raises(ExportError, match="TorchScript"):
-        export(torch.jit.script(nn.ReLU()), x, path)
     with pytest.raises(ExportError, match=r"\[1, 3, 6, 8\]. In offset \(Conv2d\)"):
         export(Net(), x[:, :3], path)
     with pytest.raises(ExportError, match="dynamic axes cannot be checked"):
