@@ -6,20 +6,22 @@ from pathlib import Path
 
 import numpy as np
 
+from .chain_workloads import CHAIN_WORKLOADS
 from .detector_workloads import DETECTOR_WORKLOADS
 from .workloads import WORKLOADS, Workload
 
+_FP16 = {**DETECTOR_WORKLOADS, **CHAIN_WORKLOADS}
 #: The types that each row is timed in.
 ROWS = {
     **dict.fromkeys(WORKLOADS, ("float16", "float32")),
-    **dict.fromkeys(DETECTOR_WORKLOADS, ("float16",)),
+    **dict.fromkeys(_FP16, ("float16",)),
 }
 
 
 def workload(folder: Path) -> Workload:
     """The folder is named WORKLOAD.DTYPE."""
-    if folder.stem in DETECTOR_WORKLOADS:
-        return DETECTOR_WORKLOADS[folder.stem]()
+    if folder.stem in _FP16:
+        return _FP16[folder.stem]()
     return WORKLOADS[folder.stem](folder.suffix[1:])
 
 

@@ -23,7 +23,7 @@ ENCODER = ((100, 167), (50, 84), (25, 42), (13, 21))
 DECODER = ((80, 80), (40, 40), (20, 20))
 SPARSE4D_R50 = ((64, 176), (32, 88), (16, 44), (8, 22))
 #: The inputs that all images share.
-_SHARED = ("weight", "weight_scale", "scale", "bias", "shapes", "starts")
+_SHARED = ("weight", "weight_scale", "scale", "bias", "shapes", "starts", "vectors")
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,9 @@ class Workload:
     def image(self, index: int) -> Workload:
         """The same node on one image of the batch."""
         by_role = nodes.spec_of(self.op).of(self.attributes).by_role(self.inputs)
+        shared = _SHARED + ("weights",) * (self.op == nodes.CHAIN)
         inputs = [
-            x if role in _SHARED or len(x) == 1 else x[index : index + 1]
+            x if role in shared or len(x) == 1 else x[index : index + 1]
             for role, x in by_role.items()
         ]
         return replace(self, inputs=inputs)

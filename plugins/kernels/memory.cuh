@@ -162,6 +162,10 @@ TD_INLINE void copy8(void* to, const void* from) {
 #endif
 }
 
+TD_INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 TD_INLINE void finish_copies() {
 #if TD_ARCH >= 80
   asm volatile("cp.async.wait_all;" ::: "memory");

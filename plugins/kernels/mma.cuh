@@ -32,6 +32,18 @@ TD_INLINE void mma_tf32(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsi
 #endif
 }
 
+// Xavier's: each 8 lanes multiply 8 rows by 8 columns along 4 of K. A lane sums two rows' quads.
+TD_INLINE void mma_884(float (&d)[4], float (&e)[4], unsigned a0, unsigned a1, unsigned b0,
+                       unsigned b1) {
+#if TD_ARCH >= 70
+  asm("mma.sync.aligned.m8n8k4.row.col.f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, "
+      "{%8, %9}, {%10, %11}, {%0, %1, %2, %3, %4, %5, %6, %7};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(e[0]), "+f"(e[1]), "+f"(d[2]), "+f"(d[3]), "+f"(e[2]),
+        "+f"(e[3])
+      : "r"(a0), "r"(a1), "r"(b0), "r"(b1));
+#endif
+}
+
 // The bits of a float that TF32 holds, and what is left of it.
 TD_INLINE unsigned head(unsigned x) { return x & 0xffffe000u; }
 TD_INLINE unsigned rest(unsigned x) {

@@ -17,7 +17,8 @@ const std::vector<OperatorType>& operator_types() {
                                   dense_attn_type(),
                                   upsample_type(),
                                   frame_type(),
-                                  decode_type()};
+                                  decode_type(),
+                                  chain_type()};
     for (OperatorType& type : all) {
       type.schema.push_back({"block_size", TD_INT32, {TD_BLOCK_UNSET}, TD_BLOCK_DEFAULT, 1 << 16});
     }

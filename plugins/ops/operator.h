@@ -83,6 +83,7 @@ OperatorType dense_attn_type();
 OperatorType upsample_type();
 OperatorType frame_type();
 OperatorType decode_type();
+OperatorType chain_type();
 
 // A schema with the attributes of an activation, and their values.
 Schema with_activation(Schema schema);

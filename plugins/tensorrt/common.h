@@ -12,7 +12,7 @@
 namespace trt_deform {
 
 constexpr char kPluginVersion[] = "1";
-constexpr int kMostInputs = 6;
+constexpr int kMostInputs = 10;  // a chain's
 constexpr int kMostTensors = kMostInputs + TD_MAX_OUTPUTS;
 
 struct OpDeleter {

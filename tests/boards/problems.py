@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass
 
+from benchmarks import chain_workloads
+from tests.kernels import chain_cases
 from trt_deform.library import abi
 from trt_deform.library.abi import Tensor
 from trt_deform.operators import nodes
@@ -114,6 +116,16 @@ def decode(n, height, width, classes, most=300):
         yield Problem(nodes.DECODE, {**limits, "head": HEADS.index("centernet"), "parts": 2}, maps)
 
 
+def chain(case, rows):
+    """An FP16 workload, at other sizes and in both types."""
+    *given, weights, vectors = case.inputs
+    for type in (abi.FLOAT, abi.HALF):
+        kinds = {"float16": type, "float32": abi.FLOAT}
+        inputs = [Tensor.of((*rows, x.shape[-1]), kinds[x.dtype.name]) for x in given]
+        constants = [Tensor.of(weights.shape, abi.INT32), Tensor.of(vectors.shape)]
+        yield Problem(nodes.CHAIN, case.attributes, inputs + constants)
+
+
 def _flat(*groups):
     return [problem for group in groups for problem in group]
 
@@ -149,6 +161,8 @@ BENCHMARKS = _flat(
     upsample(1, 64, 64, 64),
     frame(16, (640, 640)),
     decode(16, 84, 100, 80),
+    chain(chain_workloads.decoder((1, 1)), (1, 300)),
+    chain(chain_workloads.encoder((1, 1)), (1, 22223)),
     dense_attn(1, 300, 8, 32),
     dense_attn(2, 1600, 6, 64),
     *(
@@ -185,6 +199,8 @@ ODD = _flat(
     attn(1, ENCODER, 100, points=64),
     multiview(33, 200, 2, points=1, groups=3, size=1, pixels=5),
     multiview(1, 1, 100_000, groups=1, size=4096, levels=1),
+    chain(chain_cases.widest("float16"), (70000, 3)),
+    chain(chain_workloads.ffn((1, 1), width=512, hidden=2048), (1, 900)),
     frame(1, (16384, 16384), 1 << 29),
     frame(10000, (1, 1), 1),
     *(decode(2, 7, 1, 1, most) for most in (1, 768, 769, 16384)),

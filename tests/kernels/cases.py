@@ -8,6 +8,7 @@ from benchmarks.workloads import Workload, in_int8
 from trt_deform.operators import nodes
 
 from . import detector_cases
+from .chain_cases import random_chain
 
 TOLERANCE = {np.dtype("float32"): 1e-5, np.dtype("float16"): 1e-3}
 
@@ -330,7 +331,7 @@ RANDOM = {
     "upsample": random_upsample,
 }
 #: With those that have several outputs.
-EVERY_OPERATOR = {**RANDOM, **detector_cases.RANDOM}
+EVERY_OPERATOR = {**RANDOM, **detector_cases.RANDOM, "chain": random_chain}
 
 
 def _with_input(case, position, change):
@@ -349,6 +350,16 @@ def wild(case, position=1, usual=np.round):
         return np.where(rng.random(values.shape) < 0.1, bad, usual(values))
 
     return _with_input(case, position, change)
+
+
+def in_merged(case, before, after):
+    """Attention whose values lie between the heads of other layers."""
+    _, _, heads, size = case.inputs[0].shape
+    sides = [(0, 0), (0, 0), (before, after), (0, 0)]
+    case = _with_input(case, 0, lambda value: np.pad(value, sides, constant_values=99))
+    return replace(
+        case, attributes={**case.attributes, "value_slice": (before * size, heads * size)}
+    )
 
 
 def _on_pixels(locations):
@@ -385,6 +396,11 @@ FIELD = {
     "narrow groups": lambda t: conv(t, (2, 128, 9, 11), 128, groups=16),
     "a prime number of groups": lambda t: conv(t, (1, 131, 5, 6), 262, (5, 5), groups=131),
     "repacked in parts": lambda t: conv(t, (3, 1, 1100, 1000), 5, (1, 2), stride=(40, 30)),
+    "values of a merged projection": lambda t: in_merged(attn(t), 8, 8),
+    "wild values at the end of one": lambda t: in_merged(
+        wild(attn(t, levels=[(8, 8)], heads=3, size=5), 2, _on_pixels), 2, 0
+    ),
+    "INT8 values of one": lambda t: in_merged(attn_int8(t), 3, 1),
     "heads of 12": lambda t: attn(t, size=12),
     "groups of 12": lambda t: aggregate(t, (2, 19, 21, 60), groups=5, packed=1),
     "wild groups of 20": lambda t: wild(aggregate(t, (1, 30, 30, 60), groups=3)),

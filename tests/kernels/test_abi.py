@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.workloads import Workload
+from tests.device.operators import forms
 from trt_deform import PluginError
 from trt_deform.library import abi
 from trt_deform.library.layouts import describe
@@ -33,7 +34,7 @@ def test_schemas_and_defaults_are_those_of_the_python_side(library):
         op: set(defaults) for op, defaults in nodes.DEFAULTS.items()
     }
     for op, defaults in nodes.DEFAULTS.items():
-        given = {"points": (4,)} if "points" in defaults else {}
+        given = forms.required(op)
         stored = library.create(op, given).stored_fields()
         for name, value in {**defaults, **given}.items():
             assert stored[name].tolist() == np.atleast_1d(value).astype(stored[name].dtype).tolist()

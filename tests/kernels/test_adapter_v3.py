@@ -122,7 +122,7 @@ def test_the_timing_id_tells_apart_all_that_changes_a_layers_speed(built):
 
         ids = []
         for op, defaults in nodes.DEFAULTS.items():
-            given = {"points": (4, 4)} if "points" in defaults else {}
+            given = forms.required(op)
             ids.append(id_of(op, given))
             assert id_of(op, {**defaults, **given}, layer="other") == ids[-1]
             for name, value in {**defaults, **given}.items():

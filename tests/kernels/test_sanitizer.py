@@ -14,6 +14,7 @@ from trt_deform.operators import nodes
 from trt_deform.system import driver
 
 from . import cases
+from .chain_cases import CHAINS
 from .detector_cases import DECODINGS, FRAMES, chain, random_frames
 from .emulation import GuardedBuffer
 
@@ -24,6 +25,8 @@ HARD = {"frame": FRAMES, "decode": DECODINGS}
 
 
 def for_memcheck(op, dtype):
+    if op == "chain":
+        return [make(dtype) for make in CHAINS.values()]
     if op in HARD:  # odd sizes and pitches, wrong layouts, and scores that are not finite
         hard = [make() for make in HARD[op].values() if dtype == "float32"]
         return hard + [cases.EVERY_OPERATOR[op](dtype, seed) for seed in range(14)]
@@ -48,6 +51,7 @@ def for_racecheck(op, dtype):
             cases.conv(dtype, (1, 32, 4, 5), 8, (2, 3), offset_groups=2),  # refills the tap table
             cases.conv(dtype, (1, 72, 4, 5), 8),  # several chunks of channels, and every split
         ],
+        "chain": [CHAINS[name](dtype) for name in ("decoder", "every kind", "wide in a row")],
         "conv_int8": [cases.conv_int8(dtype, (1, 144, 4, 5), 8, (2, 3))],
         "attn_int8": [cases.attn_int8(dtype, 1, queries=9)],
         "layer_norm": [cases.layer_norm(dtype, (3, 24))],
@@ -80,7 +84,7 @@ def launch_everything(library_path, tool, op):
     with driver.primary_context(0), pytest.MonkeyPatch.context() as patch:
         for dtype in ("float32", "float16"):
             for i, case in enumerate(SAMPLES[tool](op, dtype)):
-                older = case.op in (nodes.CONV, nodes.CONV_INT8) and dtype == "float16"
+                older = case.op in (nodes.CONV, nodes.CONV_INT8, nodes.CHAIN) and dtype == "float16"
                 for path in ("", "simt", "wmma") if older else ("",):
                     patch.setenv("TRT_DEFORM_FORCE_PATH", path)
                     node = GpuNode(library, case, hwc8=i % 3 > 0)

@@ -14,7 +14,7 @@ from .limits import MAX_ELEMENTS, MAX_RANK, LimitError, NodeError, within
 from .shapes import InputShapes, divide, times
 from .spec import FP32, INT32, InputSpec, Operator, OutputAxis, OutputSpec
 
-MAX_STEPS = 64
+MAX_STEPS = 96
 #: Of inputs that hold rows, and of outputs.
 MAX_TENSORS = 8
 MAX_WIDTH = 4096

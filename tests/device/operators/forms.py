@@ -9,7 +9,9 @@ from trt_deform.operators import nodes
 
 CONV, AGGREGATE, ATTN, MULTIVIEW = nodes.CONV, nodes.AGGREGATE, nodes.ATTN, nodes.MULTIVIEW
 CONV_INT8, LAYER_NORM, GROUP_NORM = nodes.CONV_INT8, nodes.LAYER_NORM, nodes.GROUP_NORM
-FRAME, DECODE = nodes.FRAME, nodes.DECODE
+FRAME, DECODE, CHAIN = nodes.FRAME, nodes.DECODE, nodes.CHAIN
+INPUT, LINEAR, NORM, AFFINE, CLIP, INVERSE_SIGMOID, SOFTMAX, SLICE, CONCAT, ADD = range(10)
+RELU, MAX = 14, 22
 DETR, DETR_SOFTMAX, DETR_END2END, CENTERNET, YOLO, YOLOV5, YOLO_END2END = range(7)
 
 
@@ -64,11 +66,11 @@ def aggregate(a, batch=2, size=(9, 11), channels=24, spare=2):
     return [(batch, c, h, w) if a["channels_first"] else (batch, h, w, c) for h, w, c in maps]
 
 
-def attn(a, batch=2, pixels=47, heads=2, channels=3, queries=5, anchors=(None, None, 4)):
+def attn(a, batch=2, pixels=47, heads=2, channels=3, queries=5, anchors=(None, None, 4), spare=1):
     levels, points, rows = len(a["points"]), sum(a["points"]), (batch, queries, heads)
     samples = [(*rows, 3 * points)] if a["packed"] else [(*rows, points, 2), (*rows, points)]
     reference = (anchors[0] or batch, queries, anchors[1] or levels, anchors[2])
-    value = (batch, pixels, heads, channels)
+    value = (batch, pixels, heads + spare * any(a["value_slice"]), channels)
     return [value, (levels, 2), *samples, *[reference] * bool(a["reference_mode"])]
 
 
@@ -96,7 +98,28 @@ def decode(a, batch=2, rows=7, cells=(4, 5), classes=1, placed=True):
     return parts + [(batch, 6)] * placed
 
 
+def chain(a, batch=2, rows=3, images=None, planes=1, heads=()):
+    steps = [a["steps"][i : i + 5] for i in range(0, len(a["steps"]) - 4, 5)]
+    tiles = [-(-step[1] // 32) for step in steps]
+    leading = [rows, 1, 2, 1, 1, 1][: max(a["row_axes"] - 1, 0)]
+    given = [(batch, *leading, *heads, step[1]) for step in steps if step[0] == INPUT]
+    given[1:] = [(images or batch, *shape[1:]) for shape in given[1:]]
+    words = sum(512 * n * tiles[s[2] % len(steps)] for s, n in zip(steps, tiles) if s[0] == LINEAR)
+    vectors = (
+        {LINEAR: n, NORM: 2 * n + 1, AFFINE: 2 * n, CLIP: 1, INVERSE_SIGMOID: 1}.get(s[0], 0)
+        for s, n in zip(steps, tiles)
+    )
+    return [*given, (planes, words), (32 * sum(vectors),)]
+
+
+def _steps(*later, width=8):
+    """An input and a linear step, and then others of (kind, width, first, second, fp32)."""
+    steps = [(INPUT, 4), (LINEAR, width), *later]
+    return tuple(number for step in steps for number in (*step, 0, 0, 0)[:5])
+
+
 SHAPES = {
+    CHAIN: chain,
     CONV: conv,
     AGGREGATE: aggregate,
     ATTN: attn,
@@ -134,7 +157,17 @@ VALUES = {
         "groups": [1, 3],
         "offset_scale": [1.0, -1.5],
     },
-    ATTN: {"points": [(3, 3), (2, 4)], "box_scale": [0.5, 0.75]},
+    ATTN: {"points": [(3, 3), (2, 4)], "box_scale": [0.5, 0.75], "value_slice": [(0, 0), (3, 6)]},
+    CHAIN: {
+        "steps": [
+            _steps((RELU, 8, 1)),
+            _steps((NORM, 8, 1, 0, 1), (SOFTMAX, 8, 2, 4)),
+            _steps((INPUT, 8), (ADD, 8, 1, 2)),
+            _steps((INPUT, 4, 0, 0, 1), (CONCAT, 12, 1, 2), (SLICE, 5, 3, 7)),
+        ],
+        "results": [(1, 0), (1, 4, 2, 0)],
+        "row_axes": [2, 1, 3],
+    },
     MULTIVIEW: {"gate": [1, 0]},
     LAYER_NORM: {"rank": [3, 2, 5], "epsilon": [1e-5, 0.5]},
     GROUP_NORM: {"group_size": [1, 3, 12], "epsilon": [1e-5, 0.5], "slope": [0.0, 0.25]},
@@ -159,8 +192,14 @@ VALUES = {
 }
 for op, real in ((CONV_INT8, CONV), (nodes.ATTN_INT8, ATTN)):
     VALUES[op] = {**VALUES[real], "input_scale": [1.0, 0.25], "output_scale": [1.0, 4.0]}
+VALUES[nodes.ATTN_INT8]["value_slice"] = [(0, 0), (16, 32)]
 #: What a mode needs of other attributes.
 NEEDS = {"channels_first": {"packed": 1}}
+
+
+def required(op):
+    """Values for the attributes that have no default."""
+    return {name: VALUES[op][name][0] for name, value in nodes.DEFAULTS[op].items() if value == ()}
 
 
 def consistent(settings):
@@ -270,8 +309,52 @@ def _decode():
     yield from (*_range("threshold", 0, 1), *_range("iou", 0, 1))
 
 
+def _chain():
+    def steps(*later, **settings):
+        return {"steps": _steps(*later, **settings)}
+
+    yield 94, +1, lambda n: steps(*[(RELU, 8, 1)] * n)
+    yield 7, +1, lambda n: steps(*[(INPUT, 1)] * n)
+    yield 8, +1, lambda n: {"results": (1, 0) * n}
+    yield 4096, +1, lambda n: steps(width=n)
+    yield 1, -1, lambda n: steps(width=n)
+    yield 3072, +1, lambda n: steps((RELU, n, 1), width=n)
+    yield 16, +4, lambda n: steps((NORM, n, 1), width=n)
+    yield MAX, +1, lambda n: steps((n, 1, 1))
+    yield 1, +1, lambda n: steps((MAX, n, 1))
+    yield 1, +1, lambda n: steps((LINEAR, 8, n))
+    yield 1, +1, lambda n: steps((RELU, 8, 1, 0, n))
+    yield 3, +1, lambda n: steps((SLICE, 5, 1, n))
+    yield 12, +1, lambda n: steps((CONCAT, n, 0, 1))
+    yield 4, -1, lambda n: steps((SOFTMAX, 8, 1, n))
+    yield 1, -1, lambda n: steps((SOFTMAX, 8, 1, n))
+    yield 1, +1, lambda n: steps((INPUT, n), (ADD, 8, 1, 2))
+    yield 0, +1, lambda n: {"steps": (INPUT, 4, 0, 0, n, LINEAR, 8, 0, 0, 0)}
+    yield LINEAR, -1, lambda n: {"steps": (INPUT, 4, 0, 0, 0, n, 8, 0, 0, 0)}
+    yield 2, +1, lambda n: {**steps((RELU, 8, 1)), "results": (n, 0)}
+    yield 4096, +1, lambda n: {**steps(width=4096), "results": (1, n)}
+    yield 2, +1, lambda n: {"results": (1, n)}
+    yield 6, +1, lambda n: {"row_axes": n}
+    yield 1, -1, lambda n: {"row_axes": n}
+    yield 2, +1, lambda n: {"planes": n}
+    yield 1, +1, lambda n: {"heads": (n,), "row_axes": 2}
+    yield 1, +2, lambda n: {**steps((INPUT, 8)), "images": n}
+    yield 0, -1, lambda n: {"rows": n}
+    yield 2**28 - 1, +1, lambda n: {"row_axes": 1, "batch": n}
+
+
+def _value_slice(size):
+    sizes = {"channels": size, "heads": 1}
+    yield size, +size, lambda n: {"value_slice": (n, size), **sizes}
+    yield size, -1, lambda n: {"value_slice": (n, size), **sizes}
+    yield size, -size, lambda n: {"value_slice": (size, n), **sizes}
+    yield 0, -1, lambda n: {"value_slice": (n, size), **sizes}
+    yield 32768, +1, lambda n: {"value_slice": (0, n), "channels": n, "heads": 1, "spare": 0}
+
+
 #: (the last value that is taken, the step to one that is not, the settings for a value)
 LIMITS = {
+    CHAIN: [*_chain()],
     FRAME: [*_frame()],
     DECODE: [*_decode()],
     CONV: [
@@ -298,6 +381,7 @@ LIMITS = {
         *_range("output_scale", 0.0625),
     ],
     nodes.ATTN_INT8: [
+        *_value_slice(16),
         (255, +1, lambda n: {"points": (n,)}),
         (1, -1, lambda n: {"points": (2, n)}),
         (32, +8, lambda n: {"channels": n}),
@@ -361,6 +445,7 @@ LIMITS = {
         *_range("offset_scale", -1e6),
     ],
     ATTN: [
+        *_value_slice(3),
         (32, +1, lambda n: {"points": (1,) * n}),
         (1, -1, lambda n: {"points": (1,) * n}),
         (1024, +1, lambda n: {"points": (n,)}),
@@ -394,7 +479,7 @@ LIMITS = {
         ),
     ],
 }
-for op in LIMITS.keys() - {LAYER_NORM}:
+for op in LIMITS.keys() - {LAYER_NORM, CHAIN}:
     LIMITS[op].append((65535, +1, lambda n: {"batch": n}))
 #: Those of every operator.
 COMMON_LIMITS = [

@@ -49,8 +49,10 @@ def matters(op, attributes, arrays, name, expected):
     return error(other, expected) > 1e-2
 
 
-# tests/graph/passes holds the frame and decoding nodes to their kernels' own cases.
-@pytest.mark.parametrize("op", sorted(SPECS.keys() - {*nodes.INT8, nodes.FRAME, nodes.DECODE}))
+# tests/graph/passes holds the frame, decoding and chain nodes to their kernels' own cases.
+@pytest.mark.parametrize(
+    "op", sorted(SPECS.keys() - {*nodes.INT8, nodes.FRAME, nodes.DECODE, nodes.CHAIN})
+)
 def test_pytorch_and_lowering_honour_every_attribute(op):
     untried = {(name, v) for name, values in forms.choices(op).items() for v in values[1:]}
     for attributes, arrays in usual_nodes(op, 24):

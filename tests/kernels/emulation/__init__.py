@@ -1,4 +1,4 @@
-"""The library's frame and decoding operators, with their own kernels compiled for the CPU.
+"""The library's frame, decoding and chain operators, with their own kernels compiled for the CPU.
 
 It shows wrong results, missing barriers and accesses beyond a buffer. It says nothing of speed.
 """
@@ -6,6 +6,7 @@ It shows wrong results, missing barriers and accesses beyond a buffer. It says n
 import ctypes
 import mmap
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -21,7 +22,25 @@ HERE = Path(__file__).parent
 OPERATORS = ("frame", "decode")
 
 
-def compile_library(folder, plugins=REPOSITORY / "plugins", tensorrt=None):
+def with_calls(source):
+    """Each asm statement as a call of its instruction's function in ptx_on_cpu.h."""
+
+    def call(statement):
+        operands = re.findall(r'"[+=]?[frl]"\(((?:[^()]|\([^()]*\))*)\)', statement[0])
+        return f"ptx::{statement[1].replace('.', '_')}({', '.join(operands)});"
+
+    return re.sub(r'asm(?: volatile)?\("([\w.]+).*?\);$', call, source, flags=re.S | re.M)
+
+
+def for_orin(plugins, folder):
+    """A copy of the kernels that has Orin's instructions, and g++'s options for it."""
+    kernels = shutil.copytree(plugins / "kernels", folder / "orin")
+    for name in ("memory.cuh", "mma.cuh"):
+        (kernels / name).write_text(with_calls((kernels / name).read_text()))
+    return kernels, ["-DEMULATED_ARCH=870", "-include", HERE / "ptx_on_cpu.h"]
+
+
+def compile_library(folder, plugins=REPOSITORY / "plugins", tensorrt=None, operators=OPERATORS):
     """With a folder of TensorRT's headers, it has the IPluginV3 adapter too."""
     nvcc = toolchain.find_nvcc()
     include = toolchains.cuda_file(nvcc, "include", "cuda_runtime_api.h").parent
@@ -29,19 +48,21 @@ def compile_library(folder, plugins=REPOSITORY / "plugins", tensorrt=None):
     (folder / "build_info.h").write_text(re.sub(r"@\w+@", "87", info))
     declared = re.findall(r"OperatorType (\w+)_type\(\);", (plugins / "ops/operator.h").read_text())
     common = "abi", "attributes", "device", "layer", "operator", "tensor", "tuner"
-    lines = [f'#include "ops/{name}.cpp"' for name in (*common, *OPERATORS)]
+    own = [path.stem for name in operators for path in (plugins / "ops").glob(f"{name}*.cpp")]
+    lines = [f'#include "ops/{name}.cpp"' for name in (*common, *own)]
     lines += [
         f'OperatorType trt_deform::{name}_type() {{ return {{"{name}"}}; }}'
         for name in declared
-        if name not in OPERATORS
+        if name not in operators
     ]
     (folder / "ops.cpp").write_text("\n".join(lines))
     compiler = ["g++", "-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-Wno-attributes"]
     compiler += [f"-I{plugins}", f"-I{folder}", "-isystem", include]
-    for name in OPERATORS:
-        source = ["-include", HERE / "cuda_on_cpu.h", "-xc++", plugins / f"kernels/{name}.cu"]
+    for name in operators:
+        kernels, ptx = for_orin(plugins, folder) if name == "chain" else (plugins / "kernels", [])
+        source = ["-include", HERE / "cuda_on_cpu.h", *ptx, "-xc++", kernels / f"{name}.cu"]
         subprocess.run([*compiler, *source, "-c", "-o", folder / f"{name}.o"], check=True)
-    parts = [folder / "ops.cpp", HERE / "cuda_on_cpu.cpp", *(folder / f"{n}.o" for n in OPERATORS)]
+    parts = [folder / "ops.cpp", HERE / "cuda_on_cpu.cpp", *(folder / f"{n}.o" for n in operators)]
     parts += [toolchains.cuda_file(nvcc, "lib", "libcudart_static.a"), "-ldl", "-lrt", "-lpthread"]
     if tensorrt:
         compiler += ["-DTD_ADAPTER=3", "-isystem", tensorrt]
@@ -53,6 +74,8 @@ def compile_library(folder, plugins=REPOSITORY / "plugins", tensorrt=None):
 
 class GuardedBuffer:
     """`ExactBuffer` on the host. It ends as near to a page that faults as its alignment lets it."""
+
+    input_alignment = None
 
     def __init__(self, size, alignment=16):
         room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -66,7 +89,7 @@ class GuardedBuffer:
 
     @classmethod
     def of(cls, array):
-        buffer = cls(array.nbytes, array.itemsize)
+        buffer = cls(array.nbytes, cls.input_alignment or array.itemsize)
         buffer._bytes[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         return buffer
 
@@ -79,3 +102,13 @@ class GuardedBuffer:
 
 class EmulatedNode(GpuNode):
     buffer = GuardedBuffer
+
+
+class AlignedBuffer(GuardedBuffer):
+    input_alignment = 16
+
+
+class AlignedNode(EmulatedNode):
+    """For an operator whose inputs must start at whole vectors."""
+
+    buffer = AlignedBuffer

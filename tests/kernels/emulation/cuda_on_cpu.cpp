@@ -9,10 +9,12 @@
 #include <random>
 #include <vector>
 
-dim3 threadIdx, blockIdx, blockDim;
+#include "ptx_on_cpu.h"
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace trt_deform {
-uint4 shared[4096];
+uint4 shared[164 * 64];
 cudaError_t probe_kernels() { return cudaSuccess; }
 }  // namespace trt_deform
 
@@ -21,7 +23,12 @@ namespace {
 constexpr int kPoison = 0xFF;  // in shared memory when a block starts, and beyond it at its end
 
 enum State { kRunning, kAtExchange, kAtBarrier, kEnded };
+struct Copy {
+  void* to;
+  uint4 bytes;
+};
 struct Thread {
+  std::vector<Copy> copies;  // that it has yet to wait for
   ucontext_t context;
   State state;
   char stack[32 * 1024];
@@ -67,8 +74,10 @@ bool run_warp(int first) {
 // False if only some of its threads come to a barrier, or if it writes beyond its shared memory.
 bool run_block(int count, int shared_bytes) {
   auto* memory = reinterpret_cast<unsigned char*>(trt_deform::shared);
-  std::memset(memory, kPoison, sizeof trt_deform::shared);
+  const int watched = std::min<int>(shared_bytes + 32 * 1024, sizeof trt_deform::shared);
+  std::memset(memory, kPoison, watched);
   for (Thread* thread = threads; thread < threads + count; ++thread) {
+    thread->copies.clear();
     getcontext(&thread->context);
     thread->context.uc_stack = {thread->stack, 0, sizeof thread->stack};
     makecontext(&thread->context, [] { (*body)(), wait_at(kEnded); }, 0);
@@ -79,7 +88,7 @@ bool run_block(int count, int shared_bytes) {
     }
   } while (count_at(kAtBarrier, 0, count) == count);
   return count_at(kEnded, 0, count) == count &&
-         std::all_of(memory + shared_bytes, memory + sizeof trt_deform::shared,
+         std::all_of(memory + shared_bytes, memory + watched,
                      [](int byte) { return byte == kPoison; });
 }
 
@@ -93,8 +102,20 @@ const unsigned* exchange(unsigned word) {
   return exchanged;
 }
 
+void start_copy(void* to, const void* from, int bytes) {
+  Copy copy{to, {}};
+  std::memcpy(&copy.bytes, from, bytes);
+  std::memset(to, kPoison, sizeof copy.bytes);
+  threads[threadIdx.x].copies.push_back(copy);
+}
+
+void ptx::cp_async_wait_all() {
+  for (const Copy& copy : threads[threadIdx.x].copies) *static_cast<uint4*>(copy.to) = copy.bytes;
+  threads[threadIdx.x].copies.clear();
+}
+
 cudaError_t emulate(const std::function<void()>& thread, dim3 grid, int count, int shared_bytes) {
-  body = &thread, blockDim = count;
+  body = &thread, blockDim = count, gridDim = grid;
   for (const int block : shuffled(grid.x * grid.y * grid.z)) {
     blockIdx = dim3(block % grid.x, block / grid.x % grid.y, block / grid.x / grid.y);
     if (!run_block(count, shared_bytes)) return cudaErrorLaunchFailure;
@@ -112,11 +133,15 @@ cudaError_t cudaGetDevice(int* device) {
   return cudaSuccess;
 }
 
-// An Orin's, but with the least shared memory of any board.
+cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
+
+// An Orin's. For the paths of older boards, it has the least shared memory of any.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  *value = attribute == cudaDevAttrMaxThreadsPerBlock       ? 1024
-           : attribute == cudaDevAttrMaxRegistersPerBlock   ? 65536
-           : attribute == cudaDevAttrComputeCapabilityMinor ? 7
-                                                            : 8;
+  const char* path = std::getenv("TRT_DEFORM_FORCE_PATH");
+  *value = attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin ? (path && *path ? 48 : 163) * 1024
+           : attribute == cudaDevAttrMaxThreadsPerBlock         ? 1024
+           : attribute == cudaDevAttrMaxRegistersPerBlock       ? 65536
+           : attribute == cudaDevAttrComputeCapabilityMinor     ? 7
+                                                                : 8;
   return cudaSuccess;
 }

@@ -1,4 +1,4 @@
-// Enough of CUDA C++ for g++ to compile the frame and decoding kernels, and run them on the CPU.
+// Enough of CUDA C++ for g++ to compile some of the kernels, and run them on the CPU.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -10,19 +10,23 @@
 #include <functional>
 #include <type_traits>
 
-#define __CUDA_ARCH__ 610  // the oldest with dp2a
+#ifndef EMULATED_ARCH
+#define EMULATED_ARCH 610  // the oldest with dp2a
+#endif
+#define __CUDA_ARCH__ EMULATED_ARCH
 #define __CUDACC_VER_MAJOR__ 12
 #define __launch_bounds__(...)
 // `kernel` and `args` are launch_kernel's own parameters, which still have their types.
 #define cudaLaunchKernel(function, grid, block, arguments, shared_bytes, stream) \
   emulate([&] { kernel(args); }, grid, block.x, shared_bytes)
 
-extern dim3 threadIdx, blockIdx, blockDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 cudaError_t emulate(const std::function<void()>& thread, dim3 grid, int threads, int shared_bytes);
 void __syncthreads();
 // Waits for the warp, and gives each lane's word.
 const unsigned* exchange(unsigned word);
+inline void __syncwarp() { exchange(0); }
 
 template <class To, class From>
 To bits_as(From from) {
@@ -74,6 +78,11 @@ inline unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); 
 inline int __float2int_rn(float value) { return std::rint(fminf(fmaxf(value, -2e9f), 2e9f)); }
 inline float __frcp_rn(float value) { return 1 / value; }
 inline float __fdividef(float a, float b) { return a * (1 / b); }
+inline float __saturatef(float value) { return fminf(fmaxf(value, 0), 1); }
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+#define __expf expf  // the C library has these names for its own use
+#define __logf logf
+#define __sinf sinf
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }

@@ -35,7 +35,7 @@ def lower_chain(e: Editor, plugin: Plugin, a: Chain) -> list[gs.Tensor]:
             return values[index]
         return e.op("Expand", values[index], e.join(e.size(values[0], 0), *[1] * a.row_axes))
 
-    for step, own in zip(a.program, a.constants(words, numbers)):
+    def add(step: Step, own: list[np.ndarray]) -> None:
         if step.kind == Kind.INPUT:
             x = given.pop(0)
             shape = e.inferred[x].shape
@@ -43,7 +43,7 @@ def lower_chain(e: Editor, plugin: Plugin, a: Chain) -> list[gs.Tensor]:
             first = e.inferred[plugin.inputs["x0"]].shape
             shared.append(bool(values) and not (shape and first and shape[0] == first[0]))
             values.append(x if flat else e.reshape(x, *rows, step.width))
-            continue
+            return
         is_exact = step.fp32 or any(a.program[i].fp32 for i in step.operands)
         dtype = _F32 if is_exact or step.kind == Kind.NORM else plugin.dtype
         joins = step.kind == Kind.CONCAT
@@ -51,6 +51,12 @@ def lower_chain(e: Editor, plugin: Plugin, a: Chain) -> list[gs.Tensor]:
         result = _step(e, step, operands, [convert(array, dtype) for array in own], dtype, rows)
         values.append(e.cast(result, _F32 if step.fp32 else plugin.dtype))
         shared.append(not joins and all(shared[i] for i in step.operands))
+
+    # The layers' own names, if the node has kept them: a line for each step.
+    scopes = str(plugin.attrs.get("scopes", "")).split("\n")
+    for index, (step, own) in enumerate(zip(a.program, a.constants(words, numbers))):
+        with e.naming((len(scopes) == len(a.program) and scopes[index]) or plugin.scope):
+            add(step, own)
     return [
         e.reshape(batched(i), *rows, n, a.program[i].width // n)
         if n

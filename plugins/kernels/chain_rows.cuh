@@ -1,0 +1,375 @@
+// A chain's steps other than products. Row r belongs to warp r mod warps in all of them, so they
+// need no barrier between them. A thread works on quads: four neighbouring columns of a row.
+#pragma once
+
+#include "chain.h"
+#include "warp_reduce.cuh"
+
+namespace trt_deform {
+namespace chain {
+
+struct Args {
+  ChainData data;
+  int rows, block_rows;
+  ChainProgram program;
+};
+
+// What a thread knows of its block.
+struct Block {
+  const Args& args;
+  char* memory;
+  int first, rows;  // those that exist
+  int warp, warps, lane;
+
+  // Keeps the addresses of a thread's many rows from being computed early, and held in registers.
+  TD_INLINE void refresh() { lane = fresh_thread_index() % 32; }
+
+  TD_INLINE char* at(Slot slot, int row, int column) const {
+    return memory + (row * args.program.pitch + slot.offset + column * slot.bytes);
+  }
+  TD_INLINE const float* vectors(const Instruction& in) const {
+    return args.data.vectors + in.vectors * kChainTile;
+  }
+};
+
+TD_INLINE void unpack(float (&quad)[4], uint2 halves) {
+  const float2 low = __half22float2(as_half2(halves.x)), high = __half22float2(as_half2(halves.y));
+  quad[0] = low.x, quad[1] = low.y, quad[2] = high.x, quad[3] = high.y;
+}
+TD_INLINE void unpack(float (&quad)[4], float4 v) {
+  quad[0] = v.x, quad[1] = v.y, quad[2] = v.z, quad[3] = v.w;
+}
+TD_INLINE void load_quad(float (&quad)[4], const float* constants) {
+  unpack(quad, __ldg(reinterpret_cast<const float4*>(constants)));
+}
+
+// `Rows` says which row each of a thread's quads is in, and whether shared memory has that row.
+// Calls use(i, quad) for each.
+template <int kCount, class Rows, class Use>
+TD_INLINE void read(const Block& block, Slot slot, const Rows& rows, int column, Use use) {
+  if (slot.bytes == 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const uint2* from = reinterpret_cast<const uint2*>(block.at(slot, rows[i], column));
+      float quad[4];
+      unpack(quad, rows.has(i) ? *from : uint2{});
+      use(i, quad);
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const float4* from = reinterpret_cast<const float4*>(block.at(slot, rows[i], column));
+    float quad[4];
+    unpack(quad, rows.has(i) ? *from : float4{});
+    use(i, quad);
+  }
+}
+
+template <int kCount, class Rows>
+TD_INLINE void load(float (&v)[kCount][4], const Block& block, Slot slot, const Rows& rows,
+                    int column) {
+  read<kCount>(block, slot, rows, column, [&](int i, const float (&quad)[4]) {
+#pragma unroll
+    for (int e = 0; e < 4; ++e) v[i][e] = quad[e];
+  });
+}
+
+// To the instruction's slot, its output, or both.
+template <int kCount, class Rows>
+TD_INLINE void store(const float (&v)[kCount][4], const Block& block, const Instruction& in,
+                     const Rows& rows, int column) {
+  if (in.to.bytes == 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (rows.has(i)) store8(reinterpret_cast<__half*>(block.at(in.to, rows[i], column)), v[i]);
+    }
+  } else if (in.to.bytes) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (rows.has(i)) store16(reinterpret_cast<float*>(block.at(in.to, rows[i], column)), v[i]);
+    }
+  }
+  if (in.tensor < 0 || column >= in.width) return;
+  void* output = block.args.data.outputs[in.tensor];
+  const unsigned start = block.first * in.width + column;
+  if (in.fp32) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (rows[i] < block.rows)
+        store16(static_cast<float*>(output) + (start + rows[i] * in.width), v[i]);
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (rows[i] < block.rows)
+      store8(static_cast<__half*>(output) + (start + rows[i] * in.width), v[i]);
+  }
+}
+
+// Calls f(value, e) for element e of each quad, and keeps its results.
+template <int kCount, class Function>
+TD_INLINE void transform(float (&v)[kCount][4], Function f) {
+#pragma unroll
+  for (auto& quad : v) {
+#pragma unroll
+    for (int e = 0; e < 4; ++e) quad[e] = f(quad[e], e);
+  }
+}
+
+TD_INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+// With Abramowitz and Stegun's 7.1.26 for erf, which is within 1.5e-7.
+TD_INLINE float gelu(float x) {
+  const float t = __fdividef(1.f, fmaf(fabsf(x), 0.231641888f, 1.f));
+  const float series =
+      0.127414796f +
+      t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f)));
+  return fmaxf(x, 0.f) - fabsf(x) * t * series * __expf(-0.5f * x * x);
+}
+
+// The hardware's sine is accurate only from -pi to pi. 2 pi is subtracted in two parts.
+TD_INLINE float sine(float x) {
+  const float turns = rintf(x * 0.159154943f);
+  return __sinf(fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x)));
+}
+
+// Those that a product can end with. Any other kind changes nothing.
+template <int kCount>
+TD_INLINE void activate(float (&v)[kCount][4], StepKind kind) {
+  if (kind == StepKind::kRelu) {
+    transform(v, [](float x, int) { return fmaxf(x, 0.f); });
+  } else if (kind == StepKind::kGelu) {
+    transform(v, [](float x, int) { return gelu(x); });
+  } else if (kind == StepKind::kSilu || kind == StepKind::kSigmoid) {
+    transform(v, [&](float x, int) { return sigmoid(x) * (kind == StepKind::kSilu ? x : 1.f); });
+  } else if (kind == StepKind::kSin) {
+    transform(v, [](float x, int) { return sine(x); });
+  }
+}
+
+// A warp's lanes form teams, each as wide as a row's quads if it can be. A team takes kCount of the
+// warp's rows at once, so that their loads and shuffles overlap.
+template <int kCount>
+struct Team {
+  int lanes, column;  // this thread's first
+  int row, step, end;
+
+  TD_INLINE Team(const Block& block, int width) : end(block.rows) {
+    const int shift = width <= 32 ? 3 : width <= 64 ? 4 : 5;
+    lanes = 1 << shift, column = 4 * (block.lane & (lanes - 1));
+    row = block.warp + (block.lane >> shift) * block.warps, step = block.warps << (5 - shift);
+  }
+  TD_INLINE int operator[](int i) const { return row + i * step; }
+  TD_INLINE bool has(int i) const { return (*this)[i] < end; }
+
+  // All of the warp's lanes make the same number of calls.
+  template <class Work>
+  TD_INLINE void for_batches(const Block& block, Work work) {
+#pragma unroll 1
+    for (int lead = block.warp; lead < end; lead += kCount * step, row += kCount * step) work();
+  }
+};
+
+// The sums are of differences from the row's first value, so a large mean cancels nothing.
+template <int kCount>
+TD_INLINE void normalise(const Block& block, const Instruction& in) {
+  const int width = in.width, padded = round_up(width, kChainTile);
+  const float* constants = block.vectors(in);
+  const float epsilon = __ldg(constants + 2 * padded), share = __frcp_rn(width);
+  Team<kCount> team(block, width);
+  team.for_batches(block, [&] {
+    float scale[4], bias[4], centre[kCount], sums[2 * kCount] = {};
+    const auto load_constants = [&](int column) {
+      column = min(column, padded - 4);
+      load_quad(scale, constants + column), load_quad(bias, constants + padded + column);
+    };
+    load_constants(team.column);
+    read<kCount>(block, in.a, team, 0, [&](int i, const float (&quad)[4]) { centre[i] = quad[0]; });
+#pragma unroll 1
+    for (int column = team.column; column < width; column += 4 * team.lanes) {
+      read<kCount>(block, in.a, team, column, [&](int i, const float (&quad)[4]) {
+#pragma unroll
+        for (const float value : quad) {
+          const float difference = value - centre[i];
+          sums[i] += difference, sums[kCount + i] += difference * difference;
+        }
+      });
+    }
+    __syncwarp();  // the result may replace the first value
+    warp_reduce<SumOp>(sums, 1, team.lanes);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float mean = sums[i] * share;
+      centre[i] += mean;
+      sums[i] = rsqrtf(fmaxf(sums[kCount + i] * share - mean * mean, 0.f) + epsilon);
+    }
+#pragma unroll 1
+    for (int column = team.column; column < padded; column += 4 * team.lanes) {
+      float v[kCount][4];
+      read<kCount>(block, in.a, team, column, [&](int i, const float (&quad)[4]) {
+#pragma unroll
+        for (int e = 0; e < 4; ++e) v[i][e] = (quad[e] - centre[i]) * sums[i] * scale[e] + bias[e];
+      });
+      load_constants(column + 4 * team.lanes);
+      store(v, block, in, team, column);
+    }
+  });
+}
+
+template <int kCount>
+TD_INLINE void combine(float (&v)[kCount][4], const Block& block, const Instruction& in,
+                       const Team<kCount>& team, int column) {
+  float other[kCount][4];
+  load(other, block, in.b, team, in.extent == 1 ? 0 : column);
+  if (in.extent == 1) {
+#pragma unroll
+    for (auto& quad : other) quad[1] = quad[2] = quad[3] = quad[0];
+  }
+  if (in.kind == StepKind::kDiv) transform(other, [](float x, int) { return __fdividef(1.f, x); });
+  const bool multiplies = in.kind >= StepKind::kMul;
+  const float sign = in.kind == StepKind::kSub ? -1.f : 1.f;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+    for (int e = 0; e < 4; ++e)
+      v[i][e] = multiplies ? v[i][e] * other[i][e] : fmaf(other[i][e], sign, v[i][e]);
+  }
+}
+
+// Steps in which each result needs only its own column.
+template <int kCount>
+TD_INLINE void map(const Block& block, const Instruction& in) {
+  const int padded = round_up(int{in.width}, kChainTile);
+  const float* constants = block.vectors(in);
+  Team<kCount> team(block, in.width);
+  team.for_batches(block, [&] {
+#pragma unroll 1
+    for (int column = team.column; column < padded; column += 4 * team.lanes) {
+      float v[kCount][4], first[4], second[4];
+      load(v, block, in.a, team, column);
+      if (in.b.bytes) {
+        combine(v, block, in, team, column);
+      } else if (in.kind == StepKind::kAffine) {
+        load_quad(first, constants + column), load_quad(second, constants + padded + column);
+        transform(v, [&](float x, int e) { return fmaf(x, first[e], second[e]); });
+      } else if (in.kind == StepKind::kClip) {
+        load_quad(first, constants);
+        transform(v, [&](float x, int) { return fminf(fmaxf(x, first[0]), first[1]); });
+      } else if (in.kind == StepKind::kInverseSigmoid) {
+        const float least = __ldg(constants);
+        transform(v, [&](float x, int) {
+          x = __saturatef(x);
+          return __logf(__fdividef(fmaxf(x, least), fmaxf(1.f - x, least)));
+        });
+      } else if (in.kind == StepKind::kGeluTanh) {
+        transform(
+            v, [](float x, int) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); });
+      } else if (in.kind == StepKind::kExp) {
+        transform(v, [](float x, int) { return __expf(x); });
+      } else if (in.kind == StepKind::kLog) {
+        transform(v, [](float x, int) { return __logf(x); });
+      }
+      activate(v, in.activation);
+      if (column + 4 > in.width)
+        transform(v, [&](float x, int e) { return column + e < in.width ? x : 0.f; });
+      store(v, block, in, team, column);
+    }
+  });
+}
+
+TD_INLINE float element(const void* from, int bytes) {
+  return bytes == 2 ? to_float(*static_cast<const __half*>(from))
+                    : *static_cast<const float*>(from);
+}
+TD_INLINE void set_element(void* to, int bytes, float value) {
+  if (bytes == 2) return store_one(static_cast<__half*>(to), value);
+  store_one(static_cast<float*>(to), value);
+}
+
+// Calls work(row, i) for i below `count` in each of the warp's rows.
+template <class Work>
+TD_INLINE void for_items(const Block& block, int count, Work work) {
+  const int shift = count <= 4 ? 2 : count <= 8 ? 3 : count <= 16 ? 4 : 5;
+#pragma unroll 1
+  for (int row = block.warp + (block.lane >> shift) * block.warps; row < block.rows;
+       row += block.warps << (5 - shift)) {
+#pragma unroll 1
+    for (int i = block.lane & ((1 << shift) - 1); i < count; i += 1 << shift) work(row, i);
+  }
+}
+
+// Rows of whole vectors arrive after finish_copies().
+TD_INLINE void fetch(const Block& block, const Instruction& in) {
+  const char* input = static_cast<const char*>(block.args.data.inputs[in.tensor]);
+  const int bytes = in.to.bytes, row_bytes = in.width * bytes;
+  const int padded = round_up(int{in.width}, kChainTile);
+  const unsigned period = block.args.data.input_rows[in.tensor];
+  const unsigned start = block.first % period;
+  const auto source = [&](unsigned row) {
+    for (row += start; row >= period;) row -= period;
+    return input + size_t{row} * row_bytes;
+  };
+  if (row_bytes % 16 == 0) {
+    for_items(block, padded * bytes / 16, [&](int row, int i) {
+      const bool exists = 16 * i < row_bytes;
+      copy16(block.at(in.to, row, 0) + 16 * i, source(row) + 16 * i * exists, 16 * exists);
+    });
+    return;
+  }
+  for_items(block, padded, [&](int row, int i) {
+    const float value = i < in.width ? element(source(row) + i * bytes, bytes) : 0.f;
+    set_element(block.at(in.to, row, i), bytes, value);
+  });
+}
+
+// A slice or a concatenation, or with no slot an output whose rows are no whole quads.
+TD_INLINE void rearrange(const Block& block, const Instruction& in) {
+  const bool joins = in.kind == StepKind::kConcat;
+  const int count = in.to.bytes ? round_up(int{in.width}, kChainTile) : in.width;
+  for_items(block, count, [&](int row, int i) {
+    const bool second = joins && i >= in.extent;
+    const Slot from = {second ? in.b.offset : in.a.offset, second ? in.b.bytes : in.a.bytes};
+    const int column = second ? i - in.extent : joins ? i : i + in.extent;
+    const float value = i < in.width ? element(block.at(from, row, column), from.bytes) : 0.f;
+    if (in.to.bytes) return set_element(block.at(in.to, row, i), in.to.bytes, value);
+    const int bytes = in.fp32 ? 4 : 2;
+    char* output = static_cast<char*>(block.args.data.outputs[in.tensor]);
+    set_element(output + (size_t(block.first + row) * in.width + i) * bytes, bytes, value);
+  });
+}
+
+// A row's largest value, or a softmax. Four lanes take a group of `extent` columns.
+TD_INLINE void reduce_groups(const Block& block, const Instruction& in) {
+  const bool softmax = in.kind == StepKind::kSoftmax;
+  const int groups = softmax ? in.width / in.extent : 1, part = block.lane % 4;
+  const int count = ceil_div(block.rows - block.warp, block.warps) * groups;
+#pragma unroll 1
+  for (int lead = 0; lead < count; lead += 8) {
+    const int item = lead + block.lane / 4, row = block.warp + item / groups * block.warps;
+    const int first = item % groups * in.extent + part;
+    const int end = item < count ? first - part + in.extent : 0;
+    const auto value = [&](int i) { return element(block.at(in.a, row, i), in.a.bytes); };
+    float largest = -INFINITY, total = 0.f;
+    for (int i = first; i < end; i += 4) largest = fmaxf(largest, value(i));
+    warp_reduce<MaxOp>(largest, 1, 4);
+    if (!softmax) {
+      if (end && !part) set_element(block.at(in.to, row, 0), in.to.bytes, largest);
+      continue;
+    }
+#pragma unroll 1
+    for (int i = first; i < end; i += 4) total += __expf(value(i) - largest);
+    warp_reduce<SumOp>(total, 1, 4);
+#pragma unroll 1
+    for (int i = first; i < end; i += 4)
+      set_element(block.at(in.to, row, i), in.to.bytes,
+                  __fdividef(__expf(value(i) - largest), total));
+  }
+  for_items(block, -in.width & (kChainTile - 1), [&](int row, int i) {
+    set_element(block.at(in.to, row, in.width + i), in.to.bytes, 0.f);
+  });
+}
+
+}  // namespace chain
+}  // namespace trt_deform
