@@ -6,6 +6,7 @@
 #include "build_info.h"
 #include "device.h"
 #include "layer.h"
+#include "masks.h"
 
 #ifdef TD_ADAPTER
 #include <NvInferVersion.h>
@@ -247,4 +248,12 @@ TdStatus td_launch(const TdOp* op, int32_t variant, const TdTensor* inputs, int3
   return status ? status
                 : td_run(op, variant, inputs, input_count, &described, data, &output, workspace,
                          stream);
+}
+
+TdStatus td_masks_workspace(const TdMasks* masks, int64_t* bytes) {
+  return guarded([&] { *bytes = masks_workspace(*masks); });
+}
+
+TdStatus td_masks(const TdMasks* masks, void* stream) {
+  return guarded([&] { enqueue_masks(*masks, static_cast<cudaStream_t>(stream)); });
 }

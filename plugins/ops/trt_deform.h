@@ -1,7 +1,8 @@
 /* The C ABI of libtrt_deform.so. docs/plugins.md gives each operator's contract.
  *
  * A function that returns TdStatus leaves the cause of a failure in td_last_error().
- * Only td_current_device, td_check_device, td_run, td_enqueue and td_launch need a GPU. */
+ * Only td_current_device, td_check_device, td_run, td_enqueue, td_launch and td_masks
+ * need a GPU. */
 #ifndef TRT_DEFORM_H
 #define TRT_DEFORM_H
 
@@ -151,6 +152,48 @@ TD_API TdStatus td_enqueue(const TdOp* op, const TdTensor* inputs, int32_t input
 TD_API TdStatus td_launch(const TdOp* op, int32_t variant, const TdTensor* inputs,
                           int32_t input_count, const void* const* data, void* output,
                           void* workspace, void* stream);
+
+/* Where a mask can be set, and where its bits are. Row y of the window has (width + 31) / 32 words
+ * from words[offset + y * that]; bit b of its word w is the pixel (top + y, left + 32 * w + b). */
+typedef struct {
+  int64_t top, left, height, width;
+  int64_t offset;
+  int64_t filled; /* 1 if any of its bits is set */
+} TdMaskWindow;
+
+/* The masks of one frame. Each pair is a height and a width. */
+typedef struct {
+  /* From the detector's description: as for TrtDeformFrame, and then its `masks`. */
+  int32_t size[2], fit[2], resize, round_down[2];
+  int32_t grid[2]; /* 0 for none */
+  int32_t nearest, crop;
+  float bias;
+
+  int32_t frame[2];  /* as the engine got it */
+  int32_t pixels[2]; /* of a mask; 0 is the frame's */
+  float threshold;   /* a detection that scores less gets an empty window */
+  int32_t most;      /* how many of the first rows are looked at, up to the engine's K */
+
+  /* This frame's part of the engine's outputs. */
+  int32_t prototype_type; /* TD_FLOAT or TD_HALF */
+  int32_t channels, cells[2];
+  const void* prototypes;
+  const float *coefficients, *boxes, *scores;
+  const int32_t* count;
+
+  /* The results are only written, so they may be in mapped host memory. A mask that would end
+   * beyond `word_capacity` gets its window and no bits: call again with more room. */
+  TdMaskWindow* windows; /* `most` of them */
+  uint32_t* words;
+  int64_t word_capacity;
+  void* workspace; /* on the GPU, of td_masks_workspace bytes */
+} TdMasks;
+
+/* Reads no pointer. */
+TD_API TdStatus td_masks_workspace(const TdMasks* masks, int64_t* bytes);
+
+/* Queue it behind the engine. No allocation or synchronisation: a CUDA graph can capture it. */
+TD_API TdStatus td_masks(const TdMasks* masks, void* stream);
 
 #ifdef __cplusplus
 }

@@ -19,7 +19,7 @@ from trt_deform.library import abi
 from trt_deform.system import toolchain
 
 HERE = Path(__file__).parent
-OPERATORS = ("frame", "decode")
+OPERATORS = ("frame", "decode", "masks")
 
 
 def with_calls(source):
