@@ -1,4 +1,4 @@
-"""The library's frame, decoding and chain operators, with their own kernels compiled for the CPU.
+"""Some of the library's operators, with their own kernels compiled for the CPU.
 
 It shows wrong results, missing barriers and accesses beyond a buffer. It says nothing of speed.
 """
