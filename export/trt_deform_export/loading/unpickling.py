@@ -83,7 +83,11 @@ class Unpickler(pickle.Unpickler):
             return SimpleNamespace(dtype=torch.uint8)
         if origin in _BUILDERS:
             return partial(_BUILDERS[origin])  # a pickle may set attributes on what it is given
-        return type("Stub", (Inert,), {"origin": origin.replace("numpy.core", "numpy._core")})
+        return _stub(origin.replace("numpy.core", "numpy._core"))
+
+
+def _stub(origin: str) -> type[Inert]:
+    return type("Stub", (Inert,), {"origin": origin})
 
 
 def load_pickle(file: IO[bytes], **_: object) -> object:
@@ -122,10 +126,20 @@ def as_array(value: Inert) -> np.ndarray | None:
     return None
 
 
+def as_number(value: Inert) -> np.generic | None:
+    """The NumPy scalar that was pickled, if it is one."""
+    if value.origin != "numpy._core.multiarray.scalar":
+        return None
+    kind, data = value.arguments
+    array = _array(data, kind, (1,), "C")  # type: ignore[arg-type]
+    return None if array is None else array[0]
+
+
 _BUILDERS: dict[str, Callable[..., object]] = {
     "_codecs.encode": lambda text, _: text.encode("latin1"),
     "builtins.bytes": lambda: b"",
     "builtins.set": set,
+    "dill._dill._load_type": lambda name: set if name == "set" else _stub(f"types.{name}"),
     "torch._tensor._rebuild_from_type_v2": lambda build, _, arguments, __: build(*arguments),
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
