@@ -6,6 +6,7 @@ import importlib
 import inspect
 import math
 import os
+import re
 import shlex
 import sys
 from contextlib import contextmanager, suppress
@@ -31,8 +32,11 @@ from trt_deform_export.graph.ir import storage
 from trt_deform_export.patching.extensions import without_extensions
 from trt_deform_export.tracing import detector_examples
 
+from . import checkpoint
 from .weights import load_weights
 
+#: Also as browsers rename a download: "best.pt (1)", "best.zip".
+_CHECKPOINT = re.compile(r"\.(pt|pth|pth\.tar|ckpt|zip)( \(\d+\))?$", re.IGNORECASE)
 _WRAPPER = (
     "It needs a wrapper: write a function that returns `{}`, and name that as file.py:function. "
     "docs/export.md#wrappers has an example."
@@ -64,7 +68,8 @@ def export_named(
     dynamic, shapes = dict(dynamic or {}), dict(shapes or {})
     preprocessing = _overridden(None, image_options)
     with without_extensions(), _importable(Path.cwd()):
-        loaded = models.load(model_spec, weights, weights_key)
+        is_checkpoint = _CHECKPOINT.search(model_spec) and not os.path.isdir(model_spec)
+        loaded = (_restore if is_checkpoint else models.load)(model_spec, weights, weights_key)
         made = _call(model_spec) if loaded is None else loaded
         model = models.network(made)
         if loaded is None and weights is not None:
@@ -73,12 +78,14 @@ def export_named(
         first_input = next(iter(parameters), "x")
         chosen = None
         if detector not in (None, False):
+            models.network(made, whole=True)  # which refuses a model that can be no detector
             chosen = detector_examples.settings_of(made, detector)
         elif loaded is not None or model is not made:  # a wrapper may prepare images itself
             source = _source(made)
             preprocessing = _overridden(source.preprocessing, image_options)
             if "size" in source.fields and "" not in shapes and (inputs or not shapes):
-                shapes.setdefault(first_input, (1, 3, *source.fields["size"]))
+                channels = len(source.fields.get("mean", "rgb"))
+                shapes.setdefault(first_input, (1, channels, *source.fields["size"]))
         named = [*dynamic, *(a.partition("=")[0] for a in inputs if _is_named(a))]
         slots = _slots(shapes, types or {}, named, parameters, bool(inputs))
         reader = feeds.Reader(slots, preprocessing or Preprocessing())
@@ -129,6 +136,23 @@ def _importable(folder: Path) -> Iterator[None]:
         yield
     finally:
         sys.path.remove(str(folder))
+
+
+def _restore(spec: str, weights: PathLike | None, key: str | None) -> object:
+    """The model that a checkpoint describes."""
+    if weights is not None:
+        raise InputError(
+            f"{spec} is a checkpoint, and --weights names another.",
+            "Name the one to export in the model's place, and leave out --weights.",
+        )
+    contents = checkpoint.read(Path(spec))
+    if (model := models.restore(contents, Path(spec), key)) is None:
+        raise InputError(
+            f"{spec} does not describe a model of a package that docs/models.md lists for that.",
+            "Name the model by its config, or by a function that makes it, and this file as its "
+            f"weights: `trt-deform export file.py:function --weights {shlex.quote(spec)}`.",
+        )
+    return model
 
 
 def _call(spec: str) -> object:

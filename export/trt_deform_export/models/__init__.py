@@ -40,6 +40,11 @@ def load(spec: str, weights: PathLike | None, key: str | None) -> object | None:
     return _first("load", spec, weights, key)
 
 
+def restore(contents: Any, path: Path, key: str | None) -> object | None:
+    """The model that a checkpoint describes, from its `loading.checkpoint.Contents`."""
+    return _first("restore", contents, path, key, among=_frameworks(patches=False))
+
+
 def weights_key(has: Callable[[str], bool]) -> str | None:
     """Which weights the framework's inference takes, from a checkpoint that `has` certain keys."""
     return _first("weights_key", has, among=_frameworks(patches=False))

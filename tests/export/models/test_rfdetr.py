@@ -1,13 +1,16 @@
 """rfdetr's objects and files give the boxes of its `predict`."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from tests.export.detectors import seeded
 from tests.marks import slow
+from trt_deform import InputError
 from trt_deform.formats import detector
 from trt_deform_export import export, rewrite
 
+from . import packages
 from .whole import FRAMES, assert_batches, assert_refused, assert_same_boxes
 
 EXAMPLE = torch.rand(1, 3, 128, 128)
@@ -15,15 +18,7 @@ EXAMPLE = torch.rand(1, 3, 128, 128)
 
 @pytest.fixture(scope="module")
 def model():
-    rfdetr = pytest.importorskip("rfdetr")
-    options = {"num_queries": 20, "num_select": 15, "out_feature_indexes": [1, 2], "device": "cpu"}
-    made = rfdetr.RFDETRNano(
-        pretrain_weights=None, resolution=128, num_classes=2, dec_layers=1, **options
-    )
-    encoder = seeded(made.model.model).backbone[0].encoder.encoder.encoder
-    encoder.layer = encoder.layer[:2]
-    made.model.class_names = ["cat", "dog"]
-    return made
+    return packages.rfdetr()
 
 
 def predicted(model, frame):
@@ -66,3 +61,27 @@ def test_its_network_alone_is_decoded_as_it_would_be(model, path, monkeypatch):
         export(model.model.model, EXAMPLE, path, detector={"classes": "cat,dog"})
 
     assert_refused(monkeypatch, convert, path, clip=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["object", "network", "file"])
+def test_masks(path, monkeypatch, way):
+    model, example = packages.rfdetr("RFDETRSegNano"), torch.rand(1, 3, 120, 120)
+    model.model.model.segmentation_head.bias.data.fill_(-2)
+    if way == "file":
+        theirs = model.export(output_dir=str(path.parent), verbose=False)
+        convert = partial(rewrite, theirs, path, detector=True)
+        assert_refused(monkeypatch, convert, path, masks={"crop": True})
+    elif way == "network":
+        convert = partial(export, model.model.model, example, path, detector={"max_detections": 15})
+    else:
+        convert = partial(export, model, example, path, detector=True)
+    assert "rfdetr's own prediction" in str(convert())
+    found = model.predict(packages.FRAME.copy(), threshold=0.1)
+    packages.assert_same_extras(path, packages.FRAME, found.xyxy, found.class_id, found.mask)
+
+
+def test_keypoints_are_refused_by_name(model, path, monkeypatch):
+    monkeypatch.setattr(model.model.model, "use_grouppose_keypoints", True)
+    with pytest.raises(InputError, match="gives keypoints that depend on a box's class"):
+        export(model, EXAMPLE, path, detector=True)

@@ -5,51 +5,32 @@ from unittest import mock
 import onnx
 import pytest
 import torch
-import yaml
 from torch import nn
-from torchvision.ops import DeformConv2d
 
 from tests.export import detectors
 from tests.marks import slow
 from trt_deform import InputError
 from trt_deform.formats import detector
-from trt_deform_export import export, rewrite
+from trt_deform_export import export, models, rewrite
+from trt_deform_export.loading.command_line import export_named
 
+from . import packages
+from .packages import NAMES
 from .whole import FRAMES, assert_batches, assert_refused, assert_same_boxes
 
-NAMES, EXAMPLE = ("cat", "dog", "owl"), torch.rand(1, 3, 96, 96)
-DETR = ["RTDETRDecoder", [3, 32, 20, 4, 2, 1, 64]]
-
-
-class Deformed(nn.Module):
-    def __init__(self, channels):
-        super().__init__()
-        self.offset = nn.Conv2d(channels, 18, 3, padding=1)
-        self.conv = DeformConv2d(channels, channels, 3, padding=1)
-
-    def forward(self, x):
-        return self.conv(x, self.offset(x))
+EXAMPLE = torch.rand(1, 3, 96, 96)
 
 
 @pytest.fixture
 def make(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("YOLO_OFFLINE", "1")
-    monkeypatch.setenv("YOLO_AUTOINSTALL", "0")
-    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
-    ultralytics = pytest.importorskip("ultralytics")
-    # Its summary would run the model on unset memory, and NaN offsets crash torchvision.
-    monkeypatch.setattr("ultralytics.nn.tasks.BaseModel.info", lambda *_, **__: None)
 
-    def made(head=("Detect", [3]), deformable=False):
-        layers = [[-1, 1, "Conv", [16, 3, stride]] for stride in (8, 2, 2)]
-        layout = {"nc": 3, "backbone": layers, "head": [[[0, 1, 2], 1, *head]]}
-        (tmp_path / "net.yaml").write_text(yaml.safe_dump(layout))
-        model = (ultralytics.RTDETR if head is DETR else ultralytics.YOLO)("net.yaml")
+    def made(task="detect", deformable=False):
+        model = packages.built(task, packages.CONVOLUTIONS)
         if deformable:
-            model.model.model[1].act = nn.Sequential(nn.SiLU(), Deformed(16))
-        detectors.seeded(model.model, 1.5).names = dict(enumerate(NAMES))
-        if head is not DETR:
+            model.model.model[1].act = nn.Sequential(nn.SiLU(), packages.Deformed(16))
+        detectors.seeded(model.model, 1.5)
+        if task != "rtdetr":
             model.model.model[-1].dfl.conv.weight.data = torch.arange(16.0).view(1, 16, 1, 1) / 2
         return model
 
@@ -100,9 +81,9 @@ def test_a_yolo_object_in_a_wrapper_is_not_trained(make, path):
     assert not train.called and "train" not in vars(model.yolo)
 
 
-@pytest.mark.parametrize("head", [slow(DETR)])
-def test_an_rtdetr_object(make, path, head):
-    model = make(head)
+@pytest.mark.slow
+def test_an_rtdetr_object(make, path):
+    model = make("rtdetr")
     export(model, EXAMPLE, path, detector=True)
     assert_predicts_as(model, path)
 
@@ -127,6 +108,98 @@ def test_a_spoilt_setting_is_refused(make, path, monkeypatch, spoilt):
     assert_refused(monkeypatch, lambda: export(model, EXAMPLE, path, detector=True), path, **spoilt)
 
 
-def test_masks_are_not_read_as_classes(make, path):
-    with pytest.raises(InputError, match="task 'segment'"):
-        export(make(("Segment", [3, 8, 16])), EXAMPLE, path, detector=True)
+def own_file(model, **options):
+    return model.export(format="onnx", imgsz=packages.SIZE, simplify=False, **options)
+
+
+def convert(model, way, path):
+    if way == "object":
+        return export(model, torch.rand(1, 3, packages.SIZE, packages.SIZE), path, detector=True)
+    if way == "checkpoint":
+        model.ckpt = {"train_args": {"imgsz": packages.SIZE}}
+        model.save("best.pt")
+        return export_named("best.pt", path, detector=True)
+    nms = {"file": None, "file with NMS": True, "file without NMS": False}[way]
+    return rewrite(own_file(model, nms=nms, conf=0.001), path, detector=True)
+
+
+@pytest.mark.parametrize(
+    ("task", "way"),
+    [
+        ("segment", "checkpoint"),
+        ("pose", "object"),
+        slow("segment", "object"),
+        slow("pose", "checkpoint"),
+        *(
+            slow(task, way)
+            for task in ("segment", "pose")
+            for way in ("file", "file with NMS", "file without NMS")
+        ),
+    ],
+)
+def test_masks_and_keypoints(make, path, task, way):
+    final = way == "file without NMS"
+    model = packages.yolo(task, deformable="file" not in way, end2end=final)
+    assert "ultralytics's own prediction" in str(convert(model, way, path))
+    frame = packages.FRAME
+    options = {"rect": False, "retina_masks": True, "verbose": False, "device": "cpu"}
+    (theirs,) = model.predict(frame[..., ::-1].copy(), nms=False if final else None, **options)
+    extra = {"masks": theirs.masks} if task == "segment" else {"keypoints": theirs.keypoints}
+    extra = {name: value.data.numpy() for name, value in extra.items()}
+    packages.assert_same_extras(path, frame, theirs.boxes.xyxy, theirs.boxes.cls, **extra)
+
+
+@pytest.mark.slow
+def test_masks_can_be_left_out(make, path):
+    report = rewrite(
+        own_file(packages.yolo("segment", False)), path, detector={"outputs": "output0"}
+    )
+    assert "ultralytics's own prediction" in str(report)
+    assert detector.read(path).outputs == detector.OUTPUTS
+
+
+@pytest.mark.slow
+def test_keypoints_without_a_confidence(make, path):
+    model = packages.yolo("pose", kpt_shape=[5, 2])
+    convert(model, "object", path)
+    assert "ScatterND" not in {node.op_type for node in onnx.load(path).graph.node}
+    frame = packages.FRAME
+    (theirs,) = model.predict(frame[..., ::-1].copy(), rect=False, verbose=False, device="cpu")
+    points = nn.functional.pad(theirs.keypoints.data, (0, 1), value=1).numpy()
+    packages.assert_same_extras(path, frame, theirs.boxes.xyxy, theirs.boxes.cls, keypoints=points)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "spoilt"),
+    [
+        ("segment", {"masks": {"drop_empty": True}}),
+        ("segment", {"masks": {"drop_empty": True, "crop": True, "bias": 1}}),
+        ("pose", {"extras": {"keypoints": (6, 2)}}),
+    ],
+    ids=["crop", "bias", "keypoints"],
+)
+def test_wrong_masks_or_keypoints_are_refused(make, path, monkeypatch, task, spoilt):
+    model = packages.yolo(task)
+    assert_refused(monkeypatch, lambda: convert(model, "object", path), path, **spoilt)
+
+
+@pytest.mark.parametrize(
+    ("head", "result"),
+    [
+        ([[0, 1, 2], 1, "OBB", [3, 1]], "rotated boxes"),
+        ([-1, 1, "Classify", [3]], "a classifier's scores"),
+        ([[0, 1], 1, "SemanticSegment", [3]], "a semantic map"),
+        ([[0, 1, 2], 1, "Depth", [16]], "a depth map"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_tasks_are_refused_by_name(path, head, result):
+    model = packages.built(None, packages.CONVOLUTIONS, head)
+    remedy = rf"(?s)gives {result},.*without --detector"
+    with pytest.raises(InputError, match=remedy):
+        export(model, EXAMPLE, path, detector=True)
+    file = onnx.ModelProto()
+    onnx.helper.set_model_props(file, {"task": model.task, "names": "{0: 'cat'}"})
+    with pytest.raises(InputError, match=remedy):
+        models.of_file(file, path, {})
