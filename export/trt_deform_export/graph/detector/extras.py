@@ -68,7 +68,8 @@ def find(runs: Sequence[Arrays], settings: Settings, size: Size) -> Head:
     if settings.source.boxless and prototypes:
         head = _boxless(arrays, prototypes, settings)
     else:
-        free = {name: x for name, x in arrays.items() if name not in named.values()}
+        taken = {*named.values()} - {*settings.outputs[:2]}  # a head's scores can follow too
+        free = {name: x for name, x in arrays.items() if name not in taken}
         head = heads.find(runs, free, settings, size, cuts)
     if head.trailing > cut:
         named[MASKS], columns = prototypes, {COEFFICIENTS: (count,), **columns}
