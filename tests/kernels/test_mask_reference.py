@@ -7,7 +7,6 @@ import pytest
 
 from trt_deform.formats.detector import Description
 
-torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow  # for the packages' imports
 
 FRAMES = [(270, 480), (333, 500), (97, 61), (128, 128), (203, 640), (30, 47)]
@@ -15,7 +14,7 @@ FRAMES = [(270, 480), (333, 500), (97, 61), (128, 128), (203, 640), (30, 47)]
 
 def noise(frame, cells):
     """White noise, whose masks are all edge."""
-    random = np.random.default_rng(frame)
+    torch, random = pytest.importorskip("torch"), np.random.default_rng(frame)
     corners = np.sort(random.uniform(0, 1, (5, 2, 2)), 1) * frame[::-1] + [[-3], [3]]
     parts = random.normal(size=(5, 8)), random.normal(size=(8, *cells)), corners.reshape(5, 4)
     return [torch.tensor(part, dtype=torch.float32) for part in parts]
@@ -39,6 +38,7 @@ def test_ultralytics(frame):
 
 @pytest.mark.parametrize("frame", FRAMES)
 def test_rfdetr(frame):
+    torch = pytest.importorskip("torch")
     post = pytest.importorskip("rfdetr.models.postprocess").PostProcess(5)
     coefficients, prototypes, _ = parts = noise(frame, (31, 40))
     outputs = {
@@ -53,6 +53,7 @@ def test_rfdetr(frame):
 
 @pytest.mark.parametrize("frame", FRAMES)
 def test_mask2former(frame):
+    torch = pytest.importorskip("torch")
     processor = pytest.importorskip("transformers").Mask2FormerImageProcessor()
     coefficients, prototypes, _ = parts = noise(frame, (32, 40))
     outputs = SimpleNamespace(

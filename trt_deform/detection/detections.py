@@ -62,7 +62,7 @@ class Detections:
     @functools.cached_property
     def masks(self) -> np.ndarray | None:
         """bool [N, H, W] in the frame's pixels, unpacked from bits on first use."""
-        return self._packed and self._packed.unpacked(range(len(self)))
+        return self._packed.unpacked(range(len(self))) if self._packed else None
 
     def mask(self, index: int) -> np.ndarray:
         """bool [H, W]: one mask, without unpacking the others."""

@@ -243,7 +243,7 @@ class Detector:
         masks: Sequence[PackedMasks] = ()
         if self.engine is not None:
             sizes = [Sizes(frame.layout[:2], frame.size) for frame in batch] * with_masks
-            sequel = self._masks and MaskRun(self._masks, sizes, threshold)
+            sequel = MaskRun(self._masks, sizes, threshold) if self._masks else None
             outputs: Mapping[str, np.ndarray] = self.engine._call((), inputs, sequel=sequel)
             masks = sequel.found if sequel else ()
         elif self._on_cpu is not None:
@@ -270,7 +270,7 @@ class Detector:
             if frame.scale is not None:
                 boxes = (boxes * frame.scale).astype(np.float32)
                 if KEYPOINTS in extras:
-                    factors = np.float32([*frame.scale[:2], 1])
+                    factors = np.array([*frame.scale[:2], 1], np.float32)
                     extras[KEYPOINTS] = extras[KEYPOINTS] * factors
             found.append(Detections(boxes, scores, labels, self.classes, extras, packed))
         return found

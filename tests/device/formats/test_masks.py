@@ -20,6 +20,7 @@ def test_bits_and_run_lengths(size):
     masks = samples(size)
     packed = PackedMasks.of(masks, size)
     assert np.array_equal(packed.unpacked(range(8)), masks)
+    assert packed.rle(0)["counts"] != packed.rle(1)["counts"]
     encode = pytest.importorskip("pycocotools.mask").encode
     for index, mask in enumerate(masks):
         theirs = encode(np.asfortranarray(mask, np.uint8))
