@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import time
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -133,25 +134,17 @@ class Launch:
         return self.read()
 
 
-def time_kernels() -> None:
-    library = native.load_library(tensorrt=False)
-    with driver.primary_context(0):
-        stream = new_stream()
-        for kind in KINDS:
-            for side in (0.2, 1.0):
-                launch = Launch(library, objects(kind, side=side), ExactBuffer)
-                size = 4 * words_used(launch.run().windows)
-                on_gpu = _microseconds(launch, stream)
-                pinned = memory.Buffer(memory.gpu(0), size, pinned=True)
-                launch.call.words = pinned.address
-                print(
-                    f"{kind}, {OBJECTS} objects of {side:.0%} of the sides, {size:,} bytes: "
-                    f"{on_gpu:.1f} us to the GPU, {_microseconds(launch, stream):.1f} to the host"
-                )
-
-
-def _microseconds(launch: Launch, stream: int) -> float:
-    return time_graph(lambda: launch.enqueue(stream), stream, launch.poison)
+def time_kernels(library: abi.Library, kind: str, side: float, stream: int) -> None:
+    launch = Launch(library, objects(kind, side=side), ExactBuffer)
+    size = 4 * words_used(launch.run().windows)
+    pinned, times = memory.Buffer(memory.gpu(0), size, pinned=True), []
+    for address in (launch.call.words, pinned.address):
+        launch.call.words = address
+        times.append(time_graph(lambda: launch.enqueue(stream), stream, launch.poison))
+    print(
+        f"{kind}, {OBJECTS} objects of {side:.0%} of the sides, {size:,} bytes: "
+        f"{times[0]:.1f} us to the GPU's memory, {times[1]:.1f} us to the host's"
+    )
 
 
 def time_detector(engine: Path, image: Path | None, runs: int = 100) -> None:
@@ -182,4 +175,6 @@ if __name__ == "__main__":
     if arguments.engine:
         time_detector(arguments.engine, arguments.image)
     else:
-        time_kernels()
+        with driver.primary_context(0):
+            for kind, side in product(KINDS, (0.2, 1.0)):
+                time_kernels(native.load_library(tensorrt=False), kind, side, new_stream())

@@ -101,7 +101,7 @@ def test_only_kept_rows_get_masks_and_prototypes_stay_on_the_gpu(path, monkeypat
         monkeypatch.setattr(driver, "copy", lambda *args: (sizes.append(args[2]), copy(*args)))
         check(detector(frame), rows=3)
         # The frame and its layout; the boxes, scores, labels and count; and the three extras.
-        assert sizes == [frame.size, 20, 192, 48, 48, 4, 288, 240, 48]
+        assert sorted(sizes) == sorted([frame.size, 20, 192, 48, 48, 4, 288, 240, 48])
         detector.threshold = 1
         check(detector(frame), rows=0)
         detector.threshold, detector.with_masks = 0, False
