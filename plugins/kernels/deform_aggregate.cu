@@ -98,19 +98,23 @@ dim3 gather_grid(const AggregateProblem& p, const Slicing& slicing, int threads)
 }
 
 constexpr int kGatherTiling = 0;
+constexpr int kByThrees = 20;  // added to a window's `block`
 
 struct WindowTile {
   int tiling;         // the variant's
   int height, width;  // at most, in output pixels: tiles shrink to cover a map evenly
   int margin;         // the part of the halo that is for offsets, in pixels
-  const char* name;
+  const char *name, *name_by_threes;
 };
 
 constexpr WindowTile kWindowTiles[] = {
-    {1, 8, 8, 3, "window 8x8"},        {2, 8, 16, 3, "window 8x16"},
-    {3, 16, 16, 3, "window 16x16"},    {4, 16, 32, 4, "window 16x32"},
-    {5, 16, 16, 4, "window 16x16 m4"}, {6, 8, 16, 5, "window 8x16 m5"},
-    {7, 16, 13, 4, "window 16x13 m4"},
+    {1, 8, 8, 3, "window 8x8", "window 8x8, by threes"},
+    {2, 8, 16, 3, "window 8x16", "window 8x16, by threes"},
+    {3, 16, 16, 3, "window 16x16", "window 16x16, by threes"},
+    {4, 16, 32, 4, "window 16x32", "window 16x32, by threes"},
+    {5, 16, 16, 4, "window 16x16 m4", "window 16x16 m4, by threes"},
+    {6, 8, 16, 5, "window 8x16 m5", "window 8x16 m5, by threes"},
+    {7, 16, 13, 4, "window 16x13 m4", "window 16x13 m4, by threes"},
 };
 
 WindowAxis window_axis(const AggregateAxis& axis, int longest, int margin, float scale) {
@@ -166,6 +170,11 @@ auto window_kernel(const AggregateProblem& p) {
              : RealTypes::kernel(p.type, WindowKernels<true>{p.offset_type});
 }
 
+bool suits_threes(const AggregateProblem& p) {
+  return p.type == Element::kHalf && p.offset_type == Element::kHalf && !p.softmax &&
+         p.taps % 3 == 0 && padded_group(p) == p.group_size;
+}
+
 dim3 window_grid(const WindowArgs& a) {
   const int bytes = a.p.groups * a.group_size.value * element_bytes(a.p.type);
   return dim3(a.y.tiles * a.x.tiles, ceil_div(bytes, kSlabBytes), a.p.batch);
@@ -219,8 +228,13 @@ void add_window_plans(const AggregateProblem& p, const WindowTile& tile, const D
     if (threads > window_threads(device.arch)) continue;
     if (shared > device.shared_per_block || threads / kPieces > tile.height * tile.width) continue;
     const Variant variant{1, tile.tiling, log2_of(threads)};
-    plans.add({tile.name, variant, threads, registers, int(shared), blocks, 0,
-               window_cost(a, threads, shared, blocks, device)});
+    Plan plan{tile.name,   variant, threads, registers,
+              int(shared), blocks,  0,       window_cost(a, threads, shared, blocks, device)};
+    plans.add(plan);
+    if (!suits_threes(p)) continue;
+    constexpr double kThreesShare = 0.92;  // of the time: empirical
+    plan.kernel = tile.name_by_threes, plan.variant.block += kByThrees, plan.cost *= kThreesShare;
+    plans.add(plan);
   }
 }
 
@@ -253,8 +267,11 @@ cudaError_t launch_deform_aggregate(const AggregateProblem& p, const AggregateDa
   for (const WindowTile& tile : kWindowTiles) {
     if (tile.tiling != plan.variant.tiling) continue;
     const WindowArgs args = window_args(p, data, tile);
-    return launch_kernel(window_kernel(p), window_grid(args), plan.block_size, plan.shared_bytes,
-                         stream, args);
+    const auto kernel = plan.variant.block > kByThrees
+                            ? &deform_aggregate_window_kernel<__half, __half, false, true>
+                            : window_kernel(p);
+    return launch_kernel(kernel, window_grid(args), plan.block_size, plan.shared_bytes, stream,
+                         args);
   }
   const Slicing slicing(p.groups, p.group_size, p.type);
   return launch_kernel(RealTypes::kernel(p.type, GatherKernels<Family>{slicing}),

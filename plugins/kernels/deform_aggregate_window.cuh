@@ -20,7 +20,12 @@
 //
 // Groups that are no whole pieces are padded to such in the window, and copied by half vectors.
 // The padding is never written there, and its sums are never stored.
+//
+// Issue slots limit the kernel, and converting each FP16 sample and adding it in FP32 takes a
+// quarter of them. So DCNv4 has a form "by threes", which first sums three taps in FP16.
 #pragma once
+
+#include <type_traits>
 
 #include "deform_aggregate.h"
 #include "gather.cuh"
@@ -66,7 +71,7 @@ struct WindowArgs {
 TD_INLINE int small_quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 
 // T is the type of the data, and O that of the offsets and weights. Channels count padding too.
-template <class T, class O, bool kPadded>
+template <class T, class O, bool kPadded, bool kByThrees>
 class Window {
  public:
   TD_INLINE Window(const WindowArgs& args, uint4* shared) : a_(args), p_(args.p), shared_(shared) {
@@ -169,14 +174,36 @@ class Window {
     if (own.y > kVector / 2) store8(output + (start + own.x) + kVector / 2, sums + kVector / 2);
   }
 
-  TD_INLINE void copy_window() const {
-    if (kPadded) return copy_padded_window();
-    const int channel = slab() + threadIdx.x % kSlabVectors * kVector;
-    if (channel >= p_.channels) return;
+  TD_INLINE void copy_rows(int channel) const {
     for (int i = threadIdx.x; i < a_.y.extent * a_.x.extent * kSlabVectors; i += blockDim.x) {
       const int at = unsigned(i) / kSlabVectors, y = small_quotient(at, a_.x.extent);
       copy16(window() + i, input_at(top_ + y, left_ + at - y * a_.x.extent, channel));
     }
+  }
+
+  // A thread stays in its column, so that each copy's addresses are the last one's and a step.
+  TD_INLINE void copy_columns(int channel) const {
+    const int slots = blockDim.x / kSlabVectors, across = min(slots, a_.x.extent);
+    const int slot = threadIdx.x / kSlabVectors, first = small_quotient(slot, across);
+    const int down = small_quotient(slots, across);
+    if (first >= down) return;
+#pragma unroll 1
+    for (int x = slot - first * across; x < a_.x.extent; x += across) {
+      const T* from = input_at(top_ + first, left_ + x, channel);
+      uint4* to = window() + (first * a_.x.extent + x) * kSlabVectors + threadIdx.x % kSlabVectors;
+#pragma unroll 1
+      for (int y = first; y < a_.y.extent; y += down) {
+        copy16(to, from);
+        from += unsigned(down) * p_.x.size * p_.channels, to += down * a_.x.extent * kSlabVectors;
+      }
+    }
+  }
+
+  TD_INLINE void copy_window() const {
+    if (kPadded) return copy_padded_window();
+    const int channel = slab() + threadIdx.x % kSlabVectors * kVector;
+    if (channel >= p_.channels) return;
+    kByThrees ? copy_columns(channel) : copy_rows(channel);
   }
 
   // Copies `count` elements from tensor[first] in aligned vectors, shared among a pixel's
@@ -218,29 +245,54 @@ class Window {
                               own * p_.taps;
   }
 
+  // visit(k, use) calls use(h, weights, corners) for both vectors of tap k's sample.
+  template <class Visit>
+  TD_INLINE void sum_taps(float (&sums)[2][kVector], Visit visit, std::false_type) const {
+#pragma unroll 1
+    for (int k = 0; k < p_.taps; ++k)
+      visit(k, [&](int h, const Weights<T>& w, const uint4(&c)[4]) { add_sample(sums[h], w, c); });
+  }
+
+  template <class Visit>
+  TD_INLINE void sum_taps(float (&sums)[2][kVector], Visit visit, std::true_type) const {
+#pragma unroll 1
+    for (int k = 0; k < p_.taps; k += 3) {
+      uint4 three[2];
+#pragma unroll
+      for (int i = 0; i < 3; ++i) {
+        visit(k + i, [&](int h, const Weights<T>& w, const uint4(&c)[4]) {
+          three[h] = i ? blend(w, c, three[h]) : blend(w, c);
+        });
+      }
+      add_scaled(sums[0], 1.f, three[0]), add_scaled(sums[1], 1.f, three[1]);
+    }
+  }
+
   TD_INLINE void sum(const Piece& piece) const {
+    const bool softmax = !kByThrees && p_.softmax;
     float largest = -CUDART_INF_F, total = 0.f;
 #pragma unroll 1
-    for (int k = 0; p_.softmax && k < p_.taps; ++k)
+    for (int k = 0; softmax && k < p_.taps; ++k)
       largest = fmaxf(largest, to_float(piece.weights[k]));
 
     const float centre_y = p_.y.centre(piece.oy), centre_x = p_.x.centre(piece.ox);
     Span y, x;
     const auto locate = [&](int k) {
-      x = span_at_pixel(
-          centre_x, fmaf(p_.offset_scale, to_float(piece.offsets[2 * k]), taps()[k].x), p_.x.size);
-      y = span_at_pixel(centre_y,
-                        fmaf(p_.offset_scale, to_float(piece.offsets[2 * k + 1]), taps()[k].y),
-                        p_.y.size);
+      const auto span = [&](float centre, O offset, float tap, int size) {
+        // No map here is smaller. Saying so spares each sample the case of a single pixel.
+        return span_at_pixel(centre, fmaf(p_.offset_scale, to_float(offset), tap),
+                             kByThrees ? max(size, 2) : size);
+      };
+      x = span(centre_x, piece.offsets[2 * k], taps()[k].x, p_.x.size);
+      y = span(centre_y, piece.offsets[2 * k + 1], taps()[k].y, p_.y.size);
       const float weight = to_float(piece.weights[k]);
-      return p_.softmax ? __expf(weight - largest) : weight;
+      return softmax ? __expf(weight - largest) : weight;
     };
 
     float sums[2][kVector] = {};
     const unsigned vector = unsigned(piece.channel) % kSlab / kVector + piece.swap;
     unsigned missed = 0;  // the taps that left the window
-#pragma unroll 1
-    for (int k = 0; k < p_.taps; ++k) {
+    const auto visit = [&](int k, auto use) {
       const float weight = locate(k);
       total += weight;
       const unsigned row = y.first - top_, column = x.first - left_;
@@ -251,9 +303,11 @@ class Window {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const uint4 *upper = window() + (at ^ h), *lower = upper + a_.x.extent * kSlabVectors;
-        add_sample(sums[h], w, {upper[0], upper[kSlabVectors], lower[0], lower[kSlabVectors]});
+        const uint4 corners[] = {upper[0], upper[kSlabVectors], lower[0], lower[kSlabVectors]};
+        use(h, w, corners);
       }
-    }
+    };
+    sum_taps(sums, visit, std::integral_constant<bool, kByThrees>{});
 #pragma unroll 1
     for (; missed; missed &= missed - 1) {
       const float weight = locate(__ffs(missed) - 1);
@@ -266,7 +320,7 @@ class Window {
       }
     }
 
-    const float scale = p_.softmax ? __fdividef(1.f, total) : 1.f;
+    const float scale = softmax ? __fdividef(1.f, total) : 1.f;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
 #pragma unroll
@@ -281,11 +335,11 @@ class Window {
   int top_, left_;  // the window's corner in the input
 };
 
-template <class T, class O, bool kPadded>
+template <class T, class O, bool kPadded, bool kByThrees = false>
 __global__ void __launch_bounds__(window_threads(TD_ARCH), window_resident(TD_ARCH))
     deform_aggregate_window_kernel(const WindowArgs args) {
   extern __shared__ uint4 shared[];
-  Window<T, O, kPadded>(args, shared).run();
+  Window<T, O, kPadded, kByThrees>(args, shared).run();
 }
 
 }  // namespace trt_deform

@@ -80,7 +80,13 @@ struct alignas(8) Weights<__half> {
             __shfl_sync(kWholeWarp, bottom, lane, width)};
   }
   TD_INLINE unsigned blend(unsigned a, unsigned b, unsigned c, unsigned d) const {
-    __half2 sum = __hmul2(__low2half2(as_half2(top)), as_half2(a));
+    return finish(__hmul2(__low2half2(as_half2(top)), as_half2(a)), b, c, d);
+  }
+  // The same, added to `sum`.
+  TD_INLINE unsigned blend(unsigned a, unsigned b, unsigned c, unsigned d, unsigned sum) const {
+    return finish(__hfma2(__low2half2(as_half2(top)), as_half2(a), as_half2(sum)), b, c, d);
+  }
+  TD_INLINE unsigned finish(__half2 sum, unsigned b, unsigned c, unsigned d) const {
     sum = __hfma2(__high2half2(as_half2(top)), as_half2(b), sum);
     sum = __hfma2(__low2half2(as_half2(bottom)), as_half2(c), sum);
     return as_bits(__hfma2(__high2half2(as_half2(bottom)), as_half2(d), sum));
@@ -93,6 +99,13 @@ TD_INLINE uint4 blend(const Weights<T>& w, const uint4 (&c)[4]) {
   return make_uint4(
       w.blend(c[0].x, c[1].x, c[2].x, c[3].x), w.blend(c[0].y, c[1].y, c[2].y, c[3].y),
       w.blend(c[0].z, c[1].z, c[2].z, c[3].z), w.blend(c[0].w, c[1].w, c[2].w, c[3].w));
+}
+
+TD_INLINE uint4 blend(const Weights<__half>& w, const uint4 (&c)[4], uint4 sum) {
+  return make_uint4(w.blend(c[0].x, c[1].x, c[2].x, c[3].x, sum.x),
+                    w.blend(c[0].y, c[1].y, c[2].y, c[3].y, sum.y),
+                    w.blend(c[0].z, c[1].z, c[2].z, c[3].z, sum.z),
+                    w.blend(c[0].w, c[1].w, c[2].w, c[3].w, sum.w));
 }
 
 // Adds to each sum a pair of signed bytes, times the two unsigned halves of `weights`.
