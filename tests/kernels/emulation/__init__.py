@@ -35,13 +35,18 @@ def with_calls(source):
 def for_orin(plugins, folder):
     """A copy of the kernels that has Orin's instructions, and g++'s options for it."""
     kernels = shutil.copytree(plugins / "kernels", folder / "orin")
-    for name in ("memory.cuh", "mma.cuh"):
-        (kernels / name).write_text(with_calls((kernels / name).read_text()))
+    for path in kernels.iterdir():
+        source = path.read_text().replace("extern __shared__ uint4 shared[];", "")
+        path.write_text(with_calls(source))
     return kernels, ["-DEMULATED_ARCH=870", "-include", HERE / "ptx_on_cpu.h"]
 
 
 def compile_library(folder, plugins=REPOSITORY / "plugins", tensorrt=None, operators=OPERATORS):
-    """With a folder of TensorRT's headers, it has the IPluginV3 adapter too."""
+    """With a folder of TensorRT's headers, it has the IPluginV3 adapter too.
+
+    Other `operators` than the usual ones are compiled with Orin's instructions.
+    """
+    operators = tuple(dict.fromkeys([*operators, "masks"]))  # which the C ABI itself calls
     nvcc = toolchain.find_nvcc()
     include = toolchains.cuda_file(nvcc, "include", "cuda_runtime_api.h").parent
     info = (plugins / "ops/build_info.h.in").read_text()
@@ -53,13 +58,15 @@ def compile_library(folder, plugins=REPOSITORY / "plugins", tensorrt=None, opera
     lines += [
         f'OperatorType trt_deform::{name}_type() {{ return {{"{name}"}}; }}'
         for name in declared
-        if name not in operators
+        if name.replace("_int8", "") not in operators
     ]
     (folder / "ops.cpp").write_text("\n".join(lines))
     compiler = ["g++", "-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-Wno-attributes"]
     compiler += [f"-I{plugins}", f"-I{folder}", "-isystem", include]
+    kernels, ptx = (
+        (plugins / "kernels", []) if operators == OPERATORS else for_orin(plugins, folder)
+    )
     for name in operators:
-        kernels, ptx = for_orin(plugins, folder) if name == "chain" else (plugins / "kernels", [])
         source = ["-include", HERE / "cuda_on_cpu.h", *ptx, "-xc++", kernels / f"{name}.cu"]
         subprocess.run([*compiler, *source, "-c", "-o", folder / f"{name}.o"], check=True)
     parts = [folder / "ops.cpp", HERE / "cuda_on_cpu.cpp", *(folder / f"{n}.o" for n in operators)]

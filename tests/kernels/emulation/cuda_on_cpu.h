@@ -37,8 +37,9 @@ To bits_as(From from) {
 }
 
 template <class T>
-T __shfl_sync(unsigned, T value, int lane) {
-  return bits_as<T>(exchange(bits_as<unsigned>(value))[lane % 32]);
+T __shfl_sync(unsigned, T value, int lane, int width = 32) {
+  const int first = threadIdx.x % 32 / width * width;
+  return bits_as<T>(exchange(bits_as<unsigned>(value))[first + lane % width]);
 }
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int step) {
@@ -78,6 +79,18 @@ inline unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); 
 inline int __float2int_rn(float value) { return std::rint(fminf(fmaxf(value, -2e9f), 2e9f)); }
 inline float __frcp_rn(float value) { return 1 / value; }
 inline float __fdividef(float a, float b) { return a * (1 / b); }
+inline int __float_as_int(float value) { return bits_as<int>(value); }
+inline float __int_as_float(int bits) { return bits_as<float>(bits); }
+inline unsigned __float2uint_rn(float value) { return std::rint(fminf(fmaxf(value, 0), 4e9f)); }
+inline float __fadd_rd(float a, float b) {
+  const float sum = a + b;
+  return sum > static_cast<long double>(a) + b ? std::nextafterf(sum, -INFINITY) : sum;
+}
+inline __half2 __hfma2(__half2 a, __half2 b, __half2 c) {
+  const float2 x = __half22float2(a), y = __half22float2(b), z = __half22float2(c);
+  return __floats2half2_rn(fmaf(x.x, y.x, z.x), fmaf(x.y, y.y, z.y));
+}
+using std::isfinite;
 inline float __saturatef(float value) { return fminf(fmaxf(value, 0), 1); }
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 #define __expf expf  // the C library has these names for its own use

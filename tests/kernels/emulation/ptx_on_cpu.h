@@ -1,4 +1,4 @@
-// The PTX instructions of the chain's kernel, with the fragments that NVIDIA's PTX manual gives.
+// The PTX instructions that the kernels use, with the fragments that NVIDIA's PTX manual gives.
 // `with_calls` turns each asm statement into a call of the function that is named after it.
 #pragma once
 
@@ -23,7 +23,15 @@ inline void cp_async_cg_shared_global(unsigned to, const void* from, int bytes) 
   if (to % 16 || reinterpret_cast<uintptr_t>(from) % 16) __builtin_trap();
   start_copy(trt_deform::shared + to / 16, from, bytes);
 }
-void cp_async_ca_shared_global(unsigned to, const void* from);
+inline void cp_async_ca_shared_global(unsigned to, const void* from) {
+  reinterpret_cast<uint2*>(trt_deform::shared)[to / 8] = __ldg(static_cast<const uint2*>(from));
+}
+inline void dp2a_lo_u32_s32(int& sum, unsigned halves, unsigned bytes) {
+  sum += int(halves & 65535) * int8_t(bytes) + int(halves >> 16) * int8_t(bytes >> 8);
+}
+inline void dp2a_hi_u32_s32(int& sum, unsigned halves, unsigned bytes) {
+  dp2a_lo_u32_s32(sum, halves, bytes >> 16);
+}
 inline void mov_u32(unsigned& to) { to = threadIdx.x; }  // it reads no other register
 template <class... Operands>
 void mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32(Operands...) {
