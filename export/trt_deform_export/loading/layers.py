@@ -31,7 +31,6 @@ _VALUES: dict[str, Callable[..., object]] = {
 }
 _ACTIVATIONS = {name.lower() for name in nn.modules.activation.__all__}
 _NAMES_ITS_PARTS_FREELY = {"setattr", "add_module", "register_module", "register_parameter"}
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def rebuild(
@@ -62,9 +61,9 @@ def unknown_parts(network: nn.Module, package: str) -> list[str]:
             known.setdefault(id(layer), set()).update(words)
     for place, layer in network.named_modules():
         words = known.get(id(layer), set())
-        if isinstance(layer, _CONTAINERS) or words & _NAMES_ITS_PARTS_FREELY:
-            continue
-        if type(layer).__module__.partition(".")[0] == package:
+        own, *bases = (kind.__module__.partition(".")[0] for kind in type(layer).__mro__)
+        extends_torchs = bases.count("torch") > 1  # whose code is not among the methods
+        if own == package and not extends_torchs and not words & _NAMES_ITS_PARTS_FREELY:
             parts = dict.fromkeys(name.partition(".")[0] for name, _ in layer.named_parameters())
             found += [
                 f"{place}.{name} in {type(layer).__name__}" for name in parts if name not in words

@@ -134,6 +134,20 @@ def test_a_stripped_file_needs_the_runs_settings(trained, file):
         restored(file)
     beside.write_text(json.dumps(run), "utf-8-sig")
     assert_same(restored(file), trained)
+    run["model_config"].update(resolution=256, positional_encoding_size=16)  # of a later run
+    beside.write_text(json.dumps(run))
+    with pytest.raises(InputError, match=r"changed .*position_embeddings"):
+        restored(file)
+
+
+@pytest.mark.slow
+def test_a_backbone_of_dinov2s_own_form_is_not_downloaded(trained, file):
+    saved, embeddings = best(trained), "backbone.0.encoder.encoder.embeddings."
+    saved["model_config"].update(patch_size=14, positional_encoding_size=37, resolution=112)
+    saved["model"][f"{embeddings}position_embeddings"] = torch.rand(1, 37**2 + 1, 384)
+    saved["model"][f"{embeddings}patch_embeddings.projection.weight"] = torch.rand(384, 3, 14, 14)
+    torch.save(saved, file)
+    torch.testing.assert_close(restored(file).model.model.state_dict(), saved["model"])
 
 
 @pytest.mark.slow

@@ -140,13 +140,25 @@ def convert(model, way, path):
 def test_masks_and_keypoints(make, path, task, way):
     final = way == "file without NMS"
     model = packages.yolo(task, deformable="file" not in way, end2end=final)
-    assert "ultralytics's own prediction" in str(convert(model, way, path))
+    extra = "masks" if task == "segment" else "keypoints"
+    assert f"ultralytics's own prediction, with its {extra}" in str(convert(model, way, path))
     frame = packages.FRAME
     options = {"rect": False, "retina_masks": True, "verbose": False, "device": "cpu"}
     (theirs,) = model.predict(frame[..., ::-1].copy(), nms=False if final else None, **options)
-    extra = {"masks": theirs.masks} if task == "segment" else {"keypoints": theirs.keypoints}
-    extra = {name: value.data.numpy() for name, value in extra.items()}
-    packages.assert_same_extras(path, frame, theirs.boxes.xyxy, theirs.boxes.cls, **extra)
+    values = {extra: getattr(theirs, extra).data.numpy()}
+    packages.assert_same_extras(path, frame, theirs.boxes.xyxy, theirs.boxes.cls, **values)
+
+
+@pytest.mark.slow
+def test_the_shifted_masks_of_earlier_releases_refuse_nothing(make, path, monkeypatch):
+    model, ops = packages.yolo("segment"), packages.ultralytics().utils.ops
+
+    def whole_cells(prototypes, coefficients, boxes, shape):
+        masks = ops.scale_masks(torch.tensordot(coefficients, prototypes, 1)[None], shape)[0]
+        return ops.crop_mask(masks, boxes) > 0
+
+    monkeypatch.setattr(ops, "process_mask_native", whole_cells)
+    assert "ultralytics's own prediction on" in str(convert(model, "object", path))
 
 
 @pytest.mark.slow

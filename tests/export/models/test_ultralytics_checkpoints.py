@@ -5,6 +5,7 @@ import os
 import sys
 import zipfile
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 import onnx
@@ -19,7 +20,7 @@ from tests.marks import slow
 from trt_deform import InputError, cli
 from trt_deform.formats import detector, examples
 from trt_deform.operators import nodes
-from trt_deform_export import models
+from trt_deform_export import models, without_extensions
 from trt_deform_export.loading import checkpoint
 from trt_deform_export.loading.command_line import export_named
 
@@ -113,7 +114,17 @@ def test_sizes_can_be_dynamic_and_images_grey(file, path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["yolov5n", "yolov6n", "yolov8n-ghost", "yolov9t", "yolov10n", "yolo11n", "yolo12n", "yolo26n"],
+    [
+        "yolov5n",
+        "yolov6n",
+        "yolov8n-ghost",
+        "yolov9t",
+        "yolov10n",
+        "yolo11n",
+        "yolo12n",
+        "yolo26n",
+        "yolov8n-worldv2",
+    ],
 )
 @pytest.mark.parametrize("fused", [False, True])
 def test_each_family(file, name, fused):
@@ -177,6 +188,41 @@ def test_other_ways_to_save(file, network, holder):
         held if held.__class__ is type(network) else {"model": held, "train_args": {}}, other
     )
     assert_same(restored(other), file)
+
+
+def test_the_student_of_a_distillation(file, network):
+    both = nn.ModuleDict({"teacher_model": nn.Linear(1, 1), "student_model": network})
+    both.yaml, other = network.yaml, file.with_name("other.pt")
+    save(network, file)
+    save(both, other)
+    assert_same(restored(other), file)
+
+
+def test_layers_that_extend_torchs(file, network):
+    layers = packages.ultralytics().nn.modules
+    network.model[1].act = layers.DWConvTranspose2d(16, 16)
+    save(network, file)
+    assert_same(restored(file), file)
+
+
+@pytest.mark.slow
+def test_a_fork_with_mmcvs_layer(file, path, network):
+    with without_extensions():
+        layer = pytest.importorskip("mmcv.ops").ModulatedDeformConv2dPack(16, 16, 3, padding=1)
+    network.model[1].act = seeded(layer)
+    save(network, file)
+    report = export_named(str(file), path, detector=True)
+    assert report.nodes == {nodes.CONV: 1} and "ultralytics's own prediction" in str(report)
+
+
+def test_a_file_of_yolov5s_repository(file, monkeypatch):
+    module = ModuleType("models.yolo")
+    module.Model = type("Model", (nn.Module,), {"__module__": module.__name__})
+    for name in ("models", "models.yolo"):
+        monkeypatch.setitem(sys.modules, name, module)
+    torch.save({"model": module.Model()}, file)
+    with pytest.raises(InputError, match=r"its export\.py"):
+        restored(file)
 
 
 def test_a_file_that_dill_wrote(file, network):

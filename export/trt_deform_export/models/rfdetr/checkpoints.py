@@ -111,7 +111,7 @@ def _trained(root: object, weights: dict[str, Tensor], path: Path) -> object:
         settings = {"resolution": size}
         print(f"{path} records no settings. Took {name}'s, at its weights' size of {size}.")
     settings = {n: x for n, x in settings.items() if n in defaults or not defaults}
-    settings |= {"positional_encoding_size": side} if side else {}
+    settings = {"positional_encoding_size": side, **settings} if side else settings
     for setting, value in settings.items():
         if isinstance(value, int) and value > (most := _MOST.get(setting, _LARGEST)):
             raise InputError(f"{path} has {setting}={value}, and the limit is {most}.", _REMEDY)

@@ -219,9 +219,23 @@ def _predict(task: str, points: object, check: CheckFrame) -> Prediction:
     else:
         outputs = torch.tensor(check.outputs[0])
         outputs = [outputs, torch.tensor(check.extras["masks"])] if task == "segment" else outputs
-    # Earlier releases' Keypoints move those of little confidence to the frame's corner.
-    with mock.patch.object(results, "Keypoints", results.BaseTensor):
+    # Earlier releases round a pose's box, and move keypoints of little confidence to (0, 0).
+    unrounded = mock.patch.object(torch.Tensor, "round", lambda boxes: boxes)
+    with mock.patch.object(results, "Keypoints", results.BaseTensor), unrounded:
         (found,) = predictor.postprocess(outputs, image, frames)
     masks, keypoints = (getattr(part, "data", None) for part in (found.masks, found.keypoints))
+    bars = check.config.preprocess.placement(*check.frame.shape[:2])[:4]
+    if masks is not None and np.mod(bars, 4).any() and not _cuts_bars_exactly():
+        masks = None
     rows = found.boxes.xyxy, found.boxes.conf, found.boxes.cls
     return Prediction(image[0], rows, masks, keypoints)
+
+
+def _cuts_bars_exactly() -> bool:
+    """Earlier releases cut whole cells off the prototypes, which shifts masks by some pixels."""
+    import torch
+    from ultralytics.utils.ops import process_mask_native
+
+    ramp, box = torch.arange(-0.5, 3).view(1, 4, 1).repeat(1, 1, 4), torch.tensor([[0, 0, 16, 10]])
+    mask = process_mask_native(ramp, torch.ones(1, 1), box, (10, 16))
+    return mask[0, :2, 0].tolist() == [0, 1]
