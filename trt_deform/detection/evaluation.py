@@ -194,12 +194,15 @@ def _matched(
 
 
 def _renamed(dataset: Dataset, names: Mapping[str, str]) -> Dataset:
-    """Without the boxes of other names."""
+    """Without the boxes of other names. A detection gets its box's area, and not its mask's."""
+
+    def renamed(box: Box) -> Box:
+        area = box.bbox[2] * box.bbox[3] if dataset.detections else box.area
+        return box._replace(name=names[box.name], area=area)
+
     pictures = [
-        replace(
-            p, boxes=[box._replace(name=names[box.name]) for box in p.boxes if box.name in names]
-        )
-        for p in dataset.pictures
+        replace(picture, boxes=[renamed(box) for box in picture.boxes if box.name in names])
+        for picture in dataset.pictures
     ]
     return replace(dataset, pictures=pictures)
 

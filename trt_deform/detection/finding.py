@@ -14,7 +14,7 @@ from trt_deform.formats.coco import Dataset, Picture
 from trt_deform.formats.shapes import spell
 
 from . import locating, metric, pairing
-from .detector import Detector
+from .detector import Detections, Detector
 
 
 class Saved:
@@ -62,6 +62,9 @@ def detect(
     metric.library("pycocotools.cocoeval")  # before the wait, not after it
     if isinstance(detector, Saved):
         return detector.detect(paths, listed)
+    # A model that drops the boxes of empty masks needs its masks for the boxes too.
+    if not parts and (steps := detector.description and detector.description.masks):
+        detector.with_masks = steps.drop_empty
     interval = 0.1 if sys.stderr.isatty() else 15
     bar = metric.library("tqdm").tqdm(
         desc=detector.path.name, total=len(paths), unit="image", mininterval=interval
@@ -75,10 +78,17 @@ def detect(
                 frames.append(detector.prepare(detector.ordered(frame), str(path)))
                 pictures.append(Picture(str(path), frame.shape[:2], [], picture.frame))
             for picture, found in zip(pictures[start:], detector(frames)):
-                picture.boxes = coco.boxes_of(
-                    found.boxes.tolist(), found.scores.tolist(), found.names
-                )
+                picture.boxes = _boxes(found, parts)
             bar.update(len(batch))
     seen = (box.name for picture in pictures for box in picture.boxes)
     classes = list(dict.fromkeys([*detector.classes, *seen]))
     return Dataset(pictures, classes, detections=True, threshold=detector.least_score)
+
+
+def _boxes(found: Detections, parts: bool) -> list[coco.Box]:
+    boxes = coco.boxes_of(found.boxes.tolist(), found.scores.tolist(), found.names)
+    fields = (found.coco_fields(index) if parts else {} for index in range(len(found)))
+    return [
+        box._replace(mask=each.get("segmentation"), keypoints=each.get("keypoints"))
+        for box, each in zip(boxes, fields)
+    ]

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.device.models import MODELS
 from trt_deform.cli import main
 
-from .test_labels import write
+from .test_labels import Image, write
 
 pytest.importorskip("tqdm")
 rle = pytest.importorskip("pycocotools.mask")
@@ -187,3 +188,41 @@ def test_saved_detections_must_cover_the_labelled_images(measure):
         {**image, "file_name": "x" + image["file_name"]} for image in found["images"]
     ]
     assert f"no entry for {Path('images/0.png')}" in measure(true, found, 1)
+
+
+@pytest.fixture(params=["onnx", pytest.param("engine", marks=pytest.mark.gpu)])
+def engine(request, tmp_path):
+    if request.param == "engine":
+        return str(request.getfixturevalue("real_engine")("with_masks"))
+    pytest.importorskip("onnxruntime")
+    return str(MODELS["with_masks"].write(tmp_path / "m.onnx"))
+
+
+def test_a_model_gives_what_its_saved_detections_give(engine, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("images").mkdir()
+    for seed in range(3):
+        quarters = np.random.default_rng(seed).integers(256, size=(2, 2, 3), dtype=np.uint8)
+        Image.fromarray(quarters.repeat(32, 0).repeat(48, 1)).save(f"images/{seed}.png")
+    assert main(["run", engine, "images", "-o", "found.json", "--threshold", "0"]) == 0
+
+    def report(model, truth):
+        capsys.readouterr()
+        assert main(["eval", model, "images", truth, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    agreed = report(engine, "found.json")
+    assert [part["map"] for part in (agreed, agreed["masks"], agreed["keypoints"])] == [1, 1, 1]
+    true = {**json.loads(Path("found.json").read_text()), "info": {}}
+    for entry in true["annotations"][::2]:
+        entry["segmentation"] = encoded([0, 0, 9, 0, 9, 9])
+        entry["keypoints"] = [900, 900, 1] * 2
+    write({"true.json": json.dumps(true)})
+    live, saved = (report(model, "true.json") for model in (engine, "found.json"))
+    assert live == saved and live["map"] == 1
+    assert all(0.1 < live[part]["map"] < 0.7 for part in ("masks", "keypoints"))
+    for entry in true["annotations"]:
+        del entry["segmentation"], entry["keypoints"]
+    write({"true.json": json.dumps(true)})
+    plain = report(engine, "true.json")
+    assert plain["classes"] == live["classes"] and "masks" not in plain and len(plain["notes"]) == 2
