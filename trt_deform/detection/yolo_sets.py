@@ -122,7 +122,7 @@ def _existing(written: Path, here: Path) -> Path | None:
     ends = (Path(*parts[at:]) for at in range(len(parts)))
     near = [here / end for end in ends if split_of(Path("/", *end.parts[:last])) == split]
     places = [*near[:1], here / written, *near[1:], written]
-    return next((Path(os.path.abspath(place)) for place in places if place.exists()), None)
+    return next((Path(os.path.abspath(place)) for place in places if os.path.exists(place)), None)
 
 
 def _holds_images(folder: Path) -> bool:

@@ -222,7 +222,8 @@ def parse_yaml(text: str) -> object:
             return _unique(self.construct_pairs(node, deep))
 
     try:
-        return yaml.load(text, Loader)
+        # Copied from a web page, it may have a fence around it and spaces that do not break.
+        return yaml.load(re.sub(r"(?m)^```.*|\xa0", " ", text), Loader)
     except (yaml.YAMLError, TypeError) as error:
         raise ValueError(f"it is not YAML: {' '.join(str(error).split())}") from error
 

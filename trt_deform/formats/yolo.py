@@ -54,8 +54,10 @@ def read_config(path: Path) -> Config:
         if not isinstance(stored, dict) or not stored.keys() & {"names", "nc"}:
             raise ValueError("it has no `names`")
         keys = [key for name in _SPLITS for key in stored if key.lower() == name]
-        split = next((stored[k] for k in keys if stored[k] not in ("", "null", "~", [])), [])
-        split = split if isinstance(split, list) else [split]
+        given = [stored[key] for key in keys if stored[key] not in ("", "null", "~", [])][:1]
+        split = given[0] if given and isinstance(given[0], list) else given
+        if not all(isinstance(entry, str) for entry in (*split, stored.get("path", ""))):
+            raise ValueError("its `path` and `val` are not paths")
         shape = tuple(map(int, stored.get("kpt_shape") or ()))
         if shape and not (len(shape) == 2 and shape[0] > 0 and shape[1] in (2, 3)):
             raise ValueError(f"its kpt_shape {list(shape)} is not a count and then 2 or 3")
@@ -68,7 +70,7 @@ def read_config(path: Path) -> Config:
             "Name the one that the model was trained with.",
         ) from error
     names = class_names.readings(path)[-1] if "names" in stored else ()
-    return Config(path, names, list(map(str, split)), str(stored.get("path", "")), shape, sigmas)
+    return Config(path, names, split, stored.get("path", ""), shape, sigmas)
 
 
 def looks_like_labels(path: Path) -> bool:

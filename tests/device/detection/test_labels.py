@@ -151,6 +151,10 @@ SETS = {
         changed(ROBOFLOW, lambda t: "\ufeff" + t.replace("\n", " \r\n\r\n")),
         "s/data.yaml",
     ),
+    "pasted": (
+        {**ROBOFLOW, "s/data.yaml": f"```yaml\nval:\xa0valid/images\n{NAMES}```"},
+        "s/data.yaml",
+    ),
     "UTF-16": (changed(PLAIN, lambda text: text.encode("utf-16")), "i l"),
     "decimal commas": (changed(PLAIN, lambda text: text.replace(".", ",")), "i l"),
     "tracks": ({**PLAIN, **changed(rows("l"), lambda text: text[:-1] + "\t7")}, "i l"),
