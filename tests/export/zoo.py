@@ -1,6 +1,7 @@
 """Models for the engine tests and benchmarks: python -m tests.export.zoo DIR [NAME...]
 
 Each is written as DIR/NAME.onnx, with its examples file. Without names it writes the small ones.
+With --stock, its peers for `benchmarks.engines` are written beside it.
 """
 
 import argparse
@@ -11,11 +12,12 @@ import torch
 from torch import nn
 
 from tests.data import SHARED
+from trt_deform.formats import examples
 from trt_deform.formats.images import IMAGENET, Preprocessing
 from trt_deform_export import demo_model, export
 from trt_deform_export.demo_model import photograph
 
-from . import detectors, openmmlab, research
+from . import detectors, openmmlab, research, stock, timed
 from .centernet import on_dla34, on_resnet18
 from .detectors import seeded
 
@@ -62,12 +64,8 @@ def rt_detr_r18():
     return detectors.rt_detr_r18(), photograph(640, 640), None
 
 
-def rt_detr_r18_decoder():
-    model = detectors.RTDetrDecoder()
-    torch.manual_seed(0)
-    centres, sizes = torch.rand(1, 300, 2), 0.05 + 0.3 * torch.rand(1, 300, 2)
-    boxes = torch.cat([centres, sizes], -1).logit(1e-3)
-    return model, (torch.randn(1, 8400, 256), torch.randn(1, 300, 256), boxes), None
+def flash_intern_image_t():
+    return timed.flash_intern_image(), photograph(224, 224), None
 
 
 # Each returns the model, its example and the dynamic axes of its image.
@@ -87,9 +85,23 @@ SMALL = {
     "roi_nms": lambda: (seeded(openmmlab.RoiNms()), photograph(64, 64), BATCH),
 }
 FULL_SIZE = {
-    make.__name__: make
-    for make in (deformable_detr_r50, centernet, centernet_dla34, rt_detr_r18, rt_detr_r18_decoder)
+    **{
+        make.__name__: make
+        for make in (
+            deformable_detr_r50,
+            centernet,
+            centernet_dla34,
+            rt_detr_r18,
+            flash_intern_image_t,
+        )
+    },
+    "rt_detr_r18_detector": rt_detr_r18,
+    "rt_detr_r18_decoder": lambda: timed.with_inputs(detectors.RTDetrDecoder()),
+    "d_fine_s_decoder": lambda: timed.with_inputs(timed.DFineDecoder()),
+    "rf_detr_nano_decoder": lambda: timed.with_inputs(timed.RFDetrDecoder()),
 }
+#: The settings of those that are whole detectors.
+WHOLE = {"rt_detr_r18_detector": {"resize": "stretch", "mean": IMAGENET[0], "std": IMAGENET[1]}}
 
 
 def on_images(name, folder, like):
@@ -99,13 +111,42 @@ def on_images(name, folder, like):
     return [torch.tensor(scaling.load(file, like.shape, np.dtype("f4"))) for file in files]
 
 
-def write(name, folder, images=None, **options):
+def at_batch(example, batch):
+    """Two samples in turn, so that the files compress. An image's second is its mirror image."""
+    if isinstance(example, torch.Tensor):
+        return torch.cat([example, example.flip(-1)])[torch.arange(batch) % 2]
+    return tuple(tensor[torch.arange(batch) % len(tensor)] for tensor in example)
+
+
+def write(name, folder, images=None, batch=1, opset=None, **options):
+    """With `opset`, also the stock export at that opset."""
     model, example, axes = {**SMALL, **FULL_SIZE}[name]()
     if images:
-        example, *options["examples"] = on_images(name, images, example)
+        example, *others = on_images(name, images, example)
+        options["examples"] = [at_batch(other, batch) for other in others]
+    example, path = at_batch(example, batch), Path(folder, f"{name}.onnx")
     if isinstance(example, torch.Tensor):
         options.update(input_names=["image"], dynamic_axes={"image": axes} if axes else None)
-    return export(model, example, Path(folder, f"{name}.onnx"), **options)
+    report = export(model, example, path, detector=WHOLE.get(name), **options)
+    if not opset:
+        return report
+    peer = path.with_suffix(".stock.onnx")
+    if name in WHOLE:  # its peer is the bare network
+        names = ["logits", "pred_boxes"]
+        with torch.no_grad():
+            outputs = [output.numpy() for output in stock.Outputs(model, names)(example)]
+        case = examples.Case({"image": example.numpy()}, dict(zip(names, outputs)))
+    else:
+        case = examples.load(path).cases[0]
+    inputs = {key: torch.tensor(array) for key, array in case.inputs.items()}
+    stock.write(model, inputs, list(case.outputs), peer, opset)
+    if name in WHOLE:
+        examples.save(peer, examples.Examples([case], unordered=names))
+    if stock.takes_nvidias_plugin(model):
+        stock.write(
+            model, inputs, list(case.outputs), path.with_suffix(".nvidia.onnx"), opset, True
+        )
+    return report
 
 
 def main():
@@ -116,6 +157,15 @@ def main():
     parser.add_argument("--target", default="jetpack5")
     parser.add_argument("--fp16", action="store_true")
     parser.add_argument("--images", help="a folder of images, which become the examples")
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument(
+        "--stock",
+        type=int,
+        nargs="?",
+        const=stock.OPSET,
+        metavar="OPSET",
+        help=f"also write the stock export ({stock.OPSET}; TensorRT 8.5 needs 16 for LayerNorm)",
+    )
     options = parser.parse_args()
     if options.list:
         print(*SMALL, sep="\n")
@@ -123,7 +173,8 @@ def main():
     if not options.folder or set(options.names) - {*SMALL, *FULL_SIZE}:
         parser.error(f"give a folder, and names from {', '.join([*SMALL, *FULL_SIZE])}")
     for name in options.names or SMALL:
-        write(name, options.folder, options.images, target=options.target, fp16=options.fp16)
+        given = options.folder, options.images, options.batch, options.stock
+        write(name, *given, target=options.target, fp16=options.fp16)
 
 
 if __name__ == "__main__":
