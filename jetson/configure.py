@@ -86,6 +86,8 @@ def triton(
         tensor("scores", "FP32", model.max_detections),
         tensor("labels", "INT32", model.max_detections),
         tensor("count", "INT32", *count),
+        # Triton needs every output named, and takes the types and shapes from the engine.
+        *(f"  {{ name: {json.dumps(name)} }}" for name in model.outputs[len(detector.OUTPUTS) :]),
     ]
     for_clients = {
         "classes": model.classes,

@@ -106,6 +106,14 @@ class Clock:
 
 def draw(frame: np.ndarray, found: trt_deform.Detections) -> None:
     """On a BGR frame, with the best boxes on top."""
+    for index in reversed(range(len(found))):
+        ink = colour(found.labels[index])[::-1]
+        if found.has_masks:
+            place, inside = found.mask_window(index)
+            frame[place][inside] = frame[place][inside] // 2 + np.array(ink, np.uint8) // 2
+        for x, y, confidence in () if found.keypoints is None else found.keypoints[index]:
+            if confidence >= 0.5 and 0 <= x <= frame.shape[1] and 0 <= y <= frame.shape[0]:
+                cv2.circle(frame, (int(x), int(y)), 3, ink, cv2.FILLED)
     font, size = cv2.FONT_HERSHEY_SIMPLEX, max(frame.shape[1] / 2000, 0.4)
     rows = zip(visible(found.boxes, *frame.shape[:2]), found.scores, found.labels, found.names)
     for (x1, y1, x2, y2), score, label, name in reversed(list(rows)):

@@ -37,7 +37,10 @@ class Detector:
         self.batch = self._most[0]
 
     def __call__(self, frames: Sequence[np.ndarray]) -> List[Arrays]:
-        """Each frame's boxes, scores and labels, from OpenCV's frames: uint8 [H, W, 3] in BGR."""
+        """Each frame's boxes, scores, labels and other rows, from uint8 [H, W, 3] in BGR.
+
+        No mask is made here. A model's `mask_prototypes` have no rows, and are given whole.
+        """
         for frame in frames:
             if frame.dtype != np.uint8 or frame.shape[2:] != (3,) or not frame.size:
                 raise Error(f"Expected uint8 [H, W, 3]; a frame is {frame.dtype} {frame.shape}.")
@@ -52,6 +55,8 @@ class Detector:
                 if count < 0:
                     raise Error(f"The engine refuses a frame of {batch[slot].shape}. Resize it.")
                 found.append({name: rows[slot, :count] for name, rows in outputs.items()})
+                if "mask_prototypes" in outputs:
+                    found[-1]["mask_prototypes"] = outputs["mask_prototypes"][slot]
         return found
 
     def _packed(self, frames: Sequence[np.ndarray], slots: int) -> Arrays:

@@ -25,6 +25,8 @@ TIMEOUT = 60
 DTYPES = {"UINT8": "u1", "INT32": "<i4", "FP32": "<f4"}
 #: The pixel format's number in a layout.
 RGB = 0
+#: Those to ask for. A model may have more, such as "keypoints".
+OUTPUTS = ("boxes", "scores", "labels", "count")
 Arrays = Dict[str, np.ndarray]
 
 
@@ -86,7 +88,9 @@ class Detector:
             data.append(array.astype(DTYPES[self.types[name]], copy=False).tobytes())
             tensor = {"name": name, "shape": array.shape, "datatype": self.types[name]}
             tensors.append({**tensor, "parameters": {"binary_data_size": len(data[-1])}})
-        header = json.dumps({"inputs": tensors}).encode()
+        header = json.dumps(
+            {"inputs": tensors, "outputs": [{"name": name} for name in OUTPUTS]}
+        ).encode()
         headers = {
             "Content-Type": "application/octet-stream",
             "Inference-Header-Content-Length": str(len(header)),

@@ -150,7 +150,7 @@ def test_deepstream_is_not_started_in_vain(deepstream, board, tmp_path, settings
     assert not board.calls("gst-launch-1.0")
 
 
-def respond(config, inputs, order):
+def respond(config, inputs, wanted, order):
     """As Triton would. A frame's first box is its last pixel in RGB and its width."""
     slots, first = len(inputs["frame"]), [-1] * (config.max_batch_size > 0)
     assert list(inputs) == [tensor.name for tensor in config.input]
@@ -160,6 +160,7 @@ def respond(config, inputs, order):
     found = {
         tensor.name: np.zeros([slots] * len(first) + [*tensor.dims], int)
         for tensor in config.output
+        if not wanted or {"name": tensor.name} in wanted
     }
     found["scores"] = found["scores"] + [0.9, 0.2, 0.9, 0.9]
     for slot in range(slots):
@@ -199,7 +200,8 @@ def triton(config, order="rgb", together=1):
                 inputs[given["name"]] = np.frombuffer(data, dtype).reshape(given["shape"])
             requests.append(inputs)
             queue.wait()
-            self.answer("infer", {"outputs": respond(config, inputs, order)})
+            wanted = json.loads(header).get("outputs")
+            self.answer("infer", {"outputs": respond(config, inputs, wanted, order)})
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Triton) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -282,6 +284,14 @@ def test_triton_is_sent_a_fixed_batch_whole(
         _, lines = ask(url, tmp_path, (20, 30), (20, 30), (17, 31), (64, 96), (3, 3))
     assert capsys.readouterr().out.splitlines() == lines
     assert len(requests) == calls
+
+
+def test_triton_is_told_of_further_outputs_and_asked_for_the_boxes(serve, tmp_path, capsys):
+    config = serve((1, 3, 3), 3, packed=True, masks={"crop": True}, extras=("keypoints",))
+    assert list(tensors(config))[6:] == ["mask_coefficients", "mask_prototypes", "keypoints"]
+    with triton(config) as (url, _):
+        _, lines = ask(url, tmp_path, (21, 33))
+    assert capsys.readouterr().out.splitlines() == lines
 
 
 def test_tritons_client_refuses_a_frame_that_is_too_large(serve, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 from tests.device import clips, onnx_writer
 from tests.device.conftest import fake_engine, fake_gpu  # noqa: F401
+from tests.device.models import MODELS
 from tests.device.onnx_writer import node
 from tools import installers, toolchains
 from trt_deform import Detector, Error
@@ -364,3 +365,16 @@ def test_each_frame_of_a_video_is_classified(either, fake_engine, video, tmp_pat
     assert [int(line.split()[3].rstrip(",")) // 24 for line in lines] == [2, 1, 0]
     with pytest.raises(SystemExit, match="several sources need a whole detector"):
         video.main([engine, source, source])
+
+
+def test_masks_and_keypoints_are_drawn(video, tmp_path):
+    pytest.importorskip("onnxruntime")
+    frame = np.full((64, 96, 3), (200, 20, 20), np.uint8)
+    with Detector(MODELS["with_masks"].write(tmp_path / "m.onnx"), threshold=0.6) as detector:
+        found = detector(frame)
+    drawn, boxes = np.zeros_like(frame), np.zeros_like(frame)
+    video.draw(drawn, found)
+    video.draw(boxes, type(found)(found.boxes, found.scores, found.labels, found.classes))
+    added, masks = (drawn != boxes).any(2), found.masks.any(0)
+    assert masks.any() and added[masks & ~boxes.any(2)].mean() > 0.9
+    assert 0 < added[~masks].sum() < 0.05 * added.size
