@@ -96,3 +96,4 @@ endif()
 
 install(TARGETS trt_deform LIBRARY DESTINATION lib)
 install(FILES ops/trt_deform.h DESTINATION include)
+install(DIRECTORY cmake/ DESTINATION lib/cmake/trt_deform)

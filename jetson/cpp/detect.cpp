@@ -1,9 +1,9 @@
 // Print the boxes that a whole detector finds in images: label, score, x1, y1, x2, y2.
 // The images may differ in size, and fill the engine's batch.
 //
-//   g++ -O2 detect.cpp -o detect -I/usr/local/cuda/include -L/usr/local/cuda/lib64
-//       -lnvinfer -lcudart -ldl
-//   ./detect "$(trt-deform plugins)" m.engine left.ppm right.ppm [THRESHOLD]
+//   ./detect [LIBRARY.so] m.engine left.ppm right.ppm [THRESHOLD]
+//
+// CMakeLists.txt links it to the plugins. Built any other way, it is given their library to load.
 #include <NvInfer.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
@@ -73,6 +73,12 @@ std::string read_file(const std::string& path) {
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
+// Such as libtrt_deform.so, or with a version after that.
+bool is_library(const std::string& path) {
+  const std::string name = path.substr(0, path.find_last_not_of("0123456789.") + 1);
+  return name.size() > 3 && name.substr(name.size() - 3) == ".so";
+}
+
 // A loaded engine. Its tensors' GPU memory is kept between calls, and only ever grows.
 class Engine {
  public:
@@ -103,6 +109,22 @@ class Engine {
     return tensor.memory.get();
   }
 
+  // Once the inputs have their shapes. TensorRT writes every output, also those that are not read,
+  // such as keypoints and the factors of masks. None has more than 4 bytes to a value.
+  void reserve_outputs() {
+    for (const auto& tensor : tensors_) {
+      const char* name = tensor.first.c_str();
+      if (is_input(name)) continue;
+      const nvinfer1::Dims dims = shape(name);
+      size_t bytes = 4;
+      for (int i = 0; i < dims.nbDims; ++i) {
+        require(dims.d[i] >= 0, "The shape of " + tensor.first + " is not known before a run.");
+        bytes *= dims.d[i];
+      }
+      reserve(name, bytes);
+    }
+  }
+
   // A copy from ordinary memory has read it all when the call returns.
   template <typename T>
   void upload(const char* name, const nvinfer1::Dims& shape, const std::vector<T>& values) {
@@ -121,7 +143,7 @@ class Engine {
 
 #if NV_TENSORRT_MAJOR * 100 + NV_TENSORRT_MINOR >= 805
   nvinfer1::DataType type(const char* name) const { return engine_->getTensorDataType(name); }
-  nvinfer1::Dims shape(const char* name) const { return engine_->getTensorShape(name); }
+  nvinfer1::Dims shape(const char* name) const { return context_->getTensorShape(name); }
   nvinfer1::Dims bound(const char* name, nvinfer1::OptProfileSelector which) const {
     return engine_->getProfileShape(name, 0, which);
   }
@@ -135,13 +157,16 @@ class Engine {
 
  private:
   int tensor_count() const { return engine_->getNbIOTensors(); }
+  bool is_input(const char* name) const {
+    return engine_->getTensorIOMode(name) == nvinfer1::TensorIOMode::kINPUT;
+  }
   const char* name_of(int index) const { return engine_->getIOTensorName(index); }
   bool set_shape(const char* name, const nvinfer1::Dims& shape) {
     return context_->setInputShape(name, shape);
   }
 #else  // JetPack 4.6 numbers its tensors.
   nvinfer1::DataType type(const char* name) const { return engine_->getBindingDataType(at(name)); }
-  nvinfer1::Dims shape(const char* name) const { return engine_->getBindingDimensions(at(name)); }
+  nvinfer1::Dims shape(const char* name) const { return context_->getBindingDimensions(at(name)); }
   nvinfer1::Dims bound(const char* name, nvinfer1::OptProfileSelector which) const {
     return engine_->getProfileDimensions(at(name), 0, which);
   }
@@ -154,6 +179,7 @@ class Engine {
  private:
   int at(const char* name) const { return tensors_.at(name).index; }
   int tensor_count() const { return engine_->getNbBindings(); }
+  bool is_input(const char* name) const { return engine_->bindingIsInput(at(name)); }
   const char* name_of(int index) const { return engine_->getBindingName(index); }
   bool set_shape(const char* name, const nvinfer1::Dims& shape) {
     return context_->setBindingDimensions(at(name), shape);
@@ -277,10 +303,7 @@ class Detector {
     const size_t k = engine_.shape("scores").d[1], rows = slots * k;
     std::vector<float> boxes(4 * rows), scores(rows);
     std::vector<int32_t> labels(rows), counts(slots);
-    engine_.reserve("boxes", 16 * rows);
-    engine_.reserve("scores", 4 * rows);
-    engine_.reserve("labels", 4 * rows);
-    engine_.reserve("count", 4 * slots);
+    engine_.reserve_outputs();
     require(engine_.enqueue(), "The engine failed to run.");
     engine_.download("boxes", boxes);
     engine_.download("scores", scores);
@@ -306,18 +329,21 @@ class Detector {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  require(argc >= 4, "usage: detect LIBRARY ENGINE FRAME.ppm... [THRESHOLD]");
+  // Loading the library registers its plugins, and so does linking to it.
+  if (argc > 1 && is_library(argv[1])) {
+    if (!dlopen(argv[1], RTLD_NOW)) throw std::runtime_error(dlerror());
+    --argc, ++argv;
+  }
+  require(argc >= 3, "usage: detect [LIBRARY.so] ENGINE FRAME.ppm... [THRESHOLD]");
   char* end = nullptr;
   const float last = std::strtof(argv[argc - 1], &end);
-  const bool has_threshold = argc > 4 && !*end;
+  const bool has_threshold = argc > 3 && !*end;
   const float threshold = has_threshold ? last : 0.3f;
   require(threshold >= 0 && threshold <= 1, "The threshold is a score from 0 to 1.");
   std::vector<Frame> frames;
-  for (int i = 3; i < argc - has_threshold; ++i) frames.push_back(read_ppm(argv[i]));
+  for (int i = 2; i < argc - has_threshold; ++i) frames.push_back(read_ppm(argv[i]));
 
-  // Loading the library registers its plugins.
-  if (!dlopen(argv[1], RTLD_NOW)) throw std::runtime_error(dlerror());
-  Detector detector(argv[2]);
+  Detector detector(argv[1]);
   const auto found = detector(frames);
   for (size_t i = 0; i < frames.size(); ++i) {
     if (frames.size() > 1) std::puts(frames[i].name.c_str());

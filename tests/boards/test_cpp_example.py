@@ -147,7 +147,9 @@ def test_it_compiles_against_each_tensorrt(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["packed", "packed_fixed", "float_batch", "small_detector"])
+@pytest.mark.parametrize(
+    "name", ["packed", "packed_fixed", "float_batch", "small_detector", "with_masks"]
+)
 def test_a_real_engine_gives_each_image_what_it_gives_alone(real_engine, tmp_path, name):  # noqa: F811
     tensorrt = toolchain.bound_tensorrt()
     headers = toolchain.find_headers(tensorrt) or pytest.skip("needs TensorRT's headers")
@@ -160,6 +162,7 @@ def test_a_real_engine_gives_each_image_what_it_gives_alone(real_engine, tmp_pat
     parts = re.split(r".*\.ppm\n", printed)[1:]
     assert len(parts) == len(made)
     with Detector(engine, threshold=0.01) as detector:
+        detector.with_masks = False  # or it would drop the boxes whose masks are empty
         for frame, part in zip(made, parts):
             found, rows = detector(detector.ordered(frame)), np.loadtxt(part.splitlines(), ndmin=2)
             assert len(found) and rows[:, 0].tolist() == found.labels.tolist()

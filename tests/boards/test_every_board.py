@@ -18,6 +18,7 @@ from trt_deform.library import abi
 from trt_deform.operators import nodes
 
 from . import problems
+from .test_cmake_package import assert_c_abi_is_linked, run
 
 KIB = 1024
 BOARDS = {
@@ -223,6 +224,14 @@ def test_old_cmake_builds_the_library(jobs, job, version):
     assert list(jobs[job].folder.glob(f"CMakeFiles/{version}.*"))
     library = abi.Library(jobs[job].folder / "libtrt_deform.so")
     assert tuple(library.info["archs"]) == jobs[job].target.archs
+
+
+@pytest.mark.parametrize("job", ["nano-tx2", slow("orin")])
+def test_old_cmake_installs_a_package_that_it_finds(jobs, job, tmp_path):
+    cmake, prefix = jobs[job].cmake, tmp_path / "prefix"
+    script = jobs[job].folder / "cmake_install.cmake"
+    run(cmake, f"-DCMAKE_INSTALL_PREFIX={prefix}", "-P", script, cwd=tmp_path)
+    assert_c_abi_is_linked(cmake, prefix, tmp_path / "user")
 
 
 @pytest.mark.parametrize(

@@ -246,6 +246,7 @@ def _build_commands(command: _Command) -> None:
     add = command("plugins", "compile the plugin library and print its path")
     add("--arch", type=_words, action="extend", help="such as 87 or 72,87 (this machine's GPU)")
     add("-o", "--output", type=Path, help="also copy the library here")
+    add("--install", type=Path, metavar="FOLDER", help="also write it here as a CMake package")
 
     add = command("build", "build a TensorRT engine from an ONNX file")
     add("onnx", type=Path, help="the ONNX file")

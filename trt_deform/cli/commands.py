@@ -26,7 +26,7 @@ from trt_deform.formats import (
     shapes,
 )
 from trt_deform.formats import preprocessing as recorded
-from trt_deform.library import native
+from trt_deform.library import cmake_package, native
 from trt_deform.runtime.engine import Engine
 from trt_deform.system.packages import workstation
 
@@ -191,6 +191,8 @@ def _listed(words: Sequence[str]) -> list[str]:
 
 
 def plugins(arguments: Namespace) -> None:
+    if arguments.install:
+        cmake_package.install(arguments.install, arguments.arch, arguments.device)
     print(native.compile_library(arguments.arch, arguments.output, arguments.device))
 
 

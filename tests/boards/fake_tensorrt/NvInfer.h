@@ -3,7 +3,7 @@
 // A plan is text: the frame's NumPy type, its rank, and its least and its largest shape. Each call
 // of the engine writes its inputs to files named CALL-TENSOR-SHAPE. Of its three rows a slot, two
 // count; a row's label is its number, and its box is (call, slot, row, 9). A layout that is wider
-// than 99 is refused.
+// than 99 is refused. It fills one more output, of 3 x 5 x 7 floats a slot.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -18,6 +18,7 @@
 namespace nvinfer1 {
 
 enum class DataType { kFLOAT, kOTHER };
+enum class TensorIOMode { kINPUT, kOUTPUT };
 enum class OptProfileSelector { kMIN, kMAX };
 struct Dims {
   int nbDims, d[8];
@@ -33,7 +34,7 @@ struct ILogger {
 struct Plan {
   std::string type;
   Dims least, most;
-  std::vector<std::string> names{"count", "frame", "scores", "boxes", "labels"};
+  std::vector<std::string> names{"count", "frame", "scores", "boxes", "labels", "further"};
 };
 
 struct IExecutionContext {
@@ -72,15 +73,24 @@ struct IExecutionContext {
         ints("labels")[3 * slot + row] = row;
       }
     }
+    std::memset(addresses["further"], 0, shapes.at("frame").d[0] * 3 * 5 * 7 * 4);
     return ++calls;
+  }
+
+  Dims shape_of(const std::string& name) {
+    const int slots = shapes.count("frame") ? shapes.at("frame").d[0] : -1;
+    if (name == "further") return Dims4(slots, 3, 5, 7);
+    return name == "boxes" ? Dims{3, {slots, 3, 4}} : Dims2(slots, name == "count" ? 1 : 3);
   }
 
 #if NV_TENSORRT_MINOR >= 5
   bool setInputShape(const char* name, Dims shape) { return set(name, shape); }
   bool setTensorAddress(const char* name, void* address) { return addresses[name] = address; }
+  Dims getTensorShape(const char* name) { return shape_of(name); }
   bool enqueueV3(cudaStream_t) { return run(); }
 #else
   bool setBindingDimensions(int index, Dims shape) { return set(plan.names[index], shape); }
+  Dims getBindingDimensions(int index) { return shape_of(plan.names[index]); }
   bool enqueueV2(void** all, cudaStream_t, void*) {
     for (const std::string& name : plan.names) addresses[name] = *all++;
     return run();
@@ -99,7 +109,9 @@ struct ICudaEngine : Plan {
   DataType getTensorDataType(std::string name) {
     return name == "frame" ? frame_type() : DataType::kOTHER;
   }
-  Dims getTensorShape(std::string name) { return name == "scores" ? Dims2(-1, 3) : Dims{}; }
+  TensorIOMode getTensorIOMode(std::string name) {
+    return name.find("frame") == 0 ? TensorIOMode::kINPUT : TensorIOMode::kOUTPUT;
+  }
   Dims getProfileShape(std::string name, int, OptProfileSelector which) {
     return name == "frame" ? bound(which) : Dims{};
   }
@@ -107,7 +119,7 @@ struct ICudaEngine : Plan {
   int getNbBindings() { return names.size(); }
   const char* getBindingName(int index) { return names[index].c_str(); }
   DataType getBindingDataType(int index) { return index == 1 ? frame_type() : DataType::kOTHER; }
-  Dims getBindingDimensions(int index) { return index == 2 ? Dims2(-1, 3) : Dims{}; }
+  bool bindingIsInput(int index) { return names[index].find("frame") == 0; }
   Dims getProfileDimensions(int index, int, OptProfileSelector which) {
     return index == 1 ? bound(which) : Dims{};
   }
