@@ -213,7 +213,7 @@ def _predict(task: str, points: object, check: CheckFrame) -> Prediction:
     if boxes_alone:
         table = torch.tensor(check.outputs[0])
         final = predictor.model.end2end
-        outputs = table[..., :6] if final else table[:, : 4 + len(check.config.classes)]
+        outputs: Any = table[..., :6] if final else table[:, : 4 + len(check.config.classes)]
     elif (inner := _inner(check.model)) is not None:
         outputs = inner(torch.from_numpy(check.image))
     else:
