@@ -153,7 +153,8 @@ def _workstation_commands(command: _Command) -> None:
     add = command("export", "export a PyTorch model to ONNX with plugin nodes", False)
     add(
         "model",
-        help="module:callable, file.py:callable, an mmdet config, or a Hugging Face name or folder",
+        help="module:callable, file.py:callable, a checkpoint of ultralytics or rfdetr, an mmdet "
+        "config, or a Hugging Face name or folder",
     )
     add("-o", "--output", type=Path, default=Path("model.onnx"), help="the ONNX file (model.onnx)")
     add("--weights", type=Path, help="a checkpoint or a safetensors file")
