@@ -70,6 +70,11 @@ def _detector(arguments: Namespace) -> dict[str, object] | bool:
     settings = detector_options.settings(arguments)
     if not (settings and arguments.inputs):
         return settings
+    return {**(settings if isinstance(settings, dict) else {}), "frames": _pictures(arguments)}
+
+
+def _pictures(arguments: Namespace) -> list[Path]:
+    """Take them out of the inputs."""
     sources = feeds.Sources.parse(arguments.inputs, ()).sampled(feeds.MAX_FROM_FOLDER)
     frames, others = [], []
     for name, files in sources.files.items():
@@ -79,7 +84,7 @@ def _detector(arguments: Namespace) -> dict[str, object] | bool:
             else:
                 frames.append(file)
     arguments.inputs = others
-    return {**(settings if isinstance(settings, dict) else {}), "frames": frames}
+    return frames
 
 
 def demo(arguments: Namespace) -> int:
@@ -144,7 +149,15 @@ def rewrite(arguments: Namespace) -> None:
     _need_inputs(arguments)
     output = _converted_path(arguments, "rewritten")
     settings, preprocessing = _detector(arguments), None
-    if arguments.inputs and not settings:
+    frames = []
+    if arguments.inputs and not settings and detector.read(arguments.onnx):
+        if options := _image_options(arguments):
+            raise InputError(
+                f"{arguments.onnx} is a whole detector, which prepares its frames itself.",
+                f"Leave out --{options[0]}.",
+            )
+        frames = [{detector.INPUT: path} for path in _pictures(arguments)]
+    elif arguments.inputs and not settings:
         preprocessing = recorded.read(arguments.onnx)
         if stated := _stated(arguments):
             preprocessing = replace(preprocessing or images.Preprocessing(), **stated)
@@ -154,7 +167,7 @@ def rewrite(arguments: Namespace) -> None:
         output,
         target=arguments.target,
         fp16=arguments.fp16,
-        inputs=inputs,
+        inputs=[*frames, *(inputs or ())] or None,
         shapes=sizes or None,
         strict=arguments.strict,
         detector=settings,

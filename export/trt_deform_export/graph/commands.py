@@ -25,6 +25,7 @@ from .analysis.input_search import Search
 from .analysis.probes import Example
 from .compat import targets
 from .detector import file_batch, settings, stored
+from .detector.target_sizes import TargetSizes
 from .importers import foreign
 from .importers.cast_clip_inputs import cast_clip_inputs
 from .importers.converting import RewriteReport
@@ -103,7 +104,8 @@ def rewrite(
         target: the JetPack that the file is for; by default the oldest possible from jetpack5 on.
         fp16: write an FP16 graph, for strongly typed TensorRT.
         inputs: example arrays by name, or a list of such. By default those of the examples file
-            beside `src`, or else random ones.
+            beside `src`, or else random ones. A whole detector takes a `frame` of height x width x
+            3, or the Path of a picture.
         shapes: sizes for the dynamic inputs, as "x:1x3x640x640" or by name, at which the graph is
             checked and its engine is built by default. The file's axes stay dynamic, but a
             whole detector has this batch.
@@ -129,23 +131,30 @@ def rewrite(
         original, external = read(src)
         original = cast_clip_inputs(original)
         known, stale = examples.load_if_current(src) if inputs is None else (None, "")
-        given: list[Example] = [typed_inputs(original, each) for each in _listed(inputs)]
-        given += [typed_inputs(original, case.inputs) for case in known.cases] if known else []
-        earlier, plan = RewriteReport(notes=[stale] * bool(stale)), None
+        listed = [*_listed(inputs), *(case.inputs for case in (known.cases if known else ()))]
+        earlier, plan, chosen, sized = RewriteReport(notes=[stale] * bool(stale)), None, None, None
         is_whole = any(entry.key == KEY for entry in original.metadata_props)
-        if is_whole and detector in (None, False):
-            original, given, known = stored.up_to_date(original, Path(src), given, known, earlier)
+        if detector not in (None, False):
+            stated = settings.listed_settings(detector)
+            chosen = settings.gather(stated, models.of_file(original, src, stated))
+            if sized := TargetSizes.of(original):
+                original, shapes = sized.network, sized.without_sizes(shapes)
+                sized.describe(chosen.source)
+        if not is_whole:
+            given: list[Example] = [typed_inputs(original, each) for each in listed]
+        else:
+            original, given, known = stored.up_to_date(original, Path(src), listed, known, earlier)
             earlier.notes += ["The shapes were not used: frames give them."] * bool(shapes)
             target, shapes = target or earlier.target, None
         source = Original(original)
         declared = {name: slot.shape for name, slot in input_slots(original).items()}
         sizes = resolved(shapes, declared)
         metadata.check_size_rules(original, sizes)
-        if detector not in (None, False):
-            stated = settings.listed_settings(detector)
-            chosen = settings.gather(stated, models.of_file(original, src, stated))
+        if chosen:
             plan, given = file_batch.planned(original, source, sizes, given, chosen, earlier.notes)
             known, sizes = None, {}
+            if sized:
+                sized.check(given[0], earlier)
         search = Search(sizes, source.runs, not (shapes or known or plan or is_whole), not is_whole)
         model, report, tried = rewrite_model(original, given, target, fp16, search)
         report.changed += earlier.changed

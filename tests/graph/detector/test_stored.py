@@ -8,14 +8,17 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from PIL import Image
 from skimage import data
 from torchvision.ops import batched_nms, box_convert
 
 from tests.graph.build import ops
+from tests.marks import slow
 from tests.released import FOLDER, each
 from trt_deform import ExportError, InputError, verify
+from trt_deform.cli import main
 from trt_deform.formats import detector, examples
-from trt_deform.formats.frames import inputs_for
+from trt_deform.formats.frames import frames_in, inputs_for
 from trt_deform.operators import nodes
 from trt_deform_export import lower, rewrite
 from trt_deform_export.graph.detector import attach, reference
@@ -106,15 +109,42 @@ def renamed(model):
         (renamed, "not as they were written"),
         (described(network_order="bgr"), "description says"),
         (described(iou=0.3), "description says"),
+        (described(iou=None), "description says"),
         (described(clip=False), "description says"),
         (described(head="centernet"), "does not have 1 parts"),
     ],
 )
-def test_other_steps_are_kept_with_the_reason(tmp_path, edit, reason):
-    old = edited(CROWD, tmp_path, edit)
-    report = rewrite(old, new := tmp_path / "m.onnx")
-    assert reason in report.warnings[0] and not ops(onnx.load(new))[nodes.FRAME]
-    assert_same_best(new, CROWD)
+def test_an_old_nms_that_cannot_be_replaced_is_refused(tmp_path, edit, reason):
+    with pytest.raises(ExportError, match=f"loses boxes in a crowd.*{reason}"):
+        rewrite(edited(CROWD, tmp_path, edit), new := tmp_path / "m.onnx")
+    assert not new.exists()
+
+
+def test_other_steps_without_nms_are_kept_with_the_reason(tmp_path):
+    old = STORED / "detectors/softmax_int8.onnx"
+    report = rewrite(edited(old, tmp_path, renamed), new := tmp_path / "m.onnx")
+    assert "not as they were written" in report.warnings[0]
+    assert not ops(onnx.load(new))[nodes.FRAME]
+    assert_same_best(new, old)
+
+
+@pytest.mark.parametrize("path", [PLAIN, slow(CROWD), slow(LETTERBOX)], ids=lambda path: path.stem)
+def test_pictures_and_frames_become_its_examples(path, tmp_path, capsys):
+    def command(source, *inputs):
+        return main(list(map(str, ["rewrite", source, "--inputs", *inputs, "-o", new])))
+
+    config, new = detector.read(path), tmp_path / "m.onnx"
+    Image.fromarray(FRAME).save(photo := tmp_path / "photo.png")
+    np.save(array := tmp_path / "frame.npy", FRAME[:50])
+    own = FRAME[..., :: -1 if config.frame_order == "bgr" else 1]
+    for source in (path, new):  # of version 1, and then with the plugins
+        assert command(source, photo, array) == 0
+        saved = [frames_in(case.inputs)[0] for case in examples.load(new).cases]
+        assert len(saved) == 2 and (saved[0] == own).all() and (saved[1] == FRAME[:50]).all()
+    for wrong, message in ((FRAME[..., 0], "A frame cannot be"), (FRAME[:3], "is outside")):
+        np.save(array, wrong)
+        assert command(new, array) == 1 and message in capsys.readouterr().err
+    assert command(new, photo, "--imagenet") == 1 and "Leave out" in capsys.readouterr().err
 
 
 def test_wrong_plugin_nodes_are_not_written(tmp_path, monkeypatch):

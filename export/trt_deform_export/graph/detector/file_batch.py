@@ -72,4 +72,8 @@ def _takes_batches(source: Original, example: Example, rule: Rule, outputs: Sequ
 
 
 def _same(one: np.ndarray, other: np.ndarray) -> bool:
-    return one.shape == other.shape and bool(np.allclose(one, other, FP32_MOST, FP32_MOST))
+    """In any order of the rows, since rounding may swap two of a top-k."""
+    if one.shape != other.shape:
+        return False
+    rows = [np.sort(np.atleast_1d(each), 0) for each in (one, other)]
+    return bool(np.allclose(*rows, FP32_MOST, FP32_MOST))

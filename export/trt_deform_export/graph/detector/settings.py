@@ -236,7 +236,7 @@ def _plain(name: str, value: Any) -> Any:
 
 def _frame(frame: object, given: Fields) -> np.ndarray:
     if isinstance(frame, os.PathLike):
-        return _photograph(Path(frame), given)
+        return photograph(Path(frame), given)
     array = np.asarray(frame)
     array = array[0] if array.ndim == 4 and len(array) == 1 else array
     if array.dtype != np.uint8 or array.shape[2:] != (3,) or not array.size:
@@ -247,7 +247,7 @@ def _frame(frame: object, given: Fields) -> np.ndarray:
     return array
 
 
-def _photograph(path: Path, given: Fields) -> np.ndarray:
+def photograph(path: Path, given: Fields) -> np.ndarray:
     """It is stored for verify, so a large one is shrunk to the usual frame."""
     pixels = images.frame(path)
     most = np.minimum(given.get("max_frame", Description.max_frame), Description.opt_frame)

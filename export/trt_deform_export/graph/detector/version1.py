@@ -54,6 +54,11 @@ class _Decode(Decode):
         return list(order[kept & (scores > np.float32(self.threshold))][: self.max_detections])
 
 
+def has_nms(config: Description) -> bool:
+    """A YOLO's counts even if the description denies it, since that may be what was edited."""
+    return config.head in ("yolo", "yolov5") or config.iou not in (None, 1)
+
+
 def upgraded(
     old: onnx.ModelProto, config: Description, frames: Sequence[np.ndarray], report: RewriteReport
 ) -> tuple[onnx.ModelProto, list[Case]]:
