@@ -3,17 +3,15 @@
 import socket
 import sys
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from PIL import Image
-from torch.nn.modules.utils import _pair
-from torchvision.ops import deform_conv2d, nms, roi_align
 
 from tests.export import mmdet_configs
+from tests.export.mmdet_configs import IN_PROPORTION, resized
 from tests.export.parity import TARGET, free_orders, operators
 from tests.marks import slow
 from trt_deform import InputError, SetupError, cli
@@ -29,7 +27,6 @@ from trt_deform_export.loading import command_line
 from .whole import FRAMES, assert_batches, assert_refused, assert_same_boxes
 
 SIZE = (96, 128)
-COMPILED = ("modulated_deform_conv", "deform_conv", "nms", "roi_align")
 
 
 @pytest.fixture(autouse=True)
@@ -39,33 +36,7 @@ def no_downloads(monkeypatch):
 
 @pytest.fixture
 def compiled_ops(monkeypatch):
-    """torchvision's operators in the place of mmcv's, for running mmdet as it is."""
-
-    def conv(x, offset, mask, weight, bias, stride, padding, dilation, *_):
-        size = [(side - 1) // step + 1 for side, step in zip(x.shape[2:], _pair(stride))]
-        offset, mask = (  # mmcv reads the start of DyHead's larger ones
-            t.flatten(1)[:, : t.shape[1] * size[0] * size[1]].reshape(len(x), -1, *size)
-            for t in (offset, mask)
-        )
-        return deform_conv2d(x, offset, weight, bias, stride, padding, dilation, mask)
-
-    def plain_conv(x, offset, weight, stride, padding, dilation, *_):
-        return deform_conv2d(x, offset, weight, None, stride, padding, dilation)
-
-    def suppress(boxes, scores, iou_threshold, offset):
-        return nms(boxes, scores, iou_threshold)
-
-    def pool(x, rois, size, scale, ratio, _, aligned):
-        return roi_align(x, rois, size, scale, ratio, aligned)
-
-    def install():
-        ops = {name: sys.modules[f"mmcv.ops.{name}"] for name in COMPILED}
-        monkeypatch.setattr(ops["modulated_deform_conv"], "modulated_deform_conv2d", conv)
-        monkeypatch.setattr(ops["deform_conv"], "deform_conv2d", plain_conv)
-        monkeypatch.setattr(ops["nms"], "ext_module", SimpleNamespace(nms=suppress))
-        monkeypatch.setattr(ops["roi_align"], "roi_align", pool)
-
-    return install
+    return partial(mmdet_configs.use_torchvision, monkeypatch)
 
 
 def samples():
@@ -155,16 +126,6 @@ def test_images_are_normalised_as_the_config_says(path, capsys, monkeypatch):
     as_read = torch.from_numpy(pixels[..., ::-1].copy()).permute(2, 0, 1)
     expected = detector.data_preprocessor({"inputs": [as_read]})["inputs"]
     np.testing.assert_allclose(given[0]["x"], expected, atol=1e-3)
-
-
-def resized(config, *steps):
-    """Give the config a test pipeline of these steps."""
-    pipeline = [{"type": "LoadImageFromFile"}, *steps, {"type": "PackDetInputs"}]
-    with config.open("a") as file:
-        file.write(f"test_dataloader = dict(dataset=dict(pipeline={pipeline!r}))\n")
-
-
-IN_PROPORTION = {"type": "Resize", "scale": (128, 96), "keep_ratio": True}
 
 
 @pytest.mark.parametrize("name", ["deformable", slow("dino")])

@@ -26,6 +26,8 @@ HEAD, TABLE = "yolo-end2end", "candidates"
 SCORES, LABELS, FACTORS = (f"candidate_{name}" for name in ("scores", "labels", "factors"))
 _PARTS = (BOXES, SCORES, LABELS, FACTORS)
 _OPSET = 13
+#: Two scores tie if they differ by less than this share, a few ulps of FP32.
+_TIE = 1e-6
 _T = TypeVar("_T")
 
 
@@ -35,6 +37,10 @@ class Candidates(ABC):
     def of_run(self, outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """From the network's outputs for one frame."""
         return {TABLE: self._table(outputs).astype(np.float32), **_others(outputs)}
+
+    def tied_at(self, outputs: Mapping[str, np.ndarray]) -> float:
+        """The score up to which a tie decides which rows the table has."""
+        return 0
 
     def attached(self, network: onnx.ModelProto) -> onnx.ModelProto:
         e = Editor(raised(network, _OPSET))
@@ -92,6 +98,13 @@ class BestOfLevels(Candidates):
     threshold: float
     #: Whether a box without area loses its score, once it is chosen.
     drops_empty: bool
+
+    def tied_at(self, outputs: Mapping[str, np.ndarray]) -> float:
+        ranked = [np.sort(scores, None)[::-1] for scores, *_ in _levels(outputs)]
+        edges = [each[self.most - 1 : self.most + 1] for each in ranked if len(each) > self.most]
+        tied = [(1 + _TIE) * last for last, beyond in edges if last <= (1 + _TIE) * beyond]
+        tied = [score for score in tied if score > self.threshold]
+        return min(float(max(tied, default=0)), 1)
 
     def _chooser(self, anchors: int, classes: int) -> Decode:
         most = min(self.most, anchors * classes)

@@ -106,7 +106,9 @@ class Plan:
                 "Check the scale, mean and std, and see whether it converts without them.",
             )
         runs = [batches.slots(case.outputs, self._batch) for case in cases[: len(self.inputs)]]
+        least = self._settings.source.fields.get("threshold", 0)
         if table := self._settings.source.candidates:
+            least = max(least, *(table.tied_at(run) for batch in runs for run in batch))
             runs = [list(map(table.of_run, batch)) for batch in runs]
         self._runs = [run for batch in runs for run in batch][: len(self._frames)]
         self._head = extras.find(self._runs, self._settings, self.config.size)
@@ -118,14 +120,14 @@ class Plan:
         if self._settings.outputs and (left := [*self._runs[0].keys() - self._head.reads]):
             self._notes.append(f"Outputs that were left out: {', '.join(sorted(left))}.")
         if len(self._frames) > self._saved:
-            self._compare_with_framework(model)
+            self._compare_with_framework(model, least)
 
-    def _compare_with_framework(self, model: object) -> None:
+    def _compare_with_framework(self, model: object, threshold: float) -> None:
         """With the framework's decoding settings, which the user's may override."""
         settings, head, source = self._settings, self._head, self._settings.source
         config = heads.decoding(head, self.config, source.fields)
         config = extras.described(head, config, replace(settings, given={}))
-        config = replace(config, threshold=source.fields.get("threshold", 0), frame_order="rgb")
+        config = replace(config, threshold=threshold, frame_order="rgb")
         resized, turn = not settings.is_own_size(config.size), self.config.frame_order == "bgr"
         tried = list(zip(self._frames, self._prepared, self._runs))[self._saved :]
         for frame, (image, _), outputs in tried:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import warnings
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -23,6 +24,7 @@ from trt_deform_export.patching.introspection import is_a, within
 if TYPE_CHECKING:
     from mmdet.models import BaseDetector
     from mmengine import Config
+    from torch import nn
 
     from .raw_detector import RawDetector
 
@@ -75,9 +77,42 @@ def weights_key(has: Callable[[str], bool]) -> str | None:
     return "state_dict" if has("meta") and has("ema_state_dict") else None
 
 
-def network(model: Any, whole: bool) -> RawDetector | None:
-    """The heads' outputs get names, by which a whole detector finds them."""
-    return _raw(model) if whole and is_a(model, _PACKAGE, "BaseDetector") else None
+def network(model: Any, whole: bool) -> nn.Module | None:
+    """The outputs get the names by which a whole detector finds them."""
+    if not whole or (detector := _unwrapped(model)) is None:
+        return None
+    if _has_known_head(detector):
+        return _raw(model) if model is detector else None
+    from . import candidate_network
+
+    if objection := candidate_network.objection(detector):
+        raise InputError(
+            f"A whole detector cannot give the boxes of this {type(detector).__name__}: "
+            f"{objection}.",
+            "Change that in the config; or export it without --detector, and decode its outputs.",
+        )
+    return candidate_network.CandidateNetwork(detector, _clipping_step(detector))
+
+
+def _unwrapped(model: Any) -> BaseDetector | None:
+    """The detector that `model` is, or that `load_mmdet` put in it."""
+    model = model.detector if is_a(model, "trt_deform_export", "RawDetector") else model
+    return model if is_a(model, _PACKAGE, "BaseDetector") else None
+
+
+def _has_known_head(detector: BaseDetector) -> bool:
+    """Whether the decoding node reads its raw outputs."""
+    head = getattr(detector, "bbox_head", None)
+    return is_a(detector, _PACKAGE, "DetectionTransformer") or is_a(head, _PACKAGE, "CenterNetHead")
+
+
+def _clipping_step(detector: BaseDetector) -> int:
+    """To what multiple the pipeline pads what mmdet takes for the image; 0 if to a fixed size."""
+    with suppress(AttributeError, LookupError, RuntimeError):  # `of_model` says what it lacks
+        for step in _steps(detector):
+            if re.search(r"\bPad\b", str(step["type"])):
+                return int(step.get("size_divisor") or 0)
+    return 1
 
 
 def wrapped(model: Any, example_inputs: object) -> RawDetector | None:
@@ -113,6 +148,11 @@ def of_model(model: object, given: Fields) -> Source | None:
         source.heads = ["centernet"]
         source.outputs = [f"{name}_preds_0" for name in ("center_heatmap", "wh", "offset")]
         source.fields.update(max_detections=options.get("topk", 100), clip=False)
+    elif _unwrapped(model):
+        from . import candidate_network
+
+        if not candidate_network.objection(detector):
+            candidate_network.describe(detector, _clipping_step(detector), source)
     try:
         pipeline = _test_pipeline(detector)
         probing.probe(lambda frame: _prepared(detector, pipeline, frame)[0], source)
@@ -121,19 +161,27 @@ def of_model(model: object, given: Fields) -> Source | None:
         source.objection = f"The model's test pipeline cannot be used: {error}."
         source.fields.update(_normalisation(detector))
         return source
+    if source.candidates and source.turns:
+        divisor = getattr(detector.data_preprocessor, "pad_size_divisor", 1)
+        source.pads_to = int(np.lcm(_clipping_step(detector) or 1, divisor))
     source.predict = partial(_predict, pipeline)
     return source
+
+
+def _steps(detector: BaseDetector) -> list[Fields]:
+    from mmdet.utils import get_test_pipeline_cfg
+
+    if not hasattr(detector, "cfg"):
+        raise LookupError("it has no config, as it would from load_mmdet or init_detector")
+    return list(get_test_pipeline_cfg(detector.cfg))
 
 
 def _test_pipeline(detector: BaseDetector) -> Callable[[Fields], Any]:
     """From an array, as mmdet's inference_detector makes it."""
     from mmcv.transforms import Compose
-    from mmdet.utils import get_test_pipeline_cfg
     from mmengine import DefaultScope
 
-    if not hasattr(detector, "cfg"):
-        raise LookupError("it has no config, as it would from load_mmdet or init_detector")
-    first, *others = get_test_pipeline_cfg(detector.cfg)
+    first, *others = _steps(detector)
     steps = [step for step in others if "Annotations" not in str(step["type"])]
     with DefaultScope.overwrite_default_scope(detector.cfg.get("default_scope") or _PACKAGE):
         pipeline: Callable[[Fields], Any] = Compose(
@@ -156,14 +204,16 @@ def _predict(pipeline: Callable[[Fields], Any], check: CheckFrame) -> Prediction
 
     detector = next(within(check.model, _PACKAGE, "BaseDetector"))
     if check.resized:
-        pipeline = partial(_to_another_size, check)
+        pipeline = partial(_to_another_size, check, _clipping_step(detector))
     image, sample = _prepared(detector, pipeline, check.frame)
     sample.set_metainfo({"batch_input_shape": check.config.size})
-    found = detector.predict(torch.from_numpy(check.image), [sample])[0].pred_instances
+    head = getattr(detector, "roi_head", None)
+    with mock.patch.dict(head._modules if head else {}, mask_head=None):
+        found = detector.predict(torch.from_numpy(check.image), [sample])[0].pred_instances
     return Prediction(image, (found.bboxes, found.scores, found.labels))
 
 
-def _to_another_size(check: CheckFrame, results: Fields) -> Fields:
+def _to_another_size(check: CheckFrame, step: int, results: Fields) -> Fields:
     """In place of the config's pipeline, whose size the user has replaced."""
     import mmcv
     import torch
@@ -175,7 +225,8 @@ def _to_another_size(check: CheckFrame, results: Fields) -> Fields:
     if config.fill is not None:
         bars = left, top, config.size[1] - width - left, config.size[0] - height - top
         pixels = mmcv.impad(pixels, padding=bars, pad_val=(config.fill,) * 3)
-    meta = {"ori_shape": own, "img_shape": (height, width), "border": [top, 0, left, 0]}
+    shape = tuple(-(side // -step) * step for side in (height, width)) if step else config.size
+    meta = {"ori_shape": own, "img_shape": shape, "border": [top, 0, left, 0]}
     sample = DetDataSample(metainfo={**meta, "scale_factor": (width / own[1], height / own[0])})
     return {"inputs": torch.from_numpy(pixels).permute(2, 0, 1), "data_samples": sample}
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from mmdet.models import BaseDetector
     from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 
+#: A logit whose score is below any threshold in use.
+_NOTHING = -30.0
 _NO_MASKS = "The mask head is not exported: it runs on the boxes that are left after NMS."
 
 
@@ -43,7 +45,12 @@ class RawDetector(nn.Module):
         if is_a(detector, "mmdet", "DetectionTransformer"):
             with nullcontext() if pixel_mask is None else _padded(detector, pixel_mask):
                 scores, boxes = detector(x, _samples(x, 1), mode="tensor")[:2]
-            return {"cls_scores": scores[-1], "bbox_preds": boxes[-1]}  # of the last layer
+            scores, boxes = scores[-1], boxes[-1]  # of the last layer
+            if is_a(detector, "mmdet", "DDQDETR"):  # only the queries that its NMS left count
+                cache = detector.bbox_head.cache_dict
+                distinct = cache["distinct_query_mask"][-1][:: cache["num_heads"], 0, :, None]
+                scores = torch.where(distinct, scores, _NOTHING)
+            return {"cls_scores": scores, "bbox_preds": boxes}
         if is_a(detector, "mmdet", "MaskFormer"):
             count = 1 if is_a(detector, "mmdet", "Mask2Former") else len(x)
             scores, masks = detector(x, _samples(x, count), mode="tensor")
@@ -80,7 +87,7 @@ def _two_stages(detector: BaseDetector, x: Tensor) -> dict[str, object]:
     features = detector.extract_feat(x)
     outputs: dict[str, object] = {}
     if rcnn.is_plain(detector):
-        outputs.update(rcnn.box_outputs(detector, x, features))
+        outputs.update(rcnn.box_outputs(detector, features, rcnn.limits_of(x)))
     else:
         outputs["features"] = features
         if rcnn.is_named(getattr(detector, "rpn_head", None), "RPNHead"):

@@ -5,7 +5,6 @@ mmdet's own code branches on how many proposals survive and which level each fal
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Sequence
 
 import torch
@@ -15,12 +14,12 @@ from torchvision.ops import roi_align
 from trt_deform.operators.decode import HEADS, Decode
 from trt_deform_export.ops import emit
 
+from .coders import DECODERS, decoded
+
 if TYPE_CHECKING:
     from mmdet.models import BaseRoIHead, BBoxHead, RPNHead, SingleRoIExtractor, TwoStageDetector
-    from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 
-_MAX_DELTA = abs(math.log(16 / 1000))  # mmdet's wh_ratio_clip
-_NMS_SETTINGS = {"type", "iou_threshold", "split_thr"}
+NMS_SETTINGS = {"type", "iou_threshold", "split_thr"}
 _ROI_HEADS = ("StandardRoIHead", "CascadeRoIHead", "DynamicRoIHead", "MaskScoringRoIHead")
 
 
@@ -35,22 +34,28 @@ def is_plain(detector: TwoStageDetector) -> bool:
     coders = [rpn.bbox_coder, *(box_head.bbox_coder for _, box_head in stages[:-1])]
     return (
         settings.nms.get("type", "nms") == "nms"
-        and settings.nms.keys() <= _NMS_SETTINGS
+        and settings.nms.keys() <= NMS_SETTINGS
         and settings.get("nms_pre", -1) > 0
-        and all(
-            is_named(coder, "DeltaXYWHBBoxCoder") and not coder.add_ctr_clamp for coder in coders
-        )
+        and all(is_named(coder, *DECODERS) for coder in coders)
         and all(is_named(extractor, "SingleRoIExtractor") for extractor, _ in stages)
         and not any(box_head.custom_activation for _, box_head in stages[:-1])
     )
 
 
+def limits_of(x: Tensor) -> Tensor:
+    """The far corner of the images `x`, twice."""
+    height, width = (torch.as_tensor(size, dtype=x.dtype) for size in x.shape[2:])
+    return torch.stack([width, height, width, height])
+
+
+def last_head(detector: TwoStageDetector) -> BBoxHead:
+    return _stages(detector.roi_head)[-1][1]
+
+
 def box_outputs(
-    detector: TwoStageDetector, x: Tensor, features: Sequence[Tensor]
+    detector: TwoStageDetector, features: Sequence[Tensor], limits: Tensor
 ) -> dict[str, Tensor]:
     """Rows after the last proposal have a score of 0."""
-    height, width = (torch.as_tensor(size, dtype=x.dtype) for size in x.shape[2:])
-    limits = torch.stack([width, height, width, height])
     boxes, scores = _proposals(detector.rpn_head, features, limits)
     stages, logits = _stages(detector.roi_head), []
     for stage, (extractor, head) in enumerate(stages, 1):
@@ -63,7 +68,7 @@ def box_outputs(
             if not head.reg_class_agnostic:
                 best = classes[..., : head.num_classes].argmax(2, keepdim=True)
                 deltas = deltas.gather(2, 4 * best + torch.arange(4))
-            boxes = _decoded(head.bbox_coder, boxes, deltas, limits)
+            boxes = decoded(head.bbox_coder, boxes, deltas, limits)
     return {
         "proposals": boxes,
         "proposal_scores": scores,
@@ -90,7 +95,7 @@ def _proposals(rpn: RPNHead, features: Sequence[Tensor], limits: Tensor) -> tupl
     for level, (logits, deltas, priors) in enumerate(zip(*rpn(features), anchors)):
         scores = logits.permute(0, 2, 3, 1).flatten(1).sigmoid()
         deltas = deltas.permute(0, 2, 3, 1).reshape(scores.shape[0], -1, 4)
-        boxes = _decoded(rpn.bbox_coder, priors, deltas, limits)
+        boxes = decoded(rpn.bbox_coder, priors, deltas, limits)
         # Empty boxes fill a small level up, so that every top-k has one size.
         boxes = nn.functional.pad(boxes, (0, 0, 0, count))
         scores, order = nn.functional.pad(scores, (0, count)).topk(count, 1)
@@ -111,16 +116,6 @@ def best_after_nms(table: Tensor, iou: float, count: int) -> tuple[Tensor, Tenso
     settings = {"head": HEADS.index("yolo-end2end"), "max_detections": int(count)}
     boxes, scores, *_ = emit.outputs(Decode.op, [table], {**settings, "iou": float(iou)})
     return boxes, scores
-
-
-def _decoded(coder: DeltaXYWHBBoxCoder, boxes: Tensor, deltas: Tensor, limits: Tensor) -> Tensor:
-    """As DeltaXYWHBBoxCoder.decode, which under an export imports a module that mmdet lacks."""
-    deltas = deltas * torch.tensor(coder.stds) + torch.tensor(coder.means)
-    size = boxes[..., 2:] - boxes[..., :2]
-    centre = 0.5 * (boxes[..., :2] + boxes[..., 2:]) + size * deltas[..., :2]
-    half = 0.5 * size * deltas[..., 2:].clamp(-_MAX_DELTA, _MAX_DELTA).exp()
-    boxes = torch.cat([centre - half, centre + half], -1)
-    return torch.minimum(boxes.clamp(min=0), limits) if coder.clip_border else boxes
 
 
 def _pooled(extractor: SingleRoIExtractor, features: Sequence[Tensor], boxes: Tensor) -> Tensor:
