@@ -85,7 +85,7 @@ def mainly_fp16(graph: Iterable[Node], sources: Mapping[str, int]) -> bool:
         code = node.result_type or next((types[name] for name in given if name in types), 0)
         if code not in _FLOATS or node.op in _NO_FLOATS or node.op in _ENDS:
             continue
-        results = node.outputs if node.op == "Split" else node.outputs[:1]
+        results = node.outputs if node.op in ("Split", nodes.CHAIN) else node.outputs[:1]
         types.update(dict.fromkeys(results, code))
         if node.op not in _SOURCES and not node.pinned:
             votes = layers if node.op in LAYERS else moves if node.op in _MOVES else arithmetic

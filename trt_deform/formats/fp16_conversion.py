@@ -134,6 +134,10 @@ class _Converter:
 
         inputs = [self._form(name, wanted.get(i, FLOAT32)) for i, name in enumerate(node.inputs)]
         results = node.outputs if node.op in _SEVERAL_RESULTS else node.outputs[:1]
+        if domain == nodes.DOMAIN and node.op == nodes.CHAIN and result:
+            specs = nodes.SPECS[node.op].of(node.attributes).outputs()
+            self._types.update(dict.fromkeys(node.outputs, FLOAT32))
+            results = tuple(name for name, spec in zip(node.outputs, specs) if not spec.dtype)
         self._types.update((name, result) for name in results if name and result)
         renamed = [name for name in results if name in self._kept and name and result == FLOAT16]
         self._forms.update(((name, FLOAT16), self._new_name(name, FLOAT16)) for name in renamed)

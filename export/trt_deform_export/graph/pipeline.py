@@ -17,6 +17,7 @@ from trt_deform.operators import nodes
 from .analysis.input_search import Search
 from .analysis.probes import Example, Probe
 from .compat import other_plugins, targets
+from .fusion.chains.fuse import fuse_chains, unfuse_chains
 from .fusion.fuse_dense_attention import fuse_dense_attention
 from .fusion.fuse_frame import fuse_frame
 from .fusion.fuse_norms import fuse_norms
@@ -154,6 +155,17 @@ def _fuse_norms(job: Job) -> None:
     set_pins(job.editor, fuse_norms(job.editor))
 
 
+def _fuse_chains(job: Job) -> None:
+    fuse_chains(job.editor, job.fp16)
+    if _has_chains(job):
+        fold(job.editor)
+        _pin(job)
+
+
+def _unfuse_chains(job: Job) -> None:
+    job.pinned |= unfuse_chains(job.editor)
+
+
 def _lower_plugins(job: Job) -> None:
     scopes = {plugin.scope for plugin in plugins(job.editor) if is_pinned(plugin.node)}
     scopes |= {unpinned(node.name) for node in job.editor.find(nodes.FRAME, nodes.DECODE)}
@@ -199,12 +211,18 @@ def _may_add_plugins(job: Job) -> bool:
     return _has_target(job) and bool(job.editor.find(*nodes.DEFORMABLE))
 
 
+def _has_chains(job: Job) -> bool:
+    return bool(job.editor.find(nodes.CHAIN))
+
+
 _BUILD = Task.EXPORT | Task.REWRITE
+_STORED = Task.REWRITE | Task.LOWER
 _ALL = _BUILD | Task.LOWER
 
 PASSES = (
-    Pass("remove_fences", _on_graph(remove_fences), Task.REWRITE | Task.LOWER),
+    Pass("remove_fences", _on_graph(remove_fences), _STORED),
     Pass("convert_foreign", _convert_foreign, Task.REWRITE),
+    Pass("unfuse_chains", _unfuse_chains, _STORED, then_fold=True, when=_has_chains),
     Pass("downcast_float64", _on_graph(float_conversion.downcast_float64), _BUILD, then_fold=True),
     Pass("normalize_qdq", _on_graph(normalize_qdq.normalise), _BUILD, then_fold=True),
     Pass("find_probes", _find_probes, _BUILD),
@@ -227,6 +245,7 @@ PASSES = (
     Pass("fuse_dense_attention", _on_graph(fuse_dense_attention), _BUILD, when=_may_add_plugins),
     Pass("fold_new_forms", _on_graph(fold), _BUILD, when=_has_target),
     Pass("pin_new_forms", _pin, _BUILD, when=_has_target),
+    Pass("fuse_chains", _fuse_chains, _BUILD, when=_may_add_plugins),
     Pass("convert_floats", _convert_floats, _ALL, then_fold=True),
     Pass("pin_casts", _pin, _ALL),
     Pass("pin_constants", _on_graph(pin_constants), _ALL),
@@ -322,6 +341,19 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     return run_passes(job, {"fold", "pin_fp32", "convert_floats"})
 
 
+def unchained(model: onnx.ModelProto) -> onnx.ModelProto:
+    """An FP32 graph as it was prepared, but with layers in place of its chains."""
+    only = "unfuse_chains fuse_norms pin_fp32 fast_forms fold_new_forms pin_new_forms"
+    # Every target has the same forms.
+    return run_passes(Job(Task.EXPORT, Editor(model), _DEFAULT_TARGETS[0]), only.split())
+
+
+def rechained(model: onnx.ModelProto, fp16: bool) -> onnx.ModelProto:
+    """After `unchained`, for the layers that are still in floating point."""
+    job = Job(Task.EXPORT, Editor(model), _DEFAULT_TARGETS[0], fp16)
+    return run_passes(job, {"fuse_chains", "pin_constants"})
+
+
 def run_model(
     model: onnx.ModelProto, inputs: Mapping[str, ArrayLike], extra_outputs: Iterable[str] = ()
 ) -> dict[str, np.ndarray]:
@@ -345,6 +377,7 @@ def runner(model: onnx.ModelProto, extra_outputs: Iterable[str] = (), only: bool
             raise InputError(f"The graph has no tensor {name!r}.")
         outputs[name] = tensors[name]
     editor.set_outputs(outputs.values())
+    lowering.lower_plugins(editor, nodes.CHAIN)  # which rounds the value of each step
     float_conversion.round_fp16(editor)
     lowering.lower_plugins(editor)
     lowered, arrays = editor.close(), weights.arrays(model)

@@ -11,7 +11,7 @@ from trt_deform.errors import ExportError, InputError
 from trt_deform.operators import nodes, spec_of
 from trt_deform.operators.attributes import AttributeValue
 from trt_deform.operators.limits import LimitError, NodeError
-from trt_deform.operators.spec import Operator
+from trt_deform.operators.spec import FP32, Operator
 
 from .editor import Editor, unpinned
 from .wiring import Variable
@@ -89,6 +89,15 @@ def plugins(editor: Editor, *ops: str) -> Iterator[Plugin]:
             )
         if node.op in (ops or nodes.SPECS):
             yield Plugin(editor, node)
+
+
+def fp32_ports(node: gs.Node) -> tuple[list[gs.Tensor], list[gs.Tensor]]:
+    """A chain's inputs and outputs that are FP32 whatever its type. None for another node."""
+    if (node.domain, node.op) != (nodes.DOMAIN, nodes.CHAIN):
+        return [], []
+    chain = spec_of(node.op).of(node.attrs)
+    inputs = [tensor for tensor, spec in zip(node.inputs, chain.inputs()) if spec.types == FP32]
+    return inputs, [tensor for tensor, spec in zip(node.outputs, chain.outputs()) if spec.dtype]
 
 
 def add_plugin(

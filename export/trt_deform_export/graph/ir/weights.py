@@ -13,6 +13,8 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 
+from trt_deform.operators.nodes import CHAIN
+
 from . import offload
 
 #: Fewer elements than this cost little to copy, and shape inference may need their values.
@@ -23,16 +25,20 @@ _Message = TypeVar("_Message", onnx.ModelProto, onnx.GraphProto)
 
 
 def stored(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
-    """The main graph's large floats, from initializers and from Constant nodes."""
+    """The main graph's large floats, from initializers and from Constant nodes.
+
+    Not a chain's vectors, without which it cannot be lowered.
+    """
     found = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in model.graph.node:
         if node.op_type == "Constant" and not node.domain and len(node.output) == 1:
             found.update((node.output[0], a.t) for a in node.attribute if a.name == "value")
-    outputs = {info.name for info in model.graph.output}
+    kept = {info.name for info in model.graph.output}
+    kept.update(name for n in model.graph.node if n.op_type == CHAIN for name in n.input[-1:])
     return {
         name: t
         for name, t in found.items()
-        if t.data_type in offload.FLOATS and math.prod(t.dims) >= LARGE and name not in outputs
+        if t.data_type in offload.FLOATS and math.prod(t.dims) >= LARGE and name not in kept
     }
 
 
@@ -84,8 +90,9 @@ def export_as_inputs(graph: gs.Graph) -> tuple[onnx.ModelProto, Weights]:
 
 
 def _separable(graph: gs.Graph) -> list[gs.Constant]:
-    """The weights that are no graph output, and that no subgraph reads."""
+    """The weights that are no graph output, no chain's vectors, and that no subgraph reads."""
     bound = {id(tensor) for tensor in graph.outputs}
+    bound.update(id(t) for node in graph.nodes if node.op == CHAIN for t in node.inputs[-1:])
     for subgraph in graph.subgraphs(recursive=True):
         bound.update(map(id, subgraph.tensors().values()))
     return [t for t in graph.tensors().values() if is_large(t) and id(t) not in bound]

@@ -119,11 +119,14 @@ class _Folder:
                 self._repeated,
                 self._size,
                 self._unstack,
+                self._only_item,
                 self._reshape,
                 self._transpose,
             ):
                 if (simpler := rule(node)) is not None:
                     return [simpler]
+        elif parts := self._unjoined(node):
+            return parts
         if node.op in op_families.QUANTIZERS:  # TensorRT 8 fuses best with a pair for each reader
             return []
         self._skip_expansion(node)
@@ -216,6 +219,27 @@ class _Folder:
         if stacked and node.attrs.get("axis", 0) % len(shape) == axis and -count <= index < count:
             return self.editor.along("Squeeze", stack.inputs[int(index)], [axis])
         return None
+
+    def _unjoined(self, node: gs.Node) -> list[gs.Tensor]:
+        """The parts of a Concat that is split again where it was joined."""
+        join = made_by(node.inputs[0], "Concat") if node.op == "Split" else None
+        if join is None or len(join.inputs) != len(node.outputs):
+            return []
+        shapes = [self.inferred[tensor].shape for tensor in node.outputs]
+        same = None not in shapes and shapes == [self.inferred[t].shape for t in join.inputs]
+        return list(join.inputs) if same else []
+
+    def _only_item(self, node: gs.Node) -> gs.Tensor | None:
+        """A Gather from an axis of one item, or a Concat of one part that is not empty."""
+        if node.op not in ("Concat", "Gather") or not self.inferred[node.outputs[0]].is_float:
+            return None
+        if node.op == "Concat":
+            parts = [tensor for tensor in node.inputs if 0 not in self.inferred[tensor].dims]
+            return parts[0] if len(parts) == 1 else None
+        x, index = (self.inferred[tensor] for tensor in node.inputs)
+        axis = node.attrs.get("axis", 0)
+        single = index.shape == () and x.dims[axis:][:1] == (1,)
+        return self.editor.along("Squeeze", node.inputs[0], [axis]) if single else None
 
     def _reshape(self, node: gs.Node) -> gs.Tensor | None:
         """Merge a run of reshapes into one, with a constant shape."""

@@ -16,7 +16,7 @@ from trt_deform_export.graph.ir import op_families, weights
 from trt_deform_export.graph.ir.dead_code import all_nodes, reads
 from trt_deform_export.graph.ir.editor import Editor, convert, is_pinned, made_by, unpinned
 from trt_deform_export.graph.ir.onnx_runtime import type_code
-from trt_deform_export.graph.ir.plugin_nodes import plugins
+from trt_deform_export.graph.ir.plugin_nodes import fp32_ports, plugins
 from trt_deform_export.graph.ir.wiring import Variable
 
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
@@ -66,14 +66,17 @@ def upcast_pinned(editor: Editor) -> None:
 
 
 def _fp32_nodes(editor: Editor) -> set[int]:
-    """The ids of the pinned nodes, of Q/DQ nodes and of those that TensorRT fuses with Q/DQ."""
+    return {id(node) for node in editor.graph.nodes if is_pinned(node)} | int8_nodes(editor)
+
+
+def int8_nodes(editor: Editor) -> set[int]:
+    """The ids of the Q/DQ nodes and of those that TensorRT fuses with them."""
 
     def named(tensors: list[gs.Tensor]) -> tuple[str, ...]:
         return tuple(tensor.name for tensor in tensors)
 
     ids = {Node(n.name, n.op, named(n.outputs), named(n.inputs)): id(n) for n in editor.graph.nodes}
-    pinned = {id(node) for node in editor.graph.nodes if is_pinned(node)}
-    return pinned | {ids[node] for node in in_int8(list(ids))}
+    return {ids[node] for node in in_int8(list(ids))}
 
 
 def upcast_all(editor: Editor) -> None:
@@ -207,6 +210,7 @@ def _retype(editor: Editor, choose: Callable[[gs.Node], np.dtype | None]) -> Non
         if dtype is not None and node.outputs[0].name in before:
             _set_output_type(node, dtype)
             now.update((t.name, dtype) for t in node.outputs if t.name in before)
+            now.update((tensor.name, _F32) for tensor in fp32_ports(node)[1])
 
     outputs = list(editor.graph.outputs)
     for position, output in enumerate(outputs):

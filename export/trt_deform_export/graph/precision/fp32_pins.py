@@ -13,7 +13,7 @@ from trt_deform.formats.float_types import REORDERS, names
 from trt_deform.operators import nodes, spec_of
 from trt_deform_export.graph.analysis.probes import Example
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
-from trt_deform_export.graph.analysis.traversal import upstream
+from trt_deform_export.graph.analysis.traversal import downstream, upstream
 from trt_deform_export.graph.ir import op_families
 from trt_deform_export.graph.ir.editor import (
     Editor,
@@ -24,7 +24,7 @@ from trt_deform_export.graph.ir.editor import (
     unpinned,
     walk,
 )
-from trt_deform_export.graph.ir.plugin_nodes import plugins
+from trt_deform_export.graph.ir.plugin_nodes import fp32_ports, plugins
 
 from .overflow import overflowing
 from .ranges import measure
@@ -40,8 +40,9 @@ _LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _FOLLOWED = {("", op) for op in (*_COORDINATE, *_LINEAR)} | {
     (nodes.DOMAIN, op) for op in (nodes.LAYER_NORM, nodes.GROUP_NORM)
 }
-#: The decoding node has outputs of integers, and always computes in FP32.
-_UNPINNABLE = op_families.QUANTIZERS | {nodes.DECODE}
+#: The decoding node has outputs of integers, and always computes in FP32. A chain's steps have
+#: types of their own.
+_UNPINNABLE = op_families.QUANTIZERS | {nodes.DECODE, nodes.CHAIN}
 _BROADCASTING = op_families.ARITHMETIC | names("Max Min Mod Pow Sum Where")
 #: Homogeneous coordinates in space have four components.
 _MAX_COMPONENTS = 4
@@ -54,7 +55,7 @@ def pin_fp32(editor: Editor, examples: Sequence[Example] = ()) -> None:
     """Pin coordinates, norms, and what overflows or underflows, on `examples` too if given."""
     editor.tidy()
     ranges = measure(editor, examples, watched(editor) if examples else ())
-    found = _coordinates(editor) + _normalisation(editor)
+    found = _coordinates(editor) + _normalisation(editor) + _around_chains(editor)
     set_pins(editor, found + overflowing(editor, ranges) + underflowing(editor, ranges))
 
 
@@ -124,6 +125,18 @@ def _coordinates(editor: Editor) -> list[gs.Node]:
     ends += [tensor for node in editor.find("Resize") for tensor in node.inputs[1:]]
     ends += [node.outputs[0] for node in editor.find("Range")]
     return samplers + upstream(editor, ends, is_arithmetic)
+
+
+def _around_chains(editor: Editor) -> list[gs.Node]:
+    """The reshapes that lead to a chain's FP32 inputs, and from its FP32 outputs."""
+
+    def reorders(node: gs.Node) -> bool:
+        return node.op in REORDERS
+
+    ports = list(map(fp32_ports, editor.find(nodes.CHAIN)))
+    readers = (node for _, outputs in ports for tensor in outputs for node in tensor.outputs)
+    inputs = [tensor for inputs, _ in ports for tensor in inputs]
+    return upstream(editor, inputs, reorders) + downstream(filter(reorders, readers), reorders)
 
 
 def _finishes_layer(editor: Editor, origins: _Origins, node: gs.Node) -> bool:

@@ -16,6 +16,7 @@ from trt_deform.errors import ExportError, InputError, own_faults
 from trt_deform.files import PathLike
 from trt_deform.formats import detector, examples, images, preprocessing
 from trt_deform.formats.shapes import ShapeLike, resolved
+from trt_deform.operators.nodes import CHAIN
 from trt_deform_export.graph import pipeline
 from trt_deform_export.graph.importers import foreign
 from trt_deform_export.graph.ir import metadata, offload, storage
@@ -123,6 +124,8 @@ def quantize(
         with tempfile.TemporaryDirectory() as scratch:
             model, external = storage.read(src)
             fp16, model = fp16 or is_fp16(model), _in_floats(model, src)
+            if has_chains := any(node.op_type == CHAIN for node in model.graph.node):
+                model = pipeline.unchained(model)
             known, stale = examples.load_if_current(src)
             config = detector.read(Path(src))
             stated = preprocessing.settle(src, images.Preprocessing(), mean, std, bgr)
@@ -158,6 +161,7 @@ def quantize(
             count, agreed = ranking.within(max_drop, compare)
             kept.update(dict.fromkeys(ranking.names[:count], "loses too much"))
             result = ranking.without(count)
+            result = pipeline.rechained(result, fp16) if has_chains else result
             result = pipeline.to_fp16(result) if fp16 else result
             metadata.record_preprocessing(result, scaling if samples.scales_images else None)
             real = [samples[place] for place in compare.richest(records.SAVED)]
