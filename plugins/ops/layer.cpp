@@ -125,8 +125,8 @@ const std::vector<TdField>& Layer::stored_fields() {
 
 TdTensor Layer::usual_output(const TdTensor* inputs, int output) const {
   const int type = rules_[output].type;
-  if (type == kLikeFirstInput) return {inputs[0].type, inputs[0].format, 0, {}};
-  return {type, TD_LINEAR, 0, {}};
+  if (type != kLikeFirstInput) return {type, TD_LINEAR, 0, {}};
+  return {inputs[0].type, rules_[output].linear ? TD_LINEAR : inputs[0].format, 0, {}};
 }
 
 bool Layer::writes(const TdTensor* inputs, int output, const TdTensor& tensor) const {

@@ -16,6 +16,8 @@ const std::vector<OperatorType>& operator_types() {
                                   group_norm_type(),
                                   dense_attn_type(),
                                   upsample_type(),
+                                  flatten_maps_type(),
+                                  gather_rows_type(),
                                   frame_type(),
                                   decode_type(),
                                   chain_type()};

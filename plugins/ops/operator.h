@@ -24,6 +24,7 @@ constexpr int kLikeFirstInput = TD_OTHER_TYPE;  // its type, and its format too
 struct Output {
   int type;
   std::vector<TdDimRule> dims;
+  bool linear = false;  // whatever the first input's format
 };
 
 constexpr TdDimRule kBatch{0, 0, 1};
@@ -81,6 +82,8 @@ OperatorType layer_norm_type();
 OperatorType group_norm_type();
 OperatorType dense_attn_type();
 OperatorType upsample_type();
+OperatorType flatten_maps_type();
+OperatorType gather_rows_type();
 OperatorType frame_type();
 OperatorType decode_type();
 OperatorType chain_type();

@@ -85,6 +85,15 @@ def dense_attn(*shape):
         yield Problem(nodes.DENSE_ATTN, {}, [Tensor.of(shape, type)] * 3)
 
 
+def rows(n, c, levels, picked):
+    pixels = tuple(h * w for h, w in levels)
+    for type, format in ((abi.FLOAT, abi.LINEAR), (abi.HALF, abi.LINEAR), (abi.HALF, abi.HWC8)):
+        maps = [Tensor.of((n, c, *size), type, format) for size in levels]
+        yield Problem(nodes.FLATTEN_MAPS, {"pixels": pixels}, maps)
+        inputs = [Tensor.of((n, sum(pixels), c), type), Tensor.of((n, picked), abi.INT32)]
+        yield Problem(nodes.GATHER_ROWS, {}, inputs)
+
+
 def upsample(n, c, h, w):
     for type, format in ((abi.FLOAT, abi.LINEAR), (abi.HALF, abi.LINEAR), (abi.HALF, abi.HWC8)):
         maps = [Tensor.of((n, c, h * k, w * k), type, format) for k in (1, 2)]
@@ -159,6 +168,7 @@ BENCHMARKS = _flat(
     norms(1, 256, 100, 168, 8),
     norms(1, 36, 25, 21, 3),
     upsample(1, 64, 64, 64),
+    rows(1, 256, DECODER, 300),
     frame(16, (640, 640)),
     decode(16, 84, 100, 80),
     chain(chain_workloads.decoder((1, 1)), (1, 300)),

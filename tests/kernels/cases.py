@@ -318,6 +318,22 @@ def random_multiview(dtype, seed):
     )
 
 
+def random_flatten_maps(dtype, seed):
+    dice, rng = _Dice(seed), np.random.default_rng(seed)
+    lead = dice.between(1, 3), dice.pick(8, 24, 264)
+    sizes = [dice.between(1, 13, 2) for _ in range(dice.between(1, 6))]
+    maps = [rng.normal(size=(*lead, *size)).astype(dtype) for size in sizes]
+    return Workload(nodes.FLATTEN_MAPS, maps, {"pixels": tuple(int(h * w) for h, w in sizes)})
+
+
+def random_gather_rows(dtype, seed):
+    """Some indices are beyond the rows."""
+    dice, rng = _Dice(seed), np.random.default_rng(seed)
+    shape = dice.between(1, 3), dice.between(1, 90), dice.pick(1, 4, 37, 256)
+    rows = rng.integers(-2, shape[1] + 2, (shape[0], dice.between(1, 40)), np.int32)
+    return Workload(nodes.GATHER_ROWS, [rng.normal(size=shape).astype(dtype), rows], {})
+
+
 RANDOM = {
     "conv": random_conv,
     "aggregate": random_aggregate,
@@ -329,6 +345,8 @@ RANDOM = {
     "group_norm": random_group_norm,
     "dense_attn": random_dense_attn,
     "upsample": random_upsample,
+    "flatten_maps": random_flatten_maps,
+    "gather_rows": random_gather_rows,
 }
 #: With those that have several outputs.
 EVERY_OPERATOR = {**RANDOM, **detector_cases.RANDOM, "chain": random_chain}

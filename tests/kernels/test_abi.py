@@ -255,4 +255,5 @@ def test_damaged_fields_and_shapes_give_errors_or_valid_plans(library, name):
             assert all(plan.blocks > 0 for plan in plans)
             refused -= 1
         library.take_loaded()
-    assert 500 < refused < 1500
+    # An operator with no attributes has only the stored choice and its shapes to refuse.
+    assert (500 if case.attributes else 400) < refused < 1500

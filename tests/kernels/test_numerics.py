@@ -47,7 +47,7 @@ def check_every_plan(library, case, record_property):
     expected, dtype = case.expected(), case.inputs[0].dtype
     errors = {}
     has_hwc8 = (
-        case.op in (nodes.CONV, nodes.GROUP_NORM, nodes.UPSAMPLE)
+        case.op in (nodes.CONV, nodes.GROUP_NORM, nodes.UPSAMPLE, nodes.FLATTEN_MAPS)
         or "channels_first" in case.attributes
     ) and dtype == np.float16
     for hwc8 in (True, False) if has_hwc8 else (False,):

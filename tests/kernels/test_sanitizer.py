@@ -58,6 +58,8 @@ def for_racecheck(op, dtype):
         "group_norm": [cases.group_norm(dtype, (1, 20, 4, 6), group_size=10)] * 2,
         "dense_attn": [cases.dense_attn(dtype, 1, 9, 5, 1)],
         "upsample": [cases.upsample(dtype)],
+        "flatten_maps": [cases.random_flatten_maps(dtype, 0)],
+        "gather_rows": [cases.random_gather_rows(dtype, 0)],
         "aggregate": [
             cases.aggregate(dtype, (1, 17, 9, 32), groups=2, packed=1),
             cases.aggregate(dtype, (1, 9, 10, 32), np.float32, groups=1, softmax=1),

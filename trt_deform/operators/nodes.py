@@ -17,6 +17,7 @@ from .dense_attn import DenseAttn
 from .frame import Preprocess
 from .int8 import DeformAttnInt8, DeformConvInt8
 from .norm import GroupNorm, LayerNorm
+from .rows import FlattenMaps, GatherRows
 from .spec import Operator
 from .upsample import Upsample
 
@@ -39,6 +40,8 @@ LAYER_NORM = LayerNorm.op
 GROUP_NORM = GroupNorm.op
 DENSE_ATTN = DenseAttn.op
 UPSAMPLE = Upsample.op
+FLATTEN_MAPS = FlattenMaps.op
+GATHER_ROWS = GatherRows.op
 FRAME = Preprocess.op
 DECODE = Decode.op
 CHAIN = Chain.op
@@ -56,6 +59,8 @@ SPECS: dict[str, type[Operator]] = {
         GroupNorm,
         DenseAttn,
         Upsample,
+        FlattenMaps,
+        GatherRows,
         Preprocess,
         Decode,
         Chain,

@@ -58,6 +58,14 @@ def upsample(a, batch=2, size=(4, 5), channels=8, taps=(4, 3)):
     return [(batch, channels, *size), (batch, channels, *out), (*taps, channels)]
 
 
+def flatten_maps(a, batch=2, channels=8):
+    return [(batch, channels, *((2, n // 2) if n % 2 == 0 else (n, 1))) for n in a["pixels"]]
+
+
+def gather_rows(_, batch=2, images=None, rows=9, picked=3, channels=4):
+    return [(batch if images is None else images, rows, channels), (batch, picked)]
+
+
 def aggregate(a, batch=2, size=(9, 11), channels=24, spare=2):
     out = _out(size, a["kernel"], a["stride"], [2 * pad for pad in a["padding"]], a["dilation"])
     samples = a["groups"] * (a["kernel"][0] * a["kernel"][1] - a["remove_center"])
@@ -130,11 +138,14 @@ SHAPES = {
     GROUP_NORM: group_norm,
     nodes.DENSE_ATTN: dense_attn,
     nodes.UPSAMPLE: upsample,
+    nodes.FLATTEN_MAPS: flatten_maps,
+    nodes.GATHER_ROWS: gather_rows,
     FRAME: frame,
     DECODE: decode,
 }
 #: Values for the integer inputs of those shapes, in order.
 TABLES = {
+    nodes.GATHER_ROWS: [[[8, 0, 9], [-1, 3, 3]]],
     ATTN: [[[5, 7], [3, 4]]],
     MULTIVIEW: [[[[5, 7], [3, 4]], [[4, 3], [7, 5]]], [[0, 35], [82, 47]]],
 }
@@ -173,6 +184,8 @@ VALUES = {
     GROUP_NORM: {"group_size": [1, 3, 12], "epsilon": [1e-5, 0.5], "slope": [0.0, 0.25]},
     nodes.DENSE_ATTN: {"scale": [1.0, -0.25]},
     nodes.UPSAMPLE: {"stride": [(1, 1), (2, 2), (3, 5)], "padding": [(0, 0), (1, 2)]},
+    nodes.FLATTEN_MAPS: {"pixels": [(12, 3), (5,), (6, 4, 1)]},
+    nodes.GATHER_ROWS: {},
     FRAME: {
         "size": [(16, 20), (5, 7)],
         "fit": [(0, 0), (4, 5)],
@@ -430,6 +443,24 @@ LIMITS = {
         (3, +1, lambda n: {"padding": (n, 0)}),
         (65535, +1, lambda n: {"padding": (n, 0), "stride": (1024, 1), "size": (130, 2)}),
         (0, -1, lambda n: {"padding": (0, n)}),
+    ],
+    nodes.FLATTEN_MAPS: [
+        (32768, +8, lambda n: {"channels": n}),
+        (16, +4, lambda n: {"channels": n}),
+        (8, -8, lambda n: {"channels": n}),
+        (6, +1, lambda n: {"pixels": (2,) * n}),
+        (1 << 24, +1, lambda n: {"pixels": (2, n)}),
+        (1, -1, lambda n: {"pixels": (n, 2)}),
+        (7, +1, lambda n: {"pixels": (1 << 24, 1 << 24), "batch": n}),
+    ],
+    nodes.GATHER_ROWS: [
+        (32768, +1, lambda n: {"channels": n}),
+        (1, -1, lambda n: {"channels": n}),
+        (1 << 24, +1, lambda n: {"rows": n}),
+        (1, -1, lambda n: {"rows": n}),
+        (0, -1, lambda n: {"picked": n}),
+        (1, +1, lambda n: {"batch": 3, "images": n}),
+        (2**29 - 1, +1, lambda n: {"batch": 1, "picked": n}),
     ],
     AGGREGATE: [
         *_maps(AGGREGATE),

@@ -81,6 +81,8 @@ def seeded(op, count):
 
 
 def _change_attribute(rng, attributes, _):
+    if not attributes:
+        return
     name = rng.choice(sorted(attributes))
     values = np.ravel(attributes.pop(name)).tolist() or [1]
     wild = [rng.choice(WILD) if rng.random() < 0.6 else value for value in values]

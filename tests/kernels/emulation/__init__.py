@@ -55,10 +55,11 @@ def compile_library(folder, plugins=REPOSITORY / "plugins", tensorrt=None, opera
     common = "abi", "attributes", "device", "layer", "operator", "tensor", "tuner"
     own = [path.stem for name in operators for path in (plugins / "ops").glob(f"{name}*.cpp")]
     lines = [f'#include "ops/{name}.cpp"' for name in (*common, *own)]
+    compiled = "".join((plugins / f"ops/{name}.cpp").read_text() for name in own)
     lines += [
         f'OperatorType trt_deform::{name}_type() {{ return {{"{name}"}}; }}'
         for name in declared
-        if name.replace("_int8", "") not in operators
+        if f" {name}_type() " not in compiled
     ]
     (folder / "ops.cpp").write_text("\n".join(lines))
     compiler = ["g++", "-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-Wno-attributes"]

@@ -31,6 +31,7 @@ from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 from .lower_chain import lower_chain, standardised
 from .lower_decode import lower_decode
 from .lower_frame import lower_frame
+from .lower_rows import lower_flatten_maps, lower_gather_rows
 from .normalize_qdq import pair, quantizer
 from .opsets import raised
 
@@ -381,6 +382,8 @@ _RULES: dict[str, Callable[..., gs.Tensor | list[gs.Tensor]]] = {
     GroupNorm.op: _group_norm,
     DenseAttn.op: _dense_attn,
     Upsample.op: _upsample,
+    nodes.FLATTEN_MAPS: lower_flatten_maps,
+    nodes.GATHER_ROWS: lower_gather_rows,
     nodes.FRAME: lower_frame,
     nodes.DECODE: lower_decode,
     nodes.CHAIN: lower_chain,
