@@ -22,6 +22,7 @@ from .fusion.fuse_dense_attention import fuse_dense_attention
 from .fusion.fuse_frame import fuse_frame
 from .fusion.fuse_norms import fuse_norms
 from .fusion.fuse_plugins import fuse_plugins
+from .fusion.fuse_rows import fuse_rows
 from .fusion.fuse_transposes import fuse_transposes
 from .fusion.fuse_upsampling import fuse_upsampling
 from .importers import converting, foreign, foreign_decompositions
@@ -243,6 +244,7 @@ PASSES = (
     Pass("fuse_upsampling", _on_graph(fuse_upsampling), _BUILD, when=_may_add_plugins),
     Pass("fast_forms", _on_graph(use_fast_forms), _BUILD, when=_has_target),
     Pass("fuse_dense_attention", _on_graph(fuse_dense_attention), _BUILD, when=_may_add_plugins),
+    Pass("fuse_rows", _on_graph(fuse_rows), _BUILD, when=_may_add_plugins),
     Pass("fold_new_forms", _on_graph(fold), _BUILD, when=_has_target),
     Pass("pin_new_forms", _pin, _BUILD, when=_has_target),
     Pass("fuse_chains", _fuse_chains, _BUILD, when=_may_add_plugins),

@@ -325,7 +325,7 @@ def operands(node: gs.Node) -> list[gs.Tensor]:
         return list(node.inputs[1:])
     if node.op == nodes.LAYER_NORM:
         return list(node.inputs[:-2])
-    if node.op in (nodes.DENSE_ATTN, nodes.UPSAMPLE):
+    if node.op in (nodes.DENSE_ATTN, nodes.UPSAMPLE, nodes.FLATTEN_MAPS):
         return list(node.inputs)
     first_only = node.domain == nodes.DOMAIN or (node.op in _ONE_OPERAND and node.op != "Concat")
     return list(node.inputs[:1] if first_only else node.inputs)

@@ -38,7 +38,7 @@ _COORDINATE = (
 ) | names("Atan ConstantOfShape CumSum Range")
 _LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _FOLLOWED = {("", op) for op in (*_COORDINATE, *_LINEAR)} | {
-    (nodes.DOMAIN, op) for op in (nodes.LAYER_NORM, nodes.GROUP_NORM)
+    (nodes.DOMAIN, op) for op in (nodes.LAYER_NORM, nodes.GROUP_NORM, nodes.GATHER_ROWS)
 }
 #: The decoding node has outputs of integers, and always computes in FP32. A chain's steps have
 #: types of their own.

@@ -201,7 +201,8 @@ def _make_offsets(e: Editor) -> set[int]:
 
     def step(node: gs.Node) -> list[gs.Node]:
         # The box that an index picks is a coordinate, and the score behind the index is not.
-        ends = is_layer(node) or node.domain or not e.inferred[node.outputs[0]].is_float
+        computes = is_layer(node) or (node.domain and node.op != nodes.GATHER_ROWS)
+        ends = computes or not e.inferred[node.outputs[0]].is_float
         return [] if ends else float_producers(e, node.inputs)
 
     return set(map(id, walk(starts, step)))

@@ -1,0 +1,71 @@
+"""Flattening a pyramid's maps, and picking a top-k's rows, with one plugin node each.
+
+TensorRT reformats each map, transposes it and copies it into the result. It gives a gather to
+Myelin, which takes the layers around it too, and runs them all in FP32 if the anchors are pinned.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import onnx_graphsurgeon as gs
+
+from trt_deform.errors import ExportError
+from trt_deform.formats.float_types import RESHAPES
+from trt_deform.operators import nodes
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, unpinned
+from trt_deform_export.graph.ir.plugin_nodes import add_plugin
+
+from .fuse_norms import fusable
+
+
+def fuse_rows(e: Editor) -> None:
+    """It runs after pinning, and a pinned node's plugin is pinned."""
+    for node in fusable(e, "Concat", "GatherElements"):
+        if e.inferred[node.outputs[0]].is_float and len(e.inferred[node.outputs[0]].dims) == 3:
+            # One that is beyond the plugin's limits stays as it is.
+            with e.naming(unpinned(node.name)), suppress(ExportError):
+                if result := (_flattened if node.op == "Concat" else _gathered)(e, node):
+                    e.replace(node.outputs[0], result)
+                    if is_pinned(node):
+                        e.rename(result.inputs[0], nodes.FP32_PREFIX + result.inputs[0].name)
+                    e.settle()
+    e.tidy()
+
+
+def _flattened(e: Editor, join: gs.Node) -> gs.Tensor | None:
+    maps, pixels = {}, []
+    for index, part in enumerate(join.inputs):
+        swap = made_by(part, "Transpose")
+        view = swap and made_by(swap.inputs[0], *RESHAPES)
+        if not (swap and view) or list(swap.attrs.get("perm", ())) != [0, 2, 1]:
+            return None
+        (batch, count, channels), dims = e.inferred[part].dims, e.inferred[view.inputs[0]].dims
+        if not isinstance(count, int) or len(dims) != 4 or dims[:2] != (batch, channels):
+            return None
+        maps[f"x{index}"] = view.inputs[0]
+        pixels.append(count)
+    if join.attrs["axis"] not in (1, -2) or not isinstance(channels, int):
+        return None
+    return add_plugin(e, nodes.FLATTEN_MAPS, maps, pixels=tuple(pixels)).output
+
+
+def _gathered(e: Editor, gather: gs.Node) -> gs.Tensor | None:
+    """A top-k's indices are never negative, which would count from the end."""
+    (x, indices), repeat = gather.inputs, made_by(gather.inputs[1], "Expand", "Tile")
+    column = repeat and made_by(repeat.inputs[0], *RESHAPES)
+    if not column or not made_by(rows := column.inputs[0], "TopK"):
+        return None
+    data, wanted = e.inferred[x].dims, e.inferred[indices].dims
+    whole = data[::2] == wanted[::2] and e.inferred[rows].dims == wanted[:2]
+    if not whole or gather.attrs.get("axis", 0) not in (1, -2):
+        return None
+    if e.inferred[column.outputs[0]].dims != (*wanted[:2], 1):
+        return None
+    # Anchors are the same for each image.
+    expand = made_by(x, "Expand")
+    if expand and e.inferred[expand.inputs[0]].dims == (1, *data[1:]):
+        x = expand.inputs[0]
+    elif isinstance(x, gs.Constant) and (x.values == x.values[:1]).all():
+        x = e.constant(x.values[:1], x.name)
+    return add_plugin(e, nodes.GATHER_ROWS, {"x": x, "rows": rows}).output
