@@ -36,7 +36,6 @@ from .passes.assignments_to_concat import join_assignments
 from .passes.constant_folding import fold
 from .passes.fast_forms import use_fast_forms
 from .passes.gather_before_linear import pick_rows_first
-from .passes.myelin_fences import add_fences, remove_fences
 from .passes.opsets import raised
 from .precision import float_conversion
 from .precision.fp32_pins import pin_constants, pin_fp32, set_pins
@@ -221,7 +220,6 @@ _STORED = Task.REWRITE | Task.LOWER
 _ALL = _BUILD | Task.LOWER
 
 PASSES = (
-    Pass("remove_fences", _on_graph(remove_fences), _STORED),
     Pass("convert_foreign", _convert_foreign, Task.REWRITE),
     Pass("unfuse_chains", _unfuse_chains, _STORED, then_fold=True, when=_has_chains),
     Pass("downcast_float64", _on_graph(float_conversion.downcast_float64), _BUILD, then_fold=True),
@@ -251,7 +249,6 @@ PASSES = (
     Pass("convert_floats", _convert_floats, _ALL, then_fold=True),
     Pass("pin_casts", _pin, _ALL),
     Pass("pin_constants", _on_graph(pin_constants), _ALL),
-    Pass("add_fences", _on_graph(add_fences), _BUILD, when=_may_add_plugins),
 )
 #: The passes after which a target's parser reads the graph.
 LEGALIZATION = frozenset({"downcast_float64", "apply_workarounds", "legalize"})

@@ -1,4 +1,4 @@
-"""A two-stage DETR's choice of queries: its box head runs after it, and fences stand around it."""
+"""A two-stage DETR's choice of queries: its box head runs after it, and plugins pick the rows."""
 
 import numpy as np
 import onnx
@@ -97,60 +97,49 @@ def test_what_is_no_choice_of_whole_rows_stays(case):
     assert rows_of_products(net, UNMOVED[case](net, head(net, x), best_rows(net, x))) == [ROWS] * 2
 
 
-def two_stages(all_boxes=False, attends=True, at_boxes=True):
+def two_stages(all_boxes=False, attends=True, fenced=False):
     """Its anchors reach infinity, as RT-DETR's do at the borders."""
     net, x = start({0: "n"})
     memory, anchors = net.Tanh(x), net.random(1, ROWS, 4)
     anchors[:, ::2] = np.inf
     boxes, rows = net.Add(head(net, memory), anchors), best_rows(net, memory)
     picked, queries = net.Sigmoid(pick(net, boxes, rows, 4)), pick(net, memory, rows, WIDTH)
+    queries = net.LeakyRelu(queries, alpha=1.0) if fenced else queries
     inputs = (
         net.Reshape(x, [0, ROWS, 1, WIDTH]),
         np.int32([[4, 5]]),
-        net.Reshape(picked if at_boxes else net.linear(queries, WIDTH, 4), [0, PICKED, 1, 2, 2]),
+        net.Reshape(picked, [0, PICKED, 1, 2, 2]),
         net.Reshape(net.linear(queries, WIDTH, 2), [0, PICKED, 1, 2]),
     )
     result = net.plugin(nodes.ATTN, *inputs, points=[2]) if attends else picked
     return net, net.model(result, *([net.Sigmoid(boxes)] if all_boxes else []))
 
 
-def joined_to_the_choice(model):
-    """The ops that the TopK reaches either way, without crossing a fence or a plugin."""
-    left = [n for n in model.graph.node if n.op_type != "LeakyRelu" and not n.domain]
-    found = [node for node in left if node.op_type == "TopK"]
-    for node in found:
-        found += [
-            other
-            for other in left
-            if other not in found
-            and ({*other.input} & {*node.output} or {*other.output} & {*node.input})
-        ]
-    return {node.op_type for node in found}
-
-
 @pytest.mark.parametrize("fp16", [False, True])
 @pytest.mark.parametrize("all_boxes", [False, True])
-def test_fences_part_the_choice_from_every_layer_and_change_nothing(all_boxes, fp16):
+def test_plugins_pick_the_rows_and_the_boxes_stay_fp32(all_boxes, fp16):
     net, model = two_stages(all_boxes)
-    fenced = prepare(model, "jetpack6", fp16)
-    assert "MatMul" in joined_to_the_choice(model)
-    assert not {"Gemm", "MatMul", "Add"} & joined_to_the_choice(fenced)
+    result = prepare(model, "jetpack6", fp16)
     expected = pipeline.run_model(model, net.feeds)["y"]
-    assert error(pipeline.run_model(fenced, net.feeds)["y"], expected) < (5e-3 if fp16 else 1e-6)
-    # The boxes are FP32 on both sides of the gather, and the scores and features need not be.
-    assert pinned_ops(fenced)["LeakyRelu"] == 2 < ops(fenced)["LeakyRelu"]
+    assert error(pipeline.run_model(result, net.feeds)["y"], expected) < (5e-3 if fp16 else 1e-6)
+    assert (ops(result)[nodes.GATHER_ROWS], pinned_ops(result)[nodes.GATHER_ROWS]) == (2, 1)
+    assert not {"GatherElements", "Tile", "Expand"} & ops(result).keys()
 
 
-@pytest.mark.parametrize("without", ["attends", "at_boxes"])
-def test_a_choice_with_no_attention_after_it_or_no_fp32_in_it_has_no_fences(without):
-    found = ops(prepare(two_stages(**{without: False})[1], "jetpack5"))
-    assert found["TopK"] and not found["LeakyRelu"]
+def test_a_choice_with_no_attention_after_it_needs_no_library():
+    result = prepare(two_stages(attends=False)[1], "jetpack5")
+    assert ops(result)["GatherElements"] and not any(node.domain for node in result.graph.node)
 
 
-def test_rewriting_keeps_the_fences_and_lowering_drops_them(tmp_path):
-    fenced, again, lowered = (tmp_path / f"{name}.onnx" for name in ("m", "again", "lowered"))
-    onnx.save(model := prepare(two_stages()[1], "jetpack5"), fenced)
-    rewrite(fenced, again)
-    lower(fenced, lowered)
+def test_rewriting_keeps_the_plugins_and_lowering_their_pins(tmp_path):
+    path, again, lowered = (tmp_path / f"{name}.onnx" for name in ("m", "again", "lowered"))
+    onnx.save(model := prepare(two_stages()[1], "jetpack5"), path)
+    rewrite(path, again)
+    lower(path, lowered)
     assert ops(onnx.load(again)) == ops(model) and pinned_ops(onnx.load(again)) == pinned_ops(model)
-    assert ops(model)["LeakyRelu"] and not ops(onnx.load(lowered))["LeakyRelu"]
+    assert pinned_ops(onnx.load(lowered))["GatherElements"] == 1
+
+
+def test_a_stored_file_loses_the_nodes_that_fenced_its_choice():
+    found = ops(prepare(two_stages(fenced=True)[1], "jetpack5"))
+    assert found[nodes.GATHER_ROWS] == 2 and not found["LeakyRelu"]

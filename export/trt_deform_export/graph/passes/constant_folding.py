@@ -139,6 +139,8 @@ class _Folder:
         kept = None
         if op == "Identity" or (op == "Concat" and len(inputs) == 1):
             return inputs[0]
+        if op == "LeakyRelu" and node.attrs.get("alpha") == 1:
+            return inputs[0]
         if op == "Cast":
             # A value survives a trip through a wider type.
             inner = made_by(inputs[0], "Cast")
