@@ -36,6 +36,7 @@ from .passes.assignments_to_concat import join_assignments
 from .passes.constant_folding import fold
 from .passes.fast_forms import use_fast_forms
 from .passes.gather_before_linear import pick_rows_first
+from .passes.merge_branches import merge_branches
 from .passes.opsets import raised
 from .precision import float_conversion
 from .precision.fp32_pins import pin_constants, pin_fp32, set_pins
@@ -231,6 +232,7 @@ PASSES = (
     # Folding has made sizes constant that the first shape inference could not follow.
     Pass("infer_shapes_again", _on_graph(Editor.refresh), Task.EXPORT, then_fold=True),
     Pass("gather_before_linear", _on_graph(pick_rows_first), _BUILD, then_fold=True),
+    Pass("merge_branches", _on_graph(merge_branches), _BUILD),
     Pass("apply_workarounds", _apply_workarounds, Task.EXPORT | Task.LOWER, then_fold=True),
     Pass("legalize", _legalize, Task.EXPORT | Task.LOWER),
     Pass("choose_target", _choose_target, Task.REWRITE),
