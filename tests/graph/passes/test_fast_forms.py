@@ -141,6 +141,30 @@ def test_a_narrow_1x1_convolution_of_residual_blocks_needs_no_concat(
     assert ops(prepared(net, y, shapes=[(1, 8, 6, 7)]))["Concat"] == joins
 
 
+@pytest.mark.parametrize(
+    ("change", "joins"),
+    [
+        ({}, 0),
+        ({"order": -1, "mode": "linear"}, 0),
+        ({"outputs": 5}, 1),
+        ({"taps": 3}, 1),
+        ({"strides": [2, 2]}, 1),
+        ({"pads": [1] * 4}, 1),
+    ],
+)
+def test_1x1_convolutions_read_a_map_before_it_is_upsampled(change, joins):
+    options = {"order": 1, "mode": "nearest", "outputs": 4, "taps": 1, **change}
+    order, mode, outputs, taps = map(options.pop, ("order", "mode", "outputs", "taps"))
+    net = Net()
+    fine = net.input("x", net.random(2, 3, 6, 8), {0: "n"})
+    coarse = net.conv(net.MaxPool(fine, kernel_shape=[2, 2], strides=[2, 2]), 3, 8)
+    parts = [net.Resize(coarse, "", np.float32([1, 1, 2, 2]), mode=mode), fine][::order]
+    joined = net.Concat(*parts, axis=1)
+    weights = [(net.random(outputs, 11, taps, taps), net.random(outputs)) for _ in range(2)]
+    results = [net.Conv(joined, *each, **options) for each in weights]
+    assert ops(prepared(net, *results, shapes=[(1, 3, 6, 8)]))["Concat"] == joins
+
+
 def test_an_fp16_graph_gets_the_same_forms():
     net, x = start()
     model = net.model(feed_forward(net, x))

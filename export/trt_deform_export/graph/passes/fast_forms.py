@@ -25,6 +25,7 @@ def use_fast_forms(editor: Editor) -> None:
         ("Mul", _scale),
         ("ReduceMean", _mean_square),
         ("ConvTranspose", join_groups),
+        ("Concat", _joined_upsampling),
         ("Concat", _joined_residuals),
     ):
         for node in editor.find(op):
@@ -131,6 +132,50 @@ def _joined_residuals(e: Editor, join: gs.Node) -> None:
         total, bias = own if total is None else e.op("Add", own, total), []
     e.replace(conv.outputs[0], total)
     e.settle()
+
+
+def _joined_upsampling(e: Editor, join: gs.Node) -> None:
+    """The 1×1 convolutions of an upsampled map and a finer one read the first while it is small.
+
+    A Resize cannot write into a Concat, so its result would be copied.
+    """
+    convs, parts = list(join.outputs[0].outputs), list(join.inputs)
+    resizes = [node for part in parts if (node := made_by(part, "Resize")) and _next(e, node)]
+    if len(parts) != 2 or len(resizes) != 1 or join.attrs["axis"] != 1:
+        return
+    resize, place = resizes[0], parts[1] is resizes[0].outputs[0]
+    small, *options = resize.inputs
+    before, after = e.inferred[small].dims, e.inferred[parts[place]].dims
+    if len(before) != 4 or before[:2] != after[:2] or not isinstance(before[1], int):
+        return
+    factors = e.inferred[options[1]].value if len(options) == 2 else None
+    linear = "crop" not in resize.attrs.get("coordinate_transformation_mode", "")
+    if factors is None or factors.size != 4 or factors.prod() < 4 or not linear:
+        return
+    if e.is_output(join.outputs[0]) or not all(_is_pointwise(e, conv) for conv in convs):
+        return
+    # Their results are upsampled instead, which only pays if those are no wider.
+    if sum(conv.inputs[1].shape[0] for conv in convs) <= before[1]:
+        for conv in convs:
+            _, weight, *bias = conv.inputs
+            halves = np.split(weight.values, [-before[1] if place else before[1]], 1)
+            with e.naming(f"{conv.name}/coarse"):
+                coarse = e.op("Conv", small, e.constant(halves[place], weight.name), **conv.attrs)
+            upsampled = e.op("Resize", coarse, *options, **resize.attrs)
+            with e.naming(conv.name):
+                own = e.constant(halves[not place], weight.name)
+                fine = e.op("Conv", parts[not place], own, *bias, **conv.attrs)
+            e.replace(conv.outputs[0], e.op("Add", fine, upsampled))
+        e.settle()
+
+
+def _is_pointwise(e: Editor, node: gs.Node) -> bool:
+    if node.op != "Conv" or node.domain or is_pinned(node) or e.is_nested(node):
+        return False
+    weight, attrs = node.inputs[1], node.attrs
+    plain = {attrs.get("group", 1), *attrs.get("strides", ())} == {1}
+    single = _is_weight(e, weight, 4) and tuple(weight.shape[2:]) == (1, 1)
+    return plain and single and not any(attrs.get("pads", ()))
 
 
 def _ends_residual_block(tensor: gs.Tensor) -> bool:
