@@ -33,6 +33,7 @@ from .ir.onnx_runtime import Runner, standard_runner, typed_inputs
 from .ir.plugin_nodes import plugins
 from .passes import lowering, normalize_qdq
 from .passes.assignments_to_concat import join_assignments
+from .passes.cancel_transposes import cancel_transposes
 from .passes.constant_folding import fold
 from .passes.fast_forms import use_fast_forms
 from .passes.gather_before_linear import pick_rows_first
@@ -246,6 +247,7 @@ PASSES = (
     Pass("fuse_dense_attention", _on_graph(fuse_dense_attention), _BUILD, when=_may_add_plugins),
     Pass("fuse_rows", _on_graph(fuse_rows), _BUILD, when=_may_add_plugins),
     Pass("fold_new_forms", _on_graph(fold), _BUILD, when=_has_target),
+    Pass("cancel_transposes", _on_graph(cancel_transposes), _BUILD, True, _may_add_plugins),
     Pass("pin_new_forms", _pin, _BUILD, when=_has_target),
     Pass("fuse_chains", _fuse_chains, _BUILD, when=_may_add_plugins),
     Pass("convert_floats", _convert_floats, _ALL, then_fold=True),

@@ -20,6 +20,7 @@ from trt_deform_export.graph.analysis.shape_inference.inference import (
     has_subgraphs,
     is_standard,
 )
+from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim
 
 from . import op_families, weights, wiring
 from .dead_code import NodeOrder, all_nodes
@@ -124,6 +125,20 @@ class Editor:
     def reshape(self, tensor: gs.Tensor, *dims: SizeOperand) -> gs.Variable:
         """Each of `dims` is a number, with Reshape's meaning, or a 1-D tensor of sizes."""
         return self.op("Reshape", tensor, self.join(*dims))
+
+    def reshape_to(
+        self, tensor: gs.Tensor, dims: Sequence[Dim], known: Sequence[gs.Tensor]
+    ) -> gs.Tensor | None:
+        """None unless the `known` tensors have all the dynamic sizes of `dims`, or all but one."""
+        if self.inferred[tensor].shape == tuple(dims):
+            return tensor
+        axes = {n: (each, i) for each in known for i, n in enumerate(self.inferred[each].dims)}
+        if sum(not isinstance(n, int) and n not in axes for n in dims) > 1:
+            return None
+        sizes = (
+            n if isinstance(n, int) else self.size(*axes[n]) if n in axes else -1 for n in dims
+        )
+        return self.reshape(tensor, *sizes)
 
     def join(self, *dims: SizeOperand) -> gs.Tensor:
         if any(isinstance(dim, gs.Tensor) for dim in dims):

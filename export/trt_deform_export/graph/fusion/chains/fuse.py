@@ -208,14 +208,9 @@ class _Fusion:
         self, tensor: gs.Tensor, dims: Sequence[Dim], known: Sequence[gs.Tensor]
     ) -> gs.Tensor:
         """Dynamic sizes are read from the `known` tensors, which cannot depend on the chain."""
-        e = self._e
-        if e.inferred[tensor].shape == tuple(dims):
-            return tensor
-        axes = {size: (t, axis) for t in known for axis, size in enumerate(e.inferred[t].dims)}
-        if sum(not isinstance(size, int) and size not in axes for size in dims) > 1:
+        if (result := self._e.reshape_to(tensor, dims, known)) is None:
             raise NotRowWise
-        sizes = (n if isinstance(n, int) else e.size(*axes[n]) if n in axes else -1 for n in dims)
-        return e.reshape(tensor, *sizes)
+        return result
 
 
 def _record_origins(plugin: Plugin, program: Program) -> None:
