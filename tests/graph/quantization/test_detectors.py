@@ -14,12 +14,13 @@ from trt_deform import Detector, ExportError, InputError, VerificationError, ver
 from trt_deform.formats import examples, frames
 from trt_deform.operators import nodes
 from trt_deform_export import lower, quantize, rewrite
+from trt_deform_export.graph.pipeline import run_model
 from trt_deform_export.graph.quantization import ranking
 
 STATED = {"head": "yolo", "mean": 0, "std": 1, "resize": "stretch"}
 
 
-def table(fragile=None, size=6.0, score=1.0, spread=0.4, batch=1):
+def table(fragile=None, size=6.0, score=1.0, spread=0.4, batch=1, extras=False):
     """Like YOLO's, for 16 cells and 2 classes. The `fragile` branch reads one huge channel."""
     net = Net()
     x = net.input("x", inputs(batch))
@@ -38,7 +39,11 @@ def table(fragile=None, size=6.0, score=1.0, spread=0.4, batch=1):
         net.Mul(branch("boxes", 4, 0.05), np.float32([[2], [2], [size], [size]])), corners
     )
     scores = net.Mul(branch("scores", 2, spread), np.float32([[score], [score / 10]]))
-    return net.model(net.Concat(boxes, scores, axis=1))
+    if not extras:
+        return net.model(net.Concat(boxes, scores, axis=1))
+    points = net.Add(net.Mul(branch("keypoints", 2, 0.3), 6.0), corners[:2])
+    table = net.Concat(boxes, scores, net.Sub(branch("masks", 4, 0.3), 0.5), points, axis=1)
+    return net.model(table, net.Conv(x, net.random(4, 3, 2, 2), strides=[2, 2]))
 
 
 def whole(folder, model, **settings):
@@ -63,6 +68,20 @@ def with_open_batch(model):
     for info in (*model.graph.input, *model.graph.output, *model.graph.value_info):
         info.type.tensor_type.shape.dim[0].dim_param = "batch"
     return model
+
+
+@pytest.mark.parametrize("fragile", ["masks", "keypoints"])
+@pytest.mark.slow
+def test_by_default_a_layer_that_spoils_what_comes_with_a_box_stays_in_floats(tmp_path, fragile):
+    path = whole(tmp_path, table(fragile, extras=True), extras="masks=y1,keypoints=1x2")
+    folder, quantized = photos(tmp_path, 12), tmp_path / "q.onnx"
+    loose = quantize(path, quantized, folder, max_drop=99, progress=False)
+    assert loose.agreement.drop > 10 and f"their {fragile} lose" in loose.agreement.description
+    report = quantize(path, quantized, folder, max_drop=8, progress=False)
+    assert report.kept[fragile] == "loses too much"
+    case = examples.load(quantized).cases[0]
+    assert verify(quantized, outputs=run_model(onnx.load(quantized), case.inputs)).passed
+    assert Detector(quantized)(frames.frames_in(case.inputs)[0]).masks.any()
 
 
 def test_by_default_a_layer_that_moves_boxes_stays_in_floats(tmp_path):

@@ -17,10 +17,13 @@ from trt_deform.formats.detector import Description
 from trt_deform_export.graph.pipeline import runner
 from trt_deform_export.graph.validation import choices
 
+from . import extras_drop
 from .samples import Arrays, Samples
 
 #: The inputs that results are compared on.
 _COMPARED = 50
+#: And what comes with a box, on those with the most boxes. The original's results are kept.
+_WITH_EXTRAS = 8
 #: A table with a value this large may have coordinates in pixels.
 _PIXELS = 16
 #: Among fewer boxes, one is worth over a point. Scores that deviate by less than this are tied.
@@ -59,6 +62,9 @@ class Comparison:
             self._least = shown_threshold(config)
             found = _boxes(map(self._run, samples.each("Original", _COMPARED)))
             self._true = [[b for b in each if (b.score or 0) >= self._least] for each in found]
+        self._config = config if config and config.outputs != detector.OUTPUTS else None
+        chosen = self.richest(_WITH_EXTRAS) if self._config and self.has_boxes else []
+        self._originals = [(samples[index], self._run(samples[index])) for index in chosen]
 
     def richest(self, count: int) -> list[int]:
         """The indices of the inputs in which a detector finds the most; for others, any."""
@@ -82,7 +88,8 @@ class Comparison:
     def __call__(self, quantized: onnx.ModelProto) -> Agreement:
         if not self.has_boxes:
             return self._of_tensors(quantized)
-        found = _boxes(map(runner(quantized), self.samples.each("Comparing", _COMPARED)))
+        run = runner(quantized)
+        found = _boxes(map(run, self.samples.each("Comparing", _COMPARED)))
         classes = sorted({box.name for boxes in self._true for box in boxes})
         scores = metric.Scores(self._true, found, classes, max(map(len, found + self._true)))
         precision = 100 * (scores.figures()["map"] or 0)
@@ -90,7 +97,10 @@ class Comparison:
             f"with its {sum(map(len, self._true))} boxes that score {self._least:g} as the truth, "
             f"{len(list(scores.pairs()))} are found and the mAP is {precision:.2f}"
         )
-        return Agreement(100 - precision, len(found), text)
+        runs = ((inputs, want, run(inputs)) for inputs, want in self._originals)
+        name, lost = extras_drop.worst(runs, self._config, self._least) if self._config else ("", 0)
+        text += f", and their {name} lose {lost:.2f} points" * bool(name)
+        return Agreement(max(100 - precision, lost), len(found), text)
 
     def _of_tensors(self, quantized: onnx.ModelProto) -> Agreement:
         """Rows after a top-k are compared as the original chose them."""
