@@ -10,7 +10,7 @@ import torch
 from benchmarks.detectors import bccd, models
 from tests.data import REPOSITORY
 from tests.export import driving, zoo
-from tests.graph import quantized
+from tests.graph import decoder, quantized
 from trt_deform_export import export, quantize
 from trt_deform_export.graph.detector import peaks
 
@@ -65,5 +65,6 @@ if __name__ == "__main__":
     wide_layer_norm(sys.argv[1])
     fusable(sys.argv[1])
     int8(sys.argv[1])
+    decoder.write(sys.argv[1])
     heads_at_peaks(sys.argv[1])
     driving.write(sys.argv[1])

@@ -1,8 +1,15 @@
 """A two-stage DETR's decoder, as its ONNX graph: maps, the choice of queries, and some layers."""
 
+import tempfile
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
+import onnx
 
 from trt_deform.operators import nodes
+from trt_deform_export import quantize, rewrite
+from trt_deform_export.graph.fusion.chains import fuse
 
 from .build import Net
 
@@ -45,6 +52,37 @@ def _layer(net, x, boxes, memory, width):
     x = norm(net, net.Add(x, mlp(net, x, width, 4 * width, width)), width)
     shift = mlp(net, x, width, width, 4, scale=0.3)
     return x, net.Sigmoid(net.Add(shift, inverse_sigmoid(net, boxes)))
+
+
+def large_rows():
+    """The Net and its model, with rows beyond FP16's range on both sides of a reduction."""
+    net = Net()
+    x = net.input("x", net.random(2, 4, 5, 6))
+    maps = net.plugin(nodes.CONV, x, net.conv(x, 4, 18), net.random(64, 3, 3, 4), padding=[1] * 4)
+    rows = net.Transpose(net.Reshape(maps, [0, 64, -1]), perm=[0, 2, 1])
+    large = net.Mul(net.linear(rows, 64, 64), 1e5)
+    y = norm(net, net.Add(net.linear(large, 64, 64), net.ReduceMax(large, axes=[1])), 64)
+    return net, net.model(net.linear(y, 64, 64))
+
+
+def write(folder):
+    """The files of the engine tests. The cost rule has no say in their forms."""
+
+    def rewritten(name, net, model, speedup=2, **options):
+        with tempfile.TemporaryDirectory() as scratch:
+            onnx.save(model, source := Path(scratch, "m.onnx"))
+            with mock.patch.object(fuse, "speedup", return_value=speedup):
+                rewrite(source, Path(folder, f"{name}.onnx"), inputs=net.feeds, **options)
+
+    net, model = decoder(256, dynamic={0: "n"})
+    rewritten("chained", net, model)
+    rewritten("chained_fp16", net, model, fp16=True)
+    rewritten("sliced_values", net, model, speedup=0)
+    rewritten("large_rows", *large_rows())
+    layer = [node.name for node in model.graph.node if node.op_type == "MatMul"][-5]
+    samples = [{name: net.random(*x.shape) for name, x in net.feeds.items()} for _ in range(16)]
+    paths = Path(folder, "chained.onnx"), Path(folder, "chained.int8.onnx")
+    quantize(*paths, samples, include=layer, exclude="Conv*", max_drop=99, progress=False)
 
 
 def decoder(width=64, layers=2, batch=2, dynamic=None):

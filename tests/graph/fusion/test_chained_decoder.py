@@ -1,17 +1,21 @@
 """A decoder's chains through every command, against the graph that has none."""
 
+from itertools import product
 from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
 
-from tests.graph.build import Net, error, ops, pinned_ops, run
-from tests.graph.decoder import decoder, norm
+from tests.graph.build import error, ops, pinned_ops, run
+from tests.graph.decoder import decoder, large_rows, write
 from tests.graph.precision.test_device_fp16 import from_file
 from tests.marks import slow
+from trt_deform import build_engine
+from trt_deform.formats import engine_file
 from trt_deform.operators import nodes
 from trt_deform.operators.chain_steps import Kind
+from trt_deform.system import toolchain
 from trt_deform_export import lower, quantize, rewrite
 from trt_deform_export.graph.fusion.chains import fuse
 from trt_deform_export.graph.ir.editor import Editor
@@ -19,7 +23,6 @@ from trt_deform_export.graph.pipeline import lower_model, prepare, run_model
 from trt_deform_export.graph.validation.checking import is_fp16
 
 from .test_chains import every_chain_pays, steps  # noqa: F401
-from .test_fuse_norms import deformed
 
 BATCH = {0: "n"}
 
@@ -125,14 +128,25 @@ def test_a_layer_that_is_named_runs_in_int8_between_chains(stored, tmp_path, fp1
 
 
 def test_values_beyond_fp16_stay_fp32_within_and_between_chains(tmp_path):
-    net = Net()
-    rows = net.Transpose(net.Reshape(deformed(net, 64), [0, 64, -1]), perm=[0, 2, 1])
-    large = net.Mul(net.linear(rows, 64, 64), 1e5)
-    y = norm(net, net.Add(net.linear(large, 64, 64), net.ReduceMax(large, axes=[1])), 64)
-    model = net.model(net.linear(y, 64, 64))
+    net, model = large_rows()
     onnx.save(result := prepare(model, "jetpack5", inputs=[net.feeds]), tmp_path / "m.onnx")
     assert ops(result)[nodes.CHAIN] == 2 and "Gemm" not in ops(result)
     lower(tmp_path / "m.onnx", tmp_path / "lowered.onnx")
     for name in ("m.onnx", "lowered.onnx"):
         assert_same(from_file(tmp_path / name), model, net.feeds, 3e-3)
     assert_same(prepare(model, "jetpack5", True, [net.feeds]), model, net.feeds, 3e-3)
+
+
+@pytest.mark.slow
+def test_tensorrt_rtx_builds_each_form(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    if toolchain.import_tensorrt().__name__ != "tensorrt_rtx":
+        pytest.skip("only TensorRT-RTX builds without a GPU")
+    write(tmp_path)
+    for path, fp16 in [
+        (tmp_path / "chained.onnx", False),
+        *product(tmp_path.glob("*.onnx"), [True]),
+    ]:
+        engine = build_engine(path, fp16=fp16, block_size="default", progress=False)
+        plugins = {node.op_type for node in onnx.load(path).graph.node if node.domain}
+        assert all(op.encode() in engine_file.read(engine)[0] for op in plugins), path
