@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 
 from trt_deform.operators import nodes
 from trt_deform.operators.limits import MAX_CHANNELS, MAX_ELEMENTS
+from trt_deform_export.graph.analysis.shape_inference.symbolic import product
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
 
@@ -43,7 +44,7 @@ def _projection(e: Editor, plugin: Plugin) -> gs.Node | None:
     constant = all(isinstance(each, gs.Constant) for each in weights)
     if not constant or not all(isinstance(size, int) for size in heads) or is_pinned(layer):
         return None
-    return layer if [tuple(each.shape) for each in weights[1:]] == [(np.prod(heads),)] else None
+    return layer if [tuple(each.shape) for each in weights[1:]] == [(product(heads),)] else None
 
 
 def _merge(e: Editor, readers: tuple[Plugin, ...], layers: tuple[gs.Node, ...]) -> None:

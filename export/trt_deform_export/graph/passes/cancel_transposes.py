@@ -63,11 +63,11 @@ def _untransposed(e: Editor, tensor: gs.Tensor) -> gs.Tensor | None:
             return e.reshape_to(source, dims, [source])
     source, order = found[-1]
     layer = made_by(source, "Gemm") if e.only_reader(source) else None
-    if layer is None or is_pinned(layer) or layer.attrs.get("transA") or len(order or ()) != 3:
+    if not (layer and order) or is_pinned(layer) or layer.attrs.get("transA") or len(order) != 3:
         return None
     rows, *weights = layer.inputs
     *_, (x, before) = _orders(e, rows)
-    (outer, _), (inner, _), _ = order or ()
+    (outer, _), (inner, _), _ = order
     inputs, outputs = e.inferred[rows].dims[-1], e.inferred[source].dims[-1]
     if (before, order) != (_swapped(outer, inner, inputs), _swapped(inner, outer, outputs)):
         return None

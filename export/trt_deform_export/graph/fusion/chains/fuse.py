@@ -196,8 +196,8 @@ class _Fusion:
             if own and isinstance(heads, int) and tuple(lead) == self._leading_axes():
                 parts = [self._values[name] for name in names]
                 columns = [column for part in parts for column in part.columns]
-                order = np.split(np.arange(len(columns)), [parts[0].width])
-                order = np.hstack([each.reshape(heads, -1) for each in order]).ravel().tolist()
+                places = np.split(np.arange(len(columns)), [parts[0].width])
+                order = np.hstack([each.reshape(heads, -1) for each in places]).ravel()
                 joined = picked([columns[index] for index in order])
                 layer = joined.operands[0] if joined.kind == Kind.AFFINE else joined
                 if layer.kind == Kind.LINEAR:
@@ -228,7 +228,8 @@ def unfuse_chains(e: Editor) -> set[str]:
 
     Returns the scopes of the nodes that had pins.
     """
-    pinned, weights = set(), {}
+    pinned: set[str] = set()
+    weights: dict[str, str] = {}
     for node in e.find(nodes.CHAIN):
         scopes, pins, names = (
             str(node.attrs.get(name, "")).split("\n")

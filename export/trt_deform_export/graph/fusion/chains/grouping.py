@@ -76,7 +76,7 @@ def groups(e: Editor, excluded: Collection[int]) -> tuple[list[list[Member]], se
         for joint in joints(member.node):
             joined[joint].append(member.node)
     firsts: dict[int, int] = {}
-    found = defaultdict(list)
+    found: dict[int, list[Member]] = defaultdict(list)
     for key, member in members.items():
         if key not in firsts:
             group = walk([member.node], lambda n: [m for j in joints(n) for m in joined.pop(j, ())])

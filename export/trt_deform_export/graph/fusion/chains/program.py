@@ -74,7 +74,7 @@ class Program(ChainBuilder):
         if isinstance(kind, str):
             raise LimitError(f"it has no step for {kind}")
         if kind in ARITHMETIC:
-            return self._arithmetic(kind, *operands, fp32=fp32)
+            return self._arithmetic(kind, operands[0], operands[1], fp32)
         angles = self._angles(operands[0]) if kind == Kind.SIN else None
         x = self.place(operands[0]) if angles is None else angles
         return self.apply(kind, x, value.group, value.constants, fp32)
