@@ -26,7 +26,7 @@ def worst(
     Each run is an input, the original's outputs and the quantized model's. The original's boxes
     count from a score of `least` on.
     """
-    lost = defaultdict(list)
+    lost: dict[str, list[float]] = defaultdict(list)
     for inputs, *sides in runs:
         for slot, size in enumerate(sizes_in(inputs)):
             want, got = ({name: side[name][slot] for name in config.outputs} for side in sides)
