@@ -18,6 +18,7 @@ namespace trt_deform {
 namespace chain {
 
 constexpr int kTileVectors = kChainTile * kChainTile / 8;
+constexpr float kRemainderUnit = 1.f / 2048;
 
 TD_INLINE const uint4* tiles_of(const void* plane, const Instruction& in, int tile) {
   return static_cast<const uint4*>(plane) + (in.weights + tile * in.stride) * kTileVectors;
@@ -36,7 +37,7 @@ TD_INLINE void load_weights(float (&to)[2][4], const Block& block, const Instruc
     float rest[4];
     unpack(rest, h ? make_uint2(lost.y, lost.w) : make_uint2(lost.x, lost.z));
 #pragma unroll
-    for (int k = 0; k < 4; ++k) to[h][k] = fmaf(rest[k], 1.f / 2048, to[h][k]);
+    for (int k = 0; k < 4; ++k) to[h][k] = fmaf(rest[k], kRemainderUnit, to[h][k]);
   }
 }
 
@@ -92,15 +93,6 @@ struct Mma {
   TD_INLINE bool has(int) const { return true; }
   static TD_INLINE int vector(int lane, int load) { return lane + 32 * load; }
 
-  template <class T, int kCount>
-  static TD_INLINE void add(T type, float (&sums)[kCount][4], int group, int m,
-                            const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    float *even = sums[2 * group] + 2 * m, *odd = sums[2 * group + 1] + 2 * m;
-    float d[] = {even[0], odd[0], even[1], odd[1]};
-    mma(type, d, a, b0, b1);
-    even[0] = d[0], odd[0] = d[1], even[1] = d[2], odd[1] = d[3];
-  }
-
   template <int kCount>
   TD_INLINE void multiply(float (&sums)[kCount][4], const uint4 (&weights)[4], const Block& block,
                           const char* from) const {
@@ -110,33 +102,59 @@ struct Mma {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const unsigned a[] = {weights[i].x, weights[i].y, weights[i].z, weights[i].w};
-        add(__half{}, sums, group, i % 2, a, i < 2 ? x.x : x.z, i < 2 ? x.y : x.w);
+        float *even = sums[2 * group] + i % 2 * 2, *odd = sums[2 * group + 1] + i % 2 * 2;
+        float d[] = {even[0], odd[0], even[1], odd[1]};
+        mma(__half{}, d, a, i < 2 ? x.x : x.z, i < 2 ? x.y : x.w);
+        even[0] = d[0], odd[0] = d[1], even[1] = d[2], odd[1] = d[3];
       }
     }
   }
 
-  // Three TF32 products.
+  // Three TF32 products, of 8 inputs at a time. Both planes of the weights are TF32 as they are.
   template <int kCount>
   TD_INLINE void multiply_exactly(float (&sums)[kCount][4], const Block& block,
                                   const Instruction& in, int tile) const {
-#pragma unroll 1
-    for (int load = 0; load / 4 * kChainTile + load % 4 / 2 * 4 < in.extent; load += 2) {
-      const char* from =
-          block.at(in.a, source_row, load / 4 * kChainTile + load % 4 * 2 + source_column);
-      float w[2][2][4];
+    const ChainData& data = block.args.data;
+    const float unit = data.remainders ? kRemainderUnit : 0.f;
+    const uint4* planes[] = {tiles_of(data.weights, in, tile),
+                             tiles_of(data.remainders ? data.remainders : data.weights, in, tile)};
+    uint2 coming[2][2];  // by plane and m
+    // Step s is tile s / 4, with kk and p in its low bits.
+    const auto request = [&](int s) {
 #pragma unroll
-      for (int m = 0; m < 2; ++m)
-        load_weights(w[m], block, in, tile, vector(block.lane, load + m), true);
+      for (int i = 0; i < 4; ++i) {
+        const uint4* load = planes[i / 2] + vector(block.lane, s / 2 * 2 + i % 2);
+        coming[i / 2][i % 2] = load8(reinterpret_cast<const uint2*>(load) + s % 2);
+      }
+    };
+    const unsigned steps = in.extent / kChainTile * 4 + min(ceil_div(in.extent % kChainTile, 2), 4);
+    request(0);
+#pragma unroll 1
+    for (unsigned s = 0; s < steps; ++s) {
+      unsigned a[2][2][4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float w[4];
+        unpack(w, coming[i / 2][i % 2]);
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          a[i / 2][i % 2][j] = __float_as_uint(w[j % 2 * 2 + j / 2] * (i < 2 ? 1.f : unit));
+      }
+      request(min(s + 1, steps - 1));
+      const char* from = block.at(in.a, source_row, s / 4 * kChainTile + s % 4 * 2 + source_column);
 #pragma unroll
       for (int group = 0; group < kCount / 2; ++group) {
-        const uint4 x =
-            *reinterpret_cast<const uint4*>(from + 8 * group * block.args.program.pitch);
+        const uint2 x =
+            *reinterpret_cast<const uint2*>(from + 8 * group * block.args.program.pitch);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int m = i % 2, k = i / 2 * 2;
-          const unsigned a[] = {__float_as_uint(w[m][0][k]), __float_as_uint(w[m][1][k]),
-                                __float_as_uint(w[m][0][k + 1]), __float_as_uint(w[m][1][k + 1])};
-          add(0.f, sums, group, m, a, k ? x.z : x.x, k ? x.w : x.y);
+        for (int m = 0; m < 2; ++m) {
+          // Tensor cores round towards zero, so the long sum is kept outside them.
+          float d[4] = {};
+          mma_tf32(d, a[1][m], head(x.x), head(x.y));
+          mma_tf32(d, a[0][m], rest(x.x), rest(x.y));
+          mma_tf32(d, a[0][m], head(x.x), head(x.y));
+#pragma unroll
+          for (int i = 0; i < 4; ++i) sums[2 * group + i % 2][2 * m + i / 2] += d[i];
         }
       }
     }

@@ -91,7 +91,7 @@ def wide_in_a_row(dtype, rows=10):
     """Three hidden layers, of which a chunk is no whole part."""
     c = Seeded(dtype, (1, rows))
     x = c.given(32)
-    c.output(c.add(c.mlp(c.mlp(x, 300, 168), 280, 32, Kind.SILU), x))
+    c.output(c.add(c.mlp(c.mlp(x, 900, 136), 650, 32, Kind.SILU), x))
     return c.workload()
 
 

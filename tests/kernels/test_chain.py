@@ -74,7 +74,7 @@ def test_hidden_layers_in_chunks(node_of, name, dtype, monkeypatch):
     monkeypatch.setenv("TRT_DEFORM_SM_COUNT", "1")
     case = {
         "decoder": partial(chain_workloads.decoder, (1, 90), width=32, hidden=1024),
-        "wide in a row": partial(CHAINS["wide in a row"], rows=330),
+        "wide in a row": partial(CHAINS["wide in a row"], rows=70),
     }[name](dtype)
     node = node_of(case)
     plans = [plan for plan in node.plans() if "split" in plan.kernel]
