@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.detectors import bccd
 from tests.data import BCCD
+from trt_deform import Detector
 from trt_deform.cli import main
 from trt_deform.formats import examples, frames
 
@@ -22,6 +23,36 @@ def test_a_letterboxed_detr_gets_its_pixel_mask(exported, tmp_path, record_prope
     assert len({round(height / width, 1) for height, width in sizes}) > 1
     error = verified_error(onnx, build(onnx, tmp_path / "m.engine", True), True)
     record_property("worst error of masked_detr", error)
+
+
+def assert_same_extras(found, wanted):
+    """For those of the five best boxes that rounding leaves in place: verify judges the rest."""
+    assert {"masks", "keypoints"} & {*wanted}
+    alike = abs(wanted["boxes"][:5, None] - found.boxes).max(2) < 2
+    alike &= abs(wanted["scores"][:5, None] - found.scores) < 0.02
+    alike &= wanted["labels"][:5, None] == found.labels
+    assert alike.any(1).sum() >= 3
+    for row in np.flatnonzero(alike.any(1)):
+        kin = alike[row]
+        if "masks" in wanted:
+            ours, theirs = found.masks[kin], wanted["masks"][row]
+            assert ((ours & theirs).sum((1, 2)) / (ours | theirs).sum((1, 2))).max() >= 0.98
+        if "keypoints" in wanted:
+            moved = np.linalg.norm(found.keypoints[kin] - wanted["keypoints"][row], axis=2)
+            assert moved.max(1).min() <= 1
+
+
+@pytest.mark.parametrize(
+    "name", ["rfdetr_seg", "mask2former_whole", "yolo_segment", "yolo_pose", "centernet_pose"]
+)
+@pytest.mark.usefixtures("fp16_plugins")
+def test_masks_and_keypoints_in_fp16(exported, name, tmp_path, record_property):
+    onnx = exported(name)
+    engine = build(onnx, tmp_path / "m.engine", True)
+    record_property(f"worst error of {name}", verified_error(onnx, engine, True))
+    wanted = dict(np.load(onnx.with_suffix(".found.npz")))
+    with Detector(engine) as detector:
+        assert_same_extras(detector(wanted["frame"]), wanted)
 
 
 def test_a_padded_folder_keeps_the_accuracy_of_its_pipeline(

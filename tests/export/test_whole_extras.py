@@ -39,8 +39,8 @@ class Poses(nn.Module):
         self.heads = nn.ModuleDict({name: nn.Conv2d(7, n, 1) for name, n in widths.items()})
         with torch.no_grad():
             for name, gain, bias in (
-                ("hm", 60, -2),
-                ("hm_hp", 60, -2),
+                ("hm", 20, -2),
+                ("hm_hp", 20, -2),
                 ("wh", 5, 6),
                 ("hps", 20, 0),
             ):
