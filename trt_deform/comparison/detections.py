@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Mapping, NamedTuple
 
 import numpy as np
 
-from trt_deform.formats.detector import OUTPUTS, Description
+from trt_deform.formats.detector import OUTPUTS, PROTOTYPES, Description
 from trt_deform.formats.frames import sizes_in
 from trt_deform.formats.orders import best_rows
 from trt_deform.operators.arithmetic import overlaps
 
-from . import drift, extras
+from . import drift, extras, masks
 from .matching import closest_first
 
 if TYPE_CHECKING:
@@ -84,8 +84,12 @@ def _judge_frame(
             if not np.isfinite(values).all():
                 return [(each.name, math.inf, f"has NaN or an infinity{whose}")]
     usual = math.sqrt((theirs.scores**2).sum() / max(len(theirs.scores), 1))
+    steps = abs(theirs.boxes[:, None] - ours.boxes)
+    if detector.masks and detector.masks.bounds and PROTOTYPES in want:
+        leeway = masks.leeway(further[0].want, extent[::-1], detector, tolerance)
+        steps = (steps - leeway[:, None]).clip(0)
     # Each is [reference's row, other row].
-    moved = (abs(theirs.boxes[:, None] - ours.boxes) / np.tile(sides, 2)[:, None]).max(2)
+    moved = (steps / np.tile(sides, 2)[:, None]).max(2)
     changed = abs(theirs.scores[:, None] - ours.scores) / np.maximum(theirs.scores, usual)[:, None]
     ranks = np.arange(len(theirs.scores))
     slack = np.where(ranks < best_rows(len(ranks)), _BEST_SLACK, _ROW_SLACK)

@@ -7,6 +7,7 @@ from typing import Mapping
 import numpy as np
 
 from trt_deform.formats.detector import MASK_OUTPUTS, Description
+from trt_deform.operators.frame import Placement
 
 #: A cell that is set on one side only counts in full if the logits differ by this share of theirs.
 _DECIDED = 0.1
@@ -43,6 +44,28 @@ def seen_cells(
         for axis, side in enumerate(cells)
     )
     return np.asarray(y[:, :, None] & x[:, None])
+
+
+def leeway(
+    logits: np.ndarray, size: np.ndarray, detector: Description, tolerance: float
+) -> np.ndarray:
+    """[n, 4]: by how many of the frame's pixels rounding may move the bounds of each mask.
+
+    One faint speck, far from the object, moves a side all the way to it.
+    """
+    assert detector.masks
+    grid = detector.masks.grid or logits.shape[1:]
+    down, across = detector.masks.weights(logits.shape[1:], grid, Placement(0, 0, *grid, *grid))
+    cells = np.ones((len(logits), 4))
+    for row, own in enumerate(logits):
+        margin, fine = _LOGIT_SLACK * tolerance * np.sqrt(np.mean(own**2)), down @ own @ across.T
+        for axis in (0, 1):
+            best = fine.max(axis)
+            for side, line in ((axis, best), (axis + 2, best[::-1])):
+                sure, perhaps = (np.argmax([*(line > level), True]) for level in (margin, -margin))
+                cells[row, side] += sure - perhaps
+    inner = detector.preprocess.placement(*size)[2:4]
+    return np.asarray(cells * np.tile((size / inner * detector.size / grid)[::-1], 2))
 
 
 def errors(want: np.ndarray, got: np.ndarray, seen: np.ndarray) -> np.ndarray:

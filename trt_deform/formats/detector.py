@@ -202,7 +202,7 @@ def _mask_steps(x: object) -> bool:
     rules = {
         "bias": _number(-MAX_SCALE, MAX_SCALE),
         "grid": _RULES["fit"][0],
-        **dict.fromkeys(("nearest", "crop", "drop_empty"), _RULES["clip"][0]),
+        **dict.fromkeys(("nearest", "crop", "drop_empty", "bounds"), _RULES["clip"][0]),
     }
     return isinstance(steps, dict) and all(k in rules and rules[k](steps[k]) for k in steps)
 
@@ -234,8 +234,8 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
     "max_detections": (_whole(MAX_ROWS), f"a whole number from 1 to {MAX_ROWS}"),
     "masks": (
         lambda x: x is None or _mask_steps(x),
-        "a dict with any of bias (a number), grid (a height and a width), and nearest, crop and "
-        "drop_empty (true or false)",
+        "a dict with any of bias (a number), grid (a height and a width), and nearest, crop, "
+        "drop_empty and bounds (true or false)",
     ),
     "extras": (_extras, "a list of different names, none of them a standard output's"),
 }

@@ -31,6 +31,8 @@ class MaskSteps:
     crop: bool = False
     #: Whether a detection whose mask is empty is left out.
     drop_empty: bool = False
+    #: Whether the network has no boxes, so that the graph takes the masks' bounds on the grid.
+    bounds: bool = False
 
     def masks(
         self, logits: np.ndarray, boxes: np.ndarray, size: tuple[int, ...], placement: Placement

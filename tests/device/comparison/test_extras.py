@@ -63,6 +63,22 @@ def with_row(array, row, value):
     return array
 
 
+def test_a_box_that_bounds_its_mask_may_reach_to_a_faint_speck_and_no_further():
+    config = replace(DETR, masks={"bounds": True, "grid": (96, 96)})
+    want = scene(config, 10)
+    logits = np.tensordot(want["mask_coefficients"][0], want["mask_prototypes"][0], 1)
+    want["mask_coefficients"], want["mask_prototypes"] = np.eye(K)[None], logits[None]
+    x1, y1, x2, y2 = want["boxes"][0, 0]
+    left, lower = (
+        {**want, "boxes": with_row(want["boxes"], 0, box)}
+        for box in ((10, y1, x2, y2), (x1, y1, x2, y2 + 20))
+    )
+    assert failures(left, want, config) == ["boxes"]
+    logits[0, int(y1 + y2) // 15, 1] = -0.01
+    assert not failures(left, want, config)
+    assert failures(left, want, DETR) == failures(lower, want, config) == ["boxes"]
+
+
 CORRUPTIONS = {
     "mask_prototypes": {
         "empty": lambda x: 0 * x,

@@ -58,7 +58,12 @@ def test_mask2former_from_its_folder_and_from_a_file(path, capsys, monkeypatch):
     rewrite(bare, path, detector=True, fp16=True)
     path.unlink()
     for masks in ({"grid": (64, 64), "nearest": True}, {"grid": (384, 384), "bias": 0.5}):
-        assert_refused(monkeypatch, lambda: rewrite(bare, path, detector=True), path, masks=masks)
+        assert_refused(
+            monkeypatch,
+            lambda: rewrite(bare, path, detector=True),
+            path,
+            masks={**masks, "bounds": True},
+        )
 
 
 def test_a_mask2former_is_stretched_only_if_its_processor_or_the_user_says_so():

@@ -64,6 +64,23 @@ def test_keypoints_leave_the_letterbox(tmp_path, head, numbers, target):
     np.testing.assert_allclose(found(model, 2)["keypoints"], wanted, atol=1e-3)
 
 
+@pytest.mark.parametrize("own_output", [False, slow(True)])
+def test_in_fp16_keypoints_are_still_computed_in_fp32(tmp_path, own_output):
+    """From 2048 on, FP16 has only even numbers."""
+    net = Net()
+    one = net.Sigmoid(
+        net.Mul(net.ReduceMax(net.input("x", net.random(1, 3, 32, 48)), keepdims=0), 0.0)
+    )
+    points = net.Add(net.Mul(one, np.full((1, 12, 2), 1.5, "f4")), 2048.0)
+    rows = net.Add(net.Sub(one, 0.5), np.float32(YOLO.T[None]))
+    parts = [rows, net.Unsqueeze(points, [2])] if own_output else [net.Concat(rows, points, axis=2)]
+    onnx.save(net.model(*parts), path := tmp_path / "m.onnx")
+    extras = {"keypoints": "y1" if own_output else (1, 2)}
+    settings = {**STATED, "head": "yolo", "clip": False, "extras": extras}
+    rewrite(path, path, fp16=True, detector=settings)
+    assert found(onnx.load(path), 2)["keypoints"].tolist() == [[[4 * 2048.75, 2 * 2048.75, 1]]] * 2
+
+
 def test_any_output_with_a_row_for_each_query_follows_under_its_name(tmp_path):
     depth, points = np.arange(4.0), RANDOM.random((4, 3, 3)) * [1, 1, 9]
     outputs = {**DETR, "depth": depth, "x": np.outer([1, 2, 3], depth), "pred_keypoints": points}
@@ -112,6 +129,16 @@ def test_centernets_keypoints_move_to_their_peaks(tmp_path, fp16):
     cells[[0, 4]] += 0.75, 0.25
     got = found(whole(tmp_path, outputs, fp16=fp16)[0], 2)["keypoints"]
     np.testing.assert_allclose(got[0, :, :2], cells * [16, 8], atol=1e-3)
+
+
+def test_without_boxes_masks_give_their_bounds_and_weigh_the_scores(tmp_path):
+    """Of the pairs of query and class, the best three are kept, and one has an empty mask."""
+    masks, logits = np.full((3, 8, 12), -5.0), np.log([[6, 3, 1], [1, 5, 4], [1, 8, 1]])
+    masks[0, 2:4, 3:9], masks[1, 7, 0], masks[1, 5, 2] = np.log(3), np.log(9), np.log(7 / 3)
+    model, _ = whole(tmp_path, {"y": logits, "masks": masks}, {"masks": {"bounds": True}})
+    got = found(model, 2)
+    np.testing.assert_allclose(got["scores"], [0.6 * 0.75, 0.5 * 0.8], atol=1e-5)
+    np.testing.assert_allclose(got["boxes"], [[48, 16, 144, 32], [0, 40, 48, 64]], atol=1e-3)
 
 
 PRODUCTS = {

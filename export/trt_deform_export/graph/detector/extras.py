@@ -65,7 +65,7 @@ def find(runs: Sequence[Arrays], settings: Settings, size: Size) -> Head:
     if count and (MASKS in stated or _covers(arrays[prototypes], size)):
         cuts.insert(MASKS not in stated, cut + count)
 
-    if settings.source.boxless and prototypes:
+    if prototypes and (settings.fields.get("masks") or {}).get("bounds"):
         head = _boxless(arrays, prototypes, settings)
     else:
         taken = {*named.values()} - {*settings.outputs[:2]}  # a head's scores can follow too
@@ -141,7 +141,8 @@ def _boxless(arrays: Arrays, masks: str, settings: Settings) -> Head:
     if len(names) != 1:
         raise heads.unclear("The queries' logits cannot be told among the outputs", arrays)
     shapes = tuple((1, *arrays[name].shape[1:]) for name in (names[0], masks))
-    grid = tuple(settings.source.fields["masks"]["grid"])
+    steps = settings.source.fields.get("masks") or settings.fields["masks"]
+    grid = tuple(steps.get("grid") or shapes[1][2:])
     return Head("detr", (names[0], masks), shapes, shapes[0][2] - 1, grid=grid)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Sequence, Union
 
@@ -13,6 +13,7 @@ from trt_deform.errors import InputError
 from trt_deform.formats import class_names, detector, images
 from trt_deform.formats.detector import Description
 from trt_deform.formats.shapes import spell
+from trt_deform.operators.masks import MaskSteps
 
 from .source import Extras, Fields, Size, Source
 
@@ -56,7 +57,10 @@ class Settings:
 
     @property
     def fields(self) -> Fields:
-        return {**self.source.fields, **self.given}
+        fields = {**self.source.fields, **self.given}
+        if isinstance(self.given.get("masks"), dict):
+            fields["masks"] = {**self.source.fields.get("masks", {}), **fields["masks"]}
+        return fields
 
     @property
     def heads(self) -> Sequence[str]:
@@ -226,6 +230,8 @@ def _listed(name: str, value: object) -> list[object]:
 
 def _plain(name: str, value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, MaskSteps):
+        return asdict(value)
     if name == "classes" and isinstance(value, Mapping):
         return class_names.by_number(value)
     if name in ("mean", "std"):

@@ -81,8 +81,6 @@ class Source:
     candidates: Candidates | None = None
     #: What comes with a box. How a mask is made of it is in `fields`.
     extras: Extras = field(default_factory=dict)
-    #: Whether it has only masks, which give the boxes and weigh the scores as Mask2Former's do.
-    boxless: bool = False
     #: A regular expression for the outputs that serve only training.
     training_outputs: str = ""
     #: Whether the head has a last class that is never used, and so needs no name.

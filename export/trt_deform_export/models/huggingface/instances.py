@@ -20,9 +20,8 @@ _COMPARED = 20
 def describe_boxless(source: Source, config: Fields, given: Fields) -> None:
     """After `source` has got its processor's steps."""
     fields = source.fields
-    source.heads, source.outputs, source.boxless = ["detr"], OUTPUTS[:1], True
-    source.extras = {MASKS: ""}
-    fields["masks"] = {"grid": _GRID, "nearest": True, "drop_empty": True}
+    source.heads, source.outputs, source.extras = ["detr"], OUTPUTS[:1], {MASKS: ""}
+    fields["masks"] = {"grid": _GRID, "nearest": True, "drop_empty": True, "bounds": True}
     # Scores come rounded to six decimals, so fainter ones cannot be compared.
     fields["threshold"] = Description.threshold
     fields.update({"max_detections": config["num_queries"]} if "num_queries" in config else {})
