@@ -268,6 +268,6 @@ def _predict(processor: Any, decoder: Any, boxless: bool, check: CheckFrame) -> 
     )
     prediction = Prediction(image, (found["boxes"], found["scores"], found["labels"]))
     if config.masks and type(decoder).__name__.startswith("RfDetr") and not config.has_bars:
-        masks = instances.masks_of(decoder, outputs, check.frame.shape[:2], found)
-        return prediction._replace(masks=masks)
+        own = instances.masks_of(decoder, outputs, check.frame.shape[:2], found)
+        return prediction._replace(masks=own)
     return prediction
