@@ -114,6 +114,8 @@ def _aggregate(inputs: Mapping[str, Tensor], a: DeformAggregate) -> Tensor:
 
 def _attn(inputs: Mapping[str, Tensor], a: DeformAttn) -> Tensor:
     value, shapes, locations = inputs["value"], inputs["shapes"], inputs["locations"]
+    if a.value_slice[1]:
+        value = value.narrow(2, *(channels // value.shape[3] for channels in a.value_slice))
     batch, _, heads, size = value.shape
     points = list(a.points)
     if a.packed:
