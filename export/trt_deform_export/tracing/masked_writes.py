@@ -69,11 +69,10 @@ class MaskedWrites:
 
     def _call(self, func: swap.Call, /, *args: Any, **kwargs: Any) -> object:
         name = getattr(func, "__name__", "")
-        puts = name in ("index_put", "index_put_") and not any([*args[3:], *kwargs.values()][:1])
-        if len(args) > 2 and (name == "__setitem__" or puts):
-            target = args[0].clone() if name == "index_put" else args[0]
-            if self._assign(target, tuple(args[1]) if puts else args[1], args[2]):
-                return target if puts else None
+        if write := self._as_assignment(name.strip("_"), args, kwargs):
+            target = args[0] if name.endswith("_") else args[0].clone()
+            if self._assign(target, *write):
+                return None if name == "__setitem__" else target
         operator, key, rows = name.strip("_"), None, None
         if args and "out" not in kwargs and (operator == "getitem" or _is_pointwise(operator)):
             key = func, self._key(args), self._key(list(kwargs.items()))
@@ -88,6 +87,17 @@ class MaskedWrites:
         elif args and isinstance(args[0], Tensor):
             self._note_places(operator, args, result)
         return result
+
+    def _as_assignment(self, operator: str, args: swap.Args, kwargs: swap.Kwargs) -> swap.Args:
+        """The index and the value, if the call is `x[index] = value` by any name."""
+        if operator == "setitem":
+            return args[1:]
+        if operator == "index_put" and len(args) > 2 and not any([*args[3:], *kwargs.values()]):
+            return tuple(args[1]), args[2]
+        if operator == "index_fill" and len(args) == 4:
+            return (*[_ALL] * (args[1] % args[0].dim()), args[2]), args[3]
+        rows = self._fact(args[2]) if operator == "masked_scatter" and len(args) == 3 else None
+        return args[1:] if isinstance(rows, _Rows) and _shape(args[0]) == _shape(args[1]) else ()
 
     def _fact(self, value: object) -> _Places | _Rows | None:
         return _current(self._facts, value) if isinstance(value, Tensor) else None
@@ -133,7 +143,9 @@ class MaskedWrites:
             mask, count = known.mask, known.mask.values.dim()
             facts = [self._fact(part) for part in parts[start : start + count]]
             found = [(each.mask.key, each.axis) for each in facts if isinstance(each, _Places)]
-            if found != [(mask.key, axis) for axis in range(count)]:
+            if known.axis is None and count == 1:  # the table's one column is a further axis
+                parts.insert(start + 1, None)
+            elif found != [(mask.key, axis) for axis in range(count)]:
                 return None
         elif first.dtype == torch.bool and first.dim():
             mask, count = _Mask(first, self._key(first)), 1
@@ -194,22 +206,28 @@ class MaskedWrites:
         value = self._operand(value, _Rows(mask, x, after))
         if not isinstance(value, (Tensor, int, float)):
             return False
-        if not isinstance(value, Tensor):
-            with untraced():
-                value = torch.full((), value, dtype=x.dtype)
-        value = value.to(x.dtype)
-        part = _part(x, basic)
-        old, chosen = _flattened(part, mask, after), mask.values.reshape(-1, *[1] * after)
-        if x.dtype == torch.bool:  # onnxruntime has no Where for these
-            new = chosen & value | ~chosen & old
-        else:
-            new = torch.where(chosen, value, old)
+        old = _flattened(_part(x, basic), mask, after)
+        new = _choice(mask.values.reshape(-1, *[1] * after), value, old)
+        # The tracer follows no write through a new axis.
+        part = _part(x, basic := tuple(each for each in basic if each is not None))
         with swap.attribute(self._views, "assignments", True) if self._views else nullcontext():
             if part is x:
                 x.copy_(new.reshape_as(x))
             else:
                 x[basic] = new.reshape_as(part)
         return True
+
+
+def _choice(chosen: Tensor, value: Tensor | float, old: Tensor) -> Tensor:
+    """onnxruntime has no Where for booleans."""
+    if old.dtype == torch.bool:
+        if isinstance(value, Tensor):
+            return chosen & value.bool() | ~chosen & old
+        return old | chosen if value else old & ~chosen
+    if not isinstance(value, Tensor):
+        with untraced():
+            value = torch.full((), value, dtype=old.dtype)
+    return torch.where(chosen, value.to(old.dtype), old)
 
 
 @lru_cache(maxsize=None)

@@ -11,7 +11,7 @@ WEIGHT = torch.arange(25.0).reshape(5, 5).sin()
 #: Each is run with x [N, 4, 5], y like it, and the masks m = x > 0 and rows = m[..., 0].
 FIXED = [
     "m[torch.where(m.sum(-1) >= 3)] = False; x = x * m",
-    "m[rows] = y[rows] > 0; x = x * m",
+    "m[rows] = y[rows] > 0; m[y > 1] = True; x = x * m",
     "x[m] = 2",
     "x[rows] = float('-inf'); x = x.sigmoid()",
     "x[torch.where(m)] = y.mean()",
@@ -35,6 +35,10 @@ FIXED = [
     "old = x[m]; x += 1; x[m] = old",
     "t = torch.where(m); m.logical_not_(); x[t] = 0",
     "x = x.index_put((rows,), WEIGHT[2]) + x",
+    "x[rows[:, 0].nonzero()] = 6",
+    "x[:, rows[0].nonzero()] += 1",
+    "x = x.index_fill(-1, torch.where(m[0, 0])[0], 8) - x",
+    "x.masked_scatter_(m, y[m].abs())",
     "t = (3 * x).long(); t[m] = 7; x = t.float()",
 ]
 VARYING = [
