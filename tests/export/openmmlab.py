@@ -78,6 +78,9 @@ class Restated(nn.Module):
         scores = (allowed * torch.linspace(1, 0.1, len(self.chain)))[..., None]
         table = torch.cat([chains, scores, 0 * scores], 2)
         large, rows = self.large * one, image[:, :, :8, :8]
+        masked, hidden = rows.clone(), rows < rows.mean()
+        masked[~hidden] += rows[~hidden].exp()
+        hidden[torch.where(hidden.all(-1))] = False
         return {
             "kept": best_after_nms(table, 0.7, 30)[0],
             "pooled": roi_align(image, self.rois * one, 2, 0.3, aligned=True),
@@ -86,4 +89,9 @@ class Restated(nn.Module):
             "attended": nn.functional.scaled_dot_product_attention(
                 rows, rows, rows, self.shown * one > 0
             ),
+            "folded": nn.functional.fold(
+                image.reshape(1, 48, 16), (11, 7), (2, 3), (3, 1), (0, 1), 2
+            ),
+            "masked": masked.masked_fill(hidden, -1e4).softmax(-1),
+            "repeated": rows[0].repeat_interleave(2, -1),
         }

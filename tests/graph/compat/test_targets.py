@@ -21,6 +21,17 @@ NEWER = {
     "InstanceNormalization": lambda net, x: net.InstanceNormalization(x, *net.random(2, 4)),
     "GroupNormalization": lambda net, x: net.GroupNormalization(x, *net.random(2, 4), num_groups=2),
     "Gelu": lambda net, x: net.Add(net.Gelu(x), net.Gelu(net.Neg(x), approximate="tanh")),
+    "Col2Im": lambda net, x: net.Col2Im(
+        net.Reshape(x, [0, 12, 10]),
+        [5, 8],
+        [2, 3],
+        dilations=[3, 1],
+        pads=[1, 0, 2, 2],
+        strides=[1, 4],
+    ),
+    "Col2Im of a row": lambda net, x: net.Col2Im(
+        net.Reshape(x, [0, 20, 6]), [14], [4], strides=[2]
+    ),
     "Mish": lambda net, x: net.Mish(x),
     "HardSwish": lambda net, x: net.HardSwish(net.Mul(x, 3.0)),
     "IsInf": lambda net, x: floats(net, net.IsInf(net.Div(x, net.Round(x)), detect_negative=0)),

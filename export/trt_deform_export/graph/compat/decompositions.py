@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import zip_longest
 from typing import Callable, Optional
 
 import numpy as np
@@ -143,10 +144,35 @@ def _log_sum_exp(e: Editor, node: gs.Node) -> gs.Tensor:
     return e.cast(result, e.inferred.dtype(x))
 
 
+def _col2im(e: Editor, node: gs.Node) -> gs.Tensor | None:
+    """To a fixed size. Along each axis in turn, a pixel gathers its terms and sums them."""
+    x, (image, kernel) = node.inputs[0], (e.inferred[tensor].value for tensor in node.inputs[1:])
+    if image is None or kernel is None or not (rank := len(image)) == len(kernel) <= 3:
+        return None
+    steps = [node.attrs.get(name, [1] * rank) for name in ("dilations", "strides")]
+    pads, tables, blocks = node.attrs.get("pads", [0] * 2 * rank), [], []
+    for size, taps, dilation, stride, *sides in zip(image, kernel, *steps, pads, pads[rank:]):
+        starts = np.arange(-sides[0], size + sides[1] - dilation * (taps - 1), stride)
+        pixels = np.add.outer(dilation * np.arange(taps), starts).ravel()
+        terms = [np.flatnonzero(pixels == pixel) for pixel in range(size)]
+        tables.append(list(zip_longest(*terms, fillvalue=len(pixels))) or [[len(pixels)] * size])
+        blocks.append(len(starts))
+    order = [axis for tap in range(1, rank + 1) for axis in (tap, tap + rank)]
+    maps = e.transpose(e.reshape(x, -1, *kernel.tolist(), *blocks), 0, *order)
+    maps = e.op(
+        "Pad", e.reshape(maps, 0, *(kernel * blocks).tolist()), [0] * (rank + 2) + [1] * rank
+    )
+    for axis, table in enumerate(tables, 1):
+        maps = e.along("ReduceSum", e.op("Gather", maps, table, axis=axis), [axis], keepdims=0)
+    channels = e.op("Div", e.size(x, 1), [int(kernel.prod())])
+    return e.reshape(maps, e.size(x, 0), channels, *image.tolist())
+
+
 #: For a target that lacks the op, or whose parser has a bug in it.
 DECOMPOSITIONS: dict[str, Rewrite] = {
     "CastLike": _cast_like,
     "Celu": _celu,
+    "Col2Im": _col2im,
     "Gelu": _gelu,
     "GroupNormalization": _group_norm,
     "HardSwish": _gated(lambda e, x: e.op("HardSigmoid", x, alpha=1 / 6, beta=0.5)),
