@@ -154,7 +154,7 @@ def _build(source: Path, target: Path, options: Options) -> None:
     description, image_settings = detector.read(source), preprocessing.read(source)
     recorded = detector.for_record(source)
     frames: shape_rules.Range = ()
-    parsing.refuse_lowered_detector(source, graph, bool(description and description.packed))
+    parsing.refuse_lowered_detector(source, graph, description)
     if description:
         shapes, frames = frame_profile.plan(source, description, options.shapes, options.batch)
         options = replace(options, shapes=shapes)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Mapping
 
 from trt_deform import files
-from trt_deform.errors import BuildError, raise_if_exhausted
+from trt_deform.errors import BuildError, Error, raise_if_exhausted
 from trt_deform.files import quoted
-from trt_deform.formats import misreadings, onnx_file, qdq, repairs
+from trt_deform.formats import examples, misreadings, onnx_file, qdq, repairs
+from trt_deform.formats.detector import Description
 from trt_deform.library import backend, others
 from trt_deform.operators import nodes
 from trt_deform.system.toolchain import numbers
@@ -40,12 +42,14 @@ FOREIGN_OPS = (
     "TRTDCNv3",
 )
 _NO_PLUGIN = re.compile("plugin not found|(not|cannot) find plugin", re.IGNORECASE)
-_RTX_PARSER = 11  # TensorRT-RTX counts from 1, and has the parser of this TensorRT
-_OTHER_TARGET = "Export for the target that matches this TensorRT, such as `--target jetpack5`."
+_RTX_PARSER = (11,)  # TensorRT-RTX counts from 1, and has the parser of this TensorRT
+#: Each target with the oldest TensorRT that reads it.
+TARGETS = {"jetpack4": (8, 2), "jetpack5": (8, 5), "jetpack6": (10, 3), "jetpack7": (10, 13)}
 
 
 def refuse_foreign_nodes(source: Path, graph: onnx_file.Outline) -> None:
-    foreign = sorted({node.op for node in graph.nodes if node.op in FOREIGN_OPS})
+    ops = {str(n.attributes.get("name")) if n.op == "Plugin" else n.op for n in graph.nodes}
+    foreign = sorted(ops & {*FOREIGN_OPS})
     if foreign:
         raise BuildError(
             f"{source} has another project's deformable nodes: {', '.join(foreign)}.",
@@ -54,30 +58,57 @@ def refuse_foreign_nodes(source: Path, graph: onnx_file.Outline) -> None:
         )
 
 
-def refuse_lowered_detector(source: Path, graph: onnx_file.Outline, packed: bool) -> None:
+def refuse_lowered_detector(
+    source: Path, graph: onnx_file.Outline, description: Description | None
+) -> None:
     """`lower` names a decoding node's NMS after it."""
-    if packed and not any(node.op == nodes.FRAME for node in graph.nodes):
-        fault = "it takes sizes from the values of frame_layout"
-    elif any(node.op == "NonMaxSuppression" and nodes.DECODE in node.name for node in graph.nodes):
+    ops = {node.op for node in graph.nodes}
+    if any(node.op == "NonMaxSuppression" and nodes.DECODE in node.name for node in graph.nodes):
         fault = "TensorRT's NMS considers only the best 5,000 boxes"
+        # An R-CNN has one inside its network too.
+        option = "" if "RoiAlign" in ops or not description else "without `--detector`"
+    elif description and description.packed and nodes.FRAME not in ops:
+        fault = "it takes sizes from the values of frame_layout"
+        option = "with `--frame-type float32`"
     else:
         return
+    other = f" For an engine with no plugin, export the model {option}, and lower that file."
     raise BuildError(
         f"{source} is a lowered detector, which runs only on the CPU: {fault}.",
-        "Build the file that it was lowered from.",
+        "Build the file that it was lowered from." + other * bool(option),
     )
 
 
 def refuse_misread_nodes(source: Path, graph: onnx_file.Outline) -> None:
-    trt = backend.tensorrt()
-    major = _RTX_PARSER if backend.is_rtx(trt) else numbers(trt.__version__)[0]
+    major = _parser_version()[0]
     if found := [text for node in graph.nodes for text in misreadings.of(node, major)]:
-        target = " --target jetpack5" * (major < 10)
         raise BuildError(
             f"{backend.version()} would compute {source} wrongly: it misreads {found[0]}.",
-            f"Run `trt-deform rewrite {quoted(source)} -o rewritten.onnx{target}`, which writes "
-            "that in another way or says what it needs, and build the result.",
+            _for_this_tensorrt(source),
         )
+
+
+def _parser_version() -> tuple[int, ...]:
+    trt = backend.tensorrt()
+    return _RTX_PARSER if backend.is_rtx(trt) else tuple(numbers(trt.__version__))
+
+
+def _for_this_tensorrt(source: Path) -> str:
+    """The remedy for a node that it cannot read. Only the examples file has a model's target."""
+    readable = [name for name, oldest in TARGETS.items() if oldest <= _parser_version()]
+    own = None
+    with suppress(Error):
+        own = (saved := examples.load(source)) and saved.target
+    rewrite = f"trt-deform rewrite {quoted(source)} -o rewritten.onnx"
+    if own and own not in readable:
+        option = f"--target {readable[-1]}"
+        return f"The file is for {own}. Export it with `{option}`, or run `{rewrite} {option}`."
+    if own:
+        return (
+            f"The file's target suits this TensorRT. If an earlier release wrote it, run "
+            f"`{rewrite}`. If not, please report this, with the output of --verbose."
+        )
+    return f"Run `{rewrite}`, which writes that in another way or says what it needs."
 
 
 def parse(
@@ -108,7 +139,7 @@ def parse(
         *backend.explain(
             f"{backend.version()} could not parse {source}",
             found + [text for text in logged if backend.PLUGIN_PREFIX in text] or logged,
-            qdq.ADVICE if qdq.are_refused(graph, ops) else _OTHER_TARGET,
+            qdq.ADVICE if qdq.are_refused(graph, ops) else _for_this_tensorrt(source),
         )
     )
 
@@ -121,5 +152,5 @@ def _missing_plugins(source: Path, domains: Mapping[str, str]) -> BuildError:
     )
     if nodes.DOMAIN in domains.values():
         return BuildError(cause, "Use the release of trt-deform that wrote the file.")
-    standard = f" If it is a standard op: {_OTHER_TARGET}" * ("" in domains.values())
-    return BuildError(cause, others.remedy() + standard)
+    standard = f" If it is a standard op: {_for_this_tensorrt(source)}"
+    return BuildError(cause, others.remedy() + standard * ("" in domains.values()))

@@ -5,6 +5,7 @@ import pytest
 from tests.graph.build import Net, attributes, error, ops, run
 from tests.graph.steps import legalized
 from trt_deform import Error
+from trt_deform.building import parsing
 from trt_deform_export.graph.compat.targets import TARGETS, TargetTooOld
 
 
@@ -70,6 +71,10 @@ def test_normalisation_is_decomposed_only_for_tensorrt_8(op):
     model, _ = model_of(NEWER[op])
     assert op not in ops(legalized(model, "jetpack5"))
     assert op in ops(legalized(model, "jetpack6"))
+
+
+def test_build_knows_the_same_targets():
+    assert {name: target.version for name, target in TARGETS.items()} == parsing.TARGETS
 
 
 def test_tensorrt_8_never_gets_a_shape_with_a_range():

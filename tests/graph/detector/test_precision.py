@@ -116,7 +116,11 @@ def test_a_weakly_typed_build_leaves_the_decodings_integers_alone():
 
 @pytest.mark.parametrize(
     ("head", "frame_type", "fault"),
-    [("detr", "uint8", "values of frame_layout"), ("yolo", "float32", "best 5,000 boxes")],
+    [
+        ("detr", "uint8", "values of frame_layout.*lowered from.*with `--frame-type float32`"),
+        ("yolo", "float32", "best 5,000 boxes.*lowered from.*without `--detector`"),
+        ("yolo", "uint8", "best 5,000 boxes.*lowered from.*without `--detector`"),
+    ],
 )
 def test_a_lowered_detector_runs_on_the_cpu_and_is_not_built(tmp_path, head, frame_type, fault):
     path = written(tmp_path, head, 2, frame_type=frame_type)
@@ -129,7 +133,7 @@ def test_a_lowered_detector_runs_on_the_cpu_and_is_not_built(tmp_path, head, fra
         np.testing.assert_allclose(found.boxes, boxes, atol=0.1)
     rewrite(low, again := tmp_path / "again.onnx")
     for file in (low, again):
-        with pytest.raises(BuildError, match=f"(?s){fault}.*lowered from"):
+        with pytest.raises(BuildError, match=f"(?s){fault}"):
             build_engine(file)
 
 
@@ -181,5 +185,5 @@ def test_tensorrt_rtx_builds_a_lowered_detector_of_floats_without_nms(tmp_path, 
 def test_a_lowered_nms_inside_a_network_is_not_built(tmp_path):
     model, _ = model_of(detector_cases.head("yolo-end2end", iou=0.5, placed=False), dynamic=False)
     onnx.save(lower_model(model), tmp_path / "m.onnx")
-    with pytest.raises(BuildError, match="best 5,000 boxes"):
+    with pytest.raises(BuildError, match=r"(?s)best 5,000 boxes.*lowered from\.$"):
         build_engine(tmp_path / "m.onnx")
