@@ -15,6 +15,7 @@ from trt_deform_export.graph.ir.editor import Editor
 
 from . import decomposed_conv, foreign, gather_attention, grid_attention, reinterpret_offsets
 from .foreign_node import describe
+from .inner_pairs import bypassed
 from .sample_flow import Flow
 
 _MAX_NAMED = 3
@@ -30,6 +31,8 @@ class RewriteReport:
     notes: list[str] = field(default_factory=list)
     target: str | None = None
     warnings: list[str] = field(default_factory=list)
+    #: The outputs of the Q/DQ pairs that were inside attention.
+    dropped: set[str] = field(default_factory=set, repr=False)
 
     def __str__(self) -> str:
         lines = [] if self.changed else ["No node became a plugin node."]
@@ -68,6 +71,17 @@ def convert_foreign(editor: Editor, examples: Sequence[Example], report: Rewrite
 
 def convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: RewriteReport) -> None:
     """Attention that samples with GridSample, and then what samples in other ways."""
+    with bypassed(editor, report.dropped):
+        _convert_samplers(editor, probes, report)
+        _convert_gathers(editor, probes, report)
+    if report.dropped:
+        report.notes.append(
+            f"Attention is computed in floating point, so {len(report.dropped)} Q/DQ pairs in it "
+            "were dropped. The original is run without them too."
+        )
+
+
+def _convert_samplers(editor: Editor, probes: Sequence[Probe], report: RewriteReport) -> None:
     handled: set[int] = set()
     for node in editor.find("GridSample"):
         if id(node) in handled:
@@ -81,7 +95,6 @@ def convert_grid_samples(editor: Editor, probes: Sequence[Probe], report: Rewrit
             grid_attention.convert(editor, match, probes)
         editor.settle()
     editor.tidy()
-    _convert_gathers(editor, probes, report)
 
 
 def _convert_gathers(editor: Editor, probes: Sequence[Probe], report: RewriteReport) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from contextlib import suppress
 from functools import partial
 from typing import Sequence
@@ -35,7 +36,7 @@ def _conv(node: ForeignNode, inputs: dict[str, gs.Tensor], **attrs: AttributeVal
         with suppress(LimitError, NodeError):  # `add` reports these
             if reinterpret_offsets.exceeds_output(e.inferred, inputs, conv := DeformConv.of(attrs)):
                 inputs.update(reinterpret_offsets.reinterpret(e, inputs, conv))
-    return node.add(nodes.CONV, inputs, mask_mode=int("mask" in inputs), **attrs)
+    return node.add(nodes.CONV, inputs, **{"mask_mode": int("mask" in inputs), **attrs})
 
 
 def _standard_conv(node: ForeignNode) -> gs.Tensor:
@@ -54,15 +55,17 @@ def _standard_conv(node: ForeignNode) -> gs.Tensor:
 
 
 def _mmcv_conv(node: ForeignNode, roles: str = "x offset mask weight") -> gs.Tensor:
-    return _conv(
-        node,
-        node.inputs(roles, "bias"),
-        stride=node.pair("stride", 1),
-        padding=_even_padding(node) * 2,
-        dilation=node.pair("dilation", 1),
-        groups=node.number(node.spelling("groups", "group"), 1),
-        offset_groups=node.number(node.spelling(*_OFFSET_GROUPS), 1),
-    )
+    return _conv(node, node.inputs(roles, "bias"), **_geometry(node))
+
+
+def _geometry(node: ForeignNode) -> dict[str, AttributeValue]:
+    return {
+        "stride": node.pair("stride", 1),
+        "padding": _even_padding(node) * 2,
+        "dilation": node.pair("dilation", 1),
+        "groups": node.number(node.spelling("groups", "group"), 1),
+        "offset_groups": node.number(node.spelling(*_OFFSET_GROUPS), 1),
+    }
 
 
 def _even_padding(node: ForeignNode) -> list[int]:
@@ -87,6 +90,27 @@ def _centernet_conv(node: ForeignNode) -> gs.Tensor:
             "numbers for stride, padding and dilation"
         )
     return _mmcv_conv(node)
+
+
+def _named_plugin(node: ForeignNode) -> gs.Tensor:
+    """tensorRT_Pro's node for any plugin. Its DCNv2 takes the offsets and the mask's logits as one.
+
+    The layer's arguments are in `info`. Where that is empty, they are those of the only kernel.
+    """
+    e, attrs = node.editor, node.node.attrs
+    if attrs.get("name") != "DCNv2":
+        raise ExportError("it is no known deformable operator")
+    try:
+        info = {**json.loads(attrs.get("info", "").strip() or "{}")}
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        raise ExportError("its info is no JSON object") from None
+    inputs, others = node.inputs("x offset weight", "bias"), attrs.keys() - {"info"}
+    node.check_ranks(inputs, weight=4)
+    if "padding" not in info and e.inferred[inputs["weight"]].dims[2:] != (3, 3):
+        raise ExportError("its info gives no padding, and its kernel is not 3x3")
+    settings = {"padding": 1, **info, **{name: attrs[name] for name in others}}
+    node.node = gs.Node(node.node.op, node.node.name, settings, domain=node.node.domain)
+    return _conv(node, inputs, mask_mode=2, mask_sigmoid=1, **_geometry(node))
 
 
 def _aggregate(roles: str, geometry: Sequence[str], scale: str, node: ForeignNode) -> gs.Tensor:
@@ -230,7 +254,7 @@ DEFORMABLE: dict[str, Converter] = {
     "MultiScaleDeformableAttnTRT": partial(_by_head, _bevformer_attention),
     "MultiScaleDeformableAttnTRT2": partial(_by_head, _bevformer_attention),
 }
-_CONVERTERS = {**DEFORMABLE, **foreign_decompositions.CONVERTERS}
+_CONVERTERS = {**DEFORMABLE, **foreign_decompositions.CONVERTERS, "Plugin": _named_plugin}
 OPS = frozenset(_CONVERTERS)
 
 

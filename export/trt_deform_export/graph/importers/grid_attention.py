@@ -62,7 +62,7 @@ def _terms(total: gs.Tensor) -> list[tuple[list[gs.Node], gs.Tensor]]:
     terms: list[tuple[list[gs.Node], gs.Tensor]] = []
     waiting = [total]
     while waiting and len(terms) + len(waiting) <= _MAX_TERMS:
-        if add := made_by(tensor := waiting.pop(), "Add"):
+        if add := made_by(tensor := waiting.pop(), "Add", "Identity"):
             waiting += add.inputs
         elif term := _term(tensor):
             terms.append(term)
