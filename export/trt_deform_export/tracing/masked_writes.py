@@ -206,8 +206,10 @@ class MaskedWrites:
         value = self._operand(value, _Rows(mask, x, after))
         if not isinstance(value, (Tensor, int, float)):
             return False
-        old = _flattened(_part(x, basic), mask, after)
-        new = _choice(mask.values.reshape(-1, *[1] * after), value, old)
+        old, chosen = _part(x, basic), mask.values
+        if isinstance(value, Tensor) and value.dim() > after:
+            old, chosen = _flattened(old, mask, after), chosen.flatten()
+        new = _choice(chosen[(..., *[None] * after)] if after else chosen, value, old)
         # The tracer follows no write through a new axis.
         part = _part(x, basic := tuple(each for each in basic if each is not None))
         with swap.attribute(self._views, "assignments", True) if self._views else nullcontext():
