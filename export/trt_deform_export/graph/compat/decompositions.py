@@ -155,7 +155,7 @@ def _col2im(e: Editor, node: gs.Node) -> gs.Tensor | None:
         starts = np.arange(-sides[0], size + sides[1] - dilation * (taps - 1), stride)
         pixels = np.add.outer(dilation * np.arange(taps), starts).ravel()
         terms = [np.flatnonzero(pixels == pixel) for pixel in range(size)]
-        tables.append(list(zip_longest(*terms, fillvalue=len(pixels))) or [[len(pixels)] * size])
+        tables.append(list(zip_longest(*terms, fillvalue=len(pixels))) or [(len(pixels),) * size])
         blocks.append(len(starts))
     order = [axis for tap in range(1, rank + 1) for axis in (tap, tap + rank)]
     maps = e.transpose(e.reshape(x, -1, *kernel.tolist(), *blocks), 0, *order)

@@ -6,7 +6,6 @@ import copy
 from contextlib import contextmanager
 from typing import Iterator
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
@@ -70,4 +69,4 @@ def _is_rounded(e: Editor, tensor: gs.Tensor, *steps: list[gs.Tensor]) -> bool:
         return False
     values = [[e.inferred[t].value for t in each] for each in (last.inputs[1:], *steps)]
     scalars = all(v is not None and v.size == 1 for each in values for v in each)
-    return scalars and all(np.array_equal(each, values[0]) for each in values)
+    return scalars and all(each == values[0] for each in values)
