@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+from collections import OrderedDict
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
 from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapping, Sequence
@@ -73,7 +74,8 @@ def item(namespace: Namespace, name: str, value: object) -> Iterator[None]:
 def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
     """Undo what the block assigns to the model's layers: their modes, and caches of sizes."""
     holders = [vars(module) for module in model.modules()]
-    holders += [value for holder in holders for value in holder.values() if type(value) is dict]
+    kinds = dict, OrderedDict  # hooks must go with the flag that says they are installed
+    holders += [value for holder in holders for value in holder.values() if type(value) in kinds]
     before = [(holder, dict(holder)) for holder in holders]
     try:
         yield

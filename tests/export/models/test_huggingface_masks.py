@@ -91,3 +91,14 @@ def test_rf_detrs_masks_leave_as_factors(path, capsys, exporter):
         and graph.graph.output[-1].type.tensor_type.shape.dim[1].dim_value > 20
     )
     assert_same_instances(path, model, processor, FRAMES[0], False)
+
+
+@pytest.mark.slow
+def test_a_semantic_model_is_refused_by_name_and_gives_its_raw_outputs(path):
+    sizes = {"depths": [1] * 4, "hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4}
+    model = detectors.build("SegformerForSemanticSegmentation", **sizes, decoder_hidden_size=8)
+    processor = transformers.SegformerImageProcessor(size=FIXED)
+    with pytest.raises(InputError, match=r"(?s)a semantic map.*without --detector"):
+        export(model, EXAMPLE, path, detector={"preprocessor": processor})
+    export(model, EXAMPLE, path)
+    assert [output.name for output in onnx.load(path).graph.output] == ["logits"]
