@@ -219,7 +219,7 @@ def test_a_folder_whose_weights_do_not_fit_is_refused(path, capsys, fault):
         ((torch.ones(1, 3, 8, 8), torch.ones(1, 8, 8)), {}, "2 tensors"),
         (torch.ones(1, 1, 8, 8), {}, "float32 1x1x8x8"),
         (torch.ones(1, 3, 8, 8), {"dynamic_axes": {"input": [0, 2]}}, "only the batch"),
-        (torch.ones(2, 3, 8, 8), {}, "a known head"),
+        (torch.ones(2, 3, 8, 8), {}, "a semantic map"),
     ],
 )
 def test_what_is_no_detector_is_refused(path, example, options, message):
