@@ -193,6 +193,16 @@ def test_what_is_beyond_one_nodes_limits_becomes_several():
     assert ops(checked(net, *heads)) == {nodes.CHAIN: 2}
 
 
+@pytest.mark.slow
+def test_a_deep_stack_becomes_several():
+    net, x = start()
+    x = net.Reshape(x, [-1, WIDTH])
+    for _ in range(300):
+        x = net.Gemm(x, np.eye(WIDTH, dtype=np.float32)[::-1].copy(), net.random(WIDTH))
+    found = ops(checked(net, x))
+    assert found[nodes.CHAIN] >= 4 and not found["Gemm"]
+
+
 def test_weights_beyond_fp16_stay_in_their_layer():
     net, x = start()
     found = ops(checked(net, net.linear(net.linear(x, WIDTH, WIDTH, 1e6), WIDTH, WIDTH)))

@@ -215,6 +215,8 @@ class _Fusion:
 
 def _record_origins(plugin: Plugin, program: Program) -> None:
     """A line for each step, in attributes that the plugin ignores."""
+    for value in program.loaded:
+        value.scope += "_fp32" * value.pinned
     lines = {
         "scopes": [value.scope for value in program.origins],
         "pinned_scopes": [value.scope * value.pinned for value in program.origins],

@@ -9,9 +9,9 @@ from typing import Collection, Sequence
 
 import numpy as np
 
-from trt_deform.operators.chain import ChainBuilder
+from trt_deform.operators.chain import MAX_STEPS, ChainBuilder
 from trt_deform.operators.chain_steps import ARITHMETIC, TILE, Kind
-from trt_deform.operators.limits import LimitError
+from trt_deform.operators.limits import LimitError, within
 
 from .values import BOX, PICK, Value
 
@@ -45,7 +45,7 @@ class Program(ChainBuilder):
         self._places: dict[Value, int] = {}
         self._copies: dict[int, int] = {}
         self._uses: Counter[Value] = Counter()
-        self._fp16, pending = fp16, list(results)
+        self._fp16, self._begun, pending = fp16, 0, list(results)
         while pending:
             value = pending.pop()
             self._uses[value] += 1
@@ -56,6 +56,8 @@ class Program(ChainBuilder):
     def place(self, value: Value) -> int:
         """The number of its step, which is added after those that it reads."""
         if value not in self._places:
+            self._begun += 1
+            within("the depth of its values", self._begun - len(self._places), MAX_STEPS)
             # Coordinates are few, and FP32 costs them nothing.
             narrow = value.width <= BOX and value.kind != Kind.MAX
             self._places[value] = self._write(value, value.pinned or narrow or value in self._final)
