@@ -62,6 +62,7 @@ models: $(VENV)/test.installed
 	$(BIN)/python -m tests.engines.models build/models
 	$(BIN)/python -m tests.graph.zoo build/models
 	$(BIN)/python -m tests.engines.sourced build/models
+	$(BIN)/python -m tests.engines.candidates build/models
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val --raw --suffix _raw
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val --dynamic --examples 4 --suffix _batch

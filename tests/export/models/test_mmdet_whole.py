@@ -9,10 +9,11 @@ from PIL import Image
 from tests.export import mmdet_configs
 from tests.export.mmdet_configs import FRAME, IN_PROPORTION, predict, write_whole
 from tests.marks import slow
-from trt_deform import Detector, ExportError, InputError, cli
+from trt_deform import Detector, ExportError, InputError, build_engine, cli
 from trt_deform.formats.detector import read as description
 from trt_deform.operators import nodes
-from trt_deform_export import export, load_mmdet
+from trt_deform.system import toolchain
+from trt_deform_export import export, load_mmdet, lower, quantize, rewrite
 from trt_deform_export.graph.detector import candidates
 
 from .whole import assert_same_boxes
@@ -129,6 +130,28 @@ def test_in_fp16_the_boxes_are_computed_in_fp32(path, name):
 
 
 @pytest.mark.slow
+def test_it_can_be_lowered_rewritten_and_quantized(path):
+    detector, other = exported(path, *write_whole("atss", path.parent)), path.with_name("b.onnx")
+    for convert in (lower, rewrite):
+        convert(path, other)
+        assert_every_box(other, detector)
+    quantize(path, other, [{"frame": frame} for frame in FRAMES], max_drop=99, progress=False)
+    assert len(Detector(other)(FRAME).scores) >= 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--fp16", "--dynamic=0", "--target=jetpack7"]])
+def test_tensorrt_rtx_builds_a_dense_head(path, options):
+    pytest.importorskip("tensorrt_rtx")
+    if toolchain.import_tensorrt().__name__ != "tensorrt_rtx":
+        pytest.skip("only TensorRT-RTX builds without a GPU")
+    Image.fromarray(FRAME).save(photo := path.with_name("a.png"))
+    exported(path, *write_whole("atss", path.parent), "--inputs", photo, *options)
+    engine = build_engine(path, fp16=True, block_size="default", progress=False)
+    assert nodes.DECODE.encode() in engine.read_bytes()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [{"most": 10}, {"threshold": 0.3}, {"drops_empty": False}])
 def test_another_choice_of_candidates_is_refused(path, monkeypatch, wrong):
     def spoilt(*values):
@@ -140,13 +163,21 @@ def test_another_choice_of_candidates_is_refused(path, monkeypatch, wrong):
         export(model, torch.rand(1, 3, 96, 128), path, detector={"frames": [FRAME]})
 
 
+@pytest.mark.parametrize(("most", "threshold", "tied"), [(2, 0, 0.4), (3, 0, 0), (2, 0.5, 0)])
+def test_a_tie_at_a_levels_limit_is_left_out_of_the_comparison(most, threshold, tied):
+    scores = np.array([[[0.4, 0.1], [0.9, 0.4]]], np.float32)
+    level = {f"{candidates.SCORES}_0": scores, f"{candidates.BOXES}_0": np.ones((1, 2, 4))}
+    found = candidates.BestOfLevels(most, threshold, True).tied_at(level)
+    assert found == pytest.approx(tied, rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "test_cfg", "reason"),
     [
         ("gfl", {"nms": {"type": "soft_nms"}}, "soft_nms"),
-        ("gfl", {"nms": {"class_agnostic": True}}, "class_agnostic"),
-        ("gfl", {"nms_pre": 20000}, "nms_pre from 1 to 16,384"),
-        ("gfl", {"min_bbox_size": 4}, "min_bbox_size"),
+        slow("gfl", {"nms": {"class_agnostic": True}}, "class_agnostic"),
+        slow("gfl", {"nms_pre": 20000}, "nms_pre from 1 to 16,384"),
+        slow("gfl", {"min_bbox_size": 4}, "min_bbox_size"),
         ("paa", {}, "PAAHead decodes boxes in a way of its own"),
         slow("faster", {"rcnn": {"nms": {"type": "soft_nms"}}}, "soft_nms"),
         slow("faster", {"rpn": {"nms_pre": -1}}, "fixed shapes"),

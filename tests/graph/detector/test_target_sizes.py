@@ -78,7 +78,7 @@ def assert_right(path, pixels=0.5, rows=ROWS):
     ("first", "batch", "options"),
     [
         ("width", None, {}),
-        ("height", 2, {"names": "a b c"}),
+        slow("height", 2, {"names": "a b c"}),
         slow("height", None, {"sizes": torch.full((1, 2), 64.0)}),
         slow("width", 4, {"sizes": torch.full((1, 2), 64)}),
     ],
@@ -91,6 +91,7 @@ def test_boxes_are_in_the_frames_pixels(tmp_path, first, batch, options):
     assert_right(path, 0.01)
 
 
+@pytest.mark.slow
 def test_in_fp16_the_boxes_are_computed_in_fp32(tmp_path):
     rewrite(written(tmp_path), path := tmp_path / "m.onnx", detector=SETTINGS, fp16=True)
     gathers = [node for node in onnx.load(path).graph.node if node.op_type == "GatherElements"]
@@ -110,7 +111,7 @@ def test_one_command_with_shapes_pictures_and_examples(tmp_path, shapes):
     assert_right(path, 0.01)
 
 
-@pytest.mark.parametrize("scaling", ["longer side", "inverse"])
+@pytest.mark.parametrize("scaling", ["longer side", slow("inverse")])
 def test_other_uses_of_the_second_input_are_refused(tmp_path, scaling):
     with pytest.raises(InputError, match="does not scale the boxes"):
         rewrite(written(tmp_path, scaling, 1), tmp_path / "m.onnx", detector=SETTINGS)

@@ -77,7 +77,7 @@ class Every(Candidates):
     def _nodes(self, e: Editor, outputs: Mapping[str, gs.Tensor]) -> gs.Tensor:
         scores, labels = outputs[SCORES], outputs.get(LABELS)
         if labels is None:
-            classes = np.arange(e.inferred[scores].dims[-1], dtype=np.float32)
+            classes = np.arange(e.inferred[scores].numbers[-1], dtype=np.float32)
             labels = e.op("Expand", classes, e.op("Shape", scores))
         parts = (outputs[BOXES], 4), (scores, 1), (labels, 1)
         columns = [e.reshape(e.cast(part, np.float32), 0, -1, size) for part, size in parts]
@@ -127,7 +127,7 @@ class BestOfLevels(Candidates):
     def _nodes(self, e: Editor, outputs: Mapping[str, gs.Tensor]) -> gs.Tensor:
         chosen = []
         for scores, boxes, factors in _levels(outputs):
-            chooser = self._chooser(*map(int, e.inferred[scores].dims[1:]))
+            chooser = self._chooser(*e.inferred[scores].numbers[-2:])
             cast = made_by(scores, "Cast")  # the node reads FP16 scores as they are
             node = add_operator(e, chooser, [cast.inputs[0] if cast else scores, boxes]).node
             boxes, scores, labels, _, rows = node.outputs

@@ -75,5 +75,5 @@ def _same(one: np.ndarray, other: np.ndarray) -> bool:
     """In any order of the rows, since rounding may swap two of a top-k."""
     if one.shape != other.shape:
         return False
-    rows = [np.sort(np.atleast_1d(each), 0) for each in (one, other)]
-    return bool(np.allclose(*rows, FP32_MOST, FP32_MOST))
+    one, other = (np.sort(np.atleast_1d(each), 0) for each in (one, other))
+    return bool(np.allclose(one, other, FP32_MOST, FP32_MOST))

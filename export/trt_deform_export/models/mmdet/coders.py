@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 _MAX_DELTA = abs(math.log(16 / 1000))  # mmdet's wh_ratio_clip
+_NO_LIMIT = -100.0  # whose exponential is zero
 
 
 def decoded(coder: Any, priors: Tensor, predictions: Tensor, limits: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ def _of_deltas(coder: Any, boxes: Tensor, deltas: Tensor) -> Tensor:
     size = boxes[..., 2:] - boxes[..., :2]
     centre, shift, least = centres(boxes), size * deltas[..., :2], -_MAX_DELTA
     if coder.add_ctr_clamp:
-        shift, least = shift.clamp(-coder.ctr_clamp, coder.ctr_clamp), None
+        shift, least = shift.clamp(-coder.ctr_clamp, coder.ctr_clamp), _NO_LIMIT
     centre = centre + shift
     half = 0.5 * size * deltas[..., 2:].clamp(least, _MAX_DELTA).exp()
     return torch.cat([centre - half, centre + half], -1)
