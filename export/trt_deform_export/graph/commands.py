@@ -26,7 +26,7 @@ from .analysis.probes import Example
 from .compat import targets
 from .detector import file_batch, settings, stored
 from .detector.target_sizes import TargetSizes
-from .importers import foreign
+from .importers import foreign, inner_pairs
 from .importers.cast_clip_inputs import cast_clip_inputs
 from .importers.converting import RewriteReport
 from .ir import metadata, offload
@@ -160,6 +160,9 @@ def rewrite(
         report.changed += earlier.changed
         report.notes += earlier.notes
         report.warnings += earlier.warnings
+        if report.dropped:
+            source.release()
+            source = Original(original := inner_pairs.without(original, report.dropped))
         if known:
             cases = known.cases + source.further_cases(tried[len(given) :])
         else:
