@@ -146,10 +146,10 @@ struct alignas(16) Chunk {
   float4 boxes[kChunk];  // corners, in the network's pixels
   int labels[kChunk];
   Ranking ranking;
-  // For a tile of 32 candidates, a bit each: those that each warp found a kept box to suppress, and
-  // the later ones that each of them would suppress.
-  unsigned beaten[32], rivals[32];
-  int kept;
+  unsigned open[kChunk / 32];  // a bit for each candidate that is neither kept nor suppressed yet
+  // The best 32 of those, and for each a bit for every one of them that it overlaps.
+  int tile[32];
+  unsigned rivals[32];
 };
 
 TD_INLINE float4 box_of(const Args& a, unsigned row) {
@@ -199,52 +199,88 @@ TD_INLINE void write_detection(const Args& a, const Chunk& s, int candidate, int
   write_row(a, rank, b, score_of(key), s.labels[candidate], index_of(key) / a.p.classes);
 }
 
-// Greedy NMS of a sorted chunk, after `kept` boxes; gives their new number. In each tile a lane
-// stands for a candidate. The warps share the boxes to hold it against, and then one warp decides.
-TD_INLINE int suppress(const Args& a, Chunk& s, int count, int kept) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  float4* kept_boxes = reinterpret_cast<float4*>(&s + 1);
-  int* kept_labels = reinterpret_cast<int*>(kept_boxes + a.p.most);
-  if (a.kept) {
-    kept_boxes = a.kept + blockIdx.y * a.p.most;
-    kept_labels = a.data.labels + blockIdx.y * a.p.most;
+struct Kept {
+  float4* boxes;
+  int* labels;
+};
+
+// Closes the candidates before `start`, and those that the kept boxes from `first` on suppress.
+TD_INLINE void close_candidates(const Args& a, Chunk& s, Kept kept, int first, int end, int start) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kChunk; i += blockDim.x) {
+    const unsigned word = s.open[i / 32];
+    if (!word) continue;
+    bool open = word >> lane & 1 && i >= start;
+    const int label = open ? s.labels[i] : -1;
+    const float4 box = s.boxes[open ? i : 0];
+#pragma unroll 4
+    for (int k = first; k < end; ++k)
+      if (kept.labels[k] == label && overlaps(kept.boxes[k], box, a.p.iou)) open = false;
+    const unsigned left = __ballot_sync(kWholeWarp, open);
+    __syncwarp();
+    if (lane == 0) s.open[i / 32] = left;
   }
-  for (int tile = 0; tile < count && kept < a.p.most; tile += 32) {
-    const int size = min(count - tile, 32), own = tile + min(lane, size - 1), label = s.labels[own];
+}
+
+// Lists the best open candidates in s.tile, and says how many.
+TD_INLINE int fill_tile(Chunk& s) {
+  const int lane = threadIdx.x % 32, own = __popc(s.open[lane]), sum = running_sum(own);
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kChunk; i += blockDim.x) {
+    const unsigned word = s.open[i / 32];
+    const int place = __shfl_sync(kWholeWarp, sum - own, i / 32) + __popc(word & lanes_before());
+    if (word >> lane & 1 && place < 32) s.tile[place] = i;
+  }
+  return min(__shfl_sync(kWholeWarp, sum, 31), 32);
+}
+
+// Greedy NMS of a sorted chunk, after `count` boxes; gives their new number. It settles the best 32
+// open candidates among themselves, and then holds all the others against those that it kept.
+template <bool kInWorkspace>
+TD_INLINE int suppress(const Args& a, Chunk& s, int count) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+  Kept kept{reinterpret_cast<float4*>(&s + 1)};
+  kept.labels = reinterpret_cast<int*>(kept.boxes + a.p.most);
+  if (kInWorkspace) kept = {a.kept + blockIdx.y * a.p.most, a.data.labels + blockIdx.y * a.p.most};
+  int* chosen = s.ranking.bins;  // this chunk's kept candidates; the ranking is done with them
+  const int earlier = count;
+#pragma unroll 1
+  for (int tested = 0, start = 0; count < a.p.most;) {
+    close_candidates(a, s, kept, tested, count, start);
+    __syncthreads();
+    const int size = fill_tile(s);
+    if (!size) break;
+    __syncthreads();
+
+    const int own = s.tile[min(lane, size - 1)], label = s.labels[own];
     const float4 box = s.boxes[own];
-    bool beaten = lane >= size;
-#pragma unroll 2
-    for (int i = warp; i < kept; i += warps)
-      beaten |= kept_labels[i] == label && overlaps(kept_boxes[i], box, a.p.iou);
-    const unsigned found = __ballot_sync(kWholeWarp, beaten);
-    if (lane == 0) s.beaten[warp] = found;
+#pragma unroll 1
     for (int i = warp; i < size; i += warps) {
+      const int other = s.tile[i];
       const unsigned rivals = __ballot_sync(
-          kWholeWarp, s.labels[tile + i] == label && overlaps(s.boxes[tile + i], box, a.p.iou));
+          kWholeWarp, s.labels[other] == label && overlaps(box, s.boxes[other], a.p.iou));
       if (lane == 0) s.rivals[i] = rivals;
     }
     __syncthreads();
 
-    if (warp == 0) {
-      unsigned open = lane < warps ? ~s.beaten[lane] : ~0u, keep = 0;
-#pragma unroll
-      for (int step = 1; step < 32; step *= 2) open &= __shfl_xor_sync(kWholeWarp, open, step);
-      while (open) {
-        const int best = __ffs(open) - 1;
-        keep |= 1u << best;
-        open &= ~(s.rivals[best] | 1u << best);
-      }
-      const int rank = kept + __popc(keep & ((1u << lane) - 1));
-      if (keep >> lane & 1 && rank < a.p.most) {
-        kept_boxes[rank] = box, kept_labels[rank] = label;
-        write_detection(a, s, own, rank);
-      }
-      if (lane == 0) s.kept = min(kept + __popc(keep), a.p.most);
-    }
+    // Each round settles at least one more lane, and usually all.
+    const unsigned better = lane < size ? s.rivals[lane] & lanes_before() : 0;
+    unsigned keep = 0, before;
+    do {
+      before = keep;
+      keep = __ballot_sync(kWholeWarp, lane < size && !(better & before));
+    } while (keep != before);
+    const int rank = count + __popc(keep & lanes_before());
+    if (warp == 0 && keep >> lane & 1 && rank < a.p.most)
+      kept.boxes[rank] = box, kept.labels[rank] = label, chosen[rank - earlier] = own;
+    tested = count, count = min(count + __popc(keep), a.p.most), start = s.tile[size - 1] + 1;
     __syncthreads();
-    kept = s.kept;
   }
-  return kept;
+  for (int i = threadIdx.x; i < count - earlier; i += blockDim.x)
+    write_detection(a, s, chosen[i], earlier + i);
+  __syncthreads();
+  return count;
 }
 
 __global__ void TD_ANY_BLOCK decode_select_kernel(const Args a) {
@@ -271,8 +307,14 @@ __global__ void TD_ANY_BLOCK decode_select_kernel(const Args a) {
                                        : int(fminf(fmaxf(cell(a, p.labels, row), 0), kMostLabel));
       if (p.iou >= 1) write_detection(a, s, i, kept + i);
     }
+    if (threadIdx.x < kChunk / 32) {
+      const int beyond = count - 32 * int(threadIdx.x);
+      s.open[threadIdx.x] = beyond >= 32 ? ~0u : beyond > 0 ? (1u << beyond) - 1 : 0;
+    }
     __syncthreads();
-    kept = p.iou < 1 ? suppress(a, s, count, kept) : kept + needed;
+    kept = p.iou >= 1 ? kept + needed
+           : a.kept   ? suppress<true>(a, s, kept)
+                      : suppress<false>(a, s, kept);
   }
   for (int i = kept + threadIdx.x; i < p.most; i += blockDim.x)
     write_row(a, i, make_float4(0, 0, 0, 0), 0, 0, 0);
@@ -318,8 +360,7 @@ void list_decode_plans(const DecodeProblem& p, const Device&, PlanList& plans) {
                int(sizeof(Chunk) + kept * (sizeof(float4) + sizeof(int))),
                p.batch,
                decode_workspace(p),
-               // The sort has work for 512 threads, and more only make its barriers dearer.
-               double(std::abs(log2_of(threads) - log2_of(kChunk / 2)))});
+               1.0 / threads});  // one block does an image's work
   }
 }
 

@@ -24,15 +24,22 @@ struct Ranking {
   int count, full_bin, before_it;
 };
 
-// The first lane at which the lanes' running sum exceeds `room`, which loses the sum before it.
-TD_INLINE int first_beyond(int count, int& room) {
+TD_INLINE unsigned lanes_before() { return (1u << threadIdx.x % 32) - 1; }
+
+// Over the warp's lanes, up to this one.
+TD_INLINE int running_sum(int sum) {
   const int lane = threadIdx.x % 32;
-  int sum = count;
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
     const int earlier = __shfl_up_sync(kWholeWarp, sum, step);
     if (lane >= step) sum += earlier;
   }
+  return sum;
+}
+
+// The first lane at which the lanes' running sum exceeds `room`, which loses the sum before it.
+TD_INLINE int first_beyond(int count, int& room) {
+  const int sum = running_sum(count);
   const int found = __ffs(__ballot_sync(kWholeWarp, sum > room)) - 1;
   room -= __shfl_sync(kWholeWarp, sum - count, found);
   return found;

@@ -29,48 +29,60 @@ struct Args {
   int capacity;  // words of shared memory for the vertical pass's results
 };
 
+// Four taps of an output row.
+struct alignas(16) Taps {
+  unsigned rows[4];     // where each starts in the frame
+  unsigned weights[2];  // 16 bits each
+};
+
 struct Plane {
   unsigned start;  // in the frame
-  int last_row;
-  int pairs;         // of taps that each output row has in the table
-  int first[kBand];  // the row of its first tap
-  unsigned weights[kBand][kMostTabledTaps / 2];
+  int pairs;       // of taps that each output row has in the table
+  Taps taps[kBand][kMostTabledTaps / 4];
 };
+
+// How the vertical pass goes. kUsual is kAligned with over two taps, and rows of a single piece.
+enum class Way { kUsual, kAligned, kUnaligned, kNoTable };
 
 // What is read from here after a barrier holds no register during the vertical pass.
 struct alignas(16) Setup {
-  float4 colours[3];
+  float4 colours[3];  // the offsets are over 255
   FrameLayout layout;
   Filter y, x;
   int first, end;         // the frame's columns that the block reads
   int left;               // the block's first column of the output
   int step, most_pixels;  // a pixel's samples in the first plane, and a piece's pixels
-  // Where a pixel's other two samples are. Grey has the one sample three times.
-  int shared_mask, second, next;
-  bool tabled, aligned;
+  Way way;
   Plane planes[2];
 };
 
-// The weights of one output row. A row of NV12's chroma has those of two rows of pixels.
-TD_INLINE void tabulate(Plane& plane, int row, const Filter& y, int halved, int pairs) {
-  unsigned* weights = plane.weights[row];
-  for (int i = 0; i < pairs; ++i) weights[i] = 0;
-  plane.first[row] = 0;
-  const int output = blockIdx.y * kBand + row;
-  if (!y.covers(output)) return;
-
-  const int centre = y.centre(output), first = y.first(centre), end = y.end(centre);
+// The taps of one output row. A row of NV12's chroma has the weights of two rows of pixels.
+TD_INLINE void tabulate(Taps* taps, int output, const Filter& y, int halved, int pairs,
+                        unsigned start, unsigned pitch) {
+  const bool covered = y.covers(output);
+  const int centre = y.centre(covered ? output : y.start), first = y.first(centre);
+  const int end = covered ? y.end(centre) : first, last_row = (y.source - 1) >> halved;
+#pragma unroll 1
+  for (int tap = 0; tap < 2 * pairs; tap += 4) {
+    Taps& own = taps[tap / 4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      own.rows[i] = start + min((first >> halved) + tap + i, last_row) * pitch;
+    own.weights[0] = own.weights[1] = 0;
+  }
   int total = 0, sum = 0, given = 0;
+#pragma unroll 1
   for (int i = first; i < end; ++i) total += y.weight(i, centre);
   const float factor = __fdividef(kWeightSum, total);
   // Rounding the running sum keeps the total exact, so a flat frame stays flat.
+#pragma unroll 1
   for (int i = first; i < end; ++i) {
     sum += y.weight(i, centre);
-    const int tap = (i >> halved) - (first >> halved), due = __float2int_rn(sum * factor);
-    weights[tap / 2] += unsigned(due - given) << 16 * (tap % 2);
+    const unsigned tap = (i >> halved) - (first >> halved);
+    const int due = __float2int_rn(sum * factor);
+    taps[tap / 4].weights[tap / 2 % 2] += unsigned(due - given) << 16 * (tap % 2);
     given = due;
   }
-  plane.first[row] = first >> halved;
 }
 
 // By a thread for each row of each plane.
@@ -88,30 +100,33 @@ TD_INLINE void set_up(const Args& a, Setup& s) {
   const bool tabled = p.words && taps <= kMostTabledTaps;
   if (!halved || is_nv12(f)) {
     Plane& plane = s.planes[halved];
-    if (tabled) tabulate(plane, threadIdx.x % kBand, y, halved, pairs);
-    if (threadIdx.x % kBand == 0) {
-      plane.start = halved ? f.chroma : 0;
-      plane.last_row = (y.source - 1) >> halved;
-      plane.pairs = pairs;
-    }
+    const unsigned row = threadIdx.x % kBand, start = halved ? f.chroma : 0;
+    if (tabled && valid)
+      tabulate(plane.taps[row], blockIdx.y * kBand + row, y, halved, pairs, start, f.pitch);
+    if (row == 0) plane.start = start, plane.pairs = pairs;
   }
-  if (threadIdx.x < 3)
-    s.colours[threadIdx.x] = colour_row(f, p.bgr ? 2 - threadIdx.x : threadIdx.x);
+  if (threadIdx.x < 3) {
+    const float4 m = colour_row(f, p.bgr ? 2 - threadIdx.x : threadIdx.x);
+    s.colours[threadIdx.x] = make_float4(m.x, m.y, m.z, m.w / 255);
+  }
   if (threadIdx.x) return;
 
-  s.layout = f, s.y = y, s.x = x, s.tabled = tabled;
+  s.layout = f, s.y = y, s.x = x;
   const bool nv12 = is_nv12(f);
   s.step = samples_per_pixel(f);
   s.most_pixels = a.capacity / (nv12 ? 2 : s.step) / kVectorBytes * kVectorBytes;
-  s.shared_mask = nv12 ? ~1 : ~0, s.next = nv12 || s.step > 1;
-  s.second = nv12 ? a.capacity / 2 : s.next;
   const unsigned strides = 4u * p.words | f.pitch | (nv12 ? f.chroma : 0);
-  s.aligned = (reinterpret_cast<uintptr_t>(a.data.frames) | strides) % kVectorBytes == 0;
+  const bool aligned = (reinterpret_cast<uintptr_t>(a.data.frames) | strides) % kVectorBytes == 0;
   s.left = blockIdx.x * blockDim.x;
   const int left = max(s.left, x.start);
   const int right = min(int((blockIdx.x + 1) * blockDim.x), x.start + x.length) - 1;
   s.first = left <= right ? x.first(x.centre(left)) / kVectorBytes * kVectorBytes : 0;
   s.end = left <= right ? x.end(x.centre(right)) : 0;
+  const bool usual = pairs > 1 && s.end - s.first <= s.most_pixels;
+  s.way = !tabled    ? Way::kNoTable
+          : !aligned ? Way::kUnaligned
+          : usual    ? Way::kUsual
+                     : Way::kAligned;
   if (blockIdx.x || blockIdx.y) return;
   const float height = valid ? f.height : f.height ? -1 : 0;
   a.data.placements[blockIdx.z] = {float(y.start),  float(x.start), float(y.length),
@@ -119,9 +134,7 @@ TD_INLINE void set_up(const Args& a, Setup& s) {
 }
 
 // Eight bytes from any offset. Those beyond the frame's words are never used.
-template <bool kAligned>
-TD_INLINE uint2 load_bytes(const unsigned* frame, int words, unsigned offset) {
-  if (kAligned) return load8(reinterpret_cast<const char*>(frame) + offset);
+TD_INLINE uint2 load_unaligned(const unsigned* frame, int words, unsigned offset) {
   const unsigned word = offset / 4, last = words - 1, shift = offset % 4 * 8;
   const unsigned a = __ldg(frame + word), b = __ldg(frame + min(word + 1, last));
   const unsigned c = __ldg(frame + min(word + 2, last));
@@ -144,105 +157,252 @@ TD_INLINE void add_taps(unsigned* sums, unsigned weights, unsigned upper, unsign
 
 // A piece of the frame's rows, which fits in shared memory. NV12's chroma goes in the second half.
 struct Piece {
-  int row;              // the first of the band's two that are made from it
   unsigned start;       // within a row of the frame, in samples
   int samples, planes;  // how many of each
+
+  TD_INLINE Piece(const Setup& s, int from, int to)
+      : start(from * s.step), samples((to - from) * s.step), planes(1 + is_nv12(s.layout)) {
+    // An odd row of NV12 has one more sample of chroma than of luma.
+    if (planes > 1) samples += samples & 1;
+  }
 };
 
-template <bool kAligned>
-TD_INLINE void filter_bytes(const Args& a, const Setup& s, const Piece& piece, unsigned* results) {
+// Makes the band's `row` and the next. A step takes kPairs pairs of taps of each.
+template <bool kAligned, int kPairs>
+TD_INLINE void filter_bytes(const Args& a, const Setup& s, const Piece& piece, int row,
+                            unsigned* results) {
   const unsigned* frame = static_cast<const unsigned*>(a.data.frames) + blockIdx.z * a.p.words;
-  const int vectors = ceil_div(piece.samples, kVectorBytes);
-  const unsigned pitch = s.layout.pitch;
+  const int bytes = round_up(unsigned(piece.samples), kVectorBytes), end = bytes * piece.planes;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < vectors * piece.planes; i += blockDim.x) {
-    const int second = i >= vectors, byte = (i - second * vectors) * kVectorBytes;
+  for (int i = threadIdx.x * kVectorBytes; i < end; i += blockDim.x * kVectorBytes) {
+    const bool second = i >= bytes;
+    const unsigned byte = second ? i - bytes : i, column = piece.start + byte;
     const Plane& plane = s.planes[second];
-    const unsigned start = plane.start + piece.start + byte;
+    const char* top = reinterpret_cast<const char*>(frame) + column;
+    uint2 taps[2][2 * kPairs];
+    unsigned weights[2][kPairs];
+    const auto load = [&](unsigned pair) {
+      const unsigned first = kPairs == 2 ? 0 : pair % 2;
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const Taps& own = plane.taps[row + r][pair / 2];
+#pragma unroll
+        for (int t = 0; t < 2 * kPairs; ++t) {
+          const unsigned start = own.rows[2 * first + t];
+          taps[r][t] =
+              kAligned ? load8(top + start) : load_unaligned(frame, a.p.words, column + start);
+          weights[r][t / 2] = own.weights[first + t / 2];
+        }
+      }
+    };
+    // With the loads at the top of the loop, ptxas would put each just before its use.
+    load(0);
     unsigned sums[2][kVectorBytes];
 #pragma unroll
     for (int j = 0; j < kVectorBytes; ++j) sums[0][j] = sums[1][j] = 128;  // to round
 #pragma unroll 1
-    for (int pair = 0; pair < plane.pairs; ++pair) {
+    for (int pair = kPairs;; pair += kPairs) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const auto load = [&](int tap) {
-          const unsigned row = min(plane.first[piece.row + r] + tap, plane.last_row);
-          return load_bytes<kAligned>(frame, a.p.words, start + row * pitch);
-        };
-        const uint2 upper = load(2 * pair), lower = load(2 * pair + 1);
-        const unsigned weights = plane.weights[piece.row + r][pair];
-        add_taps(sums[r], weights, upper.x, lower.x);
-        add_taps(sums[r] + 4, weights, upper.y, lower.y);
+#pragma unroll
+        for (int t = 0; t < kPairs; ++t) {
+          add_taps(sums[r], weights[r][t], taps[r][2 * t].x, taps[r][2 * t + 1].x);
+          add_taps(sums[r] + 4, weights[r][t], taps[r][2 * t].y, taps[r][2 * t + 1].y);
+        }
       }
+      if (pair >= plane.pairs) break;
+      load(pair);
     }
     const auto both = [&](int j) { return __byte_perm(sums[0][j], sums[1][j], 0x6521); };
-    uint4* to = reinterpret_cast<uint4*>(results + second * (a.capacity / 2) + byte);
+    // Indexed as vectors, or the compiler stores them word by word.
+    uint4* to = reinterpret_cast<uint4*>(results) + ((second ? a.capacity / 2u : 0) + byte) / 4;
     to[0] = make_uint4(both(0), both(1), both(2), both(3));
     to[1] = make_uint4(both(4), both(5), both(6), both(7));
   }
 }
 
-// The same, a sample at a time and with no table: for floats, and for any number of taps.
-TD_INLINE void filter_samples(const Args& a, const Setup& s, const Piece& piece,
+// The same with no table, for floats and for any number of taps. T is a sample's type.
+template <class T>
+TD_INLINE void filter_samples(const Args& a, const Setup& s, const Piece& piece, int row,
                               unsigned* results) {
+  constexpr int kAtOnce = 4;  // samples of a thread, a warp apart
   const size_t words = a.p.words ? a.p.words : s.layout.height * s.layout.pitch;
-  const float* frame = static_cast<const float*>(a.data.frames) + blockIdx.z * words;
-  const auto load = [&](unsigned at) -> float {
-    if (a.p.words) return __ldg(reinterpret_cast<const uint8_t*>(frame) + at);
-    return fminf(fmaxf(__ldg(frame + at), 0), 255);
-  };
+  const T* frame =
+      reinterpret_cast<const T*>(static_cast<const float*>(a.data.frames) + blockIdx.z * words);
 #pragma unroll 1
-  for (int r = 0; r < 2; ++r) {
-    const int output = blockIdx.y * kBand + piece.row + r;
+  for (int turn = 0; turn < 2 * piece.planes; ++turn) {
+    const int r = turn % 2, second = turn / 2, output = blockIdx.y * kBand + row + r;
     const bool covered = s.y.covers(output);
     const int centre = s.y.centre(covered ? output : s.y.start);
     const int first = s.y.first(centre), end = covered ? s.y.end(centre) : 0;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < piece.samples * piece.planes; i += blockDim.x) {
-      const int second = i >= piece.samples, sample = i - second * piece.samples;
-      const unsigned start = s.planes[second].start + piece.start + sample;
-      float sum = 0, total = 0, distance = s.y.distance(first, centre);
-#pragma unroll 4
-      for (int row = first; row < end; ++row, distance += 2 * s.y.length) {
+    for (int i = threadIdx.x / 32 * 32 * kAtOnce + threadIdx.x % 32; i < piece.samples;
+         i += blockDim.x * kAtOnce) {
+      const T* top = frame + s.planes[second].start + piece.start + i;
+      float sums[kAtOnce] = {}, total = 0, distance = s.y.distance(first, centre);
+#pragma unroll 2
+      for (int y = first; y < end; ++y, distance += 2 * s.y.length) {
         const float weight = s.y.reach - fabsf(distance);
-        sum += weight * load(start + unsigned(row >> second) * s.layout.pitch);
+        const T* line = top + unsigned(y >> second) * s.layout.pitch;
+#pragma unroll
+        for (int j = 0; j < kAtOnce; ++j) {
+          const float level = i + 32 * j < piece.samples ? __ldg(line + 32 * j) : 0;
+          sums[j] = fmaf(weight, __saturatef(level * (1 / 255.f)), sums[j]);
+        }
         total += weight;
       }
-      const unsigned result = covered ? __float2int_rn(__fdividef(sum, total) * kFixedOne) : 0;
-      unsigned& word = results[second * (a.capacity / 2) + sample];
-      word = r ? word | result << 16 : result;
+      const float factor = covered ? __fdividef(255 * kFixedOne, total) : 0;
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        if (i + 32 * j >= piece.samples) break;
+        const unsigned result = __float2int_rn(sums[j] * factor);
+        unsigned& word = results[second * (a.capacity / 2) + i + 32 * j];
+        word = r ? word | result << 16 : result;
+      }
     }
   }
 }
 
-TD_INLINE void store_pixel(const Args& a, unsigned y, unsigned x, const float (&v)[4]) {
-  const FrameProblem& p = a.p;
-  const unsigned area = p.y.size * p.x.size, pixel = y * p.x.size + x;
-  if (p.vector == 1) {
+// The pixels of a piece that a thread's column is made from.
+struct Window {
+  int first, count;
+  float distance;  // of the first, lifted
+
+  TD_INLINE Window(const Filter& x, int centre, int from, int begin, int end)
+      : first(begin - from), count(end - begin), distance(x.distance(begin, centre) * kLift) {}
+};
+
+// Adds the window's pixels to both rows' sums.
+TD_INLINE void filter_pixels(const Args& a, const Setup& s, Window w, const unsigned* results,
+                             float (&sums)[2][3]) {
+  const float reach = s.x.reach * kLift, spacing = s.x.length * (2 * kLift);
+  const auto add = [&](unsigned first, unsigned second, unsigned third) {
+    const float weight = reach - fabsf(w.distance);
+    const unsigned samples[] = {first, second, third};
 #pragma unroll
     for (int c = 0; c < 3; ++c) {
-      const unsigned at = (blockIdx.z * 3 + c) * area + pixel;
-      if (p.type == Element::kFloat) {
-        store_one(static_cast<float*>(a.data.image) + at, v[c]);
-      } else if (p.type == Element::kHalf) {
-        store_one(static_cast<__half*>(a.data.image) + at, v[c]);
-      } else {
-        static_cast<uint8_t*>(a.data.image)[at] = pack_bytes(v) >> 8 * c;
-      }
+      sums[0][c] = fmaf(weight, __uint_as_float(samples[c] & 65535), sums[0][c]);
+      sums[1][c] = fmaf(weight, __uint_as_float(samples[c] >> 16), sums[1][c]);
     }
+    w.distance += spacing;
+  };
+  const int step = s.step, end = w.first + w.count;
+  if (step > 1) {
+#pragma unroll 1
+    for (int i = w.first * step; i < end * step; i += step)
+      add(results[i], results[i + 1], results[i + 2]);
     return;
   }
-  const unsigned at = blockIdx.z * area + pixel;
+  // Grey has no chroma, and its colours take nothing from the second and third samples.
+  const uint2* chroma =
+      reinterpret_cast<const uint2*>(results) + (is_nv12(s.layout) ? a.capacity / 4u : 0);
+#pragma unroll 1
+  for (int i = w.first; i < end; ++i) {
+    const uint2 shared = chroma[i / 2u];
+    add(results[i], shared.x, shared.y);
+  }
+}
+
+// A pixel of each of two rows, or with `rows` of 1 only the first.
+TD_INLINE void store_pixels(const Args& a, unsigned y, unsigned x, int rows,
+                            const float (&v)[2][4]) {
+  const FrameProblem& p = a.p;
+  const unsigned width = p.x.size, area = p.y.size * width;
+  const unsigned first = blockIdx.z * (p.vector == 1 ? 3 : 1) * area + y * width + x;
+  const auto both = [&](auto* image, auto store) {
+    store(image + first, v[0]);
+    if (rows > 1) store(image + (first + width), v[1]);
+  };
+  const auto planes = [&](auto* to, const float* own) {
+    store_one(to, own[0]), store_one(to + area, own[1]), store_one(to + 2 * area, own[2]);
+  };
+  void* image = a.data.image;
   if (p.type == Element::kHalf) {
-    const unsigned low = pack_halves(v[0], v[1]), high = pack_halves(v[2], 0);
-    if (p.vector == 4) static_cast<uint2*>(a.data.image)[at] = make_uint2(low, high);
-    if (p.vector == 8) static_cast<uint4*>(a.data.image)[at] = make_uint4(low, high, 0, 0);
+    if (p.vector == 1) {
+      both(static_cast<__half*>(image), planes);
+    } else if (p.vector == 4) {
+      both(static_cast<uint2*>(image), [](uint2* to, const float* own) {
+        *to = make_uint2(pack_halves(own[0], own[1]), pack_halves(own[2], 0));
+      });
+    } else {
+      both(static_cast<uint4*>(image), [](uint4* to, const float* own) {
+        *to = make_uint4(pack_halves(own[0], own[1]), pack_halves(own[2], 0), 0, 0);
+      });
+    }
+  } else if (p.type == Element::kFloat) {
+    both(static_cast<float*>(image), planes);
+  } else if (p.vector == 1) {
+    both(static_cast<uint8_t*>(image), [&](uint8_t* to, const float* own) {
+      const unsigned bytes = pack_bytes(own);
+      to[0] = bytes, to[area] = bytes >> 8, to[2 * area] = bytes >> 16;
+    });
   } else if (p.vector == 4) {
-    static_cast<unsigned*>(a.data.image)[at] = pack_bytes(v);
+    both(static_cast<unsigned*>(image),
+         [](unsigned* to, const float* own) { *to = pack_bytes(own); });
   } else {
-    static_cast<uint4*>(a.data.image)[2 * at] = make_uint4(pack_bytes(v), 0, 0, 0);
-    static_cast<uint4*>(a.data.image)[2 * at + 1] = make_uint4(0, 0, 0, 0);
+    both(static_cast<uint4(*)[2]>(image), [](uint4(*to)[2], const float* own) {
+      (*to)[0] = make_uint4(pack_bytes(own), 0, 0, 0), (*to)[1] = make_uint4(0, 0, 0, 0);
+    });
+  }
+}
+
+// With one piece no sums wait during the vertical pass, which leaves registers for more loads.
+template <bool kUsual>
+TD_INLINE void make_band(const Args& a, const Setup& s, unsigned* results) {
+  const FrameProblem& p = a.p;
+  const bool inside = s.x.covers(s.left + threadIdx.x);
+  const int centre = inside ? s.x.centre(s.left + threadIdx.x) : 0;
+  const int first = inside ? s.x.first(centre) : 0, end = inside ? s.x.end(centre) : 0;
+  // From a sum to a level, in which 1 is white.
+  const float factor =
+      inside ? __fdividef(kRestOfLift / kFixedOne / 255, s.x.total(centre, first, end)) : 0;
+
+  const Piece whole(s, s.first, s.end);
+  const Window all(s.x, centre, s.first, first, end);
+  const Filter rows = s.y;
+
+#pragma unroll 1
+  for (int row = 0, y = blockIdx.y * kBand; row < kBand && y < p.y.size; row += 2, y += 2) {
+    float sums[2][3] = {};
+    const bool covered = rows.covers(y) || rows.covers(y + 1);
+    if (kUsual && covered) {
+      filter_bytes<true, 2>(a, s, whole, row, results);
+      __syncthreads();
+      filter_pixels(a, s, all, results, sums);
+      __syncthreads();
+    }
+#pragma unroll 1
+    for (int from = s.first; !kUsual && covered && from < s.end; from += s.most_pixels) {
+      const int to = min(from + s.most_pixels, s.end);
+      const Piece piece(s, from, to);
+      if (s.way == Way::kAligned) {
+        filter_bytes<true, 1>(a, s, piece, row, results);
+      } else if (s.way == Way::kUnaligned) {
+        filter_bytes<false, 1>(a, s, piece, row, results);
+      } else if (p.words) {
+        filter_samples<uint8_t>(a, s, piece, row, results);
+      } else {
+        filter_samples<float>(a, s, piece, row, results);
+      }
+      __syncthreads();
+      filter_pixels(a, s, Window(s.x, centre, from, max(first, from), min(end, to)), results, sums);
+      __syncthreads();
+    }
+
+    const bool shown[] = {inside && rows.covers(y), inside && rows.covers(y + 1)};
+    float v[2][4] = {};
+#pragma unroll
+    for (int c = 0; c < 3; ++c) {
+      const float4 m = s.colours[c];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const float sum = m.x * sums[r][0] + m.y * sums[r][1] + m.z * sums[r][2];
+        const float value = __saturatef(sum * factor + m.w) * p.scale[c] + p.bias[c];
+        v[r][c] = shown[r] ? value : p.fill[c];
+      }
+    }
+    const int x = s.left + threadIdx.x;
+    if (x < p.x.size) store_pixels(a, y, x, p.y.size - y, v);
   }
 }
 
@@ -251,64 +411,7 @@ __global__ void TD_ANY_BLOCK frame_kernel(const Args a) {
   unsigned* results = reinterpret_cast<unsigned*>(&s + 1);
   if (threadIdx.x < 2 * kBand) set_up(a, s);
   __syncthreads();
-
-  const FrameProblem& p = a.p;
-  const bool inside = s.x.covers(s.left + threadIdx.x);
-  const int centre = inside ? s.x.centre(s.left + threadIdx.x) : 0;
-  const int first = inside ? s.x.first(centre) : 0, end = inside ? s.x.end(centre) : 0;
-
-#pragma unroll 1
-  for (int row = 0, y = blockIdx.y * kBand; row < kBand && y < p.y.size; row += 2, y += 2) {
-    float sums[2][3] = {}, total = 0;
-    const int stop = s.y.covers(y) || s.y.covers(y + 1) ? s.end : 0;
-#pragma unroll 1
-    for (int from = s.first; from < stop; from += s.most_pixels) {
-      const int to = min(from + s.most_pixels, stop);
-      const bool nv12 = is_nv12(s.layout);
-      // An odd row of NV12 has one more sample of chroma than of luma.
-      const int samples = nv12 ? round_up(to - from, 2) : (to - from) * s.step;
-      const Piece piece{row, unsigned(from * s.step), samples, 1 + nv12};
-      if (!s.tabled) {
-        filter_samples(a, s, piece, results);
-      } else if (s.aligned) {
-        filter_bytes<true>(a, s, piece, results);
-      } else {
-        filter_bytes<false>(a, s, piece, results);
-      }
-      __syncthreads();
-
-      const float reach = s.x.reach * kLift, spacing = 2 * s.x.length * kLift;
-      float distance = s.x.distance(max(first, from), centre) * kLift;
-#pragma unroll 2
-      for (int i = max(first, from) - from; i < min(end, to) - from; ++i, distance += spacing) {
-        const float weight = reach - fabsf(distance);
-        const unsigned* others = results + (i & s.shared_mask) * s.step + s.second;
-        const unsigned words[3] = {results[i * s.step], others[0], others[s.next]};
-#pragma unroll
-        for (int c = 0; c < 3; ++c) {
-          sums[0][c] = fmaf(weight, __uint_as_float(words[c] & 65535), sums[0][c]);
-          sums[1][c] = fmaf(weight, __uint_as_float(words[c] >> 16), sums[1][c]);
-        }
-        total += weight;
-      }
-      __syncthreads();
-    }
-
-    const int x = s.left + threadIdx.x;
-    const float factor = __fdividef(kLift, total) * (kRestOfLift / kFixedOne);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float v[4] = {};
-#pragma unroll
-      for (int c = 0; c < 3; ++c) {
-        const float4 m = s.colours[c];
-        const float level = (m.x * sums[r][0] + m.y * sums[r][1] + m.z * sums[r][2]) * factor + m.w;
-        v[c] = inside && s.y.covers(y + r) ? fminf(fmaxf(level, 0), 255) * p.scale[c] + p.bias[c]
-                                           : p.fill[c];
-      }
-      if (x < p.x.size && y + r < p.y.size) store_pixel(a, y + r, x, v);
-    }
-  }
+  s.way == Way::kUsual ? make_band<true>(a, s, results) : make_band<false>(a, s, results);
 }
 
 int capacity(int threads) { return std::min(threads * kWordsPerThread, kMostWords); }
@@ -337,8 +440,10 @@ void list_frame_plans(const FrameProblem& p, const Device&, PlanList& plans) {
 
 cudaError_t launch_frame(const FrameProblem& p, const FrameData& data, const Plan& plan,
                          cudaStream_t stream) {
+  Args args{p, data, capacity(plan.block_size)};
+  for (float& scale : args.p.scale) scale *= 255;  // the kernel's levels run from 0 to 1
   return launch_kernel(&frame_kernel, grid(p, plan.block_size), plan.block_size, plan.shared_bytes,
-                       stream, Args{p, data, capacity(plan.block_size)});
+                       stream, args);
 }
 
 }  // namespace trt_deform

@@ -25,6 +25,13 @@ struct Filter {
   TD_INLINE int end(int centre) const {
     return min(int(unsigned(centre + reach + length - 1) / (2 * length)), source);
   }
+  // The sum of those pixels' weights.
+  TD_INLINE float total(int centre, int first, int end) const {
+    float sum = 0;
+#pragma unroll 1
+    for (int pixel = first; pixel < end; ++pixel) sum += weight(pixel, centre);
+    return sum;
+  }
   TD_INLINE int most_taps() const { return ceil_div(unsigned(reach), length); }
 };
 
@@ -65,7 +72,7 @@ TD_INLINE float4 colour_row(const FrameLayout& f, int colour) {
   const PixelFormat format = PixelFormat(f.format);
   if (!is_nv12(f)) {
     const bool reversed = format == PixelFormat::kBgr || format == PixelFormat::kBgrx;
-    const int sample = reversed ? 2 - colour : colour;
+    const int sample = format == PixelFormat::kGrey ? 0 : reversed ? 2 - colour : colour;
     return make_float4(sample == 0, sample == 1, sample == 2, 0);
   }
   const bool bt709 = format >= PixelFormat::kNv12Bt709;

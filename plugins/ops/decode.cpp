@@ -99,12 +99,13 @@ class Decode : public Operator {
     return launch_decode(problem(in), data, plan, stream);
   }
 
-  // Few scores are high, and no box has a negative size.
+  // One score in 160 passes the threshold, and no box has a negative size.
   std::vector<float> typical(Inputs, int position) const override {
     if (position == parts_) return {0, 0, float(size_[0]), float(size_[1]), 1080, 1920};
     const bool logits = position == 0 && fixed_.scoring != Scoring::kAsGiven;
     std::vector<float> values = noise(2.f);
-    for (float& value : values) value = logits ? value - 10 : std::exp(value - 10);
+    const float mean = std::log(std::max(fixed_.threshold, 1e-3f)) - 5;
+    for (float& value : values) value = logits ? value + mean : std::exp(value + mean);
     return values;
   }
 

@@ -46,10 +46,10 @@ def test_the_nanos_products_are_right(tmp_path):
 @pytest.mark.parametrize(
     ("file", "right", "wrong"),
     [
-        ("frame.cu", "total += weight;\n      }\n      __syncthreads();", "total += weight; }"),
+        ("frame.cu", "results, sums);\n      __syncthreads();", "results, sums);"),
         ("frame.cu", "min(word + 2, last)", "word + 2"),
         ("frame.cu", "+ 4 * capacity(threads)", "+ 3 * capacity(threads)"),
-        ("decode.cu", "__syncthreads();\n    kept = s.kept;", "kept = s.kept;"),
+        ("decode.cu", "+ 1;\n    __syncthreads();", "+ 1;"),
         ("decode.cu", "cudaMemsetAsync(workspace, 0, parts.keys, stream)", "cudaSuccess"),
     ],
     ids=["barrier", "over-read", "shared memory", "barrier in NMS", "stale workspace"],
