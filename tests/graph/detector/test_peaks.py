@@ -90,6 +90,13 @@ def test_other_heads_stay_as_they_are(written, size, settings):
     assert plugins_in(written(Net(size), 0, settings)) == (0, 1)
 
 
+@pytest.mark.parametrize("least_saved", [0, 10**9])
+def test_box_sizes_are_made_in_fp32(written, least_saved):
+    graph = onnx.load(written(Net(), least_saved, fp16=True)).graph
+    pinned = [n.name for n in graph.node if n.name.startswith("fp32/") and "Conv" in n.op_type]
+    assert len(pinned) == 1 and "/size.2/" in pinned[0]
+
+
 def test_the_export_sees_a_wrong_cell(written, monkeypatch):
     right = peaks._at
     monkeypatch.setattr(peaks, "_at", lambda e, h, at, *r: right(e, h, e.op("Add", at, 1.0), *r))

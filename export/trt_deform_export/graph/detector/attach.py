@@ -61,6 +61,8 @@ def attached(
             outputs[x.output] for role, x in head.extras.items() if role == detector.KEYPOINTS
         ]
         set_pins(e, upstream(e, parts + points, lambda n: n.op in _DECODING and not n.domain))
+    elif head.kind == "centernet":
+        set_pins(e, _last_layer(e, parts[1]))
     e.set_outputs([])
     for name, tensor in e.graph.tensors().items():
         if name in (detector.INPUT, detector.LAYOUT, *config.outputs):
@@ -97,6 +99,15 @@ def _inputs(config: Description, batch: int | str) -> list[gs.Tensor]:
         return [Variable(detector.INPUT, np.dtype("float32"), [batch, "height", "width", 3])]
     sizes = {detector.INPUT: "words", detector.LAYOUT: len(Layout._fields)}
     return [Variable(name, np.dtype("int32"), [batch, size]) for name, size in sizes.items()]
+
+
+def _last_layer(e: Editor, sizes: gs.Tensor) -> list[gs.Node]:
+    """The pointwise convolution that makes box sizes, which FP16 would round, and what follows."""
+    after = upstream(e, [sizes], lambda node: node.op in _DECODING and not node.domain)
+    convs = [made_by(tensor, "Conv") for tensor in [sizes, *(t for n in after for t in n.inputs)]]
+    shapes = [(conv, e.inferred[conv.inputs[1]].dims) for conv in convs if conv]
+    narrow = [conv for conv, dims in shapes if dims[:1] in ((2,), (4,)) and dims[2:] == (1, 1)]
+    return narrow + after if narrow else []
 
 
 def _as_computed(e: Editor, part: gs.Tensor, spec: InputSpec) -> gs.Tensor:

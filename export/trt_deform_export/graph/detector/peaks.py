@@ -83,7 +83,7 @@ def _head(e: Editor, tensor: gs.Tensor) -> list[gs.Node]:
         elif not _is_plain(e, node):
             break
         elif math.prod(others[0].shape[2:]) > 1:
-            return head
+            return [] if is_pinned(node) else head
     return []
 
 
@@ -94,7 +94,7 @@ def _is_plain(e: Editor, conv: gs.Node) -> bool:
     fits = len(shape) == 4 and max(shape[:2]) <= MAX_CHANNELS and math.prod(shape[2:]) <= MAX_TAPS
     usual = attrs.get("group", 1) == 1 and attrs.get("auto_pad", "NOTSET") == "NOTSET"
     dense = max(attrs.get("strides", [1])) == 1 and before[2:] == after[2:]
-    return fits and usual and dense and not is_pinned(conv)
+    return fits and usual and dense
 
 
 def _at(
