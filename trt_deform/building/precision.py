@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Sequence
 
 from trt_deform.errors import BuildError
 from trt_deform.formats import fp16_conversion, onnx_file
-from trt_deform.formats.float_types import LAYERS, Node
+from trt_deform.formats.float_types import FLOAT16, LAYERS, Node
 from trt_deform.formats.onnx_file import Outline
-from trt_deform.operators.nodes import FP32_PREFIX
+from trt_deform.operators.frame import OUTPUT_TYPES
+from trt_deform.operators.nodes import FP32_PREFIX, FRAME
 
 if TYPE_CHECKING:
     from types import ModuleType
@@ -55,17 +56,30 @@ def configure(
     """Set a weakly typed network's flags, and pin layers. `fp16` is what the user asked for."""
     if graph.int8:
         config.set_flag(trt.BuilderFlag.INT8)
+        _declare_int8_images(trt, network, graph)
     # A pin on a layer between Q/DQ nodes would keep it out of INT8.
     if fp16 or graph.fp16 or (graph.int8 and graph.has_fp16):
         pinned = pin_fp32(trt, network, graph)
     elif graph.has_fp16:
         # A cast to FP16 is refused without the flag, and the flag frees every other layer too.
-        pinned = _pin(trt, [network.get_layer(index) for index in range(network.num_layers)])
+        # TensorRT 8.6 calls such a cast's output FP32, but refuses that pin.
+        halves = {node.name for node in graph.nodes if node.result_type == FLOAT16}
+        pinned = _pin(trt, [layer for layer in _layers(network) if layer.name not in halves])
     else:
         return
     config.set_flag(trt.BuilderFlag.FP16)
     if pinned:
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+
+
+def _declare_int8_images(trt: ModuleType, network: INetworkDefinition, graph: Outline) -> None:
+    """TensorRT 8 lets a plugin that reads no INT8 write it only if the layer says so too."""
+    int8 = OUTPUT_TYPES.index("int8")
+    frames = [node for node in graph.nodes if node.op == FRAME]
+    images = {node.outputs[0] for node in frames if node.attributes.get("output_type") == int8}
+    for layer in _layers(network) if images else ():
+        if layer.get_output(0).name in images:
+            layer.set_output_type(0, trt.int8)
 
 
 def pin_fp32(trt: ModuleType, network: INetworkDefinition, graph: Outline) -> int:
@@ -81,7 +95,7 @@ def loosen_pins(trt: ModuleType, network: INetworkDefinition, errors: Sequence[s
     """
     if not any("implementation for node {ForeignNode" in error for error in errors):
         return False
-    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    layers = _layers(network)
     for kind in (trt.LayerType.SHUFFLE, trt.LayerType.CONSTANT):
         pinned = [layer for layer in layers if layer.type == kind and layer.output_type_is_set(0)]
         for layer in pinned:
@@ -114,6 +128,10 @@ def _is_float(trt: ModuleType, tensor: ITensor) -> bool:
     return tensor.dtype == trt.float32 and not tensor.is_shape_tensor
 
 
+def _layers(network: INetworkDefinition) -> list[ILayer]:
+    return [network.get_layer(index) for index in range(network.num_layers)]
+
+
 def _inputs(layer: ILayer) -> list[ITensor]:
     tensors = (layer.get_input(index) for index in range(layer.num_inputs))
     return [tensor for tensor in tensors if tensor is not None]
@@ -137,7 +155,7 @@ def _layers_to_pin(network: INetworkDefinition, graph: Outline) -> list[ILayer]:
     pinned = [node for node in graph.nodes if _needs_fp32(node)]
     others = [node for node in graph.nodes if not _needs_fp32(node)]
     borders = {name for node in others if node.op != "Constant" for name in node.outputs}
-    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    layers = _layers(network)
     producers = {t.name: index for index, layer in enumerate(layers) for t in _outputs(layer)}
 
     pending = [index for index, layer in enumerate(layers) if layer.name.startswith(FP32_PREFIX)]

@@ -240,7 +240,7 @@ PASSES = (
     Pass("choose_target", _choose_target, Task.REWRITE),
     Pass("fold", _on_graph(fold), _BUILD),
     Pass("fuse_norms", _fuse_norms, _BUILD, then_fold=True, when=_may_add_plugins),
-    Pass("fuse_frame", _on_graph(fuse_frame), _BUILD),
+    Pass("fuse_frame", lambda job: fuse_frame(job.editor, job.target), _BUILD),
     Pass("lower_plugins", _lower_plugins, Task.LOWER, then_fold=True),
     Pass("pin_fp32", _measure_and_pin, _ALL),
     Pass("fuse_upsampling", _on_graph(fuse_upsampling), _BUILD, when=_may_add_plugins),

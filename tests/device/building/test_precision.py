@@ -14,7 +14,7 @@ from trt_deform.formats import onnx_file
 from trt_deform.formats.onnx_file import Node, Outline
 
 FLAGS = SimpleNamespace(FP16="fp16", INT8="int8", PREFER_PRECISION_CONSTRAINTS="prefer")
-TRT = SimpleNamespace(float32="float32", float16="float16", BuilderFlag=FLAGS)
+TRT = SimpleNamespace(float32="float32", float16="float16", int8="int8", BuilderFlag=FLAGS)
 
 
 class Layer:
@@ -116,7 +116,7 @@ def test_one_fp16_cast_sets_the_flag_and_pins_the_rest(tmp_path, cast_to, asked,
         node("MatMul", ["back", "weight"], ["y"]),
     ]
     graph = read(tmp_path, steps, {"weight": np.ones((2, 2), np.float32)})
-    layers = [Layer("narrow_node", "IDENTITY", [], "narrow", cast_to)]
+    layers = [Layer("narrow_node", "CAST", [], "narrow")]  # as in TensorRT 8.6, of FP32
     layers.append(Layer("back_node", "IDENTITY", layers[-1:], "back"))
     layers.append(Layer("y_node", "MATRIX_MULTIPLY", layers[-1:], "y"))
     network = SimpleNamespace(num_layers=len(layers), get_layer=layers.__getitem__)
@@ -146,6 +146,19 @@ def test_q_dq_nodes_set_the_int8_flag_and_pin_no_layer(tmp_path, cast_to, asked,
     network = SimpleNamespace(num_layers=1, get_layer=lambda _: layer)
     precision.configure(TRT, network, SimpleNamespace(set_flag=found.append), graph, asked)
     assert found == flags and layer.precision is None
+
+
+@pytest.mark.parametrize(("output_type", "declared"), [(1, None), (2, "int8")])
+def test_a_frame_node_that_writes_int8_is_declared_so(tmp_path, output_type, declared):
+    steps = [
+        node("TrtDeformFrame", ["x"], ["image", "placement"], output_type=output_type),
+        node("DequantizeLinear", ["image", "scale"], ["y"]),
+    ]
+    layers = [Layer("frame", "PLUGIN_V2", [], "image"), Layer("y_node", "DEQUANTIZE", [], "y")]
+    network = SimpleNamespace(num_layers=2, get_layer=layers.__getitem__)
+    graph = read(tmp_path, steps, {"scale": np.float32(0.1)})
+    precision.configure(TRT, network, SimpleNamespace(set_flag=id), graph, False)
+    assert [layer.output_type for layer in layers] == [declared, None]
 
 
 @pytest.mark.gpu

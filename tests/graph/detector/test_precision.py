@@ -106,7 +106,7 @@ def test_a_weakly_typed_build_leaves_the_decodings_integers_alone():
     layer.get_input = tensors("float32", "float32").__getitem__
     layer.get_output = tensors(*(each.dtype for each in nodes.Decode().outputs())).__getitem__
     network = SimpleNamespace(num_layers=1, get_layer=lambda _: layer)
-    graph = SimpleNamespace(int8=False, fp16=False, has_fp16=True)
+    graph = SimpleNamespace(int8=False, fp16=False, has_fp16=True, nodes=[])
     precision.configure(trt, network, mock.Mock(), graph, False)
     assert [call.args for call in layer.set_output_type.mock_calls] == [
         (0, "float32"),

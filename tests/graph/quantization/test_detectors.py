@@ -176,6 +176,13 @@ def test_the_frame_node_writes_int8_itself_and_can_be_lowered_and_rewritten(tmp_
         assert verify(path, outputs=on_integers(onnx.load(file), case.inputs)).passed
 
 
+def test_for_jetpack4_the_frame_node_writes_floats(tmp_path):
+    onnx.save(table(), path := tmp_path / "m.onnx")
+    rewrite(path, path, detector=STATED, target="jetpack4")
+    quantize(path, path, photos(tmp_path, 4), max_drop=99, progress=False)
+    assert image_readers(onnx.load(path)) == ["QuantizeLinear"]
+
+
 def test_a_network_that_is_quantized_already_gets_its_image_in_int8(tmp_path):
     onnx.save(table(), path := tmp_path / "m.onnx")
     quantize(path, path, abs(inputs(8)).clip(0, 1), max_drop=99, progress=False)

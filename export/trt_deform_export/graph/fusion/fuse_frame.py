@@ -15,7 +15,9 @@ from trt_deform_export.graph.ir.plugin_nodes import add_operator, plugins
 from trt_deform_export.graph.passes.normalize_qdq import quantizer
 
 
-def fuse_frame(e: Editor) -> None:
+def fuse_frame(e: Editor, target: str | None) -> None:
+    if target == "jetpack4":  # whose trtexec cannot be told the output's type, as TensorRT needs
+        return
     for plugin in plugins(e, nodes.FRAME):
         image, placement = plugin.node.outputs
         readers = [node for node in image.outputs if node.op not in op_families.MEASURES]

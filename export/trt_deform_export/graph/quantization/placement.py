@@ -52,7 +52,9 @@ class Placement:
             found.update(dict.fromkeys(self._groups[name], scale_for(np.asarray(largest))))
         return found
 
-    def apply(self, ranges: Mapping[str, float], biases: Mapping[str, np.ndarray]) -> None:
+    def apply(
+        self, ranges: Mapping[str, float], biases: Mapping[str, np.ndarray], target: str | None
+    ) -> None:
         e, scales = self._editor, self.scales(ranges)
         for (_, index), node in self._ports.items():
             with e.naming(node.name):
@@ -66,7 +68,7 @@ class Placement:
             with e.naming(f"{layer.name}/weights"):
                 layer.inputs[1] = rounded_weights(e, layer)
         e.tidy()
-        fuse_frame(e)
+        fuse_frame(e, target)
         name_kernels(e)
 
     def _convert(self, plugin: gs.Node, scale: np.ndarray) -> None:

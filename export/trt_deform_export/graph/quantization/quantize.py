@@ -160,7 +160,7 @@ def quantize(
             compare = agreement.Comparison(model, samples, config)
             count, agreed = ranking.within(max_drop, compare)
             kept.update(dict.fromkeys(ranking.names[:count], "loses too much"))
-            result = ranking.without(count)
+            result = ranking.without(count, known.target if known else None)
             result = pipeline.rechained(result, fp16) if has_chains else result
             result = pipeline.to_fp16(result) if fp16 else result
             metadata.record_preprocessing(result, scaling if samples.scales_images else None)

@@ -81,9 +81,10 @@ class Ranking:
             found[name] = 100 * errors.worst()[1]
         return dict(sorted(found.items(), key=lambda item: -item[1]))
 
-    def without(self, count: int) -> onnx.ModelProto:
+    def without(self, count: int, target: str | None = None) -> onnx.ModelProto:
         """The model with all but the first `count` layers in INT8."""
-        Placement(e := Editor(self.model), self.names[count:]).apply(self.ranges, self.biases)
+        e = Editor(self.model)
+        Placement(e, self.names[count:]).apply(self.ranges, self.biases, target)
         return e.close()
 
     def within(self, max_drop: float | None, compare: Comparison) -> tuple[int, Agreement]:
