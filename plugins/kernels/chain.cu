@@ -82,21 +82,12 @@ constexpr Shape shape(int id, const char* name, int rows = 8 * kGroups) {
 
 // Those of up to 512 threads are lean: they have half the registers, so more warps are resident.
 const Shape kShapes[] = {
-    shape<Simt, 1, 0, 256>(1, "simt 1 row", 1),
-    shape<Simt, 1, 0, 256>(2, "simt 4 rows", 4),
-    shape<Simt, 1, 0, 256>(3, "simt 8 rows"),
-    shape<Simt, 4, 0, 256>(4, "simt 32 rows"),
-    shape<Volta, 2, 2, 256>(10, "mma884 16 rows"),
-    shape<Volta, 5, 2, 256>(11, "mma884 40 rows"),
-    shape<Mma, 1, 4, 256>(20, "mma 8 rows"),
-    shape<Mma, 3, 4, 256>(21, "mma 24 rows"),
-    shape<Mma, 5, 4, 256>(22, "mma 40 rows"),
-    shape<Mma, 8, 2, 256>(23, "mma 64 rows"),
-    shape<Mma, 10, 2, 256>(24, "mma 80 rows"),
-    shape<Mma, 5, 2, 256>(25, "mma 40 rows, shallow"),
-    shape<Mma, 2, 2, 512>(30, "mma 16 rows, lean"),
-    shape<Mma, 5, 1, 512>(31, "mma 40 rows, lean"),
-    shape<Mma, 8, 1, 512>(32, "mma 64 rows, lean"),
+    shape<Simt, 1, 0, 256>(1, "simt 1 row", 1),     shape<Simt, 1, 0, 256>(2, "simt 4 rows", 4),
+    shape<Simt, 1, 0, 256>(3, "simt 8 rows"),       shape<Simt, 4, 0, 256>(4, "simt 32 rows"),
+    shape<Volta, 2, 2, 256>(10, "mma884 16 rows"),  shape<Volta, 5, 2, 256>(11, "mma884 40 rows"),
+    shape<Mma, 3, 2, 256>(21, "mma 24 rows"),       shape<Mma, 5, 2, 256>(22, "mma 40 rows"),
+    shape<Mma, 8, 2, 256>(23, "mma 64 rows"),       shape<Mma, 10, 2, 256>(24, "mma 80 rows"),
+    shape<Mma, 2, 2, 512>(30, "mma 16 rows, lean"), shape<Mma, 4, 1, 512>(31, "mma 32 rows, lean"),
 };
 
 const ChainProgram& program_of(const ChainProblem& p, const Shape& shape, int splits) {
@@ -104,20 +95,22 @@ const ChainProgram& program_of(const ChainProblem& p, const Shape& shape, int sp
 }
 
 int resident_blocks(const Shape& shape, int threads, int shared, const Device& device) {
-  constexpr int kReserved = 1024;  // of shared memory, for each block
+  constexpr int kReserved = 1024;          // of shared memory, for each block
+  constexpr int kMostShared = 163 * 1024;  // Orin's. More was no faster on an H200
   const int registers = register_bound(shape.most_threads, 1);
-  return std::min(65536 / (threads * registers),
-                  (device.shared_per_block + kReserved) / (shared + kReserved));
+  return std::min(
+      65536 / (threads * registers),
+      (std::min(device.shared_per_block, kMostShared) + kReserved) / (shared + kReserved));
 }
 
 // In cycles of the busiest SM.
 double cost(const ChainProgram& program, const Shape& shape, int threads, int resident,
             int64_t blocks, const Device& device) {
-  constexpr double kTileFetch = 45;    // 2 KiB from L2: empirical
-  constexpr double kLatency = 400;     // of L2, or of an instruction's start and end: empirical
-  constexpr double kValue = 0.06;      // an element of a step that is no product: empirical
-  constexpr double kEpilogue = 0.025;  // an element of a product's result: empirical
-  constexpr int kSchedulers = 4;       // of an SM, each with its tensor core
+  constexpr double kTileFetch = 45;   // 2 KiB from L2: empirical
+  constexpr double kLatency = 400;    // of L2, or of an instruction's start and end: empirical
+  constexpr double kValue = 0.15;     // an element of a step that is no product: empirical
+  constexpr double kEpilogue = 0.06;  // an element of a product's result: empirical
+  constexpr int kSchedulers = 4;      // of an SM, each with its tensor core
   const int warps = threads / 32, rows = round_up(shape.rows, 8);
   double busy = 0, latency = 0;
   for (const Instruction* in = program.instructions; in < program.instructions + program.count;

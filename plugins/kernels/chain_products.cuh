@@ -70,6 +70,7 @@ struct Simt {
       : column(block.lane / 4 * 4), row(block.lane % 4), end(block.rows) {}
   TD_INLINE int operator[](int i) const { return row + 4 * i; }
   TD_INLINE bool has(int i) const { return (*this)[i] < end; }
+  TD_INLINE bool exists(const Block&, int i) const { return has(i); }
 
   template <int kCount>
   TD_INLINE void multiply_exactly(float (&sums)[kCount][4], const Block& block,
@@ -91,6 +92,7 @@ struct Mma {
   }
   TD_INLINE int operator[](int i) const { return rows[i % 2] + i / 2 * 8; }
   TD_INLINE bool has(int) const { return true; }
+  TD_INLINE bool exists(const Block& block, int i) const { return (*this)[i] < block.rows; }
   static TD_INLINE int vector(int lane, int load) { return lane + 32 * load; }
 
   template <int kCount>
@@ -173,6 +175,7 @@ struct Volta {
         source_row(block.lane % 4 + block.lane / 16 * 4) {}
   TD_INLINE int operator[](int i) const { return row + i % 2 * 2 + i / 2 * 8; }
   TD_INLINE bool has(int) const { return true; }
+  TD_INLINE bool exists(const Block& block, int i) const { return (*this)[i] < block.rows; }
   static TD_INLINE int vector(int lane, int load) { return 2 * lane + load / 2 * 64 + load % 2; }
 
   template <int kCount>

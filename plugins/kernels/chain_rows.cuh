@@ -43,7 +43,8 @@ TD_INLINE void load_quad(float (&quad)[4], const float* constants) {
   unpack(quad, __ldg(reinterpret_cast<const float4*>(constants)));
 }
 
-// `Rows` says which row each of a thread's quads is in, and whether shared memory has that row.
+// `Rows` says which row each of a thread's quads is in, and whether shared memory has that row
+// and the tensors do.
 // Calls use(i, quad) for each.
 template <int kCount, class Rows, class Use>
 TD_INLINE void read(const Block& block, Slot slot, const Rows& rows, int column, Use use) {
@@ -96,14 +97,14 @@ TD_INLINE void store(const float (&v)[kCount][4], const Block& block, const Inst
   if (in.fp32) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (rows[i] < block.rows)
+      if (rows.exists(block, i))
         store16(static_cast<float*>(output) + (start + rows[i] * in.width), v[i]);
     }
     return;
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    if (rows[i] < block.rows)
+    if (rows.exists(block, i))
       store8(static_cast<__half*>(output) + (start + rows[i] * in.width), v[i]);
   }
 }
@@ -118,15 +119,27 @@ TD_INLINE void transform(float (&v)[kCount][4], Function f) {
   }
 }
 
-TD_INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+// __expf and __fdividef would spend as much again on subnormal numbers.
+TD_INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+TD_INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+TD_INLINE float sigmoid(float x) { return reciprocal(1.f + power_of_two(-kLog2E * x)); }
 
 // With Abramowitz and Stegun's 7.1.26 for erf, which is within 1.5e-7.
 TD_INLINE float gelu(float x) {
-  const float t = __fdividef(1.f, fmaf(fabsf(x), 0.231641888f, 1.f));
+  const float t = reciprocal(fmaf(fabsf(x), 0.231641888f, 1.f));
   const float series =
       0.127414796f +
       t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f)));
-  return fmaxf(x, 0.f) - fabsf(x) * t * series * __expf(-0.5f * x * x);
+  return fmaxf(x, 0.f) - fabsf(x) * t * series * power_of_two(-0.5f * kLog2E * x * x);
 }
 
 // The hardware's sine is accurate only from -pi to pi. 2 pi is subtracted in two parts.
@@ -149,26 +162,46 @@ TD_INLINE void activate(float (&v)[kCount][4], StepKind kind) {
   }
 }
 
-// A warp's lanes form teams, each as wide as a row's quads if it can be. A team takes kCount of the
-// warp's rows at once, so that their loads and shuffles overlap.
+// A warp's lanes form teams, each as wide as a row's items if it can be. A team takes kCount of the
+// warp's rows at once, so that their loads and shuffles overlap. In place of a row beyond the last
+// it does its first again, with the same result: a test for each load and store would cost more.
 template <int kCount>
 struct Team {
-  int lanes, column;  // this thread's first
-  int row, step, end;
+  int shift, lanes, lane;
+  int rows[kCount];
+  bool is_active;
 
-  TD_INLINE Team(const Block& block, int width) : end(block.rows) {
-    const int shift = width <= 32 ? 3 : width <= 64 ? 4 : 5;
-    lanes = 1 << shift, column = 4 * (block.lane & (lanes - 1));
-    row = block.warp + (block.lane >> shift) * block.warps, step = block.warps << (5 - shift);
-  }
-  TD_INLINE int operator[](int i) const { return row + i * step; }
-  TD_INLINE bool has(int i) const { return (*this)[i] < end; }
+  TD_INLINE Team(const Block& block, int items)
+      : shift(items <= 8    ? 3
+              : items <= 16 ? 4
+                            : 5),
+        lanes(1 << shift),
+        lane(block.lane & (lanes - 1)) {}
+  TD_INLINE int operator[](int i) const { return rows[i]; }
+  TD_INLINE bool has(int) const { return true; }
+  TD_INLINE bool exists(const Block&, int) const { return true; }
 
   // All of the warp's lanes make the same number of calls.
   template <class Work>
   TD_INLINE void for_batches(const Block& block, Work work) {
+    const int step = block.warps << (5 - shift);
 #pragma unroll 1
-    for (int lead = block.warp; lead < end; lead += kCount * step, row += kCount * step) work();
+    for (int lead = block.warp; lead < block.rows; lead += kCount * step) {
+      const int first = lead + (block.lane >> shift) * block.warps;
+      is_active = first < block.rows;
+      rows[0] = is_active ? first : lead;
+#pragma unroll
+      for (int i = 1; i < kCount; ++i)
+        rows[i] = first + i * step < block.rows ? first + i * step : rows[0];
+      work();
+    }
+  }
+
+  // Calls work(column) for this thread's quads below `end`.
+  template <class Work>
+  TD_INLINE void for_quads(int end, Work work) const {
+#pragma unroll 1
+    for (int column = is_active ? 4 * lane : end; column < end; column += 4 * lanes) work(column);
   }
 };
 
@@ -177,18 +210,24 @@ template <int kCount>
 TD_INLINE void normalise(const Block& block, const Instruction& in) {
   const int width = in.width, padded = round_up(width, kChainTile);
   const float* constants = block.vectors(in);
-  const float epsilon = __ldg(constants + 2 * padded), share = __frcp_rn(width);
-  Team<kCount> team(block, width);
+  const float epsilon = __ldg(constants + 2 * padded), share = reciprocal(width);
+  Team<kCount> team(block, padded / 4);
   team.for_batches(block, [&] {
-    float scale[4], bias[4], centre[kCount], sums[2 * kCount] = {};
-    const auto load_constants = [&](int column) {
-      column = min(column, padded - 4);
-      load_quad(scale, constants + column), load_quad(bias, constants + padded + column);
+    // The constants come from L2, so they are loaded two turns ahead.
+    struct Constants {
+      float scale[4], bias[4];
     };
-    load_constants(team.column);
+    const auto constants_at = [&](int column) {
+      Constants c;
+      column = min(column, padded - 4);
+      load_quad(c.scale, constants + column), load_quad(c.bias, constants + padded + column);
+      return c;
+    };
+    const int own = team.is_active ? 4 * team.lane : 0, turn = 4 * team.lanes;
+    Constants now = constants_at(own), next = constants_at(own + turn);
+    float centre[kCount], sums[2 * kCount] = {};
     read<kCount>(block, in.a, team, 0, [&](int i, const float (&quad)[4]) { centre[i] = quad[0]; });
-#pragma unroll 1
-    for (int column = team.column; column < width; column += 4 * team.lanes) {
+    team.for_quads(width, [&](int column) {
       read<kCount>(block, in.a, team, column, [&](int i, const float (&quad)[4]) {
 #pragma unroll
         for (const float value : quad) {
@@ -196,25 +235,29 @@ TD_INLINE void normalise(const Block& block, const Instruction& in) {
           sums[i] += difference, sums[kCount + i] += difference * difference;
         }
       });
-    }
+    });
     __syncwarp();  // the result may replace the first value
-    warp_reduce<SumOp>(sums, 1, team.lanes);
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      if (distance < 8 || distance < team.lanes) butterfly<SumOp>(sums, distance);
+    }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float mean = sums[i] * share;
       centre[i] += mean;
       sums[i] = rsqrtf(fmaxf(sums[kCount + i] * share - mean * mean, 0.f) + epsilon);
     }
-#pragma unroll 1
-    for (int column = team.column; column < padded; column += 4 * team.lanes) {
+    team.for_quads(padded, [&](int column) {
       float v[kCount][4];
       read<kCount>(block, in.a, team, column, [&](int i, const float (&quad)[4]) {
 #pragma unroll
-        for (int e = 0; e < 4; ++e) v[i][e] = (quad[e] - centre[i]) * sums[i] * scale[e] + bias[e];
+        for (int e = 0; e < 4; ++e)
+          v[i][e] = (quad[e] - centre[i]) * sums[i] * now.scale[e] + now.bias[e];
       });
-      load_constants(column + 4 * team.lanes);
+      now = next;
+      if (column + 2 * turn < padded) next = constants_at(column + 2 * turn);
       store(v, block, in, team, column);
-    }
+    });
   });
 }
 
@@ -228,13 +271,13 @@ TD_INLINE void combine(float (&v)[kCount][4], const Block& block, const Instruct
     for (auto& quad : other) quad[1] = quad[2] = quad[3] = quad[0];
   }
   if (in.kind == StepKind::kDiv) transform(other, [](float x, int) { return __fdividef(1.f, x); });
-  const bool multiplies = in.kind >= StepKind::kMul;
   const float sign = in.kind == StepKind::kSub ? -1.f : 1.f;
+  if (in.kind >= StepKind::kMul) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < 4 * kCount; ++i) v[i / 4][i % 4] *= other[i / 4][i % 4];
+  } else {
 #pragma unroll
-    for (int e = 0; e < 4; ++e)
-      v[i][e] = multiplies ? v[i][e] * other[i][e] : fmaf(other[i][e], sign, v[i][e]);
+    for (int i = 0; i < 4 * kCount; ++i) v[i / 4][i % 4] += other[i / 4][i % 4] * sign;
   }
 }
 
@@ -243,10 +286,9 @@ template <int kCount>
 TD_INLINE void map(const Block& block, const Instruction& in) {
   const int padded = round_up(int{in.width}, kChainTile);
   const float* constants = block.vectors(in);
-  Team<kCount> team(block, in.width);
+  Team<kCount> team(block, padded / 4);
   team.for_batches(block, [&] {
-#pragma unroll 1
-    for (int column = team.column; column < padded; column += 4 * team.lanes) {
+    team.for_quads(padded, [&](int column) {
       float v[kCount][4], first[4], second[4];
       load(v, block, in.a, team, column);
       if (in.b.bytes) {
@@ -275,7 +317,7 @@ TD_INLINE void map(const Block& block, const Instruction& in) {
       if (column + 4 > in.width)
         transform(v, [&](float x, int e) { return column + e < in.width ? x : 0.f; });
       store(v, block, in, team, column);
-    }
+    });
   });
 }
 
@@ -305,21 +347,31 @@ TD_INLINE void fetch(const Block& block, const Instruction& in) {
   const char* input = static_cast<const char*>(block.args.data.inputs[in.tensor]);
   const int bytes = in.to.bytes, row_bytes = in.width * bytes;
   const int padded = round_up(int{in.width}, kChainTile);
+  // An input that the images share starts again after this many rows.
   const unsigned period = block.args.data.input_rows[in.tensor];
-  const unsigned start = block.first % period;
-  const auto source = [&](unsigned row) {
-    for (row += start; row >= period;) row -= period;
-    return input + size_t{row} * row_bytes;
-  };
+  const auto wrapped = [&](unsigned row) { return row < period ? row : row % period; };
+  const auto source = [&](unsigned row) { return input + size_t{row} * row_bytes; };
   if (row_bytes % 16 == 0) {
-    for_items(block, padded * bytes / 16, [&](int row, int i) {
-      const bool exists = 16 * i < row_bytes;
-      copy16(block.at(in.to, row, 0) + 16 * i, source(row) + 16 * i * exists, 16 * exists);
-    });
+    const int shift = padded * bytes <= 128 ? 3 : padded * bytes <= 256 ? 4 : 5;
+    const int first = block.warp + (block.lane >> shift) * block.warps;
+    const int step = block.warps << (5 - shift);
+    const unsigned start = wrapped(block.first + first), advance = wrapped(step);
+#pragma unroll 1
+    for (int at = 16 * (block.lane & ((1 << shift) - 1)); at < padded * bytes; at += 16 << shift) {
+      const int size = at < row_bytes ? 16 : 0;
+      char* to = block.at(in.to, first, 0) + at;
+      unsigned from = start;
+#pragma unroll 1
+      for (int row = first; row < block.rows; row += step, to += step * block.args.program.pitch) {
+        copy16(to, source(from) + (size ? at : 0), size);
+        from = min(from + advance, from + advance - period);
+      }
+    }
     return;
   }
   for_items(block, padded, [&](int row, int i) {
-    const float value = i < in.width ? element(source(row) + i * bytes, bytes) : 0.f;
+    const float value =
+        i < in.width ? element(source(wrapped(block.first + row)) + i * bytes, bytes) : 0.f;
     set_element(block.at(in.to, row, i), bytes, value);
   });
 }

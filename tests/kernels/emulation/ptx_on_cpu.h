@@ -38,6 +38,9 @@ void mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32(Operands...) {
   __builtin_trap();
 }
 
+inline void ex2_approx_ftz_f32(float& x) { x = exp2f(x); }
+inline void rcp_approx_ftz_f32(float& x) { x = 1 / x; }
+
 inline void prefetch_global_L2(const void* address) { *static_cast<const volatile char*>(address); }
 
 // Every lane's operands.
