@@ -209,9 +209,9 @@ def test_weights_beyond_fp16_stay_in_their_layer():
     assert (found[nodes.CHAIN], found["MatMul"]) == (2, 1)
 
 
-@pytest.mark.parametrize(("dynamic", "left"), [(None, 0), ({0: "n"}, 2)])
+@pytest.mark.parametrize(("dynamic", "left"), [(None, 0), ({0: "n"}, 0), ({1: "q"}, 2)])
 def test_layers_stay_where_a_chain_would_lose_at_any_size(monkeypatch, dynamic, left):
-    monkeypatch.setattr(fuse, "speedup", lambda chain, rows: 2 if rows <= 10 else 0.9)
+    monkeypatch.setattr(fuse, "speedup", lambda chain, rows: 2 if rows <= 5 else 0.9)
     net, x = start(dynamic)
     assert ops(checked(net, net.linear(net.Relu(x), WIDTH, 8)))["MatMul"] == left
 

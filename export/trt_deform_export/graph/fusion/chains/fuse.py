@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Iterator, Sequence
 
@@ -28,8 +29,8 @@ from .values import BOX, Value, picked
 _LEAST_WIDTH = 64
 #: Exporters write some steps as many nodes, but not as more than this on average.
 _MOST_NODES = 4 * MAX_STEPS
-#: Where the rows are dynamic, a chain must pay with each dynamic size at each of these.
-_SIZES = 1, 16
+#: Where an image's rows are dynamic, a chain must pay with each dynamic size at each of these.
+_SIZES = 64, 1024
 _INPUT = "chain_input"
 
 
@@ -119,7 +120,7 @@ class _Fusion:
         program = Program(len(leading), first, [value for value, _ in results], final, fp16)
         for value, heads in results:
             program.output(program.place(value), heads)
-        if not self._pays(program.operator()):
+        if not self._pays(program.operator(), leading):
             return False
 
         operator, *constants = program.finish()
@@ -146,11 +147,15 @@ class _Fusion:
             attention.store()
         return True
 
-    def _pays(self, chain: Chain) -> bool:
-        rows = self._rows
-        terms = rows.terms if isinstance(rows, Size) else (((), rows),)
-        counts = {sum(n * size ** len(symbols) for symbols, n in terms) for size in _SIZES}
-        return all(speedup(chain, count) > 1 for count in counts)
+    def _pays(self, chain: Chain, leading: tuple[Dim, ...]) -> bool:
+        def count(dim: Dim, size: int) -> int:
+            terms = dim.terms if isinstance(dim, Size) else (((), dim),)
+            return sum(n * size ** len(symbols) for symbols, n in terms)
+
+        if len(leading) == 1:  # the images' rows are merged, so a dynamic size is the batch
+            return speedup(chain, count(leading[0], 1)) > 1
+        rows = {math.prod(count(dim, size) for dim in leading[1:]) for size in _SIZES}
+        return all(speedup(chain, each) > 1 for each in rows)
 
     def _first_input(self) -> Value:
         """One of the node's type, for every image; if need be, a copy that no step reads."""
