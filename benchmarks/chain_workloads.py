@@ -122,18 +122,20 @@ def backbone(rows: Sequence[int], dtype: DTypeLike = "float16", width: int = 64)
     return c.workload()
 
 
-CHAIN_WORKLOADS: dict[str, Callable[[], Workload]] = {
-    f"chain-{name}-{batch}": partial(make, (batch, *rows))
-    for name, make, rows, batches in [
-        ("ffn", ffn, [300], (1, 16)),
-        ("offsets", offsets, [300], (1, 16)),
-        ("decoder", decoder, [300], (1, 16)),
-        ("dino", partial(decoder, hidden=2048), [900], (1,)),
-        ("values", values, [8400], (1, 16)),
-        ("encoder", encoder, [22223], (1, 4)),
-        ("stage1", backbone, [56, 56], (1, 16)),
-        ("stage3", partial(backbone, width=256), [14, 14], (1, 16)),
-        ("stage4", partial(backbone, width=512), [7, 7], (1, 16)),
-    ]
-    for batch in batches
+def _batches(
+    name: str, make: Callable[..., Workload], rows: Sequence[int], *batches: int, **sizes: int
+) -> dict[str, Callable[[], Workload]]:
+    return {f"chain-{name}-{n}": partial(make, (n, *rows), **sizes) for n in batches}
+
+
+CHAIN_WORKLOADS = {
+    **_batches("ffn", ffn, [300], 1, 16),
+    **_batches("offsets", offsets, [300], 1, 16),
+    **_batches("decoder", decoder, [300], 1, 16),
+    **_batches("dino", decoder, [900], 1, hidden=2048),
+    **_batches("values", values, [8400], 1, 16),
+    **_batches("encoder", encoder, [22223], 1, 4),
+    **_batches("stage1", backbone, [56, 56], 1, 16),
+    **_batches("stage3", backbone, [14, 14], 1, 16, width=256),
+    **_batches("stage4", backbone, [7, 7], 1, 16, width=512),
 }

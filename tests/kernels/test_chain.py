@@ -92,6 +92,12 @@ def test_fp32_steps_stay_exact_in_fp16(node_of, path, monkeypatch):
     assert relative_error(node.read(1), case.expected_all()[1]) < 1e-5
 
 
+@pytest.mark.parametrize("rows", [(5, 3), (3, 27)])
+def test_a_shared_input_starts_again_within_a_block(node_of, rows):
+    case = chain_workloads.encoder(rows, width=32, hidden=32)
+    check(node_of(case), case)
+
+
 @pytest.mark.gpu
 @each_type
 @pytest.mark.parametrize("make", [chain_workloads.decoder, chain_workloads.encoder])
@@ -119,13 +125,14 @@ for name in ("every kind", "reads its residual", "encoder"):
 @pytest.mark.parametrize(
     ("file", "right", "wrong"),
     [
+        ("kernels/chain.cu", "", ""),
         ("kernels/chain.cu", "if (in.barrier) __syncthreads();", ""),
         ("kernels/chain.cu", "if (in.waits) finish_copies();", ""),
         ("kernels/chain.cu", "min(a.block_rows, a.rows - first)", "a.block_rows"),
         ("kernels/chain_rows.cuh", "column + e < in.width ? x : 0.f", "x"),
         ("ops/chain_program.cpp", "d.is_product() ? d.b == d.a :", "d.is_product() ? false :"),
     ],
-    ids=["barrier", "wait", "rows beyond the end", "padding", "in place"],
+    ids=["none", "barrier", "wait", "rows beyond the end", "padding", "in place"],
 )
 def test_a_planted_fault_is_found(tmp_path, file, right, wrong):
     source = shutil.copytree(REPOSITORY / "plugins", tmp_path / "plugins") / file
@@ -133,4 +140,4 @@ def test_a_planted_fault_is_found(tmp_path, file, right, wrong):
     source.write_text(source.read_text().replace(right, wrong))
     command = [sys.executable, "-c", CHECK, tmp_path]
     done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
-    assert "compiled" in done.stdout and done.returncode, done.stderr
+    assert "compiled" in done.stdout and bool(done.returncode) == (right != wrong), done.stderr
