@@ -102,6 +102,7 @@ def test_a_git_url_installs_the_wheels_files(clone, wheel, tmp_path):
     assert "demo" in run(tmp_path / "venv/bin/trt-deform", "--help", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_an_install_runs_the_demo(clone, wheel, tmp_path, monkeypatch):
     pytest.importorskip("timm")
     venv, python = tmp_path / "venv", tmp_path / "venv/bin/python"

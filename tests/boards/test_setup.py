@@ -103,6 +103,7 @@ def test_setup_leaves_other_machines_alone(board, tmp_path, file):
     assert not (tmp_path / "calls").read_text()
 
 
+@pytest.mark.slow
 def test_setup_works_on_python_3_8_beside_ubuntus_old_packages(board, tmp_path):
     """pip and setuptools are real. pycuda is an empty project, which is also built from source."""
     try:

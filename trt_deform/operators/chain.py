@@ -122,7 +122,7 @@ class Chain(Operator):
                 vectors = vectors[padded(size) :]
         return found
 
-    def reference(self, arrays: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ...]:
+    def reference(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray | tuple[np.ndarray, ...]:
         rows, given = arrays["x0"].shape[: self.row_axes], iter(arrays.values())
         values: list[np.ndarray] = []
         for step, own in zip(self.program, self.constants(arrays["weights"], arrays["vectors"])):
@@ -133,7 +133,8 @@ class Chain(Operator):
             else:
                 values.append(computed(step, values, own))
         shapes = self.output_shapes([array.shape for array in arrays.values()])
-        return tuple(values[i].reshape(np.array(s)) for (i, _), s in zip(self.stored, shapes))
+        results = tuple(values[i].reshape(np.array(s)) for (i, _), s in zip(self.stored, shapes))
+        return results if len(results) > 1 else results[0]
 
     @classmethod
     def self_test(cls, dtype: str) -> tuple[dict[str, AttributeValue], list[np.ndarray]]:

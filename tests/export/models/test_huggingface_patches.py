@@ -71,7 +71,8 @@ def test_family(path, family):
         assert {"logits", "pred_boxes"} <= set(order.axes), "a query's outputs move together"
 
 
-@pytest.mark.parametrize("family", ["deformable_detr", slow("rf_detr")])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deformable_detr", "rf_detr"])
 def test_family_under_dynamo(path, family):
     make, layers = FAMILIES[family]
     model = make()
@@ -88,6 +89,7 @@ def test_level_sizes_change_at_run_time(path, family):
     assert "CumSum" not in operators(path)
 
 
+@pytest.mark.slow
 def test_swin_pads_at_any_size(path):
     options = {"depths": [2, 1, 1, 1], "num_heads": [1, 1, 2, 2], "out_indices": [1, 2, 3, 4]}
     model = detectors.mask2former(transformers.SwinConfig(embed_dim=8, window_size=4, **options))
@@ -150,7 +152,8 @@ def test_oneformer(path):
     assert_computes(path, model, images(3), torch.randint(9, (3, 8)))
 
 
-@pytest.mark.parametrize("prefix", ["", slow("MM")])
+@pytest.mark.slow
+@pytest.mark.parametrize("prefix", ["", "MM"])
 def test_grounding_dino_takes_its_text_masks_as_inputs(path, prefix):
     model = detectors.grounding_dino(f"{prefix}GroundingDinoForObjectDetection")
     tokens = torch.tensor([[101, 2000, 1012, 2001, 2002, 1012, 102]])

@@ -89,7 +89,8 @@ def test_dino_as_mmdet_made_it(path):
     assert_gives(path, x, {"cls_scores": scores[-1], "bbox_preds": boxes[-1]})
 
 
-@pytest.mark.parametrize("exporter", ["tracing", slow("dynamo")])
+@pytest.mark.slow
+@pytest.mark.parametrize("exporter", ["tracing", "dynamo"])
 @torch.no_grad()
 def test_cascade_rcnn(path, compiled_ops, capsys, monkeypatch, exporter):
     config, checkpoint, detector = mmdet_configs.write("cascade", path.parent)

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from tests.graph import attention, foreign, zoo
 from tests.graph.build import Net
 from tests.graph.passes.test_lowering import FORMS, single_node
+from tests.marks import slow
 from trt_deform import Error, InternalError
 from trt_deform.errors import InputError
 from trt_deform.formats import examples
@@ -73,7 +74,7 @@ def damage(model, rng):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 4))])
 def test_damaged_graphs(tmp_path, seed):
     rng = random.Random(seed)
     models = sound_models()

@@ -61,7 +61,7 @@ def attached(
             outputs[x.output] for role, x in head.extras.items() if role == detector.KEYPOINTS
         ]
         set_pins(e, upstream(e, parts + points, lambda n: n.op in _DECODING and not n.domain))
-    elif head.kind == "centernet":
+    elif head.kind == "centernet" and parts[1:]:
         set_pins(e, _last_layer(e, parts[1]))
     e.set_outputs([])
     for name, tensor in e.graph.tensors().items():
