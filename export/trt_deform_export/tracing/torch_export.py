@@ -31,6 +31,8 @@ from .masked_writes import MaskedWrites
 from .references import References
 
 EXPORTERS = ("tracing", "dynamo")
+#: Dynamo's own way below this opset leaves invalid nodes, so legalization takes the graph there.
+_DYNAMOS_OLDEST = 18
 
 
 def capture(
@@ -42,6 +44,7 @@ def capture(
 ) -> onnx.ModelProto:
     """Export by tracing, with `watch` and the `wrappers` around forward; if None, by dynamo."""
     flat, axes = references.flat, references.axes
+    opset = opset if watch else max(opset, _DYNAMOS_OLDEST)
     wrapped = (swap.member(flat, "forward", wrapper) for wrapper in wrappers)
     with _patched(references, watch), swap.applied(wrapped):
         export = partial(torch.onnx.export, flat, _inputs(case), opset_version=opset)
@@ -52,7 +55,6 @@ def capture(
             raise_if_exhausted(error)
             raise _refusal(error) from error
 
-    # Dynamo seldom gets below opset 18. Legalization then does the rest.
     return offload.move_out(graph)
 
 

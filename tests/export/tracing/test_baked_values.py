@@ -142,6 +142,8 @@ def refusal(path, function, *arguments, **options):
 
 @pytest.mark.parametrize("kind", NAMED)
 def test_named(path, kind):
+    if kind == "an argument" and torch.__version__ < "2.9":
+        pytest.skip("this torch's tracer fails on such a shift, so no graph is written")
     _, line, code = refusal(path, NAMED[kind]).cause.splitlines()
     assert line.strip().startswith(place(NAMED[kind])) and kind in code
 

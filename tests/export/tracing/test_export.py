@@ -68,6 +68,13 @@ def test_each_target_gets_its_opset(path, x, target):
     assert opsets[""] in {"jetpack4": [13], "jetpack5": [16, 17]}.get(target, range(18, 24))
 
 
+def test_dynamos_even_splits_reach_an_old_target(path, x):
+    model = Net(lambda y: torch.mul(*y.chunk(2, 1))).eval()
+    export(model, x, path, "jetpack4", exporter="dynamo")
+    assert "Split" in operators(path) and onnx.load(path).opset_import[0].version == 13
+    assert_computes(path, model, x.flip(3))
+
+
 def swappable_state(model):
     function = torchvision.ops.deform_conv2d
     return (
