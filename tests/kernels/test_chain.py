@@ -1,8 +1,5 @@
 """The chain's kernel against the reference, on a GPU and on the CPU."""
 
-import shutil
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
@@ -10,11 +7,11 @@ import pytest
 
 from benchmarks import chain_workloads
 from benchmarks.gpu import TOLERANCE, GpuNode, relative_error
-from tests.data import REPOSITORY
 from tests.marks import slow
 
 from . import emulation
 from .chain_cases import CHAINS, random_chain, sines
+from .planted import passes
 
 each_type = pytest.mark.parametrize("dtype", ["float32", "float16"])
 #: Each value of TRT_DEFORM_FORCE_PATH, and the kernel that it gives FP16.
@@ -135,9 +132,4 @@ for name in ("every kind", "reads its residual", "encoder"):
     ids=["none", "barrier", "wait", "rows beyond the end", "padding", "in place"],
 )
 def test_a_planted_fault_is_found(tmp_path, file, right, wrong):
-    source = shutil.copytree(REPOSITORY / "plugins", tmp_path / "plugins") / file
-    assert right in source.read_text()
-    source.write_text(source.read_text().replace(right, wrong))
-    command = [sys.executable, "-c", CHECK, tmp_path]
-    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
-    assert "compiled" in done.stdout and bool(done.returncode) == (right != wrong), done.stderr
+    assert passes(CHECK, tmp_path, file, right, wrong) == (right == wrong)

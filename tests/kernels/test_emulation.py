@@ -1,12 +1,8 @@
 """The kernels' tests on the CPU find the faults that a GPU's sanitizers look for."""
 
-import shutil
-import subprocess
-import sys
-
 import pytest
 
-from tests.data import REPOSITORY
+from .planted import passes
 
 CHECK = """
 import sys
@@ -26,20 +22,10 @@ test_decode.test_a_launch_needs_no_clean_workspace(partial(emulation.EmulatedNod
 """
 
 
-def passes(folder, file, old, new):
-    source = shutil.copytree(REPOSITORY / "plugins", folder / "plugins") / "kernels" / file
-    assert old in source.read_text()
-    source.write_text(source.read_text().replace(old, new))
-    command = [sys.executable, "-c", CHECK, folder]
-    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
-    assert "compiled" in done.stdout, done.stderr
-    return done.returncode == 0
-
-
 @pytest.mark.slow
 def test_the_nanos_products_are_right(tmp_path):
     """It alone lacks dp2a, so no GPU that runs these tests takes that code."""
-    assert passes(tmp_path, "frame.cu", "#if TD_ARCH >= 61", "#if 0")
+    assert passes(CHECK, tmp_path, "kernels/frame.cu", "#if TD_ARCH >= 61", "#if 0")
 
 
 @pytest.mark.slow
@@ -55,4 +41,4 @@ def test_the_nanos_products_are_right(tmp_path):
     ids=["barrier", "over-read", "shared memory", "barrier in NMS", "stale workspace"],
 )
 def test_a_planted_fault_is_found(tmp_path, file, right, wrong):
-    assert not passes(tmp_path, file, right, wrong)
+    assert not passes(CHECK, tmp_path, f"kernels/{file}", right, wrong)

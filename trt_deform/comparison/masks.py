@@ -17,12 +17,6 @@ _LEAST_AREA = 16
 _LOGIT_SLACK = 2.5
 
 
-def mask_overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The IoU of each pair, from bool [n, H, W]. Two empty masks have 1."""
-    both, either = (x.sum((1, 2)) for x in (first & second, first | second))
-    return np.asarray(np.where(either > 0, both / np.maximum(either, 1), 1))
-
-
 def logits_of(outputs: Mapping[str, np.ndarray], count: int, detector: Description) -> np.ndarray:
     """[count, h, w], of one frame. Only this product counts, however it is split into factors."""
     assert detector.masks

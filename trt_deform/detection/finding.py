@@ -14,7 +14,8 @@ from trt_deform.formats.coco import Dataset, Picture
 from trt_deform.formats.shapes import spell
 
 from . import locating, metric, pairing
-from .detector import Detections, Detector
+from .detections import Detections
+from .detector import Detector
 
 
 class Saved:

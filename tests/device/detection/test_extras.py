@@ -13,7 +13,6 @@ from tests.device import quarters
 from tests.device.models import MODELS
 from trt_deform import Detector, Frame, InputError, SetupError, VerificationError, verify
 from trt_deform.cli import main
-from trt_deform.comparison.masks import mask_overlaps
 from trt_deform.detection import drawing
 from trt_deform.formats import engine_file, examples
 from trt_deform.library import backend
@@ -46,6 +45,12 @@ def path(request):
     if request.param == "fake":
         return request.getfixturevalue("fake_path")
     return request.getfixturevalue("real_engine")("with_masks")
+
+
+def mask_overlaps(first, second):
+    """The IoU of each pair, from bool [n, H, W]. Two empty masks have 1."""
+    both, either = (x.sum((1, 2)) for x in (first & second, first | second))
+    return np.where(either > 0, both / np.maximum(either, 1), 1)
 
 
 def check(found, height=32, width=48, rows=ROWS):

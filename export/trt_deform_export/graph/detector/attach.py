@@ -23,7 +23,7 @@ from trt_deform_export.graph.precision.fp32_pins import set_pins
 
 from . import reference
 from .following import Decoding, following
-from .head_inputs import head_inputs, step
+from .head_inputs import head_inputs
 from .heads import Head
 from .peaks import decoded
 from .source import MASK
@@ -123,6 +123,6 @@ def _pixel_mask(e: Editor, placement: gs.Tensor, size: tuple[int, int]) -> gs.Te
         start, length = (e.slice(placement, 1, at, at + 1) for at in (axis, axis + 2))
         centres = e.op("Sub", np.arange(side, dtype=np.float32)[None] + 0.5, start)
         depth = e.op("Min", centres, e.op("Sub", length, centres))
-        insides.append(step(e, depth))
+        insides.append(e.step(depth))
     set_pins(e, e.graph.nodes[earlier:])
     return e.op("Mul", e.reshape(insides[0], 0, -1, 1), e.reshape(insides[1], 0, 1, -1))

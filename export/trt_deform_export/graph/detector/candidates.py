@@ -136,11 +136,9 @@ class BestOfLevels(Candidates):
             chosen.append((boxes, scores, labels))
         boxes, scores, labels = (e.op("Concat", *levels, axis=1) for levels in zip(*chosen))
         scores, labels = (e.reshape(e.cast(each, np.float32), 0, 0, 1) for each in (scores, labels))
-        if self.drops_empty:  # a comparison takes no pin, and might be made in FP16
+        if self.drops_empty:
             sides = e.op("Sub", e.slice(boxes, 2, 2, 4), e.slice(boxes, 2, 0, 2))
-            scores = e.op(
-                "Mul", scores, e.op("Relu", e.op("Sign", e.along("ReduceMin", sides, [2])))
-            )
+            scores = e.op("Mul", scores, e.step(e.along("ReduceMin", sides, [2])))
         return e.op("Concat", boxes, scores, labels, axis=2)
 
 

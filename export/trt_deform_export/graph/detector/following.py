@@ -13,7 +13,6 @@ from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, produc
 from trt_deform_export.graph.ir.wiring import Variable
 from trt_deform_export.graph.precision.fp32_pins import set_pins
 
-from .head_inputs import step
 from .heads import Extra, Head
 from .mask_factors import factors
 from .reference import FAR, LEAST_PEAK, PEAKS, REACH
@@ -128,7 +127,7 @@ def _peaks(e: Editor, heat: gs.Tensor, head: Head) -> tuple[gs.Tensor, gs.Tensor
     heat = e.cast(heat, _F32)
     around = e.op("MaxPool", heat, kernel_shape=[3, 3], pads=[1] * 4, strides=[1, 1])
     scores = e.op("Sigmoid", heat) if head.extras[HEAT].logits else heat
-    scores = e.op("Mul", scores, e.op("Sub", 1.0, step(e, e.op("Sub", around, heat))))
+    scores = e.op("Mul", scores, e.op("Sub", 1.0, e.step(e.op("Sub", around, heat))))
     best = e.op("TopK", e.reshape(scores, 0, 0, -1), [min(PEAKS, head.places)], axis=2)
     best.inputs[0].outputs.append(places := Variable(e.name("places")))
     return best, places
@@ -158,7 +157,7 @@ def _snapped(
     count, rows = head.extras[HEAT].shape[0], decode.rows
     scores, places = e.reshape(peaks[0], 0, -1, 1), e.reshape(peaks[1], 0, -1)
     found = e.op("Add", _cells(e, head, places), pair(shift, places))
-    found = blend(step(e, e.op("Sub", scores, LEAST_PEAK)), found, e.constant(FAR))
+    found = blend(e.step(e.op("Sub", scores, LEAST_PEAK)), found, e.constant(FAR))
     points = e.transpose(points, 0, 2, 1, 3)
     apart = e.op("Sub", e.reshape(points, 0, 0, 0, 1, 2), e.reshape(found, 0, count, 1, -1, 2))
     nearest = e.op("ArgMin", e.reshape(length(apart, 4), 0, 0, 0, -1), axis=3)
@@ -170,5 +169,5 @@ def _snapped(
     outside = e.op("Sub", e.op("Abs", e.op("Sub", found, centres)), e.op("Mul", sides, 0.5))
     reach = e.op("Mul", e.along("ReduceMax", sides, [3]), REACH)
     beyond = e.op("Sub", length(e.op("Sub", found, points), 3), reach)
-    stays = step(e, e.op("Max", e.along("ReduceMax", outside, [3]), beyond))
+    stays = e.step(e.op("Max", e.along("ReduceMax", outside, [3]), beyond))
     return e.transpose(blend(stays, points, found), 0, 2, 1, 3)

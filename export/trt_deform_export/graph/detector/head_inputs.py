@@ -28,21 +28,16 @@ def head_inputs(e: Editor, head: Head, parts: list[gs.Tensor]) -> list[gs.Tensor
     return parts
 
 
-def step(e: Editor, values: gs.Tensor) -> gs.Tensor:
-    """1 above zero, and else 0. A comparison takes no pin, and might be made in FP16."""
-    return e.op("Relu", e.op("Sign", values))
-
-
 def _of_masks(e: Editor, head: Head, logits: gs.Tensor, masks: gs.Tensor) -> list[gs.Tensor]:
     """Scores and boxes. Every value is in FP16's range, so no node needs a pin."""
     chances = e.slice(e.op("Softmax", logits, axis=2), 2, 0, -1)
     best = e.op("TopK", e.reshape(chances, 0, 1, -1), [head.places], axis=2)
     best.inputs[0].outputs.append(Variable(e.name("places")))
-    below = step(e, e.op("Sub", e.slice(best, 2, head.places - 1, head.places), chances))
+    below = e.step(e.op("Sub", e.slice(best, 2, head.places - 1, head.places), chances))
 
     sizes, unused = e.join(e.size(masks, 0), head.places, *head.grid), Variable("")
     masks = e.op("Resize", masks, unused, unused, sizes, mode="linear")
-    inside = step(e, masks)
+    inside = e.step(masks)
     widths, sums = (
         e.along("ReduceSum", each, [3], keepdims=0)
         for each in (inside, e.op("Mul", e.op("Sigmoid", masks), inside))
@@ -54,7 +49,7 @@ def _of_masks(e: Editor, head: Head, logits: gs.Tensor, masks: gs.Tensor) -> lis
     centres, sides = [], []
     for taken, side in (
         (e.along("ReduceMax", inside, [2], keepdims=0), head.grid[1]),
-        (step(e, widths), head.grid[0]),
+        (e.step(widths), head.grid[0]),
     ):
         counted = np.arange(1, side + 1, dtype=np.float32)
         end, from_start = (

@@ -170,6 +170,10 @@ class Editor:
             return self.op(op, tensor, list(axes), domain="", **attrs)
         return self.op(op, tensor, domain="", axes=list(axes), **attrs)
 
+    def step(self, values: gs.Tensor) -> gs.Variable:
+        """1 above zero, and else 0. A comparison takes no pin, and might be made in FP16."""
+        return self.op("Relu", self.op("Sign", values))
+
     def replace(self, old: gs.Tensor, new: gs.Tensor) -> None:
         """Make every reader of `old` read `new`."""
         for (_, index), reader in list(old.outputs.ports.items()):
