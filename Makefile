@@ -67,6 +67,7 @@ models: $(VENV)/test.installed
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val --raw --suffix _raw
 	test ! -d $(BCCD) || $(BIN)/python -m benchmarks.detectors build/models $(BCCD)/val --dynamic --examples 4 --suffix _batch
 	test ! -d $(BCCD) || for name in centernet rtdetr; do \
+		$(BIN)/python -m benchmarks.detectors.accuracy build/models/$$name.onnx $(BCCD) --source RGB --json build/models/$$name.accuracy.json && \
 		$(BIN)/trt-deform quantize build/models/$$name.onnx --calibration $(CALIBRATION) || exit; done
 
 test-gpu: models

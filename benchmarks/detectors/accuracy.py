@@ -1,11 +1,15 @@
 """A detector's mAP from RGB and NV12: python -m benchmarks.detectors.accuracy MODEL DATA
 
 NV12 has lost some colour, so it is compared with the RGB that OpenCV makes of the same bytes.
+On so few images the smallest errors move mAP by a tenth of a point. So a figure is the mean of
+four: on the images as they are, and mirrored across, down and both ways.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +19,8 @@ from trt_deform import Detector, Frame
 from . import bccd, decoding
 
 SOURCES = ("RGB", "NV12", "NV12 through OpenCV")
+#: The steps along an image's rows and down its columns.
+MIRRORINGS = ((1, 1), (-1, 1), (1, -1), (-1, -1))
 
 
 def frame_from(source: str, rgb: np.ndarray) -> np.ndarray | Frame:
@@ -30,22 +36,35 @@ def frame_from(source: str, rgb: np.ndarray) -> np.ndarray | Frame:
     return cv2.cvtColor(nv12, cv2.COLOR_YUV2RGB_NV12)
 
 
-def mean_precision(detector: Detector, data: Path, source: str = "RGB") -> float:
-    """COCO's mAP on the validation images in the folder `data`."""
+def mean_precision(
+    detector: Detector, data: Path, source: str = "RGB", steps: tuple[int, int] = MIRRORINGS[0]
+) -> float:
+    """COCO's mAP on the validation images in the folder `data`, in one of their mirrorings."""
     names, found = bccd.read_labels(data / "val.json"), []
     for rgb in (bccd.load_frame(data / "val" / name) for name in names):
-        found.append(decoding.whole(detector(frame_from(source, rgb)), rgb.shape[:2]))
+        frame = frame_from(source, np.ascontiguousarray(rgb[:: steps[1], :: steps[0]]))
+        seen = decoding.whole(detector(frame), rgb.shape[:2])
+        found.append(replace(seen, boxes=seen.boxes * (*steps, 1, 1) + np.less((*steps, 1, 1), 0)))
     return bccd.average_precision(data / "val.json", found)[0]
+
+
+def in_each_mirroring(detector: Detector, data: Path, source: str = "RGB") -> list[float]:
+    return [mean_precision(detector, data, source, steps) for steps in MIRRORINGS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a whole detector's engine or ONNX file")
     parser.add_argument("data", type=Path, help="the folder that has val and val.json")
-    options = parser.parse_args()
+    parser.add_argument("--source", action="append", choices=SOURCES, help="default: each")
+    parser.add_argument("--json", type=Path, help="write each mirroring's mAP there")
+    options, figures = parser.parse_args(), {}
     with Detector(options.model) as detector:
-        for source in SOURCES:
-            print(f"{source}: {mean_precision(detector, options.data, source):.2%}")
+        for source in options.source or SOURCES:
+            each = figures[source] = in_each_mirroring(detector, options.data, source)
+            print(f"{source}: {np.mean(each):.2%}, and {each[0]:.2%} unmirrored")
+    if options.json:
+        options.json.write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":

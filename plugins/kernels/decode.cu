@@ -46,28 +46,31 @@ TD_INLINE void list(const Args& a, float score, unsigned row, unsigned label) {
     atomicMax(a.buckets + blockIdx.y * a.p.most + place % a.p.most, __float_as_uint(score));
 }
 
-// No smaller value needs listing. With no NMS, the listed candidates are dealt into as many buckets
-// as there can be detections, and each keeps its best score: what is below all of those has lost.
-TD_INLINE float least_raw(const Args& a) {
-  constexpr float kMargin = 1e-4f;  // for the sigmoid's rounding
-  unsigned worst = 0;
-  if (a.buckets) {
-    const volatile unsigned* buckets = a.buckets + blockIdx.y * a.p.most;
-    worst = ~0u;
+// With no NMS, the listed candidates are dealt into as many buckets as there can be detections, and
+// each keeps its best score: what is below all of those has lost. It is zero until all have one.
+TD_INLINE float worst_bucket(const Args& a) {
+  if (!a.buckets) return 0;
+  const volatile unsigned* buckets = a.buckets + blockIdx.y * a.p.most;
+  unsigned worst = ~0u;
 #pragma unroll 4
-    for (int i = threadIdx.x % 32; i < a.p.most; i += 32) worst = min(worst, unsigned(buckets[i]));
+  for (int i = threadIdx.x % 32; i < a.p.most; i += 32) worst = min(worst, unsigned(buckets[i]));
 #pragma unroll
-    for (int step = 1; step < 32; step *= 2)
-      worst = min(worst, __shfl_xor_sync(kWholeWarp, worst, step));
-  }
-  const float least = fmaxf(__uint_as_float(worst), a.p.threshold) * (1 - kMargin);
+  for (int step = 1; step < 32; step *= 2)
+    worst = min(worst, __shfl_xor_sync(kWholeWarp, worst, step));
+  return __uint_as_float(worst);
+}
+
+// No smaller value needs listing.
+TD_INLINE float least_raw(const Args& a, float worst) {
+  constexpr float kMargin = 1e-4f;  // for the sigmoid's rounding
+  const float least = fmaxf(worst, a.p.threshold) * (1 - kMargin);
   return a.p.scoring == Scoring::kSigmoid ? logf(least / (1 - least)) : least;
 }
 
 template <class T>
 TD_INLINE void list_every_class(const Args& a, const T* scores, int row, int lane, bool lists) {
   constexpr int kAtOnce = 4;  // loads in flight
-  constexpr int kRounds = 4;  // of those, between looks at the buckets
+  constexpr int kRounds = 4;  // of those between looks at the buckets, once they have filled
   const DecodeProblem& p = a.p;
   // The steps to a cell's neighbours. At the map's edge a step is zero.
   int left = 0, right = 0, up = 0, down = 0;
@@ -76,14 +79,15 @@ TD_INLINE void list_every_class(const Args& a, const T* scores, int row, int lan
     left = x > 0 ? -across : 0, right = x + 1 < p.map_width ? across : 0;
     up = row >= p.map_width ? -line : 0, down = row < p.rows - p.map_width ? line : 0;
   }
-  float least = 0;
+  float worst = 0, least = 0;
   for (int round = 0; round * kAtOnce * a.lanes < p.classes; ++round) {
     const int first = round * kAtOnce * a.lanes + lane;
     float raw[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i)
       raw[i] = to_float(scores[min(first + i * a.lanes, p.classes - 1) * p.scores.column_stride]);
-    if (round % kRounds == 0) least = least_raw(a);
+    if (round % kRounds == 0 || (round < kRounds && worst == 0))
+      worst = worst_bucket(a), least = least_raw(a, worst);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int label = first + i * a.lanes;
@@ -204,9 +208,19 @@ struct Kept {
   int* labels;
 };
 
+// The lanes whose `theirs` is this lane's `label`, in the lowest `bits` bits.
+TD_INLINE unsigned lanes_with_label(int theirs, int label, int bits) {
+  unsigned lanes = kWholeWarp;
+#pragma unroll 1
+  for (int bit = 1; bit < 1 << bits; bit *= 2)
+    lanes &= __ballot_sync(kWholeWarp, theirs & bit) ^ (label & bit ? 0 : kWholeWarp);
+  return lanes;
+}
+
 // Closes the candidates before `start`, and those that the kept boxes from `first` on suppress.
 TD_INLINE void close_candidates(const Args& a, Chunk& s, Kept kept, int first, int end, int start) {
   const int lane = threadIdx.x % 32;
+  const int bits = 32 - __clz(a.p.labels.input < 0 ? a.p.classes - 1 : kMostLabel);
 #pragma unroll 1
   for (int i = threadIdx.x; i < kChunk; i += blockDim.x) {
     const unsigned word = s.open[i / 32];
@@ -214,9 +228,15 @@ TD_INLINE void close_candidates(const Args& a, Chunk& s, Kept kept, int first, i
     bool open = word >> lane & 1 && i >= start;
     const int label = open ? s.labels[i] : -1;
     const float4 box = s.boxes[open ? i : 0];
-#pragma unroll 4
-    for (int k = first; k < end; ++k)
-      if (kept.labels[k] == label && overlaps(kept.boxes[k], box, a.p.iou)) open = false;
+#pragma unroll 1
+    for (int lead = first; lead < end; lead += 32) {
+      const bool exists = lead + lane < end;
+      const int theirs = exists ? kept.labels[lead + lane] : 0;
+      const unsigned kin =
+          __ballot_sync(kWholeWarp, exists) & lanes_with_label(theirs, label, bits);
+      for (unsigned left = open ? kin : 0; left; left &= left - 1)
+        if (overlaps(kept.boxes[lead + __ffs(left) - 1], box, a.p.iou)) open = false;
+    }
     const unsigned left = __ballot_sync(kWholeWarp, open);
     __syncwarp();
     if (lane == 0) s.open[i / 32] = left;

@@ -95,9 +95,11 @@ TD_INLINE int sort_range(Ranking& s, const Key* keys, int count, Key low, Key hi
         const Key a = s.keys[i], b = s.keys[i + gap];
         if ((a < b) == !(pair & run)) s.keys[i] = b, s.keys[i + gap] = a;
       }
-      __syncthreads();
+      // Up to a gap of 32, a warp's pairs are the same 64 keys.
+      (gap > 1 ? gap : 2 * run) > 32 ? __syncthreads() : __syncwarp();
     }
   }
+  __syncthreads();
   return found;
 }
 

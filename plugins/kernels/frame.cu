@@ -194,7 +194,8 @@ TD_INLINE void store_pixels(const Args& a, unsigned y, unsigned x, int rows,
                             const float (&v)[2][4]) {
   const FrameProblem& p = a.p;
   const unsigned width = p.x.size, area = p.y.size * width;
-  const unsigned first = blockIdx.z * (p.vector == 1 ? 3 : 1) * area + y * width + x;
+  const unsigned vectors = p.vector == 1 ? 3 : p.vector == 2 ? 2 : 1;  // of a pixel
+  const unsigned first = blockIdx.z * vectors * area + y * width + x;
   const auto both = [&](auto* image, auto store) {
     store(image + first, v[0]);
     if (rows > 1) store(image + (first + width), v[1]);
@@ -206,6 +207,10 @@ TD_INLINE void store_pixels(const Args& a, unsigned y, unsigned x, int rows,
   if (p.type == Element::kHalf) {
     if (p.vector == 1) {
       both(static_cast<__half*>(image), planes);
+    } else if (p.vector == 2) {
+      both(static_cast<unsigned*>(image), [&](unsigned* to, const float* own) {
+        to[0] = pack_halves(own[0], own[1]), to[area] = pack_halves(own[2], 0);
+      });
     } else if (p.vector == 4) {
       both(static_cast<uint2*>(image), [](uint2* to, const float* own) {
         *to = make_uint2(pack_halves(own[0], own[1]), pack_halves(own[2], 0));

@@ -52,7 +52,7 @@ class Frame : public Operator {
     const bool int8 = type_ == TD_INT8;
     return output == 0 && image.type == (int8 ? TD_INT8 : TD_HALF) &&
            (image.format == TD_LINEAR || image.format == TD_CHW4 ||
-            image.format == (int8 ? TD_CHW32 : TD_HWC8));
+            (int8 ? image.format == TD_CHW32 : image.format == TD_CHW2 || image.format == TD_HWC8));
   }
 
   void check(Inputs in) const override {

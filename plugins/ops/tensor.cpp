@@ -29,7 +29,10 @@ Element element_of(const TdTensor& tensor) {
 
 int64_t stored_channels(int format, int64_t channels) {
   if (format == TD_CHW32) return round_up(channels, kPlaneChannels);
-  return round_up(channels, format == TD_HWC8 ? 8 : format == TD_CHW4 ? 4 : 1);
+  return round_up(channels, format == TD_HWC8   ? 8
+                            : format == TD_CHW4 ? 4
+                            : format == TD_CHW2 ? 2
+                                                : 1);
 }
 
 int64_t stored_elements(const TdTensor& tensor) {

@@ -20,7 +20,7 @@ enum { TD_BLOCK_UNSET = 0, TD_BLOCK_AUTO = -1, TD_BLOCK_DEFAULT = -2 };
 
 typedef enum { TD_OK, TD_INVALID, TD_NO_PLAN, TD_CUDA, TD_INTERNAL } TdStatus;
 typedef enum { TD_FLOAT, TD_HALF, TD_INT32, TD_OTHER_TYPE, TD_INT8 } TdType;
-typedef enum { TD_LINEAR, TD_HWC8, TD_OTHER_FORMAT, TD_CHW32, TD_CHW4 } TdFormat;
+typedef enum { TD_LINEAR, TD_HWC8, TD_OTHER_FORMAT, TD_CHW32, TD_CHW4, TD_CHW2 } TdFormat;
 
 /* dims are logical (N, C, H, W in every format). */
 typedef struct {

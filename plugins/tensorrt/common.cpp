@@ -19,6 +19,7 @@ TdTensor to_tensor(const PluginTensorDesc& desc, const Dims& dims) {
   if (desc.format == TensorFormat::kHWC8) tensor.format = TD_HWC8;
   if (desc.format == TensorFormat::kCHW32) tensor.format = TD_CHW32;
   if (desc.format == TensorFormat::kCHW4) tensor.format = TD_CHW4;
+  if (desc.format == TensorFormat::kCHW2) tensor.format = TD_CHW2;
   std::copy(dims.d, dims.d + tensor.rank, tensor.dims);
   return tensor;
 }

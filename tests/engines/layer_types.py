@@ -16,10 +16,16 @@ def after_the_frame(engine_path):
     """The inspector's description of the first layer that works on the frame plugin's image."""
     with Engine(engine_path, cuda_graph=False) as engine:
         _call(engine)
-        layers = [each for each in engine.layers() if each["LayerType"] not in ("NoOp", "Constant")]
+        layers = engine.layers()
         (name,) = (plan["layer"] for plan in engine.plans if plan["op"] == nodes.FRAME)
     (place,) = (i for i, layer in enumerate(layers) if layer["Name"] == name)
-    return layers[place + 1]
+    image = {layers[place]["Outputs"][0]["Name"]}
+    for layer in layers[place + 1 :]:
+        if image & {tensor["Name"] for tensor in layer["Inputs"]}:
+            if layer["LayerType"] != "NoOp":
+                return layer
+            image.add(layer["Outputs"][0]["Name"])
+    raise AssertionError(f"No layer reads {image}: {layers}")
 
 
 def assert_plugins_ran_in_fp16(engine_path):

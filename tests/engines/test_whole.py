@@ -1,5 +1,6 @@
 """The trained detectors in FP16 engines, from frames to boxes."""
 
+import json
 from functools import lru_cache
 
 import numpy as np
@@ -48,11 +49,15 @@ def test_it_keeps_its_accuracy(exported, engine_of, labels, name, record_propert
     raw = examples.load(exported(f"{name}_raw")).cases
     whole = examples.load(exported(name)).cases[: len(raw)]
     sides = [decoding.DECODERS[name](case.outputs) for case in raw], list(map(saved_boxes, whole))
-    by_pillow, wanted = (bccd.average_precision(labels, side)[0] for side in sides)
+    by_pillow, by_torch = (bccd.average_precision(labels, side)[0] for side in sides)
+    # In every mirroring, on the CPU. Unmirrored, that must be PyTorch's.
+    wanted = json.loads(exported(name).with_suffix(".accuracy.json").read_text())["RGB"]
+    assert wanted[0] == pytest.approx(by_torch, abs=KEPT_WITHIN / 10)
     with Detector(engine_of(name)) as detector:
-        found = accuracy.mean_precision(detector, BCCD)
+        found = accuracy.in_each_mirroring(detector, BCCD)
     record_property(f"mAP of the whole {name}, and of its reference", (found, wanted))
-    assert abs(found - wanted) <= KEPT_WITHIN and abs(found - by_pillow) <= 0.005
+    assert abs(np.mean(found) - np.mean(wanted)) <= KEPT_WITHIN
+    assert abs(found[0] - by_pillow) <= 0.005
 
 
 @pytest.mark.parametrize("name", [*decoding.DECODERS, "centernet_peaks"])
@@ -66,9 +71,9 @@ def test_it_passes_verify(exported, engine_of, name, record_property):
 def test_nv12_is_as_accurate_as_what_opencv_makes_of_it(engine_of, name, record_property):
     pytest.importorskip("cv2")
     with Detector(engine_of(name)) as detector:
-        ours, theirs = (accuracy.mean_precision(detector, BCCD, s) for s in accuracy.SOURCES[1:])
+        ours, theirs = (accuracy.in_each_mirroring(detector, BCCD, s) for s in accuracy.SOURCES[1:])
     record_property(f"mAP of {name} from NV12, and through OpenCV", (ours, theirs))
-    assert ours > 0.35 and abs(ours - theirs) <= KEPT_WITHIN
+    assert min(ours) > 0.35 and abs(np.mean(ours) - np.mean(theirs)) <= KEPT_WITHIN
 
 
 @both

@@ -47,8 +47,8 @@ struct Sizes final : IExprBuilder, apiv::VExprBuilder {
 DynamicPluginTensorDesc describe(const TdTensor& tensor) {
   const DataType types[] = {DataType::kFLOAT, DataType::kHALF, DataType::kINT32, DataType::kBOOL,
                             DataType::kINT8};
-  const TensorFormat formats[] = {TensorFormat::kLINEAR, TensorFormat::kHWC8, TensorFormat::kCHW2,
-                                  TensorFormat::kCHW32, TensorFormat::kCHW4};
+  const TensorFormat formats[] = {TensorFormat::kLINEAR, TensorFormat::kHWC8, TensorFormat::kCHW16,
+                                  TensorFormat::kCHW32,  TensorFormat::kCHW4, TensorFormat::kCHW2};
   Dims dims{tensor.rank, {}};
   std::copy(tensor.dims, tensor.dims + tensor.rank, dims.d);
   return {{dims, types[tensor.type], formats[tensor.format], 1.f}, dims, dims, dims};

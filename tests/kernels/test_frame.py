@@ -1,6 +1,7 @@
 """The frame kernel against the reference, and the reference against Pillow, OpenCV and FFmpeg."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -73,8 +74,8 @@ def test_only_right_layouts_are_read():
 @pytest.mark.parametrize(
     ("output_type", "kind", "format"),
     [
-        *((n, abi.HALF, format) for n in (0, 1) for format in (abi.LINEAR, abi.CHW4, abi.HWC8)),
-        *((2, abi.INT8, format) for format in (abi.LINEAR, abi.CHW4, abi.CHW32)),
+        *product((0, 1), [abi.HALF], (abi.LINEAR, abi.CHW2, abi.CHW4, abi.HWC8)),
+        *product([2], [abi.INT8], (abi.LINEAR, abi.CHW4, abi.CHW32)),
     ],
 )
 def test_each_type_and_format_that_a_convolution_takes(node_of, output_type, kind, format):

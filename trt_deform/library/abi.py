@@ -19,7 +19,7 @@ from trt_deform.operators.limits import BLOCK_MODES, BLOCK_SIZES, MAX_RANK
 
 ABI_VERSION = 1
 FLOAT, HALF, INT32, OTHER_TYPE, INT8 = range(5)
-LINEAR, HWC8, OTHER_FORMAT, CHW32, CHW4 = range(5)
+LINEAR, HWC8, OTHER_FORMAT, CHW32, CHW4, CHW2 = range(6)
 TYPES: dict[np.dtype, int] = {
     np.dtype("float32"): FLOAT,
     np.dtype("float16"): HALF,

@@ -9,7 +9,7 @@ import numpy as np
 from . import abi
 
 #: The channels of a vector. Only HWC8 keeps all of a pixel's vectors together.
-_VECTORS = {abi.HWC8: 8, abi.CHW32: 32, abi.CHW4: 4}
+_VECTORS = {abi.HWC8: 8, abi.CHW32: 32, abi.CHW4: 4, abi.CHW2: 2}
 
 
 def describe(op: abi.Op, arrays: Sequence[np.ndarray], planar: bool = False) -> list[abi.Tensor]:

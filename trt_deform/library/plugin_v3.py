@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 OnError = Callable[[str], None]
 
 _TYPES = {"FLOAT": abi.FLOAT, "HALF": abi.HALF, "INT32": abi.INT32, "INT8": abi.INT8}
-_FORMATS = {"LINEAR": abi.LINEAR, "HWC8": abi.HWC8, "CHW32": abi.CHW32, "CHW4": abi.CHW4}
+_FORMATS = {name: getattr(abi, name) for name in ("LINEAR", "HWC8", "CHW32", "CHW4", "CHW2")}
 _PARSER_FIELDS = ("plugin_version", "plugin_namespace")
 
 # TensorRT's registry does not own its creators.
