@@ -2,6 +2,7 @@
 // need no barrier between them. A thread works on quads: four neighbouring columns of a row.
 #pragma once
 
+#include "approximate.cuh"
 #include "chain.h"
 #include "warp_reduce.cuh"
 
@@ -118,18 +119,6 @@ TD_INLINE void transform(float (&v)[kCount][4], Function f) {
     for (int e = 0; e < 4; ++e) quad[e] = f(quad[e], e);
   }
 }
-
-// __expf and __fdividef would spend as much again on subnormal numbers.
-TD_INLINE float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-TD_INLINE float reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-constexpr float kLog2E = 1.44269504f;
 
 TD_INLINE float sigmoid(float x) { return reciprocal(1.f + power_of_two(-kLog2E * x)); }
 

@@ -52,8 +52,12 @@ TD_INLINE float worst_bucket(const Args& a) {
   if (!a.buckets) return 0;
   const volatile unsigned* buckets = a.buckets + blockIdx.y * a.p.most;
   unsigned worst = ~0u;
-#pragma unroll 4
-  for (int i = threadIdx.x % 32; i < a.p.most; i += 32) worst = min(worst, unsigned(buckets[i]));
+#pragma unroll 1
+  for (int first = threadIdx.x % 32; first < a.p.most; first += 128) {
+#pragma unroll
+    for (int i = 0; i < 128; i += 32)
+      worst = min(worst, unsigned(buckets[min(first + i, a.p.most - 1)]));
+  }
 #pragma unroll
   for (int step = 1; step < 32; step *= 2)
     worst = min(worst, __shfl_xor_sync(kWholeWarp, worst, step));
@@ -79,15 +83,22 @@ TD_INLINE void list_every_class(const Args& a, const T* scores, int row, int lan
     left = x > 0 ? -across : 0, right = x + 1 < p.map_width ? across : 0;
     up = row >= p.map_width ? -line : 0, down = row < p.rows - p.map_width ? line : 0;
   }
+  T coming[kAtOnce];
+  const auto request = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      coming[i] = scores[min(first + i * a.lanes, p.classes - 1) * p.scores.column_stride];
+  };
+  request(lane);
   float worst = 0, least = 0;
   for (int round = 0; round * kAtOnce * a.lanes < p.classes; ++round) {
     const int first = round * kAtOnce * a.lanes + lane;
-    float raw[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      raw[i] = to_float(scores[min(first + i * a.lanes, p.classes - 1) * p.scores.column_stride]);
     if (round % kRounds == 0 || (round < kRounds && worst == 0))
       worst = worst_bucket(a), least = least_raw(a, worst);
+    float raw[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) raw[i] = to_float(coming[i]);
+    request(first + kAtOnce * a.lanes);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int label = first + i * a.lanes;
@@ -234,7 +245,7 @@ TD_INLINE void close_candidates(const Args& a, Chunk& s, Kept kept, int first, i
       const int theirs = exists ? kept.labels[lead + lane] : 0;
       const unsigned kin =
           __ballot_sync(kWholeWarp, exists) & lanes_with_label(theirs, label, bits);
-      for (unsigned left = open ? kin : 0; left; left &= left - 1)
+      for (unsigned left = kin; left && open; left &= left - 1)
         if (overlaps(kept.boxes[lead + __ffs(left) - 1], box, a.p.iou)) open = false;
     }
     const unsigned left = __ballot_sync(kWholeWarp, open);

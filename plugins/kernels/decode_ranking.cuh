@@ -45,6 +45,22 @@ TD_INLINE int first_beyond(int count, int& room) {
   return found;
 }
 
+// Calls use(key) for those from `low` to `high`, each in one thread of the block.
+template <class Use>
+TD_INLINE void for_keys(const Key* keys, unsigned count, Key low, Key high, Use use) {
+  constexpr int kAtOnce = 4;  // loads in flight
+#pragma unroll 1
+  for (unsigned first = threadIdx.x; first < count; first += kAtOnce * blockDim.x) {
+    Key own[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) own[i] = __ldg(keys + min(first + i * blockDim.x, count - 1));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * blockDim.x < count && high - own[i] <= high - low) use(own[i]);
+    }
+  }
+}
+
 // A radix select. More than `most` keys lie from `low` to `high`. It raises `low` until at most
 // that many do, and at least half as many.
 TD_INLINE Key raised_bound(Ranking& s, const Key* keys, int count, Key low, Key high, int most) {
@@ -52,11 +68,8 @@ TD_INLINE Key raised_bound(Ranking& s, const Key* keys, int count, Key low, Key 
     const int shift = max(64 - __clzll(high - low) - kBinBits, 0);
     for (int i = threadIdx.x; i < 1 << kBinBits; i += blockDim.x) s.bins[i] = 0;
     __syncthreads();
-#pragma unroll 4
-    for (unsigned i = threadIdx.x; i < unsigned(count); i += blockDim.x) {
-      const Key depth = high - __ldg(keys + i);
-      if (depth <= high - low) atomicAdd(s.bins + (depth >> shift), 1);
-    }
+    for_keys(keys, count, low, high,
+             [&](Key key) { atomicAdd(s.bins + ((high - key) >> shift), 1); });
     __syncthreads();
     if (threadIdx.x < 32) {
       const int lane = threadIdx.x;
@@ -80,26 +93,31 @@ TD_INLINE int sort_range(Ranking& s, const Key* keys, int count, Key low, Key hi
   if (threadIdx.x == 0) s.count = 0;
   for (int i = threadIdx.x; i < kChunk; i += blockDim.x) s.keys[i] = 0;
   __syncthreads();
-#pragma unroll 4
-  for (unsigned i = threadIdx.x; i < unsigned(count); i += blockDim.x) {
-    const Key key = __ldg(keys + i);
-    if (key >= low && key <= high) s.keys[atomicAdd(&s.count, 1)] = key;
-  }
+  for_keys(keys, count, low, high, [&](Key key) { s.keys[atomicAdd(&s.count, 1)] = key; });
   __syncthreads();
   // A bitonic sort, up to the next power of two.
   const int found = s.count, pairs = found > 1 ? 1 << (31 - __clz(found - 1)) : 0;
+  const auto order = [&](int pair, int run, int gap) {
+    const int i = 2 * pair - (pair & (gap - 1));
+    const Key a = s.keys[i], b = s.keys[i + gap];
+    if ((a < b) == !(pair & run)) s.keys[i] = b, s.keys[i + gap] = a;
+  };
   for (int run = 1; run <= pairs; run *= 2) {
-    for (int gap = run; gap; gap /= 2) {
-      for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
-        const int i = 2 * pair - (pair & (gap - 1));
-        const Key a = s.keys[i], b = s.keys[i + gap];
-        if ((a < b) == !(pair & run)) s.keys[i] = b, s.keys[i + gap] = a;
-      }
-      // Up to a gap of 32, a warp's pairs are the same 64 keys.
-      (gap > 1 ? gap : 2 * run) > 32 ? __syncthreads() : __syncwarp();
+    for (int gap = run; gap > 32; gap /= 2) {
+      for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) order(pair, run, gap);
+      __syncthreads();
     }
+    // From a gap of 32 down, a warp's pairs are the same 64 keys.
+    for (int pair = threadIdx.x; pair < max(pairs, 32); pair += blockDim.x) {
+#pragma unroll
+      for (int gap = 32; gap; gap /= 2) {
+        if (gap > run) continue;
+        order(pair, run, gap);
+        __syncwarp();
+      }
+    }
+    if (run >= 32 || run == pairs) __syncthreads();
   }
-  __syncthreads();
   return found;
 }
 

@@ -32,7 +32,7 @@ struct Device {
 //   aggregation   nothing: 1     gather: 0; a WindowTile's tiling   log2(threads), or 20 more
 //   attention     the points     log2(columns); by quads, 4 more    log2(threads)
 //   normalisation nothing: 1     0; in HWC8, 1 + a band's doublings log2(threads)
-//   dense         nothing: 1     simt: 0; mma: 1                    log2(threads)
+//   dense         nothing: 1     simt: 0; else mma's tiles          log2(threads)
 //   chain         a hidden layer log2(threads / 64)                 a Shape's id
 //   the others    nothing: 1     0                                  log2(threads)
 struct Variant {

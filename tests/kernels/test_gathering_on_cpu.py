@@ -1,4 +1,4 @@
-"""Aggregation by threes and attention on a slice of its values, with the kernels on the CPU."""
+"""Aggregation by threes, attention on a slice of its values, and dense attention, on the CPU."""
 
 from functools import partial
 
@@ -20,7 +20,7 @@ THREES = {
 
 @pytest.fixture(scope="module")
 def node_of(tmp_path_factory):
-    operators = ["deform_aggregate", "deform_attn", "transpose"]
+    operators = ["deform_aggregate", "deform_attn", "dense_attn", "transpose"]
     library = emulation.compile_library(tmp_path_factory.mktemp("gathering"), operators=operators)
     return partial(emulation.AlignedNode, library)
 
@@ -44,3 +44,13 @@ def test_attention_reads_only_its_slice(node_of, name, dtype):
     assert abs(expected).max() < 50  # the other heads hold 99
     for plan in {plan.kernel: plan for plan in node.plans()}.values():
         assert relative_error(node.run(plan), expected) < cases.TOLERANCE[case.inputs[0].dtype]
+
+
+@pytest.mark.parametrize(("size", "kernels"), [(24, 2), (32, 2), (64, 1)])
+@pytest.mark.parametrize("keys", [1, 32, 77])
+def test_dense_attention(node_of, size, kernels, keys):
+    case = cases.dense_attn("float16", keys=keys, size=size)
+    node, expected = node_of(case), case.expected()
+    assert len({plan.kernel for plan in node.plans()}) == kernels
+    for plan in node.plans():
+        assert relative_error(node.run(plan), expected) < 1e-3, (plan.kernel, plan.block_size)
