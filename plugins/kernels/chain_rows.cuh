@@ -369,6 +369,16 @@ TD_INLINE void fetch(const Block& block, const Instruction& in) {
 TD_INLINE void rearrange(const Block& block, const Instruction& in) {
   const bool joins = in.kind == StepKind::kConcat;
   const int count = in.to.bytes ? round_up(int{in.width}, kChainTile) : in.width;
+  const bool alike = in.a.bytes == 2 && in.to.bytes == 2 && (!joins || in.b.bytes == 2);
+  if (alike && (in.extent | in.width) % 8 == 0) {
+    return for_items(block, count / 8, [&](int row, int vector) {
+      const int i = 8 * vector;
+      const char* from = joins && i >= in.extent ? block.at(in.b, row, i - in.extent)
+                                                 : block.at(in.a, row, joins ? i : i + in.extent);
+      *reinterpret_cast<uint4*>(block.at(in.to, row, i)) =
+          i < in.width ? *reinterpret_cast<const uint4*>(from) : uint4{};
+    });
+  }
   for_items(block, count, [&](int row, int i) {
     const bool second = joins && i >= in.extent;
     const Slot from = {second ? in.b.offset : in.a.offset, second ? in.b.bytes : in.a.bytes};

@@ -14,8 +14,8 @@ from .chain_steps import Kind, padded
 _SMS, _SHARED_BYTES, _MEMORY_BYTES = 8, 163 * 1024, 16
 #: Empirical: a launch, and the FMAs of a cycle in mma.sync and in a library's product.
 _LAUNCH, _FMAS, _LIBRARY_FMAS = 5000, 1189, 1223
-#: Empirical: reformats between TensorRT's layers are a quarter of its time.
-_REFORMATS = 4 / 3
+#: Empirical: what each of TensorRT's layers takes however few its rows, with the copies around it.
+_LAYER = 2 * _LAUNCH
 #: Empirical: what each weight's way from L2 adds to a block's time, and each barrier.
 _WEIGHT, _BARRIER = 0.03, 600
 #: Empirical: what a row's element adds in a step of its own or a curve, and a byte of a tensor.
@@ -38,7 +38,7 @@ def speedup(chain: Chain, rows: int) -> float:
         if step.kind == Kind.LINEAR:
             count = padded(step.width) * padded(program[step.first].width)
             weights += count * (3 if program[step.first].fp32 else 1)
-            theirs += _LAUNCH + share * max(count / _LIBRARY_FMAS, moved)
+            theirs += _LAYER + share * max(count / _LIBRARY_FMAS, moved)
         elif step.kind in _EPILOGUES and products:
             values += step.width * (step.kind != Kind.RELU)
             if readers[step.first] == readers[index] == 1 and step.width > _CHUNK:
@@ -47,7 +47,7 @@ def speedup(chain: Chain, rows: int) -> float:
             values += 0 if step.kind == Kind.ADD and products else padded(step.width)
             # A run of element-wise layers is one kernel, which ends at a norm or a product.
             starts = program[step.first].kind in (Kind.INPUT, Kind.LINEAR, Kind.NORM)
-            theirs += starts * (_LAUNCH + share * moved)
+            theirs += starts * (_LAYER + share * moved)
 
     row_bytes = max(sum(kept[i] for i in held[:-1] or held) for held in chain.live())
     ends = [i for i, step in enumerate(program) if step.kind == Kind.INPUT] + [*chain.results[::2]]
@@ -59,4 +59,4 @@ def speedup(chain: Chain, rows: int) -> float:
         for block in _BLOCK_ROWS
         if block * row_bytes <= _SHARED_BYTES
     ]
-    return theirs * _REFORMATS / (_LAUNCH + min(times)) if times else 0.0
+    return theirs / (_LAUNCH + min(times)) if times else 0.0

@@ -25,6 +25,7 @@ from .fusion.fuse_plugins import fuse_plugins
 from .fusion.fuse_rows import fuse_rows
 from .fusion.fuse_transposes import fuse_transposes
 from .fusion.fuse_upsampling import fuse_upsampling
+from .fusion.merge_offsets import merge_offsets
 from .fusion.merge_values import merge_values
 from .importers import converting, foreign, foreign_decompositions
 from .importers.converting import RewriteReport
@@ -252,6 +253,7 @@ PASSES = (
     Pass("pin_new_forms", _pin, _BUILD, when=_has_target),
     Pass("fuse_chains", _fuse_chains, _BUILD, when=_may_add_plugins),
     Pass("merge_values", _on_graph(merge_values), _BUILD, when=_may_add_plugins),
+    Pass("merge_offsets", _on_graph(merge_offsets), _BUILD, when=_may_add_plugins),
     Pass("convert_floats", _convert_floats, _ALL, then_fold=True),
     Pass("pin_casts", _pin, _ALL),
     Pass("pin_constants", _on_graph(pin_constants), _ALL),

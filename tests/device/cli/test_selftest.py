@@ -13,6 +13,8 @@ from trt_deform.library import abi, native
 from trt_deform.operators import nodes
 from trt_deform.system import driver
 
+#: Those that compute in integers, or only copy.
+EXACT = {*nodes.INT8, nodes.FLATTEN_MAPS, nodes.GATHER_ROWS}
 CASES = [(op, dtype) for op in nodes.DEFAULTS for dtype in selftest.TOLERANCES]
 
 
@@ -23,7 +25,7 @@ def test_the_doctor_passes_on_a_gpu(capsys):
     for op, dtype in CASES:
         assert checks[op]["status"] == "ok", checks
         error = checks[op]["facts"][dtype]
-        assert error == 0 if op in nodes.INT8 else 0 < error <= selftest.TOLERANCES[dtype]
+        assert error == 0 if op in EXACT else 0 < error <= selftest.TOLERANCES[dtype]
     assert driver.device().arch in checks["plugin library"]["facts"]["archs"]
     assert code == 0, checks
 

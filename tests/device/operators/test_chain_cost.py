@@ -13,6 +13,8 @@ from trt_deform.operators.chain_cost import speedup
         (layers.decoder, {}, 300, True),
         (layers.offsets, {}, 900, True),
         (layers.backbone, {"width": 64}, 56 * 56, True),
+        (layers.backbone, {"width": 256}, 14 * 14, True),
+        (layers.encoder, {}, 22223, False),  # TensorRT's products run nearer to the peak
         (layers.backbone, {"width": 512}, 7 * 7, False),  # each SM would read all of the weights
         (layers.values, {}, 8400, False),  # nothing stays on the chip
     ],

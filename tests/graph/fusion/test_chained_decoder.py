@@ -72,13 +72,14 @@ def test_a_layer_takes_four_launches(target, fp16, dynamic):
 
 
 @pytest.mark.parametrize("dynamic", [BATCH, slow(None)])
-def test_values_that_no_chain_makes_are_slices_of_one_product(monkeypatch, dynamic):
+def test_layers_that_no_chain_takes_are_merged(monkeypatch, dynamic):
     monkeypatch.setattr(fuse, "speedup", lambda chain, rows: 0.9)
     net, model = decoder(dynamic=dynamic)
     assert_same(result := prepare(model, "jetpack5"), model, net.feeds, 1e-5)
     first, second = Editor(result).find(nodes.ATTN)
     assert first.inputs[0] is second.inputs[0] and nodes.CHAIN not in ops(result)
     assert (first.attrs["value_slice"], second.attrs["value_slice"]) == ([0, 64], [64, 64])
+    assert first.attrs["packed"] and second.attrs["packed"]
 
 
 def test_the_device_makes_it_fp16(stored):
