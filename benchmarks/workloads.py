@@ -199,6 +199,8 @@ WORKLOADS: dict[str, Callable[[DTypeLike], Workload]] = {
     "conv-birefnet-1": partial(conv, 1, 64, 128, 128, outputs=256, kernel=7),
     "attn-head12-1": partial(attention, 1, DECODER, None, size=12),
     "attn-head16-1": partial(attention, 1, DECODER, None, size=16),
+    "aggregate-stage2-1": partial(aggregate, 1, 28, 8, 16),
+    "aggregate-stage3-1": partial(aggregate, 1, 14, 16, 16),
     "aggregate-width12-1": partial(aggregate, 1, 160, 4, 12),
     "multiview-sparse4d-1": partial(multiview, 1, 6, 900),
 }

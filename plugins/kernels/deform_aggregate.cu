@@ -20,6 +20,7 @@ struct GatherArgs {
   AggregateProblem p;
   AggregateData data;
   int slices;
+  int team_shift;  // log2 of a team's threads
 };
 
 // The samples of one output pixel and group.
@@ -61,7 +62,7 @@ __global__ void TD_ANY_BLOCK deform_aggregate_gather_kernel(const GatherArgs a) 
   fill_taps(p, taps);
   __syncthreads();
 
-  const unsigned team = blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes;
+  const unsigned team = blockIdx.x * (blockDim.x >> a.team_shift) + (threadIdx.x >> a.team_shift);
   const unsigned columns = p.groups * a.slices, pixels = p.y.out_size * p.x.out_size;
   const unsigned group = team % columns / a.slices;
   const Share share =
@@ -81,7 +82,7 @@ __global__ void TD_ANY_BLOCK deform_aggregate_gather_kernel(const GatherArgs a) 
   const unsigned channels = p.channels;
   const T* image =
       static_cast<const T*>(a.data.input) + (blockIdx.z * p.y.size * p.x.size * channels + channel);
-  gather_sum<Channels, kLanes>(source, p.taps, kLanes, p.softmax, image, a.data.output,
+  gather_sum<Channels, kLanes>(source, p.taps, 1 << a.team_shift, p.softmax, image, a.data.output,
                                active ? pixel * channels + channel : kNowhere, share.own);
 }
 
@@ -92,13 +93,14 @@ struct Family {
   }
 };
 
-dim3 gather_grid(const AggregateProblem& p, const Slicing& slicing, int threads) {
+dim3 gather_grid(const AggregateProblem& p, const Slicing& slicing, int threads, int splits) {
   const int64_t teams = int64_t{p.y.out_size} * p.x.out_size * p.groups * slicing.slices;
-  return dim3(ceil_div(teams, threads / slicing.lanes), 1, p.batch);
+  return dim3(ceil_div(teams, threads / (slicing.lanes * splits)), 1, p.batch);
 }
 
 constexpr int kGatherTiling = 0;
-constexpr int kByThrees = 20;  // added to a window's `block`
+constexpr int kMostSplitThreads = 2048;  // for each SM: twice as many as are resident
+constexpr int kByThrees = 20;            // added to a window's `block`
 
 struct WindowTile {
   int tiling;         // the variant's
@@ -182,17 +184,17 @@ dim3 window_grid(const WindowArgs& a) {
 
 // Both kernels' costs are in cycles of an SM's L1, which moves 128 bytes in one.
 
-double gather_cost(const AggregateProblem& p, const Slicing& slicing, int threads, int64_t blocks,
-                   const Device& device) {
+double gather_cost(const AggregateProblem& p, const Slicing& slicing, int threads, int splits,
+                   int64_t blocks, const Device& device) {
   constexpr double kSampleCycles = 3.0;  // locating a sample, and its scattered loads: empirical
   constexpr double kLaneCycles = 4 * 16 / 128.0;  // a lane loads 16 bytes of four corners
   // Block sizes differ little, so near ties go to the one closest to this: empirical.
   constexpr int kBestThreads = 512;
   constexpr double kLossPerDoubling = 0.02;
 
-  const int lanes = slicing.lanes;
+  const int lanes = slicing.lanes, team = lanes * splits;
   const double work =
-      threads / lanes * round_up(p.taps, lanes) * (kSampleCycles + kLaneCycles * lanes);
+      threads / team * round_up(p.taps, team) * (kSampleCycles + kLaneCycles * lanes);
   const double stalls = 1 + std::abs(log2_of(threads) - log2_of(kBestThreads)) * kLossPerDoubling;
   return ceil_div(blocks, device.sm_count) * work * stalls;
 }
@@ -248,11 +250,17 @@ void list_deform_aggregate_plans(const AggregateProblem& p, const Device& device
   if (!has_kernels(p)) return;
   const Slicing slicing(p.groups, p.group_size, p.type);
   for (const int threads : kBlockSizes) {
-    const dim3 grid = gather_grid(p, slicing, threads);
-    const int64_t blocks = int64_t{grid.x} * grid.z;
-    const Variant variant{1, kGatherTiling, log2_of(threads)};
-    plans.add({"gather", variant, threads, kGatherRegisters, int(p.taps * sizeof(float2)), blocks,
-               0, gather_cost(p, slicing, threads, blocks, device)});
+    for (const int splits : {1, 2, 4, 8}) {
+      const dim3 grid = gather_grid(p, slicing, threads, splits);
+      const int64_t blocks = int64_t{grid.x} * grid.z;
+      // Splits shorten a small map's wait for one round of taps after another.
+      const int team = slicing.lanes * splits;
+      const bool is_small = blocks * threads <= int64_t{device.sm_count} * kMostSplitThreads;
+      if (splits > 1 && (!is_small || team > 32 || team / 2 >= p.taps)) break;
+      const Variant variant{splits, kGatherTiling, log2_of(threads)};
+      plans.add({"gather", variant, threads, kGatherRegisters, int(p.taps * sizeof(float2)), blocks,
+                 0, gather_cost(p, slicing, threads, splits, blocks, device)});
+    }
   }
   // The window is copied by half vectors at least, and is not worth it if it is mostly padding.
   if (p.group_size % (vector_width(p.type) / 2) || 2 * p.group_size < padded_group(p)) return;
@@ -274,9 +282,11 @@ cudaError_t launch_deform_aggregate(const AggregateProblem& p, const AggregateDa
                          args);
   }
   const Slicing slicing(p.groups, p.group_size, p.type);
+  const int splits = plan.variant.splits;
   return launch_kernel(RealTypes::kernel(p.type, GatherKernels<Family>{slicing}),
-                       gather_grid(p, slicing, plan.block_size), plan.block_size, plan.shared_bytes,
-                       stream, GatherArgs{p, data, slicing.slices});
+                       gather_grid(p, slicing, plan.block_size, splits), plan.block_size,
+                       plan.shared_bytes, stream,
+                       GatherArgs{p, data, slicing.slices, log2_of(slicing.lanes * splits)});
 }
 
 }  // namespace trt_deform

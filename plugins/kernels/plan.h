@@ -29,7 +29,7 @@ struct Device {
 //
 //                 splits share   tiling                             block
 //   convolution   the steps      a ConvTiling                       a ConvTile's id, or 1 to 9
-//   aggregation   nothing: 1     gather: 0; a WindowTile's tiling   log2(threads), or 20 more
+//   aggregation   gather's taps  gather: 0; a WindowTile's tiling   log2(threads), or 20 more
 //   attention     the points     log2(columns); by quads, 4 more    log2(threads)
 //   normalisation nothing: 1     0; in HWC8, 1 + a band's doublings log2(threads)
 //   dense         nothing: 1     simt: 0; else mma's tiles          log2(threads)

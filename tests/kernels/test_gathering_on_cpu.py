@@ -54,3 +54,14 @@ def test_dense_attention(node_of, size, kernels, keys):
     assert len({plan.kernel for plan in node.plans()}) == kernels
     for plan in node.plans():
         assert relative_error(node.run(plan), expected) < 1e-3, (plan.kernel, plan.block_size)
+
+
+@pytest.mark.parametrize("softmax", [0, 1])
+@pytest.mark.parametrize("channels", [10, 24, 64, 128])
+def test_gathering_with_the_taps_split(node_of, softmax, channels):
+    case = cases.aggregate("float16", (2, 5, 3, channels), groups=2, softmax=softmax)
+    node, expected = node_of(case), case.expected()
+    plans = [plan for plan in node.plans() if "gather" in plan.kernel and plan.block_size == 64]
+    assert len(plans) > 1
+    for plan in plans:
+        assert relative_error(node.run(plan), expected) < 1e-3, plan.kernel
