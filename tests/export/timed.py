@@ -114,3 +114,54 @@ def flash_intern_image(**options):
         if isinstance(block, Block):  # or 30 blocks of unnormalised weights would be chaotic
             block.mixing[1].after.weight.data *= 0.1
     return model
+
+
+@torch.no_grad()
+def rf_detr_seg_nano():
+    """rfdetr's object, whose masks are discs of about a fifth of a side, in any image.
+
+    Seeded masks would be noise all over the frame. So the backbone follows mainly its positions,
+    and the head's last two layers are fitted: each query picks a prototype with one bump.
+    """
+    import rfdetr
+
+    torch.manual_seed(0)
+    made = rfdetr.RFDETRSegNano(pretrain_weights=None, device="cpu")
+    network, side = detectors.seeded(made.model.model), made.model.resolution
+    head, (count, width) = (
+        network.segmentation_head,
+        (network.num_queries, network.query_feat.embedding_dim),
+    )
+    generator = torch.Generator().manual_seed(0)
+
+    def distances(cells, centres):
+        places = (torch.arange(cells) + 0.5) / cells
+        return torch.cdist(torch.cartesian_prod(places, places), centres)
+
+    table = network.backbone[0].encoder.encoder.embeddings.position_embeddings[0, 1:]
+    waves = distances(round(len(table) ** 0.5), torch.rand(table.shape[1], 2, generator=generator))
+    table.copy_(30 * torch.cos(12 * waves))
+    network.query_feat.weight *= 10
+
+    seen = {head.spatial_features_proj: None, head.query_features_proj: None}
+    hooks = [each.register_forward_pre_hook(lambda m, x: seen.update({m: x[0]})) for each in seen]
+    network(torch.randn(2, 3, side, side, generator=generator))
+    for hook in hooks:
+        hook.remove()
+    cells, queries = seen.values()
+    centres = 0.1 + 0.8 * torch.rand(width, 2, generator=generator)
+    bumps = 0.5 ** (distances(cells.shape[2], centres) / 0.1) ** 2
+    _fit(head.spatial_features_proj, cells.flatten(2).mT, bumps)
+    _fit(head.query_features_proj, queries, 10 * torch.eye(count, width))
+    head.bias.fill_(-5)
+    return made
+
+
+def _fit(layer, inputs, wanted):
+    """Ridge regression, so that the layer gives `wanted` for each of the batch's rows."""
+    rows = nn.functional.pad(inputs.flatten(0, 1), (0, 1), value=1).double()
+    gram = rows.T @ rows
+    gram += 1e-2 * gram.diag().mean() * torch.eye(len(gram))
+    solved = torch.linalg.solve(gram, rows.T @ wanted.repeat(len(inputs), 1).double())
+    layer.weight.copy_(solved[:-1].T.reshape(layer.weight.shape))
+    layer.bias.copy_(solved[-1])

@@ -99,9 +99,13 @@ FULL_SIZE = {
     "rt_detr_r18_decoder": lambda: timed.with_inputs(detectors.RTDetrDecoder()),
     "d_fine_s_decoder": lambda: timed.with_inputs(timed.DFineDecoder()),
     "rf_detr_nano_decoder": lambda: timed.with_inputs(timed.RFDetrDecoder()),
+    "rf_detr_seg_nano": lambda: (timed.rf_detr_seg_nano(), photograph(312, 312), None),
 }
 #: The settings of those that are whole detectors.
-WHOLE = {"rt_detr_r18_detector": {"resize": "stretch", "mean": IMAGENET[0], "std": IMAGENET[1]}}
+WHOLE = {
+    "rt_detr_r18_detector": {"resize": "stretch", "mean": IMAGENET[0], "std": IMAGENET[1]},
+    "rf_detr_seg_nano": True,
+}
 
 
 def on_images(name, folder, like):
@@ -128,7 +132,7 @@ def write(name, folder, images=None, batch=1, opset=None, **options):
     if isinstance(example, torch.Tensor):
         options.update(input_names=["image"], dynamic_axes={"image": axes} if axes else None)
     report = export(model, example, path, detector=WHOLE.get(name), **options)
-    if not opset:
+    if not opset or not isinstance(model, nn.Module):  # a package's object has no peer
         return report
     peer = path.with_suffix(".stock.onnx")
     if name in WHOLE:  # its peer is the bare network
