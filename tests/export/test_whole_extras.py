@@ -74,6 +74,32 @@ def test_each_frame_of_a_batch_gets_its_own_masks(path, batch, exporter):
         assert found.extras["best"][:10].tolist() == raw["logits"][0, rows].argmax(1).tolist()
 
 
+class Stacked(Poses):
+    """As CenterNet's own networks, it returns a list with a dict for each stack."""
+
+    def __init__(self, stacks):
+        super().__init__()
+        self.layers, self.nstack = self._modules.pop("heads"), stacks
+        self.heads = {name: layer.out_channels for name, layer in self.layers.items()}
+
+    def forward(self, x):
+        x = self.stem(x - 0.5)
+        x = self.small.deform(x, self.offset(x))
+        earlier = [{name: head(-x) for name, head in self.layers.items()}] * (self.nstack - 1)
+        return [*earlier, {name: head(x) for name, head in self.layers.items()}]
+
+
+@pytest.mark.parametrize("stacks", [slow(1), 2])
+def test_centernets_list_of_dicts_needs_no_names(path, stacks):
+    frame, found = pictures([(40, 56)])[0], []
+    for model in (Poses(), Stacked(stacks)):
+        export(model, torch.rand(1, 3, 32, 32), path, detector=POSES)
+        found.append(Detector(path)(frame))
+    for part in ("boxes", "keypoints", "embeddings"):
+        np.testing.assert_allclose(*(getattr(each, part) for each in found), atol=1e-5)
+    assert len(found[1]) > 3
+
+
 @pytest.mark.slow
 def test_the_command_line_says_what_an_output_is(path):
     words = f"export {__name__}:Segmenter --shapes 1x3x32x32 --mean 0 --std 1 --resize stretch"

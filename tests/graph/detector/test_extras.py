@@ -96,14 +96,16 @@ def test_any_output_with_a_row_for_each_query_follows_under_its_name(tmp_path):
     assert config.outputs == detector.OUTPUTS and '"extras"' not in config.to_json()
 
 
-def test_fairmots_four_sides_and_its_embeddings(tmp_path):
+@pytest.mark.parametrize("fp16", [False, slow(True)])
+def test_fairmots_four_sides_and_its_embeddings_of_unit_length(tmp_path, fp16):
     maps, sides = heat_maps(), np.ones((4, 8, 12))
     maps["hm"], sides[:, 3, 5] = maps["hm"][1:], (1, 2, 3, 0.5)
     identities = RANDOM.normal(size=(6, 8, 12))
-    got = found(whole(tmp_path, {**maps, "wh": sides, "id": identities})[0], 1)
+    identities[:, 3, 5] = 300, 0, -400, 0, 0, 0  # their squares are beyond FP16's range
+    got = found(whole(tmp_path, {**maps, "wh": sides, "id": identities}, fp16=fp16)[0], 1)
     # The centre is at (6, 4), and a cell is 16 pixels wide and 8 high.
     np.testing.assert_allclose(got["boxes"], [[80, 16, 144, 36]], atol=1e-3)
-    np.testing.assert_allclose(got["embeddings"], [identities[:, 3, 5]], atol=1e-6)
+    np.testing.assert_allclose(got["embeddings"], [[0.6, 0, -0.8, 0, 0, 0]], atol=1e-6)
 
 
 def centernet_pose():

@@ -53,7 +53,8 @@ def find(runs: Sequence[Arrays], settings: Settings, size: Size) -> Head:
     named, columns = _stated(arrays, settings)
     stated = {*named, *columns}
     for role, usual in _USUAL.items():
-        found = [n for n in arrays if re.fullmatch(usual, n.lower()) and n not in named.values()]
+        found = [n for n in arrays if re.fullmatch(usual, heads.key_of(n))]
+        found = [name for name in found if name not in named.values()]
         if role not in stated and len(found) == 1 and found[0] not in settings.outputs[:1]:
             named[role] = found[0]
     maps = [name for name, x in arrays.items() if x.ndim == 4 and name not in named.values()]
@@ -217,7 +218,7 @@ def _as_it_is(name: str, head: Head, arrays: Arrays, size: Size) -> Extra:
             f"To leave it out, give {heads.options(head)}. To get the raw outputs, leave out "
             "--detector.",
         )
-    if extra.width == 1 and re.fullmatch(_ANGLES, name.lower()):
+    if extra.width == 1 and re.fullmatch(_ANGLES, heads.key_of(name)):
         raise unsupported("rotated boxes")
     if is_map and not extra.transposed and min(extra.shape) > 3:
         raise InputError(

@@ -8,14 +8,14 @@ from typing import Mapping, NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform.formats.detector import COEFFICIENTS, KEYPOINTS, PROTOTYPES, Description
+from trt_deform.formats.detector import COEFFICIENTS, EMBEDDINGS, KEYPOINTS, PROTOTYPES, Description
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by, producer
 from trt_deform_export.graph.ir.wiring import Variable
 from trt_deform_export.graph.precision.fp32_pins import set_pins
 
 from .heads import Extra, Head
 from .mask_factors import factors
-from .reference import FAR, LEAST_PEAK, PEAKS, REACH
+from .reference import FAR, LEAST_LENGTH, LEAST_PEAK, PEAKS, REACH
 from .source import HEAT, MASKS, SHIFT
 
 _F32 = np.float32
@@ -42,6 +42,12 @@ def following(
         earlier, source = len(e.graph.nodes), producer(tensors[role])
         results[role] = _gathered(e, tensors[role], head.extras[role], rows)
         set_pins(e, e.graph.nodes[earlier:] if source and is_pinned(source) else [])
+    if head.has_directions:
+        earlier, vectors = len(e.graph.nodes), results[EMBEDDINGS]
+        results[EMBEDDINGS] = e.op(
+            "Div", vectors, e.op("Max", _length(e, vectors, 2), LEAST_LENGTH)
+        )
+        set_pins(e, e.graph.nodes[earlier:])
     if MASKS in tensors:
         masks = tensors[MASKS]
         shape = head.places, *head.extras[MASKS].shape
@@ -82,6 +88,10 @@ def _gathered(e: Editor, tensor: gs.Tensor, extra: Extra, rows: gs.Tensor) -> gs
     if extra.start:
         picked = e.slice(picked, 2, extra.start, extra.start + math.prod(extra.shape))
     return e.cast(e.reshape(picked, 0, 0, *extra.shape), _F32)
+
+
+def _length(e: Editor, vectors: gs.Tensor, axis: int) -> gs.Tensor:
+    return e.op("Sqrt", e.along("ReduceSum", e.op("Mul", vectors, vectors), [axis]))
 
 
 def _keypoints(
@@ -151,16 +161,13 @@ def _snapped(
     def blend(choice: gs.Tensor, one: gs.Tensor, zero: gs.Tensor) -> gs.Tensor:
         return e.op("Add", e.op("Mul", choice, one), e.op("Mul", e.op("Sub", 1.0, choice), zero))
 
-    def length(steps: gs.Tensor, axis: int) -> gs.Tensor:
-        return e.op("Sqrt", e.along("ReduceSum", e.op("Mul", steps, steps), [axis]))
-
     count, rows = head.extras[HEAT].shape[0], decode.rows
     scores, places = e.reshape(peaks[0], 0, -1, 1), e.reshape(peaks[1], 0, -1)
     found = e.op("Add", _cells(e, head, places), pair(shift, places))
     found = blend(e.step(e.op("Sub", scores, LEAST_PEAK)), found, e.constant(FAR))
     points = e.transpose(points, 0, 2, 1, 3)
     apart = e.op("Sub", e.reshape(points, 0, 0, 0, 1, 2), e.reshape(found, 0, count, 1, -1, 2))
-    nearest = e.op("ArgMin", e.reshape(length(apart, 4), 0, 0, 0, -1), axis=3)
+    nearest = e.op("ArgMin", e.reshape(_length(e, apart, 4), 0, 0, 0, -1), axis=3)
     index = e.op("Tile", nearest, [1, 1, 1, 2])
     found = e.op("GatherElements", e.reshape(found, 0, count, -1, 2), index, axis=2)
 
@@ -168,6 +175,6 @@ def _snapped(
     centres, sides = (e.reshape(x, 0, 1, -1, 2) for x in (centres, pair(decode.parts[1], rows)))
     outside = e.op("Sub", e.op("Abs", e.op("Sub", found, centres)), e.op("Mul", sides, 0.5))
     reach = e.op("Mul", e.along("ReduceMax", sides, [3]), REACH)
-    beyond = e.op("Sub", length(e.op("Sub", found, points), 3), reach)
+    beyond = e.op("Sub", _length(e, e.op("Sub", found, points), 3), reach)
     stays = e.step(e.op("Max", e.along("ReduceMax", outside, [3]), beyond))
     return e.transpose(blend(stays, points, found), 0, 2, 1, 3)

@@ -15,7 +15,7 @@ from typing import Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from trt_deform.errors import InputError
-from trt_deform.formats.detector import Description
+from trt_deform.formats.detector import EMBEDDINGS, Description
 from trt_deform.formats.shapes import spell
 from trt_deform.operators.arithmetic import overlaps
 from trt_deform.operators.decode import HEADS
@@ -86,6 +86,11 @@ class Head:
     def reads(self) -> tuple[str, ...]:
         """Its outputs, and those of its extras."""
         return (*self.outputs, *(extra.output for extra in self.extras.values()))
+
+    @property
+    def has_directions(self) -> bool:
+        """Whether its embeddings are scaled to a length of 1, as FairMOT's tracker takes them."""
+        return self.kind == "centernet" and EMBEDDINGS in self.extras
 
     @property
     def has_sides(self) -> bool:
@@ -222,9 +227,16 @@ def unclear(cause: str, outputs: Arrays, choices: str = "") -> InputError:
     )
 
 
+def key_of(name: str) -> str:
+    """An output's name in small letters, without the prefix of a dict that came in a list."""
+    return re.sub(r"^output_\d+_", "", name.lower())
+
+
 def _named(outputs: Arrays, roles: Sequence[Sequence[str]]) -> list[str]:
     """The output of a usual name for each role, or "" if there is none."""
-    return [next((name for name in outputs if name.lower() in names), "") for names in roles]
+    found = [[name for name in outputs if key_of(name) in names] for names in roles]
+    # One key in several dicts is that of several stages or levels.
+    return [each[0] if each and len({*map(key_of, each)}) == len(each) else "" for each in found]
 
 
 def are_scores(array: np.ndarray) -> bool:

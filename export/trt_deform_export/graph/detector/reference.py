@@ -5,7 +5,14 @@ from __future__ import annotations
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from trt_deform.formats.detector import COEFFICIENTS, KEYPOINTS, OUTPUTS, PROTOTYPES, Description
+from trt_deform.formats.detector import (
+    COEFFICIENTS,
+    EMBEDDINGS,
+    KEYPOINTS,
+    OUTPUTS,
+    PROTOTYPES,
+    Description,
+)
 from trt_deform.operators.arithmetic import softmax
 from trt_deform.operators.decode import HEADS, Candidates, Decode
 from trt_deform.operators.frame import PIXEL_FORMATS, Placement
@@ -18,6 +25,8 @@ from .source import HEAT, MASKS, SHIFT
 PEAKS, LEAST_PEAK = 100, 0.1
 #: if it is in the box and within this share of the box's longer side. Fainter peaks are put far.
 REACH, FAR = 0.3, -1e4
+#: An embedding is divided by at least this, as in torch's `normalize`.
+LEAST_LENGTH = 1e-12
 
 
 def decoder(head: Head, config: Description) -> Decode:
@@ -95,6 +104,9 @@ def following(
         found[PROTOTYPES] = outputs[head.extras[MASKS].output][0]
         if COEFFICIENTS not in found:
             found[COEFFICIENTS] = rows[:, None] == np.arange(head.places)
+    if head.has_directions:
+        lengths = np.linalg.norm(found[EMBEDDINGS].astype(float), axis=1, keepdims=True)
+        found[EMBEDDINGS] = found[EMBEDDINGS] / lengths.clip(LEAST_LENGTH)
     if KEYPOINTS in found:
         points, sure = np.split(found[KEYPOINTS].astype(float), [2], 2)
         if head.kind == "centernet":
