@@ -56,6 +56,14 @@ def test_a_batch(make, path, batch, axes):
     assert_batches(path, batch, lambda frame: predicted(model, frame))
 
 
+def test_a_release_with_other_predictors_is_not_asked_for_them(make, tmp_path, monkeypatch):
+    model = make()
+    assert models.of_model(model, {}).predict
+    monkeypatch.setattr(packages.ultralytics().__spec__, "submodule_search_locations", [tmp_path])
+    source = models.of_model(model, {})
+    assert source.predict is None and source.fields["fill"] == 114
+
+
 def test_a_yolo_object_with_a_deformable_block(make, path):
     model = make(deformable=True)
     with mock.patch.object(type(model), "train", side_effect=AssertionError("it trains")):

@@ -176,9 +176,15 @@ def _source(
                 "Export its checkpoint instead, or write the file again with ultralytics.",
             )
         source.extras = {"keypoints": tuple(points)}
-    if find_spec(_PACKAGE) and find_spec("torch"):
+    if _has_predictors() and find_spec("torch"):
         source.predict = partial(_predict, "rtdetr" if is_detr else task, points)
     return source
+
+
+def _has_predictors() -> bool:
+    """Early releases of 8.0, and the forks of those, have other ones in `ultralytics.yolo`."""
+    homes = getattr(find_spec(_PACKAGE), "submodule_search_locations", None) or ()
+    return any(Path(home, "engine").is_dir() for home in homes)
 
 
 def _predict(task: str, points: object, check: CheckFrame) -> Prediction:
