@@ -121,6 +121,15 @@ CONFIGS = {
             "test_cfg": PROPOSALS,
         },
     ),
+    "single": (  # one level, with more anchors than TensorRT's TopK can keep
+        "faster_rcnn/faster-rcnn_r50-caffe-dc5_1x_coco.py",
+        {
+            "backbone": {"base_channels": 1, "stem_channels": 8},
+            "rpn_head": {**RPN, "anchor_generator": {"scales": [1 + n / 5 for n in range(30)]}},
+            "roi_head": {"bbox_roi_extractor": {"out_channels": 32}, "bbox_head": BOX_HEAD},
+            "test_cfg": {"rpn": {"nms_pre": 3900, "max_per_img": 40}},
+        },
+    ),
     "vfnet": (
         "vfnet/vfnet_r50_fpn_1x_coco.py",
         {**PYRAMID, "bbox_head": {**FREE, "anchor_generator": STAR}},
@@ -289,7 +298,7 @@ _FEW = {"nms_pre": 40, "max_per_img": 60}
 def write_whole(name, folder, *steps, **test_cfg):
     """As `write`, for a detector that finds dozens of boxes in FRAME at a size of 96 x 128."""
     torch.manual_seed(0)
-    limits = {"rcnn": {"max_per_img": 30}} if name in ("faster", "cascade") else _FEW
+    limits = {"rcnn": {"max_per_img": 30}} if name in ("faster", "cascade", "single") else _FEW
     if name in ("detr", "conditional", "dab", "ddq", "deformable", "dino", "mask2former"):
         config, checkpoint, _ = write(name, folder)
     else:

@@ -235,6 +235,15 @@ def test_bad_configs(tmp_path, text, message):
         load_mmdet(tmp_path / "config.py")
 
 
+@pytest.mark.slow
+def test_a_distillations_teacher_is_not_downloaded(tmp_path):
+    config, _, _ = mmdet_configs.write("gfl", tmp_path)
+    teacher = {"teacher_config": str(config), "teacher_ckpt": "https://example.invalid/gfl.pth"}
+    model = {"type": "KnowledgeDistillationSingleStageDetector", **teacher}
+    (student := tmp_path / "ld.py").write_text(f"_base_ = {str(config)!r}\nmodel = {model!r}\n")
+    assert load_mmdet(student).detector.bbox_head.num_classes == 3
+
+
 def test_without_mmdet(monkeypatch):
     monkeypatch.setitem(sys.modules, "mmdet.models", None)
     with pytest.raises(SetupError, match="pip install mmdet"):

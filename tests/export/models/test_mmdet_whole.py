@@ -44,7 +44,7 @@ def assert_every_box(path, detector, frames=FRAMES):
         assert len(found.scores) == len(scores) >= 5 and same.any(0).all() and same.any(1).all()
 
 
-OTHERS = "fcos vfnet gfl retina fsaf tood fovea reppoints yolof faster cascade"
+OTHERS = "fcos vfnet gfl retina fsaf tood fovea reppoints yolof faster cascade single"
 
 
 @pytest.mark.parametrize("name", ["atss", *map(slow, f"{OTHERS} detr conditional dab".split())])

@@ -320,6 +320,7 @@ def _self_contained(value: object) -> object:
     kept = {key: _self_contained(each) for key, each in value.items() if not _is_download(each)}
     if kept.get("pretrained"):
         kept["pretrained"] = False if kept["pretrained"] is True else None
+    kept.pop("teacher_ckpt", None)  # a distillation's teacher serves only training
     if kept.get("type") in ("SyncBN", "MMSyncBN"):
         kept["type"] = "BN"
         kept.pop("stats_mode", None)

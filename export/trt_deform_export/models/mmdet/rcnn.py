@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
+from trt_deform.formats.detector import MAX_ROWS
 from trt_deform.operators.decode import HEADS, Decode
 from trt_deform_export.ops import emit
 
@@ -98,13 +99,21 @@ def _proposals(rpn: RPNHead, features: Sequence[Tensor], limits: Tensor) -> tupl
         boxes = decoded(rpn.bbox_coder, priors, deltas, limits)
         # Empty boxes fill a small level up, so that every top-k has one size.
         boxes = nn.functional.pad(boxes, (0, 0, 0, count))
-        scores, order = nn.functional.pad(scores, (0, count)).topk(count, 1)
-        boxes = boxes.gather(1, order[..., None].expand(-1, -1, 4))
+        boxes, scores = _best(boxes, nn.functional.pad(scores, (0, count)), count)
         sides = (boxes[..., 2:] - boxes[..., :2]).min(2, keepdim=True)[0]
         scores, large = scores[..., None], (sides > settings.get("min_bbox_size", -1)).float()
         levels.append(torch.cat([boxes, scores, torch.full_like(scores, level)], 2) * large)
     most = min(settings.max_per_img, count * len(levels))
     return best_after_nms(torch.cat(levels, 1), settings.nms.iou_threshold, most)
+
+
+def _best(boxes: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """An RPN with one level keeps more than TensorRT's TopK can, which is MAX_ROWS."""
+    if count > MAX_ROWS:
+        scores = scores[..., None]
+        return best_after_nms(torch.cat([boxes, scores, torch.zeros_like(scores)], 2), 1, count)
+    scores, order = scores.topk(count, 1)
+    return boxes.gather(1, order[..., None].expand(-1, -1, 4)), scores
 
 
 def best_after_nms(table: Tensor, iou: float, count: int) -> tuple[Tensor, Tensor]:
