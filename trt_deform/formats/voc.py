@@ -30,9 +30,14 @@ class Origin(NamedTuple):
 #: The challenge numbers the first and the last pixel inside the box.
 _PIXELS = Origin((1, 1, 0, 0), "pixels counted from 1, as in the challenge")
 _EDGES = Origin((0, 0, 0, 0), "edges counted from 0")
+_ROBOFLOW = Origin((1, 1, 1, 1), "edges counted from 1, as by Roboflow")
+#: It signs as Roboflow. Its earlier releases count alike too, which only a box at the border shows.
+_SUPERVISION = Origin(
+    _PIXELS.added, "pixels counted from 1, as by supervision's later releases: none is outside"
+)
 #: The tools that sign their files, and count otherwise: Roboflow, CVAT and Label Studio.
 _SIGNED = {
-    ("source/database", "roboflow"): Origin((1, 1, 1, 1), "edges counted from 1, as by Roboflow"),
+    ("source/database", "roboflow"): _ROBOFLOW,
     ("source/annotation", "unknown"): _EDGES,
     ("owner/name", "label studio"): _EDGES,
 }
@@ -52,6 +57,8 @@ def read(paths: Sequence[Path]) -> tuple[list[Picture], list[str]]:
     # No pixel has the number 0, or a fraction. A few of the challenge's own have fractions.
     has_edges = unsigned.size and (unsigned.min() < 1 or (unsigned % 1 > 0).mean() > 0.25)
     origins = [file.origin or (_EDGES if has_edges else _PIXELS) for file in files]
+    if any(map(_reaches_outside, (file for file in files if file.origin == _SUPERVISION))):
+        origins = [_ROBOFLOW if origin == _SUPERVISION else origin for origin in origins]
     for file, origin in zip(files, origins):
         for name, corners, difficult in file.objects:
             x1, y1, x2, y2 = (value - added for value, added in zip(corners, origin.added))
@@ -59,6 +66,12 @@ def read(paths: Sequence[Path]) -> tuple[list[Picture], list[str]]:
             file.picture.boxes.append(Box(name, bbox, bbox[2] * bbox[3], difficult))
     used = {origin.title for file, origin in zip(files, origins) if file.objects}
     return [file.picture for file in files], sorted(used)
+
+
+def _reaches_outside(file: _File) -> bool:
+    """By the one pixel that an edge counted from 1 does at the border."""
+    height, width = file.picture.size or (math.inf, math.inf)
+    return any(x2 == width + 1 or y2 == height + 1 for _, (_, _, x2, y2), _ in file.objects)
 
 
 def _file(path: Path) -> _File:
@@ -82,7 +95,10 @@ def _file(path: Path) -> _File:
     except (ValueError, OverflowError) as error:
         raise InputError(f"Cannot use {path} as VOC's: in {where}, {error}.", _FORMAT) from error
     signed = (origin for (tag, by), origin in _SIGNED.items() if by in _text(root, tag).lower())
-    return _File(Picture(_text(root, "filename"), size), objects, next(signed, None))
+    origin = next(signed, None)
+    if origin == _ROBOFLOW and _text(root, "folder") == "VOC":
+        origin = _SUPERVISION
+    return _File(Picture(_text(root, "filename"), size), objects, origin)
 
 
 def _text(element: ElementTree.Element, path: str) -> str:

@@ -197,6 +197,14 @@ def test_an_edge_at_zero_shows_that_voc_corners_count_from_zero(read):
     assert boxes(found)["b é"] == [("cat", 36, 32, 36, 23)] and "from 0" in found.notes[0]
 
 
+@pytest.mark.parametrize("added", [(1, 1, 0, 0), (1, 1, 1, 1)], ids=["later", "earlier"])
+def test_a_box_at_the_border_shows_which_release_of_supervision_wrote_it(read, added):
+    head = "<folder>VOC</folder><source><database>roboflow.ai</database></source>"
+    found = read({**photos("i"), **xml("i", np.add(added, (12, 0, 12, 0)), head)}, "i i")
+    assert boxes(found)["b é"] == [("cat", 60, 32, 36, 23)]
+    assert boxes(found)["a"] == [("traffic light", 24, 8, 36, 16)]
+
+
 @pytest.mark.parametrize(("flag", "crowd"), [("1", True), ("0", False), ("Unspecified", False)])
 def test_a_difficult_object_is_neither_missed_nor_false(read, flag, crowd):
     found = read({**photos("i"), **xml("i", tail=f"<difficult>{flag}</difficult>")}, "i i")
