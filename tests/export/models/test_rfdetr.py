@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.marks import slow
-from trt_deform import InputError
+from trt_deform import Detector, InputError
 from trt_deform.formats import detector
 from trt_deform_export import export, rewrite
 
@@ -42,6 +42,18 @@ def test_a_batch(model, path, batch, axes):
 def test_its_object(model, path):
     assert "rfdetr's own prediction" in str(export(model, EXAMPLE, path, detector=True))
     assert_predicts_as(model, path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fp16", [False, True])
+def test_queries_beyond_the_proposals_may_have_negative_sizes(path, fp16):
+    """At this size there are 16 proposals, and the other queries start from learnt boxes."""
+    model = packages.rfdetr()
+    model.model.model.refpoint_embed.weight.data[16:20] = torch.tensor([0.5, 0.4, -0.3, 0.2])
+    report = export(model, torch.rand(1, 3, 64, 64), path, fp16=fp16, detector=True)
+    found = Detector(path)(FRAMES[0])
+    widths = found.boxes[:, 2] - found.boxes[:, 0]
+    assert "rfdetr's own prediction" in str(report) and widths.min() == 0
 
 
 def test_its_own_onnx_file(model, path, monkeypatch):

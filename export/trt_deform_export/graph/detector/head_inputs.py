@@ -19,6 +19,9 @@ def head_inputs(e: Editor, head: Head, parts: list[gs.Tensor]) -> list[gs.Tensor
     earlier = len(e.graph.nodes)
     if head.trailing:
         parts = [e.slice(parts[0], 2 - head.transposed, 0, -head.trailing)]
+    elif head.clamped:
+        centres, sizes = (e.slice(parts[1], 2, at, at + 2) for at in (0, 2))
+        parts = [parts[0], e.op("Concat", centres, e.op("Relu", sizes), axis=2)]
     elif head.has_sides:
         heat, sides, *shift = parts[0], *(e.cast(part, np.float32) for part in parts[1:])
         before, after = (e.slice(sides, 1, at, at + 2) for at in (0, 2))

@@ -79,6 +79,8 @@ class Head:
     trailing: int = 0
     #: What comes with a box, under the keys of `Extras` or a name of its own.
     extras: Mapping[str, Extra] = field(default_factory=dict)
+    #: Whether its second output's negative sizes count as 0.
+    clamped: bool = False
     #: If its second output has masks in place of boxes, the size at which those are measured.
     grid: tuple[int, ...] = ()
 
@@ -158,7 +160,9 @@ def find(
         choice = f"\n  {options(head)}"
         raise unclear(f"The head cannot be told from the outputs: {head.doubt}", runs[0], choice)
     _check_nms(head, usable, settings, size)
-    return head
+    # A size is an exponential times a reference box's, so its sign is the same on every frame.
+    negative = len(head.outputs) == 2 and (usable[head.outputs[1]][..., 2:] < 0).any()
+    return replace(head, clamped=source.clamps_sizes and bool(negative))
 
 
 def _refuse_other_tasks(outputs: Arrays, tables: Arrays, size: Size) -> None:

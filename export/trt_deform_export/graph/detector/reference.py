@@ -155,6 +155,8 @@ def _parts(outputs: Arrays, head: Head) -> list[np.ndarray]:
     parts = [outputs[name] for name in head.outputs]
     if head.trailing:
         return np.split(parts[0], [-head.trailing], 2 - head.transposed)[:1]
+    if head.clamped:
+        return [parts[0], parts[1].clip([-np.inf, -np.inf, 0, 0])]
     if head.has_sides:
         before, after = np.split(parts[1], 2, 1)
         return [parts[0], before + after, (after - before) / 2 + [*parts, 0.5][2]]

@@ -85,6 +85,8 @@ class Source:
     training_outputs: str = ""
     #: Whether the head has a last class that is never used, and so needs no name.
     spare_label: bool = False
+    #: Whether the framework takes a query's negative width or height for 0.
+    clamps_sizes: bool = False
     #: Whether the network needs a pixel mask to make sense of an input with bars.
     reads_mask: bool = False
     #: Whether the framework has no fixed size, and swaps the sides of `size` for a portrait frame.

@@ -122,6 +122,7 @@ def _source(mean: Any, std: Any, masks: str | None, **more: object) -> Source:
     fields = {"mean": list(mean), "std": list(std), "resize": "stretch", "antialias": False, **more}
     training = r"(aux|enc)_outputs_.*"
     source = Source(_PACKAGE, fields, ("detr",), training_outputs=training, spare_label=True)
+    source.clamps_sizes = True
     if masks:
         fields["masks"], source.extras = {}, {"masks": masks}
     return source
