@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from tests.graph.build import Net, ops, run
 from tests.graph.steps import fold_constants
 from trt_deform_export.graph.analysis.shape_inference.symbolic import quotient, symbol
+from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.pipeline import prepare
 from trt_deform_export.graph.validation.ordering import unordered_outputs
 
@@ -59,6 +60,14 @@ def test_a_padding_mask_that_hides_nothing_goes():
     )
     found = folded(net, net.Where(net.Not(mask), 0.0, value))
     assert found == {"Conv": 1, "MaxPool": 1, "Reshape": 2, "Concat": 1}
+
+
+@pytest.mark.parametrize(("last", "first", "known"), [(-1, 1.0, 1), (-2, 1.0, 0), (-1, 2.0, 0)])
+def test_sizes_are_followed_through_a_position_embedding(last, first, known):
+    net, x = start()
+    columns = net.Range(first, net.Cast(net.Add(net.Gather(net.Shape(x), 3), 1), to=1), 1.0)
+    e = Editor(net.model(net.Div(columns, net.Slice(columns, [last], [2**62], [0]))))
+    assert (e.inferred[e.graph.outputs[0]].shape == (symbol("w"),)) == known
 
 
 def test_a_mask_that_depends_on_the_input_stays():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Hashable
 
 import numpy as np
@@ -48,6 +49,8 @@ class _Folder:
         self.changed = False
         #: With its inputs, whose ids are in the key and must not be used again.
         self.seen: dict[Hashable, tuple[gs.Node, list[gs.Tensor]]] = {}
+        #: By their values, the constants that were repeated for each image.
+        self.repeats: dict[Hashable, gs.Tensor] = {}
         #: By a Concat's id, whether it stacks single items.
         self.stacks: dict[int, bool] = {}
         #: The first axis that has each dynamic size.
@@ -177,19 +180,31 @@ class _Folder:
         if node.op == "Expand" and isinstance(node.inputs[0], gs.Constant):
             return None
         item = result.item if result.fill is None else np.full([1] * result.item.ndim, result.fill)
-        batch = self.editor.size(*self.origins[result.dims[0]])
-        return self.editor.op("Expand", item, self.editor.join(batch, *result.dims[1:]))
+        key = result.dims, item.dtype, hashlib.sha256(item.tobytes()).digest()
+        if key not in self.repeats:
+            batch = self.editor.size(*self.origins[result.dims[0]])
+            shape = self.editor.join(batch, *result.dims[1:])
+            self.repeats[key] = self.editor.op("Expand", item, shape)
+        return self.repeats[key]
 
     def _skip_expansion(self, node: gs.Node) -> None:
         """Leave to broadcasting what the other operand's shape would broadcast anyway."""
         shape = self.inferred[node.outputs[0]].shape
         if node.op in op_families.ARITHMETIC and shape is not None:
             for index in (0, 1):
-                expand = made_by(node.inputs[index], "Expand")
-                if expand and self.inferred[node.inputs[1 - index]].shape == shape:
+                if not (expand := made_by(node.inputs[index], "Expand")):
+                    continue
+                item = self.inferred[node.inputs[index]].item
+                other = self.inferred[node.inputs[1 - index]].shape
+                has_batch = other and (len(other), other[0]) == (len(shape), shape[0])
+                if other == shape:
                     node.inputs[index] = expand.inputs[0]
-                    self.changed = True
-                    return
+                elif has_batch and item is not None and item.ndim == len(shape):
+                    node.inputs[index] = self.editor.constant(item)
+                else:
+                    continue
+                self.changed = True
+                return
 
     def _size(self, node: gs.Node) -> gs.Tensor | None:
         """Read a size where it first appears, so that no tensor is kept only for its shape."""

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from trt_deform.operators import SPECS, spec_of
 from trt_deform.operators.limits import NodeError
 
-from .symbolic import Dim, Size, never_negative, product, quotient
+from .symbolic import Dim, Size, is_unknown, never_negative, product, quotient
 from .tensor_info import TensorInfo
 from .value_rules import elements
 
@@ -86,10 +86,17 @@ def _tile(_: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
 
 
 def _range(_: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
-    start, limit, step = (_listed(inputs, index) for index in range(3))
-    if start == [0] and step == [1] and limit and limit[0] is not None:
-        return [limit] if never_negative(limit[0]) else None
-    return None
+    start, limit, step = map(_whole_number, inputs)
+    if start is None or limit is None or step != 1:
+        return None
+    return [[limit - start]] if never_negative(limit - start) else None
+
+
+def _whole_number(info: TensorInfo) -> Dim | None:
+    """A scalar's, whatever its type."""
+    if info.value is not None and info.value.size == 1 and float(info.value.item()).is_integer():
+        return int(info.value.item())
+    return info.sizes.item() if info.sizes is not None and info.sizes.size == 1 else None
 
 
 def _concat(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
@@ -126,9 +133,12 @@ def _slice(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
             return None
         dim = shape[axis]
         bounds = [number for number in (start, end, step) if isinstance(number, int)]
+        to_end = end == dim or (isinstance(end, int) and end >= _END)
         if step and isinstance(dim, int) and len(bounds) == 3:
             shape[axis] = len(range(dim)[slice(*bounds)])
-        elif (start, step) != (0, 1) or not (end == dim or (isinstance(end, int) and end >= _END)):
+        elif step == 1 and start == -1 and to_end and dim is not None and not is_unknown(dim):
+            shape[axis] = 1
+        elif (start, step) != (0, 1) or not to_end:
             shape[axis] = None
     return [shape]
 

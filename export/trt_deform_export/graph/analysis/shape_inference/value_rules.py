@@ -34,6 +34,8 @@ def deduce(
                 result.sizes = sizes
             else:
                 result.value = sizes.astype(result.dtype)
+    elif node.op == "Cast" and results[0].shape == () and results[0].dtype == np.float32:
+        results[0].sizes = inputs[0].sizes  # for a Range of floats
     fill = _fill(node, inputs, opset)
     items = _items(node, inputs, results, opset) if fill is None else None
     for index, result in enumerate(results):
