@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.graph.build import error, ops, pinned_ops, run
+from tests.graph.build import Net, error, ops, pinned_ops, run
 from tests.graph.decoder import decoder, large_rows, write
 from tests.graph.precision.test_device_fp16 import from_file
 from tests.marks import slow
@@ -45,6 +45,10 @@ def assert_boxes_are_fp32(model):
         assert all(step.fp32 for step in program if step.width == 4)
 
 
+def unbiased(net, x, inputs, outputs, scale=1.0):
+    return net.MatMul(x, net.random(inputs, outputs, scale=scale / inputs**0.5))
+
+
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     """The Net, the model, and the file that `rewrite` makes of it."""
@@ -71,9 +75,11 @@ def test_a_layer_takes_four_launches(target, fp16, dynamic):
         assert_boxes_are_fp32(result)
 
 
-@pytest.mark.parametrize("dynamic", [BATCH, slow(None)])
-def test_values_that_no_chain_makes_are_slices_of_one_product(monkeypatch, dynamic):
+@pytest.mark.parametrize(("dynamic", "biases"), [(BATCH, 1), (BATCH, 0), slow(None, 1)])
+def test_values_that_no_chain_makes_are_slices_of_one_product(monkeypatch, dynamic, biases):
     monkeypatch.setattr(fuse, "speedup", lambda chain, rows: 0.9)
+    if not biases:
+        monkeypatch.setattr(Net, "linear", unbiased)
     net, model = decoder(dynamic=dynamic)
     assert_same(result := prepare(model, "jetpack5"), model, net.feeds, 1e-5)
     first, second = Editor(result).find(nodes.ATTN)

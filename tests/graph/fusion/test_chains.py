@@ -13,7 +13,7 @@ from trt_deform.operators.chain_steps import Kind
 from trt_deform_export.graph.fusion.chains import fuse
 from trt_deform_export.graph.fusion.fuse_norms import fuse_norms
 from trt_deform_export.graph.ir.editor import Editor
-from trt_deform_export.graph.pipeline import Job, Task, run_model, run_passes
+from trt_deform_export.graph.pipeline import Job, Task, lower_model, run_model, run_passes
 
 WIDTH = 64
 BOTH = {0: "n", 1: "rows"}
@@ -214,6 +214,28 @@ def test_layers_stay_where_a_chain_would_lose_at_any_size(monkeypatch, dynamic, 
     monkeypatch.setattr(fuse, "speedup", lambda chain, rows: 2 if rows <= 5 else 0.9)
     net, x = start(dynamic)
     assert ops(checked(net, net.linear(net.Relu(x), WIDTH, 8)))["MatMul"] == left
+
+
+@pytest.mark.parametrize(("fill", "samples", "left"), [(0.0, 1, 0), (1.0, 1, 1), (0.0, 0, 1)])
+def test_only_the_zeros_of_padded_values_become_a_product(fill, samples, left):
+    net, x = start({0: "n"})
+    padded = net.input("padded", net.random(2, 5, 1) > 0, {0: "n"})
+    y = net.Reshape(net.Where(padded, fill, x), [0, 0, 2, WIDTH // 2])
+    if samples:
+        points = net.input("points", abs(net.random(2, 3, 2, 4, 2, scale=0.5)), {0: "n"})
+        weights = net.input("weights", net.random(2, 3, 2, 4), {0: "n"})
+        y = net.plugin(nodes.ATTN, y, np.int32([[1, 5]]), points, weights, points=[4])
+    result = chained(model := net.model(y))
+    assert error(run_model(result, net.feeds)["y"], run(lower_model(model), net.feeds)[0]) < 1e-5
+    assert ops(result)["Where"] == left
+
+
+def test_a_tensor_that_is_read_both_whole_and_as_shared():
+    net, x = start()
+    other = net.input("other", net.random(2, 5, WIDTH // 2))
+    shared = net.Add(x, net.Reshape(other, [1, 5, WIDTH]))
+    checked(net, net.Concat(shared, net.Relu(other), axis=2))
+    checked(net, net.Concat(net.Sin(other), net.Mul(x, net.Reshape(other, [5, WIDTH])), axis=2))
 
 
 def test_narrow_layers_stay():

@@ -92,7 +92,8 @@ class _Fusion:
                 precise = made is None or is_pinned(made) or made.op == nodes.CHAIN
                 value = Value(Kind.INPUT, width, scope=_INPUT, pinned=precise and width <= BOX)
                 self._values[source.name], self._inputs[value] = value, source
-            value = self._values[source.name]
+            if (value := self._values[source.name]).width != width:
+                raise NotRowWise  # one node takes it as every image's rows, and another as shared
             value.pinned |= pinned and value.kind == Kind.INPUT
             if shared:
                 self._shared[value] = shared
