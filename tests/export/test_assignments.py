@@ -44,3 +44,24 @@ def test_assignments(path, function, left):
     found = operators(path)
     assert found.count("ScatterND") == left
     assert function is not star or found.count("Concat") == 1
+
+
+def shifted_centres(x):
+    """As Deformable DETR adds its reference points."""
+    y = x + 1
+    y[..., :2] += x[..., 2:4]
+    return y
+
+
+def first_images(x):
+    y = x + 1
+    y[:2] = 3 * x[:2]
+    return y
+
+
+@pytest.mark.parametrize(("function", "left"), [(shifted_centres, 0), (first_images, 1)])
+def test_a_dynamic_batch(path, function, left):
+    options = {"input_names": ["x"], "dynamic_axes": {"x": [0]}, "exporter": "tracing"}
+    export(Calls(function), torch.randn(2, 4, 5), path, TARGET["tracing"], **options)
+    assert_computes(path, Calls(function), torch.randn(9, 4, 5))
+    assert operators(path).count("ScatterND") == left

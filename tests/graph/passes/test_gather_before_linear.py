@@ -143,3 +143,24 @@ def test_rewriting_keeps_the_plugins_and_lowering_their_pins(tmp_path):
 def test_a_stored_file_loses_the_nodes_that_fenced_its_choice():
     found = ops(prepare(two_stages(fenced=True)[1], "jetpack5"))
     assert found[nodes.GATHER_ROWS] == 2 and not found["LeakyRelu"]
+
+
+@pytest.mark.parametrize("axes", [None, {0: "n"}])
+@pytest.mark.parametrize(("stride", "left"), [(ROWS, 0), (ROWS - 1, 1)])
+def test_plugins_pick_the_rows_that_are_indexed_with_their_images(axes, stride, left):
+    net, x = start(axes, batch=3)
+    rows = net.Reshape(best_rows(net, x), [-1])
+    images = net.Range(0, net.Gather(net.Shape(x), 0), 1)
+    images = net.Reshape(net.Tile(net.Unsqueeze(images, [1]), [1, PICKED]), [-1])
+    queries = net.Gather(net.Flatten(x, axis=2), net.Add(rows, net.Mul(images, stride)))
+    boxes = net.Gather(net.random(1, ROWS, 4), rows, axis=1)
+    inputs = (
+        net.Reshape(x, [0, ROWS, 1, WIDTH]),
+        np.int32([[4, 5]]),
+        net.Reshape(net.Sigmoid(boxes), [-1, PICKED, 1, 2, 2]),
+        net.Reshape(net.linear(queries, WIDTH, 2), [-1, PICKED, 1, 2]),
+    )
+    model = net.model(net.plugin(nodes.ATTN, *inputs, points=[2]))
+    result = prepare(model, "jetpack6")
+    assert error(*(pipeline.run_model(each, net.feeds)["y"] for each in (result, model))) < 1e-6
+    assert (ops(result)[nodes.GATHER_ROWS], pinned_ops(result)[nodes.GATHER_ROWS]) == (2 - left, 1)

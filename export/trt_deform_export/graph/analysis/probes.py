@@ -133,6 +133,20 @@ class Probe:
         return set(map(id, walk(starts, lambda n: [r for t in n.outputs for r in readers[t.name]])))
 
 
+def at_few_sizes(editor: Editor) -> list[Probe]:
+    """For indices that follow from the batch: all dynamic sizes at 1, at 2 and at 7."""
+
+    def example(size: int) -> Example:
+        shapes = {tensor.name: editor.inferred[tensor].dims for tensor in editor.graph.inputs}
+        return {
+            name: np.broadcast_to(0.0, [n if isinstance(n, int) else size for n in dims])
+            for name, dims in shapes.items()
+            if not all(isinstance(n, int) for n in dims)
+        }
+
+    return [Probe(editor, example(size)) for size in (1, 2, 7)]
+
+
 def fits(editor: Editor, probe: Probe) -> bool:
     """Whether the graph takes these inputs, as far as shapes can tell."""
     for node in editor.graph.nodes:

@@ -5,11 +5,13 @@ Exporters write each as a ScatterND that copies all of y, and stores an index fo
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trt_deform_export.graph.analysis.probes import Probe, at_few_sizes
+from trt_deform_export.graph.analysis.shape_inference.inference import ShapeInference
 from trt_deform_export.graph.ir.editor import Editor, unpinned
 
 
@@ -21,7 +23,10 @@ class _Range(NamedTuple):
 
 def join_assignments(e: Editor) -> bool:
     """A chain of them along one axis becomes one Concat. Returns whether there was any."""
-    ranges = {id(node): found for node in e.find("ScatterND") if (found := _range(e, node))}
+    probes = at_few_sizes(e)
+    ranges = {
+        id(node): found for node in e.find("ScatterND") if (found := _agreed(e, probes, node))
+    }
 
     def continued(node: gs.Node) -> bool:
         reader = e.only_reader(node.outputs[0])
@@ -44,9 +49,18 @@ def join_assignments(e: Editor) -> bool:
     return bool(chains)
 
 
-def _range(e: Editor, node: gs.Node) -> _Range | None:
+def _agreed(e: Editor, probes: Sequence[Probe], node: gs.Node) -> _Range | None:
+    """With a dynamic batch the indices are computed, and must give one range for every batch."""
+    data = e.inferred[node.inputs[0]]
+    if data.static or not data.shape or data.dims[1:] != data.numbers:
+        return _range(e.inferred, node)
+    found, *others = {_range(probe.inferred, node) for probe in probes}
+    return found if found and found.axis and not others else None
+
+
+def _range(inferred: ShapeInference, node: gs.Node) -> _Range | None:
     """What it writes, if that is one range of one axis, in order, and all of the other axes."""
-    data, indices, updates = (e.inferred[tensor] for tensor in node.inputs)
+    data, indices, updates = (inferred[tensor] for tensor in node.inputs)
     places = indices.value
     if places is None or not (data.static and places.ndim and places.size):
         return None
@@ -70,7 +84,7 @@ def _range(e: Editor, node: gs.Node) -> _Range | None:
 
 def _joined(e: Editor, chain: list[tuple[gs.Node, _Range]]) -> gs.Tensor:
     base, axis = chain[0][0].inputs[0], chain[0][1].axis
-    shape = e.inferred[base].numbers
+    shape = [size if isinstance(size, int) else -1 for size in e.inferred[base].dims]
     # For each index along the axis, the last assignment to it; -1 for none.
     writers = np.full(shape[axis], -1)
     for number, (_, written) in enumerate(chain):
