@@ -18,6 +18,7 @@ from .analysis.input_search import Search
 from .analysis.probes import Example, Probe
 from .compat import other_plugins, targets
 from .fusion.chains.fuse import fuse_chains, unfuse_chains
+from .fusion.epilogues import fold_frozen_norms
 from .fusion.fuse_dense_attention import fuse_dense_attention
 from .fusion.fuse_frame import fuse_frame
 from .fusion.fuse_norms import fuse_norms
@@ -34,6 +35,7 @@ from .ir.onnx_runtime import Runner, standard_runner, typed_inputs
 from .ir.plugin_nodes import plugins
 from .passes import lowering, normalize_qdq
 from .passes.assignments_to_concat import join_assignments
+from .passes.batch_first import put_batch_first
 from .passes.cancel_transposes import cancel_transposes
 from .passes.constant_folding import fold
 from .passes.fast_forms import use_fast_forms
@@ -158,6 +160,14 @@ def _fuse_norms(job: Job) -> None:
     set_pins(job.editor, fuse_norms(job.editor))
 
 
+def _put_batch_first(job: Job) -> bool:
+    return put_batch_first(job.editor, job.pinned)
+
+
+def _cancel_transposes(job: Job) -> None:
+    job.pinned |= cancel_transposes(job.editor)
+
+
 def _fuse_chains(job: Job) -> None:
     fuse_chains(job.editor, job.fp16)
     if _has_chains(job):
@@ -234,6 +244,7 @@ PASSES = (
     # Folding has made sizes constant that the first shape inference could not follow.
     Pass("infer_shapes_again", _on_graph(Editor.refresh), Task.EXPORT, then_fold=True),
     Pass("gather_before_linear", _on_graph(pick_rows_first), _BUILD, then_fold=True),
+    Pass("fold_frozen_norms", _on_graph(fold_frozen_norms), _BUILD),
     Pass("merge_branches", _on_graph(merge_branches), _BUILD),
     Pass("apply_workarounds", _apply_workarounds, Task.EXPORT | Task.LOWER, then_fold=True),
     Pass("legalize", _legalize, Task.EXPORT | Task.LOWER),
@@ -248,7 +259,8 @@ PASSES = (
     Pass("fuse_dense_attention", _on_graph(fuse_dense_attention), _BUILD, when=_may_add_plugins),
     Pass("fuse_rows", _on_graph(fuse_rows), _BUILD, when=_may_add_plugins),
     Pass("fold_new_forms", _on_graph(fold), _BUILD, when=_has_target),
-    Pass("cancel_transposes", _on_graph(cancel_transposes), _BUILD, True, _may_add_plugins),
+    Pass("batch_first", _put_batch_first, _BUILD, then_fold=True, when=_may_add_plugins),
+    Pass("cancel_transposes", _cancel_transposes, _BUILD, True, _may_add_plugins),
     Pass("pin_new_forms", _pin, _BUILD, when=_has_target),
     Pass("fuse_chains", _fuse_chains, _BUILD, when=_may_add_plugins),
     Pass("merge_values", _on_graph(merge_values), _BUILD, when=_may_add_plugins),

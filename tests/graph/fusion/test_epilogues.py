@@ -63,3 +63,24 @@ def test_other_layouts_stay(options):
     net = Net()
     result = prepared(net, block(net, **options))
     assert attributes(result, nodes.AGGREGATE)["channels_first"] == 0
+
+
+def frozen(net, x, shape=(8, 1, 1)):
+    return net.Add(net.Mul(x, net.random(*shape)), net.random(*shape))
+
+
+@pytest.mark.parametrize(
+    ("form", "left"),
+    [
+        (frozen, 0),
+        (lambda net, x: net.Add(frozen(net, x), x), 1),
+        (lambda net, x: frozen(net, x, (6,)), 1),
+        (lambda net, x: frozen(net, x, (2, 8, 1, 1)), 1),
+    ],
+)
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_frozen_batch_norm_goes_into_its_convolution(form, left, bias):
+    net = Net()
+    x = net.input("x", net.random(2, 4, 5, 6))
+    y = net.Conv(x, net.random(8, 4, 1, 1), *[net.random(8)] * bias)
+    assert ops(prepared(net, form(net, y)))["Mul"] == left

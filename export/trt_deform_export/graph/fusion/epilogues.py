@@ -11,7 +11,7 @@ from trt_deform.operators.arithmetic import LEAKY_RELU, RELU, SILU
 from trt_deform.operators.limits import MAX_SCALE
 from trt_deform_export.graph.analysis.probes import Probe
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, made_by
+from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
 from trt_deform_export.graph.ir.plugin_nodes import Plugin
 
 # A slope measured over a long step is not lost in the rounding of the shift.
@@ -36,7 +36,7 @@ def folded_affine(
     points[1], points[2] = _STEP, probe.rng.standard_normal(points.shape[1:])
     best, values = None, points
     while (node := editor.only_reader(tensor)) and len(node.outputs) == 1:
-        if node.op not in op_families.ARITHMETIC | {"BatchNormalization"}:
+        if node.op not in op_families.ARITHMETIC | {"BatchNormalization"} or editor.is_nested(node):
             break
         found = probe.evaluate(node.outputs[0], [(tensor, values)])
         if found is None or found.shape != points.shape:
@@ -50,6 +50,26 @@ def folded_affine(
             break
         best = Folded(tensor, scaled.astype(weight.dtype), bias * scale.ravel() + shift.ravel())
     return best
+
+
+def fold_frozen_norms(editor: Editor) -> None:
+    """A frozen BatchNorm is traced as a Mul and an Add, which exporters leave after their Conv."""
+    for conv in editor.find("Conv"):
+        (x, weight, *bias), scaling = conv.inputs, editor.only_reader(conv.outputs[0])
+        constant = all(isinstance(tensor, gs.Constant) for tensor in (weight, *bias))
+        if not (constant and scaling and scaling.op == "Mul") or len(weight.shape) != 4:
+            continue
+        shift = editor.only_reader(scaling.outputs[0])
+        if not (shift and shift.op == "Add") or is_pinned(shift):
+            continue
+        folded = folded_affine(editor, conv.outputs[0], weight.values, sum(t.values for t in bias))
+        if folded and (abs(folded.bias) <= np.finfo(weight.dtype).max).all():
+            values = folded.weight, folded.bias.astype(weight.dtype)
+            # `quantize` still finds the layer by the name of its weights.
+            conv.inputs = [x, *(editor.constant(each, f"{weight.name}/folded") for each in values)]
+            editor.replace(folded.result, conv.outputs[0])
+            editor.settle()
+    editor.tidy()
 
 
 def fuse_activation(plugin: Plugin) -> str | None:
