@@ -13,7 +13,7 @@ from trt_deform.operators.chain_steps import Kind
 from trt_deform_export.graph.fusion.chains import fuse
 from trt_deform_export.graph.fusion.fuse_norms import fuse_norms
 from trt_deform_export.graph.ir.editor import Editor
-from trt_deform_export.graph.pipeline import Job, Task, lower_model, run_model, run_passes
+from trt_deform_export.graph.pipeline import Job, Task, run_model, run_passes
 
 WIDTH = 64
 BOTH = {0: "n", 1: "rows"}
@@ -116,6 +116,10 @@ FORMS = {
     "boxes": (lambda n, x: inverse_sigmoid(n, x), "inverse_sigmoid"),
     "positions": (lambda n, x: n.Sub(n.random(1, 5, WIDTH), x), "sub"),
     "a mask": (lambda n, x: n.Mul(n.random(5, 1), x), "mul"),
+    "one gate for a row": (
+        lambda n, x: n.Mul(x, n.Sub(1.0, n.Sigmoid(n.linear(x, WIDTH, 1)))),
+        "linear sigmoid affine mul",
+    ),
     "the largest": (lambda n, x: n.Div(x, n.ReduceMax(x, axes=[-1])), "max div"),
     "some columns": (lambda n, x: n.Slice(x, [-9], [99], [-1], [2]), ""),
     "a gate": (gate, "relu concat linear sigmoid slice mul slice mul add"),
@@ -216,18 +220,20 @@ def test_layers_stay_where_a_chain_would_lose_at_any_size(monkeypatch, dynamic, 
     assert ops(checked(net, net.linear(net.Relu(x), WIDTH, 8)))["MatMul"] == left
 
 
-@pytest.mark.parametrize(("fill", "samples", "left"), [(0.0, 1, 0), (1.0, 1, 1), (0.0, 0, 1)])
-def test_only_the_zeros_of_padded_values_become_a_product(fill, samples, left):
-    net, x = start({0: "n"})
-    padded = net.input("padded", net.random(2, 5, 1) > 0, {0: "n"})
-    y = net.Reshape(net.Where(padded, fill, x), [0, 0, 2, WIDTH // 2])
-    if samples:
-        points = net.input("points", abs(net.random(2, 3, 2, 4, 2, scale=0.5)), {0: "n"})
-        weights = net.input("weights", net.random(2, 3, 2, 4), {0: "n"})
-        y = net.plugin(nodes.ATTN, y, np.int32([[1, 5]]), points, weights, points=[4])
-    result = chained(model := net.model(y))
-    assert error(run_model(result, net.feeds)["y"], run(lower_model(model), net.feeds)[0]) < 1e-5
-    assert ops(result)["Where"] == left
+@pytest.mark.parametrize(("dynamic", "left"), [({0: "n"}, 0), (BOTH, 1)])
+def test_rows_that_are_merged_with_the_batch_count_too(monkeypatch, dynamic, left):
+    monkeypatch.setattr(fuse, "speedup", lambda chain, rows: 2 if rows <= 5 else 0.9)
+    net = Net()
+    x = net.Softplus(net.Reshape(net.input("x", net.random(2, 5, WIDTH), dynamic), [-1, WIDTH]))
+    assert ops(checked(net, net.linear(x, WIDTH, 8)))["MatMul"] == left
+
+
+def test_a_mask_still_hides_nan():
+    """In FP16 the positions of padded pixels may overflow, so a product cannot stand in for it."""
+    net, x = start()
+    padded = net.input("padded", net.random(2, 5, 1) > 0)
+    net.feeds["x"][net.feeds[padded][..., 0]] = np.nan
+    checked(net, net.linear(net.Where(padded, 0.0, x), WIDTH, WIDTH))
 
 
 def test_a_tensor_that_is_read_both_whole_and_as_shared():

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 from tests.graph.build import Net, ops, run
 from tests.graph.steps import fold_constants
-from trt_deform_export.graph.analysis.shape_inference.symbolic import quotient, symbol
+from trt_deform_export.graph.analysis.shape_inference.symbolic import is_unknown, quotient, symbol
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.pipeline import prepare
 from trt_deform_export.graph.validation.ordering import unordered_outputs
@@ -68,6 +68,16 @@ def test_sizes_are_followed_through_a_position_embedding(last, first, known):
     columns = net.Range(first, net.Cast(net.Add(net.Gather(net.Shape(x), 3), 1), to=1), 1.0)
     e = Editor(net.model(net.Div(columns, net.Slice(columns, [last], [2**62], [0]))))
     assert (e.inferred[e.graph.outputs[0]].shape == (symbol("w"),)) == known
+
+
+def test_a_level_is_sliced_from_all_rows_with_its_own_size():
+    net, x = start()
+    height, width = net.size(x, 2), net.size(x, 3)
+    rows = net.Concat(net.ReduceMax(x, axes=[3], keepdims=0), net.Gather(x, 0, axis=2), axis=2)
+    ends = net.Add(height, width), net.Add(height, height)
+    e = Editor(net.model(*(net.Slice(rows, height, end, [2]) for end in ends)))
+    within, beyond = (e.inferred[output].dims[2] for output in e.graph.outputs)
+    assert within == symbol("w") and is_unknown(beyond)
 
 
 def test_a_mask_that_depends_on_the_input_stays():

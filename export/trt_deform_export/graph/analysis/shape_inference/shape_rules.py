@@ -133,14 +133,24 @@ def _slice(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:
             return None
         dim = shape[axis]
         bounds = [number for number in (start, end, step) if isinstance(number, int)]
-        to_end = end == dim or (isinstance(end, int) and end >= _END)
         if step and isinstance(dim, int) and len(bounds) == 3:
             shape[axis] = len(range(dim)[slice(*bounds)])
-        elif step == 1 and start == -1 and to_end and dim is not None and not is_unknown(dim):
-            shape[axis] = 1
-        elif (start, step) != (0, 1) or not to_end:
-            shape[axis] = None
+        else:
+            shape[axis] = _extent(dim, start, end) if step == 1 else None
     return [shape]
+
+
+def _extent(dim: Dim | None, start: Dim | None, end: Dim | None) -> Dim | None:
+    """A slice's, where its bounds are known to lie within the axis."""
+    if dim is None or start is None or end is None:
+        return None
+    if isinstance(end, int) and end >= _END:
+        end = dim
+    if end == dim and start == 0:
+        return dim
+    if end == dim and start == -1 and not is_unknown(dim):
+        return 1
+    return end - start if all(map(never_negative, (start, end - start, dim - end))) else None
 
 
 def _top_k(node: gs.Node, inputs: Sequence[TensorInfo]) -> _Shapes | None:

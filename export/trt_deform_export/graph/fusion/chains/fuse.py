@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from typing import Iterator, Sequence
 
@@ -14,7 +13,7 @@ from trt_deform.operators.chain import MAX_STEPS, Chain
 from trt_deform.operators.chain_cost import speedup
 from trt_deform.operators.chain_steps import Kind
 from trt_deform.operators.limits import MAX_RANK, LimitError
-from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, Size
+from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, Size, product
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, producer, unpinned
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_operator
 from trt_deform_export.graph.passes.lowering import lower_plugins
@@ -149,14 +148,14 @@ class _Fusion:
         return True
 
     def _pays(self, chain: Chain, leading: tuple[Dim, ...]) -> bool:
-        def count(dim: Dim, size: int) -> int:
-            terms = dim.terms if isinstance(dim, Size) else (((), dim),)
-            return sum(n * size ** len(symbols) for symbols, n in terms)
-
-        if len(leading) == 1:  # the images' rows are merged, so a dynamic size is the batch
-            return speedup(chain, count(leading[0], 1)) > 1
-        rows = {math.prod(count(dim, size) for dim in leading[1:]) for size in _SIZES}
-        return all(speedup(chain, each) > 1 for each in rows)
+        # A single axis holds all images' rows, so one dynamic size of each term is the batch.
+        rows, batches = (leading[0], 1) if len(leading) == 1 else (product(leading[1:]), 0)
+        terms = rows.terms if isinstance(rows, Size) else (((), rows),)
+        counts = {
+            sum(n * size ** max(len(symbols) - batches, 0) for symbols, n in terms)
+            for size in _SIZES
+        }
+        return all(speedup(chain, count) > 1 for count in counts)
 
     def _first_input(self) -> Value:
         """One of the node's type, for every image; if need be, a copy that no step reads."""

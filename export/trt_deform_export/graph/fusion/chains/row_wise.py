@@ -16,11 +16,10 @@ from trt_deform.operators import nodes
 from trt_deform.operators.chain import MAX_WIDTH
 from trt_deform.operators.chain_steps import ARITHMETIC, Kind
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, product, quotient
-from trt_deform_export.graph.analysis.shape_inference.value_rules import uniform
 from trt_deform_export.graph.ir.editor import Editor, producer
 from trt_deform_export.graph.ir.plugin_nodes import Plugin
 
-from .values import BOX, PICK, Value, affine, binary, picked, unary
+from .values import BOX, Value, affine, binary, picked, unary
 
 #: Gives the value of a tensor of this width. If all images share it, the last argument has the
 #: axes that count the rows of them all; otherwise it is empty.
@@ -153,24 +152,6 @@ class RowWise:
             return affine(first, second if kind == Kind.MUL else 1 / second)
         return affine(first, 1, second) if kind == Kind.ADD else affine(first, sign, -sign * second)
 
-    def _masked(self) -> Value:
-        """Zeros for the values of padded pixels, as a product.
-
-        Elsewhere a mask may be there to hide NaN, which a product would keep.
-        """
-        e, (mask, fill, x) = self._e, self._node.inputs
-        reader = e.only_reader(tensor := self._node.outputs[0])
-        while reader and is_view(e, reader):
-            reader = e.only_reader(tensor := reader.outputs[0])
-        _require(reader and reader.op == nodes.ATTN and reader.inputs[0] is tensor)
-        _require(uniform(e.inferred[fill]) == 0 and e.inferred[mask].dims[-1:] == (1,))
-        padded = self._broadcast(mask)
-        if not isinstance(padded, Value) or [each.width for each in padded.operands] != [1]:
-            raise NotRowWise
-        kept = affine(padded.operands[0], -1, 1)
-        spread = Value(PICK, padded.width, (kept,), picks=kept.columns * padded.width)
-        return binary(Kind.MUL, self._whole(x), spread)
-
     def _linear(self) -> Value:
         attrs, weight, bias = self._node.attrs, self._constant(1), self._constant(2, 0.0)
         usual = ("alpha", 1), ("beta", 1), ("transA", 0)
@@ -252,7 +233,6 @@ RULES: dict[str, Callable[[RowWise], Value | list[Value]]] = {
     **dict.fromkeys(("Gemm", "MatMul"), RowWise._linear),
     **dict.fromkeys(("ReduceMax", "Softmax"), RowWise._along_last_axis),
     **dict.fromkeys(("Concat", "Expand", "Gather", "Slice", "Split"), RowWise._rearranged),
-    "Where": RowWise._masked,
     nodes.LAYER_NORM: RowWise._norm,
 }
 

@@ -87,6 +87,8 @@ def picked(columns: Sequence[Column], depth: int = _JOIN_DEPTH) -> Value:
     def constants(of: Mapping[Value, Value]) -> tuple[np.ndarray, ...]:
         return tuple(np.array([of[v].constants[n][i] for v, i in columns]) for n in (0, 1))
 
+    if sources == [first] and first.width == 1 and len(columns) > BOX:
+        depth = 0  # arithmetic takes one column for all
     scaled = [value for value in sources if value.kind == Kind.AFFINE]
     if depth and scaled and all(value in scaled or value.width <= BOX for value in sources):
         outer = {value: value if value in scaled else affine(value) for value in sources}
