@@ -116,6 +116,10 @@ FORMS = {
     "boxes": (lambda n, x: inverse_sigmoid(n, x), "inverse_sigmoid"),
     "positions": (lambda n, x: n.Sub(n.random(1, 5, WIDTH), x), "sub"),
     "a mask": (lambda n, x: n.Mul(n.random(5, 1), x), "mul"),
+    "one gate for a row": (
+        lambda n, x: n.Mul(x, n.Sub(1.0, n.Sigmoid(n.linear(x, WIDTH, 1)))),
+        "linear sigmoid affine mul",
+    ),
     "the largest": (lambda n, x: n.Div(x, n.ReduceMax(x, axes=[-1])), "max div"),
     "some columns": (lambda n, x: n.Slice(x, [-9], [99], [-1], [2]), ""),
     "a gate": (gate, "relu concat linear sigmoid slice mul slice mul add"),
@@ -214,6 +218,30 @@ def test_layers_stay_where_a_chain_would_lose_at_any_size(monkeypatch, dynamic, 
     monkeypatch.setattr(fuse, "speedup", lambda chain, rows: 2 if rows <= 5 else 0.9)
     net, x = start(dynamic)
     assert ops(checked(net, net.linear(net.Relu(x), WIDTH, 8)))["MatMul"] == left
+
+
+@pytest.mark.parametrize(("dynamic", "left"), [({0: "n"}, 0), (BOTH, 1)])
+def test_rows_that_are_merged_with_the_batch_count_too(monkeypatch, dynamic, left):
+    monkeypatch.setattr(fuse, "speedup", lambda chain, rows: 2 if rows <= 5 else 0.9)
+    net = Net()
+    x = net.Softplus(net.Reshape(net.input("x", net.random(2, 5, WIDTH), dynamic), [-1, WIDTH]))
+    assert ops(checked(net, net.linear(x, WIDTH, 8)))["MatMul"] == left
+
+
+def test_a_mask_still_hides_nan():
+    """In FP16 the positions of padded pixels may overflow, so a product cannot stand in for it."""
+    net, x = start()
+    padded = net.input("padded", net.random(2, 5, 1) > 0)
+    net.feeds["x"][net.feeds[padded][..., 0]] = np.nan
+    checked(net, net.linear(net.Where(padded, 0.0, x), WIDTH, WIDTH))
+
+
+def test_a_tensor_that_is_read_both_whole_and_as_shared():
+    net, x = start()
+    other = net.input("other", net.random(2, 5, WIDTH // 2))
+    shared = net.Add(x, net.Reshape(other, [1, 5, WIDTH]))
+    checked(net, net.Concat(shared, net.Relu(other), axis=2))
+    checked(net, net.Concat(net.Sin(other), net.Mul(x, net.Reshape(other, [5, WIDTH])), axis=2))
 
 
 def test_narrow_layers_stay():
