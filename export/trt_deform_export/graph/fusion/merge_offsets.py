@@ -9,8 +9,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.operators import nodes
-from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
+from trt_deform_export.graph.ir.editor import Editor, is_pinned
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
+
+from .linear_layers import linear_layer, matrix, side_by_side, with_its_rows
 
 
 def merge_offsets(e: Editor) -> None:
@@ -36,41 +38,16 @@ def packed_order(heads: int, points: int) -> np.ndarray:
     return np.hstack([each.reshape(heads, -1) for each in places]).ravel()
 
 
-def linear_layer(e: Editor, tensor: gs.Tensor) -> gs.Node | None:
-    """The plain linear layer that makes it, but for its shape, and makes nothing else."""
-    while (view := made_by(tensor, "Reshape")) and e.only_reader(tensor):
-        tensor = view.inputs[0]
-    layer = made_by(tensor, "Gemm", "MatMul")
-    if not layer or not e.only_reader(tensor) or is_pinned(layer) or layer.attrs.get("transA"):
-        return None
-    _, weight, *bias = layer.inputs
-    usual = all(layer.attrs.get(name, 1) == 1 for name in ("alpha", "beta"))
-    if not usual or not all(isinstance(each, gs.Constant) for each in (weight, *bias)):
-        return None
-    columns = e.inferred[tensor].dims[-1:]
-    return (
-        layer if len(weight.shape) == 2 and all(tuple(b.shape) == columns for b in bias) else None
-    )
-
-
-def matrix(layer: gs.Node) -> np.ndarray:
-    """A linear layer's weights, with a column for each output."""
-    return layer.inputs[1].values.T if layer.attrs.get("transB") else layer.inputs[1].values
-
-
 def _merge(e: Editor, plugin: Plugin, *layers: gs.Node) -> None:
     *rows, heads, points = e.inferred[plugin.inputs["weights"]].dims
     if not (isinstance(heads, int) and isinstance(points, int)):
         return
-    found = [(matrix(layer).shape[1], len(layer.inputs)) for layer in layers]
-    if found != [(2 * heads * points, 3), (heads * points, 3)]:
+    kinds = {(layer.op, len(layer.inputs)) for layer in layers}
+    widths = [matrix(layer).shape[1] for layer in layers]
+    if len(kinds) > 1 or widths != [2 * heads * points, heads * points]:
         return
-    order, (x, weight, _) = packed_order(heads, points), layers[0].inputs
-    weights = e.constant(np.hstack(list(map(matrix, layers)))[:, order], weight.name)
-    merged = e.op("Gemm", x, weights, np.hstack([n.inputs[2].values for n in layers])[order])
-    flattening = made_by(x, "Reshape")
-    known = flattening.inputs[:1] if flattening else []
-    if packed := e.reshape_to(merged, [*rows, heads, 3 * points], known):
+    merged = side_by_side(e, layers, packed_order(heads, points))
+    if packed := e.reshape_to(merged, [*rows, heads, 3 * points], with_its_rows(layers[0])):
         del plugin.inputs["weights"]
         plugin.inputs["locations"], plugin.attrs["packed"] = packed, 1
         plugin.store()

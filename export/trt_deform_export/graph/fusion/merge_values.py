@@ -8,14 +8,15 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from trt_deform.operators import nodes
 from trt_deform.operators.limits import MAX_CHANNELS, MAX_ELEMENTS
 from trt_deform_export.graph.analysis.shape_inference.symbolic import product
-from trt_deform_export.graph.ir.editor import Editor, is_pinned, made_by
+from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, plugins
+
+from .linear_layers import linear_layer, matrix, side_by_side, with_its_rows
 
 
 def merge_values(e: Editor) -> None:
@@ -33,36 +34,21 @@ def merge_values(e: Editor) -> None:
 
 
 def _projection(e: Editor, plugin: Plugin) -> gs.Node | None:
-    """The linear layer that makes its value, and nothing else."""
-    tensor = value = plugin.inputs["value"]
-    while (view := made_by(tensor, "Reshape")) and e.only_reader(tensor):
-        tensor = view.inputs[0]
-    if not (layer := made_by(tensor, "Gemm", "MatMul")) or not e.only_reader(tensor):
+    """The linear layer that makes its whole value, a row for each pixel."""
+    value = plugin.inputs["value"]
+    layer, heads = linear_layer(e, value), e.inferred[value].dims[2:]
+    if not layer or any(plugin.attrs["value_slice"]) or not all(isinstance(n, int) for n in heads):
         return None
-    heads, (_, weight, *bias) = e.inferred[value].dims[2:], layer.inputs
-    usual = all(layer.attrs.get(name, 1) == 1 for name in ("alpha", "beta"))
-    if not usual or layer.attrs.get("transA") or any(plugin.attrs["value_slice"]):
-        return None
-    constant = all(isinstance(each, gs.Constant) for each in (weight, *bias))
-    if not constant or not all(isinstance(size, int) for size in heads) or is_pinned(layer):
-        return None
-    shapes = {e.inferred[tensor].dims[-1:], *(tuple(each.shape) for each in bias)}
-    return layer if len(weight.shape) == 2 and shapes == {(product(heads),)} else None
+    return layer if matrix(layer).shape[1] == product(heads) else None
 
 
 def _merge(e: Editor, readers: tuple[Plugin, ...], layers: tuple[gs.Node, ...]) -> None:
-    value, (x, weight, *bias) = e.inferred[readers[0].inputs["value"]], layers[0].inputs
+    value = e.inferred[readers[0].inputs["value"]]
     (*rows, heads, size), channels = value.dims, math.prod(value.numbers[-2:])
     if channels * len(layers) > MAX_CHANNELS or value.count * len(layers) > MAX_ELEMENTS:
         return
-    weights = [
-        n.inputs[1].values.T if n.attrs.get("transB") else n.inputs[1].values for n in layers
-    ]
-    biases = [np.hstack([layer.inputs[2].values for layer in layers])] if bias else []
-    merged = e.op(layers[0].op, x, e.constant(np.hstack(weights), weight.name), *biases)
-    flattening = made_by(x, "Reshape")
-    known = [x, *(flattening.inputs[:1] if flattening else [])]
-    if values := e.reshape_to(merged, [*rows, heads * len(layers), size], known):
+    merged = side_by_side(e, layers)
+    if values := e.reshape_to(merged, [*rows, heads * len(layers), size], with_its_rows(layers[0])):
         for place, plugin in enumerate(readers):
             plugin.inputs["value"] = values
             plugin.attrs["value_slice"] = place * channels, channels

@@ -14,6 +14,7 @@ from trt_deform.operators.chain_cost import speedup
 from trt_deform.operators.chain_steps import Kind
 from trt_deform.operators.limits import MAX_RANK, LimitError
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, Size, product
+from trt_deform_export.graph.fusion.merge_offsets import may_pack, packed_order
 from trt_deform_export.graph.ir.editor import Editor, is_pinned, producer, unpinned
 from trt_deform_export.graph.ir.plugin_nodes import Plugin, add_operator
 from trt_deform_export.graph.passes.lowering import lower_plugins
@@ -193,7 +194,7 @@ class _Fusion:
         readers = {id(n): n for _, found in outputs.values() for _, n in found if n}
         for node in [node for node in readers.values() if node.op == nodes.ATTN]:
             plugin = Plugin(e, node)
-            if plugin.attrs["packed"] or not plugin.attrs["reference_mode"] or is_pinned(node):
+            if not may_pack(plugin):
                 continue
             names = [viewed(e, plugin.inputs[role]).name for role in ("locations", "weights")]
             *lead, heads, _ = e.inferred[plugin.inputs["weights"]].dims
@@ -201,8 +202,7 @@ class _Fusion:
             if own and isinstance(heads, int) and tuple(lead) == self._leading_axes():
                 parts = [self._values[name] for name in names]
                 columns = [column for part in parts for column in part.columns]
-                places = np.split(np.arange(len(columns)), [parts[0].width])
-                order = np.hstack([each.reshape(heads, -1) for each in places]).ravel()
+                order = packed_order(heads, parts[1].width // heads)
                 joined = picked([columns[index] for index in order])
                 layer = joined.operands[0] if joined.kind == Kind.AFFINE else joined
                 if layer.kind == Kind.LINEAR:
