@@ -43,6 +43,7 @@ from .passes.fast_forms import use_fast_forms
 from .passes.gather_before_linear import pick_rows_first
 from .passes.merge_branches import merge_branches
 from .passes.opsets import raised
+from .passes.pair_columns import pair_columns
 from .precision import float_conversion
 from .precision.fp32_pins import pin_constants, pin_fp32, set_pins
 
@@ -247,6 +248,7 @@ PASSES = (
     Pass("gather_before_linear", _on_graph(pick_rows_first), _BUILD, then_fold=True),
     Pass("fold_frozen_norms", _on_graph(fold_frozen_norms), _BUILD),
     Pass("merge_branches", _on_graph(merge_branches), _BUILD),
+    Pass("pair_columns", _on_graph(pair_columns), _BUILD),
     Pass("apply_workarounds", _apply_workarounds, Task.EXPORT | Task.LOWER, then_fold=True),
     Pass("legalize", _legalize, Task.EXPORT | Task.LOWER),
     Pass("choose_target", _choose_target, Task.REWRITE),
