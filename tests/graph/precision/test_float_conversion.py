@@ -158,3 +158,13 @@ def test_workstation_and_device_agree_on_what_is_an_fp16_graph(tmp_path, part):
 @released.each("*.onnx")
 def test_released_files_keep_their_precision(path):
     assert onnx_file.read(path).fp16 == is_fp16(onnx.load(path)) == ("16" in path.stem)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda net, x: net.CumSum(x, np.int64(1)), lambda net, x: net.Where(net.IsInf(x), 0.0, x)],
+)
+def test_an_op_stays_fp32_where_its_opset_has_no_fp16(step):
+    net = Net(opset=13)
+    model = net.model(step(net, net.linear(net.input("x", net.random(2, 5, 8)), 8, 8)))
+    assert error(in_true_fp16(to_fp16(model), net.feeds), run(model, net.feeds)[0]) < 2e-3

@@ -22,6 +22,8 @@ from trt_deform_export.graph.ir.wiring import Variable
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 #: These have no FP16 form in ONNX or in TensorRT.
 _ONLY_FP32 = names("Celu NonMaxSuppression Range Upsample")
+#: These have one from this opset on.
+_FP16_SINCE = {"CumSum": 14, "IsInf": 20}
 #: The type of these nodes' results does not follow that of their data.
 _OWN_TYPE = op_families.RANDOM | op_families.QUANTIZERS | names("CastLike EyeLike")
 
@@ -52,6 +54,7 @@ def convert_to_fp16(editor: Editor) -> None:
     borders = {id(n) for n in editor.find("Cast") if editor.inferred[n.inputs[0]].is_float}
     borders |= _fp32_comparisons(editor)
     fp32 = _fp32_nodes(editor)
+    fp32 |= {id(n) for n in editor.find(*_FP16_SINCE) if editor.opset < _FP16_SINCE[n.op]}
     _retype(editor, lambda n: None if id(n) in borders else _F32 if id(n) in fp32 else _F16)
 
 
