@@ -62,11 +62,11 @@ def test_a_trained_detector_loses_less_than_a_point(exported, name, tmp_path, re
     record_property(f"mAP of {name} in INT8", found)
     assert found >= wanted - 0.01
     assert verify(onnx, path).passed
-    first = after_the_frame(path)
-    assert "conv" in first["LayerType"].lower(), str(first)
     layers = bench.measure(path, {}, runs=2)["layers"]
     assert sum(layer["int8"] for layer in layers) >= {"centernet": 10, "rtdetr": 20}[name], layers
     saved = examples.load(onnx)
     with Engine(path) as engine:
         runs = [engine(case.inputs) for case in saved.cases]
     assert checks.report(saved.cases, runs, saved.tolerance)
+    first = after_the_frame(path)
+    assert "conv" in first["LayerType"].lower(), str(first)
