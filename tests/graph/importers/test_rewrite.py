@@ -136,7 +136,8 @@ def test_fp16_and_an_older_target(rewrite):
     model = attention.layer(net, attention.grid_samples())
     result, report = rewrite(model, target="jetpack4", fp16=True)
     assert report.target == "jetpack4" and result.opset_import[0].version == 13
-    assert input_types(result, nodes.ATTN) == ["float16", "int32", "float16", "float16", "float32"]
+    # The value, its levels, the packed offsets and weights, and the reference points.
+    assert input_types(result, nodes.ATTN) == ["float16", "int32", "float16", "float32"]
 
 
 def test_wrong_example_inputs_are_refused(rewrite):
