@@ -22,7 +22,11 @@ def enlarged(case: Case, size: Shape) -> Case:
     """Its frames give the network the same input, so only the boxes' scale changes."""
     if not case.detector:
         raise InputError("Only a whole detector takes a frame.", "Leave out --frame.")
-    given = [_enlarged(x, size, case.detector.preprocess) for x in frames.frames_in(case.inputs)]
+    own = frames.frames_in(case.inputs)
+    keys = [(frame.shape, frame.tobytes()) for frame in own]  # a batch repeats its frames
+    distinct = dict(zip(keys, own))
+    large = {key: _enlarged(x, size, case.detector.preprocess) for key, x in distinct.items()}
+    given = [large[key] for key in keys]
     factors = np.tile(np.divide(size, frames.sizes_in(case.inputs))[:, None, ::-1], 2)
     outputs = {**case.outputs, "boxes": case.outputs["boxes"] * factors}
     return replace(case, inputs=frames.inputs_for(given, case.detector), outputs=outputs)
@@ -35,10 +39,11 @@ def _enlarged(frame: np.ndarray, size: Shape, spec: Preprocess) -> np.ndarray:
     if place[:4] != spec.placement(*size)[:4]:
         raise InputError(f"{refusal} to {spell(size)}.", "Give a frame of its proportions.")
     old, (down, across) = (list(map(spec.weights, sides, place[2:4])) for sides in (own, size))
-    planes = frame.transpose(2, 0, 1)
+    # NumPy before 2.3 multiplies only contiguous matrices with BLAS.
+    planes = np.ascontiguousarray(frame.transpose(2, 0, 1), float)
     wanted = old[0] @ planes @ old[1].T
     y, x = (np.arange(new) * side // new for side, new in zip(own, size))
-    planes = planes[:, y[:, None], x].astype(float)
+    planes = np.ascontiguousarray(planes[:, y[:, None], x])
     up, wider = np.linalg.pinv(down), np.linalg.pinv(across)
     for _ in range(_ROUNDS):
         planes = (planes + up @ (wanted - down @ planes @ across.T) @ wider.T).clip(0, 255)
