@@ -227,13 +227,9 @@ TD_INLINE void store_pixels(const Args& a, unsigned y, unsigned x, int rows,
       const unsigned bytes = pack_bytes(own);
       to[0] = bytes, to[area] = bytes >> 8, to[2 * area] = bytes >> 16;
     });
-  } else if (p.vector == 4) {
+  } else {
     both(static_cast<unsigned*>(image),
          [](unsigned* to, const float* own) { *to = pack_bytes(own); });
-  } else {
-    both(static_cast<uint4(*)[2]>(image), [](uint4(*to)[2], const float* own) {
-      (*to)[0] = make_uint4(pack_bytes(own), 0, 0, 0), (*to)[1] = make_uint4(0, 0, 0, 0);
-    });
   }
 }
 

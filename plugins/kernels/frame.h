@@ -50,7 +50,7 @@ struct FrameProblem {
   // An output is pixel * scale + bias, or `fill` in the bars.
   float scale[3], bias[3], fill[3];
   Element type;
-  int vector;  // the channels that are stored together for each pixel: 1, 2, 4, 8 or 32
+  int vector;  // the channels that are stored together for each pixel: 1, 2, 4 or 8
 };
 
 struct FrameData {

@@ -48,11 +48,12 @@ class Frame : public Operator {
   }
 
   // A builder that chooses types itself may take FP16 for an image that is declared as FP32.
+  // CHW32 would pad 3 channels to 32, and at level 0 TensorRT may take it only to reformat it.
   bool also_writes(int output, const TdTensor& image) const override {
     const bool int8 = type_ == TD_INT8;
     return output == 0 && image.type == (int8 ? TD_INT8 : TD_HALF) &&
            (image.format == TD_LINEAR || image.format == TD_CHW4 ||
-            (int8 ? image.format == TD_CHW32 : image.format == TD_CHW2 || image.format == TD_HWC8));
+            (!int8 && (image.format == TD_CHW2 || image.format == TD_HWC8)));
   }
 
   void check(Inputs in) const override {

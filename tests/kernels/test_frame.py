@@ -75,7 +75,7 @@ def test_only_right_layouts_are_read():
     ("output_type", "kind", "format"),
     [
         *product((0, 1), [abi.HALF], (abi.LINEAR, abi.CHW2, abi.CHW4, abi.HWC8)),
-        *product([2], [abi.INT8], (abi.LINEAR, abi.CHW4, abi.CHW32)),
+        *product([2], [abi.INT8], (abi.LINEAR, abi.CHW4)),
     ],
 )
 def test_each_type_and_format_that_a_convolution_takes(node_of, output_type, kind, format):
@@ -94,6 +94,9 @@ def test_an_output_that_was_not_offered_is_refused(node_of):
     for first in ((abi.FLOAT, abi.CHW4), (abi.INT8, abi.LINEAR), (abi.HALF, abi.CHW32)):
         with pytest.raises(PluginError, match="Output 0 must be 1x3x4x4"):
             node_of(case, first=first).run()
+    with pytest.raises(PluginError, match="Output 0 must be 1x3x4x4"):
+        int8 = frames([layout(4, 4)], size=(4, 4), output_type=2)
+        node_of(int8, first=(abi.INT8, abi.CHW32)).run()
     node = node_of(case)
     with pytest.raises(PluginError, match="several outputs"):
         node.op.enqueue(node.tensors, [0, 0], 0)
