@@ -6,6 +6,9 @@ from trt_deform import Engine
 from trt_deform.library import backend
 from trt_deform.operators import nodes
 
+#: TensorRT's default, for a test of the formats that it chooses. Level 0 times each once, cold.
+TIMED = {"optimization_level": 3}
+
 
 def _call(engine):
     """Of dynamic shapes, the inspector knows only those of the last call."""

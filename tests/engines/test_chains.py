@@ -6,6 +6,7 @@ from trt_deform import Engine, verify
 from trt_deform.formats import examples
 from trt_deform.operators import nodes
 
+from .layer_types import TIMED
 from .test_models import build
 
 pytestmark = pytest.mark.gpu
@@ -29,7 +30,7 @@ def launches(onnx, path):
     ("name", "fp16"), [("chained", False), ("chained", True), ("chained_fp16", True)]
 )
 def test_a_decoder_layer_is_four_launches(exported, name, fp16, tmp_path, record_property):
-    path = build(exported(name), tmp_path / "m.engine", fp16)
+    path = build(exported(name), tmp_path / "m.engine", fp16, **(TIMED if fp16 else {}))
     assert verify(exported(name), path).passed
     found = launches(exported(name), path)
     record_property(f"launches of {name}, {fp16=}", len(found))

@@ -11,7 +11,7 @@ from benchmarks.gpu import relative_error
 from benchmarks.workloads import Workload
 from tests.device import onnx_writer
 from tests.device.onnx_writer import node
-from tests.engines.layer_types import assert_plugins_ran_in_fp16
+from tests.engines.layer_types import TIMED, assert_plugins_ran_in_fp16
 from tests.kernels import cases
 from trt_deform import BuildError, Engine, build_engine, reference, verify
 from trt_deform.formats import engine_file, examples
@@ -224,7 +224,7 @@ def test_no_reformat_around_a_plugin_between_convolutions(tmp_path):
 
     a = dense(x, "before")
     b = reference.compute(nodes.CONV, [a, dense(a, "offsets"), filters], attributes)
-    path = build(tmp_path, model, fp16=True)
+    path = build(tmp_path, model, fp16=True, **TIMED)
     assert_plugins_ran_in_fp16(path)
     with Engine(path) as engine:
         assert relative_error(engine(x=x)["y"], dense(b, "after")) <= 2e-2
