@@ -1,7 +1,7 @@
 """What the comparison passes and catches: python -m benchmarks.checks ONNX [ENGINE]
 
 The engine runs on every saved example of the first one's shapes. Then each output is corrupted in
-every way that suits it. Without an engine, an INT8 graph runs rounded as an engine might round it.
+every way that suits it. Without an engine, the graph runs rounded as an FP16 engine would be.
 With --annotations, for the trained detectors, it gives PyTorch's and the engine's mAP too.
 """
 
@@ -114,8 +114,8 @@ def main() -> int:
     options = parser.parse_args()
     saved = examples.load(options.onnx)
     record = engine_file.read_record(options.engine) if options.engine else None
-    if saved is None or len(saved.cases) < 2 or not (record or saved.cases[0].int8):
-        parser.error("the model needs several examples, and Q/DQ nodes or an engine's side file")
+    if saved is None or len(saved.cases) < 2 or (options.engine and not record):
+        parser.error("the model needs several examples, and an engine its side file")
     if saved.cases[0].detector and options.annotations:
         parser.error("--annotations is for bare networks: use trt-deform eval")
     cases = [case for case in saved.cases if _shapes(case) == _shapes(saved.cases[0])]

@@ -175,7 +175,7 @@ def export(
         whole = None
         if plan:
             whole = plan.finish(result.model, target, fp16)
-            warnings += whole.warnings
+            warnings = whole.with_warnings(warnings)
         if strict and warnings:
             raise ExportError(
                 "With strict set, these warnings are errors:\n  " + "\n  ".join(warnings),

@@ -81,7 +81,7 @@ def verify(
         fp16: build that engine in FP16; or say that `outputs`, or an engine with no JSON file,
             is FP16.
         tolerance: of the relative error. By default 1e-4, 2e-2 for FP16 and TF32, and for
-            INT8 what was measured when the file was written.
+            INT8 and some FP16 detectors what was measured when the file was written.
         device: the GPU's index.
         layers: on a mismatch, build again to name the first plugin layer that diverges.
         outputs: in place of an engine, what another host computed for the first example: arrays

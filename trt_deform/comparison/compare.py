@@ -45,7 +45,9 @@ class Result:
 
 def tolerance_for(saved: Examples, fp16: bool) -> float:
     """The precision's limit, or the one that the examples record if that is larger."""
-    return max(FP16_TOLERANCE if fp16 else FP32_TOLERANCE, saved.tolerance)
+    if not fp16 and saved.tolerance < FP16_TOLERANCE:
+        return max(FP32_TOLERANCE, saved.tolerance)
+    return max(FP16_TOLERANCE, saved.tolerance, *(case.fp16_tolerance for case in saved.cases))
 
 
 def compare_case(actual: Mapping[str, ArrayLike], case: Case, tolerance: float) -> list[Result]:

@@ -53,9 +53,10 @@ def judge(
     if faults := _misshapen(got, case.outputs) or extras.misshapen(got, further):
         return [(name, math.inf, fault) for name, fault in faults.items()]
     sizes, judged = sizes_in(case.inputs).clip(1), []  # an empty slot has a size of 0
+    noisy = case.int8 or 0 < case.fp16_tolerance <= tolerance
     for slot, size in enumerate(sizes):
         ours, theirs = ({n: each[n][slot] for n in got} for each in (got, case.outputs))
-        found = _judge_frame(ours, theirs, size[::-1], detector, tolerance, case.int8)
+        found = _judge_frame(ours, theirs, size[::-1], detector, tolerance, noisy)
         where = f" (frame {slot} of the batch)" * (len(sizes) > 1)
         judged.append(
             [
@@ -72,7 +73,7 @@ def _judge_frame(
     extent: np.ndarray,
     detector: Description,
     tolerance: float,
-    int8: bool,
+    noisy: bool,
 ) -> list[tuple[str, float, str]]:
     if faults := _malformed(got, detector):
         return [(name, math.inf, fault) for name, fault in faults.items()]
@@ -103,7 +104,7 @@ def _judge_frame(
 
     full = len(ranks) == len(want["scores"])
     edge = (theirs.scores[-1] if full else detector.threshold) * (1 + _ROW_SLACK * tolerance)
-    faint = _FAINT * theirs.scores.max(initial=0) * int8
+    faint = _FAINT * theirs.scores.max(initial=0) * noisy
     edge = max(edge, faint * (1 + _ROW_SLACK * tolerance))
     lone = 0
     for rows, others, taken, text in (
@@ -129,7 +130,7 @@ def _judge_frame(
     )
     remark = f"(rows without a partner: {lone})" if lone else ""
     found = [(boxes, remark), (scores, ""), (0.0, ""), (0.0, "")]
-    if int8 and len(paired):
+    if noisy and len(paired):
         shifts = (ours.boxes[pairs[1]] - theirs.boxes[paired]) / np.tile(sides[paired], 2)
         drifts = _drifts(shifts, theirs.scores[paired], ours.scores[pairs[1]], tolerance)
         for index, (error, text) in enumerate(drifts):
@@ -141,7 +142,7 @@ def _judge_frame(
         theirs.scores[paired] <= edge, chooses & (moved[pairs] > tolerance / 2), len(ranks)
     )
     return results + [
-        (each.name, *_judge_extra(each, pairs, slack[paired], rivals, tolerance, int8))
+        (each.name, *_judge_extra(each, pairs, slack[paired], rivals, tolerance, noisy))
         for each in further
     ]
 
@@ -170,7 +171,7 @@ def _judge_extra(
     slack: np.ndarray,
     rivals: _Rivals,
     tolerance: float,
-    int8: bool,
+    noisy: bool,
 ) -> tuple[float, str]:
     if not len(slack):
         return 0.0, ""
@@ -186,7 +187,7 @@ def _judge_extra(
     usual = math.sqrt(np.mean(errors[~wrong] ** 2))
     error, text = max(
         (usual / _chance(np.sum(~wrong)), f"are off by {usual:.1%}"),
-        extra.together((pairs[0][~wrong], pairs[1][~wrong]), tolerance, int8),
+        extra.together((pairs[0][~wrong], pairs[1][~wrong]), tolerance, noisy),
     )
     return error, text if error > tolerance else remark
 

@@ -37,7 +37,7 @@ class Extra(ABC):
         """Each pair's relative error."""
 
     @abstractmethod
-    def together(self, pairs: Pairs, tolerance: float, int8: bool) -> tuple[float, str]:
+    def together(self, pairs: Pairs, tolerance: float, noisy: bool) -> tuple[float, str]:
         """An error that only shows in many pairs, and what it is."""
 
 
@@ -49,8 +49,8 @@ class _Masks(Extra):
     def errors(self, pairs: Pairs) -> np.ndarray:
         return masks.errors(self.want[pairs[0]], self.got[pairs[1]], self._seen[pairs[0]])
 
-    def together(self, pairs: Pairs, tolerance: float, int8: bool) -> tuple[float, str]:
-        if not int8:
+    def together(self, pairs: Pairs, tolerance: float, noisy: bool) -> tuple[float, str]:
+        if not noisy:
             return 0.0, ""
         each = masks.growth(self.want[pairs[0]], self.got[pairs[1]], self._seen[pairs[0]])
         growth = float(np.median(each))
@@ -76,8 +76,8 @@ class _Keypoints(Extra):
     def errors(self, pairs: Pairs) -> np.ndarray:
         return np.asarray(np.sort(abs(self._changes(pairs)).max(2))[:, -1 - self._jumps])
 
-    def together(self, pairs: Pairs, tolerance: float, int8: bool) -> tuple[float, str]:
-        if not int8:
+    def together(self, pairs: Pairs, tolerance: float, noisy: bool) -> tuple[float, str]:
+        if not noisy:
             return 0.0, ""
         changes = self._changes(pairs)
         shift = float(abs(np.median(changes[..., :2], (0, 1))).max())
@@ -90,9 +90,9 @@ class _Values(Extra):
         own, change = ((x.reshape(len(x), -1) ** 2).mean(1) for x in (want, got - want))
         return np.asarray(np.sqrt(change / np.maximum(own, max(own.mean(), 1e-6))))
 
-    def together(self, pairs: Pairs, tolerance: float, int8: bool) -> tuple[float, str]:
+    def together(self, pairs: Pairs, tolerance: float, noisy: bool) -> tuple[float, str]:
         """As any other output's, whose columns may each have their own scale."""
-        expected = Expected(self.want[pairs[0]][None], 0, [1], int8)
+        expected = Expected(self.want[pairs[0]][None], 0, [1], noisy)
         error, where, _ = expected.judge(self.got[pairs[1]][None], tolerance)
         return error, f"at {where.replace('image 0, ', '').replace('row', 'pair')}"
 

@@ -48,6 +48,8 @@ class Case:
     detector: Description | None = None
     #: Whether the graph has Q/DQ nodes, whose noise has rules of its own.
     int8: bool = False
+    #: The limit in FP16 for a whole detector that has a query for each rank; 0 for any other.
+    fp16_tolerance: float = 0.0
 
 
 @dataclass
@@ -103,7 +105,7 @@ def pack(onnx_path: PathLike, examples: Examples, digest: str) -> dict[str, np.n
         parts = {part: list(getattr(case, part).items()) for part in _PARTS}
         parts["inputs"] = _pictures(case) or parts["inputs"]
         cases.append({part: [name for name, _ in parts[part]] for part in _PARTS})
-        cases[-1].update(orders=orders, int8=case.int8)
+        cases[-1].update(orders=orders, int8=case.int8, fp16_tolerance=case.fp16_tolerance)
         if case.detector:
             cases[-1]["detector"] = case.detector.to_dict()
         for part in _PARTS:
@@ -210,9 +212,7 @@ def _read(path: Path, archive: zipfile.ZipFile) -> tuple[Examples, str]:
             f"this trt-deform reads versions 1 to {VERSION}.",
             "Use the same release of trt-deform for exporting and for building.",
         )
-    tolerance = float(manifest.get("tolerance", 0))
-    if not 0 <= tolerance < math.inf:
-        raise ValueError(f"its tolerance is {tolerance}")
+    tolerance = _tolerance(manifest, "tolerance")
     cases = []
     for index, stored in enumerate(manifest["cases"]):
         names = {"layers": [], **stored}
@@ -226,12 +226,19 @@ def _read(path: Path, archive: zipfile.ZipFile) -> tuple[Examples, str]:
         if detector and detector.packed and LAYOUT not in inputs:
             inputs = frames.inputs_for([x for batch in arrays["inputs"] for x in batch], detector)
         int8 = bool(stored.get("int8", tolerance > _MOST_IN_FLOATS))
-        cases.append(Case(inputs, outputs, layers, orders, detector, int8))
+        in_fp16 = _tolerance(stored, "fp16_tolerance")
+        cases.append(Case(inputs, outputs, layers, orders, detector, int8, in_fp16))
     if not cases:
         raise ValueError("it has no case")
     unordered = list(manifest.get("unordered", ()))
     saved = Examples(_with_orders(cases, unordered), unordered, manifest.get("target"), tolerance)
     return saved, (manifest.get("onnx_sha256") or "").lower()
+
+
+def _tolerance(stored: Mapping[str, Any], key: str) -> float:
+    if not 0 <= (tolerance := float(stored.get(key, 0))) < math.inf:
+        raise ValueError(f"its {key} is {tolerance}")
+    return tolerance
 
 
 def _with_orders(cases: Sequence[Case], unordered: Sequence[str]) -> list[Case]:

@@ -186,7 +186,7 @@ def rewrite(
             whole = plan.finish(model, report.target, fp16)
             model, saved = whole.model, whole.examples
             report.notes += whole.notes
-            report.warnings += whole.warnings
+            report.warnings = whole.with_warnings(report.warnings)
         elif not (report.changed or is_whole or _has_deformable(model)):
             report.warnings.append(_NOTHING + (" See what was left, and why." * bool(report.left)))
         if strict and report.warnings:

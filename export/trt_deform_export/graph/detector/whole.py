@@ -22,7 +22,7 @@ from trt_deform_export.graph.analysis.probes import Example
 from trt_deform_export.graph.ir.onnx_runtime import Runner
 from trt_deform_export.graph.ir.storage import input_slots
 from trt_deform_export.graph.precision.float_conversion import in_fp32
-from trt_deform_export.graph.validation.checking import Checker, Verdict, examples_for
+from trt_deform_export.graph.validation.checking import TIED, Checker, Verdict, examples_for
 
 from . import batches, extras, framework_check, heads, reference
 from .attach import ONE_IMAGE, attached
@@ -46,6 +46,11 @@ class Whole:
     errors: dict[str, float]
     notes: list[str]
     warnings: list[str]
+
+    def with_warnings(self, of_network: Sequence[str]) -> list[str]:
+        """The network's ties do not concern verify, if the detector's limit allows for them."""
+        allowed = self.examples.cases[0].fp16_tolerance
+        return [text for text in of_network if not (allowed and TIED in text)] + self.warnings
 
 
 class Plan:
@@ -173,7 +178,7 @@ class Plan:
             if verdict.failure:
                 limit, fault = FP16_TOLERANCE if fp16 else FP32_MOST, verdict.failure
                 verdict = Verdict(verdict.case, attached_error(frames), tolerance=limit)
-                if save:
+                if save and not verdict.case.fp16_tolerance:
                     warnings.append(
                         f"Frame {numbers[0] + 1}: rounding breaks tied scores differently, so "
                         f"{fault}. The network and the nodes around it are each right, but verify "

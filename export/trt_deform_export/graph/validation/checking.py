@@ -31,9 +31,11 @@ from trt_deform_export.graph.pipeline import runner
 from . import choices
 from .noise import Noise
 from .ordering import Orders
+from .ranks import Ranks
 
 #: An engine sums in another order than the CPU does, so its error may be a few times the graph's.
 _HEADROOM = 4
+TIED = "Rounding breaks tied scores differently"
 _TOO_NOISY = (
     "With INT8, rounding alone changes the results by more than any tolerance, so verify may fail "
     "on a right engine. Use trained weights and real inputs, or judge the engine with eval."
@@ -107,11 +109,13 @@ class Checker:
         stored = {entry.key: entry.value for entry in model.metadata_props}.get(detector.KEY)
         self._detector = detector.parse(stored, "the model") if stored else None
         self._orders = None if stored else Orders(model)
+        self._ranks = Ranks(model) if stored and not self._noise else None
         constants = {tensor.name for tensor in model.graph.initializer}
         suppressions = choices.find(model, frozenset(["NonMaxSuppression"])).values()
         self._nms = [node for node in suppressions if node.input[1] not in constants]
         needs = [name for node in self._nms for name in (node.input[1], node.output[0])]
         needs += self._orders.needs if self._orders else []
+        needs += self._ranks.needs if self._ranks else []
         self._run = runner(model, self._layers + needs)
 
     def __call__(self, case: Case) -> Verdict:
@@ -123,6 +127,7 @@ class Checker:
             _check_candidates(node, actual)
         seen.layers = {name: examples.sample(actual[name]) for name in self._layers}
         seen.orders = self._orders.of(seen, actual) if self._orders else []
+        seen.fp16_tolerance = self._ranks.limit(seen, actual) if self._ranks else 0.0
         limit, warning = FP16_TOLERANCE if self._fp16 else FP32_MOST, ""
         if self._noise:
             own = {name: actual[name] for name in seen.outputs if name in actual}
@@ -171,9 +176,10 @@ class Checker:
         if not all(r.passed for r in results + compare(actual, reference.scores, tolerance)):
             return failed
         warning = (
-            f"Rounding breaks tied scores differently, so {failed.failure}. Given the same choices "
-            "the graph is right, but verify may fail here: use trained weights and real inputs."
+            f"{TIED}, so {failed.failure}. Given the same choices the graph is right, but verify "
+            "may fail here: use trained weights and real inputs."
         )
+        warning = "" if case.fp16_tolerance else warning  # which allows for this
         return Verdict(case, worst, warning=warning, tolerance=tolerance)
 
     def _tolerance(self, error: float, limit: float) -> float:
@@ -213,7 +219,8 @@ def has_nan(case: Case) -> bool:
 
 def examples_for(verdicts: Sequence[Verdict], target: str | None) -> Examples:
     """What to save beside the model, from the cases that it passed."""
-    cases = [verdict.case for verdict in verdicts]
+    in_fp16 = max(verdict.case.fp16_tolerance for verdict in verdicts)
+    cases = [replace(verdict.case, fp16_tolerance=in_fp16) for verdict in verdicts]
     return Examples(cases, target=target, tolerance=max(v.tolerance for v in verdicts))
 
 

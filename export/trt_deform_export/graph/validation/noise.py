@@ -6,7 +6,7 @@ layer. So the limit is measured: the graph runs again, rounded as an FP16 engine
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping
+from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -47,9 +47,13 @@ class Noise:
 
     def limit(self, own: Case) -> float | None:
         """For a case with the graph's own outputs. None if even the largest limit is too small."""
-        runs = list(self.runs(own.inputs))
-        least = _LEAST_FOR_BOXES if own.detector else 0
-        for limit in (limit for limit in INT8_TOLERANCES if limit >= least):
-            if all(r.passed for run in runs for r in compare_case(run, own, limit / _HEADROOM)):
-                return limit
-        return None
+        return least_limit(list(self.runs(own.inputs)), own)
+
+
+def least_limit(runs: Sequence[Mapping[str, np.ndarray]], case: Case) -> float | None:
+    """That which these right results pass with room to spare; None if there is none."""
+    least = _LEAST_FOR_BOXES if case.detector else 0
+    for limit in (limit for limit in INT8_TOLERANCES if limit >= least):
+        if all(r.passed for run in runs for r in compare_case(run, case, limit / _HEADROOM)):
+            return limit
+    return None
