@@ -87,6 +87,15 @@ def test_an_fp16_file_has_the_limit_and_no_warning(ranked, tmp_path):
         assert verify(path, outputs=ranked[1]).tolerance >= 0.07
 
 
+def test_an_fp32_file_that_breaks_ties_otherwise_still_warns(tmp_path):
+    """Its FP32 engine would fail verify, since the measured limit is only for FP16."""
+    model, path = TwoStage(0.08).eval(), tmp_path / "m.onnx"
+    model.proposals.weight.data.zero_()
+    report = export(model, torch.zeros(1, 3, 64, 64), path, detector=SETTINGS)
+    assert examples.load(path).cases[0].fp16_tolerance
+    assert any("tied scores" in warning for warning in report.warnings)
+
+
 @pytest.mark.parametrize("strength", [0, 3], ids=["ranks do not matter", "no limit helps"])
 def test_other_detectors_keep_the_usual_limit(strength, tmp_path):
     path = exported(tmp_path, strength)

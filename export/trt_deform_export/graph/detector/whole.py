@@ -22,7 +22,13 @@ from trt_deform_export.graph.analysis.probes import Example
 from trt_deform_export.graph.ir.onnx_runtime import Runner
 from trt_deform_export.graph.ir.storage import input_slots
 from trt_deform_export.graph.precision.float_conversion import in_fp32
-from trt_deform_export.graph.validation.checking import TIED, Checker, Verdict, examples_for
+from trt_deform_export.graph.validation.checking import (
+    TIED,
+    Checker,
+    Verdict,
+    allows_ties,
+    examples_for,
+)
 
 from . import batches, extras, framework_check, heads, reference
 from .attach import ONE_IMAGE, attached
@@ -49,7 +55,7 @@ class Whole:
 
     def with_warnings(self, of_network: Sequence[str]) -> list[str]:
         """The network's ties do not concern verify, if the detector's limit allows for them."""
-        allowed = self.examples.cases[0].fp16_tolerance
+        allowed = allows_ties(self.examples.cases[0], self.examples.tolerance)
         return [text for text in of_network if not (allowed and TIED in text)] + self.warnings
 
 
@@ -178,7 +184,7 @@ class Plan:
             if verdict.failure:
                 limit, fault = FP16_TOLERANCE if fp16 else FP32_MOST, verdict.failure
                 verdict = Verdict(verdict.case, attached_error(frames), tolerance=limit)
-                if save and not verdict.case.fp16_tolerance:
+                if save and not allows_ties(verdict.case, limit):
                     warnings.append(
                         f"Frame {numbers[0] + 1}: rounding breaks tied scores differently, so "
                         f"{fault}. The network and the nodes around it are each right, but verify "

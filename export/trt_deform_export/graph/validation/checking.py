@@ -179,7 +179,7 @@ class Checker:
             f"{TIED}, so {failed.failure}. Given the same choices the graph is right, but verify "
             "may fail here: use trained weights and real inputs."
         )
-        warning = "" if case.fp16_tolerance else warning  # which allows for this
+        warning = "" if allows_ties(case, limit) else warning
         return Verdict(case, worst, warning=warning, tolerance=tolerance)
 
     def _tolerance(self, error: float, limit: float) -> float:
@@ -211,6 +211,11 @@ def is_fp16(model: onnx.ModelProto) -> bool:
 def describe(case: Case) -> str:
     """Its input shapes, as `--shapes` takes them."""
     return ",".join(f"{name}:{'x'.join(map(str, x.shape))}" for name, x in case.inputs.items())
+
+
+def allows_ties(case: Case, tolerance: float) -> bool:
+    """Whether every engine of a graph with this tolerance gets the case's measured limit."""
+    return bool(case.fp16_tolerance) and tolerance >= FP16_TOLERANCE
 
 
 def has_nan(case: Case) -> bool:
