@@ -2,7 +2,7 @@
 //
 // The gathering kernel gives a team (gather.cuh) to each slice of each group of each output pixel:
 //
-//            |<---------- pixel 0 ---------->|<-- pixel 1 ...     pixels in strip order
+//            |<---------- pixel 0 ---------->|<-- pixel 1 ...     pixels in strips, or in rows
 //            |    group 0    |    group 1    |
 //   teams    | slice | slice | slice | slice | slice | ...        grid: (blocks, 1, images)
 //            |<------- block 0 ----->|<----- block 1 ...
@@ -19,14 +19,14 @@ namespace {
 struct GatherArgs {
   AggregateProblem p;
   AggregateData data;
-  int slices;
-  int team_shift;  // log2 of a team's threads
+  Divisor slices, columns, width;  // a group's teams, a pixel's, and the output's width
+  int team_shift;                  // log2 of a team's threads
+  Divisor kernel_height;
 };
 
 // The samples of one output pixel and group.
 struct Source {
   const GatherArgs& a;
-  const float2* taps;
   float centre_y, centre_x;
   unsigned offsets, weights;  // indices of this group's first ones
 
@@ -45,39 +45,58 @@ struct Source {
   }
   TD_INLINE Sample locate(int k, const RawSample& raw) const {
     const AggregateProblem& p = a.p;
+    // A table in shared memory would put a barrier before a small map's first load.
+    const int tap = tap_number(p, k), column = a.kernel_height.quotient(tap);
+    const float2 place = tap_place(p, column, tap - column * p.y.kernel);
     const Span y = span_at_pixel(
-        centre_y, fmaf(p.offset_scale, offset_data().value(raw.y), taps[k].y), p.y.size);
+        centre_y, fmaf(p.offset_scale, offset_data().value(raw.y), place.y), p.y.size);
     const Span x = span_at_pixel(
-        centre_x, fmaf(p.offset_scale, offset_data().value(raw.x), taps[k].x), p.x.size);
+        centre_x, fmaf(p.offset_scale, offset_data().value(raw.x), place.x), p.x.size);
     return {unsigned(y.first * p.x.size + x.first) * p.channels, y, x};
   }
 };
+
+// What a team sums. One that is past the map's end gets the last pixel.
+struct Task {
+  int2 place;
+  unsigned group, slice;
+  bool inside;
+};
+
+TD_INLINE Task task_in_strips(const GatherArgs& a, unsigned team) {
+  const unsigned height = a.p.y.out_size, pixels = height * a.width.value;
+  const unsigned pixel = team / a.columns.value, column = team % a.columns.value;
+  return {strip_order(min(pixel, pixels - 1), height, a.width.value), column / a.slices.value,
+          column % a.slices.value, pixel < pixels};
+}
+
+// A small map fits in the cache, and waits for each division before its first load.
+TD_INLINE Task task_in_rows(const GatherArgs& a, unsigned team) {
+  const unsigned pixels = a.p.y.out_size * a.width.value;
+  const unsigned pixel = a.columns.quotient(team), column = team - pixel * a.columns.value;
+  const unsigned last = min(pixel, pixels - 1), row = a.width.quotient(last);
+  const unsigned group = a.slices.quotient(column);
+  return {make_int2(last - row * a.width.value, row), group, column - group * a.slices.value,
+          pixel < pixels};
+}
 
 template <class Channels, int kLanes>
 __global__ void TD_ANY_BLOCK deform_aggregate_gather_kernel(const GatherArgs a) {
   using T = typename Channels::T;
   const AggregateProblem& p = a.p;
-  extern __shared__ uint4 shared[];
-  float2* taps = reinterpret_cast<float2*>(shared);
-  fill_taps(p, taps);
-  __syncthreads();
-
   const unsigned team = blockIdx.x * (blockDim.x >> a.team_shift) + (threadIdx.x >> a.team_shift);
-  const unsigned columns = p.groups * a.slices, pixels = p.y.out_size * p.x.out_size;
-  const unsigned group = team % columns / a.slices;
+  const bool is_split = 1 << a.team_shift > kLanes;
+  const Task task = is_split ? task_in_rows(a, team) : task_in_strips(a, team);
+  const unsigned group = task.group;
   const Share share =
-      share_of<Channels>(team % a.slices * kLanes + threadIdx.x % kLanes, group, p.group_size);
-  const bool active = team / columns < pixels && share.own;
+      share_of<Channels>(task.slice * kLanes + threadIdx.x % kLanes, group, p.group_size);
+  const bool active = task.inside && share.own;
   const int channel = group * p.group_size + share.first;
 
-  const int2 place = strip_order(min(team / columns, pixels - 1), p.y.out_size, p.x.out_size);
-  const unsigned pixel = blockIdx.z * pixels + place.y * p.x.out_size + place.x;
+  const int2 place = task.place;
+  const unsigned pixel = (blockIdx.z * p.y.out_size + place.y) * p.x.out_size + place.x;
   const unsigned offsets = pixel * p.offset_row + group * p.taps * (p.packed ? 3 : 2);
-  const Source source{a,
-                      taps,
-                      float(p.y.centre(place.y)),
-                      float(p.x.centre(place.x)),
-                      offsets,
+  const Source source{a, float(p.y.centre(place.y)), float(p.x.centre(place.x)), offsets,
                       p.packed ? offsets + 2 * p.taps : (pixel * p.groups + group) * p.taps};
   const unsigned channels = p.channels;
   const T* image =
@@ -100,6 +119,7 @@ dim3 gather_grid(const AggregateProblem& p, const Slicing& slicing, int threads,
 
 constexpr int kGatherTiling = 0;
 constexpr int kMostSplitThreads = 2048;  // for each SM: twice as many as are resident
+constexpr int kMostSplitTeams = 46340;   // its square is within a Divisor's range
 constexpr int kByThrees = 20;            // added to a window's `block`
 
 struct WindowTile {
@@ -255,11 +275,12 @@ void list_deform_aggregate_plans(const AggregateProblem& p, const Device& device
       const int64_t blocks = int64_t{grid.x} * grid.z;
       // Splits shorten a small map's wait for one round of taps after another.
       const int team = slicing.lanes * splits;
-      const bool is_small = blocks * threads <= int64_t{device.sm_count} * kMostSplitThreads;
+      const bool is_small = blocks * threads <= int64_t{device.sm_count} * kMostSplitThreads &&
+                            blocks * threads / team <= kMostSplitTeams;
       if (splits > 1 && (!is_small || team > 32 || team / 2 >= p.taps)) break;
       const Variant variant{splits, kGatherTiling, log2_of(threads)};
-      plans.add({"gather", variant, threads, kGatherRegisters, int(p.taps * sizeof(float2)), blocks,
-                 0, gather_cost(p, slicing, threads, splits, blocks, device)});
+      plans.add({"gather", variant, threads, kGatherRegisters, 0, blocks, 0,
+                 gather_cost(p, slicing, threads, splits, blocks, device)});
     }
   }
   // The window is copied by half vectors at least, and is not worth it if it is mostly padding.
@@ -286,7 +307,8 @@ cudaError_t launch_deform_aggregate(const AggregateProblem& p, const AggregateDa
   return launch_kernel(RealTypes::kernel(p.type, GatherKernels<Family>{slicing}),
                        gather_grid(p, slicing, plan.block_size, splits), plan.block_size,
                        plan.shared_bytes, stream,
-                       GatherArgs{p, data, slicing.slices, log2_of(slicing.lanes * splits)});
+                       GatherArgs{p, data, slicing.slices, p.groups * slicing.slices, p.x.out_size,
+                                  log2_of(slicing.lanes * splits), p.y.kernel});
 }
 
 }  // namespace trt_deform

@@ -45,12 +45,21 @@ TD_HOST_DEVICE constexpr int window_threads(int arch) {
 }
 TD_HOST_DEVICE constexpr int window_resident(int arch) { return arch >= 80 ? 1 : 2; }
 
-// Each tap's place (x, y) relative to the kernel's centre.
+// The k-th tap's number in the whole kernel, which is counted column by column.
+TD_INLINE int tap_number(const AggregateProblem& p, int k) {
+  return k + (p.remove_center && k >= p.taps / 2);
+}
+
+// A tap's place (x, y) relative to the kernel's centre.
+TD_INLINE float2 tap_place(const AggregateProblem& p, int column, int row) {
+  return make_float2(p.offset_scale * (column * p.x.dilation - p.x.half_extent()),
+                     p.offset_scale * (row * p.y.dilation - p.y.half_extent()));
+}
+
 TD_INLINE void fill_taps(const AggregateProblem& p, float2* taps) {
   for (int k = threadIdx.x; k < p.taps; k += blockDim.x) {
-    const int tap = k + (p.remove_center && k >= p.taps / 2);
-    taps[k] = make_float2(p.offset_scale * (tap / p.y.kernel * p.x.dilation - p.x.half_extent()),
-                          p.offset_scale * (tap % p.y.kernel * p.y.dilation - p.y.half_extent()));
+    const int tap = tap_number(p, k);
+    taps[k] = tap_place(p, tap / p.y.kernel, tap % p.y.kernel);
   }
 }
 
