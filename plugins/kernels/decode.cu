@@ -71,17 +71,42 @@ TD_INLINE float least_raw(const Args& a, float worst) {
   return a.p.scoring == Scoring::kSigmoid ? logf(least / (1 - least)) : least;
 }
 
+// The steps to a cell's neighbours. At the map's edge a step is zero.
+struct Steps {
+  int left, right, up, down;
+};
+
+// Whether just one neighbour is level with the cell, and comes before it.
+template <class T>
+TD_INLINE bool is_second_of_pair(const T* own, float value, const Steps& to) {
+  const auto level = [&](int step) { return int(to_float(own[step]) == value); };
+  const auto line = [&](int step) {
+    return level(step) + (to.left && level(step + to.left)) + (to.right && level(step + to.right));
+  };
+  const int earlier = (to.up ? line(to.up) : 0) + (to.left && level(to.left));
+  return earlier == 1 && !(to.right && level(to.right)) && !(to.down && line(to.down));
+}
+
+template <class T>
+TD_INLINE bool is_peak(const T* own, float value, const Steps& to) {
+  const auto beside = [&](const T* at) {
+    return fmaxf(to_float(at[to.left]), to_float(at[to.right]));
+  };
+  const auto line = [&](const T* at) { return fmaxf(to_float(*at), beside(at)); };
+  const float around = fmaxf(beside(own), fmaxf(line(own + to.up), line(own + to.down)));
+  return around == value ? !is_second_of_pair(own, value, to) : !(around > value);
+}
+
 template <class T>
 TD_INLINE void list_every_class(const Args& a, const T* scores, int row, int lane, bool lists) {
   constexpr int kAtOnce = 4;  // loads in flight
   constexpr int kRounds = 4;  // of those between looks at the buckets, once they have filled
   const DecodeProblem& p = a.p;
-  // The steps to a cell's neighbours. At the map's edge a step is zero.
-  int left = 0, right = 0, up = 0, down = 0;
+  Steps to{};
   if (p.candidates == Candidates::kPeaks) {
     const int x = row % p.map_width, across = p.scores.row_stride, line = across * p.map_width;
-    left = x > 0 ? -across : 0, right = x + 1 < p.map_width ? across : 0;
-    up = row >= p.map_width ? -line : 0, down = row < p.rows - p.map_width ? line : 0;
+    to.left = x > 0 ? -across : 0, to.right = x + 1 < p.map_width ? across : 0;
+    to.up = row >= p.map_width ? -line : 0, to.down = row < p.rows - p.map_width ? line : 0;
   }
   T coming[kAtOnce];
   const auto request = [&](int first) {
@@ -103,13 +128,8 @@ TD_INLINE void list_every_class(const Args& a, const T* scores, int row, int lan
     for (int i = 0; i < kAtOnce; ++i) {
       const int label = first + i * a.lanes;
       if (!lists || label >= p.classes || !(raw[i] >= least)) continue;
-      if (p.candidates == Candidates::kPeaks) {
-        const T* own = scores + label * p.scores.column_stride;
-        const auto line = [&](const T* at) {
-          return fmaxf(to_float(at[0]), fmaxf(to_float(at[left]), to_float(at[right])));
-        };
-        if (fmaxf(line(own), fmaxf(line(own + up), line(own + down))) > raw[i]) continue;
-      }
+      const T* own = scores + label * p.scores.column_stride;
+      if (p.candidates == Candidates::kPeaks && !is_peak(own, raw[i], to)) continue;
       list(a, p.scoring == Scoring::kSigmoid ? sigmoid(raw[i]) : raw[i], row, label);
     }
   }

@@ -18,7 +18,7 @@ struct Table {
 // Which pairs of a row and a class are candidates.
 enum class Candidates {
   kEveryClass,
-  kPeaks,  // as kEveryClass, but only in the cells of a map that no neighbour exceeds
+  kPeaks,  // as kEveryClass, but only at a map's peaks (docs/plugins.md)
   kBestClass,
 };
 enum class Scoring { kAsGiven, kSigmoid, kSoftmax };

@@ -158,6 +158,17 @@ def with_scores(scores, **attributes):
     return case
 
 
+def of_heat(heat):
+    """Every peak of these maps [C, H, W] is a detection."""
+    inputs = [np.float16([heat]), np.ones((1, 2, *np.shape(heat)[1:]), np.float16)]
+    attributes = {"head": HEADS.index("centernet"), "parts": 2, "max_detections": np.size(heat)}
+    return Workload(nodes.DECODE, inputs, attributes)
+
+
+def few_levels(*shape):
+    return of_heat(np.random.default_rng(0).integers(1, 7, shape) / 8)
+
+
 def empty_slots():
     case = head("yolo", batch=3, iou=0.5)
     case.inputs[1][:2] = Placement(height=0), Placement(height=-1)
@@ -179,6 +190,9 @@ DECODINGS = {
         [np.full((1, 2, 30, 30), value, np.float16) for value in (0.5, 2)],
         {"head": HEADS.index("centernet"), "parts": 2},
     ),
+    "level neighbours": lambda: few_levels(9, 7, 11),
+    "level neighbours in a row": lambda: few_levels(3, 1, 40),
+    "level neighbours in a column": lambda: few_levels(3, 40, 1),
     "empty slots": empty_slots,
     **{f"{kind} not finite": lambda kind=kind: not_finite(kind) for kind in HEADS},
     **{

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.detector_workloads import yolo
 from trt_deform import reference
 
-from .detector_cases import DECODINGS, chain, head, random_head
+from .detector_cases import DECODINGS, chain, head, of_heat, random_head
 
 
 def expected(case):
@@ -67,6 +67,26 @@ def test_the_reference_is_exact_in_a_crowd_and_on_a_chain():
     *_, count, rows = expected(chain(2500))
     assert rows[0, : int(count.item())].tolist() == list(range(0, 2500, 2))
     assert expected(DECODINGS["empty slots"]())[3].ravel().tolist()[:2] == [0, -1]
+
+
+@pytest.mark.parametrize(
+    ("level", "peaks"),
+    [
+        ([0, 1], [0]),
+        ([3, 7], [3]),
+        ([5, 8], [5]),
+        ([6, 11], [6]),
+        ([3, 4], [3, 4]),  # at opposite edges
+        ([0, 2], [0, 2]),
+        ([1, 2, 5, 6], [1, 2, 5, 6]),
+    ],
+)
+def test_two_level_neighbours_are_one_object(node_of, level, peaks):
+    heat = np.zeros((1, 3, 4))
+    heat.flat[level] = 0.75
+    node = node_of(case := of_heat(heat))
+    check(node, case)
+    assert node.read(4)[0, : node.read(3).item()].tolist() == peaks
 
 
 @pytest.mark.parametrize("kind", ["yolo", "yolov5", "detr", "detr-softmax", "centernet"])

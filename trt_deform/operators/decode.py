@@ -18,6 +18,8 @@ from .spec import FP32, InputSpec, Operator, OutputSpec
 HEADS = ("detr", "detr-softmax", "detr-end2end", "centernet", "yolo", "yolov5", "yolo-end2end")
 MAX_DETECTIONS = 16384
 MAX_LABEL = 65535
+#: In a cell's 3×3 window, by row and column. The first half comes before the cell.
+NEIGHBOURS = [place for place in np.ndindex(3, 3) if place != (1, 1)]
 _PARTS = {"detr": (1, 2), "detr-softmax": (2,), "centernet": (2, 3)}
 
 
@@ -192,9 +194,13 @@ class Decode(Operator):
 
 
 def _is_peak(heat: np.ndarray) -> np.ndarray:
-    """Whether none of a cell's eight neighbours exceeds it, in maps [C, H, W]."""
+    """Whether none of a cell's eight neighbours exceeds it, in maps [C, H, W].
+
+    FP16 often levels a peak with one neighbour. The later of such a pair is no peak, or its object
+    would get two boxes. A wider plateau is the network's own, and is kept as CenterNet keeps it.
+    """
     _, height, width = heat.shape
-    padded = np.pad(heat, ((0, 0), (1, 1), (1, 1)), "edge")
-    return ~np.any(
-        [padded[:, y : y + height, x : x + width] > heat for y, x in np.ndindex(3, 3)], 0
-    )
+    padded = np.pad(heat, ((0, 0), (1, 1), (1, 1)), constant_values=np.nan)
+    around = np.array([padded[:, y : y + height, x : x + width] for y, x in NEIGHBOURS])
+    earlier, later = (half.sum(0) for half in np.split(around == heat, 2))
+    return np.asarray(~(around > heat).any(0) & ((earlier != 1) | (later > 0)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trt_deform.operators.decode import MAX_LABEL, Decode
+from trt_deform.operators.decode import MAX_LABEL, NEIGHBOURS, Decode
 from trt_deform_export.graph.ir.editor import Editor
 from trt_deform_export.graph.ir.plugin_nodes import Plugin
 from trt_deform_export.graph.ir.wiring import Variable
@@ -83,10 +83,10 @@ def _of_maps(e: Editor, a: Decode, parts: list[gs.Tensor]) -> tuple[gs.Tensor, g
     """As `_of_table`, with a row for each cell, and a score of 0 where it is no peak."""
     lowest = float(np.finfo(_F32).min)
     heat = _above(e, parts[0], lowest, lowest)
+    scores = e.op("Sigmoid", heat) if a.logits else heat
     around = e.op("MaxPool", heat, kernel_shape=[3, 3], pads=[1] * 4, strides=[1, 1])
-    scores = e.op(
-        "Where", e.op("Less", heat, around), 0.0, e.op("Sigmoid", heat) if a.logits else heat
-    )
+    for beaten in (e.op("Less", heat, around), _is_second_of_pair(e, heat, lowest)):
+        scores = e.op("Where", beaten, 0.0, scores)
     scores, sides, *shifts = (
         e.transpose(e.reshape(maps, 0, 0, -1), 0, 2, 1) for maps in (scores, *parts[1:])
     )
@@ -97,6 +97,17 @@ def _of_maps(e: Editor, a: Decode, parts: list[gs.Tensor]) -> tuple[gs.Tensor, g
     centres = e.op("Add", centres, shifts[0] if shifts else 0.5)
     unit = e.op("Div", np.array(a.size[::-1] * 2, _F32), e.cast(e.join(*[width, height] * 2), _F32))
     return e.op("Mul", _corners(e, centres, sides), unit), scores
+
+
+def _is_second_of_pair(e: Editor, heat: gs.Tensor, lowest: float) -> gs.Tensor:
+    """Whether just one neighbour is level with a cell, and comes before it."""
+    padded, levels = e.op("Pad", heat, [0, 0, 1, 1, 0, 0, 2, 2], lowest), []
+    for place in NEIGHBOURS:
+        ends = [start - 3 for start in place]
+        is_level = e.op("Equal", e.op("Slice", padded, list(place), ends, [2, 3]), heat)
+        levels.append(e.cast(is_level, _F32))
+    later = levels[len(levels) // 2 :]  # counted twice, so that none of them gives a sum of 1
+    return e.op("Equal", e.op("Sum", *levels, *later), 1.0)
 
 
 def _corners(e: Editor, centres: gs.Tensor, sides: gs.Tensor) -> gs.Tensor:
