@@ -14,7 +14,7 @@ from trt_deform import Detections, Detector, Engine
 from trt_deform.comparison.compare import FP16_TOLERANCE, compare_case
 from trt_deform.formats import examples, frames
 
-from .layer_types import after_the_frame
+from .layer_types import TIMED, after_the_frame
 from .test_models import build, verified_error
 
 pytestmark = pytest.mark.gpu
@@ -108,9 +108,9 @@ def test_a_cameras_frame_gives_the_examples_boxes(exported, engine_of, size):
 
 
 def test_the_activations_do_not_grow_with_the_largest_frame(exported, engine_of, tmp_path):
-    large = engine_of("centernet")
+    large = engine_of("centernet", **TIMED)
     shapes = {"frame": [(1, 16, 16, 3), (1, 480, 640, 3), (1, 480, 640, 3)]}
-    small = build(exported("centernet"), tmp_path / "small.engine", True, shapes=shapes)
+    small = build(exported("centernet"), tmp_path / "small.engine", True, shapes=shapes, **TIMED)
     with Engine(small) as first, Engine(large) as second:
         sizes = [4 * np.prod(each.inputs["frame"].range[2]) for each in (first, second)]
         # The builds may choose other kernels, which changes far less than one copy would.
