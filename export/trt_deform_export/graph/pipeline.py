@@ -37,6 +37,7 @@ from .ir.plugin_nodes import plugins
 from .passes import lowering, normalize_qdq
 from .passes.assignments_to_concat import join_assignments
 from .passes.batch_first import put_batch_first
+from .passes.broadcast_masks import broadcast_masks
 from .passes.cancel_transposes import cancel_transposes
 from .passes.constant_folding import fold
 from .passes.fast_forms import use_fast_forms
@@ -246,6 +247,7 @@ PASSES = (
     # Folding has made sizes constant that the first shape inference could not follow.
     Pass("infer_shapes_again", _on_graph(Editor.refresh), Task.EXPORT, then_fold=True),
     Pass("gather_before_linear", _on_graph(pick_rows_first), _BUILD, then_fold=True),
+    Pass("broadcast_masks", _on_graph(broadcast_masks), _BUILD, then_fold=True),
     Pass("fold_frozen_norms", _on_graph(fold_frozen_norms), _BUILD),
     Pass("merge_branches", _on_graph(merge_branches), _BUILD),
     Pass("pair_columns", _on_graph(pair_columns), _BUILD),

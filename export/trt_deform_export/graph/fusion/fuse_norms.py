@@ -80,18 +80,12 @@ def _chain(e: Editor, root: gs.Node) -> _Chain | None:
         return None
     if value is None or value.size != 1 or value.ndim > len(info.shape) or not value.item() >= 0:
         return None
-    axes = [sorted(axis % len(info.shape) for axis in _axes(e, node)) for node in (mean, spread)]
+    axes = [sorted(axis % len(info.shape) for axis in e.axes(node)) for node in (mean, spread)]
     if axes[0] != axes[1] or not all(node.attrs.get("keepdims", 1) for node in (mean, spread)):
         return None
     if (upcast := made_by(x, "Cast")) and e.inferred[upcast.inputs[0]].dtype == np.float16:
         x = upcast.inputs[0]
     return _Chain(x, axes[0], value.item(), division.outputs[0])
-
-
-def _axes(e: Editor, mean: gs.Node) -> list[int]:
-    """They are an input from opset 18 on."""
-    given = e.inferred[mean.inputs[1]].value if mean.inputs[1:] else mean.attrs.get("axes")
-    return [] if given is None else list(map(int, given))
 
 
 def _whole(e: Editor, node: gs.Node) -> _Chain | None:

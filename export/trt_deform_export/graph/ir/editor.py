@@ -170,6 +170,11 @@ class Editor:
             return self.op(op, tensor, list(axes), domain="", **attrs)
         return self.op(op, tensor, domain="", axes=list(axes), **attrs)
 
+    def axes(self, node: gs.Node) -> list[int]:
+        """Those of such an op; none if they are left out or not constant."""
+        given = self.inferred[node.inputs[1]].value if node.inputs[1:] else node.attrs.get("axes")
+        return [] if given is None else list(map(int, given))
+
     def step(self, values: gs.Tensor) -> gs.Variable:
         """1 above zero, and else 0. A comparison takes no pin, and might be made in FP16."""
         return self.op("Relu", self.op("Sign", values))
