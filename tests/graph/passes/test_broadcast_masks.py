@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.graph.build import Net, error, ops, run
+from tests.graph.build import Net, error, ops, pinned_ops, run
+from trt_deform.operators import nodes
 from trt_deform_export.graph.pipeline import prepare
 
 HEADS, QUERIES, KEYS = 4, 5, 3
@@ -12,9 +13,9 @@ DYNAMIC = {0: "n", 2: "keys"}
 OTHER_SHAPES = (3, QUERIES, 2), (1, QUERIES, 7)
 
 
-def start(axes=DYNAMIC, batch=2, opset=17):
+def start(axes=DYNAMIC, batch=2):
     """The masks' logits [batch, 1, queries, keys], and scores [batch * heads, queries, keys]."""
-    net = Net(opset)
+    net = Net()
     x = net.input("x", net.random(batch, QUERIES, KEYS), axes)
     logits = net.Unsqueeze(x, [1])
     return net, logits, joined(net, net.Sin(net.Mul(logits, net.random(HEADS, QUERIES, 1))))
@@ -53,6 +54,23 @@ def test_no_copy_is_left(form, axes, batch, repeat):
         scores, bias = (net.view(each, -1, HEADS, QUERIES, keys) for each in (scores, bias))
     masked = net.Where(hidden, -np.inf, scores) if form == "filled" else net.Add(bias, scores)
     assert repeats_left(net, masked, OTHER_SHAPES if axes else ()) == 0
+
+
+def test_a_pin_is_kept():
+    net, logits, scores = start()
+    mask = net.Abs(joined(net, net.Tile(logits, [1, HEADS, 1, 1])))
+    net.nodes[-1].name = nodes.FP32_PREFIX + net.nodes[-1].name
+    result = prepare(net.model(net.Softmax(net.Add(scores, mask), axis=-1)), "jetpack6")
+    assert pinned_ops(result)["Abs"] == 1 and not ops(result)["Tile"]
+
+
+def test_queries_that_values_choose_may_be_none():
+    net, logits, scores = start({0: "n"})
+    kept = net.NonZero(net.Greater(net.ReduceMax("x", axes=[0, 2], keepdims=0), 0.0))
+    of_keys = net.Tile(net.Slice(logits, [0], [1], [2]), [1, HEADS, 1, 1])
+    masked = net.Add(net.Gather(scores, net.view(kept, -1), axis=1), net.view(of_keys, -1, 1, KEYS))
+    result = prepare(net.model(net.Softmax(masked, axis=-1)), "jetpack6")
+    assert run(result, {"x": -abs(net.feeds["x"])})[0].shape == (2 * HEADS, 0, KEYS)
 
 
 def test_a_repeat_along_the_batch_is_another_order():

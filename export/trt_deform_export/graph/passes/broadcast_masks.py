@@ -12,7 +12,7 @@ from trt_deform.formats.float_types import RESHAPES
 from trt_deform_export.graph.analysis.shape_inference.symbolic import Dim, is_unknown
 from trt_deform_export.graph.analysis.shape_inference.value_rules import uniform
 from trt_deform_export.graph.ir import op_families
-from trt_deform_export.graph.ir.editor import Editor, made_by, producer, unpinned
+from trt_deform_export.graph.ir.editor import Editor, made_by, producer
 
 #: A mask's queries and keys.
 _AXES = 2
@@ -33,12 +33,15 @@ def broadcast_masks(e: Editor) -> bool:
 
 def _masked(e: Editor, masking: gs.Node) -> gs.Tensor | None:
     dims, mask = e.inferred[masking.outputs[0]].dims, _Mask(e)
+    # Reshape cannot be given a size of zero, which one that depends on values may be.
+    if any(map(is_unknown, dims)):
+        return None
     inputs = [mask.operand(tensor, dims, _AXES) for tensor in masking.inputs]
     others = [old for old, new in zip(masking.inputs, inputs) if new is None]
     if [e.inferred[x].dims for x in others] != [dims] or mask.heads is None:
         return None
     (scores,) = others
-    with e.naming(unpinned(masking.name)):
+    with e.naming(masking.name):
         sizes = [e.size(scores, axis) for axis in range(len(dims))]
         by_head = e.reshape(scores, -1, mask.heads, *sizes[-_AXES:])
         result = e.op(masking.op, *(new or by_head for new in inputs))
@@ -71,7 +74,7 @@ class _Mask:
         if not (node and own > 0 and len(dims) - own in (1, 2)) or any(map(is_unknown, dims)):
             return None
         if key not in self._made:
-            with self._e.naming(unpinned(node.name)):
+            with self._e.naming(node.name):
                 new = None if node.domain else self._rebuilt(node, dims, own)
             # A constant that became a scalar may have been what gave an axis its size.
             self._made[key] = new if new and self._e.inferred[new].dims[2:] == dims[-own:] else None

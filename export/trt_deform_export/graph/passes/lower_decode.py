@@ -101,6 +101,7 @@ def _of_maps(e: Editor, a: Decode, parts: list[gs.Tensor]) -> tuple[gs.Tensor, g
 
 def _is_second_of_pair(e: Editor, heat: gs.Tensor, lowest: float) -> gs.Tensor:
     """Whether just one neighbour is level with a cell, and comes before it."""
+    # A spare row and column let each slice count its end from the back, whatever the map's size.
     padded, levels = e.op("Pad", heat, [0, 0, 1, 1, 0, 0, 2, 2], lowest), []
     for place in NEIGHBOURS:
         ends = [start - 3 for start in place]
