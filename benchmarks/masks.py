@@ -147,15 +147,15 @@ def time_kernels(library: abi.Library, kind: str, side: float, stream: int) -> N
     )
 
 
-def time_detector(engine: Path, image: Path | None, runs: int = 100) -> None:
-    """With and without masks in turns, so that a change of the clocks affects both."""
+def time_detector(engine: Path, image: Path | None, turns: int = 50) -> None:
+    """With and without masks in short turns, so that a change of the host's load affects both."""
     noise = np.random.default_rng(0).integers(256, size=(27, 48, 3), dtype=np.uint8)
     frame = frames.nearest(next(iter(images.pages(image)))[0] if image else noise, FRAME)
     with Detector(engine) as model:
         model.with_masks = False
         model.threshold = float(model(frame).scores[:OBJECTS].min(initial=1))
         times: dict[bool, list[float]] = {False: [], True: []}
-        for model.with_masks in [False] * runs + [True] * runs + [False] * runs + [True] * runs:
+        for model.with_masks in ([False] * 20 + [True] * 20) * turns:
             start = time.perf_counter()
             found = model(frame)
             times[model.with_masks].append(1e6 * (time.perf_counter() - start))
