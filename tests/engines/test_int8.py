@@ -9,7 +9,7 @@ from trt_deform import Detector, Engine, verify
 from trt_deform.cli import bench
 from trt_deform.formats import examples
 
-from .layer_types import after_the_frame
+from .layer_types import TIMED, after_the_frame
 from .test_models import build
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +32,7 @@ def test_the_quantized_layers_run_in_int8_and_pass_verify(exported, name, fp16, 
 def test_int8_plugins_between_convolutions_need_no_reformat(exported, path, tmp_path, monkeypatch):
     """The second path is Xavier's, in FP16."""
     monkeypatch.setenv("TRT_DEFORM_FORCE_PATH", path)
-    engine = build(exported("neck.int8"), tmp_path / "m.engine", True)
+    engine = build(exported("neck.int8"), tmp_path / "m.engine", True, **TIMED)
     assert verify(exported("neck.int8"), engine).passed
     report = bench.measure(engine, {}, runs=2)
     assert {plan["kernel"].split()[0] for plan in report["plans"]} == {path or "imma"}

@@ -48,6 +48,7 @@ def check(engine, case):
 @each_type
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("op", [op for op in cases.RANDOM if "int8" not in op])
+@pytest.mark.usefixtures("fp16_plugins")
 def test_one_node(tmp_path, op, seed, dtype):
     case = cases.RANDOM[op](dtype, seed)
     if dtype == "float32":
@@ -62,6 +63,7 @@ def test_one_node(tmp_path, op, seed, dtype):
 
 
 @each_type
+@pytest.mark.usefixtures("fp16_plugins")
 def test_smallest_and_largest_shapes_alternate(tmp_path, dtype):
     small, usual, large = (
         cases.conv(dtype, shape) for shape in ((1, 16, 4, 5), (2, 16, 20, 20), (48, 16, 37, 41))
@@ -155,6 +157,7 @@ def test_tensorrt_8_fuses_the_forms_that_the_exporter_writes(exported, tmp_path)
 
 
 @each_type
+@pytest.mark.usefixtures("fp16_plugins")
 def test_builds_in_a_small_workspace(tmp_path, dtype):
     case = cases.conv(dtype, (4, 64, 256, 256), 64)
     with Engine(build_case(tmp_path, case, workspace=64 << 20)) as engine:
@@ -163,6 +166,7 @@ def test_builds_in_a_small_workspace(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("block_size", [64, 512])
+@pytest.mark.usefixtures("fp16_plugins")
 def test_block_size_of_the_build_and_of_the_node(tmp_path, block_size):
     case = cases.conv("float16")
     own = Workload(case.op, case.inputs, {**case.attributes, "block_size": 128})
@@ -185,6 +189,7 @@ def test_shapes_that_disagree_are_refused_at_build_time(tmp_path):
         build_case(tmp_path, case)
 
 
+@pytest.mark.usefixtures("fp16_plugins")
 def test_a_new_process_reports_the_tuned_plan_and_times_nothing(tmp_path):
     before = backend.load_plugins(0).tuning_count()
     path = build_case(tmp_path, cases.conv("float16", (3, 32, 31, 29)))
